@@ -1,0 +1,1 @@
+"""One framework a file. Adapters translate batches and decide nothing."""

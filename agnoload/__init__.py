@@ -1,0 +1,1 @@
+"""Token-budget batches for sequences of varying length, on any number of hosts."""

@@ -1,0 +1,1 @@
+"""Steps and a source to arrays."""

@@ -1,0 +1,79 @@
+"""Sequences of varying length in one flat array: what sources hand to the batcher."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+def offsets_of(lengths: NDArray[np.integer[Any]]) -> Ints:
+    """Where each run starts when they are laid end to end, and then where the last one ends.
+
+    >>> offsets_of(np.array([2, 0, 3]))
+    array([0, 2, 2, 5])
+    """
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """Join `arange(start, start + length)` for every pair, with no Python loop.
+
+    >>> ranges(np.array([10, 0]), np.array([3, 2]))
+    array([10, 11, 12,  0,  1])
+    """
+    offsets = offsets_of(lengths)
+    joined = np.repeat(starts - offsets[:-1], lengths)
+    joined += np.arange(len(joined))
+    return joined
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Sequence i is `values[starts[i] : starts[i] + lengths[i]]`.
+
+    `values` is [tokens, ...] and may hold far more than these sequences, such as a whole
+    memory-mapped file, so that nothing is copied before the batch is filled.
+    """
+
+    values: NDArray[Any]
+    starts: Ints
+    lengths: Ints
+
+    @classmethod
+    def of(cls, sequences: Sequence[NDArray[Any]]) -> Self:
+        """Copy one or more arrays with the same trailing dimensions into one."""
+        lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
+        return cls(np.concatenate(sequences), offsets_of(lengths)[:-1], lengths)
+
+    def flatten(self) -> NDArray[Any]:
+        """The sequences end to end, in a new array.
+
+        >>> Ragged(np.arange(10), np.array([7, 1]), np.array([2, 3])).flatten()
+        array([7, 8, 1, 2, 3])
+        """
+        return self.values.take(ranges(self.starts, self.lengths), axis=0)
+
+
+Column = Ragged | NDArray[Any]
+"""One feature of several examples: sequences, or one value an example as [examples, ...]."""
+
+
+def merge_columns(parts: Sequence[Column], places: Sequence[Ints]) -> Column:
+    """Join columns read from several files. Entry j of `parts[k]` becomes entry `places[k][j]`.
+
+    >>> merge_columns([np.array([5, 6]), np.array([7])], [np.array([2, 0]), np.array([1])])
+    array([6, 7, 5])
+    """
+    order = np.argsort(np.concatenate(places))
+    sequences = [part for part in parts if isinstance(part, Ragged)]
+    if not sequences:
+        return np.concatenate([np.asarray(part) for part in parts])[order]
+    lengths = np.concatenate([part.lengths for part in sequences])
+    values = np.concatenate([part.flatten() for part in sequences])
+    return Ragged(values, offsets_of(lengths)[order], lengths[order])

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set before any framework is imported, and inherited by child processes: no accelerator, no
+# probing of cloud metadata, no model hub, and process groups on loopback.
+os.environ.update(
+    NO_GCE_CHECK="true",
+    JAX_PLATFORMS="cpu",
+    GLOO_SOCKET_IFNAME="lo",
+    CUDA_VISIBLE_DEVICES="",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    TF_CPP_MIN_LOG_LEVEL="2",
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("AGNOLOAD_CACHE", str(tmp_path_factory.mktemp("cache")))
