@@ -1,0 +1,123 @@
+"""Several sources, such as the shards of a data set, read as one."""
+
+import bisect
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from agnoload.ragged import Column, Ints, merge_columns, offsets_of
+from agnoload.sources.source import ColumnSource, Example, Lengths, Source
+
+
+def by_part(offsets: Ints, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+    """For each part that holds some of `indices`: its number, their ids in it, and their places.
+
+    >>> list(by_part(np.array([0, 10, 20]), np.array([12, 3, 11])))
+    [(0, array([3]), array([1])), (1, array([2, 1]), array([0, 2]))]
+    """
+    indices = np.asarray(indices, np.int64)
+    if not len(indices):
+        return
+    owners = offsets.searchsorted(indices, side="right") - 1
+    order = np.argsort(owners, kind="stable")
+    owners = owners[order]
+    local = indices[order] - offsets[owners]
+    cuts = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(order)]
+    for begin, end in pairwise(cuts):
+        yield int(owners[begin]), local[begin:end], order[begin:end]
+
+
+def read_many(source: Any, indices: Sequence[int]) -> list[Any]:
+    """Several examples, in one call where the source has one for that."""
+    if hasattr(source, "__getitems__"):
+        return list(source.__getitems__(list(indices)))
+    return [source[index] for index in indices]
+
+
+class Concatenation(Source):
+    """The examples of each part in turn."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        # An empty shard may not know its features, so it has no say in them.
+        self.parts = [part for part in parts if len(part)] or list(parts[:1])
+        self._offsets = offsets_of(np.array([len(part) for part in self.parts], np.int64))
+        self._lengths: Lengths | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lengths": None}
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1])
+
+    def read(self, index: int) -> Example:
+        part = bisect.bisect_right(self._offsets, index) - 1
+        return self.parts[part].read(index - int(self._offsets[part]))
+
+    def __iter__(self) -> Iterator[Example]:
+        return chain.from_iterable(self.parts)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Example]:
+        examples: dict[int, Example] = {}
+        for part, local, places in by_part(self._offsets, in_range(indices, len(self))):
+            found = read_many(self.parts[part], local.tolist())
+            examples.update(zip(places.tolist(), found, strict=True))
+        return [examples[place] for place in range(len(examples))]
+
+    @property
+    def lengths(self) -> Lengths:
+        if self._lengths is None:
+            self._lengths = self._join_lengths()
+        return self._lengths
+
+    def _join_lengths(self) -> Lengths:
+        each = [part.lengths for part in self.parts]
+        for part, lengths in zip(self.parts, each, strict=True):
+            if set(lengths) != set(each[0]):
+                raise ValueError(
+                    f"{part!r} has the sequence features {sorted(lengths)}, but {self.parts[0]!r} "
+                    f"has {sorted(each[0])}. Pass features= to keep those that they share."
+                )
+        return {name: np.concatenate([lengths[name] for lengths in each]) for name in each[0]}
+
+    @property
+    def aligned(self) -> Mapping[str, str]:
+        return self.parts[0].aligned
+
+    def will_read(self, indices: Ints) -> None:
+        for part, local, _ in by_part(self._offsets, indices):
+            self.parts[part].will_read(local)
+
+
+class ColumnConcatenation(Concatenation, ColumnSource):
+    """A concatenation whose parts all read by column."""
+
+    parts: list[ColumnSource]  # type: ignore[assignment]
+
+    def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
+        read, places = [], []
+        for part, local, place in by_part(self._offsets, indices):
+            read.append(self.parts[part].read_columns(local, features))
+            places.append(place)
+        if len(read) == 1:
+            return read[0]
+        return {name: merge_columns([part[name] for part in read], places) for name in features}
+
+
+def in_range(indices: Sequence[int], size: int) -> Ints:
+    """Ids as `source[i]` takes them: negative ones count from the end, and none wraps."""
+    ids = np.asarray(indices, np.int64)
+    outside = ids[(ids < -size) | (ids >= size)]
+    if len(outside):
+        raise IndexError(f"Example {outside[0]} is out of range: the source has {size}.")
+    return np.where(ids < 0, ids + size, ids)
+
+
+def concatenate(parts: Sequence[Source]) -> Source:
+    """One source of all the examples of one or more, which reads by column if they all do."""
+    if len(parts) == 1:
+        return parts[0]
+    if all(isinstance(part, ColumnSource) for part in parts):
+        return ColumnConcatenation(parts)
+    return Concatenation(parts)
