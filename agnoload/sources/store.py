@@ -1,0 +1,185 @@
+"""Reading a store: a folder of memory-mapped .npy files and a manifest."""
+
+import hashlib
+import mmap
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
+from agnoload.sources.source import ColumnSource, Example, Lengths
+from agnoload.sources.store_format import (
+    FILE_NAME,
+    FORMAT,
+    HEADER_BYTES,
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    ArrayFile,
+    Manifest,
+    Shard,
+    damaged,
+    npy_header,
+)
+
+
+def is_store(path: str | os.PathLike[str]) -> bool:
+    """Whether this folder is a store, sound or damaged, rather than some other data."""
+    try:
+        with open(Path(path, MANIFEST), "rb") as file:
+            return FORMAT.encode() in file.read(4096) or _has_arrays(Path(path))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return False
+
+
+def _has_arrays(path: Path) -> bool:
+    return any(map(FILE_NAME.fullmatch, os.listdir(path)))
+
+
+def _read_manifest(path: Path) -> bytes:
+    try:
+        with open(path / MANIFEST, "rb") as file:
+            return file.read(min(os.fstat(file.fileno()).st_size, MAX_MANIFEST_BYTES) + 1)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        if not path.exists():
+            raise FileNotFoundError(f"There is no store at {path}: no such folder.") from None
+        raise ValueError(
+            f"{path} is not a store, or not a finished one: it has no {MANIFEST}. "
+            "If writing it was interrupted, run the same job again."
+        ) from None
+
+
+class Store(ColumnSource):
+    """The examples that `write_store` or `agnoload prepare` wrote. Its arrays are read-only."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._load(Path(path).expanduser().absolute())
+        for array in self._manifest.arrays:
+            self._check_size(array)
+
+    def _load(self, path: Path, expected: str | None = None) -> None:
+        self.path = path
+        data = _read_manifest(path)
+        self._digest = hashlib.sha256(data).hexdigest()
+        if expected not in (None, self._digest):
+            raise self._replaced()
+        self._manifest = manifest = Manifest.from_bytes(data, path)
+        self._bounds = offsets_of(np.array([shard.num_examples for shard in manifest.shards]))
+        self._dtypes = {name: manifest.dtype_of(name) for name in manifest.shards[0].values}
+        self._maps: dict[ArrayFile, NDArray[Any]] = {}
+
+    def __getstate__(self) -> tuple[str, str]:
+        return str(self.path), self._digest
+
+    def __setstate__(self, state: tuple[str, str]) -> None:
+        self._load(Path(state[0]), expected=state[1])
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r}: {len(self):,} examples of {', '.join(self._dtypes)})"
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    @property
+    def lengths(self) -> Lengths:
+        return {name: self._map(array) for name, array in self._manifest.lengths.items()}
+
+    @property
+    def aligned(self) -> Mapping[str, str]:
+        return dict(self._manifest.aligned)
+
+    def read(self, index: int) -> Example:
+        number = int(self._bounds.searchsorted(index, "right")) - 1
+        shard, local = self._manifest.shards[number], index - int(self._bounds[number])
+        example = {}
+        for name, dtype in self._dtypes.items():
+            values = self._map(shard.values[name])
+            if name in shard.offsets:
+                start, end = self._map(shard.offsets[name])[local : local + 2].tolist()
+                if not 0 <= start <= end <= len(values):
+                    raise self._bad_offsets(shard, name)
+                example[name] = values[start:end].astype(dtype, copy=False)
+            else:
+                example[name] = values[local].astype(dtype, copy=False)
+        return example
+
+    def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
+        for name in features:
+            if name not in self._dtypes:
+                raise ValueError(
+                    f"The store {self.path} has no feature {name!r}. It has {list(self._dtypes)}."
+                )
+        groups = self._by_shard(indices)
+        columns = {}
+        for name in features:
+            parts = [self._column(shard, name, local) for shard, local, _ in groups]
+            places = [place for _, _, place in groups]
+            columns[name] = parts[0] if len(parts) == 1 else merge_columns(parts, places)
+        return columns
+
+    def _by_shard(self, indices: Ints) -> list[tuple[Shard, Ints, Ints]]:
+        """Each shard that is needed, the ids within it, and their places among `indices`."""
+        indices = np.asarray(indices, np.int64)
+        if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
+            raise IndexError(f"An example id is out of range: {self.path} has {len(self)}.")
+        shards = self._manifest.shards
+        if len(shards) == 1 or not len(indices):
+            return [(shards[0], indices, np.arange(len(indices)))]
+        numbers = self._bounds.searchsorted(indices, "right") - 1
+        order = np.argsort(numbers, kind="stable")
+        used, firsts = np.unique(numbers[order], return_index=True)
+        return [
+            (shards[number], indices[places] - self._bounds[number], places)
+            for number, places in zip(used, np.split(order, firsts[1:]), strict=True)
+        ]
+
+    def _column(self, shard: Shard, name: str, local: Ints) -> Column:
+        values, dtype = self._map(shard.values[name]), self._dtypes[name]
+        if name not in shard.offsets:
+            return values[local].astype(dtype, copy=False)
+        offsets = self._map(shard.offsets[name])
+        starts, ends = offsets[local], offsets[local + 1]
+        if ((starts < 0) | (ends < starts) | (ends > len(values))).any():
+            raise self._bad_offsets(shard, name)
+        column = Ragged(values, starts, ends - starts)
+        if values.dtype == dtype:
+            return column
+        # This shard happened to fit a narrower dtype than the others.
+        packed = offsets_of(column.lengths)[:-1]
+        return Ragged(column.flatten().astype(dtype), packed, column.lengths)
+
+    def _map(self, array: ArrayFile) -> NDArray[Any]:
+        if array not in self._maps:
+            self._maps[array] = self._open(array)
+        return self._maps[array]
+
+    def _open(self, array: ArrayFile) -> NDArray[Any]:
+        self._check_size(array)
+        with open(self.path / array.file, "rb") as file:
+            if file.read(HEADER_BYTES) != npy_header(array.numpy_dtype, array.shape):
+                wanted = f"{array.dtype}{list(array.shape)}"
+                raise damaged(self.path, f"the header of {array.file} does not say {wanted}")
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(mapped, array.dtype, offset=HEADER_BYTES).reshape(array.shape)
+
+    def _check_size(self, array: ArrayFile) -> None:
+        try:
+            size = os.stat(self.path / array.file).st_size
+        except FileNotFoundError:
+            if hashlib.sha256(_read_manifest(self.path)).hexdigest() != self._digest:
+                raise self._replaced() from None
+            raise damaged(self.path, f"{array.file} is missing") from None
+        if size != array.size:
+            raise damaged(self.path, f"{array.file} has {size:,} bytes instead of {array.size:,}")
+
+    def _bad_offsets(self, shard: Shard, name: str) -> ValueError:
+        return damaged(self.path, f"{shard.offsets[name].file} points outside {name!r}")
+
+    def _replaced(self) -> ValueError:
+        return ValueError(
+            f"The store {self.path} was replaced by another one after it was opened. "
+            "Open it again and make a new plan, or write new data to a new folder."
+        )

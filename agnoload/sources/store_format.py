@@ -1,0 +1,177 @@
+"""The store's manifest and .npy headers, as docs/store.md describes them."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+FORMAT = "agnoload-store"
+VERSION = 1
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 256 << 20
+HEADER_BYTES = 128
+# A file is named after its content, so two versions of a store can never be mixed up, and a
+# writer that is run twice writes the same files.
+FILE_NAME = re.compile(r"[A-Za-z0-9_-]{1,40}\.(values|offsets|lengths)\.[0-9a-f]{20}\.npy")
+DTYPES = frozenset(
+    ["bool", "float16", "float32", "float64"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
+
+T = TypeVar("T")
+
+
+def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """What `numpy.save` puts before such an array. Readers compare it, so nothing is evaluated.
+
+    >>> npy_header(np.dtype("uint16"), (3,))[10:].strip()
+    b"{'descr': '<u2', 'fortran_order': False, 'shape': (3,), }"
+    """
+    text = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}"
+    size = HEADER_BYTES - 10
+    if len(text) >= size:
+        raise ValueError(f"The shape {shape} has too many dimensions for a store: flatten some.")
+    return b"\x93NUMPY\x01\x00" + size.to_bytes(2, "little") + f"{text:{size - 1}}\n".encode()
+
+
+@dataclass(frozen=True)
+class ArrayFile:
+    """One .npy file of a store."""
+
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.dtype).newbyteorder("<")
+
+    @property
+    def size(self) -> int:
+        """Bytes on disk."""
+        return HEADER_BYTES + math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @classmethod
+    def parse(cls, entry: Any) -> Self:
+        file, dtype = _field(entry, "file", str), _field(entry, "dtype", str)
+        _require(FILE_NAME.fullmatch(file) is not None, f"{file[:80]!r} is not a store's file")
+        _require(dtype in DTYPES, f"{file} has the unknown dtype {dtype[:80]!r}")
+        shape = tuple(_field(entry, "shape", list))
+        _require(all(type(n) is int and 0 <= n < 2**62 for n in shape), f"{file} has a bad shape")
+        _require(len(shape) > 0 and all(shape[1:]), f"{file} has a bad shape")
+        return cls(file, dtype, shape)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A run of examples. Only sequence features have offsets."""
+
+    num_examples: int
+    values: Mapping[str, ArrayFile]
+    offsets: Mapping[str, ArrayFile]
+
+    @property
+    def arrays(self) -> list[ArrayFile]:
+        return [*self.values.values(), *self.offsets.values()]
+
+    @classmethod
+    def parse(cls, entry: Any) -> Self:
+        count = _field(entry, "num_examples", int)
+        values, offsets = _arrays(entry, "values"), _arrays(entry, "offsets")
+        _require(count > 0 and len(values) > 0, "a shard is empty")
+        _require(offsets.keys() <= values.keys(), "a shard has offsets without values")
+        for name, array in values.items():
+            _require(name in offsets or array.shape[0] == count, f"{array.file} has a bad shape")
+        for array in offsets.values():
+            fits = (array.dtype, array.shape) == ("int64", (count + 1,))
+            _require(fits, f"{array.file} does not fit a shard of {count} examples")
+        return cls(count, values, offsets)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Everything a store holds. `lengths` covers all shards, so that it is one memory map."""
+
+    aligned: Mapping[str, str]
+    lengths: Mapping[str, ArrayFile]
+    shards: tuple[Shard, ...]
+
+    @property
+    def num_examples(self) -> int:
+        return sum(shard.num_examples for shard in self.shards)
+
+    @property
+    def arrays(self) -> list[ArrayFile]:
+        return [*self.lengths.values(), *(a for shard in self.shards for a in shard.arrays)]
+
+    def dtype_of(self, feature: str) -> np.dtype[Any]:
+        """The dtype that holds this feature in every shard."""
+        return np.result_type(*{shard.values[feature].dtype for shard in self.shards})
+
+    def to_bytes(self) -> bytes:
+        head = {"format": FORMAT, "version": VERSION, "num_examples": self.num_examples}
+        return json.dumps(head | asdict(self), indent=1).encode() + b"\n"
+
+    @classmethod
+    def from_bytes(cls, data: bytes, path: object) -> Self:
+        """Check and parse the manifest of the store at `path`."""
+        try:
+            _require(len(data) <= MAX_MANIFEST_BYTES, f"it is over {MAX_MANIFEST_BYTES >> 20} MiB")
+            entry = json.loads(data)
+            _require(_field(entry, "format", str) == FORMAT, f"its format is not {FORMAT!r}")
+            version = _field(entry, "version", int)
+            _require(version >= 1, f"its version is {version}")
+            if version <= VERSION:
+                return cls._parse(entry)
+        except (ValueError, RecursionError) as error:
+            raise damaged(path, f"{MANIFEST} cannot be used ({error})") from None
+        raise ValueError(
+            f"The store {path} has format version {version}, and this agnoload reads up to "
+            f"version {VERSION}. Upgrade agnoload, or write the store again with this one."
+        )
+
+    @classmethod
+    def _parse(cls, entry: Any) -> Self:
+        shards = tuple(map(Shard.parse, _field(entry, "shards", list)))
+        self = cls(_field(entry, "aligned", dict), _arrays(entry, "lengths"), shards)
+        count = _field(entry, "num_examples", int)
+        _require(0 < count == self.num_examples, f"its shards do not hold {count} examples")
+        for array in self.lengths.values():
+            fits = "int" in array.dtype and array.shape == (count,)
+            _require(fits, f"{array.file} does not hold {count} lengths")
+        for name, leader in self.aligned.items():
+            fits = isinstance(leader, str) and leader in self.lengths and name not in self.lengths
+            _require(fits, f"{name!r} is aligned with a feature that has no lengths")
+        first = shards[0].values
+        for shard in shards:
+            _require(shard.values.keys() == first.keys(), "its shards have different features")
+            _require(shard.offsets.keys() == {*self.lengths, *self.aligned}, "offsets are missing")
+            for name, array in shard.values.items():
+                _require(array.shape[1:] == first[name].shape[1:], f"{array.file} has a bad shape")
+            for name, leader in self.aligned.items():
+                _require(shard.offsets[name] == shard.offsets[leader], f"{name!r} is not aligned")
+        return self
+
+
+def damaged(path: object, cause: str) -> ValueError:
+    return ValueError(f"The store {path} is damaged: {cause}. Copy it again, or write it again.")
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)
+
+
+def _field(entry: Any, key: str, kind: type[T]) -> T:
+    value = entry.get(key) if isinstance(entry, dict) else None
+    if type(value) is not kind:
+        raise ValueError(f"{key!r} is missing or is no {kind.__name__}")
+    return value
+
+
+def _arrays(entry: Any, key: str) -> dict[str, ArrayFile]:
+    return {name: ArrayFile.parse(array) for name, array in _field(entry, key, dict).items()}
