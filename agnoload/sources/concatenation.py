@@ -31,8 +31,11 @@ def by_part(offsets: Ints, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
 
 def read_many(source: Any, indices: Sequence[int]) -> list[Any]:
     """Several examples, in one call where the source has one for that."""
-    if hasattr(source, "__getitems__"):
-        return list(source.__getitems__(list(indices)))
+    if callable(getattr(source, "__getitems__", None)):
+        examples = source.__getitems__(list(indices))
+        # A torch Dataset may return a collated batch instead, which is of no use here.
+        if isinstance(examples, list) and len(examples) == len(indices):
+            return examples
     return [source[index] for index in indices]
 
 

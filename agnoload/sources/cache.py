@@ -1,0 +1,187 @@
+"""What is worked out once from a data set and kept: lengths, record offsets, Arrow copies.
+
+An entry is named by a hash of all that it depends on, appears whole or not at all, and never
+changes. So any number of hosts can share one folder, even where file locks do not work.
+"""
+
+import functools
+import hashlib
+import json
+import logging
+import os
+import struct
+import sys
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agnoload.sources.open_files import DataFile, PathLike
+
+T = TypeVar("T")
+Arrays = Mapping[str, NDArray[Any]]
+
+logger = logging.getLogger("agnoload")
+
+_VERSION = 1
+_MAGIC = b"AGNOARR1"
+_HEADER = struct.Struct("<8sII")  # Magic, CRC32 of all that follows the header, size of the JSON.
+_SAMPLE_BYTES = 4096
+_ABANDONED_SECONDS = 24 * 3600
+
+
+def cache_folder(cache_dir: PathLike | None) -> Path:
+    """`cache_dir`, else $AGNOLOAD_CACHE, else the place where this system keeps caches."""
+    chosen = cache_dir or os.environ.get("AGNOLOAD_CACHE")
+    if not chosen:
+        usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+        variable = "LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME"
+        chosen = os.path.join(os.environ.get(variable) or usual, "agnoload")
+    return Path(os.path.abspath(os.path.expanduser(chosen)))
+
+
+def digest(*parts: Any) -> str:
+    """A name for values that JSON can hold."""
+    return hashlib.sha256(json.dumps([_VERSION, *parts]).encode()).hexdigest()[:32]
+
+
+def fingerprint(paths: Iterable[Path]) -> str:
+    """A name for these files as they are now, which costs two small reads a file."""
+    marks = []
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            head = file.read(_SAMPLE_BYTES)
+            file.seek(max(0, status.st_size - _SAMPLE_BYTES))
+            # The ends are for file systems with coarse clocks; `cp -p` cannot set the ctime.
+            ends = zlib.crc32(head + file.read(_SAMPLE_BYTES))
+        times = status.st_mtime_ns, status.st_ctime_ns
+        marks.append((os.path.realpath(path), status.st_size, times, ends))
+    return digest(marks)
+
+
+def load_or_write(path: Path, load: Callable[[Path], T], write: Callable[[BinaryIO], None]) -> T:
+    """Load an entry, writing it first if it is missing, or damaged so that `load` refuses it."""
+    with suppress(FileNotFoundError, ValueError):
+        return load(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _turn(path):
+        try:
+            return load(path)
+        except FileNotFoundError:
+            pass
+        except ValueError:
+            logger.warning("The cache entry %s is damaged, so it is being made again.", path)
+            path.unlink(missing_ok=True)
+        _publish(path, write)
+        return load(path)
+
+
+@contextmanager
+def _turn(path: Path) -> Iterator[None]:
+    """Wait for whoever is writing this entry. This only saves work, so it may fail."""
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            lock = stack.enter_context(open(path.with_suffix(".lock"), "ab"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                logger.warning("Waiting for another process, which is writing %s.", path)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            # Closing is not enough: a child forked meanwhile would go on holding the lock.
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+        yield
+
+
+def _publish(path: Path, write: Callable[[BinaryIO], None]) -> None:
+    for left in path.parent.glob(f"{path.name}.*.partial"):
+        with suppress(OSError):
+            if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
+                left.unlink()
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "xb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            # Unlike a rename, a link never replaces an entry that another host is reading.
+            os.link(partial, path)
+        except OSError:
+            if not path.exists():
+                os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class CachedArrays(Arrays):
+    """Named integer vectors in one checksummed, memory-mapped file. Pickles as its path."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = DataFile(path)
+        self._layout: dict[str, tuple[str, int, int]] = {}
+        data = self._file.bytes()
+        try:
+            magic, checksum, size = _HEADER.unpack_from(data.data)
+            if magic != _MAGIC or checksum != zlib.crc32(data[_HEADER.size :].data):
+                raise ValueError("wrong checksum")
+            offset = _HEADER.size + size
+            for name, dtype, count in json.loads(data[_HEADER.size : offset].tobytes()):
+                if dtype not in ("<i4", "<i8") or type(count) is not int or count < 0:
+                    raise ValueError("not an integer vector")
+                offset += -offset % 8
+                self._layout[name] = dtype, count, offset
+                offset += count * np.dtype(dtype).itemsize
+            if offset != len(data):
+                raise ValueError("wrong size")
+        except (ValueError, TypeError, RecursionError, struct.error) as error:
+            raise ValueError(f"The cache entry {path} is damaged ({error}). Delete it.") from None
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        dtype, count, offset = self._layout[name]
+        return self._file.array(dtype, count, offset=offset)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layout)
+
+    def __len__(self) -> int:
+        return len(self._layout)
+
+
+def write_arrays(file: BinaryIO, arrays: Arrays) -> None:
+    """Write int32 and int64 vectors as `CachedArrays` reads them."""
+    layout = json.dumps([(name, array.dtype.str, len(array)) for name, array in arrays.items()])
+    pieces = [memoryview(layout.encode())]
+    for array in arrays.values():
+        offset = _HEADER.size + sum(piece.nbytes for piece in pieces)
+        pieces += [memoryview(bytes(-offset % 8)), np.ascontiguousarray(array).data]
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+    file.write(_HEADER.pack(_MAGIC, checksum, len(layout)))
+    for piece in pieces:
+        file.write(piece)
+
+
+def cached_arrays(path: Path, measure: Callable[[], Arrays]) -> Arrays:
+    """What `measure` returned, here or on another host. Works on without a usable cache."""
+    measure = functools.cache(measure)
+    try:
+        return load_or_write(path, CachedArrays, lambda file: write_arrays(file, measure()))
+    except OSError as error:
+        arrays = measure()  # If it was the data that could not be read, this says so.
+        logger.warning(
+            "Cannot write to the cache in %s (%s), so the next run will scan the data again. "
+            "Set AGNOLOAD_CACHE or cache_dir= to a writable folder with free space.",
+            path.parent,
+            error.strerror or error,
+        )
+        return arrays

@@ -1,0 +1,171 @@
+"""Sources whose lengths are known only by reading every example."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from agnoload.ragged import Ints
+from agnoload.sources.cache import CachedArrays, cached_arrays, digest
+from agnoload.sources.concatenation import in_range, read_many
+from agnoload.sources.features import Names, as_example, is_sequence, no_sequences, resolve
+from agnoload.sources.source import Example, Lengths, Source
+from agnoload.sources.workers import num_cores, run_jobs
+
+_PROBES = 32
+_READ_AT_ONCE = 32  # Examples may be minutes of audio, so few are held at a time.
+
+
+@dataclass(frozen=True)
+class LengthsKey:
+    """Where lengths are kept, and a name for the data and the transform that they came from."""
+
+    folder: Path
+    name: str
+
+
+class ScannedSource(Source):
+    """Any sequence, after the choice of features and then the transform.
+
+    `items` may offer `locate(index)`, to name a file and a record in errors.
+    """
+
+    def __init__(
+        self,
+        items: Any,
+        *,
+        names: Names | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        key: LengthsKey | None = None,
+    ) -> None:
+        self._items, self._size = items, len(items)
+        self._transform, self._key = transform, key
+        self._lengths: Lengths | None = None
+        self._names = names
+        if names and self._size:
+            self._names = resolve(names, as_example(items[0]), self._locate(0))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Workers read examples, so lengths travel only if they are no more than a path.
+        cached = isinstance(self._lengths, CachedArrays)
+        return {**vars(self), "_lengths": self._lengths if cached else None}
+
+    def __len__(self) -> int:
+        return self._size
+
+    def read(self, index: int) -> Example:
+        return self._finish(self._items[index], index)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Example]:
+        ids = in_range(indices, self._size).tolist()
+        return list(map(self._finish, read_many(self._items, ids), ids))
+
+    def __iter__(self) -> Iterator[Example]:
+        if isinstance(self._items, Source):  # It may have a quicker way to read in order.
+            return map(self._finish, self._items, itertools.count())
+        return super().__iter__()
+
+    def will_read(self, indices: Ints) -> None:
+        if hasattr(self._items, "will_read"):
+            self._items.will_read(indices)
+
+    def _locate(self, index: int) -> str:
+        if hasattr(self._items, "locate"):
+            return str(self._items.locate(index))
+        return f"Example {index}"
+
+    def _finish(self, item: Any, index: int) -> Example:
+        if self._names and item is not None:
+            example = as_example(item)
+            if not all(old in example for old in self._names.values()):
+                resolve(self._names, example, self._locate(index))
+            item = {new: example.get(old) for new, old in self._names.items()}
+        if self._transform is not None and item is not None:
+            try:
+                item = self._transform(item)
+            except Exception as error:
+                error.add_note(f"{self._locate(index)} was being transformed.")
+                raise
+        if item is None:
+            raise ValueError(
+                f"{self._locate(index)} is None, as from a filter or a transform that returns "
+                "nothing. A plan needs an example at every index: filter the data beforehand."
+            )
+        return as_example(item)
+
+    @property
+    def lengths(self) -> Lengths:
+        if self._lengths is None:
+            self._lengths = self._find_lengths()
+        return self._lengths
+
+    def _find_lengths(self) -> Lengths:
+        if not self._size:
+            raise ValueError("The source has no examples, so it has no lengths. Check the data.")
+        first = self.read(0)
+        if not any(map(is_sequence, first.values())):
+            raise no_sequences(self._locate(0), first)
+        probes = [self._probe(), self._probe()]
+        if probes[0][0] != probes[1][0]:
+            raise ValueError(
+                "Reading the same examples twice gave different lengths, so no plan could hold. "
+                "Make the length of each example the same every time: seed random crops by example."
+            )
+        if self._key is None:
+            return self._scan()
+        # The user vouches for a transform with cache_key=, and may forget to change it. What it
+        # makes of some examples is therefore in the name too; only their lengths, if it is random.
+        sample = probes[0] if probes[0] == probes[1] else probes[0][0]
+        name = digest(self._key.name, self._size, self._names, sample)
+        return cached_arrays(self._key.folder / f"{name}.lengths", self._scan)
+
+    def _probe(self) -> tuple[str, str]:
+        """Hashes of the lengths, and of the values, of a few examples from all over the data."""
+        lengths, values = [], hashlib.sha256()
+        for index in sorted({(self._size - 1) * k // (_PROBES - 1) for k in range(_PROBES)}):
+            for name, value in sorted(self.read(index).items()):
+                if is_sequence(value):
+                    lengths.append((name, len(value)))
+                    values.update(value.tobytes())
+        return digest(lengths), values.hexdigest()
+
+    def _probe_lengths(self) -> str:
+        return self._probe()[0]
+
+    def _scan(self) -> Lengths:
+        step = min(max(self._size // (64 * num_cores()), 64), 16_384)
+        jobs = [range(at, min(at + step, self._size)) for at in range(0, self._size, step)]
+        advice = " (cache_key= would keep them)" if self._key is None else ""
+        parts = run_jobs(
+            self._measure,
+            jobs,
+            sizes=[len(job) for job in jobs],
+            label=f"Measuring lengths{advice}",
+            unit=" examples",
+            trial=self._probe_lengths,
+            # Sending a list to a worker would take longer than measuring it.
+            share=self._transform is not None or not isinstance(self._items, list | np.ndarray),
+        )
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _measure(self, indices: range) -> Lengths:
+        lengths: dict[str, list[int]] = {
+            name: [] for name, value in self.read(0).items() if is_sequence(value)
+        }
+        for at in range(0, len(indices), _READ_AT_ONCE):
+            some = indices[at : at + _READ_AT_ONCE]
+            for index, example in zip(some, self.__getitems__(some), strict=True):
+                found = {name: len(value) for name, value in example.items() if is_sequence(value)}
+                if found.keys() != lengths.keys():
+                    raise ValueError(
+                        f"{self._locate(index)} has the sequence features {sorted(found)}, but the "
+                        f"first example has {sorted(lengths)}. Mend the missing or null value, "
+                        "fill it in with transform=, or leave the feature out of features=."
+                    )
+                for name, length in found.items():
+                    lengths[name].append(length)
+        return {name: np.array(values, np.int32) for name, values in lengths.items()}
