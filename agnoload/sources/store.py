@@ -1,9 +1,9 @@
 """Reading a store: a folder of memory-mapped .npy files and a manifest."""
 
 import hashlib
-import mmap
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
+from agnoload.sources.concatenation import by_part
+from agnoload.sources.memory_map import read_ahead
+from agnoload.sources.open_files import DataFile
 from agnoload.sources.source import ColumnSource, Example, Lengths
 from agnoload.sources.store_format import (
     FILE_NAME,
@@ -69,7 +72,12 @@ class Store(ColumnSource):
         self._manifest = manifest = Manifest.from_bytes(data, path)
         self._bounds = offsets_of(np.array([shard.num_examples for shard in manifest.shards]))
         self._dtypes = {name: manifest.dtype_of(name) for name in manifest.shards[0].values}
-        self._maps: dict[ArrayFile, NDArray[Any]] = {}
+        self._files: dict[str, DataFile] = {}
+        # Holding on to these maps lets a store of one shard be read to the end, even if it is
+        # replaced meanwhile. Further shards are mapped when needed, a bounded number at a time.
+        self._held: dict[str, NDArray[Any]] = {}
+        for array in [*manifest.lengths.values(), *manifest.shards[0].arrays]:
+            self._held[array.file] = self._map(array)
 
     def __getstate__(self) -> tuple[str, str]:
         return str(self.path), self._digest
@@ -120,6 +128,17 @@ class Store(ColumnSource):
             columns[name] = parts[0] if len(parts) == 1 else merge_columns(parts, places)
         return columns
 
+    def will_read(self, indices: Ints) -> None:
+        for shard, local, _ in self._by_shard(indices):
+            for name, array in shard.values.items():
+                if name in shard.offsets:
+                    offsets = self._map(shard.offsets[name])
+                    read_ahead(offsets, local, 2)
+                    starts = offsets[local].clip(min=0)
+                    read_ahead(self._map(array), starts, offsets[local + 1] - starts)
+                else:
+                    read_ahead(self._map(array), local, 1)
+
     def _by_shard(self, indices: Ints) -> list[tuple[Shard, Ints, Ints]]:
         """Each shard that is needed, the ids within it, and their places among `indices`."""
         indices = np.asarray(indices, np.int64)
@@ -128,13 +147,7 @@ class Store(ColumnSource):
         shards = self._manifest.shards
         if len(shards) == 1 or not len(indices):
             return [(shards[0], indices, np.arange(len(indices)))]
-        numbers = self._bounds.searchsorted(indices, "right") - 1
-        order = np.argsort(numbers, kind="stable")
-        used, firsts = np.unique(numbers[order], return_index=True)
-        return [
-            (shards[number], indices[places] - self._bounds[number], places)
-            for number, places in zip(used, np.split(order, firsts[1:]), strict=True)
-        ]
+        return [(shards[n], local, places) for n, local, places in by_part(self._bounds, indices)]
 
     def _column(self, shard: Shard, name: str, local: Ints) -> Column:
         values, dtype = self._map(shard.values[name]), self._dtypes[name]
@@ -152,18 +165,19 @@ class Store(ColumnSource):
         return Ragged(column.flatten().astype(dtype), packed, column.lengths)
 
     def _map(self, array: ArrayFile) -> NDArray[Any]:
-        if array not in self._maps:
-            self._maps[array] = self._open(array)
-        return self._maps[array]
-
-    def _open(self, array: ArrayFile) -> NDArray[Any]:
+        if array.file in self._held:
+            return self._held[array.file]
+        if array.file in self._files:
+            # After an eviction the file may be gone or new: what follows finds out which.
+            with suppress(FileNotFoundError, ValueError):
+                return self._files[array.file].array(array.dtype, array.shape, offset=HEADER_BYTES)
         self._check_size(array)
-        with open(self.path / array.file, "rb") as file:
-            if file.read(HEADER_BYTES) != npy_header(array.numpy_dtype, array.shape):
-                wanted = f"{array.dtype}{list(array.shape)}"
-                raise damaged(self.path, f"the header of {array.file} does not say {wanted}")
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(mapped, array.dtype, offset=HEADER_BYTES).reshape(array.shape)
+        file = DataFile(self.path / array.file)
+        if file.bytes()[:HEADER_BYTES].tobytes() != npy_header(array.numpy_dtype, array.shape):
+            wanted = f"{array.dtype}{list(array.shape)}"
+            raise damaged(self.path, f"the header of {array.file} does not say {wanted}")
+        self._files[array.file] = file
+        return file.array(array.dtype, array.shape, offset=HEADER_BYTES)
 
     def _check_size(self, array: ArrayFile) -> None:
         try:

@@ -146,6 +146,9 @@ class Manifest:
         for name, leader in self.aligned.items():
             fits = isinstance(leader, str) and leader in self.lengths and name not in self.lengths
             _require(fits, f"{name!r} is aligned with a feature that has no lengths")
+        arrays = self.arrays
+        one_each = len(set(arrays)) == len({array.file for array in arrays})
+        _require(one_each, "it describes one file in two ways")
         first = shards[0].values
         for shard in shards:
             _require(shard.values.keys() == first.keys(), "its shards have different features")
