@@ -2,12 +2,13 @@
 
 import bisect
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
-from agnoload.ragged import Column, Ints, merge_columns, offsets_of
+from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
 from agnoload.sources.source import ColumnSource, Example, Lengths, Source
 
 
@@ -40,13 +41,14 @@ def read_many(source: Any, indices: Sequence[int]) -> list[Any]:
 
 
 class Concatenation(Source):
-    """The examples of each part in turn."""
+    """The examples of each part in turn. Where their dtypes differ, examples have the widest."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
         # An empty shard may not know its features, so it has no say in them.
         self.parts = [part for part in parts if len(part)] or list(parts[:1])
         self._offsets = offsets_of(np.array([len(part) for part in self.parts], np.int64))
         self._lengths: Lengths | None = None
+        self._widened = _widened(self.parts) if len(self.parts) > 1 else {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lengths": None}
@@ -56,17 +58,28 @@ class Concatenation(Source):
 
     def read(self, index: int) -> Example:
         part = bisect.bisect_right(self._offsets, index) - 1
-        return self.parts[part].read(index - int(self._offsets[part]))
+        return self._widen(self.parts[part].read(index - int(self._offsets[part])))
+
+    def _widen(self, example: Example) -> Example:
+        for name, dtype in self._widened.items():
+            if isinstance(example[name], np.ndarray | np.generic):
+                example = {**example, name: example[name].astype(dtype, copy=False)}
+        return example
+
+    def locate(self, index: int) -> str:
+        number = bisect.bisect_right(self._offsets, index) - 1
+        part, local = self.parts[number], index - int(self._offsets[number])
+        return part.locate(local) if hasattr(part, "locate") else f"Example {local} of {part!r}"
 
     def __iter__(self) -> Iterator[Example]:
-        return chain.from_iterable(self.parts)
+        return map(self._widen, chain.from_iterable(self.parts))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Example]:
         examples: dict[int, Example] = {}
         for part, local, places in by_part(self._offsets, in_range(indices, len(self))):
             found = read_many(self.parts[part], local.tolist())
             examples.update(zip(places.tolist(), found, strict=True))
-        return [examples[place] for place in range(len(examples))]
+        return [self._widen(examples[place]) for place in range(len(examples))]
 
     @property
     def lengths(self) -> Lengths:
@@ -88,6 +101,10 @@ class Concatenation(Source):
     def aligned(self) -> Mapping[str, str]:
         return self.parts[0].aligned
 
+    @property
+    def dtypes(self) -> Mapping[str, np.dtype[Any] | None]:
+        return {**dtypes_of(self.parts[0]), **self._widened}
+
     def will_read(self, indices: Ints) -> None:
         for part, local, _ in by_part(self._offsets, indices):
             self.parts[part].will_read(local)
@@ -103,9 +120,36 @@ class ColumnConcatenation(Concatenation, ColumnSource):
         for part, local, place in by_part(self._offsets, indices):
             read.append(self.parts[part].read_columns(local, features))
             places.append(place)
-        if len(read) == 1:
+        if len(read) == 1 and not self._widened:
             return read[0]
-        return {name: merge_columns([part[name] for part in read], places) for name in features}
+        columns = {name: merge_columns([part[name] for part in read], places) for name in features}
+        for name in self._widened.keys() & columns.keys():
+            column, dtype = columns[name], self._widened[name]
+            if isinstance(column, Ragged):
+                columns[name] = replace(column, values=column.values.astype(dtype, copy=False))
+            else:
+                columns[name] = column.astype(dtype, copy=False)
+        return columns
+
+
+def dtypes_of(source: Source) -> Mapping[str, np.dtype[Any] | None]:
+    """The features of a source, each with its dtype if it is numeric."""
+    if hasattr(source, "dtypes"):  # It knows without reading, which may be slow.
+        return dict(source.dtypes)
+    found = {name: getattr(value, "dtype", None) for name, value in source[0].items()}
+    return {name: d if d is not None and d.kind in "biufc" else None for name, d in found.items()}
+
+
+def _widened(parts: Sequence[Source]) -> dict[str, np.dtype[Any]]:
+    each = [dtypes_of(part) for part in parts]
+    for part, dtypes in zip(parts, each, strict=True):
+        if dtypes.keys() != each[0].keys():
+            raise ValueError(
+                f"{part!r} has the features {sorted(dtypes)}, but {parts[0]!r} has "
+                f"{sorted(each[0])}. Pass features= to keep those that they share."
+            )
+    kinds = {name: {d for dtypes in each if (d := dtypes[name]) is not None} for name in each[0]}
+    return {name: np.result_type(*dtypes) for name, dtypes in kinds.items() if len(dtypes) > 1}
 
 
 def in_range(indices: Sequence[int], size: int) -> Ints:

@@ -22,7 +22,7 @@ _JOIN_GAP_BYTES = 32 * 1024
 _libc = None
 if os.name == "posix" and ctypes.sizeof(ctypes.c_void_p) == 8:
     _libc = ctypes.CDLL(None, use_errno=True)
-    _span = [ctypes.c_void_p, ctypes.c_size_t]
+    _span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     _libc.mmap.argtypes = [*_span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     _libc.mmap.restype = ctypes.c_ssize_t
     _libc.munmap.argtypes = _span

@@ -1,0 +1,124 @@
+"""TensorFlow Datasets. TFDS says which records make a split and decodes them; they are read here.
+
+That gives TFRecord builds the random access that TFDS offers only for ArrayRecord.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from agnoload.extras import needs_extra
+from agnoload.sources.cache import digest, fingerprint
+from agnoload.sources.features import as_example
+from agnoload.sources.records import ArrayRecordFiles, Records, TFRecordFiles
+from agnoload.sources.source import Example
+from agnoload.sources.splits import only_split
+
+INFO, FEATURES = "dataset_info.json", "features.json"
+
+
+def is_tfds_folder(path: Path) -> bool:
+    return (path / INFO).is_file() and (path / FEATURES).is_file()
+
+
+def _is_a(data: Any, module: str, name: str) -> bool:
+    # Whoever holds such an object has imported its module, so nothing is imported to ask.
+    loaded = sys.modules.get(f"tensorflow_datasets.core.{module}")
+    return loaded is not None and isinstance(data, getattr(loaded, name))
+
+
+def is_builder(data: Any) -> bool:
+    return _is_a(data, "dataset_builder", "DatasetBuilder")
+
+
+def is_data_source(data: Any) -> bool:
+    return _is_a(data, "data_sources.base", "BaseDataSource")
+
+
+def folder_behind(source: Any) -> Path | None:
+    """The prepared folder of a data source, if reading that gives just what the source gives."""
+    info = source.dataset_info
+    method = getattr(source, "deserialize_method", None)
+    plain = not source.decoders and (method is None or method.name == "DESERIALIZE_AND_DECODE")
+    formats = info.file_format is not None and info.file_format.value == "array_record"
+    local = "://" not in str(info.data_dir) and is_tfds_folder(Path(info.data_dir))
+    return Path(info.data_dir) if plain and formats and local else None
+
+
+def _builder(folder: Path) -> Any:
+    with needs_extra("tfds"):
+        from tensorflow_datasets.core.read_only_builder import builder_from_directory
+    try:
+        return builder_from_directory(folder)
+    except ImportError:
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"TFDS cannot read the description of the data set in {folder}: {error}. "
+            "Copy or prepare it again."
+        ) from error
+
+
+class _Decoder:
+    """Pickles as the folder, since TFDS features are not made to be pickled."""
+
+    def __init__(self, folder: Path, features: Any = None) -> None:
+        self._folder, self._features = folder, features
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Decoder, (self._folder,)
+
+    def __call__(self, record: bytes) -> Example:
+        if self._features is None:
+            self._features = _builder(self._folder).info.features
+        try:
+            return as_example(self._features.deserialize_example_np(record))
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:  # TFDS raises whatever its features and protobuf do.
+            raise ValueError(f"{type(error).__name__}: {error}") from error
+
+
+def open_tfds(folder: Path, split: Any, cache: Path) -> tuple[Records, str]:
+    """The examples of a split, such as "train[:5%]", and a fingerprint of them."""
+    folder = folder.absolute()
+    if not is_tfds_folder(folder):
+        raise ValueError(
+            f"There is no prepared TFDS data set in {folder}. Call download_and_prepare() on the "
+            "builder first; the folder must be local or mounted."
+        )
+    info = _builder(folder).info
+    split = split or only_split(list(info.splits), str(folder))
+    try:
+        instructions = info.splits[split].file_instructions
+    except (KeyError, ValueError, AssertionError) as error:
+        raise ValueError(
+            f"split={split!r} does not fit {folder}, whose splits are {list(info.splits)}: {error}"
+        ) from None
+    if not instructions:
+        raise ValueError(f"split={split!r} holds no example of {folder}. Take a wider slice.")
+
+    file_format = info.file_format.value if info.file_format else "tfrecord"
+    if file_format not in ("tfrecord", "array_record"):
+        raise ValueError(
+            f"{folder} is in the {file_format} format. Pass its tfds.data_source(...) instead, or "
+            "prepare it with file_format='array_record'."
+        )
+    expected = {Path(part.filename): part.examples_in_shard for part in instructions}
+    for path in expected:
+        if not path.is_file():
+            raise FileNotFoundError(f"The shard {path} is missing. Copy or prepare it again.")
+    kind = TFRecordFiles if file_format == "tfrecord" else ArrayRecordFiles
+    files = kind(list(expected), cache)
+    for (path, count), found in zip(expected.items(), files.counts, strict=True):
+        if found != count:
+            raise ValueError(
+                f"{path} has {found:,} records, but {INFO} says {count:,}. It is truncated or from "
+                "another build: copy or prepare it again."
+            )
+    numbers = {path: number for number, path in enumerate(expected)}
+    spans = [
+        (numbers[Path(part.filename)], int(part.skip), int(part.take)) for part in instructions
+    ]
+    records = Records(files, spans=spans, decode=_Decoder(folder, info.features))
+    return records, digest(records.fingerprint, fingerprint([folder / FEATURES]))
