@@ -69,7 +69,7 @@ def locked(folder: Path, *, wait: bool) -> Iterator[bool]:
 
 
 @contextmanager
-def explain_full_disk(path: Path, advice: str) -> Iterator[None]:
+def explain_full_disk(path: object, advice: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

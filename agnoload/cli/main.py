@@ -1,0 +1,68 @@
+"""The `agnoload` command: its subcommands, and how it reports failure."""
+
+import argparse
+import io
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from agnoload.cli import prepare
+
+# Each has `add_parser(subparsers)`, which sets the default `run` to a function of the arguments.
+COMMANDS = (prepare,)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its status: 1 for an error, 2 for misuse, 130 for Ctrl-C."""
+    parser = argparse.ArgumentParser(
+        prog="agnoload", description="Token-budget batches for sequences of varying length."
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        command.add_parser(subparsers)
+    try:
+        arguments = parser.parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
+    name = f"agnoload {arguments.command}"
+    try:
+        with _notes_on_stderr():
+            status: int = arguments.run(arguments) or 0
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        print(f"{name}: error: {_paragraph(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as interrupt:
+        print(f"{name}: interrupted. {interrupt}".strip(), file=sys.stderr)
+        return 130
+    return status
+
+
+def _paragraph(error: Exception) -> str:
+    text = str(error) or type(error).__name__
+    if isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}." if error.filename else error.strerror
+    return " ".join(line.strip() for line in text.splitlines() if line.strip())
+
+
+@contextmanager
+def _notes_on_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("agnoload"), logging.StreamHandler()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # Some libraries give the root logger a handler when imported.
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -1,0 +1,144 @@
+"""`agnoload prepare`: tokenise text files into a store."""
+
+import argparse
+import logging
+import shlex
+from typing import Any
+
+from agnoload.preparing import Corpus, prepare, prepare_on_beam
+from agnoload.preparing.corpus import FORMATS, MAX_RECORD_BYTES
+from agnoload.preparing.on_beam import SHARD_BYTES
+from agnoload.sources.store import Store
+
+EXAMPLES = r"""examples:
+  agnoload prepare books/*.txt -o books --tokenizer openai-community/gpt2 --eos
+  agnoload prepare --parallel train.en train.de -o wmt --tokenizer spm.model --eos
+  agnoload prepare pairs.tsv --text en --text de -o pairs --tokenizer bytes
+  agnoload prepare chat.jsonl.gz --prompt question --answer answer --separator '\n' \
+      -o chat --tokenizer tokenizer.json --eos
+"""
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "prepare",
+        help="tokenise text into a store",
+        description="Tokenise text into a store. If interrupted, it picks up where it stopped.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(run=run)
+    either = argparse.BooleanOptionalAction
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="files, globs, folders or a TFDS data set")
+    add("-o", "--output", required=True, metavar="STORE", help="the folder to write")
+    add("--overwrite", action="store_true", help="replace a store that is already there")
+    add("-q", "--quiet", action="store_true", help="show no progress and no summary")
+
+    add = parser.add_argument_group("tokens").add_argument
+    kinds = "a Hugging Face name, a tokenizer.json, a SentencePiece model, or 'bytes'"
+    add("--tokenizer", "--tokeniser", required=True, metavar="NAME", help=kinds)
+    for role, verb in (("bos", "start"), ("eos", "end")):
+        add(f"--{role}", action="store_true", help=f"{verb} each sequence with {role.upper()}")
+        add(f"--{role}-token", metavar="TOKEN", help=f"{verb} it with this token instead")
+
+    add = parser.add_argument_group("features").add_argument
+    add("--parallel", action=either, help="pair the files line by line, as inputs and targets")
+    once = "a field to tokenise: once for tokens, twice for inputs and targets"
+    add("--text", action="append", metavar="[FEATURE=]FIELD", help=once)
+    add("--prompt", metavar="FIELD", help="joined with --answer into tokens")
+    add("--answer", metavar="FIELD", help="the part of tokens where loss_mask is 1")
+    add("--separator", default="", type=_unescape, metavar="TEXT", help="put after each prompt")
+
+    add = parser.add_argument_group("reading").add_argument
+    add("--format", choices=FORMATS, help="if name and content do not tell")
+    add("--no-header", action="store_true", help="a table's columns are the fields 1, 2, ...")
+    add("--delimiter", type=_unescape, metavar="CHAR", help="what separates a table's columns")
+    add("--quoting", action=either, help="whether quotes wrap a table's texts")
+    add("--split", help="of a TFDS data set, such as 'train[:10%%]'")
+    limit = f"refuse a longer line or record (default: {MAX_RECORD_BYTES >> 20} MiB)"
+    add("--max-record-bytes", type=int, default=MAX_RECORD_BYTES, metavar="N", help=limit)
+
+    add = parser.add_argument_group("Apache Beam").add_argument
+    flags = "run on Beam, with options such as --beam='--runner=FlinkRunner --flink_master=...'"
+    add("--beam", nargs="?", const="", metavar="OPTIONS", help=flags)
+    size = f"text in each shard (default: {SHARD_BYTES >> 20} MiB)"
+    add("--shard-bytes", type=int, metavar="N", help=size)
+
+
+def _unescape(text: str) -> str:
+    return text.replace(r"\n", "\n").replace(r"\t", "\t")
+
+
+def _fields(given: list[str] | None) -> list[str] | dict[str, str] | None:
+    if not given or not any("=" in text for text in given):
+        return given
+    named = dict(text.split("=", 1) for text in given if "=" in text)
+    if len(named) != len(given) or not all(named):
+        raise ValueError(f"Give every --text a feature name of its own, or none: they are {given}.")
+    return named
+
+
+def run(arguments: argparse.Namespace) -> None:
+    corpus = Corpus(
+        arguments.files,
+        parallel=arguments.parallel,
+        text=_fields(arguments.text),
+        prompt=arguments.prompt,
+        answer=arguments.answer,
+        separator=arguments.separator,
+        format=arguments.format,
+        header=not arguments.no_header,
+        delimiter=arguments.delimiter,
+        quoting=arguments.quoting,
+        split=arguments.split,
+        max_record_bytes=arguments.max_record_bytes,
+    )
+    job = {
+        "tokenizer": arguments.tokenizer,
+        "bos": arguments.bos_token or arguments.bos,
+        "eos": arguments.eos_token or arguments.eos,
+        "overwrite": arguments.overwrite,
+    }
+    if arguments.beam is not None:
+        _run_on_beam(corpus, job, arguments)
+    elif arguments.shard_bytes is not None:
+        raise ValueError("--shard-bytes goes with --beam. One machine writes one shard.")
+    else:
+        try:
+            prepare(corpus, arguments.output, progress=not arguments.quiet, **job)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("Run the same command to pick up where it stopped.") from None
+    if not arguments.quiet:
+        is_remote = "://" in arguments.output
+        print(f"Wrote {arguments.output}" if is_remote else _summary(Store(arguments.output)))
+
+
+def _run_on_beam(corpus: Corpus, job: dict[str, Any], arguments: argparse.Namespace) -> None:
+    if arguments.beam.strip()[:2] not in ("", "--"):
+        raise ValueError(
+            f"--beam is followed by {arguments.beam!r}, which is not a pipeline option. Put the "
+            "files first, and write options as --beam='--runner=...'."
+        )
+    # Beam logs a worker's traceback as well as raising its error, which is reported in full.
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: not record.exc_info and "Traceback" not in record.getMessage())
+    logging.getLogger().addHandler(handler)
+    try:
+        size = SHARD_BYTES if arguments.shard_bytes is None else arguments.shard_bytes
+        options = shlex.split(arguments.beam)
+        prepare_on_beam(corpus, arguments.output, options=options, shard_bytes=size, **job)
+    finally:
+        logging.getLogger().removeHandler(handler)
+
+
+def _summary(store: Store) -> str:
+    lines = [f"Wrote {len(store):,} examples to {store.path}"]
+    for name, lengths in store.lengths.items():
+        lines.append(
+            f"  {name}: {int(lengths.sum()):,} tokens, "
+            f"from {lengths.min():,} to {lengths.max():,} an example"
+        )
+    lines += [f"  {name}: aligned with {leader}" for name, leader in store.aligned.items()]
+    return "\n".join(lines)

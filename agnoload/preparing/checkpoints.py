@@ -1,0 +1,93 @@
+"""How far an interrupted `prepare` got, and whether that is still of use.
+
+A checkpoint knows the text that it covers by its hash, not by file names or dates. So mending a
+broken line near the end keeps the work before it, and any change to the finished part is noticed.
+"""
+
+import hashlib
+import json
+import logging
+import os
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+from agnoload.preparing.encoding import Encoder
+from agnoload.preparing.lines import Block
+from agnoload.sources.store_arrays import ShardWriter
+from agnoload.sources.store_folder import sync_folder, write_durably
+from agnoload.sources.store_format import VERSION
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT = "checkpoint.json"
+
+
+class TextHash:
+    """A hash of the texts so far, however they were cut into blocks."""
+
+    def __init__(self, num_fields: int) -> None:
+        self._hashes = [(hashlib.sha256(), hashlib.sha256()) for _ in range(num_fields)]
+
+    def add(self, block: Block) -> None:
+        for texts, (content, lengths) in zip(block, self._hashes, strict=True):
+            content.update("".join(texts).encode())
+            lengths.update(array("q", list(map(len, texts))))
+
+    def value(self) -> list[str]:
+        return [hash.hexdigest() for hash in chain.from_iterable(self._hashes)]
+
+
+class Work:
+    """The unfinished store in `folder`, and the hash of the text that is in it."""
+
+    def __init__(self, folder: Path, encoder: Encoder) -> None:
+        self.folder, self._encoder = folder, encoder
+        self._job = f"{VERSION}:{encoder.fingerprint()}"
+        self._forget()
+
+    def _forget(self) -> None:
+        self.writer = ShardWriter(self.folder, self._encoder.aligned)
+        self.text = TextHash(len(self._encoder.features))
+
+    def save(self) -> None:
+        state = {"job": self._job, "text": self.text.value(), "store": self.writer.checkpoint()}
+        write_durably(self.folder / "next.json", json.dumps(state).encode())
+        os.replace(self.folder / "next.json", self.folder / CHECKPOINT)
+        sync_folder(self.folder)
+
+    def resume(self, read: Callable[[], Iterator[Block]]) -> Iterator[Block]:
+        """Go on from the checkpoint if there is one that fits. Returns the text that is left."""
+        if (self.folder / CHECKPOINT).exists():
+            saved_text = self._restore()
+            blocks = read()
+            rest = self._skip(blocks) if saved_text else None
+            if rest is not None and self.text.value() == saved_text:
+                log.info("Picking up after example %s.", f"{self.writer.num_examples:,}")
+                return chain([rest], blocks)
+            log.warning("Starting over: the unfinished work is for other text or options.")
+            (self.folder / CHECKPOINT).unlink()
+        self._forget()
+        for file in self.folder.iterdir():
+            file.unlink()
+        return read()
+
+    def _restore(self) -> list[str] | None:
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            state = json.loads((self.folder / CHECKPOINT).read_bytes())
+            if state["job"] == self._job:
+                self.writer.restore(state["store"])
+                return list(state["text"])
+        return None
+
+    def _skip(self, blocks: Iterator[Block]) -> Block | None:
+        """Read the finished examples into the hash. Returns the rest of their last block."""
+        left = self.writer.num_examples
+        for block in blocks:
+            self.text.add([texts[:left] for texts in block])
+            if len(block[0]) >= left:
+                return [texts[left:] for texts in block]
+            left -= len(block[0])
+        return None

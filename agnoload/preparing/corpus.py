@@ -1,0 +1,102 @@
+"""`Corpus`: which files hold the text, and which of their fields make which features."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+PathLike = str | os.PathLike[str]
+FORMATS = ("text", "tsv", "csv", "json", "jsonl", "parquet", "tfrecord")
+MAX_RECORD_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Text in files. Only `files` is needed where the rest is plain from them.
+
+    Attributes:
+        files: A file, a folder, a glob, or a list of them, read in the order given.
+        parallel: Whether the entries of `files` are the sides of parallel text, paired line by
+            line as the fields "1", "2" and so on. Two plain text files need True or False.
+        text: The fields to tokenise. One gives the feature `tokens`, two give `inputs` and
+            `targets`, and `{feature: field}` gives any. "translation.en" is a nested field.
+        prompt: With `answer`, two fields that are joined into `tokens`, with a `loss_mask`.
+        separator: Text that is put after each prompt, such as a newline.
+        format: One of `FORMATS`, for files whose name and content do not tell.
+        header: Whether a CSV or TSV file starts with its column names. If not, its columns are
+            the fields "1", "2" and so on.
+        delimiter: What separates columns, for files that do not tell.
+        quoting: Whether a column may be wrapped in quotes, for files that do not tell.
+        split: The split of a TFDS data set, such as "train[:10%]".
+        max_record_bytes: A longer line or record is refused before it is read whole.
+    """
+
+    files: PathLike | Sequence[PathLike]
+    _: KW_ONLY
+    parallel: bool | None = None
+    text: str | Sequence[str] | Mapping[str, str] | None = None
+    prompt: str | None = None
+    answer: str | None = None
+    separator: str = ""
+    format: str | None = None
+    header: bool = True
+    delimiter: str | None = None
+    quoting: bool | None = None
+    split: str | None = None
+    max_record_bytes: int = MAX_RECORD_BYTES
+
+    def __post_init__(self) -> None:
+        if not self.patterns:
+            raise ValueError("No files are given. Name at least one file, folder or glob.")
+        if (self.prompt is None) != (self.answer is None):
+            raise ValueError("--prompt and --answer go together. For one field alone, use --text.")
+        if self.prompt is not None and self.text is not None:
+            raise ValueError("Pass either --text, or --prompt and --answer, and not both.")
+        if self.separator and self.prompt is None:
+            raise ValueError("--separator stands between --prompt and --answer: pass those too.")
+        if self.format not in (None, *FORMATS):
+            raise ValueError(f"The format {self.format!r} is not one of {', '.join(FORMATS)}.")
+        if self.parallel and (len(self.patterns) < 2 or self.format not in (None, "text")):
+            raise ValueError(
+                "--parallel pairs the lines of two or more plain text files, such as train.en "
+                "train.de. For pairs within one file, pass --text twice instead."
+            )
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise ValueError(f"The delimiter {self.delimiter!r} should be one character, like ';'.")
+        if not isinstance(self.max_record_bytes, int) or self.max_record_bytes < 1:
+            raise ValueError(f"--max-record-bytes is {self.max_record_bytes!r}. Pass 1 or more.")
+        self.fields()
+
+    @property
+    def patterns(self) -> list[str]:
+        files = [self.files] if isinstance(self.files, str | os.PathLike) else self.files
+        try:
+            return [os.path.expanduser(file) for file in files]
+        except TypeError:
+            raise ValueError(
+                f"files is {repr(self.files)[:80]}, and should be a path or a list of paths. "
+                "For examples that are in memory, use write_store."
+            ) from None
+
+    def fields(self) -> dict[str, str] | None:
+        """The field behind each text, or None if the files are to tell.
+
+        >>> Corpus("wmt.tsv", text=["en", "de"]).fields()
+        {'inputs': 'en', 'targets': 'de'}
+        """
+        if self.prompt is not None:
+            return {"prompt": str(self.prompt), "answer": str(self.answer)}
+        if self.text is None:
+            return None
+        if isinstance(self.text, Mapping) and self.text:
+            return {str(feature): str(field) for feature, field in self.text.items()}
+        return name_features([self.text] if isinstance(self.text, str | int) else list(self.text))
+
+
+def name_features(fields: Sequence[str]) -> dict[str, str]:
+    names = {1: ["tokens"], 2: ["inputs", "targets"]}.get(len(fields))
+    if names is None:
+        raise ValueError(
+            f"Features have default names for one or two texts, and there are {len(fields)}. "
+            "Name each, as in --text english=1 --text german=2 --text french=3."
+        )
+    return dict(zip(names, map(str, fields), strict=True))

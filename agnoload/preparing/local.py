@@ -1,0 +1,123 @@
+"""`prepare`: tokenise a corpus into a store, on this machine."""
+
+import shutil
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+from agnoload.preparing.checkpoints import CHECKPOINT, Work
+from agnoload.preparing.corpus import Corpus, PathLike
+from agnoload.preparing.encoding import Encoder
+from agnoload.preparing.lines import Block
+from agnoload.preparing.progress import Progress
+from agnoload.preparing.reading import Reading, regroup
+from agnoload.ragged import Column
+from agnoload.sources.store import Store
+from agnoload.sources.store_folder import (
+    SCRATCH_PREFIX,
+    check_folder,
+    explain_full_disk,
+    locked,
+    publish,
+)
+from agnoload.sources.workers import num_cores
+
+WORK_FOLDER = f"{SCRATCH_PREFIX}prepare"
+CHECKPOINT_SECONDS = 1.0
+BLOCK_BYTES_PER_CORE = 1 << 18
+# The tokenisers spread a block over all cores themselves. A second block keeps the cores busy
+# while the first one's ids are collected, which needs the GIL.
+THREADS = 2
+
+
+def prepare(
+    corpus: Corpus | PathLike | Sequence[PathLike],
+    output: PathLike,
+    *,
+    tokenizer: PathLike,
+    bos: bool | str = False,
+    eos: bool | str = False,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Store:
+    """Tokenise text into a store at `output`, in bounded memory and on all cores.
+
+    If it is interrupted, the same call picks up where it stopped. The store appears whole or not
+    at all, and one that was there stays as it is until then.
+
+    Args:
+        corpus: A `Corpus`, or just its files.
+        output: The folder of the store.
+        tokenizer: A Hugging Face name, a tokenizer.json, a SentencePiece model, or "bytes".
+        bos: True to start each sequence with the tokeniser's BOS token, or the token to use.
+        eos: The same for the end. The tokeniser adds no special tokens of its own.
+        overwrite: Whether to replace a store that is already at `output`.
+        progress: Whether to show a progress bar on standard error.
+    """
+    corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+    if "://" in str(output):
+        raise ValueError(f"{output} is not on this machine. Write to a folder, or use Beam.")
+    path = Path(output).expanduser().absolute()
+    check_folder(path, overwrite=overwrite)
+    watched = Progress()
+    reading = Reading.of(corpus, watched)
+    encoder = Encoder.load(corpus, tuple(reading.fields), tokenizer, bos, eos)
+    advice = "and run the same job again: it picks up where it stopped"
+    with explain_full_disk(path, advice), _work_folder(path) as folder, closing(watched):
+        if progress:
+            watched.start(file.path for part in reading.parts for file in part)
+        work = Work(folder, encoder)
+        blocks = regroup(work.resume(reading.blocks), BLOCK_BYTES_PER_CORE * num_cores())
+        due = time.monotonic() + CHECKPOINT_SECONDS
+        with ThreadPoolExecutor(THREADS, "agnoload-prepare") as pool:
+            for block, columns in _in_order(pool, encoder, blocks):
+                work.writer.append(columns)
+                work.text.add(block)
+                watched.show(work.writer.num_examples)
+                if (began := time.monotonic()) >= due:
+                    work.save()
+                    # On a slow disk, checkpoints grow rarer rather than take over the run.
+                    due = began + CHECKPOINT_SECONDS * max(1, 20 * (time.monotonic() - began))
+        if not work.writer.num_examples:
+            raise reading.nothing_found()
+        publish(path, work.writer, overwrite=overwrite)
+        (folder / CHECKPOINT).unlink(missing_ok=True)
+    return Store(path)
+
+
+def _in_order(
+    pool: ThreadPoolExecutor, encoder: Encoder, blocks: Iterable[Block]
+) -> Iterator[tuple[Block, dict[str, Column]]]:
+    running: deque[tuple[Block, Future[dict[str, Column]]]] = deque()
+    for block in blocks:
+        running.append((block, pool.submit(encoder, block)))
+        if len(running) > THREADS:
+            oldest, future = running.popleft()
+            yield oldest, future.result()
+    for block, future in running:
+        yield block, future.result()
+
+
+@contextmanager
+def _work_folder(path: Path) -> Iterator[Path]:
+    """The folder of the unfinished store, locked. It outlasts the block if it has a checkpoint."""
+    is_new, folder = not path.exists(), path / WORK_FOLDER
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder, wait=False))
+        except BlockingIOError:
+            raise FileExistsError(
+                f"Another process is preparing {path}. Wait for it, or choose another folder."
+            ) from None
+        try:
+            yield folder
+        finally:
+            if not (folder / CHECKPOINT).exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                if is_new:
+                    with suppress(OSError):
+                        path.rmdir()

@@ -1,0 +1,224 @@
+"""CSV and TSV, as spreadsheets, data frames and `paste` write them."""
+
+import csv
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+
+from agnoload.preparing.files import InputFile
+from agnoload.preparing.lines import READ_BYTES, read_lines
+from agnoload.preparing.records import Records, list_fields
+
+log = logging.getLogger(__name__)
+
+DELIMITERS = ("\t", ",", ";", "|")
+WRAPPED = re.compile(r'"[^"]*(""[^"]*)*"')
+Line = tuple[int, str]
+Row = tuple[int, list[str]]
+
+
+def read_table(file: InputFile, format: str, fields: Sequence[str]) -> Iterator[Records]:
+    """Rows as dicts. Columns that `fields` name get that spelling; the rest are left out."""
+    # The module's own limit is 131,072 characters; `_quoted_rows` applies ours.
+    csv.field_size_limit(2**31 - 1)
+    lines: Iterator[Line] = enumerate(chain.from_iterable(read_lines(file, allow_cr=True)), 1)
+    sample = _take_sample(lines)
+    delimiter = file.corpus.delimiter
+    if sample and (declared := re.fullmatch(r"sep=(.)", sample[0][1])):  # Excel's hint.
+        delimiter, sample = delimiter or declared[1], sample[1:]
+    while sample and not sample[0][1].strip(" "):
+        del sample[0]
+    if not sample:
+        return
+    delimiter = delimiter or _find_delimiter(file, format, sample, fields)
+    rows = _rows(file, chain(sample, lines), delimiter, sample[0][1])
+    number, first = next(rows)
+    if file.corpus.header:
+        columns = _find_columns(file, (number, first), fields, _split_sample(sample, delimiter))
+    else:
+        names = [str(place + 1) for place in range(len(first))]
+        columns = _find_columns(file, (number, names), fields, [])
+        rows = chain([(number, first)], rows)
+    numbers, values, size = [], [], 0
+    for number, row in _data_rows(file, rows, len(first), delimiter):
+        numbers.append(number)
+        values.append({name: row[place] for name, place in columns.items()})
+        size += sum(map(len, row)) + 64
+        if size >= READ_BYTES:
+            yield Records("line", numbers, values)
+            numbers, values, size = [], [], 0
+    yield Records("line", numbers, values)
+
+
+def _take_sample(lines: Iterator[Line]) -> list[Line]:
+    sample, size = [], 0
+    for line in islice(lines, 2000):
+        sample.append(line)
+        size += len(line[1])
+        if size >= 8 * READ_BYTES:
+            break
+    return sample
+
+
+def _split_sample(sample: list[Line], delimiter: str) -> list[list[str]]:
+    """The first rows, as well as can be told before the quoting is known."""
+    rows = []
+    with suppress(csv.Error):
+        reader = csv.reader((f"{line}\n" for _, line in sample), delimiter=delimiter)
+        for row in islice(reader, 100):
+            rows.append(row)
+    return rows
+
+
+def _plain(name: str) -> str:
+    return name.strip().strip('"').casefold()
+
+
+def _find_delimiter(file: InputFile, format: str, sample: list[Line], fields: Sequence[str]) -> str:
+    usual = "\t" if format == "tsv" else ","
+    if file.corpus.header:
+        headers = {d: (_split_sample(sample[:1], d) or [[]])[0] for d in (usual, *DELIMITERS)}
+        wanted = set(map(_plain, fields))
+        return max(headers, key=lambda d: (wanted <= {*map(_plain, headers[d])}, len(headers[d])))
+    if usual == "\t" and "\t" in sample[0][1]:
+        return usual
+    widths = {d: {len(row) for row in _split_sample(sample, d) if row} for d in DELIMITERS}
+    even = [d for d in DELIMITERS if len(widths[d]) == 1 and min(widths[d]) > 1]
+    if len(even) > 1:
+        raise ValueError(
+            f"{file.path} could be separated by any of {even}. Say which with --delimiter."
+        )
+    return even[0] if even and format == "csv" else usual
+
+
+def _find_columns(
+    file: InputFile, header: Row, fields: Sequence[str], below: list[list[str]]
+) -> dict[str, int]:
+    number, names = header
+    columns = {}
+    for field in fields:
+        places = [place for place, name in enumerate(names) if name == field]
+        places = places or [p for p, name in enumerate(names) if _plain(name) == _plain(field)]
+        if len(places) > 1:
+            raise file.error(f"line {number}", f"two columns are called {field!r}. Rename one.")
+        if not places:
+            advice = "Name one of those, or pass --no-header and number the columns from 1."
+            if not file.corpus.header:
+                advice = "Name one of those, or say what separates them with --delimiter."
+            for lower, row in enumerate(below[1:], number + 1):
+                if set(map(_plain, fields)) <= set(map(_plain, row)):
+                    advice = f"The header seems to be line {lower}: remove the lines above it."
+                    break
+            problem = f"there is no column {field!r}, only {list_fields(names)}."
+            raise file.error(f"line {number}", f"{problem} {advice}")
+        columns[field] = places[0]
+    return columns or {name.strip(): place for place, name in enumerate(names)}
+
+
+def _data_rows(file: InputFile, rows: Iterator[Row], width: int, delimiter: str) -> Iterator[Row]:
+    """Rows of the right width. Spreadsheets leave empty rows, which are not examples."""
+    empty = 0
+    for number, row in rows:
+        if len(row) <= 1 and not "".join(row).strip() and (width > 1 or not row):
+            continue
+        if len(row) != width:
+            raise file.error(
+                f"line {number}",
+                f"it has {len(row)} columns, and the first line has {width}. A text that holds "
+                f"{delimiter!r} must be in quotes: mend the line, or check --delimiter and "
+                "--quoting.",
+            )
+        if any(row) or width == 1 or not file.corpus.header:
+            yield number, row
+        else:
+            empty += 1
+    if empty:
+        log.warning("%s: passed over %d rows in which every column is empty.", file.path, empty)
+
+
+def _rows(file: InputFile, lines: Iterator[Line], delimiter: str, first: str) -> Iterator[Row]:
+    quoting = file.corpus.quoting
+    if quoting is None and delimiter != "\t":
+        quoting = True
+    if not quoting:
+        # Until the first quote, it makes no difference.
+        for number, line in lines:
+            if quoting is None and '"' in line:
+                sample = [(number, line), *_take_sample(lines)]
+                lines = chain(sample, lines)
+                quoting = _is_quoted(file, sample, first)
+                break
+            yield number, line.split(delimiter) if line else []
+    if quoting:
+        # Spaces that follow every delimiter of the header are layout.
+        padded = file.corpus.header and first.count(delimiter) == first.count(f"{delimiter} ") > 0
+        yield from _quoted_rows(file, lines, delimiter, padded=padded)
+    else:
+        yield from ((number, line.split(delimiter) if line else []) for number, line in lines)
+
+
+def _quoted_rows(
+    file: InputFile, lines: Iterable[Line], delimiter: str, *, padded: bool = False
+) -> Iterator[Row]:
+    start = size = 0
+
+    def measured() -> Iterator[str]:
+        nonlocal start, size
+        for number, line in lines:
+            start, size = start or number, size + (len(line.encode()) + 1 if start else len(line))
+            if size > file.corpus.max_record_bytes:
+                raise file.too_long(f"line {start}")
+            yield line + "\n"
+
+    try:
+        for row in csv.reader(
+            measured(), delimiter=delimiter, skipinitialspace=padded, strict=True
+        ):
+            yield start, row
+            start = size = 0
+    except csv.Error as error:
+        cause = "a CR stands outside quotes" if "new-line" in str(error) else error
+        raise file.error(
+            f"line {start}",
+            f"the quotes do not add up ({cause}). Mend the line, or pass --no-quoting if quotes "
+            "in this file are part of the text.",
+        ) from None
+
+
+def _is_quoted(file: InputFile, sample: list[Line], first: str) -> bool:
+    """Whether a TSV file wraps texts in quotes, as Excel and pandas do, or holds them as they are.
+
+    `sample` starts with the first line that has a quote, and `first` is the file's first line.
+    """
+    lines = [line.split("\t") for _, line in sample if line.strip(" ")]
+    rows: list[list[str]] = []
+    try:
+        for _, row in _quoted_rows(file, sample, "\t"):
+            if len(row) > 1 or "".join(row).strip():
+                rows.append(row)
+    except ValueError as error:
+        if "end of data" not in str(error):  # The sample may well end within a text.
+            return False
+    if len({len(row) for row in rows}) != 1:
+        return False
+    width = len(rows[0])
+    if any(len(line) != width for line in lines):
+        return True  # Only quotes explain the tabs and newlines within texts.
+    quoted = [text for line in lines for text in line if '"' in text]
+    if all(map(WRAPPED.fullmatch, quoted)):
+        all_wrapped = len(quoted) == width * len(lines)
+        if any('""' in text[1:-1] for text in quoted):
+            return True
+        if sample[0][1] == first and (file.corpus.header or all_wrapped):
+            return True
+        if not all_wrapped and not all("," in text or text == '""' for text in quoted):
+            return False  # No program would have wrapped these. Excel does wrap a comma.
+    elif width > 1 or len(rows) == len(lines):
+        return False  # A program that wraps texts would have wrapped these too.
+    raise file.error(
+        f"line {sample[0][0]}",
+        f"the quotes in {sample[0][1][:60]!r} may wrap the text or be part of it. Pass --quoting "
+        "to remove them, or --no-quoting to keep them.",
+    )
