@@ -102,11 +102,13 @@ def _turn(path: Path) -> Iterator[None]:
 
 
 def _publish(path: Path, write: Callable[[BinaryIO], None]) -> None:
-    for left in path.parent.glob(f"{path.name}.*.partial"):
+    unfinished = path.parent / "unfinished"
+    unfinished.mkdir(exist_ok=True)
+    for left in unfinished.glob("*.partial"):  # By processes that were killed while writing.
         with suppress(OSError):
             if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
                 left.unlink()
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    partial = unfinished / f"{uuid.uuid4().hex}.partial"
     try:
         with open(partial, "xb") as file:
             write(file)

@@ -1,0 +1,87 @@
+"""Damage a file in many ways and read it, under a memory cap. Run by test_fuzz.py."""
+
+import logging
+import os
+import random
+import resource
+import struct
+import sys
+import zlib
+from pathlib import Path
+
+import psutil
+
+from agnoload.sources import tfrecord
+from agnoload.sources.cache import CachedArrays
+from agnoload.sources.opening import open_source
+from agnoload.sources.tf_example import iter_examples
+
+EXTREMES = [0, 1, 2**27, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, 2**63, 2**64 - 1]
+
+
+def damaged(data, dice):
+    data = bytearray(data)
+    for _ in range(dice.choice([1, 1, 2, 5])):
+        at = dice.randrange(min(len(data), dice.choice([48, 400, len(data)])) + 1)
+        match dice.randrange(6):
+            case 0:
+                del data[at:]
+            case 1:
+                data[at:at] = dice.randbytes(dice.randrange(1, 13))
+            case 2:
+                data[at : at + 8] = struct.pack("<Q", dice.choice(EXTREMES))
+            case 3:
+                data[at : at + 4] = struct.pack("<I", dice.choice(EXTREMES) % 2**32)
+            case _:
+                data[at : at + 1] = dice.choice([dice.randbytes(1), b"9", b"-", b"["])
+    return data
+
+
+def resealed(data, kind):
+    """With checksums that fit the damage, so that the code behind them is reached too."""
+    if kind == "cache" and len(data) >= 16:
+        struct.pack_into("<I", data, 8, zlib.crc32(data[16:]))
+    at = 0
+    while kind == "tfrecord" and at + 12 <= len(data):
+        struct.pack_into("<I", data, at + 8, tfrecord.masked_crc(bytes(data[at : at + 8])))
+        end = at + 12 + struct.unpack_from("<Q", data, at)[0]
+        if end + 4 <= len(data):
+            struct.pack_into("<I", data, end, tfrecord.masked_crc(bytes(data[at + 12 : end])))
+        at = end + 4
+    return data
+
+
+def read(path, kind):
+    if kind == "cache":
+        return [array.sum() for array in CachedArrays(path).values()]
+    if kind == "stream":
+        return list(iter_examples(path))
+    source = open_source(path)
+    examples = list(source)
+    for name, lengths in source.lengths.items():
+        assert lengths.tolist() == [len(example[name]) for example in examples]
+    return examples
+
+
+def main(kind, path, rounds):
+    original, dice, refused = path.read_bytes(), random.Random(0), 0
+    logging.disable()
+    os.fsync = lambda descriptor: None
+    read(path, kind)
+    cap = psutil.Process().memory_info().vms + tfrecord.MAX_RECORD_BYTES + 2**27
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    for number in range(rounds):
+        data = damaged(original, dice)
+        path.unlink()
+        path.write_bytes(resealed(data, kind) if number % 2 else data)
+        try:
+            read(path, kind)
+        except ValueError as error:
+            if type(error) is not ValueError or str(path.parent) not in str(error):
+                raise
+            refused += 1
+    print(refused)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

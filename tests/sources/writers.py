@@ -1,0 +1,141 @@
+"""Files for the tests to read, from each format's real writer where one installs."""
+
+import struct
+
+import numpy as np
+
+from agnoload.ragged import Ragged
+
+DTYPE_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
+
+
+def sequences(count, seed=0, dtype=np.int64, longest=20):
+    """Random token sequences, some of them empty."""
+    random = np.random.default_rng(seed)
+    return [random.integers(1, 100, n).astype(dtype) for n in random.integers(0, longest, count)]
+
+
+def pairs(count, seed=0):
+    sides = zip(sequences(count, seed), sequences(count, seed + 1000), strict=True)
+    return [{"inputs": inputs, "targets": targets} for inputs, targets in sides]
+
+
+def serialise(example):
+    import tensorflow as tf
+
+    def feature(value):
+        if isinstance(value, bytes):
+            return {"bytes_list": {"value": [value]}}
+        kind = "float_list" if value.dtype.kind == "f" else "int64_list"
+        return {kind: {"value": value.tolist()}}
+
+    if isinstance(example, bytes):
+        return example
+    features = {name: feature(value) for name, value in example.items()}
+    return tf.train.Example(features={"feature": features}).SerializeToString()
+
+
+def write_tfrecord(path, examples, compression=""):
+    import tensorflow as tf
+
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for example in examples:
+            writer.write(serialise(example))
+    return path
+
+
+def write_array_record(path, examples, options="group_size:1"):
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    writer = ArrayRecordWriter(str(path), options)
+    for example in examples:
+        writer.write(serialise(example))
+    writer.close()
+    return path
+
+
+def write_indexed(prefix, tokens, flavour="megatron", code=None):
+    """Neither project installs beside the other frameworks, so this follows their writers."""
+    dtype = tokens[0].dtype
+    sizes = np.array([len(sequence) for sequence in tokens], "<i4")
+    offsets = (np.cumsum(sizes, dtype="<i8") - sizes) * dtype.itemsize
+    index = b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, code or DTYPE_CODES[dtype.name], len(sizes))
+    tables = sizes.tobytes() + offsets.tobytes()
+    if flavour == "fairseq":
+        index += tables
+    else:
+        documents = np.arange(len(sizes) + 1, dtype="<i8")
+        index += struct.pack("<Q", len(documents)) + tables + documents.tobytes()
+        index += bytes(len(sizes) if flavour == "multimodal" else 0)
+    prefix.with_name(f"{prefix.name}.idx").write_bytes(index)
+    prefix.with_name(f"{prefix.name}.bin").write_bytes(np.concatenate(tokens).tobytes())
+    return prefix
+
+
+def table_of(examples):
+    import pyarrow as pa
+
+    return pa.table({name: [example[name] for example in examples] for name in examples[0]})
+
+
+def write_parquet(path, examples, **options):
+    from pyarrow import parquet
+
+    table = table_of(examples) if isinstance(examples, list) else examples
+    parquet.write_table(table, path, **{"row_group_size": 7, **options})
+    return path
+
+
+def write_arrow(path, examples, stream=False, compression=None):
+    from pyarrow import ipc
+
+    table = table_of(examples) if isinstance(examples, list) else examples
+    options = ipc.IpcWriteOptions(compression=compression)
+    with (ipc.new_stream if stream else ipc.new_file)(
+        str(path), table.schema, options=options
+    ) as w:
+        w.write_table(table, max_chunksize=7)
+    return path
+
+
+def flip_byte(path, position):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 0xFF
+    path.write_bytes(data)
+
+
+def cut(path, size):
+    path.write_bytes(path.read_bytes()[:size])
+
+
+def plain(examples):
+    """Examples as Python lists, which `==` compares."""
+    return [
+        {name: value.tolist() if hasattr(value, "tolist") else value for name, value in e.items()}
+        for e in examples
+    ]
+
+
+def unpacked(column):
+    if not isinstance(column, Ragged):
+        return column.tolist()
+    spans = zip(column.starts, column.lengths, strict=True)
+    return [column.values[start : start + length].tolist() for start, length in spans]
+
+
+def check_holds(source, examples):
+    """Every way to read the source gives these examples, and the lengths are theirs."""
+    expected = plain(examples)
+    assert len(source) == len(expected)
+    assert plain(source) == expected
+    ids = np.random.default_rng(0).integers(0, len(expected), 2 * len(expected))
+    assert plain(source[i] for i in ids) == [expected[i] for i in ids]
+    source.will_read(ids)
+    names = [name for name, value in examples[0].items() if getattr(value, "ndim", 0)]
+    lengths = {name: [len(example[name]) for example in examples] for name in names}
+    assert {name: found.tolist() for name, found in source.lengths.items()} == lengths
+    if hasattr(source, "__getitems__"):
+        assert plain(source.__getitems__(ids.tolist())) == [expected[i] for i in ids]
+    if hasattr(source, "read_columns"):
+        for name, column in source.read_columns(ids, names).items():
+            assert unpacked(column) == [expected[i][name] for i in ids]
