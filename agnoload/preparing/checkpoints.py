@@ -8,7 +8,6 @@ import hashlib
 import json
 import logging
 import os
-from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -25,19 +24,20 @@ log = logging.getLogger(__name__)
 CHECKPOINT = "checkpoint.json"
 
 
-class TextHash:
-    """A hash of the texts so far, however they were cut into blocks."""
+class TextSoFar:
+    """A hash of the texts so far, however they were cut into blocks, and a count of blank ones."""
 
     def __init__(self, num_fields: int) -> None:
-        self._hashes = [(hashlib.sha256(), hashlib.sha256()) for _ in range(num_fields)]
+        self._hashes = [hashlib.sha256() for _ in range(num_fields)]
+        self.num_blank = 0
 
     def add(self, block: Block) -> None:
-        for texts, (content, lengths) in zip(block, self._hashes, strict=True):
-            content.update("".join(texts).encode())
-            lengths.update(array("q", list(map(len, texts))))
+        for texts, digest in zip(block, self._hashes, strict=True):
+            digest.update(b"\xff".join([*map(str.encode, texts), b""]))  # UTF-8 has no 0xff.
+            self.num_blank += texts.count("") + sum(map(str.isspace, texts))
 
     def value(self) -> list[str]:
-        return [hash.hexdigest() for hash in chain.from_iterable(self._hashes)]
+        return [digest.hexdigest() for digest in self._hashes]
 
 
 class Work:
@@ -50,7 +50,7 @@ class Work:
 
     def _forget(self) -> None:
         self.writer = ShardWriter(self.folder, self._encoder.aligned)
-        self.text = TextHash(len(self._encoder.features))
+        self.text = TextSoFar(len(self._encoder.features))
 
     def save(self) -> None:
         state = {"job": self._job, "text": self.text.value(), "store": self.writer.checkpoint()}

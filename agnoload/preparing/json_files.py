@@ -26,15 +26,23 @@ def read_json(file: InputFile, format: str) -> Iterator[Records]:
 def _read_lines(file: InputFile) -> Iterator[Records]:
     first = 1
     for lines in read_lines(file, allow_cr=True):
-        try:
-            values = list(map(DECODER.decode, lines))
+        if (values := _parse_quickly(lines)) is not None:
             yield Records("line", range(first, first + len(lines)), values)
-        except (ValueError, RecursionError):
+        else:
             # Files that were joined with `cat` keep a byte-order mark in the middle.
             stripped = enumerate((line.lstrip("\ufeff").strip() for line in lines), first)
             parsed = {number: _parse(file, number, line) for number, line in stripped if line}
             yield Records("line", list(parsed), list(parsed.values()))
         first += len(lines)
+
+
+def _parse_quickly(lines: list[str]) -> list[Any] | None:
+    """The values of lines that each hold one and nothing else, as nearly all do. Otherwise None."""
+    try:
+        values, ends = zip(*map(DECODER.raw_decode, lines), strict=True)
+    except (ValueError, RecursionError):
+        return None
+    return list(values) if ends == tuple(map(len, lines)) else None
 
 
 def _parse(file: InputFile, number: int, line: str) -> Any:

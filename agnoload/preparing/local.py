@@ -1,5 +1,6 @@
 """`prepare`: tokenise a corpus into a store, on this machine."""
 
+import logging
 import shutil
 import time
 from collections import deque
@@ -24,6 +25,8 @@ from agnoload.sources.store_folder import (
     publish,
 )
 from agnoload.sources.workers import num_cores
+
+log = logging.getLogger(__name__)
 
 WORK_FOLDER = f"{SCRATCH_PREFIX}prepare"
 CHECKPOINT_SECONDS = 1.0
@@ -85,6 +88,11 @@ def prepare(
             raise reading.nothing_found()
         publish(path, work.writer, overwrite=overwrite)
         (folder / CHECKPOINT).unlink(missing_ok=True)
+    if work.text.num_blank:
+        log.warning(
+            "Blank texts are kept as examples, and there are %s. A plan's min_length drops them.",
+            f"{work.text.num_blank:,}",
+        )
     return Store(path)
 
 

@@ -88,7 +88,8 @@ def _obvious_fields(parts: list[Part]) -> dict[str, str]:
         format = file.format()
         if format == "text":
             return {"tokens": "text"}
-        for record in (r for some in _records(file, format, []) for r in some.values):
+        for some in (some for some in _records(file, format, []) if some.values):
+            record = dict.fromkeys(some.columns, "") if some.columns else some.values[0]
             found = dict(islice(leaves(record), 1000))
             names = [name for name, value in found.items() if isinstance(value, str | bytes)]
             # A table's first line is taken for a header only if it has a name that we know.

@@ -1,9 +1,10 @@
 """Records with named fields, whatever file they come from, and the text in those fields."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from agnoload.preparing.files import InputFile
@@ -16,6 +17,8 @@ class Records:
     unit: str
     numbers: Sequence[int]
     values: list[Any]
+    # For the rows of a table, which hold only text: the place of each field.
+    columns: Mapping[str, int] | None = None
 
 
 def leaves(record: Any, prefix: str = "", depth: int = 8) -> Iterator[tuple[str, Any]]:
@@ -57,6 +60,8 @@ def look_up(record: Any, field: str) -> Any:
 
 def texts_of(file: InputFile, records: Records, field: str) -> list[str]:
     """One field of each record, checked to be text."""
+    if records.columns is not None:
+        return list(map(itemgetter(records.columns[field]), records.values))
     with suppress(KeyError, TypeError, UnicodeError):
         texts = [record[field] for record in records.values]
         if texts and isinstance(texts[0], bytes):

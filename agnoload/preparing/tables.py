@@ -20,7 +20,7 @@ Row = tuple[int, list[str]]
 
 
 def read_table(file: InputFile, format: str, fields: Sequence[str]) -> Iterator[Records]:
-    """Rows as dicts. Columns that `fields` name get that spelling; the rest are left out."""
+    """Rows, and the columns that `fields` name; with no fields, all of them."""
     # The module's own limit is 131,072 characters; `_quoted_rows` applies ours.
     csv.field_size_limit(2**31 - 1)
     lines: Iterator[Line] = enumerate(chain.from_iterable(read_lines(file, allow_cr=True)), 1)
@@ -44,12 +44,12 @@ def read_table(file: InputFile, format: str, fields: Sequence[str]) -> Iterator[
     numbers, values, size = [], [], 0
     for number, row in _data_rows(file, rows, len(first), delimiter):
         numbers.append(number)
-        values.append({name: row[place] for name, place in columns.items()})
+        values.append(row)
         size += sum(map(len, row)) + 64
         if size >= READ_BYTES:
-            yield Records("line", numbers, values)
+            yield Records("line", numbers, values, columns)
             numbers, values, size = [], [], 0
-    yield Records("line", numbers, values)
+    yield Records("line", numbers, values, columns)
 
 
 def _take_sample(lines: Iterator[Line]) -> list[Line]:

@@ -19,14 +19,21 @@ BLOCK_BYTES = 8 << 20
 INTEGER_DTYPES = ("uint8", "int8", "uint16", "int16", "int32", "uint32", "int64", "uint64")
 
 
-def narrowest_dtype(low: int, high: int) -> str | None:
-    """The smallest integer dtype that holds both values, if any does.
+def exact_dtype(feature: str, low: int, high: int, *, with_floats: bool = False) -> str:
+    """The smallest dtype that holds the integers from `low` to `high`, and floats if need be.
 
-    >>> narrowest_dtype(0, 50_256), narrowest_dtype(-100, 50_256), narrowest_dtype(-1, 2**63)
-    ('uint16', 'int32', None)
+    >>> exact_dtype("tokens", 0, 50_256), exact_dtype("labels", -100, 50_256)
+    ('uint16', 'int32')
     """
-    fitting = (t for t in INTEGER_DTYPES if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
-    return next(fitting, None)
+    if with_floats and max(-low, high) <= 2**53:
+        return "float64"
+    for name in () if with_floats else INTEGER_DTYPES:
+        if np.iinfo(name).min <= low and high <= np.iinfo(name).max:
+            return name
+    raise ValueError(
+        f"No dtype holds every value of {feature!r} exactly: it has integers from {low} to "
+        f"{high}{', and floats' if with_floats else ''}. Give it one dtype."
+    )
 
 
 def read_blocks(file: IO[bytes], dtype: str) -> Iterator[NDArray[Any]]:
@@ -76,20 +83,11 @@ class ArrayWriter:
         if self.state.shape[0]:
             kinds.add(np.dtype(self.state.dtype).kind)
             dtype = np.promote_types(dtype, self.state.dtype)
-        name: str | None = dtype.name
-        if "f" in kinds:
-            if max(-low, high) > 2**53:
-                name = None
-            elif kinds != {"f"}:
-                name = "float64"
-        elif kinds != {"b"} and ((self.narrow and values.ndim == 1) or dtype.kind == "f"):
-            name = narrowest_dtype(low, high)
-        if name is None:
-            raise ValueError(
-                f"No dtype holds every value of {self.feature!r} exactly: it has integers from "
-                f"{low} to {high}{', and floats' if 'f' in kinds else ''}. Give it one dtype."
-            )
-        return name
+        if kinds in ({"f"}, {"b"}):
+            return dtype.name
+        if dtype.kind == "f" or (self.narrow and values.ndim == 1):
+            return exact_dtype(self.feature, low, high, with_floats="f" in kinds)
+        return dtype.name
 
     def _widen(self, old: ArrayState, new: ArrayState) -> None:
         with open(self._path(old), "rb") as source, open(self._path(new), "wb") as target:

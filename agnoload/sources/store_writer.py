@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from agnoload.ragged import Column, Ragged, offsets_of
 from agnoload.sources.source import Source
 from agnoload.sources.store import Store
-from agnoload.sources.store_arrays import BLOCK_BYTES, ShardWriter
+from agnoload.sources.store_arrays import BLOCK_BYTES, ShardWriter, exact_dtype
 from agnoload.sources.store_folder import check_folder, explain_full_disk, publish, scratch_folder
 from agnoload.sources.store_format import DTYPES
 
@@ -112,8 +112,20 @@ class _Feature:
             self.empty = array
         return array.nbytes
 
+    def _joined(self) -> NDArray[Any]:
+        joined = np.concatenate(self.arrays)
+        if joined.dtype.kind != "f":
+            return joined
+        # NumPy makes floats of integers that meet floats, and of uint64 that meets int64.
+        integers = [array for array in self.arrays if array.dtype.kind != "f"]
+        if not integers:
+            return joined
+        low, high = min(int(a.min()) for a in integers), max(int(a.max()) for a in integers)
+        dtype = exact_dtype(self.name, low, high, with_floats=len(integers) < len(self.arrays))
+        return np.concatenate(self.arrays, dtype=dtype, casting="unsafe")
+
     def take(self) -> Column:
-        values = np.concatenate(self.arrays) if self.arrays else self.empty
+        values = self._joined() if self.arrays else self.empty
         lengths = np.array(self.lengths, np.int64)
         self.arrays, self.lengths = [], []
         return Ragged(values, offsets_of(lengths)[:-1], lengths) if self.is_sequence else values
