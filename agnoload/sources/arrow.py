@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from agnoload.ragged import Column, Ints, Ragged
-from agnoload.sources.arrow_column import NumericColumn, UnevenError, element_type
+from agnoload.sources.arrow_column import NumericColumn, OffsetError, UnevenError, element_type
 from agnoload.sources.features import Names, no_sequences, resolve
+from agnoload.sources.lazy_lengths import LazyLengths
 from agnoload.sources.open_files import DataFile
 from agnoload.sources.source import ColumnSource, Example, Lengths
 
@@ -54,12 +56,10 @@ def map_table(file: DataFile) -> Any:
     return table
 
 
-class ArrowSource(ColumnSource):
+class ArrowSource(LazyLengths, ColumnSource):
     """The chosen columns of a table, which is loaded in each process when it is first needed."""
 
-    # Not `cached_property`: in Python 3.11 all instances share its lock, which a fork can inherit.
     _loaded: tuple[dict[str, Any], dict[str, NumericColumn]] | None = None
-    _lengths: Lengths | None = None
 
     def __init__(self, where: str, schema: Any, size: int, names: Names | None) -> None:
         self.where, self._size = where, size
@@ -80,7 +80,7 @@ class ArrowSource(ColumnSource):
         return indices
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loaded": None, "_lengths": None}
+        return {**super().__getstate__(), "_loaded": None}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.where!r})"
@@ -136,7 +136,7 @@ class ArrowSource(ColumnSource):
         example = {}
         for name, column in columns.items():
             if name in numeric and not _null_among(numeric[name], row).any():
-                example[name] = _only(numeric[name].take(row))
+                example[name] = _only(self._take(numeric[name], row))
                 continue
             try:
                 example[name] = column[int(row[0])].as_py()
@@ -146,6 +146,12 @@ class ArrowSource(ColumnSource):
                     "column out of features=."
                 ) from None
         return example
+
+    def _take(self, column: NumericColumn, rows: Ints) -> Column:
+        try:
+            return column.take(rows)
+        except OffsetError as error:
+            raise damaged(self.where, error) from None
 
     def locate(self, index: int) -> str:
         return f"Row {index} of {self.where}"
@@ -167,13 +173,7 @@ class ArrowSource(ColumnSource):
             if len(self._numeric[name].null_rows):
                 self._refuse_nulls(name, indices)
         rows = self.rows(indices)
-        return {name: self._numeric[name].take(rows) for name in features}
-
-    @property
-    def lengths(self) -> Lengths:
-        if self._lengths is None:
-            self._lengths = self._find_lengths()
-        return self._lengths
+        return {name: self._take(self._numeric[name], rows) for name in features}
 
     def _find_lengths(self) -> Lengths:
         # By the schema first, so that no file is converted in vain.
@@ -201,7 +201,8 @@ class ArrowSource(ColumnSource):
     def will_read(self, indices: Ints) -> None:
         rows = self.rows(indices)
         for column in self._numeric.values():
-            column.will_read(rows)
+            with suppress(OffsetError):  # The read itself will say so.
+                column.will_read(rows)
 
 
 def _null_among(column: NumericColumn, rows: Ints) -> Any:
@@ -219,9 +220,12 @@ def _only(column: Column) -> Any:
 
 
 class TableSource(ArrowSource):
-    """A table that the user holds. It has no path, so it pickles with its data."""
+    """A table, a data frame or a column that the user holds. It pickles with its data."""
 
-    def __init__(self, table: Any, names: Names | None) -> None:
+    def __init__(self, data: Any, names: Names | None) -> None:
+        if not hasattr(data, "schema") and not hasattr(data, "columns"):
+            data = {"tokens": data}
+        table = data if isinstance(data, pa.Table) else pa.table(data)
         super().__init__("the Arrow table", table.schema, table.num_rows, names)
         self._table = table
 

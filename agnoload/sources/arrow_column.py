@@ -42,6 +42,10 @@ class UnevenError(ValueError):
     """The lists within lists differ in length, so the column is no array."""
 
 
+class OffsetError(ValueError):
+    """A row's offsets point outside its chunk."""
+
+
 def _plain(array: Any) -> Any:
     return getattr(array, "storage", array)
 
@@ -87,6 +91,7 @@ class _Chunk:
     """Sequence j is at `values_at + offsets[offsets_at + j] * (elements in a token)`."""
 
     rows: int
+    tokens: int
     values: Any
     values_at: int
     offsets: Any  # None for lists of a fixed size and for scalars, where it would be j * size.
@@ -126,7 +131,7 @@ class NumericColumn:
                 self._offset_dtype = _offset_dtype(array)
                 offsets, offsets_at = _place(array.buffers()[1], int(self._offset_dtype[1]))
                 offsets_at += array.offset
-        shape = []
+        shape, tokens = [], len(inner)
         while isinstance(inner.type, _LISTS) and len(inner):
             bounds = _bounds(inner)
             shape.append(int(bounds[1] - bounds[0]))
@@ -134,13 +139,14 @@ class NumericColumn:
                 raise UnevenError
             first, inner = first * shape[-1] + int(bounds[0]), _plain(inner.values)
         if not len(inner):
-            return _Chunk(len(array), None, 0, offsets, offsets_at)
+            return _Chunk(len(array), tokens, None, 0, offsets, offsets_at)
         if self._token_shape not in (None, tuple(shape)):
             raise UnevenError
         self._token_shape = tuple(shape)
         values, values_at = _place(inner.buffers()[1], self.dtype.itemsize)
         values_at *= 8 if self.dtype == bool else 1  # Arrow packs booleans into bits.
-        return _Chunk(len(array), values, values_at + inner.offset + first, offsets, offsets_at)
+        values_at += inner.offset + first
+        return _Chunk(len(array), tokens, values, values_at, offsets, offsets_at)
 
     def _group(self, chunks: list[_Chunk]) -> list["_Run"]:
         def memory(chunk: _Chunk) -> list[Any]:
@@ -196,6 +202,7 @@ class _Run:
         self.starts = offsets_of(np.array([chunk.rows for chunk in chunks]))
         self.values = _view(chunks[0].values, dtype)
         self._offsets = _view(chunks[0].offsets, np.dtype(offset_dtype)) if offset_dtype else None
+        self._tokens = np.array([chunk.tokens for chunk in chunks])
         self._values_at = np.array([chunk.values_at for chunk in chunks])
         self._entries_at = np.array([chunk.offsets_at for chunk in chunks]) - self.starts[:-1]
 
@@ -208,6 +215,9 @@ class _Run:
         else:
             first = self._offsets[entries].astype(np.int64)
             lengths = self._offsets[entries + 1] - first
+            # The whole file is in view, so a corrupt offset would otherwise read another column.
+            if ((first < 0) | (lengths < 0) | (lengths > self._tokens[chunks] - first)).any():
+                raise OffsetError("the offsets of a list point outside its values")
         return self._values_at[chunks] + first * width, lengths
 
 

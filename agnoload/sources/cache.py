@@ -51,6 +51,11 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps([_VERSION, *parts]).encode()).hexdigest()[:32]
 
 
+def entry(folder: Path, kind: str, *depends_on: Any) -> Path:
+    """Where something is kept. The underscore hides it from a search of a folder for data."""
+    return folder / f"_{digest(*depends_on)}.{kind}"
+
+
 def fingerprint(paths: Iterable[Path]) -> str:
     """A name for these files as they are now, which costs two small reads a file."""
     marks = []
@@ -102,7 +107,7 @@ def _turn(path: Path) -> Iterator[None]:
 
 
 def _publish(path: Path, write: Callable[[BinaryIO], None]) -> None:
-    unfinished = path.parent / "unfinished"
+    unfinished = path.parent / "_unfinished"
     unfinished.mkdir(exist_ok=True)
     for left in unfinished.glob("*.partial"):  # By processes that were killed while writing.
         with suppress(OSError):

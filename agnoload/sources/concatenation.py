@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
+from agnoload.sources.lazy_lengths import LazyLengths
 from agnoload.sources.source import ColumnSource, Example, Lengths, Source
 
 
@@ -40,18 +41,17 @@ def read_many(source: Any, indices: Sequence[int]) -> list[Any]:
     return [source[index] for index in indices]
 
 
-class Concatenation(Source):
+class Concatenation(LazyLengths):
     """The examples of each part in turn. Where their dtypes differ, examples have the widest."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
         # An empty shard may not know its features, so it has no say in them.
         self.parts = [part for part in parts if len(part)] or list(parts[:1])
         self._offsets = offsets_of(np.array([len(part) for part in self.parts], np.int64))
-        self._lengths: Lengths | None = None
         self._widened = _widened(self.parts) if len(self.parts) > 1 else {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lengths": None}
+    def __repr__(self) -> str:
+        return f"Concatenation({self.parts[0]!r} and {len(self.parts) - 1:,} more)"
 
     def __len__(self) -> int:
         return int(self._offsets[-1])
@@ -81,13 +81,7 @@ class Concatenation(Source):
             examples.update(zip(places.tolist(), found, strict=True))
         return [self._widen(examples[place]) for place in range(len(examples))]
 
-    @property
-    def lengths(self) -> Lengths:
-        if self._lengths is None:
-            self._lengths = self._join_lengths()
-        return self._lengths
-
-    def _join_lengths(self) -> Lengths:
+    def _find_lengths(self) -> Lengths:
         each = [part.lengths for part in self.parts]
         for part, lengths in zip(self.parts, each, strict=True):
             if set(lengths) != set(each[0]):

@@ -115,3 +115,8 @@ def resolve(names: Names, available: Iterable[str], where: str) -> Names:
             )
         resolved.update({new + name[len(old) :]: name for name in found})
     return resolved
+
+
+def is_wanted(column: str, names: Names) -> bool:
+    """Whether this top-level feature was asked for, or something nested in it was."""
+    return any(f"{old}/".startswith(f"{column}/") for old in names.values())

@@ -147,7 +147,7 @@ def _in_folder(folder: Path, split: str | None) -> dict[Path, Format | None]:
         if len(whole) == len(inside) == 1:
             return _in_folder(whole[0], split)
         raise ValueError(
-            f"{folder} holds more than one data set, such as {whole[-1]}. Name the one you want, "
+            f"{folder} holds the data set {whole[-1]}, among other things. Name the one you want, "
             "or several with a glob."
         )
     formats = {path: _format_of(path) for path in inside if path == _index_for(path)}

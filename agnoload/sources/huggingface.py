@@ -6,14 +6,14 @@ import numpy as np
 
 from agnoload.ragged import Ints
 from agnoload.sources.arrow import ArrowSource
-from agnoload.sources.features import Names
+from agnoload.sources.features import Names, is_wanted
 
 
 def holds_what_it_shows(dataset: Any, names: Names | None) -> bool:
     """Whether the table is the data, and not the input of `with_transform` or of a decoder."""
     shown = dataset.format["columns"]
     if names:
-        shown = [c for c in shown if any(f"{old}/".startswith(f"{c}/") for old in names.values())]
+        shown = [column for column in shown if is_wanted(column, names)]
     decoded = dataset.features._column_requires_decoding
     return dataset.format["type"] != "custom" and not any(decoded[column] for column in shown)
 

@@ -115,13 +115,10 @@ class _Request:
             return _Opened(concatenate([self._selected(source) for source in data]))
         if isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ())):
             return self._hugging_face(data)
-        if hasattr(data, "__arrow_c_stream__"):
+        if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
             with needs_extra("arrow"):
-                import pyarrow
-
                 from agnoload.sources.arrow import TableSource
-            table = data if isinstance(data, pyarrow.Table) else pyarrow.table(data)
-            return _Opened(TableSource(table, self.names))
+            return _Opened(TableSource(data, self.names))
         return _Opened(_checked_sequence(data))
 
     def _selected(self, source: Source) -> Source:
@@ -130,7 +127,7 @@ class _Request:
         return select([(source, resolve(self.names, dtypes_of(source), repr(source)))])
 
     def _tfds(self, folder: Path, split: Any) -> _Opened:
-        records, identity = tfds.open_tfds(folder, split, self.cache)
+        records, identity = tfds.open_tfds(folder, split, self.names, self.cache)
         return _Opened(records, lambda: identity)
 
     def _hugging_face(self, dataset: Any) -> _Opened:

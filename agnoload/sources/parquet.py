@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from agnoload.sources.arrow import ArrowFile, ArrowSource, damaged, map_table, open_batches
-from agnoload.sources.cache import digest, fingerprint, load_or_write
+from agnoload.sources.cache import entry, fingerprint, load_or_write
 from agnoload.sources.concatenation import ColumnConcatenation, concatenate
 from agnoload.sources.features import Names
 from agnoload.sources.open_files import DataFile
@@ -58,7 +58,7 @@ class ConvertedFile(ArrowSource):
         self._file = file
         self._wanted = sorted({path[0] for path in self._paths.values()})
         self._schema = pa.schema([schema.field(name) for name in self._wanted])
-        self._copy = folder / f"{digest(fingerprint([file.path]), self._wanted)}.arrow"
+        self._copy = entry(folder, "arrow", fingerprint([file.path]), self._wanted)
 
     def _read_batches(self) -> Iterator[Any]:
         return (batch.select(self._wanted) for batch in open_batches(self._file)[1])
@@ -149,7 +149,7 @@ def open_arrow_file(path: Path, names: Names | None, folder: Path) -> ArrowSourc
 class ConvertedFiles(ColumnConcatenation):
     """Converts its files side by side when the lengths of all are asked for."""
 
-    def _join_lengths(self) -> Lengths:
+    def _find_lengths(self) -> Lengths:
         pool = ThreadPoolExecutor(min(num_cores(), _MAX_THREADS))
         try:
             with progress("Converting to Arrow", len(self), " rows") as advance:
@@ -158,7 +158,7 @@ class ConvertedFiles(ColumnConcatenation):
                     advance(len(part))
         finally:
             pool.shutdown(cancel_futures=True)
-        return super()._join_lengths()
+        return super()._find_lengths()
 
 
 def open_tables(paths: list[Path], parquet: bool, names: Names | None, folder: Path) -> Source:

@@ -10,7 +10,7 @@ import numpy as np
 
 from agnoload.ragged import Ints, offsets_of
 from agnoload.sources import arrayrecord, tfrecord
-from agnoload.sources.cache import Arrays, cached_arrays, digest, fingerprint
+from agnoload.sources.cache import Arrays, cached_arrays, digest, entry, fingerprint
 from agnoload.sources.concatenation import by_part
 from agnoload.sources.memory_map import read_ahead
 from agnoload.sources.open_files import DataFile
@@ -36,8 +36,8 @@ class RecordFiles(ABC):
             starts = offsets_of(np.array([len(part) for part in found]))
             return {"starts": starts, "found": np.concatenate(found)}
 
-        name = digest(type(self).__name__, self.fingerprint)
-        self._index = cached_arrays(folder / f"{name}.index", walk_all)
+        path = entry(folder, "index", type(self).__name__, self.fingerprint)
+        self._index = cached_arrays(path, walk_all)
 
     @abstractmethod
     def read(self, file: int, number: int) -> bytes: ...

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from agnoload.ragged import Ints
-from agnoload.sources.cache import CachedArrays, cached_arrays, digest
+from agnoload.sources.cache import cached_arrays, digest, entry
 from agnoload.sources.concatenation import in_range, read_many
 from agnoload.sources.features import Names, as_example, is_sequence, no_sequences, resolve
+from agnoload.sources.lazy_lengths import LazyLengths
 from agnoload.sources.source import Example, Lengths, Source
 from agnoload.sources.workers import num_cores, run_jobs
 
@@ -28,7 +29,7 @@ class LengthsKey:
     name: str
 
 
-class ScannedSource(Source):
+class ScannedSource(LazyLengths):
     """Any sequence, after the choice of features and then the transform.
 
     `items` may offer `locate(index)`, to name a file and a record in errors.
@@ -44,15 +45,12 @@ class ScannedSource(Source):
     ) -> None:
         self._items, self._size = items, len(items)
         self._transform, self._key = transform, key
-        self._lengths: Lengths | None = None
         self._names = names
         if names and self._size:
             self._names = resolve(names, as_example(items[0]), self._locate(0))
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Workers read examples, so lengths travel only if they are no more than a path.
-        cached = isinstance(self._lengths, CachedArrays)
-        return {**vars(self), "_lengths": self._lengths if cached else None}
+    def __repr__(self) -> str:
+        return f"ScannedSource({self._size:,} examples from {type(self._items).__name__})"
 
     def __len__(self) -> int:
         return self._size
@@ -97,12 +95,6 @@ class ScannedSource(Source):
             )
         return as_example(item)
 
-    @property
-    def lengths(self) -> Lengths:
-        if self._lengths is None:
-            self._lengths = self._find_lengths()
-        return self._lengths
-
     def _find_lengths(self) -> Lengths:
         if not self._size:
             raise ValueError("The source has no examples, so it has no lengths. Check the data.")
@@ -120,8 +112,8 @@ class ScannedSource(Source):
         # The user vouches for a transform with cache_key=, and may forget to change it. What it
         # makes of some examples is therefore in the name too; only their lengths, if it is random.
         sample = probes[0] if probes[0] == probes[1] else probes[0][0]
-        name = digest(self._key.name, self._size, self._names, sample)
-        return cached_arrays(self._key.folder / f"{name}.lengths", self._scan)
+        path = entry(self._key.folder, "lengths", self._key.name, self._size, self._names, sample)
+        return cached_arrays(path, self._scan)
 
     def _probe(self) -> tuple[str, str]:
         """Hashes of the lengths, and of the values, of a few examples from all over the data."""
@@ -153,19 +145,34 @@ class ScannedSource(Source):
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _measure(self, indices: range) -> Lengths:
-        lengths: dict[str, list[int]] = {
-            name: [] for name, value in self.read(0).items() if is_sequence(value)
-        }
+        first = _sequences(self.read(0))
+        lengths: dict[str, list[int]] = {name: [] for name in first}
         for at in range(0, len(indices), _READ_AT_ONCE):
             some = indices[at : at + _READ_AT_ONCE]
-            for index, example in zip(some, self.__getitems__(some), strict=True):
-                found = {name: len(value) for name, value in example.items() if is_sequence(value)}
-                if found.keys() != lengths.keys():
-                    raise ValueError(
-                        f"{self._locate(index)} has the sequence features {sorted(found)}, but the "
-                        f"first example has {sorted(lengths)}. Mend the missing or null value, "
-                        "fill it in with transform=, or leave the feature out of features=."
-                    )
-                for name, length in found.items():
-                    lengths[name].append(length)
+            for index, found in zip(some, map(_sequences, self.__getitems__(some)), strict=True):
+                self._check_alike(found, first, index)
+                for name, value in found.items():
+                    lengths[name].append(len(value))
         return {name: np.array(values, np.int32) for name, values in lengths.items()}
+
+    def _check_alike(self, found: Example, first: Example, index: int) -> None:
+        """Batches take their form from the first example, so a misfit would fail in mid-run."""
+        if found.keys() != first.keys():
+            raise ValueError(
+                f"{self._locate(index)} has the sequence features {sorted(found)}, but the first "
+                f"example has {sorted(first)}. Mend the missing or null value, fill it in with "
+                "transform=, or leave the feature out of features=."
+            )
+        for name, value in found.items():
+            model = first[name]
+            fits = value.dtype == model.dtype or np.can_cast(value.dtype, model.dtype, "same_kind")
+            if len(value) and not (fits and value.shape[1:] == model.shape[1:]):
+                raise ValueError(
+                    f"{self._locate(index)} has {value.dtype}{list(value.shape)} in {name!r}, but "
+                    f"the first example has {model.dtype}{list(model.shape)}. Give every example "
+                    "an array of one dtype, that differs only in its first dimension."
+                )
+
+
+def _sequences(example: Example) -> Example:
+    return {name: value for name, value in example.items() if is_sequence(value)}

@@ -14,6 +14,9 @@ class Selection(Source):
     def __init__(self, parts: Sequence[tuple[Source, Names]]) -> None:
         self._parts = parts
 
+    def __repr__(self) -> str:
+        return f"Selection({', '.join(f'{list(names)} of {of!r}' for of, names in self._parts)})"
+
     def __len__(self) -> int:
         return len(self._parts[0][0])
 

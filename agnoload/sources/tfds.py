@@ -4,12 +4,13 @@ That gives TFRecord builds the random access that TFDS offers only for ArrayReco
 """
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from agnoload.extras import needs_extra
 from agnoload.sources.cache import digest, fingerprint
-from agnoload.sources.features import as_example
+from agnoload.sources.features import Names, as_example, is_wanted
 from agnoload.sources.records import ArrayRecordFiles, Records, TFRecordFiles
 from agnoload.sources.source import Example
 from agnoload.sources.splits import only_split
@@ -62,24 +63,43 @@ def _builder(folder: Path) -> Any:
 class _Decoder:
     """Pickles as the folder, since TFDS features are not made to be pickled."""
 
-    def __init__(self, folder: Path, features: Any = None) -> None:
-        self._folder, self._features = folder, features
+    def __init__(self, folder: Path, names: Names | None) -> None:
+        self._folder, self._names = folder, names
+        self._decode: Callable[[bytes], Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Decoder, (self._folder,)
+        return _Decoder, (self._folder, self._names)
+
+    def _load(self) -> Callable[[bytes], Any]:
+        features = _builder(self._folder).info.features
+        from tensorflow_datasets.core.example_parser import ExampleParserNp
+        from tensorflow_datasets.core.features.features_dict import FeaturesDict
+
+        keys = features.keys() if self._names and type(features) is FeaturesDict else []
+        wanted = {key: features[key] for key in keys if is_wanted(key, self._names or {})}
+        if not wanted:
+            return lambda record: features.deserialize_example_np(record)
+        # The images or the audio beside a chosen text would take longest, and may need TensorFlow.
+        parser, chosen = ExampleParserNp(features.get_serialized_info()), FeaturesDict(wanted)
+
+        def decode(record: bytes) -> Any:
+            parsed = parser.parse_example(record)
+            return chosen.decode_example_np({key: parsed[key] for key in wanted})
+
+        return decode
 
     def __call__(self, record: bytes) -> Example:
-        if self._features is None:
-            self._features = _builder(self._folder).info.features
+        if self._decode is None:
+            self._decode = self._load()
         try:
-            return as_example(self._features.deserialize_example_np(record))
+            return as_example(self._decode(record))
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # TFDS raises whatever its features and protobuf do.
             raise ValueError(f"{type(error).__name__}: {error}") from error
 
 
-def open_tfds(folder: Path, split: Any, cache: Path) -> tuple[Records, str]:
+def open_tfds(folder: Path, split: Any, names: Names | None, cache: Path) -> tuple[Records, str]:
     """The examples of a split, such as "train[:5%]", and a fingerprint of them."""
     folder = folder.absolute()
     if not is_tfds_folder(folder):
@@ -120,5 +140,5 @@ def open_tfds(folder: Path, split: Any, cache: Path) -> tuple[Records, str]:
     spans = [
         (numbers[Path(part.filename)], int(part.skip), int(part.take)) for part in instructions
     ]
-    records = Records(files, spans=spans, decode=_Decoder(folder, info.features))
+    records = Records(files, spans=spans, decode=_Decoder(folder, names))
     return records, digest(records.fingerprint, fingerprint([folder / FEATURES]))

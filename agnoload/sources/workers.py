@@ -137,7 +137,7 @@ class _Worker:
         run: Callable[[int, Callable[[Any], Any]], None],
     ) -> None:
         self.busy = threading.Lock()
-        self._stopping = False
+        self._waiting, self._run, self._stopping = waiting, run, False
         # The accelerators belong to the training process, and each worker is given one core.
         settings = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
@@ -148,9 +148,7 @@ class _Worker:
             stderr=subprocess.DEVNULL,
             env={**os.environ, **settings, "PYTHONPATH": path},
         )
-        self._thread = threading.Thread(
-            target=self._feed, args=(payload, expected, waiting, run), daemon=True
-        )
+        self._thread = threading.Thread(target=self._feed, args=(payload, expected), daemon=True)
         self._thread.start()
 
     def _ask(self, question: object) -> Any:
@@ -158,13 +156,7 @@ class _Worker:
         self._process.stdin.flush()
         return pickle.load(self._process.stdout)
 
-    def _feed(
-        self,
-        payload: bytearray,
-        expected: object,
-        waiting: deque[int],
-        run: Callable[[int, Callable[[Any], Any]], None],
-    ) -> None:
+    def _feed(self, payload: bytearray, expected: object) -> None:
         try:
             agrees = self._ask(payload) == expected
         except Exception:
@@ -173,12 +165,12 @@ class _Worker:
             logger.warning("A worker process could not repeat this one's results, and is not used.")
         while agrees:
             with self.busy:
-                if (number := _take(waiting)) is None:
+                if (number := _take(self._waiting)) is None:
                     return
                 try:
-                    run(number, self._ask)
+                    self._run(number, self._ask)
                 except Exception:
-                    waiting.appendleft(number)
+                    self._waiting.appendleft(number)
                     return
 
     def stop(self) -> None:

@@ -84,14 +84,37 @@ def test_a_null_names_its_file_row_and_column(tmp_path, write, null):
     source = open_source(tmp_path)
     assert source[17]["bad"] == null
     for use in (lambda: source.lengths, lambda: source.read_columns(np.array([17]), ["bad"])):
-        with pytest.raises(ValueError, match="Row 8 of .*/b has a null in 'bad'"):
+        with pytest.raises(ValueError, match=r"Row 8 of .*/b has a null in 'bad'"):
             use()
     assert open_source(tmp_path, features=["good"]).lengths["good"].sum() == 18
 
 
+def test_a_corrupt_offset_never_reads_outside_its_list(tmp_path):
+    path = write_arrow(tmp_path / "data", pa.table({"x": [[1] * 5, [2] * 6], "y": [[3] * 9] * 2}))
+    sound, corrupt = (np.array([0, middle, 11], np.int32).tobytes() for middle in (5, 14))
+    path.write_bytes(path.read_bytes().replace(sound, corrupt))
+    source = open_source(path)
+    for use in (lambda: source[0], lambda: source.lengths):
+        with pytest.raises(ValueError, match="data is truncated or corrupt"):
+            use()
+
+
+def test_a_data_frame_and_a_lone_column_are_tables():
+    table = table_of(PAIRS)
+    check_holds(open_source(table.to_pandas()), PAIRS)
+    columns = {"inputs": table["inputs"], "targets": table["targets"].chunk(0)}
+    check_holds(open_source(columns), PAIRS)
+
+
+def test_a_cache_inside_the_data_folder_is_not_taken_for_data(tmp_path):
+    write_arrow(tmp_path / "data", PAIRS, compression="zstd")
+    for _ in range(2):
+        check_holds(open_source(tmp_path, cache_dir=tmp_path / "cache"), PAIRS)
+
+
 def test_invalid_utf8_names_its_row(tmp_path):
     table = pa.table({"text": pa.array([b"fine", b"\xff"]).view(pa.string())})
-    with pytest.raises(ValueError, match="Row 1 of .* invalid UTF-8 in 'text'"):
+    with pytest.raises(ValueError, match=r"Row 1 of .* invalid UTF-8 in 'text'"):
         open_source(write_arrow(tmp_path / "data", table))[1]
 
 
@@ -121,7 +144,7 @@ def test_parquet_text_is_read_in_order_with_no_copy(tmp_path):
     rows = [{"text": f"línea {n}"} for n in range(20)]
     source = open_source(write_parquet(tmp_path / "data", rows), cache_dir=tmp_path / "cache")
     assert list(source) == rows
-    with pytest.raises(ValueError, match="Pass transform=.* `agnoload prepare`"):
+    with pytest.raises(ValueError, match=r"Pass transform=.* `agnoload prepare`"):
         _ = source.lengths
     assert not (tmp_path / "cache").exists()
     assert source[13] == rows[13]
@@ -139,7 +162,7 @@ def test_a_corrupt_parquet_page_is_refused_and_leaves_no_copy(tmp_path):
 
 def test_parquet_without_a_usable_cache_says_how_to_get_one(tmp_path):
     path = write_parquet(tmp_path / "data", PAIRS)
-    with pytest.raises(OSError, match="Cannot keep a copy of .* Set AGNOLOAD_CACHE") as raised:
+    with pytest.raises(OSError, match=r"Cannot keep a copy of .* Set AGNOLOAD_CACHE") as raised:
         _ = open_source(path, cache_dir=path / "cache").lengths
     assert raised.value.errno == errno.ENOTDIR
 

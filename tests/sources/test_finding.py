@@ -36,7 +36,7 @@ def test_splits_are_never_joined_unasked(folder):
     with pytest.raises(ValueError, match="Choose one with split="):
         open_source(folder)
     check_holds(open_source(folder, split="train"), PAIRS)
-    with pytest.raises(ValueError, match="No file in .* has 'dev' in its name"):
+    with pytest.raises(ValueError, match=r"No file in .* has 'dev' in its name"):
         open_source(folder, split="dev")
 
 
@@ -56,7 +56,7 @@ def test_a_damaged_or_missing_shard_is_never_passed_over(folder, damage, message
 
 def test_formats_are_not_mixed_and_files_are_not_repeated(tmp_path):
     files = write_parquet(tmp_path / "a", PAIRS), write_arrow(tmp_path / "b", PAIRS)
-    with pytest.raises(ValueError, match="a is Parquet data, but .*b is Arrow data"):
+    with pytest.raises(ValueError, match=r"a is Parquet data, but .*b is Arrow data"):
         open_source(files)
     with pytest.raises(ValueError, match="is named twice"):
         open_source([files[0], tmp_path / "a*"])
@@ -76,7 +76,7 @@ def test_text_is_sent_to_prepare(tmp_path, text):
 
 
 def test_what_is_not_a_local_file_is_refused(tmp_path):
-    with pytest.raises(FileNotFoundError, match="No file or folder matches .*nothing"):
+    with pytest.raises(FileNotFoundError, match=r"No file or folder matches .*nothing"):
         open_source(tmp_path / "nothing*")
     with pytest.raises(ValueError, match="is not a local path"):
         open_source("scheme://bucket/data")

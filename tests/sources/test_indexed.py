@@ -36,7 +36,7 @@ def test_two_pair_up_as_inputs_and_targets(tmp_path):
     source = open_source(data)
     assert isinstance(source, ColumnSource)
     check_holds(source, [{"inputs": a, "targets": b} for a, b in zip(TOKENS, german, strict=True)])
-    with pytest.raises(ValueError, match="holds different token files.* Pair them"):
+    with pytest.raises(ValueError, match=r"holds different token files.* Pair them"):
         open_source(tmp_path)
 
 
@@ -45,7 +45,7 @@ def test_sides_of_unequal_size_are_not_paired(tmp_path):
         "a": write_indexed(tmp_path / "a", TOKENS),
         "b": write_indexed(tmp_path / "b", TOKENS[1:]),
     }
-    with pytest.raises(ValueError, match="unequal numbers of examples, {'a': 30, 'b': 29}"):
+    with pytest.raises(ValueError, match=r"unequal numbers of examples, {'a': 30, 'b': 29}"):
         open_source(data)
 
 
@@ -61,13 +61,13 @@ def test_shards_of_different_widths_are_read_in_the_widest(tmp_path):
 def test_a_bin_that_does_not_match_its_index_is_refused(tmp_path):
     prefix, data = write_indexed(tmp_path / "data", TOKENS), tmp_path / "data.bin"
     data.write_bytes(data.read_bytes() + b"\0\0")
-    with pytest.raises(ValueError, match="data.bin has .* data.idx describes .* another run"):
+    with pytest.raises(ValueError, match=r"data.bin has .* data.idx describes .* another run"):
         open_source(prefix)
     cut(data, -4)
-    with pytest.raises(ValueError, match="data.bin has .* data.idx describes .* truncated"):
+    with pytest.raises(ValueError, match=r"data.bin has .* data.idx describes .* truncated"):
         open_source(prefix)
     data.unlink()
-    with pytest.raises(FileNotFoundError, match="data.bin, which is missing"):
+    with pytest.raises(FileNotFoundError, match=r"data.bin, which is missing"):
         open_source(prefix)
 
 
@@ -76,7 +76,7 @@ def test_a_bin_that_does_not_match_its_index_is_refused(tmp_path):
 def test_a_truncated_index_is_refused(tmp_path, size):
     prefix = write_indexed(tmp_path / "data", TOKENS)
     cut(tmp_path / "data.idx", size)
-    with pytest.raises(ValueError, match="data.idx"):
+    with pytest.raises(ValueError, match=r"data.idx"):
         open_source(prefix)
 
 

@@ -78,13 +78,13 @@ def test_a_missing_key_names_its_record(tmp_path, write):
         ValueError, match=r"Record 3 of .*/b has the sequence features \['inputs'\]"
     ):
         _ = open_source(tmp_path / "*").lengths
-    with pytest.raises(ValueError, match="Record 3 of .*/b has no feature 'targets'"):
+    with pytest.raises(ValueError, match=r"Record 3 of .*/b has no feature 'targets'"):
         open_source(tmp_path / "*", features=["targets"])[-1]
     assert len(open_source(tmp_path / "*", features=["inputs"]).lengths["inputs"]) == 24
 
 
 def test_a_record_of_another_kind_is_named(tmp_path):
-    with pytest.raises(ValueError, match="Record 1 of .* is not a tf.Example"):
+    with pytest.raises(ValueError, match=r"Record 1 of .* is not a tf.Example"):
         open_source(write_tfrecord(tmp_path / "data", [PAIRS[0], b"0"]))[1]
 
 
@@ -95,10 +95,10 @@ def test_checksums_are_verified(tmp_path):
     source = open_source(path)
     assert plain([source[2]]) == plain([PAIRS[2]])
     for read in (lambda: source[1], lambda: list(iter_examples(path))):
-        with pytest.raises(ValueError, match="Record 1 of .*data is corrupt"):
+        with pytest.raises(ValueError, match=r"Record 1 of .*data is corrupt"):
             read()
     flip_byte(path, second)
-    with pytest.raises(ValueError, match="Record 1 of .*data is corrupt: its length"):
+    with pytest.raises(ValueError, match=r"Record 1 of .*data is corrupt: its length"):
         open_source(path)
 
 
@@ -108,7 +108,7 @@ def test_a_corrupt_array_record_is_named_and_the_rest_still_read(tmp_path):
     )
     flip_byte(path, path.read_bytes().index(b"needle"))
     source = open_source(path)
-    with pytest.raises(ValueError, match="data is a truncated or corrupt.* record 1"):
+    with pytest.raises(ValueError, match=r"data is a truncated or corrupt.* record 1"):
         source[1]
     assert source[2] == {"record": b"c"}
 
@@ -153,7 +153,7 @@ def test_a_record_above_the_limit_is_refused_before_it_is_allocated(tmp_path, wr
     path.write_bytes(wrap(length + struct.pack("<I", tfrecord.masked_crc(length))))
     tracemalloc.start()
     try:
-        with pytest.raises(ValueError, match="Record 0 of .* the limit is 268,435,456"):
+        with pytest.raises(ValueError, match=r"Record 0 of .* the limit is 268,435,456"):
             open_source(path) if wrap is bytes else list(iter_examples(path))
         assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:
@@ -164,5 +164,5 @@ def test_the_limit_applies_to_what_an_array_record_decompresses_to(tmp_path, mon
     monkeypatch.setattr(tfrecord, "MAX_RECORD_BYTES", 500_000)
     path = write_array_record(tmp_path / "data", [b"small", bytes(1_000_000)])
     assert path.stat().st_size < 500_000
-    with pytest.raises(ValueError, match="Record 1 of .* the limit is 500,000"):
+    with pytest.raises(ValueError, match=r"Record 1 of .* the limit is 500,000"):
         open_source(path)

@@ -39,9 +39,9 @@ def test_a_grain_dataset_is_read_through_its_steps():
 
 def test_a_grain_dataset_that_repeats_or_filters_is_refused():
     dataset = grain.MapDataset.source(PAIRS)
-    with pytest.raises(ValueError, match="is infinite.* num_epochs="):
+    with pytest.raises(ValueError, match=r"is infinite.* num_epochs="):
         open_source(dataset.repeat())
-    with pytest.raises(ValueError, match="Example .* is None, as from a filter"):
+    with pytest.raises(ValueError, match=r"Example .* is None, as from a filter"):
         _ = open_source(dataset.filter(lambda e: len(e["inputs"]) > 5)).lengths
 
 
@@ -115,6 +115,8 @@ def test_a_mask_follows_its_tokens_through_a_renaming(tmp_path):
         (["path", PAIRS[0]], {}, "both paths and other things"),
         ([{"a/b": [1], "a": {"b": [2]}}], {}, "both called 'a/b'"),
         ([{"text": "Hi", "label": 1}], {}, "Pass transform=.* `agnoload prepare`"),
+        ([[1], [0.5]], {}, r"Example 1 has float64\[1\] .* one dtype"),
+        ([[[1, 2]], [[1, 2, 3]]], {}, "differs only in its first dimension"),
         ([{"a": [1]}, {"a": None}], {}, "Example 1 has the sequence features"),
     ],
 )

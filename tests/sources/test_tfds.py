@@ -86,6 +86,16 @@ def test_nested_features_are_selected_and_survive_pickling(builder):
     assert source[0]["tokens"].dtype == np.int32
 
 
+def test_features_that_were_not_chosen_are_not_decoded(builder, monkeypatch):
+    def refuse(self, value):
+        raise RuntimeError("Text was decoded.")
+
+    monkeypatch.setattr(tfds.features.Text, "decode_example_np", refuse)
+    assert len(open_source(builder, split="test", features=["frames"]).lengths["frames"]) == 3
+    with pytest.raises(ValueError, match=r"Record 0 of .* cannot be decoded.* Text was decoded"):
+        open_source(builder, split="test")[0]
+
+
 def test_tensorflow_is_not_imported(builders):
     script = """if True:
         import sys
@@ -115,7 +125,7 @@ def test_damage_to_a_build_is_named(builder, tmp_path):
     shard = next(folder.glob("*train*00001-of-00003"))
     shutil.copy(next(folder.glob("*test*00000-of-*")), shard)
     with pytest.raises(
-        ValueError, match="00001-of-00003 has . records, but dataset_info.json says"
+        ValueError, match=r"00001-of-00003 has . records, but dataset_info.json says"
     ):
         open_source(folder, split="train")
     shard.unlink()
