@@ -134,7 +134,7 @@ def _run_on_beam(corpus: Corpus, job: dict[str, Any], arguments: argparse.Namesp
 
 
 def _summary(store: Store) -> str:
-    lines = [f"Wrote {len(store):,} examples to {store.path}"]
+    lines = [f"Wrote {len(store):,} example{'s' * (len(store) > 1)} to {store.path}"]
     for name, lengths in store.lengths.items():
         lines.append(
             f"  {name}: {int(lengths.sum()):,} tokens, "

@@ -1,7 +1,7 @@
 """`Corpus`: which files hold the text, and which of their fields make which features."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 PathLike = str | os.PathLike[str]
@@ -45,6 +45,8 @@ class Corpus:
     max_record_bytes: int = MAX_RECORD_BYTES
 
     def __post_init__(self) -> None:
+        if isinstance(self.files, Iterator | set):  # Such as `Path.glob`, whose order is chance.
+            object.__setattr__(self, "files", sorted(self.files))
         if not self.patterns:
             raise ValueError("No files are given. Name at least one file, folder or glob.")
         if (self.prompt is None) != (self.answer is None):

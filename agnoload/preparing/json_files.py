@@ -17,7 +17,7 @@ CONTENT = re.compile(r"[^ \t\r\n]")
 def read_json(file: InputFile, format: str) -> Iterator[Records]:
     """The content decides between lines and an array, since people mix up the two extensions."""
     head = next(read_text(file), "").lstrip()
-    lines_of_lists = re.match(r'\[ *"[^\n]*\]\s*\n\s*\[', head) is not None
+    lines_of_lists = re.match(r"\[[^\n]*\]\s*\n\s*\[", head) is not None
     one_list = format == "jsonl" and re.match(r'\[ *"', head) is not None
     is_array = head.startswith("[") and not lines_of_lists and not one_list
     return _read_array(file) if is_array else _read_lines(file)

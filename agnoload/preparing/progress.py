@@ -3,11 +3,14 @@
 import io
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from agnoload.preparing.files import Disk
+
+# Seconds before and between updates. In a log file each update is a line.
+TERMINAL_PAUSE, LOG_PAUSE = 0.2, 5
 
 
 class _WatchedFile(io.FileIO):
@@ -32,14 +35,19 @@ class Progress(Disk):
     def open(self, path: str) -> IO[bytes]:
         return io.BufferedReader(_WatchedFile(path, self._counts))
 
+    @contextmanager
+    def local_copy(self, path: str) -> Iterator[str]:
+        yield path
+        if os.path.isfile(path):  # Its reader opened it unwatched, so it counts when it is done.
+            self._counts[path] = os.path.getsize(path)
+
     def start(self, paths: Iterable[str]) -> None:
         self._counts.clear()
         total = sum(os.path.getsize(path) for path in set(paths) if os.path.isfile(path))
         with suppress(ImportError):  # Plain bytes need no extra, and then there is no bar.
             from tqdm import tqdm
 
-            # A log file gets a line now and then, and none from a short job.
-            pause = 0.2 if sys.stderr.isatty() else 10
+            pause = TERMINAL_PAUSE if sys.stderr.isatty() else LOG_PAUSE
             self._bar = tqdm(
                 desc="Tokenising",
                 total=total or None,

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Self
 
@@ -62,7 +62,9 @@ def _nothing_found(parts: list[Part]) -> ValueError:
 def _find_parts(corpus: Corpus, disk: Disk) -> list[Part]:
     found = []
     for pattern in corpus.patterns:
-        found.append([InputFile(path, corpus, disk) for path in disk.find(pattern)])
+        # Beam pickles each part by itself, so none may carry the names of all the others.
+        options = corpus if corpus.parallel else replace(corpus, files=pattern)
+        found.append([InputFile(path, options, disk) for path in disk.find(pattern)])
         if not found[-1]:
             raise FileNotFoundError(f"No file matches {pattern}. Check the path.")
     if corpus.parallel:

@@ -1,0 +1,61 @@
+import io
+import json
+import string
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tokenizer_json(tmp_path_factory):
+    """A small BPE, saved with the settings of a training run, which must all be ignored."""
+    merges = [("t", "h"), ("th", "e"), ("a", "t"), ("c", "at")]
+    special = ["<unk>", "<s>", "</s>"]
+    tokens = [*special, *string.ascii_lowercase, *string.digits, *map("".join, merges)]
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    spec = {
+        "version": "1.0",
+        "truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0},
+        "padding": {
+            "strategy": {"Fixed": 9},
+            "direction": "Right",
+            "pad_to_multiple_of": None,
+            "pad_id": 0,
+            "pad_type_id": 0,
+            "pad_token": "<unk>",
+        },
+        "added_tokens": [
+            {"id": n, "content": token, "special": True, **flags} for n, token in enumerate(special)
+        ],
+        "normalizer": None,
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "post_processor": {"type": "BertProcessing", "cls": ["<s>", 1], "sep": ["</s>", 2]},
+        "decoder": None,
+        "model": {
+            "type": "BPE",
+            "dropout": 0.5,
+            "unk_token": "<unk>",
+            "vocab": {token: n for n, token in enumerate(tokens)},
+            "merges": [" ".join(merge) for merge in merges],
+        },
+    }
+    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
+    path.write_text(json.dumps(spec))
+    return path
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_model(tmp_path_factory):
+    import sentencepiece
+
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the cat sat on the mat", "a dog ran 0123456789"] * 5),
+        model_writer=model,
+        vocab_size=40,
+        hard_vocab_limit=False,
+        bos_id=-1,
+        minloglevel=2,
+    )
+    path = tmp_path_factory.mktemp("sentencepiece") / "spm.model"
+    path.write_bytes(model.getvalue())
+    return path

@@ -1,0 +1,121 @@
+"""The Beam pipeline, on FnApiRunner's in-memory workers: its other modes listen on all networks."""
+
+import json
+import os
+
+import pytest
+from apache_beam.io.localfilesystem import LocalFileSystem
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from agnoload.cli.main import main
+from agnoload.preparing import Corpus, prepare, prepare_on_beam
+from agnoload.sources.opening import open_source
+from agnoload.sources.store import Store
+from tests.preparing.texts import PAIRS, command, contents, decoded, write
+from tests.sources.writers import plain, write_tfrecord
+
+
+@pytest.fixture(autouse=True)
+def small_reads(monkeypatch):
+    monkeypatch.setattr("agnoload.preparing.lines.READ_BYTES", 300)
+
+
+def test_several_workers_and_retried_bundles_give_the_local_store(
+    tmp_path, tokenizer_json, monkeypatch
+):
+    for part, count in enumerate([90, 0, 3, *[8] * 9]):
+        records = ({"q": f"the cat {part}", "a": f"sat {n} " * (n % 4)} for n in range(count))
+        write(tmp_path / f"in/{part}.jsonl", "".join(json.dumps(r) + "\n" for r in records))
+    corpus = Corpus(tmp_path / "in", prompt="q", answer="a")
+    job = {"tokenizer": tokenizer_json, "eos": True}
+    here = prepare(corpus, tmp_path / "here", **job)
+    prepare_on_beam(corpus, tmp_path / "once", shard_bytes=400, **job)
+
+    renamed, rename = [], LocalFileSystem.rename
+    monkeypatch.setattr(
+        LocalFileSystem, "rename", lambda s, a, b: renamed.extend(b) or rename(s, a, b)
+    )
+    options = PipelineOptions(flags=[], direct_num_workers=3, direct_runner_bundle_repeat=1)
+    prepare_on_beam(corpus, tmp_path / "store", shard_bytes=400, options=options, **job)
+    assert min(map(renamed.count, renamed)) >= 2
+    assert contents(tmp_path / "store") == contents(tmp_path / "once")
+
+    store = open_source(tmp_path / "store")
+    assert len(json.loads((tmp_path / "store/manifest.json").read_text())["shards"]) > 12
+    assert plain(store) == plain(here)
+    assert store.lengths["tokens"].tolist() == here.lengths["tokens"].tolist()
+    assert store.aligned == here.aligned
+
+
+def test_a_failed_pipeline_keeps_the_old_store_and_the_next_replaces_it(tmp_path):
+    prepare(write(tmp_path / "old.txt", "old"), tmp_path / "store", tokenizer="bytes")
+    sides = [write(tmp_path / "t.en", "a\nb\n"), write(tmp_path / "t.de", "c\n")]
+    job = [*map(str, sides), "--parallel", "-o", str(tmp_path / "store"), "--tokenizer", "bytes"]
+    with pytest.raises(FileExistsError, match="already holds a store"):
+        prepare_on_beam(sides[0], tmp_path / "store", tokenizer="bytes")
+    message = command(*job, "--overwrite", "--beam").communicate()[1]
+    assert "Traceback" not in message
+    assert message.splitlines()[-1].startswith("agnoload prepare: error: Parallel files need")
+    assert message.endswith("Mend or realign them.\n")
+    assert decoded(Store(tmp_path / "store")) == [("old",)]
+
+    write(sides[1], "c\nd\n")
+    write(tmp_path / "store/.unfinished-1234.part", "from a worker that died")
+    assert main(["prepare", *job, "--overwrite", "--beam=--direct_num_workers=2"]) == 0
+    assert decoded(Store(tmp_path / "store")) == [("a", "c"), ("b", "d")]
+    assert len(os.listdir(tmp_path / "store")) == 7
+
+
+def test_no_examples_make_no_store(tmp_path):
+    with pytest.raises(ValueError, match="no examples in"):
+        prepare_on_beam(write(tmp_path / "t.txt", ""), tmp_path / "store", tokenizer="bytes")
+    assert not (tmp_path / "store").exists()
+
+
+def here(path):
+    return path.removeprefix("bucket://")
+
+
+class Bucket(LocalFileSystem):
+    """A Beam file system whose paths Python itself cannot open, as those of an object store."""
+
+    @classmethod
+    def scheme(cls):
+        return "bucket"
+
+    def split(self, path):
+        return tuple(path.rsplit("/", 1))
+
+    def match(self, patterns, limits=None):
+        results = LocalFileSystem(None).match(list(map(here, patterns)))
+        for found in (found for result in results for found in result.metadata_list):
+            found.path = f"bucket://{found.path}{'/' * os.path.isdir(found.path)}"
+        return results
+
+    def create(self, path, *options):
+        return LocalFileSystem(None).create(here(path), *options)
+
+    def open(self, path, *options):
+        return LocalFileSystem(None).open(here(path), *options)
+
+    def rename(self, old, new):
+        LocalFileSystem(None).rename(list(map(here, old)), list(map(here, new)))
+
+    def delete(self, paths):
+        LocalFileSystem(None).delete(list(map(here, paths)))
+
+
+def test_input_and_output_may_be_on_any_of_beam_s_file_systems(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rows = [{"en": en, "de": de} for en, de in PAIRS]
+    write(tmp_path / "in/1.json", json.dumps(rows)), write(tmp_path / "in/_SUCCESS", "x")
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in/2.parquet")
+    encoded = [{name: text.encode() for name, text in row.items()} for row in rows]
+    write_tfrecord(tmp_path / "in/3.tfrecord.gz", encoded, "GZIP")
+    prepare(write(tmp_path / "old.txt", "old"), tmp_path / "store", tokenizer="bytes")
+    corpus = Corpus(f"bucket://{tmp_path}/in", text=["en", "de"])
+    prepare_on_beam(corpus, f"bucket://{tmp_path}/store", tokenizer="bytes", overwrite=True)
+    assert decoded(Store(tmp_path / "store")) == PAIRS * 3
+    assert not list((tmp_path / "store").glob("tokens.*"))

@@ -1,0 +1,87 @@
+"""Which tokens a text becomes. These run on `tokenizers` 0.x and 1.0 alike."""
+
+import json
+import pickle
+import shutil
+
+import pytest
+import sentencepiece
+
+from agnoload.preparing import Corpus, prepare
+from agnoload.preparing.tokenisers import load_tokeniser
+from tests.preparing.texts import command, write
+
+TEXTS = ["the cat sat", "", "a 9"]
+IDS = [[40, 42, 21, 41], [], [3, 38]]
+
+
+def tokens(tmp_path, **options):
+    path = write(tmp_path / "t.txt", "\n".join(TEXTS))
+    store = prepare(path, tmp_path / "store", overwrite=True, **options)
+    return [example["tokens"].tolist() for example in store]
+
+
+def test_a_tokenizer_json_adds_cuts_and_pads_nothing(tmp_path, tokenizer_json):
+    assert tokens(tmp_path, tokenizer=tokenizer_json) == IDS
+    assert tokens(tmp_path, tokenizer=tokenizer_json.parent) == IDS
+    sent = pickle.loads(pickle.dumps(load_tokeniser(tokenizer_json)))
+    assert sent.encode(TEXTS * 50).values.tolist() == [n for ids in IDS * 50 for n in ids]
+
+
+def test_bos_and_eos_are_found_or_named(tmp_path, tokenizer_json):
+    def ends(**options):
+        return tokens(tmp_path, **options)[1]
+
+    assert tokens(tmp_path, tokenizer=tokenizer_json, bos=True, eos=True) == [
+        [1, *ids, 2] for ids in IDS
+    ]
+    assert ends(tokenizer=tokenizer_json, eos="cat") == [42]
+    assert ends(tokenizer="bytes", bos=True, eos=True) == [256, 257]
+    folder = shutil.copytree(tokenizer_json.parent, tmp_path / "model")
+    write(folder / "tokenizer_config.json", json.dumps({"eos_token": {"content": "<unk>"}}))
+    write(folder / "config.json", json.dumps({"bos_token_id": 7, "eos_token_id": 8}))
+    assert ends(tokenizer=folder, bos=True, eos=True) == [7, 0]
+
+
+def test_sentencepiece_gives_its_own_ids(tmp_path, sentencepiece_model):
+    own = sentencepiece.SentencePieceProcessor(str(sentencepiece_model))
+    assert tokens(tmp_path, tokenizer=sentencepiece_model, eos=True) == own.encode(
+        TEXTS, add_eos=True
+    )
+    with pytest.raises(ValueError, match=r"which token is BOS.*--bos-token"):
+        tokens(tmp_path, tokenizer=sentencepiece_model, bos=True)
+    with pytest.raises(ValueError, match="has no token '<end>'"):
+        tokens(tmp_path, tokenizer=sentencepiece_model, eos="<end>")
+
+
+def test_a_hub_name_is_resolved_by_the_hub_s_own_client(tmp_path, tokenizer_json, monkeypatch):
+    repository, commit = tmp_path / "hub/models--someone--small", "a" * 40
+    write(repository / "refs/main", commit)
+    write(repository / f"snapshots/{commit}/tokenizer.json", tokenizer_json.read_bytes())
+    write(repository / f"snapshots/{commit}/config.json", '{"eos_token_id": 5}')
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    job = [write(tmp_path / "t.txt", "the cat"), "-o", tmp_path / "store", "--eos", "--overwrite"]
+    assert "tokens: 3 tokens" in command(*job, "--tokenizer", "someone/small").communicate()[0]
+    message = command(*job, "--tokenizer", "someone/else").communicate()[1]
+    assert "'someone/else' is not a file here, and could not be fetched" in message
+
+
+@pytest.mark.parametrize("content", [b"", b"no model", b'{"model": 1}', b'{"a": '])
+def test_a_file_that_is_no_tokeniser_is_named(tmp_path, content):
+    with pytest.raises(ValueError, match=r"broken\.model cannot be loaded"):
+        tokens(tmp_path, tokenizer=write(tmp_path / "broken.model", content))
+    with pytest.raises(FileNotFoundError, match=r"no tokeniser at tokenizer\.json"):
+        tokens(tmp_path, tokenizer="tokenizer.json")
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_the_loss_mask_is_1_on_the_answer_and_its_eos(tmp_path, ends):
+    chats = [("ab", "c"), ("", "de"), ("f", "")]
+    path = write(tmp_path / "t.json", json.dumps([{"q": q, "a": a} for q, a in chats]))
+    corpus = Corpus(path, prompt="q", answer="a", separator="\n")
+    store = prepare(corpus, tmp_path / "store", tokenizer="bytes", bos=ends, eos=ends)
+    for example, (question, answer) in zip(store, chats, strict=True):
+        prompt, reply = [256] * ends + [*question.encode(), 10], [*answer.encode()] + [257] * ends
+        assert example["tokens"].tolist() == prompt + reply
+        assert example["loss_mask"].tolist() == [0] * len(prompt) + [1] * len(reply)
+    assert (list(store.lengths), store.aligned) == (["tokens"], {"loss_mask": "tokens"})

@@ -1,0 +1,41 @@
+"""Text that is hard to read right, and ways to look at what became of it."""
+
+import subprocess
+import sys
+
+from agnoload.preparing import Corpus, prepare
+
+PAIRS = [
+    ('"Hello," she said; twice', "„Hallo“, sagte sie; zweimal"),
+    ("a line\u2028separator and a next\x85line", "form\x0cfeed"),
+    ("", "only one side"),
+    ("  spaces stay  ", "it's 👩\u200d🔬, 'quoted' and back\\slash"),
+    ("null", "NA"),
+]
+
+
+def decoded(store):
+    """The texts in a store of plain bytes, as one tuple an example."""
+    return [tuple(bytes(v.tolist()).decode() for v in example.values()) for example in store]
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def read(tmp_path, files, **options):
+    corpus = Corpus(files, **options)
+    return decoded(prepare(corpus, tmp_path / "store", tokenizer="bytes", overwrite=True))
+
+
+def contents(path):
+    return {file.name: file.read_bytes() for file in path.iterdir()}
+
+
+def command(*arguments, setup=""):
+    """`agnoload prepare` as a process of its own, which first runs the code `setup`."""
+    code = f"{setup}\nimport runpy\nrunpy.run_module('agnoload', run_name='__main__')"
+    line = [sys.executable, "-c", code, "prepare", *map(str, arguments)]
+    return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
