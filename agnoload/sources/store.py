@@ -1,9 +1,11 @@
 """Reading a store: a folder of memory-mapped .npy files and a manifest."""
 
 import hashlib
+import itertools
 import os
+import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,8 @@ from numpy.typing import NDArray
 
 from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
 from agnoload.sources.concatenation import by_part
-from agnoload.sources.memory_map import read_ahead
-from agnoload.sources.open_files import DataFile
+from agnoload.sources.memory_map import map_file, read_ahead
+from agnoload.sources.open_files import OpenFiles
 from agnoload.sources.source import ColumnSource, Example, Lengths
 from agnoload.sources.store_format import (
     FILE_NAME,
@@ -27,6 +29,17 @@ from agnoload.sources.store_format import (
     damaged,
     npy_header,
 )
+
+# Of all sharded stores together. Linux allows a process 65,530 maps by default.
+_MAPS: OpenFiles[NDArray[Any]] = OpenFiles(24_576, survives_fork=True)
+_map_keys = itertools.count()
+# With fewer examples than this from each shard, a loop over them beats NumPy calls on each shard.
+_FEW_EXAMPLES = 12
+
+
+def _forget_maps(keys: dict[str, int]) -> None:
+    for key in keys.values():
+        _MAPS.forget(key)
 
 
 def is_store(path: str | os.PathLike[str]) -> bool:
@@ -72,12 +85,12 @@ class Store(ColumnSource):
         self._manifest = manifest = Manifest.from_bytes(data, path)
         self._bounds = offsets_of(np.array([shard.num_examples for shard in manifest.shards]))
         self._dtypes = {name: manifest.dtype_of(name) for name in manifest.shards[0].values}
-        self._files: dict[str, DataFile] = {}
+        self._keys: dict[str, int] = {}
+        weakref.finalize(self, _forget_maps, self._keys).atexit = False
         # Holding on to these maps lets a store of one shard be read to the end, even if it is
         # replaced meanwhile. Further shards are mapped when needed, a bounded number at a time.
-        self._held: dict[str, NDArray[Any]] = {}
-        for array in [*manifest.lengths.values(), *manifest.shards[0].arrays]:
-            self._held[array.file] = self._map(array)
+        held = [*manifest.lengths.values(), *manifest.shards[0].arrays]
+        self._held = {array.file: self._open(array) for array in held}
 
     def __getstate__(self) -> tuple[str, str]:
         return str(self.path), self._digest
@@ -102,17 +115,10 @@ class Store(ColumnSource):
     def read(self, index: int) -> Example:
         number = int(self._bounds.searchsorted(index, "right")) - 1
         shard, local = self._manifest.shards[number], index - int(self._bounds[number])
-        example = {}
-        for name, dtype in self._dtypes.items():
-            values = self._map(shard.values[name])
-            if name in shard.offsets:
-                start, end = self._map(shard.offsets[name])[local : local + 2].tolist()
-                if not 0 <= start <= end <= len(values):
-                    raise self._bad_offsets(shard, name)
-                example[name] = values[start:end].astype(dtype, copy=False)
-            else:
-                example[name] = values[local].astype(dtype, copy=False)
-        return example
+        return {
+            name: self._value(shard, name, local).astype(dtype, copy=False)
+            for name, dtype in self._dtypes.items()
+        }
 
     def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
         for name in features:
@@ -120,34 +126,58 @@ class Store(ColumnSource):
                 raise ValueError(
                     f"The store {self.path} has no feature {name!r}. It has {list(self._dtypes)}."
                 )
-        groups = self._by_shard(indices)
-        columns = {}
-        for name in features:
-            parts = [self._column(shard, name, local) for shard, local, _ in groups]
-            places = [place for _, _, place in groups]
-            columns[name] = parts[0] if len(parts) == 1 else merge_columns(parts, places)
-        return columns
+        indices, shards = self._checked(indices), self._manifest.shards
+        if len(shards) == 1 or not len(indices):
+            return {name: self._column(shards[0], name, indices) for name in features}
+        if len(indices) < _FEW_EXAMPLES * len(shards):
+            places = self._places(indices)
+            return {name: self._gather(places, name) for name in features}
+        numbers, local, spots = zip(*by_part(self._bounds, indices), strict=True)
+        needed = [(shards[number], ids) for number, ids in zip(numbers, local, strict=True)]
+        return {
+            name: merge_columns([self._column(shard, name, ids) for shard, ids in needed], spots)
+            for name in features
+        }
 
     def will_read(self, indices: Ints) -> None:
-        for shard, local, _ in self._by_shard(indices):
+        for number, local, _ in by_part(self._bounds, self._checked(indices)):
+            shard = self._manifest.shards[number]
             for name, array in shard.values.items():
                 if name in shard.offsets:
                     offsets = self._map(shard.offsets[name])
-                    read_ahead(offsets, local, 2)
-                    starts = offsets[local].clip(min=0)
+                    if len(local) > 1:  # So that the pages come together, not in turn.
+                        read_ahead(offsets, local, 2)
+                    starts = np.maximum(offsets[local], 0)
                     read_ahead(self._map(array), starts, offsets[local + 1] - starts)
                 else:
                     read_ahead(self._map(array), local, 1)
 
-    def _by_shard(self, indices: Ints) -> list[tuple[Shard, Ints, Ints]]:
-        """Each shard that is needed, the ids within it, and their places among `indices`."""
+    def _checked(self, indices: Ints) -> Ints:
         indices = np.asarray(indices, np.int64)
         if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
             raise IndexError(f"An example id is out of range: {self.path} has {len(self)}.")
-        shards = self._manifest.shards
-        if len(shards) == 1 or not len(indices):
-            return [(shards[0], indices, np.arange(len(indices)))]
-        return [(shards[n], local, places) for n, local, places in by_part(self._bounds, indices)]
+        return indices
+
+    def _places(self, indices: Ints) -> list[tuple[Shard, int]]:
+        numbers = self._bounds.searchsorted(indices, "right") - 1
+        shards = map(self._manifest.shards.__getitem__, numbers.tolist())
+        return list(zip(shards, (indices - self._bounds[numbers]).tolist(), strict=True))
+
+    def _value(self, shard: Shard, name: str, local: int) -> Any:
+        values = self._map(shard.values[name])
+        if name not in shard.offsets:
+            return values[local]
+        start, end = self._map(shard.offsets[name])[local : local + 2].tolist()
+        if not 0 <= start <= end <= len(values):
+            raise self._bad_offsets(shard, name)
+        return values[start:end]
+
+    def _gather(self, places: list[tuple[Shard, int]], name: str) -> Column:
+        values = [self._value(shard, name, local) for shard, local in places]
+        if name not in self._manifest.shards[0].offsets:
+            return np.array(values, self._dtypes[name])
+        column = Ragged.of(values)
+        return replace(column, values=column.values.astype(self._dtypes[name], copy=False))
 
     def _column(self, shard: Shard, name: str, local: Ints) -> Column:
         values, dtype = self._map(shard.values[name]), self._dtypes[name]
@@ -167,21 +197,23 @@ class Store(ColumnSource):
     def _map(self, array: ArrayFile) -> NDArray[Any]:
         if array.file in self._held:
             return self._held[array.file]
-        if array.file in self._files:
-            # After an eviction the file may be gone or new: what follows finds out which.
-            with suppress(FileNotFoundError, ValueError):
-                return self._files[array.file].array(array.dtype, array.shape, offset=HEADER_BYTES)
+        key = self._keys.get(array.file)
+        if key is None:
+            key = self._keys.setdefault(array.file, next(_map_keys))
+        return _MAPS.get(key, lambda: self._open(array))
+
+    def _open(self, array: ArrayFile) -> NDArray[Any]:
         self._check_size(array)
-        file = DataFile(self.path / array.file)
-        if file.bytes()[:HEADER_BYTES].tobytes() != npy_header(array.numpy_dtype, array.shape):
-            wanted = f"{array.dtype}{list(array.shape)}"
-            raise damaged(self.path, f"the header of {array.file} does not say {wanted}")
-        self._files[array.file] = file
-        return file.array(array.dtype, array.shape, offset=HEADER_BYTES)
+        with open(self.path / array.file, "rb", buffering=0) as file:
+            if file.read(HEADER_BYTES) != npy_header(array.numpy_dtype, array.shape):
+                wanted = f"{array.dtype}{list(array.shape)}"
+                raise damaged(self.path, f"the header of {array.file} does not say {wanted}")
+            mapped = map_file(file, array.size)
+        return mapped[HEADER_BYTES:].view(array.numpy_dtype).reshape(array.shape)
 
     def _check_size(self, array: ArrayFile) -> None:
         try:
-            size = os.stat(self.path / array.file).st_size
+            size = os.stat(f"{self.path}/{array.file}").st_size
         except FileNotFoundError:
             if hashlib.sha256(_read_manifest(self.path)).hexdigest() != self._digest:
                 raise self._replaced() from None

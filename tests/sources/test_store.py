@@ -86,7 +86,7 @@ def test_every_kind_of_feature_comes_back_in_one_dtype(store):
     }
 
 
-@pytest.mark.parametrize("ids", [[29, 0, 7, 7, 12, 3], [2, 3], [0]])
+@pytest.mark.parametrize("ids", [[29, 0, 7, 7, 12, 3], [2, 3], [0], [*range(30)][::-1] * 2])
 def test_columns_hold_the_examples_asked_for(store, ids):
     store.will_read(np.array(ids))
     for name, column in store.read_columns(np.array(ids), list(store[0])).items():
