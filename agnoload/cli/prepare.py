@@ -56,7 +56,7 @@ def add_parser(subparsers: Any) -> None:
     add("--no-header", action="store_true", help="a table's columns are the fields 1, 2, ...")
     add("--delimiter", type=_unescape, metavar="CHAR", help="what separates a table's columns")
     add("--quoting", action=either, help="whether quotes wrap a table's texts")
-    add("--split", help="of a TFDS data set, such as 'train[:10%%]'")
+    add("--split", help="of a folder or data set; for TFDS also 'train[:10%%]'")
     limit = f"refuse a longer line or record (default: {MAX_RECORD_BYTES >> 20} MiB)"
     add("--max-record-bytes", type=int, default=MAX_RECORD_BYTES, metavar="N", help=limit)
 
@@ -110,6 +110,8 @@ def run(arguments: argparse.Namespace) -> None:
             prepare(corpus, arguments.output, progress=not arguments.quiet, **job)
         except KeyboardInterrupt:
             raise KeyboardInterrupt("Run the same command to pick up where it stopped.") from None
+        except ValueError as error:  # Errors about splits come from `open_source`, in its terms.
+            raise ValueError(str(error).replace("with split=", "with --split")) from error
     if not arguments.quiet:
         is_remote = "://" in arguments.output
         print(f"Wrote {arguments.output}" if is_remote else _summary(Store(arguments.output)))

@@ -1,6 +1,9 @@
 """Text in binary files: Parquet, TFRecord, and whatever `open_source` reads, such as TFDS."""
 
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from agnoload.preparing.files import InputFile
 from agnoload.preparing.lines import READ_BYTES
 from agnoload.preparing.records import Records, list_fields
 from agnoload.sources.opening import open_source
+from agnoload.sources.source import Source
 from agnoload.sources.tf_example import iter_examples
 
 
@@ -23,9 +27,19 @@ def read_container(file: InputFile, format: str, fields: Sequence[str]) -> Itera
             if format == "tfrecord":
                 yield from _gather(iter_examples(path))
             else:
-                yield from _gather(open_source(path, split=file.corpus.split))
+                yield from _gather(_open(path, file.corpus.split, fields))
         except ValueError as error:
             raise ValueError(str(error).replace(path, file.path)) from None
+
+
+def _open(path: str, split: str | None, fields: Sequence[str]) -> Source:
+    split = split if os.path.isdir(path) else None  # For a file, it was chosen by its name.
+    names = {re.sub(r"/\d+(/.*)?$", "", field.replace(".", "/")) for field in fields}
+    # Naming the features spares decoding images beside the text. If the names are not right,
+    # the first record will show that, along with the fields that it has.
+    with suppress(ValueError):
+        return open_source(path, split=split, features=sorted(names) or None)
+    return open_source(path, split=split)
 
 
 def _gather(examples: Iterable[dict[str, Any]]) -> Iterator[Records]:

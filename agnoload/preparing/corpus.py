@@ -26,7 +26,7 @@ class Corpus:
             the fields "1", "2" and so on.
         delimiter: What separates columns, for files that do not tell.
         quoting: Whether a column may be wrapped in quotes, for files that do not tell.
-        split: The split of a TFDS data set, such as "train[:10%]".
+        split: Which split of a folder or data set. TFDS takes slices too, as in "train[:10%]".
         max_record_bytes: A longer line or record is refused before it is read whole.
     """
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import Self
 
 from agnoload.preparing.containers import read_container
@@ -14,6 +15,7 @@ from agnoload.preparing.json_files import read_json
 from agnoload.preparing.lines import Block, read_parallel
 from agnoload.preparing.records import Records, leaves, list_fields, texts_of
 from agnoload.preparing.tables import read_table
+from agnoload.sources.splits import files_of_split
 
 Part = tuple[InputFile, ...]
 """One file, or one from each side of parallel text."""
@@ -32,15 +34,8 @@ class Reading:
         fields = corpus.fields()
         if corpus.parallel:
             return cls(parts, fields or name_features(_sides(parts[0])))
-        formats = [part[0].format() for part in parts[:3]]
-        if corpus.parallel is None and len(corpus.patterns) == 2 and formats == ["text"] * 2:
-            raise ValueError(
-                f"{' and '.join(corpus.patterns)} may be the two sides of parallel text, or two "
-                "parts of one text. Pass --parallel to pair their lines, or --no-parallel to "
-                "read one after the other."
-            )
-        if corpus.split is not None and not os.path.isdir(parts[0][0].path):
-            raise ValueError(f"--split is for a TFDS folder, and {parts[0][0].path} is not one.")
+        if corpus.parallel is None:
+            _refuse_possible_sides([file for (file,) in parts], len(corpus.patterns))
         return cls(parts, fields or _obvious_fields(parts))
 
     def blocks(self) -> Iterator[Block]:
@@ -59,12 +54,25 @@ def _nothing_found(parts: list[Part]) -> ValueError:
     )
 
 
+def _files(pattern: str, corpus: Corpus, disk: Disk) -> list[str]:
+    """As for `open_source`, a folder's training and test files are not joined unless named."""
+    paths, folder = disk.find(pattern), Path(os.path.abspath(pattern))
+    if not folder.is_dir():
+        if corpus.split is not None:
+            raise ValueError(f"--split chooses within a local folder, and {pattern} is not one.")
+        return paths
+    if not paths or os.path.isdir(paths[0]):
+        return paths
+    named = {Path(os.path.abspath(path)): path for path in paths}
+    return [named[path] for path in files_of_split(folder, list(named), corpus.split)]
+
+
 def _find_parts(corpus: Corpus, disk: Disk) -> list[Part]:
     found = []
     for pattern in corpus.patterns:
         # Beam pickles each part by itself, so none may carry the names of all the others.
         options = corpus if corpus.parallel else replace(corpus, files=pattern)
-        found.append([InputFile(path, options, disk) for path in disk.find(pattern)])
+        found.append([InputFile(path, options, disk) for path in _files(pattern, corpus, disk)])
         if not found[-1]:
             raise FileNotFoundError(f"No file matches {pattern}. Check the path.")
     if corpus.parallel:
@@ -79,6 +87,24 @@ def _find_parts(corpus: Corpus, disk: Disk) -> list[Part]:
             raise ValueError(f"{file.path} is given twice, which would repeat its examples.")
         parts[key] = (file,)
     return list(parts.values())
+
+
+def _refuse_possible_sides(files: list[InputFile], num_patterns: int) -> None:
+    """Reading train.en and then train.de as one text would be a silent mistake."""
+    suspects = [files] if len(files) == num_patterns == 2 else []
+    stems: dict[str, InputFile] = {}
+    for file in files:
+        stem = re.sub(r"\.[A-Za-z_-]+(\.(txt|gz|bz2|xz))*$", "", file.path)
+        if stems.setdefault(stem, file) is not file:
+            suspects.append([stems[stem], file])
+            break
+    for one, other in suspects:
+        if one.format() == other.format() == "text":
+            raise ValueError(
+                f"{one.path} and {other.path} may be the two sides of parallel text, or two parts "
+                "of one text. Name the sides after --parallel to pair their lines, or pass "
+                "--no-parallel to read one after the other."
+            )
 
 
 def _sides(part: Part) -> list[str]:

@@ -97,5 +97,7 @@ def test_tfds_text_is_read_by_split_and_slice(tmp_path, file_format):
     assert sorted(train) == sorted(PAIRS)
     folder = tmp_path / "tfds/text_pairs"
     assert read(tmp_path, folder, split="train[1:3]", text=["turns.1", "turns.2"]) == train[1:3]
+    with pytest.raises(ValueError, match=r"record 0: there is no field 'fr', only 'pair/de'"):
+        read(tmp_path, folder, split="test", text="fr")
     with pytest.raises(ValueError, match="'dev'"):
         read(tmp_path, folder, split="dev", **NESTED)

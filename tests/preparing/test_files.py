@@ -173,12 +173,23 @@ def test_globs_and_folders_are_sorted_and_lists_keep_their_order(tmp_path):
     sides = [f"{tmp_path}/in/*.en", f"{tmp_path}/in/*.de"]
     assert read(tmp_path, sides, parallel=True) == [("a.en", "a.de"), ("b.en", "b.de")]
     assert read(tmp_path, sides, parallel=False) == [("a.en",), ("b.en",), ("a.de",), ("b.de",)]
-    assert read(tmp_path, tmp_path / "in") == [("a.de",), ("a.en",), ("b.de",), ("b.en",)]
+    with pytest.raises(ValueError, match=r"a\.de and .*a\.en may be the two sides"):
+        read(tmp_path, tmp_path / "in")
+    in_turn = read(tmp_path, tmp_path / "in", parallel=False)
+    assert in_turn == [("a.de",), ("a.en",), ("b.de",), ("b.en",)]
     assert read(tmp_path, tmp_path.glob("in/*.de")) == [("a.de",), ("b.de",)]
     with pytest.raises(ValueError, match=r"a\.en is given twice"):
         read(tmp_path, [*sides, tmp_path / "in/a.en"])
     with pytest.raises(ValueError, match=r"matches 3 and .* matches 1"):
         read(tmp_path, [sides[0], tmp_path / "in/a.de"], parallel=True)
+
+
+def test_the_splits_in_a_folder_are_not_joined(tmp_path):
+    for name in ("train-0.txt", "train-1.txt", "test-0.txt"):
+        write(tmp_path / "in" / name, name)
+    with pytest.raises(ValueError, match="not all of one split"):
+        read(tmp_path, tmp_path / "in")
+    assert read(tmp_path, tmp_path / "in", split="train") == [("train-0.txt",), ("train-1.txt",)]
 
 
 GOOD = '{"en": "a", "de": "b"}\n'
@@ -241,7 +252,7 @@ def test_unequal_line_counts_are_both_given(tmp_path, any_read_size, extra, advi
     sides = [write(tmp_path / "t.en", "a\n" * 40), write(tmp_path / "t.de", "b\n" * 40 + extra)]
     with pytest.raises(ValueError, match=f"t.en has 40 and .*t.de has 42, so line 41.*{advice}"):
         read(tmp_path, sides, parallel=True)
-    with pytest.raises(ValueError, match=r"--parallel .* or --no-parallel"):
+    with pytest.raises(ValueError, match=r"--parallel .* --no-parallel"):
         read(tmp_path, sides)
     assert not (tmp_path / "store").exists()
 
