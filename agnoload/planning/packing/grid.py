@@ -14,7 +14,7 @@ class Grid:
 
     def __init__(self, sizes: Ints) -> None:
         # The table is rebuilt at every turn, so only many examples can pay for a fine one.
-        cells = min(max(sizes.shape[1] // 8, 1 << 15), 1 << 17)
+        cells = min(max(2 * sizes.shape[1], 1 << 15), 1 << 17)
         side = 1
         while (side + 1) ** len(sizes) <= cells:
             side += 1

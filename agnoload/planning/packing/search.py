@@ -39,9 +39,11 @@ def _search_one(demand: Demand) -> tuple[Ints, Rows]:
         unmerged = np.arange(len(demand.counts), dtype=np.int64)
     goal = min(_near(pooled, 8192), len(mark))
     rows = rematch(exact_fit(pooled, 6), pooled, goal)
-    if len(rows) > len(mark) and mark.widths.max() > 4 * rows.widths.max():
-        # Saving more short examples for the end is denser, and still narrower than best fit.
-        rows = min(rows, rematch(exact_fit(pooled, 5), pooled, goal), key=len)
+    # Before settling for the far wider rows of best fit, do without the padding of merged pools,
+    # where that is quick, and then save more of the short examples for the end.
+    for eighths in (6, 5) if len(demand.counts) < 1 << 15 else (5,):
+        if len(rows) > len(mark) and mark.widths.max() > 4 * rows.widths.max():
+            pool_of, rows = unmerged, rematch(exact_fit(demand, eighths), demand, goal)
     if len(rows) > min(_near(demand, 2048), len(mark)):
         # Where few examples fit in a row, best fit is often the better place to start.
         mark = rematch(mark, demand, _near(demand, 8192))

@@ -7,8 +7,6 @@ from agnoload.planning.packing.rows import FULL, Demand, noise, sort_order
 from agnoload.ragged import Ints, offsets_of, ranges
 
 _NO_FIT = 1 << 62
-# From this many examples on, speed counts for more than the last tenth of a percent.
-_MANY = 1 << 18
 
 
 def pack_in_waves(demand: Demand, lean: int) -> Ints:
@@ -46,7 +44,7 @@ class _Wave:
         rows_left = max(int(needs.max()) >> 8, examples // demand.slots, 1)
         # Rows of one wave compete for the same examples, which hurts most where they hold few.
         # A floor on the count keeps the last waves from dwindling slowly.
-        share = 32 if demand.mean_width < 8 and demand.examples < _MANY else 16
+        share = 32 if demand.mean_width < 8 and demand.examples < 1 << 15 else 16
         count = max(rows_left // share, min(4 + (demand.bound >> 10), rows_left // 2), 1)
         self.grid = grid
         self.mean = np.maximum(tokens * 256 // examples, 1)[:, None]
@@ -55,7 +53,8 @@ class _Wave:
         self.slots = np.full(count, min(demand.slots, 4 * examples // rows_left + 16), np.int64)
         # Slots may run out before tokens do.
         self.crowded = examples * 256 // demand.slots * 5 >= int(needs.max()) * 4
-        self.tries = 32 if demand.examples < _MANY else 8
+        # For very many examples, speed counts for more than the last tenth of a percent.
+        self.tries = 32 if demand.examples < 1 << 18 else 8
 
         # Room matters in the feature that needs the most rows, and hardly at all in one that
         # needs a fifth fewer. A feature that falls behind thus gains weight and catches up.
@@ -93,7 +92,9 @@ class _Wave:
         too_long = (after < 0).any(axis=0)
         after = np.maximum(after, 0)
         # Near its end, a row is judged by what is left after the best example that could follow.
-        waste = self._waste(after, grid.best(after)) - self.bonus[drawn[starts]]
+        waste = (
+            self._waste(after, grid.best(after) * (slots > 1)[:, None]) - self.bonus[drawn[starts]]
+        )
         # Before that, by how level its features stay.
         early = after[:, run > 1] * self.shares[:, None, None]
         uneven = (early - early.min(axis=0)) // self.shares[:, None, None]
@@ -101,8 +102,10 @@ class _Wave:
         waste[too_long] = _NO_FIT
 
         choice = np.arange(len(rows)), waste.argmin(axis=1)
-        mark = np.where(self.crowded | (run > 1), _NO_FIT, self._waste(room, single))
-        goes_on = (waste[choice] < mark) & (slots > 1)
+        # Rows that all want one cell for their last slot would be served over many turns.
+        mobbed = np.bincount(single)[single] > 16 * grid.stock[single]
+        eager = np.where(slots == 1, mobbed, self.crowded | (run > 1))
+        goes_on = waste[choice] < np.where(eager, _NO_FIT, self._waste(room, single))
         # Any other row takes the best single example, and if that is tiny, plenty of it.
         ends = ~goes_on
         size = grid.sizes[:, single]
