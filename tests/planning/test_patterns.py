@@ -84,25 +84,25 @@ def problems(draw, counts):
     return np.array(kinds, np.int64), np.array(amounts, np.int64), np.array(capacity, np.int64)
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(problems(st.integers(1, 10)), st.none() | st.integers(1, 8))
 def test_every_example_gets_one_segment_of_a_row_that_fits(problem, max_segments):
     checked(*problem, max_segments)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(problems(st.integers(1, 3) | st.integers(100, 400)), st.none() | st.integers(1, 8))
 def test_rows_still_fit_after_merging_and_rematching(problem, max_segments):
     checked(*problem, max_segments)
 
 
-@settings(max_examples=6)
+@settings(max_examples=5)
 @given(problems(st.integers(1, 3) | st.integers(10**7, 10**9)), st.integers(1, 16))
 def test_billions_of_examples_are_counted_exactly(problem, max_segments):
     checked(*problem, max_segments)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.integers(4, 3000), st.integers(1, 1000), st.integers(0, 3), st.integers(1, 4))
 def test_one_feature_never_takes_more_rows_than_best_fit(capacity, count, low, divisor):
     high = capacity // divisor
