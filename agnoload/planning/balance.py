@@ -1,0 +1,50 @@
+"""The order of a step's rows, such that equal slices of it get equal work."""
+
+import numpy as np
+
+from agnoload.ragged import Ints
+
+
+def spread(used: int, rows: int) -> Ints:
+    """Places for `used` rows among `rows`, with filler evenly between so that no shard is empty.
+
+    >>> spread(3, 8)
+    array([0, 2, 5])
+    """
+    return np.arange(used) * rows // used
+
+
+def balance(costs: Ints, rows: int, row_multiple: int) -> Ints:
+    """Places for rows of these costs, such that every shard's sum is about the same.
+
+    The costliest row is paired with the cheapest, then the pairs with each other, and so on.
+    That levels every split into a power of two at once, so the shard count is never needed.
+
+    >>> balance(np.array([1, 9, 2, 8]), 4, 1)
+    array([1, 0, 3, 2])
+    """
+    # Filler costs 0 and any real row more, so filler is dealt out first and leaves no shard empty.
+    load = np.zeros(rows, np.int64)
+    load[: len(costs)] = costs + 1
+    bundles = np.arange(rows)[:, None]
+    finest = int(np.lcm(row_multiple, rows & -rows))
+    if 1 < finest < rows:
+        bundles, load = _deal(load, finest)
+    while len(load) % 2 == 0:
+        order = np.argsort(-load, kind="stable")
+        heavy, light = order[: len(order) // 2], order[::-1][: len(order) // 2]
+        bundles = np.concatenate([bundles[heavy], bundles[light]], axis=1)
+        load = load[heavy] + load[light]
+    places = np.empty(rows, np.int64)
+    places[bundles.ravel()] = np.arange(rows)
+    return places[: len(costs)]
+
+
+def _deal(load: Ints, count: int) -> tuple[Ints, Ints]:
+    """Make `count` bundles of an odd size: round by round, the lightest takes the costliest row."""
+    rounds = np.argsort(-load, kind="stable").reshape(-1, count)
+    bundles, totals = np.empty_like(rounds), np.zeros(count, np.int64)
+    for dealt, rows in zip(bundles, rounds, strict=True):
+        dealt[np.argsort(totals, kind="stable")] = rows
+        totals += load[dealt]
+    return bundles.T, totals

@@ -1,0 +1,103 @@
+"""Keyed hashes and permutations, in integer arithmetic that no NumPy release can change."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agnoload.ragged import Ints
+
+Keys = NDArray[np.uint64]
+
+_MASK = 2**64 - 1
+# The constants of SplitMix64 (Steele, Lea and Flood, 2014).
+_GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_ROUNDS = 8
+# A Feistel network with sides under 6 keeps neighbours together measurably often.
+_TINY = 32
+
+
+def _scramble(value: Any) -> Any:
+    """A bijection on 64 bits, for a Python int or a uint64 array."""
+    value = ((value ^ (value >> 30)) * _FIRST) & _MASK
+    value = ((value ^ (value >> 27)) * _SECOND) & _MASK
+    return value ^ (value >> 31)
+
+
+def keys_for(*parts: int | Ints) -> Keys:
+    """Hash numbers together, so that (seed 1, epoch 0) has nothing in common with (0, 1).
+
+    Arrays broadcast. The result has one element if every part is an int.
+    """
+    key: Any = 0
+    for part in parts:
+        word = part.astype(np.uint64) if isinstance(part, np.ndarray) else part & _MASK
+        key = _scramble(((key ^ word) + _GOLDEN) & _MASK)
+    return np.array(key, np.uint64, ndmin=1)
+
+
+def permute(slots: Ints, sizes: Ints, keys: Keys) -> Ints:
+    """Where each slot goes in the permutation of `range(size)` that its key selects.
+
+    `sizes` and `keys` have one element, or one for each slot.
+
+    >>> permute(np.arange(5), np.array([5]), keys_for(0))
+    array([0, 2, 4, 1, 3])
+    """
+    tiny = sizes <= _TINY
+    if not tiny.any():
+        return _walk(slots, sizes, keys)
+    if tiny.all():
+        return _rank(slots, sizes, keys)
+    moved = np.empty_like(slots)
+    for chosen, method in ((tiny, _rank), (~tiny, _walk)):
+        moved[chosen] = method(slots[chosen], sizes[chosen], _some(keys, chosen))
+    return moved
+
+
+def _some(values: NDArray[Any], chosen: NDArray[Any]) -> NDArray[Any]:
+    return values if len(values) == 1 else values[chosen]
+
+
+def _rank(slots: Ints, sizes: Ints, keys: Keys) -> Ints:
+    """Give every slot of a tiny range a distinct hash, and take the rank of one's own."""
+    own = _scramble(keys + slots.astype(np.uint64) * np.uint64(_GOLDEN))
+    others = np.arange(int(sizes.max()))[:, None]
+    hashes = _scramble(keys + others.astype(np.uint64) * np.uint64(_GOLDEN))
+    ranks: Ints = ((hashes < own) & (others < sizes)).sum(axis=0, dtype=np.int64)
+    return ranks
+
+
+def _walk(slots: Ints, sizes: Ints, keys: Keys) -> Ints:
+    """Permute a near-square grid that covers the range; repeat for slots that land outside."""
+    # IEEE 754 fixes the result of a square root, so this side is the same on every machine.
+    wide = np.sqrt(sizes).astype(np.int64) + 1
+    high = (sizes + wide - 1) // wide
+    moved = _feistel(slots, high, wide, keys)
+    outside = np.flatnonzero(moved >= sizes)
+    while len(outside):
+        sides = _some(high, outside), _some(wide, outside)
+        moved[outside] = _feistel(moved[outside], *sides, _some(keys, outside))
+        outside = outside[moved[outside] >= _some(sizes, outside)]
+    return moved
+
+
+def _feistel(slots: Ints, high: Ints, wide: Ints, keys: Keys) -> Ints:
+    left, right = (half.view(np.uint64) for half in np.divmod(slots, wide))
+    side, other_side = high.view(np.uint64), wide.view(np.uint64)
+    golden, first, second, half = np.array([_GOLDEN, _FIRST, _SECOND, 32], np.uint64)
+    for _ in range(_ROUNDS):
+        keys = keys + golden
+        shift = right + keys
+        shift *= first
+        shift ^= shift >> half
+        shift *= second
+        # Scaling the top 32 bits, and subtracting where that does not wrap, spares two divisions.
+        shift >>= half
+        shift *= side
+        shift >>= half
+        shift += left
+        left, right = right, np.minimum(shift, shift - side)
+        side, other_side = other_side, side
+    joined: Ints = left.view(np.int64) * wide + right.view(np.int64)
+    return joined

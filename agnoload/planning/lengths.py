@@ -1,0 +1,69 @@
+"""Example lengths as users pass them, checked."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+LengthsLike = ArrayLike | Mapping[str, ArrayLike]
+Columns = dict[str, NDArray[np.integer[Any]]]
+
+# Keeps a length times a count of examples within int64.
+LONGEST = 2**31 - 1
+
+
+def check_lengths(lengths: LengthsLike) -> Columns:
+    """One integer array for each feature, sorted by name so that dict order changes no plan.
+
+    Arrays are not copied: a billion lengths may be a memory map.
+    """
+    named = lengths if isinstance(lengths, Mapping) else {"tokens": lengths}
+    if not named:
+        raise ValueError("lengths={} has no features. Pass {feature: lengths}, or one array.")
+    if unnamed := [name for name in named if not isinstance(name, str)]:
+        raise ValueError(f"The feature name {unnamed[0]!r} is not text. Name features with str.")
+    columns = {name: _column(name, named[name]) for name in sorted(named)}
+    sizes = {name: len(column) for name, column in columns.items()}
+    if len(set(sizes.values())) > 1:
+        raise ValueError(
+            f"The features have different numbers of examples: {sizes}. "
+            "Pass one length for every example in each."
+        )
+    return columns
+
+
+def _column(name: str, values: Any) -> NDArray[np.integer[Any]]:
+    try:
+        column = np.asarray(values)
+    except ValueError:
+        column = None
+    if column is None or column.ndim != 1:
+        found = "uneven sequences" if column is None else f"shape {column.shape}"
+        if column is not None and column.dtype == object:
+            found = f"a {type(values).__name__}"
+        raise ValueError(
+            f"The lengths of {name!r} must be one integer for each example, but got {found}. "
+            "Pass source.lengths, a flat array, or {feature: flat array}."
+        )
+    if not len(column):
+        raise ValueError(f"The lengths of {name!r} hold no examples. A plan needs at least one.")
+    if column.dtype.kind not in "iu":
+        raise ValueError(_not_integers(name, column))
+    for example in (int(column.argmin()), int(column.argmax())):
+        if not 0 <= int(column[example]) <= LONGEST:
+            raise ValueError(
+                f"Example {example} has length {column[example]} in {name!r}, but lengths run "
+                f"from 0 to {LONGEST:,} and cannot be negative. Check how it was measured."
+            )
+    return column
+
+
+def _not_integers(name: str, column: NDArray[Any]) -> str:
+    example = 0
+    if column.dtype.kind == "f":
+        example = int(np.argmax(~np.isfinite(column) | (column != np.floor(column))))
+    return (
+        f"The lengths of {name!r} are {column.dtype}, not integers (example {example} is "
+        f"{column[example]}). Count tokens or frames, remove any NaN, and use .astype(int)."
+    )

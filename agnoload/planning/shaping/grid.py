@@ -1,0 +1,143 @@
+"""A few boxes for several features: chosen greedily on a grid, then moved while that helps."""
+
+import numpy as np
+
+from agnoload.ragged import Ints
+
+_CELLS = 6400
+_MOST_SWEEPS = 12
+
+
+def search_boxes(sizes: Ints, counts: Ints, prices: Ints, most: int) -> Ints:
+    """At most `most` boxes that cover `sizes`, with few padded slots when each example goes to the
+    cheapest that holds it. A box costs its widths times `prices`.
+    """
+    grid = _Grid(sizes, counts, prices)
+    boxes = [grid.corner(grid.counts > 0)]
+    while len(boxes) < most:
+        box, gain = grid.best_addition(boxes)
+        if gain <= 0:
+            break
+        boxes = grid.tighten([*boxes, box])
+    boxes = _settle(grid, boxes)
+    # Single moves cannot carry a box from a crowded region to a needy one, nor shift a chain of
+    # them. Settling with one box too many and taking the least useful away again can do both.
+    for _ in range(2 if len(boxes) == most > 1 else 0):
+        more = _settle(grid, [*boxes, grid.best_addition(boxes)[0]], sweeps=2)
+        fewer = [more[:k] + more[k + 1 :] for k in range(len(more))]
+        trial = _settle(grid, min(fewer, key=grid.slots))
+        if len(trial) > most or grid.slots(trial) >= grid.slots(boxes):
+            break
+        boxes = trial
+    return np.array([[edges[k] for edges, k in zip(grid.edges, box, strict=True)] for box in boxes])
+
+
+_Box = tuple[int, ...]
+
+
+def _settle(grid: "_Grid", boxes: list[_Box], sweeps: int = _MOST_SWEEPS) -> list[_Box]:
+    """Put each box in turn where it helps most, until a sweep gains under a part in 4,096."""
+    slots = grid.slots(boxes)
+    for _ in range(sweeps):
+        for number in range(len(boxes)):
+            others = boxes[:number] + boxes[number + 1 :]
+            boxes = [*others[:number], grid.best_addition(others)[0], *others[number:]]
+        before, slots = slots, grid.slots(boxes)
+        if before - slots <= slots >> 12:
+            break
+    return boxes
+
+
+class _Grid:
+    """The histogram, rounded up to a few edges in each feature. A box is the index of its corner."""
+
+    def __init__(self, sizes: Ints, counts: Ints, prices: Ints) -> None:
+        self.edges = _edges(sizes, counts)
+        self.counts = np.zeros([len(edges) for edges in self.edges], np.int64)
+        cells = tuple(e.searchsorted(column) for e, column in zip(self.edges, sizes.T, strict=True))
+        np.add.at(self.counts, cells, counts)
+        self.cost = np.zeros_like(self.counts)
+        for axis, price in zip(np.ix_(*self.edges), prices.tolist(), strict=True):
+            self.cost += axis * price
+        self.uncovered = int(self.cost.max()) + 1
+        self.occupied = self.counts > 0
+
+    def paid(self, boxes: list[_Box]) -> Ints:
+        """For each cell, the cost of the cheapest box that holds it."""
+        paid = np.full_like(self.cost, self.uncovered)
+        for box in sorted(boxes, key=self.cost.item, reverse=True):
+            paid[_inside(box)] = self.cost[box]
+        return paid
+
+    def slots(self, boxes: list[_Box]) -> int:
+        paid = self.paid(boxes)
+        missed = (self.occupied & (paid == self.uncovered)).any()
+        return 2**63 if missed else int((paid * self.counts).sum())
+
+    def corner(self, cells: np.ndarray[tuple[int, ...], np.dtype[np.bool_]]) -> _Box:
+        return tuple(int(axis.max()) for axis in cells.nonzero())
+
+    def tighten(self, boxes: list[_Box]) -> list[_Box]:
+        """Shrink each box to the examples that it is the cheapest for."""
+        left, tight = self.occupied.copy(), []
+        for box in sorted(boxes, key=self.cost.item):
+            if (members := left[_inside(box)]).any():
+                tight.append(self.corner(members))
+                members[...] = False
+        return tight
+
+    def best_addition(self, boxes: list[_Box]) -> tuple[_Box, int]:
+        """The box that saves the most slots, among those that hold all that `boxes` miss."""
+        paid, gain = self.paid(boxes), np.zeros_like(self.cost)
+        # Cells that pay the same save the same, so one cumulative sum serves each level. A box
+        # only saves on a level if it is cheaper, which bounds the region to look at.
+        for level in {self.uncovered, *map(self.cost.item, boxes)}:
+            held = np.where(paid == level, self.counts, 0)
+            for axis in range(held.ndim):
+                np.cumsum(held, axis=axis, out=held)
+            held *= np.maximum(level - self.cost, 0)
+            gain += held
+        missed = self.occupied & (paid == self.uncovered)
+        least = self.corner(missed) if missed.any() else (0,) * gain.ndim
+        allowed = gain[tuple(slice(k, None) for k in least)]
+        best = np.unravel_index(allowed.argmax(), allowed.shape)
+        return tuple(int(k) + low for k, low in zip(best, least, strict=True)), int(allowed[best])
+
+
+def _inside(box: _Box) -> tuple[slice, ...]:
+    return tuple(slice(k + 1) for k in box)
+
+
+def _edges(sizes: Ints, counts: Ints) -> list[Ints]:
+    """Share the cells out between features. Those with few lengths leave more for the others."""
+    histograms = []
+    for column in sizes.T:
+        lengths, place = np.unique(column, return_inverse=True)
+        totals = np.zeros(len(lengths), np.int64)
+        np.add.at(totals, place, counts)
+        histograms.append((lengths, totals))
+    edges, room = {}, _CELLS
+    for done, axis in enumerate(
+        sorted(range(len(histograms)), key=lambda k: len(histograms[k][0]))
+    ):
+        side = 1
+        while (side + 1) ** (len(histograms) - done) <= room:
+            side += 1
+        edges[axis] = _thin(*histograms[axis], side)
+        room //= len(edges[axis])
+    return [edges[axis] for axis in range(len(histograms))]
+
+
+def _thin(lengths: Ints, counts: Ints, most: int) -> Ints:
+    """At most `most` lengths, the last included, closer together where padding would cost more.
+
+    Padding is least when the edges' density goes with the square root of the examples'.
+    """
+    if len(lengths) <= most:
+        return lengths
+    gaps = np.diff(lengths, prepend=lengths[0] - 1)
+    # IEEE 754 fixes the result of a square root, and all after it is integer.
+    weight = (np.sqrt(counts * gaps) * 16).astype(np.int64)
+    weight = np.cumsum(np.minimum(weight, weight.sum() // most))
+    chosen = weight.searchsorted(-(-np.arange(1, most + 1) * weight[-1] // most))
+    return lengths[np.unique(np.append(chosen[:-1], len(lengths) - 1))]

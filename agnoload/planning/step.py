@@ -1,0 +1,117 @@
+"""One training step: which examples it holds, and in which rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+
+from agnoload.planning.checks import LARGEST, whole_number
+from agnoload.ragged import Ints
+
+Shape = dict[str, tuple[int, int]]
+"""`{feature: (rows, length)}`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """An *entry* is an example, or one piece of a split one. The arrays have one element an entry,
+    in row order. A row without entries is filler.
+
+    Attributes:
+        number: the step's place in the plan.
+        epoch: counted from 0.
+        shape: `{feature: (rows, length)}`.
+        indices: each entry's example.
+        rows: each entry's row.
+        starts: by feature, the first token of its example that each entry takes.
+        lengths: by feature, how many tokens each entry takes.
+        source_lengths: by feature, how many tokens each entry's whole example has.
+        num_tokens: by feature, the real tokens of the whole global step, in a shard too.
+        num_next_tokens: the same without each entry's first, which nothing before it predicts.
+        num_examples: the entries of the whole global step.
+    """
+
+    number: int
+    epoch: int
+    shape: Shape
+    indices: Ints
+    rows: Ints
+    starts: dict[str, Ints]
+    lengths: dict[str, Ints]
+    source_lengths: dict[str, Ints]
+    num_tokens: dict[str, int]
+    num_next_tokens: dict[str, int]
+    num_examples: int
+
+    @property
+    def num_rows(self) -> int:
+        """Rows, filler included."""
+        return next(iter(self.shape.values()))[0]
+
+    def shard(self, index: int, count: int) -> Self:
+        """Part `index` of `count` equal, contiguous slices of the rows, with rows counted from 0."""
+        index, count = check_shard(index, count, [self.num_rows])
+        if count == 1:
+            return self
+        each = self.num_rows // count
+        part = slice(*self.rows.searchsorted([index * each, (index + 1) * each]))
+        return replace(
+            self,
+            shape={name: (each, length) for name, (_, length) in self.shape.items()},
+            indices=self.indices[part],
+            rows=self.rows[part] - index * each,
+            starts={name: values[part] for name, values in self.starts.items()},
+            lengths={name: values[part] for name, values in self.lengths.items()},
+            source_lengths={name: values[part] for name, values in self.source_lengths.items()},
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Step) and all(
+            _same(getattr(self, field.name), getattr(other, field.name)) for field in fields(self)
+        )
+
+
+def join_shards(step: Step, indices: int | Sequence[int], count: int) -> Step:
+    """Several shards of a step, one after another, for a host whose rows are not contiguous."""
+    if isinstance(indices, int):
+        return step.shard(indices, count)
+    parts = [step.shard(index, count) for index in indices]
+    each = parts[0].num_rows
+
+    def joined(field: str) -> dict[str, Ints]:
+        return {f: np.concatenate([getattr(p, field)[f] for p in parts]) for f in step.lengths}
+
+    return replace(
+        step,
+        shape={name: (each * len(parts), length) for name, (_, length) in step.shape.items()},
+        indices=np.concatenate([part.indices for part in parts]),
+        rows=np.concatenate([part.rows + k * each for k, part in enumerate(parts)]),
+        starts=joined("starts"),
+        lengths=joined("lengths"),
+        source_lengths=joined("source_lengths"),
+    )
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
+    return np.array_equal(first, second)
+
+
+def check_shard(index: int, count: int, row_counts: list[int]) -> tuple[int, int]:
+    """Check that `count` divides each of `row_counts`, and that `index` is one of its parts."""
+    count = whole_number("shard count", count)
+    index = whole_number("shard index", index, -LARGEST)
+    if not 0 <= index < count:
+        raise ValueError(
+            f"Shard index {index} is out of range for {count} shards. "
+            f"Pass (index, count), with an index from 0 to {count - 1}."
+        )
+    for rows in row_counts:
+        if rows % count:
+            raise ValueError(
+                f"A step of {rows} rows does not divide into {count} shards. Plan with "
+                f"row_multiple={count} or a multiple of it; in mid-run, use plan.rebudget."
+            )
+    return index, count
