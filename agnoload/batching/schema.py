@@ -1,0 +1,125 @@
+"""What each feature of a source is: planned, aligned with a planned one, or one value an example.
+
+All hosts must agree, even one whose rows are all filler. So this is decided once, from a few
+examples that the plan alone picks.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from agnoload.batching.reading import Reader, as_array, shape_mismatch
+from agnoload.planning.layout import Layout
+
+
+@dataclass(frozen=True)
+class Feature:
+    follows: str | None  # the planned feature whose lengths it has; None for a per-example value
+    dtype: np.dtype[Any]
+    trailing: tuple[int, ...]
+    pad: Any
+
+
+def telling_examples(layout: Layout) -> list[int]:
+    """The longest and shortest in each feature, and those whose features differ most."""
+    whole = layout.stock.whole
+    kinds = [*whole.argmax(axis=0), *whole.argmin(axis=0)]
+    kinds += [(first - second).argmax() for first, second in permutations(whole.T, 2)]
+    examples = layout.locate(np.array(kinds), np.zeros(len(kinds), np.int64))[0].tolist()
+    if layout.order is None:  # no lengths to go by
+        examples += range(examples[0], examples[0] + min(int(layout.stock.count[0]), 8))
+    return list(dict.fromkeys(examples))
+
+
+class Samples:
+    """The telling examples, each read when first needed. Most sources need only one."""
+
+    def __init__(self, reader: Reader, ids: Sequence[int]) -> None:
+        self.ids, self._reader = ids, reader
+        self._read = {ids[0]: reader.example(ids[0])}
+        self.names = list(self._read[ids[0]])
+
+    def array(self, name: str, number: int) -> NDArray[Any]:
+        if number not in self._read:
+            self._read[number] = self._reader.example(number)
+        return as_array(self._read[number], number, name)
+
+    def first(self, name: str) -> NDArray[Any]:
+        """A value with something in it, if there is one: an empty list does not tell its dtype."""
+        arrays = (self.array(name, number) for number in self.ids)
+        return next((array for array in arrays if array.size), self.array(name, self.ids[0]))
+
+    def shapes(self, name: str) -> list[tuple[int, ...]]:
+        return [self.array(name, number).shape for number in self.ids]
+
+
+def find_features(
+    samples: Samples,
+    planned: Sequence[str],
+    names: Sequence[str],
+    aligned: Mapping[str, str | None],
+    pad_value: float | Mapping[str, float],
+    dtypes: Mapping[str, DTypeLike],
+) -> dict[str, Feature]:
+    pads = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(names, pad_value)
+    for option, given in (("aligned", aligned), ("pad_value", pads), ("dtypes", dtypes)):
+        if unknown := [name for name in given if name not in names]:
+            raise ValueError(
+                f"{option} names the unknown feature {unknown[0]!r}. Batches hold {list(names)}."
+            )
+    features = {}
+    for name in names:
+        sample = samples.first(name)
+        follows = name if name in planned else _follows(samples, name, planned, aligned)
+        if follows and not sample.ndim:
+            raise ValueError(
+                f"{name!r} is a single number in example {samples.ids[0]}, so it has no length. "
+                "Plan and align sequences only."
+            )
+        is_tokens = follows and sample.ndim == 1 and (sample.dtype.kind in "iu" or not sample.size)
+        # Stores hold tokens as uint16 or less, which embeddings reject, and JAX has no int64.
+        dtype = np.dtype(
+            dtypes.get(name, np.int32 if is_tokens else sample.dtype.newbyteorder("="))
+        )
+        trailing = sample.shape[1:] if follows else sample.shape
+        features[name] = Feature(follows, dtype, trailing, _pad(name, pads.get(name, 0), dtype))
+    return features
+
+
+def _follows(
+    samples: Samples, name: str, planned: Sequence[str], aligned: Mapping[str, str | None]
+) -> str | None:
+    if name in aligned:
+        if aligned[name] is not None and aligned[name] not in planned:
+            raise ValueError(
+                f"{name!r} is aligned with {aligned[name]!r}, which the plan does not have. "
+                f"Align it with one of {list(planned)}, or leave it out with features=[...]."
+            )
+        return aligned[name]
+    if not samples.first(name).ndim:
+        return None
+    shapes = samples.shapes(name)
+    for other in planned:
+        if [shape[:1] for shape in samples.shapes(other)] == [shape[:1] for shape in shapes]:
+            return other
+    for number, shape in zip(samples.ids, shapes, strict=True):
+        if shape != shapes[0]:
+            raise ValueError(shape_mismatch(name, number, shape, shapes[0], False))
+    return None
+
+
+def _pad(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
+    given = np.asarray(value)
+    if given.ndim == 0 and given.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore", over="ignore"):
+            pad = given.astype(dtype)
+        if dtype.kind not in "biu" or pad.item() == given.item():
+            return pad[()]
+    raise ValueError(
+        f"pad_value={value!r} does not fit {name!r}, which is {dtype}. "
+        "Give pad values by feature, as a dict, or set its type in dtypes={...}."
+    )

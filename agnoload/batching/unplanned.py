@@ -1,0 +1,71 @@
+"""Sequences under a `fixed` plan, which knows no lengths: the source's own stand in."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agnoload.batching.reading import Reader, as_array
+from agnoload.batching.schema import Samples
+from agnoload.planning.step import Shape, Step
+
+
+class SourceLengths:
+    """Pads each sequence feature to its longest in the data set, so that all hosts agree."""
+
+    def __init__(self, reader: Reader, samples: Samples, names: Sequence[str]) -> None:
+        self._reader = reader
+        self._listed = [_measure(part, samples, names) for part in reader.parts]
+        arrays = [name for name in names if samples.first(name).ndim]
+        tables = self._tables() if arrays else [{}]
+        self.widths = {
+            name: max(1, *(int(table[name].max()) for table in tables))
+            for name in sorted(arrays)
+            if all(name in table for table in tables)
+        }
+
+    def _tables(self) -> list[dict[str, NDArray[Any]]]:
+        # Taken from the sources each time, so that they are not pickled along with the batches.
+        return [
+            getattr(part, "lengths", listed)
+            for part, listed in zip(self._reader.parts, self._listed, strict=True)
+        ]
+
+    def shape(self, rows: int) -> Shape:
+        return {
+            "examples": (rows, 1),
+            **{name: (rows, width) for name, width in self.widths.items()},
+        }
+
+    def add_to(self, step: Step) -> Step:
+        tables = self._tables() if self.widths else []
+        lengths = {
+            name: self._reader.look_up([table[name] for table in tables], step.indices)
+            for name in self.widths
+        }
+        tokens = {name: int(column.sum()) for name, column in lengths.items()}
+        return replace(
+            step,
+            shape=self.shape(step.num_rows),
+            starts=dict.fromkeys(lengths, np.zeros_like(step.indices)),
+            lengths=lengths,
+            source_lengths=lengths,
+            num_tokens=tokens,
+            num_next_tokens={f: tokens[f] - int(np.count_nonzero(lengths[f])) for f in tokens},
+        )
+
+
+def _measure(part: Any, samples: Samples, names: Sequence[str]) -> dict[str, NDArray[Any]]:
+    """For a list, which is in memory anyway: the lengths of the features whose length varies."""
+    if not isinstance(part, list | tuple):
+        return {}
+    tables = {}
+    for name in names:
+        if samples.first(name).ndim:
+            shapes = (as_array(example, k, name).shape for k, example in enumerate(part))
+            lengths = np.array([shape[0] if shape else 0 for shape in shapes])
+            if lengths.min() != lengths.max():
+                tables[name] = lengths
+    return tables
