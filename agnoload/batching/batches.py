@@ -116,7 +116,7 @@ class Batches(Sequence[Batch]):
         added |= {"step", "num_examples", "example_ids", "example_starts"}
         if taken := sorted(added & set(self._features)):
             raise ValueError(
-                f"The source has a feature {taken[0]!r}, but batches use that key themselves. Leave "
+                f"The source has a feature {taken[0]!r}, but batches use that key too. Leave "
                 "it out with features=[...], or rename it with open_source(features={new: old})."
             )
 
@@ -228,8 +228,15 @@ class Batches(Sequence[Batch]):
         lengths = {name: np.full(rows, width) for name, (_, width) in shape.items()}
         tokens = {name: total * width for name, (_, width) in shape.items()}
         step = Step(
-            *(-1, 0, shape, np.full(rows, -1), np.arange(rows)),
-            *(dict.fromkeys(shape, np.zeros(rows, np.int64)), lengths, lengths, tokens),
+            -1,
+            0,
+            shape,
+            np.full(rows, -1),
+            np.arange(rows),
+            dict.fromkeys(shape, np.zeros(rows, np.int64)),
+            lengths,
+            lengths,
+            tokens,
             *({name: number - total for name, number in tokens.items()}, total),
         )
         batch = self._fill(step, read=False)

@@ -23,7 +23,7 @@ class Slots:
         self._real: dict[str, NDArray[np.bool_]] = {}
 
     def real(self, planned: str) -> NDArray[np.bool_]:
-        """[rows, length]: the slots that hold tokens. In row order, they are the entries' tokens."""
+        """[rows, length]: the slots that hold tokens, which in row order are the entries'."""
         if planned not in self._real:
             rows, width = self.step.shape[planned]
             used = np.zeros(rows, np.int32)
@@ -35,7 +35,7 @@ class Slots:
         real, lengths = self.real(planned), self.step.lengths[planned]
         if self.max_segments is None:
             segments = real.astype(np.int32)
-            return segments, segments * np.arange(real.shape[1], dtype=np.int32)
+            return segments, np.multiply(segments, np.arange(real.shape[1]), dtype=np.int32)
         segments, positions = np.zeros(real.shape, np.int32), np.zeros(real.shape, np.int32)
         segments[real] = np.repeat((self.place[1] + 1).astype(np.int32), lengths)
         within = np.repeat(-offsets_of(lengths)[:-1].astype(np.int32), lengths)
@@ -71,7 +71,7 @@ def take_tokens(
         advice = (
             "Plan from the lengths of this very source, in its order, after any transform."
             if name == planned
-            else f"It must be as long as {planned!r}; if it is not meant to, say so in aligned={{...}}."
+            else f"It follows {planned!r}; if it is not meant to, say so in aligned={{...}}."
         )
         raise ValueError(
             f"Example {step.indices[odd]} has length {column.lengths[odd]} in {name!r}, "

@@ -27,7 +27,7 @@ class Reader:
                 )
 
     def _by_part(self, indices: Ints) -> Iterator[tuple[Any, Ints, Ints]]:
-        """Each source that holds some of `indices`, their places in `indices`, and their ids in it."""
+        """Each source that has some of `indices`, their places in `indices`, and its own ids."""
         if len(self.parts) == 1:
             yield self.parts[0], np.arange(len(indices)), indices
             return
@@ -42,7 +42,8 @@ class Reader:
 
     def columns(self, indices: Ints, sequences: Mapping[str, bool]) -> dict[str, Column]:
         """These features of one or more examples. `sequences` says which vary in length."""
-        found, places = [], []
+        found: list[dict[str, Column]] = []
+        places = []
         for part, at, local in self._by_part(indices):
             if hasattr(part, "read_columns"):
                 found.append(part.read_columns(local, list(sequences)))
@@ -148,7 +149,7 @@ def _column(examples: list[Mapping[str, Any]], ids: Ints, name: str, is_sequence
 
 
 def _as_kind(column: Column, name: str, is_sequence: bool, ids: Ints) -> Column:
-    """A source may hold a per-example vector as a sequence, or sequences of one length as a table."""
+    """A source may hold a per-example vector as a sequence, or equal sequences as a table."""
     if isinstance(column, Ragged) == is_sequence:
         return column
     if not isinstance(column, Ragged):

@@ -76,7 +76,9 @@ def bucket(
     census = take_census(lengths)
     features = census.features
     run = Run.check(
-        *("max_tokens", max_tokens, features),
+        "max_tokens",
+        max_tokens,
+        features,
         row_multiple=row_multiple,
         remainder=remainder,
         shuffle=shuffle,
@@ -92,7 +94,7 @@ def bucket(
     grain = per_feature("length_multiple", length_multiple, features, most=LONGEST, default=ones)
     shortest = per_feature("min_length", min_length, features, least=0, default=zeros)
     limits = _limits(run, features, grain, quadratic_length, max_length, too_long, keep_last)
-    stock, ledger = take_stock(census, limits, (census.sizes < np.array(shortest)).any(axis=1))
+    stock, ledger = take_stock(census, limits, (census.sizes - shortest).min(axis=1) < 0)
     sources, passes = Sources.weigh(lengths, stock, census)
     stock = drawn_from(stock, passes)
 
@@ -109,7 +111,9 @@ def bucket(
         stock, allocation, census.order, run.seed, trading=trading
     )
     groups = Groups.build(
-        *("bucket", features, widths),
+        "bucket",
+        features,
+        widths,
         stream_group=stream_group,
         stream_source=stream_source,
         stream_rows=layout.stream_rows,

@@ -148,7 +148,7 @@ def _sort(
     for number, codes in enumerate(coder.chunks()):
         # Class and position share one word: all words differ, so any sort is a stable one,
         # and sorting values is several times faster than argsort.
-        words = class_of(codes).astype(word, copy=False)
+        words: NDArray[Any] = class_of(codes).astype(word, copy=False)
         words <<= word(_CHUNK_BITS)
         words |= within[: len(words)]
         words.sort()

@@ -37,7 +37,9 @@ def fixed(
     [[0, 1, 2, 3], [4, 5, 6], [7, 8]]
     """
     run = Run.check(
-        *("batch_size", batch_size, _FEATURES),
+        "batch_size",
+        batch_size,
+        _FEATURES,
         row_multiple=row_multiple,
         remainder=remainder,
         shuffle=shuffle,
@@ -62,7 +64,9 @@ def fixed(
     each = np.arange(len(stock.count))
     layout = Layout.one_a_row(stock, None, run.seed, stream_of=each)
     groups = Groups.build(
-        *("fixed", _FEATURES, ones[:1]),
+        "fixed",
+        _FEATURES,
+        ones[:1],
         stream_group=np.zeros_like(each),
         stream_source=stock.source,
         stream_rows=stock.count,

@@ -88,17 +88,25 @@ class Groups:
         fixed = [divmod(math.ceil(t * 2**_FRACTION_BITS), 2**_FRACTION_BITS) for t in totals]
         whole, fraction = np.array(fixed, np.int64).T.copy()
         return cls(
-            *(rule, features, widths),
+            rule,
+            features,
+            widths,
             np.full(len(widths), NO_LIMIT) if max_rows is None else max_rows,
-            *(quadratic_length, whole, fraction, offsets_of(np.bincount(stream_group))),
-            *(np.array(streams), np.array(shares[::-1])),
-            *(_phases(stream_source, stream_rows)[streams], stream_source),
+            quadratic_length,
+            whole,
+            fraction,
+            offsets_of(np.bincount(stream_group)),
+            np.array(streams),
+            np.array(shares[::-1]),
+            _phases(stream_source, stream_rows)[streams],
+            stream_source,
         )
 
     def rows_before(self, epoch: int) -> Ints:
         high, low = divmod(epoch, 2**_FRACTION_BITS)
         carried = (self.fraction.astype(np.uint64) * np.uint64(low)) >> np.uint64(_FRACTION_BITS)
-        return epoch * self.whole + high * self.fraction + carried.astype(np.int64)
+        rows: Ints = epoch * self.whole + high * self.fraction + carried.astype(np.int64)
+        return rows
 
     def step_rows(self, budget: Budget, *, drop: bool) -> Ints:
         """Each group's row count under a budget. It depends on a full epoch alone, so that it is

@@ -70,8 +70,17 @@ class Layout:
         entry_slot -= pool_edges[entry_pool]
         row_edges, patterns = offsets_of(repeats), np.bincount(stream_of)
         layout = cls(
-            *(seed, order, stock, kind_edges, pool_edges, row_edges),
-            *(entry_edges, entry_pool, entry_slot, row_edges[offsets_of(patterns)], patterns > 1),
+            seed,
+            order,
+            stock,
+            kind_edges,
+            pool_edges,
+            row_edges,
+            entry_edges,
+            entry_pool,
+            entry_slot,
+            row_edges[offsets_of(patterns)],
+            patterns > 1,
         )
         if seed is None and order is not None:
             return replace(layout, row_order=layout._rows_by_first_example())
@@ -91,7 +100,9 @@ class Layout:
         np.add.at(sizes, stream_of, stock.count)
         pools = np.arange(len(sizes) + 1)
         return cls.build(
-            *(stock, order, seed),
+            stock,
+            order,
+            seed,
             pool_of=stream_of,
             repeats=sizes,
             entry_edges=pools,
@@ -148,7 +159,9 @@ class Layout:
         piece, member = np.divmod(stock.skip[kinds] + numbers, stock.members[kinds])
         places = stock.first[kinds] + member
         examples = places if self.order is None else self.order[places].astype(np.int64)
-        return examples, stock.start[kinds] + piece * stock.size[:, 0][kinds]
+        starts = stock.start[kinds]
+        starts += piece * stock.size[:, 0][kinds]
+        return examples, starts
 
     def _rows_by_first_example(self) -> Ints:
         firsts = np.empty(self.row_edges[-1], np.int64)

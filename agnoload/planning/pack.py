@@ -53,7 +53,9 @@ def pack(
     census = take_census(lengths)
     features = census.features
     run = Run.check(
-        *("max_tokens", max_tokens, features),
+        "max_tokens",
+        max_tokens,
+        features,
         row_multiple=row_multiple,
         remainder=remainder,
         shuffle=shuffle,
@@ -80,7 +82,9 @@ def pack(
         parts[0] = _loosen(parts[0], -(-used // most) * run.row_multiple - used)
     layout = _lay_out(stock[np.argsort(stock.source, kind="stable")], parts, census.order, run.seed)
     groups = Groups.build(
-        *("pack", features, widths),
+        "pack",
+        features,
+        widths,
         stream_group=np.zeros_like(present),
         stream_source=present,
         stream_rows=layout.stream_rows,
@@ -129,7 +133,9 @@ def _lay_out(stock: Stock, parts: list[Patterns], order: Order, seed: int | None
     first_pools = offsets_of(np.array([part.pool_of.max() + 1 for part in parts]))
     numbered = list(zip(parts, first_pools[:-1], strict=True))
     return Layout.build(
-        *(stock, order, seed),
+        stock,
+        order,
+        seed,
         pool_of=np.concatenate([part.pool_of + first for part, first in numbered]),
         repeats=np.concatenate([part.repeats for part in parts]),
         entry_edges=offsets_of(np.concatenate([np.diff(part.edges) for part in parts])),

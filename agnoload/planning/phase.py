@@ -35,7 +35,8 @@ class Stretch:
         full = np.minimum(taken, self.full[groups])
         sharing = np.maximum(self.turns.steps[groups] - self.full[groups], 1)
         dealt = -((full - taken) * self.shared[groups] // sharing)
-        return self.begin[groups] + full * self.rows[groups] + dealt
+        cursors: Ints = self.begin[groups] + full * self.rows[groups] + dealt
+        return cursors
 
 
 class Phase:
@@ -74,11 +75,10 @@ class Phase:
             return self._steps_for(end - self.origin)
         first_end, epochs = self.groups.rows_before(self.first_epoch + 1), epoch - self.first_epoch
         longer = end - first_end - (epochs - 1) * whole  # epochs in which the fraction added a row
-        return (
-            self._steps_for(first_end - self.origin)
-            + (epochs - 1 - longer) * self._steps_for(whole)
-            + longer * self._steps_for(whole + 1)
-        )
+        taken = self._steps_for(first_end - self.origin)
+        taken += (epochs - 1 - longer) * self._steps_for(whole)
+        taken += longer * self._steps_for(whole + 1)
+        return taken
 
     def epoch_start(self, epoch: int) -> int:
         return self.first_step + int(self._taken_before_epoch(epoch).sum())

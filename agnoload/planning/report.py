@@ -228,7 +228,7 @@ def _packing(recipe: Recipe) -> PackingReport:
     example[layout.entry_pool] = pattern
     free = (pattern != example[layout.entry_pool]) | (np.diff(layout.row_edges)[pattern] > 1)
     suggested = None
-    if len(widths) > 1 and sum(tokens):
+    if len(widths) > 1 and any(tokens):
         longest = layout.stock.size.max(axis=0).tolist()
         even = [
             max(sum(widths) * n // sum(tokens), m, 1) for n, m in zip(tokens, longest, strict=True)

@@ -50,7 +50,7 @@ class Step:
         return next(iter(self.shape.values()))[0]
 
     def shard(self, index: int, count: int) -> Self:
-        """Part `index` of `count` equal, contiguous slices of the rows, with rows counted from 0."""
+        """Part `index` of `count` equal, contiguous slices of the rows, each counted from 0."""
         index, count = check_shard(index, count, [self.num_rows])
         if count == 1:
             return self

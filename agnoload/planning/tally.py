@@ -34,7 +34,9 @@ def tally(layout: Layout, phase: Phase, first_step: int, end_step: int) -> tuple
 
 
 def _amounts(sizes: Ints, counts: Ints | int = 1) -> Ints:
-    return np.column_stack([np.ones(len(sizes), np.int64), sizes]) * np.reshape(counts, (-1, 1))
+    amounts = np.column_stack([np.ones(len(sizes), np.int64), sizes])
+    amounts *= np.reshape(counts, (-1, 1))
+    return amounts
 
 
 def _one_pass(layout: Layout) -> Ints:

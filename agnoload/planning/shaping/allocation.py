@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from agnoload.planning.groups import shrunk
 from agnoload.planning.shaping.grid import search_boxes
@@ -57,7 +58,7 @@ def allocate(
 ) -> Allocation:
     """At most `most` boxes, fitted to `weights` (by kind). Each kind goes to its cheapest."""
     points, mass, _ = distinct(sizes, weights)
-    # Features that are always equal, such as tokens and their labels, count as one at a higher price.
+    # Features that are always equal, such as tokens and labels, count as one that costs more.
     axes, copy_of, prices = _distinct_columns(points)
     most = most or _MOST_MIXED_SHAPES
     if len(points) <= most:
@@ -85,8 +86,8 @@ def _distinct_columns(points: Ints) -> tuple[Ints, Ints, Ints]:
     return axes, copy_of, copies
 
 
-def _fit(sizes: Ints, box: Ints) -> np.ndarray[tuple[int, ...], np.dtype[np.bool_]]:
-    fits = sizes[:, 0] <= box[0]
+def _fit(sizes: Ints, box: Ints) -> NDArray[np.bool_]:
+    fits: NDArray[np.bool_] = sizes[:, 0] <= box[0]
     for column, width in zip(sizes.T[1:], box[1:], strict=True):
         fits &= column <= width
     return fits

@@ -1,6 +1,7 @@
 """A few boxes for several features: chosen greedily on a grid, then moved while that helps."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from agnoload.ragged import Ints
 
@@ -49,7 +50,7 @@ def _settle(grid: "_Grid", boxes: list[_Box], sweeps: int = _MOST_SWEEPS) -> lis
 
 
 class _Grid:
-    """The histogram, rounded up to a few edges in each feature. A box is the index of its corner."""
+    """The histogram, rounded up to a few edges in each feature. A box is its corner's index."""
 
     def __init__(self, sizes: Ints, counts: Ints, prices: Ints) -> None:
         self.edges = _edges(sizes, counts)
@@ -74,7 +75,7 @@ class _Grid:
         missed = (self.occupied & (paid == self.uncovered)).any()
         return 2**63 if missed else int((paid * self.counts).sum())
 
-    def corner(self, cells: np.ndarray[tuple[int, ...], np.dtype[np.bool_]]) -> _Box:
+    def corner(self, cells: NDArray[np.bool_]) -> _Box:
         return tuple(int(axis.max()) for axis in cells.nonzero())
 
     def tighten(self, boxes: list[_Box]) -> list[_Box]:
@@ -89,8 +90,7 @@ class _Grid:
     def best_addition(self, boxes: list[_Box]) -> tuple[_Box, int]:
         """The box that saves the most slots, among those that hold all that `boxes` miss."""
         paid, gain = self.paid(boxes), np.zeros_like(self.cost)
-        # Cells that pay the same save the same, so one cumulative sum serves each level. A box
-        # only saves on a level if it is cheaper, which bounds the region to look at.
+        # Cells that pay the same save the same, so one cumulative sum serves each level.
         for level in {self.uncovered, *map(self.cost.item, boxes)}:
             held = np.where(paid == level, self.counts, 0)
             for axis in range(held.ndim):
@@ -140,4 +140,4 @@ def _thin(lengths: Ints, counts: Ints, most: int) -> Ints:
     weight = (np.sqrt(counts * gaps) * 16).astype(np.int64)
     weight = np.cumsum(np.minimum(weight, weight.sum() // most))
     chosen = weight.searchsorted(-(-np.arange(1, most + 1) * weight[-1] // most))
-    return lengths[np.unique(np.append(chosen[:-1], len(lengths) - 1))]
+    return lengths.take(np.unique(np.append(chosen[:-1], len(lengths) - 1)))

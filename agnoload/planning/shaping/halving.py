@@ -25,7 +25,8 @@ class Part(NamedTuple):
 
 def halve(sizes: Ints, counts: Ints, capacity: Capacity, multiple: int, most: int) -> list[Part]:
     """At most `most` parts. The cut that saves most is made first, while any pays off."""
-    tie, done, heap = counter(), [], []
+    tie, done = counter(), []
+    heap: list[tuple[int, int, Part, list[Part]]] = []
     # Past this, a further shape saves under a part in 200,000 of all slots.
     least_gain = int((sizes.sum(axis=1) * counts).sum()) // 200_000
     fresh = [Part(np.arange(len(counts)), counts)]
@@ -69,7 +70,7 @@ def _best_cut(sizes: Ints, part: Part, capacity: Capacity, multiple: int) -> tup
 
 
 def _orders(sizes: Ints) -> list[Ints]:
-    """By each feature; ties go by the sum, so that a cut through one length still sorts the rest."""
+    """By each feature, and then by the sum, so that a cut through one length sorts the rest."""
     sums = sizes.sum(axis=1)
     return [np.lexsort((sums, column)) for column in sizes.T]
 

@@ -27,7 +27,9 @@ def lay_out_groups(
     if trading:
         shares = np.lexsort((allocation.kinds, streams))
         layout = Layout.build(
-            *(stock, order, seed),
+            stock,
+            order,
+            seed,
             pool_of=np.arange(len(stock.count)),
             repeats=allocation.counts[shares],
             entry_edges=np.arange(len(shares) + 1),

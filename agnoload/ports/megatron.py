@@ -1,0 +1,137 @@
+"""The pretraining batch samplers of Megatron and apex, for a torch DataLoader's `batch_sampler`."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from agnoload.planning.checks import flag, whole_number
+from agnoload.planning.hashing import keys_for, permute
+
+_SAMPLER_TAG = 4
+
+
+class MegatronPretrainingSampler:
+    """Yields this rank's part of each global batch, in data set order from `consumed_samples` on.
+
+    `consumed_samples` counts the samples of all ranks, and resumes on any number of them.
+    `local_minibatch_size` may be set during a run. Without `drop_last`, the last samples are dealt
+    evenly, and if they are fewer than the ranks, the batch before leaves some of its own for them.
+
+    >>> list(MegatronPretrainingSampler(9, 0, 2, 1, 2, drop_last=False))
+    [[2, 3], [5, 6], [8]]
+    """
+
+    def __init__(
+        self,
+        total_samples: int,
+        consumed_samples: int,
+        local_minibatch_size: int,
+        data_parallel_rank: int,
+        data_parallel_size: int,
+        drop_last: bool = True,
+    ) -> None:
+        self.total_samples = whole_number("total_samples", total_samples, most=2**48)
+        self.consumed_samples = whole_number("consumed_samples", consumed_samples, 0)
+        self.data_parallel_size = whole_number("data_parallel_size", data_parallel_size)
+        self.data_parallel_rank = whole_number(
+            "data_parallel_rank", data_parallel_rank, 0, self.data_parallel_size - 1
+        )
+        self.drop_last = flag("drop_last", drop_last)
+        self.local_minibatch_size = local_minibatch_size
+        if self.consumed_samples > self._end():
+            raise ValueError(
+                f"consumed_samples={consumed_samples} is past total_samples={total_samples}. "
+                "This sampler makes one pass: raise total_samples, or use the random sampler."
+            )
+        self._check_tail(self._end() - self.consumed_samples)
+
+    @property
+    def local_minibatch_size(self) -> int:
+        return self._local_size
+
+    @local_minibatch_size.setter
+    def local_minibatch_size(self, size: int) -> None:
+        size = whole_number("local_minibatch_size", size)
+        if self.drop_last and size * self.data_parallel_size > self.total_samples:
+            raise ValueError(
+                f"local_minibatch_size={size} on {self.data_parallel_size} ranks is more than "
+                f"total_samples={self.total_samples}. Lower it, or pass drop_last=False."
+            )
+        self._local_size = size
+
+    @property
+    def _global_size(self) -> int:
+        return self._local_size * self.data_parallel_size
+
+    def _end(self) -> int:
+        return self.total_samples
+
+    def _check_tail(self, left: int) -> None:
+        ranks = self.data_parallel_size
+        if not self.drop_last and left % ranks and (left < ranks or self._local_size == 1):
+            raise ValueError(
+                f"{left} samples are left, which in batches of {self._local_size} would leave some "
+                f"of the {ranks} ranks with none. Pass drop_last=True, or use agnoload.fixed, "
+                "which makes up steps with filler rows."
+            )
+
+    def __len__(self) -> int:
+        """The batches that an iteration would yield, at the present batch size."""
+        left = self._end() - self.consumed_samples
+        return left // self._global_size if self.drop_last else -(-left // self._global_size)
+
+    def _parts(self) -> Iterator[tuple[range, int]]:
+        """This rank's places in the order of samples, and where the global batch ends."""
+        position, end, ranks = self.consumed_samples, self._end(), self.data_parallel_size
+        while (left := end - position) >= (self._global_size if self.drop_last else 1):
+            self._check_tail(left)
+            size = min(self._global_size, left)
+            if not self.drop_last and 0 < left - size < ranks:
+                size = left - ranks
+            first, last = (position + size * (self.data_parallel_rank + k) // ranks for k in (0, 1))
+            position += size
+            yield range(first, last), position
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (list(places) for places, _ in self._parts())
+
+
+class MegatronPretrainingRandomSampler(MegatronPretrainingSampler):
+    """The same in a global shuffle, new each epoch. One iteration runs to the end of an epoch, and
+    moves `consumed_samples` on.
+
+    With `drop_last`, samples that do not fill a batch open the next iteration. So none is lost, and
+    `consumed_samples` means the same place at every batch size and number of ranks.
+    """
+
+    def __init__(
+        self,
+        total_samples: int,
+        consumed_samples: int,
+        local_minibatch_size: int,
+        data_parallel_rank: int,
+        data_parallel_size: int,
+        drop_last: bool = True,
+        *,
+        seed: int = 0,
+    ) -> None:
+        self.seed = whole_number("seed", seed, 0, 2**64 - 1)
+        super().__init__(
+            total_samples,
+            consumed_samples,
+            local_minibatch_size,
+            data_parallel_rank,
+            data_parallel_size,
+            drop_last,
+        )
+
+    def _end(self) -> int:
+        reach = self.consumed_samples + (self._global_size if self.drop_last else 1)
+        return -(-reach // self.total_samples) * self.total_samples
+
+    def __iter__(self) -> Iterator[list[int]]:
+        size = np.array([self.total_samples])
+        for places, end in self._parts():
+            self.consumed_samples = end
+            epochs, slots = np.divmod(np.arange(places.start, places.stop), size)
+            yield permute(slots, size, keys_for(self.seed, _SAMPLER_TAG, epochs)).tolist()
