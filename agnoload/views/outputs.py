@@ -1,0 +1,160 @@
+"""A model's outputs, from rows back to examples and to the order of the data set."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from agnoload.planning.checks import whole_number
+from agnoload.views.arrays import Array, to_numpy
+from agnoload.views.keys import AnyBatch, planned
+
+
+class Piece(NamedTuple):
+    """The output for one example, or for one piece of a split one.
+
+    Attributes:
+        example: its index in the source.
+        start: the first token of the example that it covers.
+        values: [tokens, ...] if `per_token`; else the example's one value.
+    """
+
+    example: int
+    start: int
+    values: NDArray[Any]
+    per_token: bool = True
+
+
+def unpack(batch: AnyBatch, outputs: Array, feature: str | None = None) -> list[Piece]:
+    """Cut outputs of shape [rows, length, ...] into examples, empty ones included, in row order.
+
+    >>> from agnoload import Batches, pack
+    >>> source = [{"tokens": [5, 6]}, {"tokens": [7, 8, 9]}]
+    >>> batch = Batches(source, pack([2, 3], max_tokens=6, row_length=6))[0]
+    >>> [(piece.example, piece.values.tolist()) for piece in unpack(batch, batch["tokens"] * 10)]
+    [(1, [70, 80, 90]), (0, [50, 60])]
+    """
+    feature = planned(batch, feature)
+    segments = to_numpy(batch[f"{feature}_segment_ids"])
+    values = _checked(outputs, segments.shape, f"each slot of {feature!r}")
+    ids, starts = _entries(batch)
+    real, per_row = segments > 0, ids.size // len(segments)
+    entry = (np.arange(len(segments))[:, None] * per_row + segments - 1)[real]
+    lengths = np.bincount(entry, minlength=ids.size)
+    ends, tokens = lengths.cumsum(), values[real]
+    return [
+        Piece(int(ids[k]), int(starts[k]), tokens[ends[k] - lengths[k] : ends[k]])
+        for k in np.flatnonzero(ids >= 0)
+    ]
+
+
+def unpack_examples(batch: AnyBatch, outputs: Array) -> list[Piece]:
+    """The same for one output an example: [rows, ...], or [rows, max_segments, ...] if packed."""
+    shape = tuple(batch["example_ids"].shape)
+    values = _checked(outputs, shape, "each of example_ids")
+    ids, starts = _entries(batch)
+    real = ids >= 0
+    found = zip(ids[real].tolist(), starts[real].tolist(), values[real.reshape(shape)], strict=True)
+    return [Piece(example, start, np.asarray(value), False) for example, start, value in found]
+
+
+def in_dataset_order(
+    pieces: Iterable[Piece], examples: int | ArrayLike, *, lengths: ArrayLike | None = None
+) -> list[NDArray[Any]]:
+    """One output an example, from the pieces of all steps and hosts. Split examples are joined.
+
+    Anything repeated or missing is an error.
+
+    Args:
+        examples: how many the source has or, if the plan drops some, the indices to expect.
+        lengths: the tokens to expect of each example of the source. Only with them can a lost
+            last piece of a split example be noticed.
+
+    >>> pieces = [Piece(1, 0, np.array([5])), Piece(0, 2, np.array([9])), Piece(0, 0, np.ones(2))]
+    >>> [values.tolist() for values in in_dataset_order(pieces, 2)]
+    [[1.0, 1.0, 9.0], [5]]
+    """
+    found: dict[int, list[Piece]] = {example: [] for example in _expected(examples)}
+    sizes = None if lengths is None else np.asarray(lengths)
+    if sizes is not None and (sizes.ndim != 1 or len(sizes) <= max(found, default=-1)):
+        raise ValueError(
+            f"lengths has shape {sizes.shape}. Pass one feature's, for every example of the source."
+        )
+    for piece in pieces:
+        if not isinstance(piece, Piece):
+            raise ValueError(
+                f"pieces holds a {type(piece).__name__}. Join the results of unpack in one flat "
+                "list: pieces += unpack(batch, outputs)."
+            )
+        if piece.example not in found:
+            raise ValueError(
+                f"There is an output for example {piece.example}, which is not among the "
+                f"{len(found):,} expected. Pass the size of the source that was planned."
+            )
+        found[piece.example].append(piece)
+    if missing := [example for example, parts in found.items() if not parts]:
+        raise ValueError(
+            f"{len(missing):,} of {len(found):,} examples have no output (first: example "
+            f"{missing[0]}). Gather every step from every host. If the plan drops examples, pass "
+            "the indices of those that it keeps."
+        )
+    return [
+        _joined(parts, None if sizes is None else int(sizes[example]))
+        for example, parts in found.items()
+    ]
+
+
+def _expected(examples: Any) -> list[int]:
+    if np.ndim(examples) == 0:
+        return list(range(whole_number("examples", examples, 0)))
+    indices = np.asarray(examples)
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        raise ValueError(
+            f"examples is {indices.dtype} of shape {indices.shape}. Pass a count, or indices."
+        )
+    return [int(index) for index in np.unique(indices)]
+
+
+def _joined(parts: list[Piece], length: int | None) -> NDArray[Any]:
+    parts, example = sorted(parts, key=lambda piece: piece.start), parts[0].example
+    if len({piece.start for piece in parts}) < len(parts):
+        raise ValueError(
+            f"Example {example} has more than one output. Evaluate one epoch, and take each shard "
+            "from one host only."
+        )
+    if not all(piece.per_token for piece in parts):
+        if parts[-1].start:
+            raise ValueError(
+                f"Example {example} is split, and has a value for each piece. Use unpack on "
+                "per-token outputs, and reduce them after they are joined."
+            )
+        return parts[0].values
+    starts = [piece.start for piece in parts]
+    ends = [piece.start + len(piece.values) for piece in parts]
+    if starts != [0, *ends[:-1]] or length not in (None, ends[-1]):
+        raise ValueError(
+            f"The outputs of example {example} cover the tokens "
+            f"{list(zip(starts, ends, strict=True))}, not each "
+            f"{'' if length is None else f'of its {length} '}exactly once. Gather every step of "
+            "one plan from every host."
+        )
+    return np.concatenate([piece.values for piece in parts])
+
+
+def _entries(batch: AnyBatch) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The example and first token of every place for a segment, flat."""
+    ids = to_numpy(batch["example_ids"]).reshape(-1)
+    if "example_starts" in batch:
+        return ids, to_numpy(batch["example_starts"]).reshape(-1)
+    return ids, np.zeros_like(ids)
+
+
+def _checked(outputs: Array, shape: tuple[int, ...], what: str) -> NDArray[Any]:
+    values = to_numpy(outputs)
+    if values.shape[: len(shape)] != shape:
+        raise ValueError(
+            f"The outputs have shape {values.shape}. Pass one for {what}, in an array whose "
+            f"shape starts with {shape}."
+        )
+    return values
