@@ -1,0 +1,65 @@
+"""Reading steps ahead of the training loop, in order, without losing an error."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from agnoload.batching.batches import Batch, Batches
+
+Item = TypeVar("Item")
+
+
+def require_batches(batches: object) -> None:
+    if not isinstance(batches, Batches):
+        raise ValueError(
+            f"A loader cannot read a {type(batches).__name__}. Pass agnoload.Batches(source, plan)."
+        )
+
+
+def read_step(batches: Batches, number: int) -> Batch:
+    """`batches[number]`, with no error that a framework would take for the end of the data."""
+    try:
+        return batches[number]
+    except (StopIteration, IndexError) as error:
+        raise RuntimeError(f"Reading step {number} failed with {error!r}.") from error
+
+
+def prefetched(
+    work: Callable[[int], Item],
+    numbers: Iterable[int],
+    *,
+    num_threads: int,
+    depth: int,
+    finish: Callable[[], object] = lambda: None,
+) -> Generator[Item, None, None]:
+    """`map(work, numbers)`, up to `depth` items early. Closing or dropping it ends its threads.
+
+    `finish` is called at the end, however that comes. With one thread, no work is then running.
+
+    >>> list(prefetched(abs, [-1, -2, -3], num_threads=2, depth=2))
+    [1, 2, 3]
+    """
+    if not (num_threads and depth):
+        try:
+            yield from map(work, numbers)
+        finally:
+            finish()
+        return
+    pool = ThreadPoolExecutor(num_threads, thread_name_prefix="agnoload")
+    pending: deque[Future[Item]] = deque()
+    try:
+        for number in numbers:
+            pending.append(pool.submit(work, number))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        # No waiting: the garbage collector may run this on one of the pool's own threads.
+        running = [future for future in pending if not future.cancel()]
+        pool.shutdown(wait=False)
+        if running:
+            running[-1].add_done_callback(lambda _: finish())
+        else:
+            finish()
