@@ -1,0 +1,155 @@
+"""A `DataLoader` that knows which batch was consumed, and that trainers do not shard again."""
+
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, NoReturn, Protocol, Self
+
+from agnoload.extras import needs_extra
+from agnoload.planning.checks import whole_number
+
+with needs_extra("torch"):
+    import torch
+    from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+from agnoload.adapters.torch_steps import Parcel
+
+
+class Order(Protocol):
+    """What a loader reads, pass by pass. `iter()` readies a pass and its first item starts it."""
+
+    def __iter__(self) -> Iterator[Any]: ...
+    def __len__(self) -> int: ...
+    def set_epoch(self, epoch: int) -> None: ...
+    def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def _remaining(self) -> int: ...
+    def _shard_index(self) -> int: ...
+
+
+class AlreadySharded(DistributedSampler[Any], BatchSampler):  # type: ignore[misc]
+    """What trainers find as `loader.sampler`.
+
+    Lightning leaves a `DistributedSampler` alone. Code that rebuilds a loader around its
+    `BatchSampler`, as parts of Accelerate do, ends up iterating this one and is told what to do.
+    """
+
+    def __init__(self, order: Order) -> None:
+        self.order = order
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.order.set_epoch(epoch)
+
+    def __iter__(self) -> NoReturn:
+        raise ValueError(
+            "An agnoload loader was rebuilt around its sampler, which would shard or skip its "
+            "batches a second time. Use the loader itself. In place of skip_first_batches, resume "
+            "with start_step=, load_state_dict or accelerator.load_state. With transformers, use "
+            "agnoload.adapters.transformers.Trainer."
+        )
+
+
+class Loader(DataLoader[Any]):
+    """Get one from `loader` or `TokenBatchSampler.loader`."""
+
+    sampler: AlreadySharded
+    # Accelerate's save_state and load_state then include this loader.
+    use_stateful_dataloader = True
+    _under_accelerate = False
+    _consumed: int | None = None
+
+    @classmethod
+    def _over(cls, dataset: Any, order: Order, options: Mapping[str, Any]) -> Self:
+        # Not in __init__, which Lightning calls with a loader's attributes to make a copy.
+        decided = {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
+        if refused := sorted(decided & set(options)):
+            raise ValueError(f"{refused[0]} is for the plan to decide. Leave it out here.")
+        if not options.get("in_order", True):
+            raise ValueError("in_order=False would put ranks on different steps. Leave it out.")
+        whole_number("num_workers", options.get("num_workers", 0), 0)
+        return cls(dataset, batch_size=None, sampler=AlreadySharded(order), **options)
+
+    @property
+    def _index_sampler(self) -> Order:
+        return self.sampler.order
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """`Accelerator.prepare` asks this, and then hands the loader back as it is."""
+        self._under_accelerate = True
+        return True
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        iter(self.sampler.order)
+        return self._pass()
+
+    def _pass(self) -> Generator[Any, None, None]:
+        # Nothing is read until the first batch is asked for: Lightning calls set_epoch after iter.
+        order = self.sampler.order
+        if self.generator is None:
+            # Without one of its own, DataLoader draws the workers' seeds from the global RNG.
+            seed = (torch.initial_seed() + order._shard_index()) % 2**64
+            self.generator = torch.Generator().manual_seed(seed)
+        count, self._consumed = order._remaining(), 0
+        reading = super().__iter__()
+        batches = self._counted(reading, count)
+        if self._under_accelerate:
+            from agnoload.adapters.accelerate import as_prepared
+
+            batches = as_prepared(batches, count)
+        try:
+            yield from batches
+        except Exception:
+            self._iterator = None
+            raise
+        finally:
+            # A traceback would keep the iterator alive, and its workers with it.
+            if self.num_workers and not (self.persistent_workers and self._iterator is reading):
+                reading._shutdown_workers()  # type: ignore[attr-defined]
+
+    def _counted(self, reading: Iterator[Any], count: int) -> Iterator[Any]:
+        for number in range(count):
+            try:
+                batch = next(reading)
+            except StopIteration as error:
+                raise RuntimeError(
+                    f"The data set or collate_fn raised StopIteration at batch {number} of {count}."
+                ) from error
+            self._consumed = number + 1
+            yield batch.open() if isinstance(batch, Parcel) else batch
+        next(reading, None)
+        self._consumed = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """For trainers that call it. It selects a sampler's epoch; a plan has its own epochs."""
+        self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed to the loop, whatever workers have read ahead.
+
+        It is small, plain JSON, and the same on every rank.
+        """
+        return self.sampler.order.state_dict(consumed=self._consumed)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Start the next pass at `state`, with any number of workers or ranks. `len()` stays that
+        of a whole pass. Raises ValueError, naming what differs, if the state is of another plan.
+        """
+        self.sampler.order.load_state_dict(state)
+        # Persistent workers hold the plan as it was before any budget change in the state.
+        self._iterator = None
+
+    def __getitems__(self, indices: Any) -> NoReturn:
+        raise ValueError(
+            "An agnoload loader was used as a data set, but it gives whole batches already. Loop "
+            "over it, or use agnoload.adapters.transformers.Trainer(train_dataset=batches)."
+        )
+
+
+class CollatingLoader(Loader):
+    """For an order of lists of examples, which `collate_fn` joins."""
+
+    @property
+    def _auto_collation(self) -> bool:
+        return True

@@ -1,0 +1,33 @@
+"""Batches as torchdata's `StatefulDataLoader`, for trainers that ask for that class."""
+
+from collections.abc import Callable
+from typing import Any
+
+from agnoload.adapters.torch import _build
+from agnoload.adapters.torch_loader import Loader
+from agnoload.adapters.torch_ranks import Group
+from agnoload.batching.batches import Batch, Batches
+from agnoload.extras import needs_extra
+
+with needs_extra("torchdata"):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+__all__ = ["loader"]
+
+
+class StatefulLoader(Loader, StatefulDataLoader):  # type: ignore[misc]
+    """Its state is the plan's, since torchdata's own is tied to the number of workers."""
+
+
+def loader(
+    batches: Batches,
+    start_step: int = 0,
+    *,
+    transform: Callable[[Batch], Any] | None = None,
+    group: Group = None,
+    **options: Any,
+) -> StatefulLoader:
+    """As `agnoload.adapters.torch.loader`, with `options` for `StatefulDataLoader`."""
+    # Snapshots of the workers would never be used.
+    options = {"snapshot_every_n_steps": None, **options}
+    return _build(StatefulLoader, batches, start_step, transform, group, **options)
