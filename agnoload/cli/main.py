@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from agnoload.cli import prepare
+from agnoload.cli import plan, prepare
 
 # Each has `add_parser(subparsers)`, which sets the default `run` to a function of the arguments.
-COMMANDS = (prepare,)
+COMMANDS = (prepare, plan)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
