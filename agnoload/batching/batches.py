@@ -8,7 +8,7 @@ from typing import Any, Self, SupportsIndex, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from agnoload.batching.filling import Slots, converted, take_tokens
+from agnoload.batching.filling import Slots, check_lengths, converted, take_tokens
 from agnoload.batching.loss_tokens import LossTokens
 from agnoload.batching.reading import Reader
 from agnoload.batching.schema import Feature, Samples, find_features, telling_examples
@@ -16,7 +16,7 @@ from agnoload.batching.unplanned import SourceLengths
 from agnoload.planning.checks import whole_number
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Shape, Step, check_shard, join_shards
-from agnoload.ragged import Ragged
+from agnoload.ragged import Column, Ragged
 from agnoload.saved_plan import shareable
 
 Batch = dict[str, NDArray[Any]]
@@ -158,18 +158,7 @@ class Batches(Sequence[Batch]):
         kinds = {name: feature.follows is not None for name, feature in self._features.items()}
         columns = self._reader.columns(step.indices, kinds) if read and len(step.indices) else {}
         for name, feature in self._features.items():
-            column, planned, values = columns.get(name), feature.follows, None
-            if planned is None:
-                if isinstance(column, np.ndarray):
-                    values = converted(column, name, feature, step)
-                batch[name] = slots.per_example(values, feature)
-                continue
-            if isinstance(column, Ragged):
-                values = take_tokens(column, name, planned, step, self._keep_last)
-                values = converted(values, name, feature, step, step.lengths[planned])
-                if self._loss is not None and name == self._loss.name:
-                    self._loss.check(step, values)
-            batch[name] = slots.per_token(values, feature, planned)
+            batch[name] = self._array(name, feature, columns.get(name), slots)
         for name in self._planned:
             segments, positions = slots.segments_and_positions(name)
             batch[f"{name}_segment_ids"], batch[f"{name}_positions"] = segments, positions
@@ -181,6 +170,27 @@ class Batches(Sequence[Batch]):
         batch["num_examples"] = np.array(step.num_examples, self._count_type)
         batch["step"] = np.array(step.number, self._count_type)
         return batch
+
+    def _array(
+        self, name: str, feature: Feature, column: Column | None, slots: Slots
+    ) -> NDArray[Any]:
+        step, planned = slots.step, feature.follows
+        if planned is None:
+            values = (
+                converted(column, name, feature, step) if isinstance(column, np.ndarray) else None
+            )
+            return slots.per_example(values, feature)
+        if not isinstance(column, Ragged):
+            return slots.per_token(None, feature, planned)
+        check_lengths(column, name, planned, step)
+        array = None if self._keep_last else slots.copy_rows(column, feature, planned)
+        if array is None:
+            tokens = take_tokens(column, planned, step, self._keep_last)
+            tokens = converted(tokens, name, feature, step, step.lengths[planned])
+            array = slots.per_token(tokens, feature, planned)
+        if self._loss is not None and name == self._loss.name:
+            self._loss.check(step, array[slots.real(planned)])
+        return array
 
     def _add_counts(self, batch: Batch, name: str, tokens: int, next_tokens: int) -> None:
         batch[f"{name}_num_tokens"] = np.array(tokens, self._count_type)
@@ -221,6 +231,25 @@ class Batches(Sequence[Batch]):
         is on throughout, and `step` and `example_ids` are -1.
         """
         return map(self._dummy, self._local(self.plan.shapes_from(self.check_start(start_step))))
+
+    def dummy(self, shape: Shape) -> Batch:
+        """This shard's rows of a made-up step of any global shape, as in `dummies`."""
+        pairs = isinstance(shape, Mapping) and all(np.shape(v) == (2,) for v in shape.values())
+        if (
+            not pairs
+            or set(shape) != set(self.plan.features)
+            or len({r for r, _ in shape.values()}) > 1
+        ):
+            raise ValueError(
+                f"shape={shape!r} is no shape for these batches. Pass (rows, length) for each "
+                f"feature, with equal rows, as in {self.plan.shapes[0]}."
+            )
+        rows = whole_number("rows", _rows(shape))
+        check_shard(0, self.shard[1], [rows])
+        shape = {
+            name: (rows, whole_number("length", shape[name][1])) for name in self.plan.features
+        }
+        return self._dummy(self._local([shape])[0])
 
     def _dummy(self, shape: Shape) -> Batch:
         rows, (index, count) = _rows(shape), self.shard

@@ -1,0 +1,204 @@
+"""Compile a JAX step for every shape before training, and fit a budget to a device's memory."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from agnoload import memory
+from agnoload.adapters.jax_placement import Placement
+from agnoload.adapters.prefetch import require_batches
+from agnoload.batching.batches import Batch, Batches
+from agnoload.extras import needs_extra
+from agnoload.memory.draft import search_options
+from agnoload.memory.report import MemoryReport, ShapeMemory, require_room
+from agnoload.memory.sizes import limit_in_bytes
+from agnoload.planning.checks import whole_number
+from agnoload.planning.step import Shape
+
+with needs_extra("jax"):
+    import jax
+    from jax.sharding import NamedSharding
+    from tqdm.auto import tqdm
+
+__all__ = ["CompiledStep", "fit_budget", "precompile"]
+
+Transform = Callable[[Batch], Mapping[str, Any]]
+_Key = tuple[tuple[int, ...], ...]
+
+
+def precompile(
+    step: Callable[..., Any],
+    batches: Batches,
+    start_step: int = 0,
+    *,
+    args: Sequence[Any] = (),
+    batch_argnum: int | None = None,
+    sharding: NamedSharding | None = None,
+    transform: Transform | None = None,
+    resident: Any = None,
+    limit: int | str | None = None,
+    progress: bool = True,
+) -> "CompiledStep":
+    """Compile `step` for every shape from `start_step` on, largest first. No step is run.
+
+    Raises ValueError at the first shape that needs more than `limit`.
+
+    Args:
+        step: from `jax.jit` or `nnx.jit`, without static arguments. A plain function is jitted.
+        batches: of a training or an evaluation plan.
+        start_step: where a resumed run starts.
+        args: the step's other arguments, placed as in training, or their `ShapeDtypeStruct`s.
+        batch_argnum: the batch's place among the arguments. By default it is last.
+        sharding: the loader's. Without it the step takes the NumPy batches of this shard.
+        transform: what a pipeline does to each NumPy batch, if it changes keys, shapes or types.
+        resident: other arrays that stay on the devices, such as the optimiser's state during
+            evaluation. They count towards the limit.
+        limit: the memory of one device, as bytes or as text such as "12GiB". By default it is
+            what the device reports, and a CPU reports none.
+        progress: show a bar on stderr, in process 0.
+    """
+    compiler = _Compiler(step, batches, args, batch_argnum, sharding, transform, resident)
+    limit = compiler.device_limit if limit is None else limit_in_bytes(limit)
+    shapes = batches.plan.shapes_from(compiler.batches.check_start(start_step))
+    executables, entries = {}, []
+    with _bar("compiling", progress, len(shapes)) as bar:
+        for shape in shapes:
+            specs = compiler.specs(shape)
+            executable, found = compiler.compile(shape, specs)
+            entries.append(require_room(shape, found, limit))
+            executables[_key(specs)] = executable
+            bar.update()
+    return CompiledStep(executables, compiler.place, MemoryReport(limit, tuple(entries)))
+
+
+def fit_budget(
+    step: Callable[..., Any],
+    batches: Batches,
+    *,
+    args: Sequence[Any] = (),
+    batch_argnum: int | None = None,
+    sharding: NamedSharding | None = None,
+    transform: Transform | None = None,
+    resident: Any = None,
+    limit: int | str | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> memory.Fit:
+    """The most rows and the longest example that fit, by XLA's memory analysis. No step is run.
+
+    `batches` are those of a draft plan with any budget. It gives the features, their types, and
+    the defaults of `options`, which are those of `agnoload.memory.fit_budget`. The other arguments
+    are those of `precompile`.
+    """
+    compiler = _Compiler(step, batches, args, batch_argnum, sharding, transform, resident)
+    limit = limit_in_bytes(compiler.device_limit if limit is None else limit)
+    with _bar("fitting", progress) as bar:
+
+        def measure(shape: Shape) -> int | None:
+            found = compiler.compile(shape, compiler.specs(shape))[1]
+            bar.update()
+            return None if found is None else found.bytes
+
+        return memory.fit_budget(measure, limit=limit, **search_options(batches, options))
+
+
+class CompiledStep:
+    """What `precompile` returns. Call it in place of the step: it can compile nothing more.
+
+    Attributes:
+        report: each shape's memory.
+    """
+
+    def __init__(self, executables: dict[_Key, Any], place: int, report: MemoryReport) -> None:
+        self._executables, self._place, self.report = executables, place, report
+
+    def __call__(self, *args: Any) -> Any:
+        batch = args[self._place] if self._place < len(args) else None
+        executable = self._executables.get(_key(batch))
+        if executable is None:
+            raise ValueError(
+                f"Argument {self._place} has the shapes {jax.tree.map(np.shape, batch)}, for which "
+                "the step was not compiled. Call precompile for each plan, with the sharding, "
+                "start_step and transform that the loader has."
+            )
+        return executable(*args)
+
+
+class _Compiler:
+    def __init__(
+        self,
+        step: Any,
+        batches: Batches,
+        args: Sequence[Any],
+        place: int | None,
+        sharding: NamedSharding | None,
+        transform: Transform | None,
+        resident: Any,
+    ) -> None:
+        require_batches(batches)
+        if not callable(step):
+            raise ValueError(f"step={step!r} cannot be called. Pass the jitted training step.")
+        if type(args) not in (tuple, list):
+            raise ValueError(f"args is a {type(args).__name__}. Pass a tuple, such as (state,).")
+        self._step = step if hasattr(step, "lower") else jax.jit(step)
+        self._args, self._transform = args, transform
+        last = len(args)
+        self.place = last if place is None else whole_number("batch_argnum", place, 0, last)
+        self._placement = None if sharding is None else Placement(batches, sharding)
+        self.batches = batches if self._placement is None else self._placement.batches
+        self._resident = sum(map(_bytes_on_device, jax.tree.leaves(resident)))
+        devices = jax.local_devices()[:1] if sharding is None else sharding.addressable_devices
+        limits = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
+        self.device_limit: int | None = min(filter(None, limits), default=None)
+
+    def specs(self, shape: Shape) -> Any:
+        dummy = self.batches.dummy(shape)
+        batch = dummy if self._transform is None else self._transform(dummy)
+        return batch if self._placement is None else self._placement.specs(batch)
+
+    def compile(self, shape: Shape, specs: Any) -> tuple[Any, ShapeMemory | None]:
+        args = [*self._args[: self.place], specs, *self._args[self.place :]]
+        lowered = self._step.lower(*args)
+        if len(lowered.in_tree.children()[0].children()) != len(args):
+            raise ValueError(
+                "The step has static arguments, which a compiled step does not take. Bind them "
+                "with functools.partial before jit, and leave them out of args."
+            )
+        try:
+            executable = lowered.compile()
+        except jax.errors.JaxRuntimeError as error:
+            # A TPU's compiler refuses a program that cannot fit, and a GPU's autotuner may fail.
+            if "RESOURCE_EXHAUSTED" in str(error):
+                return None, None
+            raise
+        if (stats := executable.memory_analysis()) is None:
+            raise ValueError(
+                f"The {jax.default_backend()} backend gives no memory analysis. Warm the step up "
+                "on batches.dummies() instead."
+            )
+        parts = {
+            "arguments": stats.argument_size_in_bytes,
+            # A donated argument and the output that reuses it are one buffer.
+            "outputs": stats.output_size_in_bytes - stats.alias_size_in_bytes,
+            "temporaries": stats.temp_size_in_bytes,
+            "other": stats.generated_code_size_in_bytes + self._resident,
+        }
+        return executable, ShapeMemory(shape, parts)
+
+
+def _key(batch: Any) -> _Key:
+    return tuple(np.shape(leaf) for leaf in jax.tree.leaves(batch))
+
+
+def _bytes_on_device(array: Any) -> int:
+    if not hasattr(array, "dtype"):
+        return 0
+    sharding = getattr(array, "sharding", None)
+    shape = array.shape if sharding is None else sharding.shard_shape(array.shape)
+    return int(math.prod(shape) * array.dtype.itemsize)
+
+
+def _bar(title: str, progress: bool, total: int | None = None) -> Any:
+    return tqdm(desc=title, total=total, unit="shape", disable=not progress or jax.process_index())

@@ -1,0 +1,173 @@
+"""Measure a PyTorch step's peak memory in trials that leave no trace, and fit a budget to it."""
+
+import gc
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, Self
+
+from agnoload import memory
+from agnoload.adapters.prefetch import require_batches
+from agnoload.batching.batches import Batch, Batches
+from agnoload.extras import needs_extra
+from agnoload.memory.draft import search_options
+from agnoload.memory.report import MemoryReport, ShapeMemory, require_room
+from agnoload.memory.sizes import limit_in_bytes
+from agnoload.planning.step import Shape
+
+with needs_extra("torch"):
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    from tqdm.auto import tqdm
+
+    from agnoload.adapters.torch_snapshot import Snapshot
+
+__all__ = ["check_memory", "fit_budget"]
+
+TrainStep = Callable[[dict[str, Any]], object]
+
+# The CPU's allocator and CUDA's libraries raise a plain RuntimeError.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+
+
+def check_memory(
+    step: TrainStep,
+    batches: Batches,
+    start_step: int = 0,
+    *,
+    state: Sequence[Any],
+    limit: int | str | None = None,
+    progress: bool = True,
+) -> MemoryReport:
+    """Try `step` on a dummy of every shape from `start_step` on, largest first.
+
+    Raises ValueError at the first shape that needs more than `limit`, or runs out of memory.
+
+    Args:
+        step: a whole step, the optimiser's included, on a dict of tensors on the model's device.
+        batches: this rank's shard of a training or an evaluation plan.
+        start_step: where a resumed run starts.
+        state: all that the step changes, such as `[model, optimizer, scheduler, scaler]`. It is
+            put back as it was, with its gradients and the global random generators.
+        limit: the memory of the device, as bytes or as text such as "12GiB". By default it is all
+            that this process can have of a GPU, and there is none on a CPU.
+        progress: show a bar on stderr.
+    """
+    with _Trials(step, batches, state) as trials:
+        most = trials.device_limit() if limit is None else limit_in_bytes(limit)
+        shapes = batches.plan.shapes_from(batches.check_start(start_step))
+        with tqdm(shapes, desc="trying", unit="shape", disable=not progress) as bar:
+            return MemoryReport(most, tuple(require_room(s, trials.run(s), most) for s in bar))
+
+
+def fit_budget(
+    step: TrainStep,
+    batches: Batches,
+    *,
+    state: Sequence[Any],
+    limit: int | str | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> memory.Fit:
+    """The most rows and the longest example that fit, by trial steps.
+
+    `batches` are one rank's shard of a draft plan with any budget. It gives the features, their
+    types, and the defaults of `options`, which are those of `agnoload.memory.fit_budget`. The other
+    arguments are those of `check_memory`.
+    """
+    with (
+        _Trials(step, batches, state) as trials,
+        tqdm(desc="fitting", unit="shape", disable=not progress) as bar,
+    ):
+
+        def measure(shape: Shape) -> int | None:
+            found = trials.run(shape)
+            bar.update()
+            return found.bytes if found else None
+
+        most = limit_in_bytes(trials.device_limit() if limit is None else limit)
+        return memory.fit_budget(measure, limit=most, **search_options(batches, options))
+
+
+class _Trials:
+    def __init__(self, step: TrainStep, batches: Batches, state: Sequence[Any]) -> None:
+        require_batches(batches)
+        if not callable(step):
+            raise ValueError(f"step={step!r} cannot be called. Pass a function of one batch.")
+        if not isinstance(state, list | tuple):
+            raise ValueError(f"state is a {type(state).__name__}. Pass [model, optimizer].")
+        self._step, self._batches, self._snapshot = step, batches, Snapshot(state)
+        # An optimiser keeps its step counts on the CPU, wherever the model is.
+        devices = {tensor.device for tensor in self._snapshot.tensors} - {torch.device("cpu")}
+        if len(devices) > 1 or any(device.type != "cuda" for device in devices):
+            raise ValueError(
+                f"The state is on {sorted(map(str, devices))}, but trials measure one CUDA device "
+                "or the CPU. Pass a measurement of your own to agnoload.memory.fit_budget."
+            )
+        self._device = devices.pop() if devices else torch.device("cpu")
+
+    def __enter__(self) -> Self:
+        self._guard = register_optimizer_step_pre_hook(self._require_known)
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._guard.remove()
+        self._snapshot.restore(gradients=True)
+        torch.cuda.empty_cache()
+
+    def _require_known(self, optimizer: torch.optim.Optimizer, *call: Any) -> None:
+        if not self._snapshot.holds(optimizer):
+            raise ValueError(
+                f"The step uses a {type(optimizer).__name__} that is not in state, so trials would "
+                "change it for good. Pass state=[model, optimizer]."
+            )
+
+    def device_limit(self) -> int | None:
+        if self._device.type != "cuda":
+            return None
+        return torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
+
+    def run(self, shape: Shape) -> ShapeMemory | None:
+        self._snapshot.restore(gradients=False)
+        measure = self._on_cuda if self._device.type == "cuda" else self._on_cpu
+        try:
+            held, added = measure(self._batches.dummy(shape))
+            return ShapeMemory(shape, {"state": held, "step": added})
+        except (RuntimeError, MemoryError) as error:
+            exhausted = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+            if not exhausted and not any(sign in str(error) for sign in _OUT_OF_MEMORY):
+                raise
+        # Only out here has the traceback let go of the failed step's tensors.
+        gc.collect()
+        return None
+
+    def _twice(self, batch: Batch) -> None:
+        # The first step makes the optimiser's state, so only the second has all that later ones do.
+        for _ in range(2):
+            tensors = {
+                name: torch.tensor(value, device=self._device)
+                if value.dtype.kind in "biufc"
+                else value
+                for name, value in batch.items()
+            }
+            self._step(tensors)
+            del tensors
+
+    def _on_cuda(self, batch: Batch) -> tuple[int, int]:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self._device)
+        held = torch.cuda.memory_allocated(self._device)
+        self._twice(batch)
+        torch.cuda.synchronize(self._device)
+        return held, torch.cuda.max_memory_allocated(self._device) - held
+
+    def _on_cpu(self, batch: Batch) -> tuple[int, int]:
+        """The profiler sees every allocation of PyTorch's, also those inside an operator."""
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:  # type: ignore[no-untyped-call]
+            self._twice(batch)
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        events.sort(key=lambda event: event.start_ns())
+        storages = [
+            t.untyped_storage() for t in self._snapshot.tensors if t.layout == torch.strided
+        ]
+        held = {storage.data_ptr(): storage.nbytes() for storage in storages}
+        return sum(held.values()), max(accumulate((event.nbytes() for event in events), initial=0))

@@ -1,0 +1,215 @@
+"""The search for a budget, whatever measures the memory."""
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Real
+
+from agnoload.memory.boundary import largest
+from agnoload.memory.fit import VERSION, Fit, FittedShape
+from agnoload.memory.sizes import format_bytes, limit_in_bytes
+from agnoload.planning.checks import PerFeature, per_feature, whole_number
+from agnoload.planning.lengths import LONGEST
+from agnoload.planning.step import Shape
+
+Measure = Callable[[Shape], int | None]
+"""From a global shape to the peak bytes on one device, or None if it runs out of memory."""
+
+_ROWS_TOLERANCE = 0.05
+_LENGTH_TOLERANCE = 0.01
+
+
+def fit_budget(
+    measure: Measure,
+    *,
+    limit: int | str,
+    max_length: PerFeature,
+    start_length: int = 16,
+    length_step: float = 1.4,
+    row_multiple: int = 1,
+    length_multiple: PerFeature = 1,
+    max_tokens: int = 2**26,
+    headroom: float = 0.1,
+) -> Fit:
+    """Find the most rows that fit at a ladder of lengths, and the longest example that fits.
+
+    Every shape that the result allows has no more rows, and is no longer in any feature, than one
+    that was measured and fit.
+
+    Args:
+        measure: from `{feature: (rows, length)}` to peak bytes, or None for out of memory.
+        limit: the memory of one device, as bytes or as text such as "12GiB".
+        max_length: the longest to try: `{feature: length}`, or a number for the feature "tokens".
+            Several features grow together, in these proportions.
+        start_length: about the shortest to try, in the longest feature.
+        length_step: the ratio of neighbouring lengths. A shape gets the rows of the next length
+            up, so a smaller ratio leaves less memory unused and takes more probes.
+        row_multiple: as the planner will have it.
+        length_multiple: as the planner will have it.
+        max_tokens: the most slots of a step to try, for each feature.
+        headroom: the share of the limit to leave free, for fragmentation and prefetched batches.
+
+    >>> def measure(shape):
+    ...     rows, length = shape["tokens"]
+    ...     return 1000 + rows * length**2
+    >>> fit = fit_budget(measure, limit=11_000, max_length=128, length_step=2, headroom=0)
+    >>> [(shape["rows"], shape["lengths"]["tokens"]) for shape in fit["shapes"]]
+    [(38, 16), (9, 32), (2, 64), (1, 100)]
+    """
+    limit = limit_in_bytes(limit)
+    if not isinstance(headroom, Real) or not 0 <= float(headroom) < 1:
+        raise ValueError(f"headroom={headroom!r} is no share of the limit. Pass one such as 0.1.")
+    if not isinstance(length_step, Real) or not 1 < float(length_step) < math.inf:
+        raise ValueError(f"length_step={length_step!r} does not grow. Pass a number such as 1.4.")
+    ladder = _Ladder(max_length, length_multiple)
+    search = _Search(
+        measure,
+        ladder,
+        target=limit - int(limit * headroom),
+        row_multiple=whole_number("row_multiple", row_multiple),
+        max_tokens=whole_number("max_tokens", max_tokens),
+    )
+    shapes = search.climb(ladder.rungs(whole_number("start_length", start_length), length_step))
+    longest = dict(shapes[-1]["lengths"])
+    return Fit(
+        version=VERSION,
+        limit=limit,
+        max_tokens={f: max(s["rows"] * s["lengths"][f] for s in shapes) for f in longest},
+        max_length=longest,
+        shapes=shapes,
+        probes=len(search.measured),
+    )
+
+
+class _Ladder:
+    """The lengths of all features as one number, a place from 1 to `top`."""
+
+    def __init__(self, max_length: PerFeature, length_multiple: PerFeature) -> None:
+        names = sorted(max_length) if isinstance(max_length, Mapping) else ["tokens"]
+        if not names:
+            raise ValueError("max_length={} has no features. Pass {feature: length}.")
+        longest = per_feature("max_length", max_length, names, most=LONGEST)
+        grains = per_feature("length_multiple", length_multiple, names, default=[1] * len(names))
+        self._units = {f: (-(-n // g), g) for f, n, g in zip(names, longest, grains, strict=True)}
+        self.top = max(units for units, _ in self._units.values())
+
+    def lengths(self, place: int) -> dict[str, int]:
+        return {f: -(-place * units // self.top) * g for f, (units, g) in self._units.items()}
+
+    def longest(self, place: int) -> int:
+        return max(self.lengths(place).values())
+
+    def rungs(self, start_length: int, step: float) -> list[int]:
+        places = [self.top]
+        while (below := min(round(places[-1] / step), places[-1] - 1)) > 0:
+            if self.longest(below) * math.sqrt(step) < start_length:
+                break
+            places.append(below)
+        return places[::-1]
+
+
+class _Search:
+    """Goes from short to long, so that each probe is predicted from the ones before it.
+
+    Rows are counted in units of `row_multiple`.
+    """
+
+    def __init__(
+        self, measure: Measure, ladder: _Ladder, *, target: int, row_multiple: int, max_tokens: int
+    ) -> None:
+        self._measure, self._ladder, self._target = measure, ladder, target
+        self._multiple, self._max_tokens = row_multiple, max_tokens
+        self.measured: dict[tuple[int, int], int | None] = {}  # by place and units
+
+    def climb(self, rungs: list[int]) -> list[FittedShape]:
+        found: dict[int, int] = {}
+        for place in rungs:
+            if not (units := self._most_units(place, found)):
+                below = max(found, default=0)
+                if (last := self._longest(below, place)) > below:
+                    found[last] = 1
+                break
+            found[place] = units
+        if not found:
+            raise ValueError(self._nothing_fits())
+        return [
+            FittedShape(
+                rows=units * self._multiple,
+                lengths=self._ladder.lengths(place),
+                bytes=self._cost(place, units) or 0,
+            )
+            for place, units in found.items()
+        ]
+
+    def _cost(self, place: int, units: int) -> int | None:
+        if units > self._allowed(place):
+            return None
+        if (place, units) not in self.measured:
+            rows, lengths = units * self._multiple, self._ladder.lengths(place)
+            shape = {name: (rows, length) for name, length in lengths.items()}
+            used = self._measure(shape)
+            self.measured[place, units] = (
+                None if used is None else whole_number(f"measure({shape})", used, 0)
+            )
+        return self.measured[place, units]
+
+    def _allowed(self, place: int) -> int:
+        return self._max_tokens // (self._multiple * self._ladder.longest(place))
+
+    def _base(self) -> float:
+        """The memory of no rows: the weights and the optimiser's state, mostly."""
+        known = sorted((*key, used) for key, used in self.measured.items() if used is not None)
+        first = [(units, used) for place, units, used in known if place == known[0][0]]
+        least = first[0][1]
+        if len(first) == 1:
+            return least
+        # From the largest steps, since in small ones the optimiser's own peak hides the rows'.
+        (units, used), (more_units, more) = first[-2:]
+        return min(max(used - units * (more - used) / (more_units - units), 0), least)
+
+    def _most_units(self, place: int, found: dict[int, int]) -> int:
+        return largest(
+            lambda units: self._cost(place, units),
+            target=self._target,
+            base=self._base,
+            guess=self._predict(place, found),
+            low=0,
+            top=min([self._allowed(place), *found.values()]),
+            tolerance=_ROWS_TOLERANCE,
+        )
+
+    def _predict(self, place: int, found: dict[int, int]) -> float:
+        """The units that fit, if a row takes a * length + b * length ** 2 as on the last rungs."""
+        if not found:
+            return 1
+        room, rates = self._target - self._base(), []
+        for rung, units in list(found.items())[-2:]:
+            used = (self._cost(rung, units) or 0) - self._base()
+            # Where one more unit ran out of memory, less room is there than the limit says.
+            failed = [n for (p, n), size in self.measured.items() if p == rung and size is None]
+            most = min([units * room / used if used > 0 else math.inf, *failed])
+            rates.append((rung, 1 / (max(most, units) * rung)))
+        (before, earlier), (last, rate) = rates[0], rates[-1]
+        rate += max(rate - earlier, 0) * (place - last) / max(last - before, 1)
+        return 1 / (rate * place) if rate else math.inf
+
+    def _longest(self, fits: int, fails: int) -> int:
+        return largest(
+            lambda place: self._cost(place, 1),
+            target=self._target,
+            base=self._base,
+            guess=math.sqrt(fits * fails),
+            low=fits,
+            top=fails - 1,
+            tolerance=_LENGTH_TOLERANCE,
+        )
+
+    def _nothing_fits(self) -> str:
+        smallest = f"row_multiple={self._multiple} rows of lengths {self._ladder.lengths(1)}"
+        if not self._allowed(1):
+            return f"max_tokens={self._max_tokens} does not hold {smallest}. Raise it."
+        used = self._cost(1, 1)
+        return (
+            f"Nothing fits in {format_bytes(self._target)}, the limit less its headroom: even "
+            f"{smallest} {'run out of memory' if used is None else f'need {format_bytes(used)}'}. "
+            "Raise the limit, or make the model smaller or shard it."
+        )
