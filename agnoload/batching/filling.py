@@ -26,16 +26,36 @@ class Slots:
         """[rows, length]: the slots that hold tokens, which in row order are the entries'."""
         if planned not in self._real:
             rows, width = self.step.shape[planned]
-            used = np.zeros(rows, np.int32)
-            np.add.at(used, self.step.rows, self.step.lengths[planned].astype(np.int32))
-            self._real[planned] = np.arange(width, dtype=np.int32) < used[:, None]
+            used = np.zeros(rows, np.int64)
+            np.add.at(used, self.step.rows, self.step.lengths[planned])
+            self._real[planned] = _windows(np.arange(2 * width) < width, width, width - used)
         return self._real[planned]
+
+    def copy_rows(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any] | None:
+        """The short way for plain tokens, one example a row: copy a full row's worth from each
+        example's start, and blank what lies past its end. None where that does not apply.
+        """
+        values, (rows, width) = column.values, self.step.shape[planned]
+        plain = values.ndim == 1 and not feature.trailing and values.flags.c_contiguous
+        exact = feature.dtype.kind in "iu" and np.can_cast(values.dtype, feature.dtype)
+        if self.max_segments is not None or not (plain and exact):
+            return None
+        starts = np.zeros(rows, np.int64)
+        starts[self.step.rows] = column.starts + self.step.starts[planned]
+        if starts.max() + width > len(values):
+            return None
+        copied = _windows(values, width, starts)
+        copied *= self.real(planned)
+        out = copied.astype(feature.dtype, copy=False)
+        return np.where(self.real(planned), out, feature.pad) if feature.pad else out
 
     def segments_and_positions(self, planned: str) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         real, lengths = self.real(planned), self.step.lengths[planned]
         if self.max_segments is None:
             segments = real.astype(np.int32)
-            return segments, np.multiply(segments, np.arange(real.shape[1]), dtype=np.int32)
+            positions = np.arange(real.shape[1], dtype=np.int32)[None].repeat(len(real), axis=0)
+            positions *= segments
+            return segments, positions
         segments, positions = np.zeros(real.shape, np.int32), np.zeros(real.shape, np.int32)
         segments[real] = np.repeat((self.place[1] + 1).astype(np.int32), lengths)
         within = np.repeat(-offsets_of(lengths)[:-1].astype(np.int32), lengths)
@@ -61,11 +81,15 @@ class Slots:
         return out
 
 
-def take_tokens(
-    column: Ragged, name: str, planned: str, step: Step, keep_last: bool
-) -> NDArray[Any]:
-    """The tokens that the step's entries take from their examples, end to end."""
-    expected, lengths = step.source_lengths[planned], step.lengths[planned]
+def _windows(values: NDArray[Any], width: int, starts: Ints) -> NDArray[Any]:
+    """`values[start : start + width]` for each start. As one opaque item, a row is one memcpy."""
+    size = values.itemsize
+    rows = np.ndarray(len(values) - width + 1, f"V{width * size}", values, 0, (size,))
+    return rows[starts].view(values.dtype).reshape(len(starts), width)
+
+
+def check_lengths(column: Ragged, name: str, planned: str, step: Step) -> None:
+    expected = step.source_lengths[planned]
     if (column.lengths != expected).any():
         odd = (column.lengths != expected).argmax()
         advice = (
@@ -77,6 +101,11 @@ def take_tokens(
             f"Example {step.indices[odd]} has length {column.lengths[odd]} in {name!r}, "
             f"but the plan has {expected[odd]}. {advice}"
         )
+
+
+def take_tokens(column: Ragged, planned: str, step: Step, keep_last: bool) -> NDArray[Any]:
+    """The tokens that the step's entries take from their examples, end to end."""
+    expected, lengths = step.source_lengths[planned], step.lengths[planned]
     places = ranges(column.starts + step.starts[planned], lengths)
     if keep_last:
         cut = np.flatnonzero(lengths < expected)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from agnoload.batching.filling import take_tokens
+from agnoload.batching.filling import check_lengths, take_tokens
 from agnoload.batching.reading import Reader
 from agnoload.planning.recipe import Sources
 from agnoload.planning.step import Step
@@ -80,7 +80,8 @@ class LossTokens:
                 source_lengths={self.planned: step.source_lengths[self.planned][~known]},
             )
             masks = _masks(reader, rest.indices, self.name)
-            mask = take_tokens(masks, self.name, self.planned, rest, self.keep_last)
+            check_lengths(masks, self.name, self.planned, rest)
+            mask = take_tokens(masks, self.planned, rest, self.keep_last)
             counts[~known] = _count(mask, rest.lengths[self.planned])
         total, firsts = counts.sum(axis=0).tolist()
         return total, total - firsts

@@ -4,12 +4,13 @@ import math
 from bisect import bisect_right
 from collections.abc import Mapping
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
 from agnoload.planning.census import take_census
 from agnoload.planning.checks import PerFeature, per_feature, whole_number
-from agnoload.planning.groups import Groups, capacity, charged
+from agnoload.planning.groups import NO_LIMIT, Budget, Groups, capacity, charged
 from agnoload.planning.lengths import LONGEST, LengthsLike
 from agnoload.planning.mixture import Mixture
 from agnoload.planning.plan import Plan
@@ -17,6 +18,7 @@ from agnoload.planning.recipe import Recipe, Remainder, Run, Sources, drawn_from
 from agnoload.planning.row_limit import MaxRows, RowLimit
 from agnoload.planning.schedule import Schedule
 from agnoload.planning.shaping.allocation import Allocation, allocate, allocate_freely, fill_up
+from agnoload.planning.shaping.grid import Price
 from agnoload.planning.shaping.halving import Capacity
 from agnoload.planning.shaping.streams import lay_out_groups
 from agnoload.planning.state import digest
@@ -25,6 +27,7 @@ from agnoload.ragged import Ints
 
 # A mixture's weights, in rows an epoch, are kept as multiples of one over this.
 _WEIGHT_UNIT = 1024
+_SLOTS_TO_STEPS = 8
 
 
 def bucket(
@@ -51,7 +54,8 @@ def bucket(
     Args:
         lengths: `{feature: tokens per example}`, one array (the feature `"tokens"`), or a `mix`.
         max_tokens: the most padded slots of one global step, for each feature.
-        max_shapes: the most shapes, each of which XLA compiles once. None takes as many as pay off.
+        max_shapes: the most shapes, each of which XLA compiles once. None takes as many as pay off,
+            which for a mixture is 16: with more, its shares swing further over a hundred steps.
         row_multiple: row counts are multiples of this. Make it devices times microbatches, at the
             largest scale that the run should reach.
         length_multiple: padded lengths are multiples of this: 8 for tensor cores, 128 for TPUs.
@@ -104,7 +108,8 @@ def bucket(
     def most_rows(boxes: Ints) -> Ints:
         return capacity(boxes, run.last_budget, quadratic_length, row_limit(boxes))
 
-    allocation = _allocate(stock, padded, passes, max_shapes, most_rows, run.row_multiple)
+    price = partial(_row_price, run.last_budget, quadratic_length)
+    allocation = _allocate(stock, padded, passes, max_shapes, price, most_rows, run.row_multiple)
     widths = allocation.boxes(padded)
     trading = max_shapes is None and not sources.names
     layout, stream_group, stream_source = lay_out_groups(
@@ -171,11 +176,24 @@ def _limits(
     return Limits(longest, tuple(names), "max_length", too_long, keep_last)
 
 
+def _row_price(budget: Budget, quadratic_length: int | None, boxes: Ints) -> Ints:
+    """A row's slots, plus a part of its share of a step.
+
+    By slots alone, a box just too long for one more `row_multiple` of rows looks as good as one
+    just short enough, though its steps can leave half the budget unused.
+    """
+    rows = capacity(boxes, budget, quadratic_length, np.array(NO_LIMIT))
+    share = min(budget.tokens) * len(budget.tokens) // np.maximum(rows, budget.row_multiple)
+    price: Ints = _SLOTS_TO_STEPS * boxes.sum(axis=1) + share
+    return price
+
+
 def _allocate(
     stock: Stock,
     padded: Ints,
     passes: list[Fraction],
     max_shapes: int | None,
+    price: Price,
     most_rows: Capacity,
     multiple: int,
 ) -> Allocation:
@@ -185,5 +203,5 @@ def _allocate(
         allocation = allocate_freely(padded, stock.count, most_rows, multiple)
     else:
         mass = -(-stock.count * weights // unit)
-        allocation = allocate(padded, stock.count, mass, max_shapes, most_rows, multiple)
+        allocation = allocate(padded, stock.count, mass, max_shapes, price, most_rows, multiple)
     return fill_up(allocation, padded, weights, unit, most_rows, multiple)

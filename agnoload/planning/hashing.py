@@ -15,6 +15,7 @@ _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133
 _ROUNDS = 8
 # A Feistel network with sides under 6 keeps neighbours together measurably often.
 _TINY = 32
+_FEW = 8
 
 
 def _scramble(value: Any) -> Any:
@@ -75,11 +76,27 @@ def _walk(slots: Ints, sizes: Ints, keys: Keys) -> Ints:
     high = (sizes + wide - 1) // wide
     moved = _feistel(slots, high, wide, keys)
     outside = np.flatnonzero(moved >= sizes)
-    while len(outside):
+    while len(outside) > _FEW:
         sides = _some(high, outside), _some(wide, outside)
         moved[outside] = _feistel(moved[outside], *sides, _some(keys, outside))
         outside = outside[moved[outside] >= _some(sizes, outside)]
+    for k in outside.tolist():
+        size, *rest = (int(values[k % len(values)]) for values in (sizes, high, wide, keys))
+        while moved[k] >= size:
+            moved[k] = _feistel_one(int(moved[k]), *rest)
     return moved
+
+
+def _feistel_one(slot: int, high: int, wide: int, key: int) -> int:
+    """`_feistel` for one slot, which plain ints do ten times faster than an array of one."""
+    left, right = divmod(slot, wide)
+    for _ in range(_ROUNDS):
+        key += _GOLDEN
+        shift = (right + key) * _FIRST & _MASK
+        shift = ((shift ^ shift >> 32) * _SECOND & _MASK) >> 32
+        left, right = right, (left + (shift * high >> 32)) % high
+        high, wide = wide, high
+    return left * wide + right
 
 
 def _feistel(slots: Ints, high: Ints, wide: Ints, keys: Keys) -> Ints:

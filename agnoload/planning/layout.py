@@ -7,6 +7,7 @@ items to new slots, by keyed permutations. Nothing is stored for a row, a step o
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -114,6 +115,10 @@ class Layout:
     def stream_rows(self) -> Ints:
         return np.diff(self.stream_edges)
 
+    @cached_property
+    def _has_pieces(self) -> bool:
+        return bool((self.stock.skip + self.stock.count > self.stock.members).any())
+
     def draw(self, streams: Ints, cursors: Ints) -> Drawn:
         """The items of rows given by stream (one, or one each) and place in the endless stream."""
         first = self.stream_edges[streams]
@@ -150,17 +155,20 @@ class Layout:
         one_kind_each = len(self.pool_edges) == len(self.kind_edges)
         if one_kind_each:
             return Drawn(per_row, np.broadcast_to(pools, items.shape), slots)
-        kinds = self.kind_edges.searchsorted(items, "right") - 1
+        # Searching only the kinds of the pools at hand keeps the search short and in cache.
+        low, high = self.kind_edges.searchsorted([items.min(), items.max()], "right")
+        kinds = self.kind_edges[low:high].searchsorted(items, "right") + (low - 1)
         return Drawn(per_row, kinds, items - self.kind_edges[kinds])
 
     def locate(self, kinds: Ints, numbers: Ints) -> tuple[Ints, Ints]:
         """The example id and the first token of each item."""
         stock = self.stock
-        piece, member = np.divmod(stock.skip[kinds] + numbers, stock.members[kinds])
+        member, starts = stock.skip[kinds] + numbers, stock.start[kinds]
+        if self._has_pieces:
+            piece, member = np.divmod(member, stock.members[kinds])
+            starts += piece * stock.size[:, 0][kinds]
         places = stock.first[kinds] + member
         examples = places if self.order is None else self.order[places].astype(np.int64)
-        starts = stock.start[kinds]
-        starts += piece * stock.size[:, 0][kinds]
         return examples, starts
 
     def _rows_by_first_example(self) -> Ints:

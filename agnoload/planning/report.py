@@ -68,6 +68,8 @@ class Report:
         tokens_left_out: by feature, their tokens.
         tokens: by feature, the real tokens of all steps.
         density: real tokens over all slots, filler rows included.
+        budget_use: slots over the budget, in the fullest feature of a step, on average. It is low
+            where the data has fewer full steps than shapes; a lower `max_shapes` then raises it.
     """
 
     planner: str
@@ -85,6 +87,7 @@ class Report:
     tokens_left_out: dict[str, int]
     tokens: dict[str, int]
     density: float
+    budget_use: float
     shapes: tuple[ShapeReport, ...]
     sources: tuple[SourceReport, ...]
     packing: PackingReport | None
@@ -101,6 +104,7 @@ class Report:
             "steps": f"{self.steps:,}, in {len(self.shapes)} shape" + "s" * (len(self.shapes) > 1),
             "tokens": counted and _by_feature(self.tokens),
             "density": f"{self.density:.2%}",
+            "budget use": counted and f"{self.budget_use:.1%}",
         }
         if packing := self.packing:
             facts["rows"] = (
@@ -157,11 +161,16 @@ def make_report(timeline: Timeline, fingerprint: str) -> Report:
     held, left_out = np.zeros((2, len(group_of), 1 + len(groups.features)), np.int64)
     steps: Counter[tuple[int, ...]] = Counter()
     tokens: Counter[tuple[int, ...]] = Counter()
+    used = 0.0
     for phase, end in timeline.spans():
+        taken = phase.taken_before(end)
+        used += float(
+            (taken * phase.rows * (groups.widths / phase.budget.tokens).max(axis=1)).sum()
+        )
         inside, outside = tally(recipe.layout, phase, phase.first_step, end)
         held, left_out = held + inside, left_out + outside
         keys = list(map(tuple, np.column_stack([groups.widths, phase.rows]).tolist()))
-        for key, count in zip(keys, phase.taken_before(end).tolist(), strict=True):
+        for key, count in zip(keys, taken.tolist(), strict=True):
             steps[key] += count
         for group, count in zip(group_of.tolist(), inside[:, 1:].sum(axis=1).tolist(), strict=True):
             tokens[keys[group]] += count
@@ -187,6 +196,7 @@ def make_report(timeline: Timeline, fingerprint: str) -> Report:
         tokens_left_out=named(left_out[:, 1:].sum(axis=0).tolist()),
         tokens=named(held[:, 1:].sum(axis=0).tolist()),
         density=tokens.total() / sum(slots.values()),
+        budget_use=used / timeline.num_steps,
         shapes=tuple(
             ShapeReport(
                 {name: (key[-1], width) for name, width in named(key[:-1]).items()},

@@ -70,7 +70,7 @@ def read_state(recipe: Recipe, state: Any) -> tuple[int, list[Change]]:
             "plan.state(step) returned, after json.loads if it was stored as text."
         )
     for key in ("format", "ordering"):
-        if state.get(key) != expected[key]:
+        if repr(state.get(key)) != repr(expected[key]):
             raise ValueError(
                 f"The state has {key} version {state.get(key)!r}, but this release of agnoload "
                 f"knows {expected[key]}. Upgrade agnoload."

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.planning.groups import shrunk
-from agnoload.planning.shaping.grid import search_boxes
+from agnoload.planning.shaping.grid import Price, search_boxes
 from agnoload.planning.shaping.halving import Capacity, halve
 from agnoload.planning.shaping.line import best_widths
 from agnoload.planning.stock import distinct
@@ -16,7 +16,8 @@ from agnoload.ragged import Ints
 _MOST_SEARCHED = 64
 _MOST_LINE_WORK = 5_000_000
 _MOST_SHAPES = 4096
-_MOST_MIXED_SHAPES = 128
+# A shape often belongs to one source, so with more the shares would swing from step to step.
+_MOST_MIXED_SHAPES = 16
 
 
 class Allocation(NamedTuple):
@@ -54,19 +55,26 @@ def allocate_freely(sizes: Ints, counts: Ints, capacity: Capacity, multiple: int
 
 
 def allocate(
-    sizes: Ints, counts: Ints, weights: Ints, most: int | None, capacity: Capacity, multiple: int
+    sizes: Ints,
+    counts: Ints,
+    weights: Ints,
+    most: int | None,
+    price: Price,
+    capacity: Capacity,
+    multiple: int,
 ) -> Allocation:
     """At most `most` boxes, fitted to `weights` (by kind). Each kind goes to its cheapest."""
     points, mass, _ = distinct(sizes, weights)
-    # Features that are always equal, such as tokens and labels, count as one that costs more.
-    axes, copy_of, prices = _distinct_columns(points)
+    # Features that are always equal, such as tokens and labels, count as one.
+    axes, copy_of = _distinct_columns(points)
     most = most or _MOST_MIXED_SHAPES
     if len(points) <= most:
         boxes = points
     elif len(axes) == 1 and len(points) * most <= _MOST_LINE_WORK:
         boxes = best_widths(points[:, 0], mass, most)[:, None][:, copy_of]
     elif most <= _MOST_SEARCHED:
-        boxes = search_boxes(points[:, axes], mass, prices, most)[:, copy_of]
+        boxes = search_boxes(points[:, axes], mass, lambda b: price(b[:, copy_of]), most)
+        boxes = boxes[:, copy_of]
     else:
         parts = halve(points, mass, capacity, multiple, most)
         boxes = np.array([points[part.kinds].max(axis=0) for part in parts])
@@ -76,14 +84,13 @@ def allocate(
     return Allocation(np.arange(len(sizes)), groups, counts).tidied(sizes)
 
 
-def _distinct_columns(points: Ints) -> tuple[Ints, Ints, Ints]:
+def _distinct_columns(points: Ints) -> tuple[Ints, Ints]:
     columns = points.T
     twin = [
         next(j for j in range(k + 1) if np.array_equal(columns[j], c))
         for k, c in enumerate(columns)
     ]
-    axes, copy_of, copies = np.unique(twin, return_inverse=True, return_counts=True)
-    return axes, copy_of, copies
+    return np.unique(twin, return_inverse=True)
 
 
 def _fit(sizes: Ints, box: Ints) -> NDArray[np.bool_]:

@@ -1,5 +1,8 @@
 """A few boxes for several features: chosen greedily on a grid, then moved while that helps."""
 
+from collections.abc import Callable
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,11 +12,15 @@ _CELLS = 6400
 _MOST_SWEEPS = 12
 
 
-def search_boxes(sizes: Ints, counts: Ints, prices: Ints, most: int) -> Ints:
-    """At most `most` boxes that cover `sizes`, with few padded slots when each example goes to the
-    cheapest that holds it. A box costs its widths times `prices`.
+Price = Callable[[Ints], Ints]
+"""From [boxes, features] to what a row of each costs, which rises with every width."""
+
+
+def search_boxes(sizes: Ints, counts: Ints, price: Price, most: int) -> Ints:
+    """At most `most` boxes that cover `sizes`, at a low cost when each example goes to the
+    cheapest that holds it.
     """
-    grid = _Grid(sizes, counts, prices)
+    grid = _Grid(sizes, counts, price)
     boxes = [grid.corner(grid.counts > 0)]
     while len(boxes) < most:
         box, gain = grid.best_addition(boxes)
@@ -26,8 +33,8 @@ def search_boxes(sizes: Ints, counts: Ints, prices: Ints, most: int) -> Ints:
     for _ in range(2 if len(boxes) == most > 1 else 0):
         more = _settle(grid, [*boxes, grid.best_addition(boxes)[0]], sweeps=2)
         fewer = [more[:k] + more[k + 1 :] for k in range(len(more))]
-        trial = _settle(grid, min(fewer, key=grid.slots))
-        if len(trial) > most or grid.slots(trial) >= grid.slots(boxes):
+        trial = _settle(grid, min(fewer, key=grid.total))
+        if len(trial) > most or grid.total(trial) >= grid.total(boxes):
             break
         boxes = trial
     return np.array([[edges[k] for edges, k in zip(grid.edges, box, strict=True)] for box in boxes])
@@ -38,13 +45,13 @@ _Box = tuple[int, ...]
 
 def _settle(grid: "_Grid", boxes: list[_Box], sweeps: int = _MOST_SWEEPS) -> list[_Box]:
     """Put each box in turn where it helps most, until a sweep gains under a part in 4,096."""
-    slots = grid.slots(boxes)
+    total = grid.total(boxes)
     for _ in range(sweeps):
         for number in range(len(boxes)):
             others = boxes[:number] + boxes[number + 1 :]
             boxes = [*others[:number], grid.best_addition(others)[0], *others[number:]]
-        before, slots = slots, grid.slots(boxes)
-        if before - slots <= slots >> 12:
+        before, total = total, grid.total(boxes)
+        if before - total <= total >> 12:
             break
     return boxes
 
@@ -52,16 +59,17 @@ def _settle(grid: "_Grid", boxes: list[_Box], sweeps: int = _MOST_SWEEPS) -> lis
 class _Grid:
     """The histogram, rounded up to a few edges in each feature. A box is its corner's index."""
 
-    def __init__(self, sizes: Ints, counts: Ints, prices: Ints) -> None:
+    def __init__(self, sizes: Ints, counts: Ints, price: Price) -> None:
         self.edges = _edges(sizes, counts)
         self.counts = np.zeros([len(edges) for edges in self.edges], np.int64)
         cells = tuple(e.searchsorted(column) for e, column in zip(self.edges, sizes.T, strict=True))
         np.add.at(self.counts, cells, counts)
-        self.cost = np.zeros_like(self.counts)
-        for axis, price in zip(np.ix_(*self.edges), prices.tolist(), strict=True):
-            self.cost += axis * price
+        corners = np.stack(np.meshgrid(*self.edges, indexing="ij"), axis=-1)
+        self.cost = price(corners.reshape(-1, len(self.edges))).reshape(self.counts.shape)
         self.uncovered = int(self.cost.max()) + 1
         self.occupied = self.counts > 0
+        # Moving one box leaves most levels as they were.
+        self._savings = lru_cache(maxsize=256)(self._savings_on)
 
     def paid(self, boxes: list[_Box]) -> Ints:
         """For each cell, the cost of the cheapest box that holds it."""
@@ -70,7 +78,7 @@ class _Grid:
             paid[_inside(box)] = self.cost[box]
         return paid
 
-    def slots(self, boxes: list[_Box]) -> int:
+    def total(self, boxes: list[_Box]) -> int:
         paid = self.paid(boxes)
         missed = (self.occupied & (paid == self.uncovered)).any()
         return 2**63 if missed else int((paid * self.counts).sum())
@@ -87,16 +95,20 @@ class _Grid:
                 members[...] = False
         return tight
 
+    def _savings_on(self, level: int, cells: bytes) -> Ints:
+        """What each box would save on cells that all pay `level`: one cumulative sum tells."""
+        chosen = np.unpackbits(np.frombuffer(cells, np.uint8), count=self.counts.size)
+        held: Ints = self.counts * chosen.reshape(self.counts.shape)
+        for axis in range(held.ndim):
+            np.cumsum(held, axis=axis, out=held)
+        held *= np.maximum(level - self.cost, 0)
+        return held
+
     def best_addition(self, boxes: list[_Box]) -> tuple[_Box, int]:
-        """The box that saves the most slots, among those that hold all that `boxes` miss."""
+        """The box that saves the most, among those that hold all that `boxes` miss."""
         paid, gain = self.paid(boxes), np.zeros_like(self.cost)
-        # Cells that pay the same save the same, so one cumulative sum serves each level.
         for level in {self.uncovered, *map(self.cost.item, boxes)}:
-            held = np.where(paid == level, self.counts, 0)
-            for axis in range(held.ndim):
-                np.cumsum(held, axis=axis, out=held)
-            held *= np.maximum(level - self.cost, 0)
-            gain += held
+            gain += self._savings(level, np.packbits(paid == level).tobytes())
         missed = self.occupied & (paid == self.uncovered)
         least = self.corner(missed) if missed.any() else (0,) * gain.ndim
         allowed = gain[tuple(slice(k, None) for k in least)]

@@ -1,0 +1,90 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+
+import agnoload as ag
+from tests.plans import PLANNERS, build, rebudget, sentence_pairs, small_lengths
+
+every_planner = pytest.mark.parametrize("planner", PLANNERS)
+PAIRS = sentence_pairs(200)
+
+
+def stored(state):
+    return json.loads(json.dumps(state))
+
+
+@every_planner
+@settings(max_examples=6)
+@given(small_lengths())
+def test_a_run_resumes_at_every_step_and_again_from_there(planner, lengths):
+    fresh = build(planner, lengths, ag.Schedule({0: 8, 2: 24}), num_epochs=2)
+    plan = rebudget(fresh, len(fresh) // 2, 16)
+    steps = list(plan)
+    for number in range(len(plan) + 1):
+        resumed, start = fresh.resume(stored(plan.state(number)))
+        assert start == number and len(resumed) == len(plan)
+        assert resumed[start : start + 2] == steps[start : start + 2]
+        later = (number + len(plan)) // 2
+        again, start = fresh.resume(stored(resumed.state(later)))
+        assert start == later and again[start : start + 2] == steps[start : start + 2]
+        assert again.fingerprint == plan.fingerprint
+
+
+@every_planner
+@pytest.mark.parametrize("longer", [{"num_epochs": 3}, {"num_steps": 500}])
+def test_a_finished_run_can_be_extended(planner, longer):
+    short = rebudget(build(planner, PAIRS, 8), 2, 4)
+    plan, start = build(planner, PAIRS, 8, **longer).resume(stored(short.state(len(short))))
+    assert plan[:start] == list(short) and plan[start].epoch == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"seed": 1}, "seed was 0, and is now 1"),
+        ({"max_tokens": 1024}, "max_tokens was 512, and is now 1024"),
+        ({"row_multiple": 2}, "row_multiple"),
+        ({"max_shapes": None}, "max_shapes was 16, and is now None"),
+        ({"shuffle": False}, "shuffle"),
+        ({"too_long": "truncate", "keep_last": True}, "keep_last"),
+        ({"lengths": {k: v[::-1] for k, v in PAIRS.items()}}, "lengths differ"),
+        ({"lengths": sentence_pairs(201)}, "200 examples, and this has 201"),
+        ({"num_steps": 2}, "only 2 steps"),
+    ],
+)
+def test_a_mismatch_is_refused_by_name(change, named):
+    options = {"lengths": PAIRS, "max_tokens": 512}
+    with pytest.raises(ValueError, match=named):
+        ag.bucket(**options | change).resume(ag.bucket(**options).state(3))
+
+
+def test_a_scripted_rebudget_survives_a_resume_from_before_it():
+    plan = ag.fixed(100, batch_size=8)
+    scripted = plan.rebudget(at_step=5, batch_size=4)
+    for state in (plan.state(3), scripted.state(3), scripted.state(9)):
+        assert list(scripted.resume(state)[0]) == list(scripted)
+    with pytest.raises(ValueError, match="changes its budget at step 5"):
+        scripted.resume(plan.state(9))
+
+
+def test_the_state_stays_small_with_many_sources_and_stages():
+    sources = ag.mix({f"source {k}": 100 + k for k in range(300)}, temperature=2)
+    plan = ag.fixed(sources, batch_size=ag.Schedule({k: 8 + k for k in range(200)}))
+    assert len(json.dumps(plan.rebudget(at_step=3, batch_size=4).state(5))) < 1024
+
+
+def test_a_damaged_state_gives_a_clear_error():
+    plan = ag.fixed(100, batch_size=8)
+    state = stored(plan.rebudget(at_step=5, batch_size=4).state(7))
+    for junk in (None, "text", [], -1, 2.5, {"a": 1}, [[1]], 10**30, True):
+        with pytest.raises(ValueError, match="not the state"):
+            plan.resume(junk)
+        for key in state:
+            with pytest.raises(ValueError):
+                plan.resume({**state, key: junk})
+    for key in state:
+        with pytest.raises(ValueError):
+            plan.resume({k: v for k, v in state.items() if k != key})
+    with pytest.raises(ValueError, match="Upgrade"):
+        plan.resume({**state, "ordering": 2})
