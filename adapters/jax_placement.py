@@ -58,8 +58,8 @@ class Placement:
     def _check_lengths(self) -> None:
         parts = self._parts(1)
         for shape in self.batches.shapes:
-            for name, (_, length) in shape.items():
-                if length % parts:
+            for name in self.batches._planned:
+                if (length := shape[name][1]) % parts:
                     raise ValueError(
                         f"The sharding splits sequences in {parts}, but {name!r} is padded to "
                         f"{length}. Plan with a length_multiple or row_length that {parts} divides."

@@ -23,6 +23,11 @@ def read_step(batches: Batches, number: int) -> Batch:
         return batches[number]
     except (StopIteration, IndexError) as error:
         raise RuntimeError(f"Reading step {number} failed with {error!r}.") from error
+    except Exception as error:
+        # A note survives the trip from a worker process, and a cause does not.
+        cause = f", because of {error.__cause__!r}" if error.__cause__ else ""
+        error.add_note(f"Step {number} could not be read{cause}.")
+        raise
 
 
 def prefetched(
@@ -52,9 +57,9 @@ def prefetched(
         for number in numbers:
             pending.append(pool.submit(work, number))
             if len(pending) > depth:
-                yield pending.popleft().result()
+                yield _take(pending)
         while pending:
-            yield pending.popleft().result()
+            yield _take(pending)
     finally:
         # No waiting: the garbage collector may run this on one of the pool's own threads.
         running = [future for future in pending if not future.cancel()]
@@ -63,3 +68,10 @@ def prefetched(
             running[-1].add_done_callback(lambda _: finish())
         else:
             finish()
+
+
+def _take(pending: deque[Future[Item]]) -> Item:
+    # It stays in the queue while it is awaited, so that a Ctrl-C finds it there.
+    item = pending[0].result()
+    pending.popleft()
+    return item

@@ -80,7 +80,10 @@ def distributed_loader(
         steps = _by_replica(_steps(local, start_step, num_threads, prefetch), replicas)
         return _with_options(steps if transform is None else steps.map(transform))
 
-    return strategy.distribute_datasets_from_function(for_worker)
+    distributed = strategy.distribute_datasets_from_function(for_worker)
+    # TensorFlow counts an element for each replica, and Keras takes that for the number of steps.
+    distributed._cardinality = len(batches) - int(start_step)
+    return distributed
 
 
 class PlanState(tf.train.experimental.PythonState):  # type: ignore[misc]

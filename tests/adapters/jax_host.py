@@ -1,0 +1,105 @@
+"""One of two JAX processes with two CPU devices each. It reports what it saw, as JSON."""
+
+import functools
+import json
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax._src.lib import _jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import agnoload as ag
+from agnoload.adapters.jax import loader
+from tests.adapters.runs import KINDS, batches_of
+
+# Devices 0 and 1 are in the first process. Name: (grid of devices, spec, each process's quarters).
+EVERYTHING = [[0, 1, 2, 3]] * 2
+LAYOUTS = {
+    "data": ([[0], [1], [2], [3]], ["data"], [[0, 1], [2, 3]]),
+    "both axes": ([[0, 1], [2, 3]], [("data", "model")], [[0, 1], [2, 3]]),
+    "model within a process": ([[0, 1], [2, 3]], ["data"], [[0, 1], [2, 3]]),
+    "model spans processes": ([[0, 2], [1, 3]], ["data"], EVERYTHING),
+    "rows not contiguous": ([[1], [2], [0], [3]], ["data"], [[0, 2], [1, 3]]),
+    "sequence axis": ([[0, 1], [2, 3]], ["data", "model", None], [[0, 1], [2, 3]]),
+    "sequence spans processes": ([[0, 2], [1, 3]], ["data", "model"], EVERYTHING),
+    "replicated": ([[0, 1], [2, 3]], [], EVERYTHING),
+}
+
+
+def sharding_of(layout):
+    grid, spec, _ = LAYOUTS[layout]
+    mesh = Mesh(np.array(jax.devices())[np.array(grid)], ("data", "model"))
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def observe(kind, layout, **options):
+    batches, reference, wrong, count = batches_of(kind), batches_of(kind), [], 0
+    source = batches.source["web"] if kind == "mixture" else batches.source
+    source.read.clear()
+    for count, batch in enumerate(loader(batches, 1, sharding=sharding_of(layout), **options), 1):
+        for name, whole in reference[count].items():
+            pieces = batch[name].addressable_shards
+            if batch[name].shape != whole.shape or not all(
+                np.array_equal(piece.data, whole[piece.index]) for piece in pieces
+            ):
+                wrong.append([count, name])
+    pieces = {name: array.addressable_data(0).shape for name, array in batch.items()}
+    return {"wrong": wrong, "last": count, "read": sorted(source.read), "pieces": pieces}
+
+
+def refusal(batches, start_step=0):
+    try:
+        loader(batches, start_step, sharding=sharding_of("data"))
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def sums(layout):
+    total = jax.jit(lambda batch: (batch["targets"].sum(), batch["targets_num_tokens"]))
+    steps = loader(batches_of("pack"), sharding=sharding_of(layout))
+    return [[int(value) for value in total(batch)] for batch in steps]
+
+
+def main(rank):
+    from agnoload.adapters import grain
+
+    bucket = batches_of("bucket")
+    longer = ag.Batches(bucket.source, ag.fixed(60, batch_size=4, num_epochs=1 + rank))
+    odd = ag.Batches(bucket.source, ag.pack(bucket.source.lengths, max_tokens=68, row_length=17))
+    own = NamedSharding(Mesh(jax.local_devices(), "data"), PartitionSpec("data"))
+    try:
+        uneven = loader(odd, sharding=sharding_of("sequence axis"))
+    except ValueError as error:
+        uneven = str(error)
+    return {
+        "refusals": {
+            "order": refusal(batches_of("bucket", reverse=bool(rank))),
+            "fixed order": refusal(batches_of("fixed", reverse=bool(rank))),
+            "start": refusal(bucket, rank),
+            "length": refusal(longer),
+            "features": refusal(
+                ag.Batches(bucket.source, bucket.plan, features=["label"] if rank else [])
+            ),
+            "one failed": refusal(bucket, 1000 * rank),
+        },
+        "uneven": uneven,
+        "alone": len(list(loader(bucket, 2, sharding=own))) if rank else None,
+        "runs": {f"{layout}/{kind}": observe(kind, layout) for layout in LAYOUTS for kind in KINDS},
+        "grain": observe("bucket", "rows not contiguous", pipeline=grain.loader),
+        "sums": {layout: sums(layout) for layout in ("data", "model spans processes")},
+    }
+
+
+if __name__ == "__main__":
+    rank, result, address = int(sys.argv[1]), Path(sys.argv[2]), f"127.0.0.1:{sys.argv[3]}"
+    jax.config.update("jax_num_cpu_devices", 2)
+    # JAX has no setting for this, and would listen on the address of the host's name.
+    gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    _jax.make_gloo_tcp_collectives = gloo
+    jax.distributed.initialize(
+        address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    result.write_text(json.dumps(main(rank)))

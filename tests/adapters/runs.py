@@ -1,0 +1,93 @@
+"""Small runs of every kind, and sources that watch or spoil their own reading."""
+
+import gc
+import multiprocessing
+import threading
+import time
+
+import numpy as np
+
+import agnoload as ag
+
+KINDS = ["bucket", "pack", "fixed", "schedule", "mixture", "rebudgeted"]
+
+
+def pairs(count=60, seed=0):
+    sizes = np.random.default_rng(seed).integers(1, 17, (count, 2)).tolist()
+    return [
+        {
+            "inputs": np.arange(inputs) + 100 * number + 1,
+            "targets": np.arange(targets) + 100 * number + 51,
+            "weights": np.full(targets, number / 4, np.float32),
+            "label": number,
+        }
+        for number, (inputs, targets) in enumerate(sizes)
+    ]
+
+
+def lengths_of(examples):
+    return {name: [len(example[name]) for example in examples] for name in ("inputs", "targets")}
+
+
+class Watched:
+    """Notes what is read, and raises `error` for the examples in `spoiled`."""
+
+    def __init__(self, examples):
+        self.examples, self.read, self.spoiled, self.error = examples, set(), set(), None
+        self.lengths = {name: np.array(each) for name, each in lengths_of(examples).items()}
+
+    def __len__(self):
+        return len(self.examples)
+
+    def __getitem__(self, index):
+        self.read.add(index)
+        if index in self.spoiled:
+            raise self.error("the disk is on fire")
+        return self.examples[index]
+
+
+def batches_of(kind, *, reverse=False, shard=(0, 1)):
+    """Batches whose rows divide by 4 and whose lengths are even."""
+    source = Watched(pairs()[:: -1 if reverse else 1])
+    options = {"max_tokens": 128, "max_shapes": 2, "row_multiple": 4, "length_multiple": 2}
+    if kind == "pack":
+        plan = ag.pack(source.lengths, max_tokens=96, row_length=24, max_segments=5, row_multiple=4)
+    elif kind == "fixed":
+        plan = ag.fixed(len(source), batch_size=8, row_multiple=4)
+    elif kind == "schedule":
+        plan = ag.bucket(source.lengths, **{**options, "max_tokens": ag.Schedule({0: 64, 3: 192})})
+    elif kind == "mixture":
+        source = {"web": source, "books": Watched(pairs(20, seed=1))}
+        mixture = ag.mix({name: part.lengths for name, part in source.items()}, weights=[1, 2])
+        plan = ag.bucket(mixture, **options)
+    else:
+        plan = ag.bucket(source.lengths, **options)
+        if kind == "rebudgeted":
+            plan = plan.rebudget(at_step=3, max_tokens=64)
+    aligned = {"weights": "targets"}
+    return ag.Batches(source, plan, shard=shard, aligned=aligned, dtypes={"label": np.int32})
+
+
+def assert_same(found, expected):
+    found = list(found)
+    assert len(found) == len(expected)
+    for batch, wanted in zip(found, expected, strict=True):
+        assert batch.keys() == wanted.keys()
+        for name, array in wanted.items():
+            np.testing.assert_array_equal(np.asarray(batch[name]), array, name, strict=True)
+
+
+def workers():
+    return {*threading.enumerate(), *multiprocessing.active_children()}
+
+
+def survivors(before, patience=30):
+    """The threads and processes started since `before = workers()` that do not end."""
+    gc.collect()
+    for _ in range(patience * 20):
+        # A dummy is Python's record of a thread from a library's own pool, and is never removed.
+        left = {w for w in workers() - before if not isinstance(w, threading._DummyThread)}
+        if not left:
+            break
+        time.sleep(0.05)
+    return left

@@ -1,0 +1,66 @@
+import json
+
+import grain
+import pytest
+
+from agnoload.adapters.grain import dataset, loader
+from tests.adapters.runs import assert_same, batches_of, survivors, workers
+
+
+def test_the_map_view_reads_any_step_and_takes_grains_transformations():
+    batches = batches_of("pack")
+    steps = dataset(batches)
+    assert isinstance(steps, grain.MapDataset) and len(steps) == len(batches)
+    assert_same([steps[3], steps[-1], steps[1::2][1]], [batches[3], batches[-1], batches[3]])
+    assert list(steps.map(lambda batch: int(batch["step"]))) == list(range(len(batches)))
+
+
+def test_an_index_past_the_end_does_not_wrap():
+    steps = dataset(batches_of("bucket"))
+    for view in (steps, steps[2:], steps.map(dict), steps.repeat(2)):
+        with pytest.raises(IndexError, match="num_epochs"):
+            view[len(steps)]
+
+
+def test_an_iterator_goes_on_from_its_state_without_reading_up_to_it():
+    batches = batches_of("bucket")
+    first = iter(loader(batches, 1))
+    next(first), next(first)
+    fresh = batches_of("bucket")
+    fresh.source.spoiled = {i for step in fresh.plan[:3] for i in step.indices.tolist()}
+    fresh.source.error = OSError
+    second = iter(loader(fresh, 1))
+    second.set_state(json.loads(json.dumps(first.get_state())))
+    assert_same(second, batches[3:])
+
+
+def test_the_state_of_other_data_or_another_start_is_refused():
+    state = iter(loader(batches_of("bucket"))).get_state()
+    for other in (loader(batches_of("bucket", reverse=True)), loader(batches_of("bucket"), 2)):
+        with pytest.raises(ValueError, match=r"plan\.resume"):
+            iter(other).set_state(state)
+
+
+def test_a_failed_step_is_tried_again_and_never_skipped():
+    batches = batches_of("bucket")
+    batches.source.spoiled, batches.source.error = {int(batches.plan[0].indices[0])}, OSError
+    steps = iter(loader(batches))
+    with pytest.raises(OSError, match="on fire"):
+        next(steps)
+    batches.source.spoiled = set()
+    assert_same(steps, list(batches))
+
+
+def test_worker_processes_keep_the_order_report_errors_and_end():
+    # Grain keeps one pool for the whole process, which it would otherwise start below.
+    grain.multiprocessing.SharedMemoryArray.enable_async_del(1)
+    batches, before = batches_of("rebudgeted"), workers()
+    expected, last = list(batches), len(batches) - 1
+    batches.source.spoiled = {int(batches.plan[last].indices[0])}
+    batches.source.error = StopIteration
+    steps = iter(loader(batches, 1).mp_prefetch(grain.MultiprocessingOptions(num_workers=2)))
+    assert_same([next(steps) for _ in range(1, last)], expected[1:last])
+    with pytest.raises(RuntimeError, match="on fire"):
+        next(steps)
+    del steps
+    assert not survivors(before)

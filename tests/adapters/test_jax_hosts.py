@@ -1,0 +1,62 @@
+"""Two real processes with two CPU devices each."""
+
+import pytest
+
+from tests.adapters.jax_host import LAYOUTS
+from tests.adapters.ranks import free_ports, run_ranks
+from tests.adapters.runs import KINDS, batches_of
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    return run_ranks("tests.adapters.jax_host", *free_ports(1))
+
+
+def check_run(run, kind, quarters):
+    plan = batches_of(kind).plan
+    assert run["wrong"] == [] and run["last"] == len(plan) - 1
+    own = {i for step in plan[1:] for k in quarters for i in step.shard(k, 4).indices.tolist()}
+    # Of a mixture, only the first source is watched.
+    assert set(run["read"]) == own & set(range(60))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_devices_hold_their_part_of_the_step_and_a_process_reads_no_other(hosts, layout):
+    for host, quarters in zip(hosts, LAYOUTS[layout][2], strict=True):
+        for kind in KINDS:
+            check_run(host["runs"][f"{layout}/{kind}"], kind, quarters)
+
+
+def test_grain_can_sit_in_between(hosts):
+    for host, quarters in zip(hosts, LAYOUTS["rows not contiguous"][2], strict=True):
+        check_run(host["grain"], "bucket", quarters)
+
+
+def test_a_sequence_axis_splits_tokens_but_not_per_example_values(hosts):
+    pieces = hosts[0]["runs"]["sequence axis/pack"]["pieces"]
+    assert pieces["targets"] == pieces["weights"] == pieces["inputs_positions"] == [2, 12]
+    assert pieces["example_ids"] == pieces["label"] == [2, 5]
+    assert pieces["step"] == []
+    assert all("length_multiple" in host["uneven"] for host in hosts)
+
+
+def test_a_jitted_step_sees_the_whole_batch(hosts):
+    expected = [[b["targets"].sum(), b["targets_num_tokens"]] for b in batches_of("pack")]
+    for host in hosts:
+        assert host["sums"] == {"data": expected, "model spans processes": expected}
+
+
+@pytest.mark.parametrize("cause", ["order", "fixed order", "start", "length", "features"])
+def test_hosts_that_disagree_all_get_an_error(hosts, cause):
+    first, second = (host["refusals"][cause] for host in hosts)
+    assert first == second
+    assert "process 0: fingerprint" in first and "process 1: fingerprint" in first
+
+
+def test_a_bad_argument_on_one_host_stops_the_other_too(hosts):
+    first, second = (host["refusals"]["one failed"] for host in hosts)
+    assert "1000" in second and f"process 1: failed: {second}" in first
+
+
+def test_a_mesh_within_one_process_waits_for_no_other(hosts):
+    assert hosts[1]["alone"] == len(batches_of("bucket")) - 2

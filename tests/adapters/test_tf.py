@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import agnoload as ag
+from agnoload.adapters.tf import PlanState, distributed_loader, loader
+from tests.adapters.runs import assert_same, batches_of
+from tests.adapters.tf_worker import fit_and_count, for_keras
+
+
+def test_dimensions_are_static_where_all_shapes_agree():
+    packed = loader(batches_of("pack", shard=(0, 2))).element_spec
+    assert packed["inputs"] == tf.TensorSpec([2, 24], tf.int32)
+    assert packed["weights"] == tf.TensorSpec([2, 24], tf.float32)
+    assert packed["example_ids"] == tf.TensorSpec([2, 5], tf.int32)
+    assert packed["step"] == tf.TensorSpec([], tf.int32)
+    frames = [{"audio": np.ones((n, 80), np.float32)} for n in [2] * 8 + [8] * 2]
+    plan = ag.bucket({"audio": [2] * 8 + [8] * 2}, max_tokens=16, max_shapes=2)
+    assert loader(ag.Batches(frames, plan)).element_spec["audio"].shape == [None, None, 80]
+
+
+def test_a_data_set_can_be_read_again_and_inside_a_graph():
+    batches = batches_of("bucket")
+    steps = loader(batches)
+    assert_same(steps, list(batches))
+
+    @tf.function(autograph=False)
+    def count():
+        return steps.reduce(0, lambda total, batch: total + batch["num_examples"])
+
+    assert count() == len(batches.source)
+
+
+def test_auto_sharding_takes_nothing_from_a_shard():
+    from tensorflow.python.distribute.input_ops import auto_shard_dataset
+
+    batches = batches_of("bucket", shard=(1, 2))
+    assert_same(auto_shard_dataset(loader(batches), 2, 1), list(batches))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_threads": 3}, {"prefetch": 0}])
+def test_an_iterator_is_saved_as_the_position_consumed(options, tmp_path):
+    source = [{"tokens": np.arange(20_000) + number} for number in range(12)]
+    batches = ag.Batches(source, ag.bucket([20_000] * 12, max_tokens=20_000))
+    steps = iter(loader(batches, 1, **options))
+    next(steps), next(steps)
+    path = tf.train.Checkpoint(steps=steps).write(str(tmp_path / "saved"))
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 20_000
+    restored = iter(loader(batches, 1, **options))
+    tf.train.Checkpoint(steps=restored).read(path).assert_consumed()
+    assert_same(restored, batches[3:])
+
+
+def test_a_checkpoint_brings_back_the_step_and_budget_and_refuses_other_data(tmp_path):
+    batches = batches_of("rebudgeted")
+    state = PlanState(batches.plan)
+    state.step = next(iter(loader(batches, 4)))["step"] + 1
+    path = tf.train.CheckpointManager(tf.train.Checkpoint(data=state), tmp_path, 1).save()
+    restored = PlanState(batches_of("bucket").plan)
+    tf.train.Checkpoint(data=restored).restore(path).assert_consumed()
+    assert (restored.plan.fingerprint, restored.step) == (batches.plan.fingerprint, 5)
+    with pytest.raises(ValueError, match="lengths differ"):
+        tf.train.Checkpoint(data=PlanState(batches_of("bucket", reverse=True).plan)).restore(path)
+
+
+def test_keras_fits_on_every_example_once():
+    batches = batches_of("schedule")
+    assert fit_and_count(loader(batches).map(for_keras)) == [len(batches), [1] * 60]
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(ValueError, match=r"batches\.plan"):
+        PlanState(batches_of("bucket"))
+    with pytest.raises(ValueError, match="Strategy"):
+        distributed_loader(batches_of("bucket"), strategy=None)
