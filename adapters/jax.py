@@ -167,9 +167,10 @@ def _gather(report: str, sharding: NamedSharding) -> dict[int, str]:
     everywhere = sharding.update(spec=PartitionSpec())  # type: ignore[no-untyped-call]
     rows = jax.make_array_from_callback((mesh.size, _REPORT_BYTES), by_device, lambda _: row)
     gathered = np.asarray(jax.jit(_identity, out_shardings=everywhere)(rows).addressable_data(0))
+    places: Mapping[Any, Any] = by_device.devices_indices_map(rows.shape)
     return {
         device.process_index: gathered[index].tobytes().decode(errors="replace").strip()
-        for device, index in by_device.devices_indices_map(rows.shape).items()
+        for device, index in places.items()
     }
 
 

@@ -51,7 +51,7 @@ def test_a_failed_step_is_tried_again_and_never_skipped():
     assert_same(steps, list(batches))
 
 
-def test_worker_processes_keep_the_order_report_errors_and_end():
+def test_worker_processes_keep_the_order_resume_report_errors_and_end():
     # Grain keeps one pool for the whole process, which it would otherwise start below.
     grain.multiprocessing.SharedMemoryArray.enable_async_del(1)
     batches, before = batches_of("rebudgeted"), workers()
@@ -59,7 +59,11 @@ def test_worker_processes_keep_the_order_report_errors_and_end():
     batches.source.spoiled = {int(batches.plan[last].indices[0])}
     batches.source.error = StopIteration
     steps = iter(loader(batches, 1).mp_prefetch(grain.MultiprocessingOptions(num_workers=2)))
-    assert_same([next(steps) for _ in range(1, last)], expected[1:last])
+    assert_same([next(steps) for _ in range(1, 4)], expected[1:4])
+    state = steps.get_state()
+    next(steps)
+    steps.set_state(state)
+    assert_same([next(steps) for _ in range(4, last)], expected[4:last])
     with pytest.raises(RuntimeError, match="on fire"):
         next(steps)
     del steps
