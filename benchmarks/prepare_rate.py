@@ -4,11 +4,8 @@ The tokeniser gets the text in memory, its best batch size and all cores, and it
 thrown away unread. `prepare` is timed from the files to the published store, with EOS added.
 `tokenizers` returns objects that must still be asked for their ids, so `ratio_with_ids` compares
 with a tokeniser that is also asked.
-
-    python benchmarks/prepare_rate.py [--data FOLDER]
 """
 
-import argparse
 import io
 import json
 import math
@@ -164,9 +161,5 @@ def measure(data: Path | None, *, runs: int = 3) -> dict:
     }
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, help="a folder with text/opennmt_ende/train.{en,de}")
-    parser.add_argument("--runs", type=int, default=3, help="how many timings make a median")
-    arguments = parser.parse_args()
-    print(json.dumps(measure(arguments.data, runs=arguments.runs), indent=2))
+def run(setting):
+    print(json.dumps(measure(setting.data, runs=setting.runs), indent=2))

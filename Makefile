@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test benchmark golden
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/train_flax.py
+
+test: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+benchmark: $(VENV)/.dev
+	$(BIN)/pip install -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The golden plans in another interpreter or NumPy: make golden PYTHON=python3.13 NUMPY=numpy==2.1.0
+NUMPY ?= numpy
+golden:
+	$(PYTHON) -m venv --clear $(VENV)-golden
+	$(VENV)-golden/bin/pip install -q "$(NUMPY)" pytest hypothesis
+	$(VENV)-golden/bin/pytest -q tests/planning/test_golden.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[jax,grain]" flax optax orbax-checkpoint
+	touch $@
+
+$(VENV)/.dev: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,1 @@
+"""agnoload beside its peers. Run `python -m benchmarks --help`."""

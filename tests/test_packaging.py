@@ -1,0 +1,64 @@
+"""The package as users get it: a wheel built from the sdist, with NumPy and nothing else."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("packaging")
+    tree, site = folder / "tree", folder / "site"
+    for name in ("agnoload", "adapters"):
+        shutil.copytree(ROOT / name, tree / name, symlinks=True)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tree)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", tree], check=True, capture_output=True
+    )
+    with zipfile.ZipFile(next((tree / "dist").glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    for library in Path(np.__file__).parent.parent.glob("numpy*"):
+        (site / library.name).symlink_to(library)
+    return site
+
+
+def python(site, *arguments):
+    # -S leaves out site-packages, and with it every framework and the editable install.
+    return subprocess.run(
+        [sys.executable, "-S", *arguments],
+        cwd=site.parent,
+        env={**os.environ, "PYTHONPATH": str(site)},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_the_wheel_holds_every_module(site):
+    wanted = {path.relative_to(ROOT) for path in (ROOT / "agnoload").rglob("*.py")}
+    wanted |= {"agnoload" / path.relative_to(ROOT) for path in (ROOT / "adapters").rglob("*.py")}
+    assert {path.relative_to(site) for path in (site / "agnoload").rglob("*.py")} == wanted
+    assert (site / "agnoload/py.typed").exists() and not (site / "adapters").exists()
+
+
+def test_it_plans_and_batches_with_numpy_alone(site):
+    code = (
+        "import agnoload as ag, agnoload.views;"
+        "store = ag.write_store('store', [{'tokens': [4, 5]}] * 3);"
+        "print(ag.Batches(store, ag.bucket(store.lengths, max_tokens=6))[0]['tokens'].tolist())"
+    )
+    assert python(site, "-c", code).stdout == "[[4, 5], [4, 5], [4, 5]]\n"
+    assert "density" in python(site, "-m", "agnoload", "plan", "store", "--max-tokens", "6").stdout
+
+
+@pytest.mark.parametrize("extra", ["jax", "grain", "tf", "torch"])
+def test_a_missing_framework_names_its_extra(site, extra):
+    assert f"agnoload[{extra}]" in python(site, "-c", f"import agnoload.adapters.{extra}").stderr
