@@ -1,6 +1,6 @@
 """A `DataLoader` that knows which batch was consumed, and that trainers do not shard again."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, Protocol, Self
 
 from agnoload.extras import needs_extra
@@ -25,7 +25,7 @@ class Order(Protocol):
     def _shard_index(self) -> int: ...
 
 
-class AlreadySharded(DistributedSampler[Any], BatchSampler):  # type: ignore[misc]
+class AlreadySharded(DistributedSampler[Any], BatchSampler):
     """What trainers find as `loader.sampler`.
 
     Lightning leaves a `DistributedSampler` alone. Code that rebuilds a loader around its
@@ -80,13 +80,15 @@ class Loader(DataLoader[Any]):
         self._under_accelerate = True
         return True
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        iter(self.sampler.order)
-        return self._pass()
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, prepared: bool) -> None:
+        self._under_accelerate = prepared
 
-    def _pass(self) -> Generator[Any, None, None]:
-        # Nothing is read until the first batch is asked for: Lightning calls set_epoch after iter.
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # Nothing happens until the first batch is asked for: Lightning calls set_epoch after iter,
+        # and hides an error from iter behind one of its own.
         order = self.sampler.order
+        iter(order)
         if self.generator is None:
             # Without one of its own, DataLoader draws the workers' seeds from the global RNG.
             seed = (torch.initial_seed() + order._shard_index()) % 2**64
@@ -130,13 +132,20 @@ class Loader(DataLoader[Any]):
 
         It is small, plain JSON, and the same on every rank.
         """
-        return self.sampler.order.state_dict(consumed=self._consumed)
+        state = self.sampler.order.state_dict(consumed=self._consumed)
+        if self._under_accelerate and self._consumed is None:
+            # Accelerate saves evaluation loaders too, whose next pass must not be an empty one.
+            state["between_passes"] = True
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Start the next pass at `state`, with any number of workers or ranks. `len()` stays that
         of a whole pass. Raises ValueError, naming what differs, if the state is of another plan.
         """
-        self.sampler.order.load_state_dict(state)
+        order = self.sampler.order
+        order.load_state_dict(state)
+        if state.get("between_passes") and not order._remaining():
+            order.set_epoch(1)
         # Persistent workers hold the plan as it was before any budget change in the state.
         self._iterator = None
 

@@ -75,7 +75,8 @@ def _ask_first_rank(ranks: list[int], own: str) -> str:
     when it is read, which leaves the store clean for the next loader and for an elastic restart.
     """
     name = hashlib.sha256(str(ranks).encode()).hexdigest()[:16]
-    store = dist.PrefixStore(f"agnoload/{name}", dist.distributed_c10d._get_default_store())
+    shared = dist.distributed_c10d._get_default_store()
+    store = dist.PrefixStore(f"agnoload/{name}", shared)  # type: ignore[attr-defined]
     rank, (first, *others) = dist.get_rank(), ranks
 
     def receive(key: str, sender: int) -> str:

@@ -1,0 +1,6 @@
+"""Imported once, by the process from which all ranks are forked."""
+
+import accelerate  # noqa: F401
+import lightning  # noqa: F401
+import torch.distributed.tensor.parallel  # noqa: F401
+from transformers import LlamaForCausalLM, Trainer  # noqa: F401

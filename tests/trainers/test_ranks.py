@@ -1,0 +1,163 @@
+"""The start-up check, and sharding by group, on plain torch.distributed."""
+
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+import agnoload as ag
+from agnoload.adapters.torch import TokenBatchSampler, loader
+from tests.trainers.bigram import loss_share, make_model, make_optimizer, reference_weights
+from tests.trainers.ranks import (
+    EVERY_EXAMPLE,
+    LENGTHS,
+    SOURCE,
+    error_of,
+    flat,
+    ids,
+    joined,
+    make_batches,
+    run_scenarios,
+)
+
+
+def mistakes(folder):
+    rank = dist.get_rank()
+    order = slice(None, None, -1 if rank else 1)
+    plan = ag.bucket(LENGTHS[order], max_tokens=64, row_multiple=2)
+    resumed = loader(make_batches((rank, 2)))
+    if rank == 0:
+        resumed.load_state_dict(make_batches().plan.state(2))
+    late = TokenBatchSampler(LENGTHS, max_tokens=32)
+    late.set_epoch(rank)
+    wrong = {
+        "file order": loader(ag.Batches(SOURCE[order], plan, shard=(rank, 2))),
+        "run length": loader(make_batches((rank, 2), num_steps=5 + rank)),
+        "start": loader(make_batches((rank, 2)), rank),
+        "checkpoint on one rank": resumed,
+        "no shard": loader(make_batches()),
+        "same shard": loader(make_batches((0, 2))),
+        "too many shards": loader(make_batches((rank, 4))),
+        "sampler seed": TokenBatchSampler(LENGTHS, max_tokens=32, seed=rank),
+        "sampler epoch": late,
+        "sampler rank": TokenBatchSampler(LENGTHS, max_tokens=32, rank=0, world_size=2),
+    }
+    return {name: error_of(list, value) for name, value in wrong.items()}
+
+
+def alone_and_together(folder):
+    rank, alone = dist.get_rank(), None
+    train = loader(make_batches(), group="world")
+    if rank == 0:
+        alone = [ids(batch) for batch in loader(make_batches(), group="self")]
+    together = [ids(batch) for batch in train]
+    # The check is made once: a later pass on one rank waits for no other.
+    again = [ids(batch) for batch in train] if rank else together
+    return alone, together, again, list(TokenBatchSampler(LENGTHS, max_tokens=32))
+
+
+def absent_rank(folder):
+    if dist.get_rank():
+        return None
+    store = dist.distributed_c10d._get_default_store()
+    store.set_timeout(timedelta(seconds=0.2))
+    return error_of(list, loader(make_batches((0, 2))))
+
+
+def tensor_parallel(folder):
+    mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
+    model = make_model()
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(output_layouts=Replicate())})
+    optimizer, seen = make_optimizer(model), []
+
+    def train(steps):
+        for batch in steps:
+            optimizer.zero_grad()
+            loss_share(model, batch).backward()
+            for parameter in model.parameters():
+                grad = parameter.grad
+                local = grad.to_local() if isinstance(grad, DTensor) else grad
+                dist.all_reduce(local, group=mesh["dp"].get_group())
+            optimizer.step()
+            seen.append(ids(batch))
+
+    first = loader(make_batches(), group=mesh["dp"])
+    train(batch for _, batch in zip(range(3), first, strict=False))
+    second = loader(make_batches(), group=mesh["dp"].get_group())
+    second.load_state_dict(first.state_dict())
+    train(second)
+    whole = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+    other_peer = loader(make_batches(seed=mesh["tp"].get_local_rank()), group=mesh["dp"])
+    return {
+        "seen": seen,
+        "weights": torch.cat([p.detach().flatten() for p in whole]).numpy(),
+        "sampled": list(TokenBatchSampler(LENGTHS, max_tokens=32, group=mesh["dp"])),
+        "peers differ": error_of(list, other_peer),
+    }
+
+
+def shards_by_hand(folder):
+    return [ids(batch) for batch in loader(make_batches((dist.get_rank() // 2, 2)))]
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    scenarios = [mistakes, alone_and_together, tensor_parallel, absent_rank]
+    return run_scenarios(2, tmp_path_factory.mktemp("two"), scenarios, tcp=True)
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    return run_scenarios(4, tmp_path_factory.mktemp("four"), [tensor_parallel, shards_by_hand])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("file order", "the fingerprint is"),
+        ("run length", "the number of steps is 5 on rank 0 and 6 on rank 1"),
+        ("start", "the start step is 0 on rank 0 and 1 on rank 1"),
+        ("checkpoint on one rank", "the start step is 2 on rank 0 and 0 on rank 1"),
+        ("no shard", "pass group='world'"),
+        ("same shard", "rank 1 has shard 0 of 2"),
+        ("too many shards", "do not cover a step"),
+        ("sampler seed", "the fingerprint is"),
+        ("sampler epoch", "the epoch is 0 on rank 0 and 1 on rank 1"),
+        ("sampler rank", "do not cover a step"),
+    ],
+)
+def test_ranks_that_disagree_all_get_an_error(two, mistake, message):
+    for errors in two[mistakes]:
+        assert errors[mistake].startswith("ValueError") and message in errors[mistake]
+
+
+def test_rank_zero_can_evaluate_alone_between_shared_passes(two):
+    alone, together, again, sampled = zip(*two[alone_and_together], strict=True)
+    assert alone[0] == joined(together) == [ids(batch) for batch in make_batches()]
+    assert again == together
+    assert flat(joined(sampled)) == EVERY_EXAMPLE
+
+
+def test_a_rank_that_never_starts_is_named(two):
+    assert "Rank 1 did not start its loader" in two[absent_rank][0]
+
+
+@pytest.mark.parametrize("ranks", ["two", "four"])
+def test_tensor_parallel_peers_share_rows_and_train_as_one_process(ranks, request):
+    found = request.getfixturevalue(ranks)[tensor_parallel]
+    for key in ("seen", "sampled"):
+        by_rank = [each[key] for each in found]
+        assert by_rank[0::2] == by_rank[1::2]
+        assert flat(joined(by_rank[0::2])) == EVERY_EXAMPLE
+    for each in found:
+        np.testing.assert_allclose(each["weights"], reference_weights(make_batches()), atol=1e-5)
+        assert "the fingerprint is" in each["peers differ"]
+
+
+def test_shards_that_cover_a_step_twice_need_no_group(four):
+    assert flat(joined(four[shards_by_hand][0::2])) == EVERY_EXAMPLE
