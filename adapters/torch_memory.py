@@ -27,6 +27,8 @@ TrainStep = Callable[[dict[str, Any]], object]
 
 # The CPU's allocator and CUDA's libraries raise a plain RuntimeError.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+# A gradient scaler skips its first updates, and gradient accumulation most of them.
+_MOST_SKIPPED_UPDATES = 32
 
 
 def check_memory(
@@ -104,9 +106,11 @@ class _Trials:
                 "or the CPU. Pass a measurement of your own to agnoload.memory.fit_budget."
             )
         self._device = devices.pop() if devices else torch.device("cpu")
+        trains = any(isinstance(held, torch.optim.Optimizer) for held in state)
+        self._patience, self._updated = _MOST_SKIPPED_UPDATES if trains else 1, False
 
     def __enter__(self) -> Self:
-        self._guard = register_optimizer_step_pre_hook(self._require_known)
+        self._guard = register_optimizer_step_pre_hook(self._note_update)
         return self
 
     def __exit__(self, *details: object) -> None:
@@ -114,12 +118,13 @@ class _Trials:
         self._snapshot.restore(gradients=True)
         torch.cuda.empty_cache()
 
-    def _require_known(self, optimizer: torch.optim.Optimizer, *call: Any) -> None:
+    def _note_update(self, optimizer: torch.optim.Optimizer, *call: Any) -> None:
         if not self._snapshot.holds(optimizer):
             raise ValueError(
                 f"The step uses a {type(optimizer).__name__} that is not in state, so trials would "
                 "change it for good. Pass state=[model, optimizer]."
             )
+        self._updated = True
 
     def device_limit(self) -> int | None:
         if self._device.type != "cuda":
@@ -140,30 +145,33 @@ class _Trials:
         gc.collect()
         return None
 
-    def _twice(self, batch: Batch) -> None:
-        # The first step makes the optimiser's state, so only the second has all that later ones do.
-        for _ in range(2):
-            tensors = {
-                name: torch.tensor(value, device=self._device)
-                if value.dtype.kind in "biufc"
-                else value
-                for name, value in batch.items()
-            }
-            self._step(tensors)
-            del tensors
+    def _repeat(self, batch: Batch) -> None:
+        """The first update makes the optimiser's state, so only a step after it has all to hold."""
+        self._updated = False
+        for _ in range(self._patience):
+            self._step(self._tensors(batch))
+            if self._updated:
+                break
+        else:
+            self._patience = 1  # this step never updates: it is an evaluation
+        self._step(self._tensors(batch))
+
+    def _tensors(self, batch: Batch) -> dict[str, Any]:
+        numeric = {name: array for name, array in batch.items() if array.dtype.kind in "biufc"}
+        return batch | {name: torch.tensor(a, device=self._device) for name, a in numeric.items()}
 
     def _on_cuda(self, batch: Batch) -> tuple[int, int]:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
         held = torch.cuda.memory_allocated(self._device)
-        self._twice(batch)
+        self._repeat(batch)
         torch.cuda.synchronize(self._device)
         return held, torch.cuda.max_memory_allocated(self._device) - held
 
     def _on_cpu(self, batch: Batch) -> tuple[int, int]:
         """The profiler sees every allocation of PyTorch's, also those inside an operator."""
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:  # type: ignore[no-untyped-call]
-            self._twice(batch)
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            self._repeat(batch)
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         events.sort(key=lambda event: event.start_ns())
         storages = [

@@ -65,7 +65,7 @@ class Snapshot:
             self._take(each)
 
     def _take_tensor(self, tensor: torch.Tensor) -> None:
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
             raise ValueError("The model has lazy weights. Run one forward pass to make them first.")
         self.tensors.append(tensor)
         gradient = tensor.grad if tensor.is_leaf else None

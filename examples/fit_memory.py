@@ -53,7 +53,11 @@ def train(args):
         else:
             # The draft only shows what a batch looks like, so any budget will do.
             draft = plan_batches(max_tokens=2**20, max_length=args.max_length)
-            search = {"max_length": args.max_length, "length_step": args.length_step}
+            # Inputs and targets grow together in the search: keep them in the data's proportions.
+            longest = {name: int(lengths.max()) for name, lengths in source.lengths.items()}
+            scale = args.max_length / max(longest.values())
+            longest = {name: max(round(length * scale), 1) for name, length in longest.items()}
+            search = {"max_length": longest, "length_step": args.length_step}
             fit = fit_budget(train_step, draft, **setting, **search)
             if args.fit:
                 args.fit.write_text(json.dumps(fit))
@@ -93,7 +97,7 @@ def main():
     add("--fit", type=Path, help="a file to save the fit in, or to read it from if it is there")
     add("--max-tokens", type=int, help="check this budget instead of fitting one")
     add("--max-length", type=int, default=1024, help="the longest line to try")
-    add("--length-step", type=float, default=2, help="the ratio of the lengths that are tried")
+    add("--length-step", type=float, default=1.6, help="the ratio of the lengths that are tried")
     add("--max-shapes", type=int, default=4)
     add("--vocab-size", type=int, default=2000)
     add("--width", type=int, default=64, help="of the model")

@@ -42,7 +42,7 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.set_defaults(run=run)
 
-    def planner_group(title: str) -> Callable[..., Any]:
+    def planner_group(title: str) -> Any:
         # An option that is not given is not passed on, so the defaults are the planners' own.
         return parser.add_argument_group(title, argument_default=argparse.SUPPRESS).add_argument
 

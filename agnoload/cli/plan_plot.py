@@ -69,9 +69,9 @@ def _plain_log(axis: Any, least: float, most: float) -> None:
 
 def _bins(request: Request, plan: Plan, features: tuple[str, ...], count: int) -> Any:
     """Edges between whole lengths, about evenly spaced on a log axis."""
-    ends = [request.histograms[name][0][[0, -1]] for name in features]
-    most = max(*(shape[name][1] for shape in plan.shapes for name in features), np.max(ends))
-    return np.unique(np.geomspace(max(np.min(ends), 1), most + 1, count).round()) - 0.5
+    ends = [int(request.histograms[name][0][end]) for name in features for end in (0, -1)]
+    ends += [shape[name][1] for shape in plan.shapes for name in features]
+    return np.unique(np.geomspace(max(min(ends), 1), max(ends) + 1, count).round()) - 0.5
 
 
 def _lengths(axes: Any, request: Request, plan: Plan) -> None:

@@ -22,7 +22,7 @@ def cuts(facts: list[dict[str, Any]]) -> list[str]:
     def limit(cut: dict[str, Any]) -> str:
         numbers = list(cut["max_length"].values())
         shown = numbers if len(set(numbers)) > 1 else numbers[:1]
-        return "given: " * cut["given"] + " / ".join(f"{number:,}" for number in shown)
+        return ("given: " if cut["given"] else "") + " / ".join(f"{number:,}" for number in shown)
 
     shares = ("share_of_examples", "tokens_lost_by_truncate", "tokens_lost_by_drop")
     return _section(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 # Bounds how far a probe can overshoot: on a CPU, the system may kill a process that goes too far.
-_MOST_GROWTH = 32
+_MOST_GROWTH = 16
 _GUESSES = 4
 
 

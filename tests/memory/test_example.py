@@ -6,7 +6,8 @@ import pytest
 
 
 @pytest.fixture
-def example(request, tmp_path):
+def example(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # compiles sooner
     lines = tmp_path / "lines.txt"
     lines.write_text("".join("a b c d " * (4 + n % 4) + "\n" for n in range(200)))
 

@@ -80,7 +80,9 @@ def test_a_resumed_run_compiles_only_what_is_left_for_its_own_call():
     step = precompile(
         lambda batch, scale: scale * batch["ids"].sum(),
         *(batches, len(batches) - 1),
-        args=(2,), batch_argnum=0, transform=renamed,
+        args=(2,),
+        batch_argnum=0,
+        transform=renamed,
     )
     assert len(step.report.shapes) == 1
     assert step(renamed(batches[-1]), 2) == 2 * batches[-1]["tokens"].sum()

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import random
 
 import numpy as np
@@ -67,14 +68,17 @@ def test_trials_survive_running_out_of_memory_and_leave_no_trace(steps_before):
     torch.testing.assert_close(*histories, rtol=0, atol=0)
 
 
-def test_the_peak_is_measured_with_the_optimisers_state():
+@pytest.mark.parametrize("every", [1, 4])
+def test_the_peak_is_measured_with_the_optimisers_state(every):
+    calls = itertools.count(1)
     weight = torch.nn.Parameter(torch.zeros(2**18))  # 1 MiB
     optimizer = torch.optim.Adam([weight])
 
     def step(batch):
         torch.empty(8 * 2**20, dtype=torch.uint8)
         weight.sum().backward()
-        optimizer.step()
+        if next(calls) % every == 0:
+            optimizer.step()
 
     report = check_memory(step, bucketed(max_shapes=1), state=[optimizer])
     # The weight, its gradient and two moments, beside the 8 MiB.
