@@ -8,19 +8,20 @@ from typing import Any, Self, SupportsIndex, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from agnoload.batching.dummy import checked_shape, full_step
 from agnoload.batching.filling import Slots, check_lengths, converted, take_tokens
 from agnoload.batching.loss_tokens import LossTokens
 from agnoload.batching.reading import Reader
 from agnoload.batching.schema import Feature, Samples, find_features, telling_examples
+from agnoload.batching.shards import Shard, checked_shard, local_shape
 from agnoload.batching.unplanned import SourceLengths
 from agnoload.planning.checks import whole_number
 from agnoload.planning.plan import Plan
-from agnoload.planning.step import Shape, Step, check_shard, join_shards
+from agnoload.planning.step import Shape, Step, check_shard, join_shards, rows_of
 from agnoload.ragged import Column, Ragged
 from agnoload.saved_plan import shareable
 
 Batch = dict[str, NDArray[Any]]
-Shard = tuple[int | Sequence[int], int]
 
 
 class Batches(Sequence[Batch]):
@@ -34,7 +35,8 @@ class Batches(Sequence[Batch]):
     token. Nothing is shifted.
 
     Args:
-        source: any sequence of dicts of arrays or lists. For a mixture, `{name: source}`.
+        source: any sequence of dicts of arrays or lists. For a mixture, its sources by name or
+            in order.
         plan: made from the lengths of this source.
         shard: `(index, count)`. Several indices give those shards' rows, joined.
         features: the features to read. By default, all.
@@ -72,7 +74,7 @@ class Batches(Sequence[Batch]):
         if not isinstance(plan, Plan):
             raise ValueError(f"A {type(plan).__name__} is no plan. Call Batches(source, plan).")
         recipe = plan._recipe
-        self.source, self.plan, self.shard = source, plan, _checked_shard(plan, shard)
+        self.source, self.plan, self.shard = source, plan, checked_shard(plan, shard)
         self._read_ahead = whole_number("read_ahead", read_ahead, 0)
         self._max_segments, self._split = recipe.max_segments, bool(recipe.ledger.split)
         self._keep_last = bool(recipe.options.get("keep_last"))
@@ -95,8 +97,8 @@ class Batches(Sequence[Batch]):
         )
         self._loss = self._loss_tokens(loss_mask, loss_counts)
         self._ids = Feature(None, _index_type(plan.num_examples), (), -1)
-        slots = max(rows * width for shape in self.shapes for rows, width in shape.values())
-        self._count_type = _index_type(max(len(plan), slots * self.shard[1]))
+        slots = [rows * width for s in plan.shapes for rows, width in self._padded(s).values()]
+        self._count_type = _index_type(max(len(plan), *slots))
         self._check_names()
 
     def _loss_tokens(self, name: str | None, counts: ArrayLike | None) -> LossTokens | None:
@@ -199,30 +201,25 @@ class Batches(Sequence[Batch]):
     def with_shard(self, index: int | Sequence[int], count: int) -> Self:
         """The same batches for another shard. Nothing is read."""
         other = copy.copy(self)
-        other.shard = _checked_shard(self.plan, (index, count))
+        other.shard = checked_shard(self.plan, (index, count))
         return other
 
     def check_start(self, start_step: int) -> int:
         """`start_step` as an int, if this shard can be read from there to the end."""
         start_step = whole_number("start_step", start_step, 0, len(self))
-        check_shard(0, self.shard[1], [_rows(shape) for shape in self.plan.shapes_from(start_step)])
+        check_shard(
+            0, self.shard[1], [rows_of(shape) for shape in self.plan.shapes_from(start_step)]
+        )
         return start_step
 
     @property
     def shapes(self) -> list[Shape]:
         """The shapes of this shard's batches, largest first."""
-        return self._local(self.plan.shapes)
+        fitting = [shape for shape in self.plan.shapes if rows_of(shape) % self.shard[1] == 0]
+        return [local_shape(self._padded(shape), self.shard) for shape in fitting]
 
-    def _local(self, shapes: list[Shape]) -> list[Shape]:
-        index, count = self.shard
-        parts = 1 if isinstance(index, int) else len(index)
-        if self._lengths is not None:
-            shapes = [self._lengths.shape(_rows(shape)) for shape in shapes]
-        return [
-            {name: (rows // count * parts, width) for name, (rows, width) in shape.items()}
-            for shape in shapes
-            if _rows(shape) % count == 0
-        ]
+    def _padded(self, shape: Shape) -> Shape:
+        return shape if self._lengths is None else self._lengths.shape(rows_of(shape))
 
     def dummies(self, start_step: int = 0) -> Iterator[Batch]:
         """A made-up batch of every shape from `start_step` on, largest first. Nothing is read.
@@ -230,50 +227,18 @@ class Batches(Sequence[Batch]):
         Each row is one example of full length, the worst case for memory. Values are 0, a loss mask
         is on throughout, and `step` and `example_ids` are -1.
         """
-        return map(self._dummy, self._local(self.plan.shapes_from(self.check_start(start_step))))
+        return map(self.dummy, self.plan.shapes_from(self.check_start(start_step)))
 
     def dummy(self, shape: Shape) -> Batch:
         """This shard's rows of a made-up step of any global shape, as in `dummies`."""
-        pairs = isinstance(shape, Mapping) and all(np.shape(v) == (2,) for v in shape.values())
-        if (
-            not pairs
-            or set(shape) != set(self.plan.features)
-            or len({r for r, _ in shape.values()}) > 1
-        ):
-            raise ValueError(
-                f"shape={shape!r} is no shape for these batches. Pass (rows, length) for each "
-                f"feature, with equal rows, as in {self.plan.shapes[0]}."
-            )
-        rows = whole_number("rows", _rows(shape))
-        check_shard(0, self.shard[1], [rows])
-        shape = {
-            name: (rows, whole_number("length", shape[name][1])) for name in self.plan.features
-        }
-        return self._dummy(self._local([shape])[0])
-
-    def _dummy(self, shape: Shape) -> Batch:
-        rows, (index, count) = _rows(shape), self.shard
-        total = rows * count // (1 if isinstance(index, int) else len(index))
-        lengths = {name: np.full(rows, width) for name, (_, width) in shape.items()}
-        tokens = {name: total * width for name, (_, width) in shape.items()}
-        step = Step(
-            -1,
-            0,
-            shape,
-            np.full(rows, -1),
-            np.arange(rows),
-            dict.fromkeys(shape, np.zeros(rows, np.int64)),
-            lengths,
-            lengths,
-            tokens,
-            *({name: number - total for name, number in tokens.items()}, total),
-        )
+        step = join_shards(full_step(self._padded(checked_shape(self.plan, shape))), *self.shard)
         batch = self._fill(step, read=False)
         for name in self._features:
             batch[name][...] = 0
         if (loss := self._loss) is not None:
             batch[loss.name][...] = 1
-            self._add_counts(batch, loss.name, tokens[loss.planned], tokens[loss.planned] - total)
+            counts = step.num_tokens[loss.planned], step.num_next_tokens[loss.planned]
+            self._add_counts(batch, loss.name, *counts)
         return batch
 
     def __copy__(self) -> Self:
@@ -288,21 +253,5 @@ class Batches(Sequence[Batch]):
         return f"<Batches: shard {self.shard[0]} of {self.shard[1]} of {self.plan!r}>"
 
 
-def _rows(shape: Shape) -> int:
-    return next(iter(shape.values()))[0]
-
-
 def _index_type(largest: int) -> np.dtype[Any]:
     return np.dtype(np.int32 if largest < 2**31 else np.int64)
-
-
-def _checked_shard(plan: Plan, shard: Any) -> Shard:
-    if not isinstance(shard, Sequence) or len(shard) != 2 or np.size(shard[0]) == 0:
-        raise ValueError(f"shard={shard!r} names no shard. Pass (index, count), such as (0, 8).")
-    # After a rebudget onto other hosts, the steps before it need not divide among the new ones.
-    eras = plan._rows_by_multiple()
-    count = whole_number("shard count", shard[1])
-    rows = next((era for era in eras if all(n % count == 0 for n in era)), eras[-1])
-    if np.ndim(shard[0]) == 0:
-        return check_shard(shard[0], count, rows)
-    return tuple(check_shard(index, count, rows)[0] for index in shard[0]), count

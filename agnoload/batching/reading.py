@@ -71,7 +71,8 @@ class Reader:
         values = np.empty(len(indices), np.int64)
         owners = self.edges.searchsorted(indices, "right") - 1
         for owner in np.unique(owners).tolist():
-            values[owners == owner] = tables[owner][indices[owners == owner] - self.edges[owner]]
+            local = indices[owners == owner] - self.edges[owner]
+            values[owners == owner] = np.asarray(tables[owner])[local]
         return values
 
 
@@ -85,6 +86,8 @@ def _parts(source: Any, planned: Sources) -> list[Any]:
                 "sequence of examples, or for a mixture {name: source} with the same names."
             )
         parts = [source[name] for name in planned.names]
+    elif isinstance(source, list | tuple) and 0 < len(source) == len(planned.names):
+        parts = parts if isinstance(source[0], Mapping) else list(source)
     for part in parts:
         if isinstance(part, str) or not (hasattr(part, "__len__") and hasattr(part, "__getitem__")):
             raise ValueError(

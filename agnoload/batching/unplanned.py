@@ -1,6 +1,6 @@
 """Sequences under a `fixed` plan, which knows no lengths: the source's own stand in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,16 +21,17 @@ class SourceLengths:
         arrays = [name for name in names if samples.first(name).ndim]
         tables = self._tables() if arrays else [{}]
         self.widths = {
-            name: max(1, *(int(table[name].max()) for table in tables))
+            name: max(1, *(int(np.max(table[name])) for table in tables))
             for name in sorted(arrays)
             if all(name in table for table in tables)
         }
 
-    def _tables(self) -> list[dict[str, NDArray[Any]]]:
+    def _tables(self) -> list[Mapping[str, NDArray[Any]]]:
         # Taken from the sources each time, so that they are not pickled along with the batches.
+        tables = [getattr(part, "lengths", None) for part in self._reader.parts]
         return [
-            getattr(part, "lengths", listed)
-            for part, listed in zip(self._reader.parts, self._listed, strict=True)
+            table if isinstance(table, Mapping) else listed
+            for table, listed in zip(tables, self._listed, strict=True)
         ]
 
     def shape(self, rows: int) -> Shape:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from agnoload.planning.recipe import Recipe
-from agnoload.planning.step import Shape
+from agnoload.planning.step import Shape, rows_of
 from agnoload.planning.stock import total_tokens
 from agnoload.planning.tally import tally
 from agnoload.planning.timeline import Timeline
@@ -123,7 +123,7 @@ class Report:
     def _shape_table(self) -> list[str]:
         features = list(self.tokens) if self.planner != "fixed" else []
         rows = [
-            [f"{next(iter(entry.shape.values()))[0]:,}"]
+            [f"{rows_of(entry.shape):,}"]
             + [f"{entry.shape[name][1]:,}" for name in features]
             + [f"{entry.steps:,}", f"{entry.density:.1%}"]
             for entry in self.shapes[:_MOST_SHAPES_SHOWN]

@@ -13,6 +13,10 @@ Shape = dict[str, tuple[int, int]]
 """`{feature: (rows, length)}`."""
 
 
+def rows_of(shape: Shape) -> int:
+    return next(iter(shape.values()))[0]
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """An *entry* is an example, or one piece of a split one. The arrays have one element an entry,
@@ -47,7 +51,7 @@ class Step:
     @property
     def num_rows(self) -> int:
         """Rows, filler included."""
-        return next(iter(self.shape.values()))[0]
+        return rows_of(self.shape)
 
     def shard(self, index: int, count: int) -> Self:
         """Part `index` of `count` equal, contiguous slices of the rows, each counted from 0."""

@@ -5,6 +5,7 @@ That gives TFRecord builds the random access that TFDS offers only for ArrayReco
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from agnoload.sources.features import Names, as_example, is_wanted
 from agnoload.sources.records import ArrayRecordFiles, Records, TFRecordFiles
 from agnoload.sources.source import Example
 from agnoload.sources.splits import only_split
+from agnoload.sources.tf_example import decode_example
 
 INFO, FEATURES = "dataset_info.json", "features.json"
 
@@ -60,6 +62,27 @@ def _builder(folder: Path) -> Any:
         ) from error
 
 
+def _plain_texts(feature: Any, prefix: str = "") -> list[str]:
+    """The flat names of these features if all are text, stored as it is. Else none."""
+    from tensorflow_datasets.core.features.features_dict import FeaturesDict
+    from tensorflow_datasets.core.features.text_feature import Text
+    from tensorflow_datasets.core.features.translation_feature import Translation
+
+    if type(feature) is Text:
+        optional = feature.get_tensor_info().optional
+        return [prefix[:-1]] if prefix and not feature.encoder and not optional else []
+    if type(feature) not in (FeaturesDict, Translation):
+        return []
+    parts = [_plain_texts(part, f"{prefix}{name}/") for name, part in feature.items()]
+    return [name for part in parts for name in part] if all(parts) else []
+
+
+def _decode_texts(names: list[str], record: bytes) -> Example:
+    """Several times faster than TFDS, which would keep a tokeniser waiting."""
+    example = decode_example(record)
+    return {name: example[name] for name in names}
+
+
 class _Decoder:
     """Pickles as the folder, since TFDS features are not made to be pickled."""
 
@@ -77,6 +100,8 @@ class _Decoder:
 
         keys = features.keys() if self._names and type(features) is FeaturesDict else []
         wanted = {key: features[key] for key in keys if is_wanted(key, self._names or {})}
+        if texts := _plain_texts(FeaturesDict(wanted) if wanted else features):
+            return partial(_decode_texts, texts)
         if not wanted:
             return lambda record: features.deserialize_example_np(record)
         # The images or the audio beside a chosen text would take longest, and may need TensorFlow.

@@ -141,8 +141,8 @@ def test_a_mixture_reads_from_its_separate_sources(tmp_path):
     for planner in ("bucket", "pack", "fixed"):
         plan = build(planner, ag.mix(lengths, weights=[3, 1]), 8)
         apart = ag.Batches(dict(reversed(parts.items())), plan)
-        for first, second in zip(apart, ag.Batches(EXAMPLES, plan), strict=True):
-            np.testing.assert_equal(first, second)
+        for other in (EXAMPLES, list(parts.values())):
+            np.testing.assert_equal(list(apart), list(ag.Batches(other, plan)))
     with pytest.raises(ValueError, match="source 'listed' has 59 examples"):
         ag.Batches({**parts, "listed": EXAMPLES[31:]}, plan)
 

@@ -1,5 +1,6 @@
 """Damage a file in many ways and read it, under a memory cap. Run by test_fuzz.py."""
 
+import json
 import logging
 import os
 import random
@@ -11,11 +12,13 @@ from pathlib import Path
 
 import psutil
 
+from agnoload import Plan, bucket
 from agnoload.sources import tfrecord
 from agnoload.sources.cache import CachedArrays
 from agnoload.sources.opening import open_source
 from agnoload.sources.tf_example import iter_examples
 
+PLAN = bucket(range(40), max_tokens=200, max_shapes=3).rebudget(at_step=2, max_tokens=100)
 EXTREMES = [0, 1, 2**27, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, 2**63, 2**64 - 1]
 
 
@@ -54,6 +57,13 @@ def resealed(data, kind):
 def read(path, kind):
     if kind == "cache":
         return [array.sum() for array in CachedArrays(path).values()]
+    if kind == "plan":
+        return list(Plan.load(path))
+    if kind == "state":
+        try:
+            return list(PLAN.resume(json.loads(path.read_bytes()))[0])
+        except ValueError as error:  # A state comes as a value, so no error can name its file.
+            raise ValueError(f"{path}: {error}") from error
     if kind == "stream":
         return list(iter_examples(path))
     source = open_source(path)

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 
 from agnoload.sources.cache import cached_arrays
 from tests.sources import writers
+from tests.sources.fuzz import PLAN
 
 PAIRS = writers.pairs(6)
 TOKENS = writers.sequences(6, dtype=np.uint16)
@@ -19,6 +21,8 @@ CASES = {
     "zlib": ("stream", lambda path: writers.write_tfrecord(path, PAIRS, "ZLIB")),
     "array_record": ("array_record", lambda path: writers.write_array_record(path, PAIRS)),
     "cache": ("cache", lambda path: cached_arrays(path, lambda: ARRAYS)),
+    "plan": ("plan", PLAN.save),
+    "state": ("state", lambda path: path.write_text(json.dumps(PLAN.state(3)))),
 }
 ROUNDS = 600
 

@@ -96,6 +96,31 @@ def test_features_that_were_not_chosen_are_not_decoded(builder, monkeypatch):
         open_source(builder, split="test")[0]
 
 
+class Sentences(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {"pair": tfds.features.Translation(["de", "en"]), "title": tfds.features.Text()}
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, manager):
+        return {"train": self._generate_examples()}
+
+    def _generate_examples(self):
+        for n in range(4):
+            yield n, {"pair": {"de": "ü" * n, "en": f"u {n}"}, "title": str(n)}
+
+
+def test_plain_text_is_read_as_tfds_reads_it(tmp_path):
+    built = Sentences(data_dir=tmp_path, file_format="array_record")
+    built.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    theirs = list(built.as_data_source(split="train"))
+    pairs = [{f"pair/{name}": text for name, text in e["pair"].items()} for e in theirs]
+    assert list(open_source(built, features=["pair"])) == pairs
+    titled = [{**pair, "title": e["title"]} for pair, e in zip(pairs, theirs, strict=True)]
+    assert list(open_source(built)) == titled
+
+
 def test_tensorflow_is_not_imported(builders):
     script = """if True:
         import sys
