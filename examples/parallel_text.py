@@ -19,7 +19,7 @@ def make_parser(description):
     add = parser.add_argument
     add("files", nargs="*", type=Path, metavar="FILE", help="inputs and targets, one text a line")
     add("--pack", action="store_true", help="several examples a row, in one shape")
-    add("--steps", type=int, default=400)
+    add("--steps", type=int, default=300)
     add("--max-tokens", type=int, default=2048, help="of a global step, on each side")
     add("--max-length", type=int, default=64, help="longer texts are cut, and counted")
     add("--max-shapes", type=int, default=4)

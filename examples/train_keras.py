@@ -28,7 +28,10 @@ def for_keras(batch):
 
 
 def make_model(specs, args):
-    x = {k: keras.Input([None] * (s.shape.rank - 1), dtype=s.dtype.name) for k, s in specs.items()}
+    x = {
+        key: keras.Input([None] * (spec.shape.rank - 1), dtype=spec.dtype.name, name=key)
+        for key, spec in specs.items()
+    }
     tokens = layers.Embedding(args.vocab_size, args.width)
     positions = layers.Embedding(args.max_length, args.width)
 
