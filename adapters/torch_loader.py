@@ -10,7 +10,7 @@ with needs_extra("torch"):
     import torch
     from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from agnoload.adapters.torch_steps import Parcel
+from agnoload.adapters.torch_steps import Parcel, Steps
 
 
 class Order(Protocol):
@@ -18,9 +18,9 @@ class Order(Protocol):
 
     def __iter__(self) -> Iterator[Any]: ...
     def __len__(self) -> int: ...
-    def set_epoch(self, epoch: int) -> None: ...
     def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]: ...
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def _set_epoch(self, epoch: int, consumed: int | None) -> None: ...
     def _remaining(self) -> int: ...
     def _shard_index(self) -> int: ...
 
@@ -34,12 +34,13 @@ class AlreadySharded(DistributedSampler[Any], BatchSampler):
 
     def __init__(self, order: Order) -> None:
         self.order = order
+        self.consumed: int | None = None  # by the loop, in a pass that has not ended
 
     def __len__(self) -> int:
         return len(self.order)
 
     def set_epoch(self, epoch: int) -> None:
-        self.order.set_epoch(epoch)
+        self.order._set_epoch(epoch, self.consumed)
 
     def __iter__(self) -> NoReturn:
         raise ValueError(
@@ -57,7 +58,6 @@ class Loader(DataLoader[Any]):
     # Accelerate's save_state and load_state then include this loader.
     use_stateful_dataloader = True
     _under_accelerate = False
-    _consumed: int | None = None
 
     @classmethod
     def _over(cls, dataset: Any, order: Order, options: Mapping[str, Any]) -> Self:
@@ -93,8 +93,13 @@ class Loader(DataLoader[Any]):
             # Without one of its own, DataLoader draws the workers' seeds from the global RNG.
             seed = (torch.initial_seed() + order._shard_index()) % 2**64
             self.generator = torch.Generator().manual_seed(seed)
-        count, self._consumed = order._remaining(), 0
-        reading = super().__iter__()
+        count, self.sampler.consumed = order._remaining(), 0
+        reading: Iterator[Any]
+        if isinstance(self.dataset, Steps) and not (self.num_workers or self.pin_memory):
+            # DataLoader's own iterator would add nothing here but its overhead.
+            reading = map(self.dataset.__getitem__, order)
+        else:
+            reading = super().__iter__()
         batches = self._counted(reading, count)
         if self._under_accelerate:
             from agnoload.adapters.accelerate import as_prepared
@@ -108,7 +113,7 @@ class Loader(DataLoader[Any]):
         finally:
             # A traceback would keep the iterator alive, and its workers with it.
             if self.num_workers and not (self.persistent_workers and self._iterator is reading):
-                reading._shutdown_workers()  # type: ignore[attr-defined]
+                reading._shutdown_workers()  # type: ignore[union-attr]
 
     def _counted(self, reading: Iterator[Any], count: int) -> Iterator[Any]:
         for number in range(count):
@@ -118,10 +123,10 @@ class Loader(DataLoader[Any]):
                 raise RuntimeError(
                     f"The data set or collate_fn raised StopIteration at batch {number} of {count}."
                 ) from error
-            self._consumed = number + 1
+            self.sampler.consumed = number + 1
             yield batch.open() if isinstance(batch, Parcel) else batch
         next(reading, None)
-        self._consumed = None
+        self.sampler.consumed = None
 
     def set_epoch(self, epoch: int) -> None:
         """For trainers that call it. It selects a sampler's epoch; a plan has its own epochs."""
@@ -132,8 +137,8 @@ class Loader(DataLoader[Any]):
 
         It is small, plain JSON, and the same on every rank.
         """
-        state = self.sampler.order.state_dict(consumed=self._consumed)
-        if self._under_accelerate and self._consumed is None:
+        state = self.sampler.order.state_dict(consumed=self.sampler.consumed)
+        if self._under_accelerate and self.sampler.consumed is None:
             # Accelerate saves evaluation loaders too, whose next pass must not be an empty one.
             state["between_passes"] = True
         return state
@@ -145,7 +150,7 @@ class Loader(DataLoader[Any]):
         order = self.sampler.order
         order.load_state_dict(state)
         if state.get("between_passes") and not order._remaining():
-            order.set_epoch(1)
+            self.set_epoch(1)
         # Persistent workers hold the plan as it was before any budget change in the state.
         self._iterator = None
 

@@ -57,7 +57,7 @@ class StepOrder:
         index = self._steps.batches.shard[0]
         return index if isinstance(index, int) else index[0]
 
-    def set_epoch(self, epoch: int) -> None:
+    def _set_epoch(self, epoch: int, consumed: int | None) -> None:
         # A trainer that was saved at the end of one pass, and goes on with another.
         if epoch > 0 and not self._remaining():
             self._go_to(self._start)

@@ -128,9 +128,14 @@ class TokenBatchSampler(Sampler[list[int]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A state just loaded for the same epoch keeps its place."""
+        self._set_epoch(epoch, None)
+
+    def _set_epoch(self, epoch: int, consumed: int | None) -> None:
         epoch = whole_number("epoch", epoch, 0, NUM_EPOCHS - 1)
         if self._started or epoch != self._epoch:
-            if self._earlier and (left := self._first + self._remaining() - self._position):
+            if consumed is None or not self._started:
+                consumed = self._position - self._first
+            if self._earlier and (left := self._remaining() - consumed):
                 warnings.warn(
                     f"Epoch {self._epoch} changed its number of ranks and was left {left} batches "
                     "early. Run it until the loader ends, not for len(loader) batches.",

@@ -59,10 +59,15 @@ def _tensors(value: Any) -> Any:
         return {key: _tensors(item) for key, item in value.items()}
     if not isinstance(value, np.ndarray):
         return tree_map_only(np.ndarray, _tensors, value)
-    if value.dtype.kind in "OSU":
+    kind = value.dtype.kind
+    if kind in "OSU":
         return value
-    if not value.flags.writeable or min(value.strides, default=0) < 0:
+    flags = value.flags
+    if not (flags.writeable and flags.c_contiguous):
         value = value.copy()
-    if value.dtype.name == "bfloat16":
+    if kind == "V" and value.dtype.name == "bfloat16":
         return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(value)
+    try:
+        return torch.from_numpy(value)
+    except ValueError:  # a reversed axis of size 1 counts as contiguous, but torch refuses it
+        return torch.from_numpy(value.copy())

@@ -4,6 +4,7 @@ import multiprocessing
 import random
 import traceback
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -69,6 +70,14 @@ def test_a_transform_may_return_nested_arrays_and_other_values():
     assert [n for part in parts for n in ids(part)] == STEPS[0]
     assert torch.equal(torch.cat([part["tokens"] for part in parts]), more["flipped"].flip(1))
     assert more["name"] == "x" and more["text"].tolist() == ["a"]
+
+
+def test_arrays_that_torch_cannot_take_as_they_are_become_tensors_too():
+    arrays = [np.arange(2).reshape(1, 2)[::-1], np.broadcast_to(np.arange(2), (1, 2))]
+    arrays.append(np.array([[0, 1]], ml_dtypes.bfloat16))
+    found = next(iter(loader(make_batches(), transform=lambda _: arrays)))
+    assert [tensor.tolist() for tensor in found] == [[[0, 1]]] * 3
+    assert found[2].dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])

@@ -144,9 +144,11 @@ def test_an_epoch_goes_on_across_numbers_of_ranks_with_every_example_once(sizes)
 
 
 def test_leaving_such_an_epoch_early_is_not_silent():
-    before, after = sampler(0, 2), sampler()
+    before = sampler(0, 2)
+    after = sampler().loader(EVERY_EXAMPLE, num_workers=1, prefetch_factor=50)
     next(iter(before))
     after.load_state_dict(before.state_dict())
+    next(iter(after))
     with pytest.warns(UserWarning, match="batches early"):
         after.set_epoch(1)
 
