@@ -1,6 +1,7 @@
 """Batches as `tf.data` data sets, for one device or under `tf.distribute`."""
 
 import json
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from agnoload.batching.batches import Batches
 from agnoload.extras import needs_extra
 from agnoload.planning.checks import whole_number
 from agnoload.planning.plan import Plan
+from agnoload.planning.step import rows_of
 
 with needs_extra("tf"):
     import tensorflow as tf
@@ -37,7 +39,27 @@ def loader(
         prefetch: how many steps are read early. With 0, each is read when it is asked for.
     """
     require_batches(batches)
+    _refuse_replicas(batches)
     return _with_options(_steps(batches, start_step, num_threads, prefetch))
+
+
+def _refuse_replicas(batches: Batches) -> None:
+    """Within `distribute_datasets_from_function`, a worker's replicas would get different steps.
+
+    TensorFlow has no way to ask, but it holds an `InputContext` further up the stack.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if not frame.f_globals.get("__name__", "").startswith("tensorflow.python.distribute"):
+            continue
+        for value in frame.f_locals.values():
+            if isinstance(value, tf.distribute.InputContext) and not (
+                value.num_replicas_in_sync == value.num_input_pipelines == batches.shard[1]
+            ):
+                raise ValueError(
+                    f"{value.num_replicas_in_sync} replicas would not each get their part of one "
+                    "step from this data set. Call distributed_loader(batches, strategy=strategy) "
+                    "in place of distribute_datasets_from_function."
+                )
 
 
 def distributed_loader(
@@ -135,8 +157,10 @@ def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -
 def _element_spec(batches: Batches) -> dict[str, tf.TensorSpec]:
     """Of the whole run, so that a resumed run traces the same functions."""
     spec: dict[str, tf.TensorSpec] = {}
-    for shape in batches.shapes:
-        for name, array in batches._dummy(shape).items():
+    for shape in batches.plan.shapes:
+        if rows_of(shape) % batches.shard[1]:
+            continue  # from before a rebudget onto these hosts
+        for name, array in batches.dummy(shape).items():
             dims = array.shape
             if name in spec:
                 dims = tuple(

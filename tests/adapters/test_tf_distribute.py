@@ -1,6 +1,7 @@
 """Two replicas: in one process under MirroredStrategy, in two under MultiWorkerMirroredStrategy."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,8 @@ def mirrored():
 @pytest.fixture(scope="module")
 def multi_worker(tmp_path_factory):
     if not shutil.which("unshare") or subprocess.run([*PRIVATE_NETWORK, "true"]).returncode:
-        pytest.skip("without network namespaces, TensorFlow's server cannot be kept to loopback")
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("without network namespaces, TensorFlow's server cannot be kept to loopback")
     result = tmp_path_factory.mktemp("workers") / "result.json"
     command = [*PRIVATE_NETWORK, sys.executable, "-m", "tests.adapters.tf_cluster", result]
     subprocess.run(command, cwd=ROOT, check=True)
@@ -54,6 +56,10 @@ def check_run(runs, kind, start):
 @pytest.mark.parametrize("kind", KINDS)
 def test_replicas_share_each_step_and_see_every_example_once(workers, kind):
     check_run([worker[kind] for worker in workers], kind, 0)
+
+
+def test_whole_steps_for_each_replica_are_refused_with_the_fix(workers):
+    assert all("distributed_loader" in worker["refusal"] for worker in workers)
 
 
 def test_a_resume_from_a_checkpoint_is_exact(workers):

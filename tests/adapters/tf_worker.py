@@ -69,6 +69,10 @@ def resume(strategy, folder):
 
 def report(strategy, folder):
     runs = {kind: observe(strategy, kind) for kind in KINDS}
+    try:
+        strategy.distribute_datasets_from_function(lambda _: loader(batches_of("bucket")))
+    except ValueError as error:
+        runs["refusal"] = str(error)
     return {**runs, "resumed": resume(strategy, folder)}
 
 
