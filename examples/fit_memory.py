@@ -62,7 +62,7 @@ def train(args):
             if args.fit:
                 args.fit.write_text(json.dumps(fit))
         batches = plan_batches(**bucket_options(fit))
-        show(fit)
+        show(fit, args.max_length)
     print(batches.plan.report(), end="\n\n", flush=True)
 
     step = precompile(train_step, batches, **setting)
@@ -77,9 +77,10 @@ def train(args):
     print(f"trained {len(batches)} steps with {events.count(COMPILATION)} further compilations")
 
 
-def show(fit):
+def show(fit, max_length):
     print(f"budget: max_tokens={fit['max_tokens']}, found in {fit['probes']} compilations")
-    print(f"longest line: {fit['max_length']}")
+    capped = max(fit["max_length"].values()) == max_length
+    print(f"longest line: {fit['max_length']}" + " (the longest tried: see --max-length)" * capped)
     for shape in fit["shapes"]:
         print(
             f"{shape['rows']:>8,} rows up to {shape['lengths']}: {shape['bytes'] / 2**20:.1f} MiB"
