@@ -92,7 +92,7 @@ def test_a_fitted_budget_passes_the_check_and_twice_as_much_does_not():
     setting = {"args": (WEIGHTS,), "limit": "2MiB", "progress": False}
     before = compilations()
     fit = fit_budget(update, bucketed(), length_step=2, **setting)
-    assert compilations() - before == fit["probes"] <= 10
+    assert compilations() - before == fit["probes"] <= 3 * len(fit["shapes"]) + 2
     assert precompile(update, bucketed(**bucket_options(fit)), **setting).report.peak <= 2**21
     options = pack_options(fit)
     packed = ag.Batches(SOURCE, ag.pack(LENGTHS, **options))
