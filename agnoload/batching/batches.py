@@ -143,6 +143,16 @@ class Batches(Sequence[Batch]):
             self._add_counts(batch, self._loss.name, *self._loss.totals(whole, self._reader))
         return batch
 
+    def __getitems__(self, numbers: Sequence[int]) -> list[Batch]:
+        """torch's `DataLoader` calls this to collate examples, which these are not."""
+        if len(numbers) > 1:
+            raise ValueError(
+                f"A DataLoader asked for {len(numbers)} of these to make one batch, but each is a "
+                "whole batch already. Use agnoload.adapters.torch.loader(batches), or with "
+                "transformers, agnoload.adapters.transformers.Trainer."
+            )
+        return [self[number] for number in numbers]
+
     def __iter__(self) -> Iterator[Batch]:
         # Sequence's own would take an IndexError from the source for the end of the plan.
         return (self[number] for number in range(len(self)))

@@ -11,6 +11,7 @@ import numpy as np
 
 from agnoload.planning.balance import balance, spread
 from agnoload.planning.checks import PerFeature, per_feature, whole_number
+from agnoload.planning.lookahead import Lookahead
 from agnoload.planning.recipe import Recipe
 from agnoload.planning.report import Report, make_report
 from agnoload.planning.state import digest, identity, read_state, write_state
@@ -33,6 +34,7 @@ class Plan(Sequence[Step]):
         self._recipe, self._changes, self._path = recipe, tuple(changes), path
         self._timeline = lay_out(recipe, changes) if cuts is None else Timeline(recipe, cuts)
         self._length = self._timeline.num_steps
+        self._lookahead = Lookahead(recipe.layout, recipe.groups)
         if not self._length:
             raise ValueError(
                 "remainder='drop' leaves no steps: the run does not fill one. "
@@ -62,7 +64,7 @@ class Plan(Sequence[Step]):
         phase = self._timeline.phase_at(number)
         epoch, group, begin, end = phase.locate(number)
         num_rows = int(phase.rows[group])
-        per_row, kinds, numbers = layout.draw(*groups.stream_rows(group, begin, end))
+        per_row, kinds, numbers = self._lookahead.draw(group, begin, end)
         if groups.rule == "pack":
             firsts = offsets_of(per_row)[:-1]
             squares = np.square(layout.stock.size.take(kinds, axis=0))

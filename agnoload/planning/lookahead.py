@@ -1,0 +1,33 @@
+"""Drawing a few steps' rows at once when steps are read in order. It changes no step."""
+
+from agnoload.planning.groups import Groups
+from agnoload.planning.layout import Drawn, Layout
+from agnoload.ragged import Ints, offsets_of
+
+# A draw takes hundreds of NumPy calls whatever its size. At this many items they cease to matter.
+_ITEMS = 8192
+_MOST_GROUPS = 64
+
+
+class Lookahead:
+    """Threads may share one: each entry is replaced whole, and any entry is correct."""
+
+    def __init__(self, layout: Layout, groups: Groups) -> None:
+        self._layout, self._groups = layout, groups
+        # A mixture orders the sources within each step, so its draws cannot be cut up afterwards.
+        self._usable = len(groups.streams) == len(groups.widths) <= _MOST_GROUPS
+        self._kept: dict[int, tuple[int, Ints, Drawn]] = {}
+
+    def draw(self, group: int, begin: int, end: int) -> Drawn:
+        """The items in rows `begin` to `end` of a group."""
+        if not self._usable:
+            return self._layout.draw(*self._groups.stream_rows(group, begin, end))
+        kept, rows = self._kept.get(group), end - begin
+        if kept is None or begin < kept[0] or end > kept[0] + len(kept[2].per_row):
+            if kept is not None and 0 <= begin - kept[0] <= len(kept[2].per_row):
+                rows *= max(_ITEMS * len(kept[2].per_row) // (len(kept[2].kinds) * rows), 1)
+            drawn = self._layout.draw(*self._groups.stream_rows(group, begin, begin + rows))
+            kept = self._kept[group] = begin, offsets_of(drawn.per_row), drawn
+        first, edges, (per_row, kinds, numbers) = kept
+        items = slice(edges[begin - first], edges[end - first])
+        return Drawn(per_row[begin - first : end - first], kinds[items], numbers[items])
