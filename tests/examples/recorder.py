@@ -4,6 +4,7 @@ The variables RECORD_EXAMPLE and RECORD_FOLDER say which and where. After step R
 set, the processes wait to be killed.
 """
 
+import functools
 import os
 import threading
 from pathlib import Path
@@ -24,7 +25,11 @@ def record_flax():
     import jax
     import train_flax
     from flax import nnx
+    from jaxlib import _jax
 
+    # JAX has no setting for this, and would listen on the address of the host's name.
+    gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    _jax.make_gloo_tcp_collectives = gloo
     real_step, compiled = train_flax.train_step, []
 
     def listen(event, _, fun_name=None, **__):
