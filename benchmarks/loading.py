@@ -1,5 +1,6 @@
 """Real tokens a second through each adapter, against the framework's own way. One epoch each."""
 
+import gc
 import tempfile
 from pathlib import Path
 
@@ -27,6 +28,8 @@ def run(setting):
             ("tf.data, bucketed", with_tf, bucketed),
         ]:
             own, peers = contest(batches, examples, lengths)
+            # Both sides would otherwise pay for collections that walk the peer's examples.
+            gc.freeze()
             drain(own)
             rate = tokens / setting.median(lambda own=own: drain(own))[0]
             text = f"{rate / 1e6:.1f}M tokens/s"

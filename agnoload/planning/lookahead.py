@@ -25,7 +25,9 @@ class Lookahead:
         kept, rows = self._kept.get(group), end - begin
         if kept is None or begin < kept[0] or end > kept[0] + len(kept[2].per_row):
             if kept is not None and 0 <= begin - kept[0] <= len(kept[2].per_row):
-                rows *= max(_ITEMS * len(kept[2].per_row) // (len(kept[2].kinds) * rows), 1)
+                steps = _ITEMS * len(kept[2].per_row) // (len(kept[2].kinds) * rows)
+                # Not into the next pass, which would need a key for every row.
+                rows = max(min(rows * steps, -begin % int(self._groups.whole[group] or 1)), rows)
             drawn = self._layout.draw(*self._groups.stream_rows(group, begin, begin + rows))
             kept = self._kept[group] = begin, offsets_of(drawn.per_row), drawn
         first, edges, (per_row, kinds, numbers) = kept
