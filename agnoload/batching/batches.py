@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from agnoload.batching.dummy import checked_shape, full_step
-from agnoload.batching.filling import Slots, check_lengths, converted, take_tokens
+from agnoload.batching.filling import PackedSlots, Slots, check_lengths, converted, take_tokens
 from agnoload.batching.loss_tokens import LossTokens
 from agnoload.batching.reading import Reader
 from agnoload.batching.schema import Feature, Samples, find_features, telling_examples
@@ -166,7 +166,8 @@ class Batches(Sequence[Batch]):
                 self._reader.will_read(join_shards(later, *self.shard).indices)
 
     def _fill(self, step: Step, *, read: bool = True) -> Batch:
-        slots, batch = Slots(step, self._max_segments), {}
+        slots = Slots(step) if self._max_segments is None else PackedSlots(step, self._max_segments)
+        batch = {}
         kinds = {name: feature.follows is not None for name, feature in self._features.items()}
         columns = self._reader.columns(step.indices, kinds) if read and len(step.indices) else {}
         for name, feature in self._features.items():
@@ -195,13 +196,13 @@ class Batches(Sequence[Batch]):
         if not isinstance(column, Ragged):
             return slots.per_token(None, feature, planned)
         check_lengths(column, name, planned, step)
-        array = None if self._keep_last else slots.copy_rows(column, feature, planned)
+        array = None if self._keep_last else slots.copy_tokens(column, feature, planned)
         if array is None:
             tokens = take_tokens(column, planned, step, self._keep_last)
             tokens = converted(tokens, name, feature, step, step.lengths[planned])
             array = slots.per_token(tokens, feature, planned)
         if self._loss is not None and name == self._loss.name:
-            self._loss.check(step, array[slots.real(planned)])
+            self._loss.check(step, array[slots.ones(planned) > 0])
         return array
 
     def _add_counts(self, batch: Batch, name: str, tokens: int, next_tokens: int) -> None:

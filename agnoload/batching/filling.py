@@ -12,64 +12,65 @@ from agnoload.ragged import Ints, Ragged, offsets_of, ranges
 
 
 class Slots:
-    """Where the entries of a step go. `max_segments` is None for one example a row."""
+    """Where the entries of a step go, with one example a row."""
 
-    def __init__(self, step: Step, max_segments: int | None) -> None:
-        self.step, self.max_segments = step, max_segments
-        self.place: tuple[Ints, ...] = (step.rows,)
-        if max_segments is not None:
-            per_row = np.bincount(step.rows, minlength=step.num_rows)
-            self.place = (step.rows, ranges(np.zeros_like(per_row), per_row))
-        self._real: dict[str, NDArray[np.bool_]] = {}
+    def __init__(self, step: Step) -> None:
+        self.step = step
+        self._place: tuple[Ints, ...] = (step.rows,)
+        self._per_row: tuple[int, ...] = ()
+        self._ones: dict[str, NDArray[np.int32]] = {}
 
-    def real(self, planned: str) -> NDArray[np.bool_]:
-        """[rows, length]: the slots that hold tokens, which in row order are the entries'."""
-        if planned not in self._real:
-            rows, width = self.step.shape[planned]
-            used = np.zeros(rows, np.int64)
-            np.add.at(used, self.step.rows, self.step.lengths[planned])
-            self._real[planned] = _windows(np.arange(2 * width) < width, width, width - used)
-        return self._real[planned]
+    def ones(self, planned: str) -> NDArray[np.int32]:
+        """[rows, length]: 1 in the slots that hold tokens, which in row order are the entries'."""
+        if planned not in self._ones:
+            width = self.step.shape[planned][1]
+            edge = np.zeros(2 * width, np.int32)
+            edge[:width] = 1
+            self._ones[planned] = _windows(edge, width, width - self._used(planned))
+        return self._ones[planned]
 
-    def copy_rows(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any] | None:
-        """The short way for plain tokens, one example a row: copy a full row's worth from each
-        example's start, and blank what lies past its end. None where that does not apply.
-        """
-        values, (rows, width) = column.values, self.step.shape[planned]
-        plain = values.ndim == 1 and not feature.trailing and values.flags.c_contiguous
-        exact = feature.dtype.kind in "iu" and np.can_cast(values.dtype, feature.dtype)
-        if self.max_segments is not None or not (plain and exact):
-            return None
-        starts = np.zeros(rows, np.int64)
-        starts[self.step.rows] = column.starts + self.step.starts[planned]
-        if starts.max() + width > len(values):
-            return None
-        copied = _windows(values, width, starts)
-        copied *= self.real(planned)
-        out = copied.astype(feature.dtype, copy=False)
-        return np.where(self.real(planned), out, feature.pad) if feature.pad else out
+    def _used(self, planned: str) -> Ints:
+        used = np.zeros(self.step.num_rows, np.int64)
+        np.add.at(used, self.step.rows, self.step.lengths[planned])
+        return used
 
     def segments_and_positions(self, planned: str) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-        real, lengths = self.real(planned), self.step.lengths[planned]
-        if self.max_segments is None:
-            segments = real.astype(np.int32)
-            positions = np.arange(real.shape[1], dtype=np.int32)[None].repeat(len(real), axis=0)
-            positions *= segments
-            return segments, positions
-        segments, positions = np.zeros(real.shape, np.int32), np.zeros(real.shape, np.int32)
-        segments[real] = np.repeat((self.place[1] + 1).astype(np.int32), lengths)
-        within = np.repeat(-offsets_of(lengths)[:-1].astype(np.int32), lengths)
-        within += np.arange(len(within), dtype=np.int32)
-        positions[real] = within
-        return segments, positions
+        ones = self.ones(planned)
+        positions = np.arange(ones.shape[1], dtype=np.int32)[None].repeat(len(ones), axis=0)
+        positions *= ones
+        return ones, positions
+
+    def _overrun(self, values: NDArray[Any], starts: Ints, planned: str) -> NDArray[Any] | None:
+        """The entries' tokens in their places, and whatever follows them in the padding."""
+        rows, width = self.step.shape[planned]
+        firsts = np.zeros(rows, np.int64)
+        firsts[self.step.rows] = starts
+        return _windows(values, width, firsts) if firsts.max() + width <= len(values) else None
+
+    def copy_tokens(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any] | None:
+        """The short way for plain tokens: fill every slot, and then blank the padding. None where
+        that does not apply.
+        """
+        values = column.values
+        plain = values.ndim == 1 and not feature.trailing and values.flags.c_contiguous
+        exact = feature.dtype.kind == "i" and np.can_cast(values.dtype, feature.dtype)
+        if not (plain and exact and len(values)):
+            return None
+        copied = self._overrun(values, column.starts + self.step.starts[planned], planned)
+        if copied is None:
+            return None
+        out = copied.astype(feature.dtype, copy=False)
+        if feature.pad:
+            return np.where(self.ones(planned), out, feature.pad)
+        out *= self.ones(planned)
+        return out
 
     def per_example(self, values: NDArray[Any] | None, feature: Feature) -> NDArray[Any]:
-        segments = () if self.max_segments is None else (self.max_segments,)
         out = np.full(
-            (self.step.num_rows, *segments, *feature.trailing), feature.pad, feature.dtype
+            (self.step.num_rows, *self._per_row, *feature.trailing), feature.pad, feature.dtype
         )
         if values is not None:
-            out[self.place] = values
+            out[self._place] = values
         return out
 
     def per_token(
@@ -77,8 +78,48 @@ class Slots:
     ) -> NDArray[Any]:
         out = np.full((*self.step.shape[planned], *feature.trailing), feature.pad, feature.dtype)
         if values is not None and len(values):
-            out[self.real(planned)] = values
+            out[self.ones(planned) > 0] = values
         return out
+
+
+class PackedSlots(Slots):
+    """With several examples a row. A row is a series of runs: its entries, then its padding."""
+
+    def __init__(self, step: Step, max_segments: int) -> None:
+        super().__init__(step)
+        per_row = np.bincount(step.rows, minlength=step.num_rows)
+        self._place = (step.rows, ranges(np.zeros_like(per_row), per_row))
+        self._per_row = (max_segments,)
+        self._entry_runs = np.arange(len(step.rows)) + step.rows
+        self._padding_runs = np.cumsum(per_row + 1) - 1
+        self._runs: dict[str, tuple[Ints, Ints]] = {}
+
+    def _spread(
+        self, values: Ints | int, planned: str, dtype: Any, *, counting: bool
+    ) -> NDArray[Any]:
+        """[rows, length]: each entry's value in its slots, rising by one a slot if `counting`."""
+        shape = self.step.shape[planned]
+        if planned not in self._runs:
+            sizes = np.empty(len(self._entry_runs) + shape[0], np.int64)
+            sizes[self._entry_runs] = self.step.lengths[planned]
+            sizes[self._padding_runs] = shape[1] - self._used(planned)
+            # Repeating is slow for short runs, so it is done once and all else is looked up.
+            self._runs[planned] = np.repeat(np.arange(len(sizes)), sizes), offsets_of(sizes)[:-1]
+        run_of, firsts = self._runs[planned]
+        table = np.zeros(len(firsts), np.int64)
+        table[self._entry_runs] = values
+        spread = (table - firsts * counting).astype(dtype).take(run_of, mode="clip")
+        if counting:
+            spread += np.arange(len(spread), dtype=dtype)
+        return spread.reshape(shape)
+
+    def segments_and_positions(self, planned: str) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        positions = self._spread(0, planned, np.int32, counting=True)
+        positions *= self.ones(planned)
+        return self._spread(self._place[1] + 1, planned, np.int32, counting=False), positions
+
+    def _overrun(self, values: NDArray[Any], starts: Ints, planned: str) -> NDArray[Any]:
+        return values.take(self._spread(starts, planned, np.int64, counting=True), mode="clip")
 
 
 def _windows(values: NDArray[Any], width: int, starts: Ints) -> NDArray[Any]:
