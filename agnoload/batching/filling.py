@@ -1,5 +1,6 @@
 """Columns of examples to padded arrays, a whole batch in a few NumPy calls."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -110,7 +111,7 @@ class PackedSlots(Slots):
         table[self._entry_runs] = values
         spread = (table - firsts * counting).astype(dtype).take(run_of, mode="clip")
         if counting:
-            spread += np.arange(len(spread), dtype=dtype)
+            spread += _counting(len(spread), dtype)
         return spread.reshape(shape)
 
     def segments_and_positions(self, planned: str) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
@@ -120,6 +121,12 @@ class PackedSlots(Slots):
 
     def _overrun(self, values: NDArray[Any], starts: Ints, planned: str) -> NDArray[Any]:
         return values.take(self._spread(starts, planned, np.int64, counting=True), mode="clip")
+
+
+@lru_cache(maxsize=8)
+def _counting(size: int, dtype: Any) -> NDArray[Any]:
+    """A packed plan has one shape, so every batch needs the same few of these."""
+    return np.arange(size, dtype=dtype)
 
 
 def _windows(values: NDArray[Any], width: int, starts: Ints) -> NDArray[Any]:

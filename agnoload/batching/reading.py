@@ -45,17 +45,18 @@ class Reader:
         found: list[dict[str, Column]] = []
         places = []
         for part, at, local in self._by_part(indices):
+            ids = indices[at]
             if hasattr(part, "read_columns"):
                 found.append(part.read_columns(local, list(sequences)))
             else:
-                examples = _examples(part, local, indices[at])
+                examples = _examples(part, local, ids)
                 found.append(
                     {
-                        name: _column(examples, indices[at], name, is_sequence)
+                        name: _column(examples, ids, name, is_sequence)
                         for name, is_sequence in sequences.items()
                     }
                 )
-            found[-1] = {n: _as_kind(found[-1][n], n, sequences[n], indices[at]) for n in sequences}
+            found[-1] = {n: _as_kind(found[-1][n], n, sequences[n], ids) for n in sequences}
             places.append(at)
         if len(found) == 1:
             return found[0]

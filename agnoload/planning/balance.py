@@ -1,5 +1,7 @@
 """The order of a step's rows, such that equal slices of it get equal work."""
 
+import math
+
 import numpy as np
 
 from agnoload.ragged import Ints
@@ -27,13 +29,14 @@ def balance(costs: Ints, rows: int, row_multiple: int) -> Ints:
     load = np.zeros(rows, np.int64)
     load[: len(costs)] = costs + 1
     bundles = np.arange(rows)[:, None]
-    finest = int(np.lcm(row_multiple, rows & -rows))
+    finest = math.lcm(row_multiple, rows & -rows)
     if 1 < finest < rows:
         bundles, load = _deal(load, finest)
     while len(load) % 2 == 0:
-        order = np.argsort(-load, kind="stable")
+        order = (-load).argsort(kind="stable")
         heavy, light = order[: len(order) // 2], order[::-1][: len(order) // 2]
-        bundles = np.concatenate([bundles[heavy], bundles[light]], axis=1)
+        order = np.array([heavy, light]).T
+        bundles = bundles.take(order, axis=0).reshape(len(order), -1)
         load = load[heavy] + load[light]
     places = np.empty(rows, np.int64)
     places[bundles.ravel()] = np.arange(rows)
@@ -45,6 +48,6 @@ def _deal(load: Ints, count: int) -> tuple[Ints, Ints]:
     rounds = np.argsort(-load, kind="stable").reshape(-1, count)
     bundles, totals = np.empty_like(rounds), np.zeros(count, np.int64)
     for dealt, rows in zip(bundles, rounds, strict=True):
-        dealt[np.argsort(totals, kind="stable")] = rows
+        dealt[totals.argsort(kind="stable")] = rows
         totals += load[dealt]
     return bundles.T, totals

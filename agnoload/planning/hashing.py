@@ -45,14 +45,15 @@ def permute(slots: Ints, sizes: Ints, keys: Keys) -> Ints:
     >>> permute(np.arange(5), np.array([5]), keys_for(0))
     array([0, 2, 4, 1, 3])
     """
-    tiny = sizes <= _TINY
-    if not tiny.any():
+    if sizes.min() > _TINY:
         return _walk(slots, sizes, keys)
-    if tiny.all():
+    if len(sizes) == 1:
         return _rank(slots, sizes, keys)
     moved = np.empty_like(slots)
-    for chosen, method in ((tiny, _rank), (~tiny, _walk)):
-        moved[chosen] = method(slots[chosen], sizes[chosen], _some(keys, chosen))
+    # Ranking costs as much as its largest range, so the smallest are done apart.
+    for least, most, method in ((1, 8, _rank), (9, _TINY, _rank), (_TINY + 1, _MASK >> 1, _walk)):
+        if len(chosen := np.flatnonzero((sizes >= least) & (sizes <= most))):
+            moved[chosen] = method(slots[chosen], sizes[chosen], _some(keys, chosen))
     return moved
 
 

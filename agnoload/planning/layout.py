@@ -20,6 +20,7 @@ from agnoload.ragged import Ints, offsets_of, ranges
 
 _ROW_TAG, _POOL_TAG = 2, 3
 _CHUNK = 1 << 16
+_GUIDE_CELLS = 1 << 17
 
 
 class Drawn(NamedTuple):
@@ -119,6 +120,16 @@ class Layout:
     def _has_pieces(self) -> bool:
         return bool((self.stock.skip + self.stock.count > self.stock.members).any())
 
+    @cached_property
+    def _guide(self) -> tuple[int, NDArray[np.int32]]:
+        """For cells of `1 << shift` items, the one kind in each, or -1 where there are several."""
+        total = int(self.kind_edges[-1])
+        shift = (total // min(16 * len(self.kind_edges), _GUIDE_CELLS)).bit_length()
+        firsts = np.arange(0, total, 1 << shift)
+        kinds = self.kind_edges.searchsorted(firsts, "right") - 1
+        alone = self.kind_edges[kinds + 1] >= firsts + (1 << shift)
+        return shift, np.where(alone, kinds, -1).astype(np.int32)
+
     def draw(self, streams: Ints, cursors: Ints) -> Drawn:
         """The items of rows given by stream (one, or one each) and place in the endless stream."""
         first = self.stream_edges[streams]
@@ -155,9 +166,11 @@ class Layout:
         one_kind_each = len(self.pool_edges) == len(self.kind_edges)
         if one_kind_each:
             return Drawn(per_row, np.broadcast_to(pools, items.shape), slots)
-        # Searching only the kinds of the pools at hand keeps the search short and in cache.
-        low, high = self.kind_edges.searchsorted([items.min(), items.max()], "right")
-        kinds = self.kind_edges[low:high].searchsorted(items, "right") + (low - 1)
+        # Most items lie in a cell that has only one kind, and need no search.
+        shift, guide = self._guide
+        kinds = guide[items >> shift].astype(np.int64)
+        unsure = np.flatnonzero(kinds < 0)
+        kinds[unsure] = self.kind_edges.searchsorted(items[unsure], "right") - 1
         return Drawn(per_row, kinds, items - self.kind_edges[kinds])
 
     def locate(self, kinds: Ints, numbers: Ints) -> tuple[Ints, Ints]:
