@@ -38,6 +38,16 @@ def run(setting):
                 theirs /= setting.median(lambda peer=peer: drain(peer))[0]
                 text += f"; {name} {theirs / 1e6:.2f}M ({rate / theirs:.1f}x)"
             show(label, text)
+            whole = tokens / rate / len(batches)
+            planning, filled = (
+                setting.median(lambda part=part: drain(part))[0] / len(batches)
+                for part in (batches.plan, batches)
+            )
+            show(
+                "  of a batch's time",
+                f"{planning * 1e3:.2f} ms planning, {(filled - planning) * 1e3:.2f} ms filling, "
+                f"{(whole - filled) * 1e3:.2f} ms in the adapter and the framework",
+            )
 
 
 def drain(loader):

@@ -78,7 +78,7 @@ def _plain_texts(feature: Any, prefix: str = "") -> list[str]:
 
 
 def _decode_texts(names: list[str], record: bytes) -> Example:
-    """Several times faster than TFDS, which would keep a tokeniser waiting."""
+    """Faster than TFDS, which would keep a tokeniser waiting."""
     example = decode_example(record)
     return {name: example[name] for name in names}
 
