@@ -11,6 +11,9 @@ from agnoload.batching.schema import Feature
 from agnoload.planning.step import Step
 from agnoload.ragged import Ints, Ragged, offsets_of, ranges
 
+# Rows up to this long are copied from tables, since NumPy spends longer on a row than on its slots.
+_NARROW = 128
+
 
 class Slots:
     """Where the entries of a step go, with one example a row."""
@@ -24,29 +27,39 @@ class Slots:
     def ones(self, planned: str) -> NDArray[np.int32]:
         """[rows, length]: 1 in the slots that hold tokens, which in row order are the entries'."""
         if planned not in self._ones:
-            width = self.step.shape[planned][1]
-            edge = np.zeros(2 * width, np.int32)
-            edge[:width] = 1
-            self._ones[planned] = _windows(edge, width, width - self._used(planned))
+            width, used = self.step.shape[planned][1], self._used(planned)
+            if width <= _NARROW:
+                self._ones[planned] = _narrow_rows(width)[0].take(used, axis=0)
+            else:
+                edge = np.zeros(2 * width, np.int32)
+                edge[:width] = 1
+                self._ones[planned] = _windows(edge, width, width - used)
         return self._ones[planned]
 
     def _used(self, planned: str) -> Ints:
-        used = np.zeros(self.step.num_rows, np.int64)
-        np.add.at(used, self.step.rows, self.step.lengths[planned])
-        return used
+        return self._by_row(self.step.lengths[planned])
+
+    def _by_row(self, values: Ints) -> Ints:
+        """Each row's entry's value, and 0 for filler."""
+        if len(values) == self.step.num_rows:
+            return values
+        by_row = np.zeros(self.step.num_rows, np.int64)
+        by_row[self.step.rows] = values
+        return by_row
 
     def segments_and_positions(self, planned: str) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         ones = self.ones(planned)
-        positions = np.arange(ones.shape[1], dtype=np.int32)[None].repeat(len(ones), axis=0)
-        positions *= ones
-        return ones, positions
+        width = ones.shape[1]
+        if width <= _NARROW:
+            return ones, _narrow_rows(width)[1].take(self._used(planned), axis=0)
+        return ones, ones * np.arange(width, dtype=np.int32)
 
     def _overrun(self, values: NDArray[Any], starts: Ints, planned: str) -> NDArray[Any] | None:
         """The entries' tokens in their places, and whatever follows them in the padding."""
-        rows, width = self.step.shape[planned]
-        firsts = np.zeros(rows, np.int64)
-        firsts[self.step.rows] = starts
-        return _windows(values, width, firsts) if firsts.max() + width <= len(values) else None
+        width = self.step.shape[planned][1]
+        if starts.max(initial=0) + width > len(values):
+            return None
+        return _windows(values, width, self._by_row(starts))
 
     def copy_tokens(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any] | None:
         """The short way for plain tokens: fill every slot, and then blank the padding. None where
@@ -89,38 +102,62 @@ class PackedSlots(Slots):
     def __init__(self, step: Step, max_segments: int) -> None:
         super().__init__(step)
         per_row = np.bincount(step.rows, minlength=step.num_rows)
-        self._place = (step.rows, ranges(np.zeros_like(per_row), per_row))
-        self._per_row = (max_segments,)
         self._entry_runs = np.arange(len(step.rows)) + step.rows
-        self._padding_runs = np.cumsum(per_row + 1) - 1
+        self._padding_runs = (per_row + 1).cumsum() - 1
+        self._first_runs = self._padding_runs - per_row
+        self._place = (step.rows, self._entry_runs - self._first_runs.take(step.rows))
+        self._per_row = (max_segments,)
+        self._segments = self._by_run(self._place[1] + 1, np.int32)
         self._runs: dict[str, tuple[Ints, Ints]] = {}
 
-    def _spread(
-        self, values: Ints | int, planned: str, dtype: Any, *, counting: bool
-    ) -> NDArray[Any]:
-        """[rows, length]: each entry's value in its slots, rising by one a slot if `counting`."""
-        shape = self.step.shape[planned]
+    def _used(self, planned: str) -> Ints:
+        used: Ints = self.step.shape[planned][1] - self._runs_of(planned)[0][self._padding_runs]
+        return used
+
+    def _runs_of(self, planned: str) -> tuple[Ints, Ints]:
+        """The size of each run, and its first slot, counted through all rows."""
         if planned not in self._runs:
-            sizes = np.empty(len(self._entry_runs) + shape[0], np.int64)
+            sizes = np.zeros(len(self._entry_runs) + self.step.num_rows, np.int64)
             sizes[self._entry_runs] = self.step.lengths[planned]
-            sizes[self._padding_runs] = shape[1] - self._used(planned)
-            # Repeating is slow for short runs, so it is done once and all else is looked up.
-            self._runs[planned] = np.repeat(np.arange(len(sizes)), sizes), offsets_of(sizes)[:-1]
-        run_of, firsts = self._runs[planned]
-        table = np.zeros(len(firsts), np.int64)
-        table[self._entry_runs] = values
-        spread = (table - firsts * counting).astype(dtype).take(run_of, mode="clip")
+            used = np.add.reduceat(sizes, self._first_runs)
+            sizes[self._padding_runs] = self.step.shape[planned][1] - used
+            self._runs[planned] = sizes, sizes.cumsum() - sizes
+        return self._runs[planned]
+
+    def _spread(self, by_run: NDArray[Any], planned: str, *, counting: bool) -> NDArray[Any]:
+        """[rows, length]: each run's value in its slots, rising by one a slot if `counting`."""
+        sizes, firsts = self._runs_of(planned)
         if counting:
-            spread += _counting(len(spread), dtype)
-        return spread.reshape(shape)
+            spread = (by_run - firsts).astype(by_run.dtype, copy=False).repeat(sizes)
+            spread += _counting(len(spread), spread.dtype)
+        else:
+            spread = by_run.repeat(sizes)
+        return spread.reshape(self.step.shape[planned])
+
+    def _by_run(self, values: Ints, dtype: Any) -> NDArray[Any]:
+        by_run = np.zeros(len(self._entry_runs) + self.step.num_rows, dtype)
+        by_run[self._entry_runs] = values
+        return by_run
 
     def segments_and_positions(self, planned: str) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-        positions = self._spread(0, planned, np.int32, counting=True)
+        positions = self._spread(np.zeros_like(self._segments), planned, counting=True)
         positions *= self.ones(planned)
-        return self._spread(self._place[1] + 1, planned, np.int32, counting=False), positions
+        return self._spread(self._segments, planned, counting=False), positions
 
     def _overrun(self, values: NDArray[Any], starts: Ints, planned: str) -> NDArray[Any]:
-        return values.take(self._spread(starts, planned, np.int64, counting=True), mode="clip")
+        # The processor fetches these side by side, where the copy would wait for each in turn.
+        values.take(starts, mode="clip")
+        values.take(starts + self.step.lengths[planned], mode="clip")
+        places = self._spread(self._by_run(starts, np.int64), planned, counting=True)
+        # Only padding lies past the end. Wrapping is the faster, unless it must go round often.
+        return values.take(places, mode="wrap" if len(values) >= places.shape[1] else "clip")
+
+
+@lru_cache(maxsize=_NARROW)
+def _narrow_rows(width: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Row n of these holds the ones, and the positions, of a row with n tokens."""
+    ones = np.tri(width + 1, width, -1, np.int32)
+    return ones, ones * np.arange(width, dtype=np.int32)
 
 
 @lru_cache(maxsize=8)
@@ -130,9 +167,12 @@ def _counting(size: int, dtype: Any) -> NDArray[Any]:
 
 
 def _windows(values: NDArray[Any], width: int, starts: Ints) -> NDArray[Any]:
-    """`values[start : start + width]` for each start. As one opaque item, a row is one memcpy."""
+    """`values[start : start + width]` for each start. As one item, a row is one memcpy.
+
+    NumPy copies byte strings as they are, zeros included, and faster than void items.
+    """
     size = values.itemsize
-    rows = np.ndarray(len(values) - width + 1, f"V{width * size}", values, 0, (size,))
+    rows = np.ndarray(len(values) - width + 1, f"S{width * size}", values, 0, (size,))
     return rows[starts].view(values.dtype).reshape(len(starts), width)
 
 

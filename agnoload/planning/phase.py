@@ -4,6 +4,7 @@ and a new budget only has to cut up what the cursors have not passed.
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -30,13 +31,20 @@ class Stretch:
     full: Ints  # steps that come first and are full
     shared: Ints  # rows that the other steps share evenly
 
-    def cursors(self, taken: Ints, groups: slice = slice(None)) -> Ints:
+    def cursors(self, taken: Ints) -> Ints:
         """Where the groups stand after taking this many steps."""
-        full = np.minimum(taken, self.full[groups])
-        sharing = np.maximum(self.turns.steps[groups] - self.full[groups], 1)
-        dealt = -((full - taken) * self.shared[groups] // sharing)
-        cursors: Ints = self.begin[groups] + full * self.rows[groups] + dealt
-        return cursors
+        return np.array([self.cursor(*each) for each in enumerate(taken.tolist())], np.int64)
+
+    def cursor(self, group: int, taken: int) -> int:
+        begin, rows, most_full, shared, steps = self._by_group[group]
+        full = min(taken, most_full)
+        return begin + full * rows - (full - taken) * shared // max(steps - most_full, 1)
+
+    @cached_property
+    def _by_group(self) -> list[list[int]]:
+        """As plain ints: on one group at a time, NumPy is slower."""
+        table = np.array([self.begin, self.rows, self.full, self.shared, self.turns.steps])
+        return list(table.T.tolist())
 
 
 class Phase:
@@ -116,8 +124,7 @@ class Phase:
         """A step's epoch, its group, and the range of the group's rows that it takes."""
         stretch = self.stretch(step)
         group, turn = stretch.turns[step - stretch.first_step]
-        begin, end = stretch.cursors(np.array([turn, turn + 1]), slice(group, group + 1)).tolist()
-        return stretch.epoch, group, begin, end
+        return stretch.epoch, group, stretch.cursor(group, turn), stretch.cursor(group, turn + 1)
 
     def position(self, step: int) -> tuple[int, Ints]:
         """The epoch and the cursors just before a step."""

@@ -64,7 +64,7 @@ class Plan(Sequence[Step]):
         phase = self._timeline.phase_at(number)
         epoch, group, begin, end = phase.locate(number)
         num_rows = int(phase.rows[group])
-        per_row, kinds, numbers = self._lookahead.draw(group, begin, end)
+        per_row, kinds, numbers = self._lookahead.draw(number, group, begin, end)
         if groups.rule == "pack":
             firsts = offsets_of(per_row)[:-1]
             squares = np.square(layout.stock.size.take(kinds, axis=0))
