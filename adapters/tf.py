@@ -134,24 +134,41 @@ def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -
     threads = whole_number("num_threads", num_threads, 0)
     depth = whole_number("prefetch", prefetch, 0)
     spec = _element_spec(batches)
+    # Each value that TensorFlow is handed costs it tens of microseconds, so the counts, which have
+    # one type, cross as one.
+    counts = [name for name, each in spec.items() if not each.shape.rank]
+    arrays = [name for name in spec if name not in counts]
+    dtypes = [spec[name].dtype for name in (*arrays, counts[0])]
 
     def read(number: np.int64) -> list[NDArray[Any]]:
         batch = read_step(batches, int(number))
-        return [batch[name] for name in spec]
+        return [*(batch[name] for name in arrays), np.array([batch[name] for name in counts])]
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def tensors(number: tf.Tensor) -> Tensors:
         # Only a stateless function lets an iterator be saved.
-        values = tf.numpy_function(read, [number], [s.dtype for s in spec.values()], stateful=False)
-        for value, each in zip(values, spec.values(), strict=True):
-            value.set_shape(each.shape)
-        return dict(zip(spec, values, strict=True))
+        *values, joined = tf.numpy_function(read, [number], dtypes, stateful=False)
+        found = dict(zip(arrays + counts, values + tf.unstack(joined, len(counts)), strict=True))
+        for name, value in found.items():
+            value.set_shape(spec[name].shape)
+        return {name: found[name] for name in spec}
 
-    if not (threads and depth):
-        return numbers.map(tensors)
-    if threads > 1:
+    if threads > 1 and depth:
         return numbers.map(tensors, num_parallel_calls=threads, deterministic=True).prefetch(depth)
-    return numbers.map(tensors).prefetch(depth)
+    steps = _map_in_place(numbers, tensors)
+    return steps.prefetch(depth) if threads and depth else steps
+
+
+def _map_in_place(
+    numbers: tf.data.Dataset, work: Callable[[tf.Tensor], Tensors]
+) -> tf.data.Dataset:
+    """`map` on the thread that asks. The public one hands each call to the model's thread pool."""
+    try:
+        from tensorflow.python.data.ops.map_op import _MapDataset
+
+        return _MapDataset(numbers, work, use_inter_op_parallelism=False)
+    except (ImportError, TypeError):  # a release that has moved it is only a little slower
+        return numbers.map(work)
 
 
 def _element_spec(batches: Batches) -> dict[str, tf.TensorSpec]:

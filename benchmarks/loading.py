@@ -1,53 +1,56 @@
-"""Real tokens a second through each adapter, against the framework's own way. One epoch each."""
+"""Real tokens a second through each adapter, against the framework's own way."""
 
 import gc
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import agnoload as ag
-from benchmarks.setting import random_store, show
+from benchmarks.setting import random_store, show, timed
 
 BUDGET = 25_000
+# agnoload's pass then lasts about as long as one epoch of a peer's, and start-up weighs the same.
+EPOCHS = 10
 
 
 def run(setting):
     lengths = {
         name: column[: setting.scaled(len(column))] for name, column in setting.pairs().items()
     }
-    tokens = sum(int(column.sum()) for column in lengths.values())
+    bucketed = ag.bucket(lengths, max_tokens=BUDGET, row_multiple=8, num_epochs=EPOCHS)
+    packed = ag.pack(lengths, max_tokens=96 * 256, row_length=256, num_epochs=EPOCHS)
     with tempfile.TemporaryDirectory() as folder:
         store = random_store(Path(folder) / "store", lengths)
         examples = [{k: v.astype(np.int32) for k, v in example.items()} for example in store]
-        bucketed = ag.Batches(store, ag.bucket(lengths, max_tokens=BUDGET, row_multiple=8))
-        packed = ag.Batches(store, ag.pack(lengths, max_tokens=96 * 256, row_length=256))
-        for label, contest, batches in [
+        for label, contest, plan in [
             ("torch, bucketed", with_torch, bucketed),
             ("Grain, packed", with_grain, packed),
             ("tf.data, bucketed", with_tf, bucketed),
         ]:
-            own, peers = contest(batches, examples, lengths)
+            batches = ag.Batches(store, plan)
+            loader, name, peer, count = contest(batches, examples, lengths)
             # Both sides would otherwise pay for collections that walk the peer's examples.
             gc.freeze()
-            drain(own)
-            rate = tokens / setting.median(lambda own=own: drain(own))[0]
-            text = f"{rate / 1e6:.1f}M tokens/s"
-            for name, (peer, count) in peers.items():
-                theirs = sum(int(column[:count].sum()) for column in lengths.values())
-                theirs /= setting.median(lambda peer=peer: drain(peer))[0]
-                text += f"; {name} {theirs / 1e6:.2f}M ({rate / theirs:.1f}x)"
-            show(label, text)
-            whole = tokens / rate / len(batches)
-            planning, filled = (
-                setting.median(lambda part=part: drain(part))[0] / len(batches)
-                for part in (batches.plan, batches)
-            )
+            # The sides take turns, so that a change in the machine's speed hits both.
+            parts = (plan, batches, loader, peer)
+            times = [[timed(partial(drain, p))[0] for p in parts] for _ in range(setting.runs)]
+            planning, filling, own, theirs = np.median(times, axis=0)
+            rate = EPOCHS * tokens_in(lengths, None) / own
+            their_rate = tokens_in(lengths, count) / theirs
             show(
-                "  of a batch's time",
-                f"{planning * 1e3:.2f} ms planning, {(filled - planning) * 1e3:.2f} ms filling, "
-                f"{(whole - filled) * 1e3:.2f} ms in the adapter and the framework",
+                label,
+                f"{rate / 1e6:.1f}M tokens/s; {name} {their_rate / 1e6:.2f}M "
+                f"({rate / their_rate:.1f}x)",
             )
+            shares = np.diff([0, planning, filling, own]) / len(batches) * 1e3
+            text = "{:.2f} ms planning, {:.2f} ms filling, {:.2f} ms in the adapter and framework"
+            show("  of a batch's time", text.format(*shares))
+
+
+def tokens_in(lengths, count):
+    return sum(int(column[:count].sum()) for column in lengths.values())
 
 
 def drain(loader):
@@ -68,9 +71,9 @@ def with_torch(batches, examples, lengths):
 
     # The peer gets tensors in memory and the batches' members for free, and makes no segment ids.
     tensors = [{k: torch.from_numpy(v) for k, v in example.items()} for example in examples]
-    members = [step.indices.tolist() for step in batches.plan]
+    members = [step.indices.tolist() for step in batches.plan if step.epoch == 0]
     peer = torch.utils.data.DataLoader(tensors, batch_sampler=members, collate_fn=collate)
-    return loader(batches), {"DataLoader with pad_sequence": (peer, None)}
+    return loader(batches), "DataLoader with pad_sequence", peer, None
 
 
 def with_grain(batches, examples, lengths):
@@ -84,7 +87,7 @@ def with_grain(batches, examples, lengths):
     peer = grain.experimental.FirstFitPackIterDataset(
         rows, length_struct=dict.fromkeys(lengths, 256), num_packing_bins=96
     )
-    return loader(batches), {"first-fit": (peer.batch(96), count)}
+    return loader(batches), "first-fit", peer.batch(96), count
 
 
 def with_tf(batches, examples, lengths):
@@ -104,4 +107,4 @@ def with_tf(batches, examples, lengths):
         [width + 1 for width in widths[:-1]],
         [BUDGET // width for width in widths],
     ).prefetch(tf.data.AUTOTUNE)
-    return loader(batches), {"bucket_by_sequence_length, cached": (peer, None)}
+    return loader(batches), "bucket_by_sequence_length, cached", peer, None

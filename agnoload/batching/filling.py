@@ -23,6 +23,7 @@ class Slots:
         self._place: tuple[Ints, ...] = (step.rows,)
         self._per_row: tuple[int, ...] = ()
         self._ones: dict[str, NDArray[np.int32]] = {}
+        self._lengths: dict[str, Ints] = {}
 
     def ones(self, planned: str) -> NDArray[np.int32]:
         """[rows, length]: 1 in the slots that hold tokens, which in row order are the entries'."""
@@ -37,7 +38,9 @@ class Slots:
         return self._ones[planned]
 
     def _used(self, planned: str) -> Ints:
-        return self._by_row(self.step.lengths[planned])
+        if planned not in self._lengths:
+            self._lengths[planned] = self._by_row(self.step.lengths[planned])
+        return self._lengths[planned]
 
     def _by_row(self, values: Ints) -> Ints:
         """Each row's entry's value, and 0 for filler."""
@@ -52,12 +55,12 @@ class Slots:
         width = ones.shape[1]
         if width <= _NARROW:
             return ones, _narrow_rows(width)[1].take(self._used(planned), axis=0)
-        return ones, ones * np.arange(width, dtype=np.int32)
+        return ones, _positions(ones)
 
     def _overrun(self, values: NDArray[Any], starts: Ints, planned: str) -> NDArray[Any] | None:
         """The entries' tokens in their places, and whatever follows them in the padding."""
         width = self.step.shape[planned][1]
-        if starts.max(initial=0) + width > len(values):
+        if np.count_nonzero(starts > len(values) - width):
             return None
         return _windows(values, width, self._by_row(starts))
 
@@ -127,6 +130,7 @@ class PackedSlots(Slots):
     def _spread(self, by_run: NDArray[Any], planned: str, *, counting: bool) -> NDArray[Any]:
         """[rows, length]: each run's value in its slots, rising by one a slot if `counting`."""
         sizes, firsts = self._runs_of(planned)
+        spread: NDArray[Any]
         if counting:
             spread = (by_run - firsts).astype(by_run.dtype, copy=False).repeat(sizes)
             spread += _counting(len(spread), spread.dtype)
@@ -157,7 +161,12 @@ class PackedSlots(Slots):
 def _narrow_rows(width: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """Row n of these holds the ones, and the positions, of a row with n tokens."""
     ones = np.tri(width + 1, width, -1, np.int32)
-    return ones, ones * np.arange(width, dtype=np.int32)
+    return ones, _positions(ones)
+
+
+def _positions(ones: NDArray[np.int32]) -> NDArray[np.int32]:
+    positions: NDArray[np.int32] = np.multiply(ones, np.arange(ones.shape[1], dtype=np.int32))
+    return positions
 
 
 @lru_cache(maxsize=8)
@@ -178,7 +187,7 @@ def _windows(values: NDArray[Any], width: int, starts: Ints) -> NDArray[Any]:
 
 def check_lengths(column: Ragged, name: str, planned: str, step: Step) -> None:
     expected = step.source_lengths[planned]
-    if (column.lengths != expected).any():
+    if np.count_nonzero(column.lengths != expected):
         odd = (column.lengths != expected).argmax()
         advice = (
             "Plan from the lengths of this very source, in its order, after any transform."

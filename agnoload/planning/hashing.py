@@ -101,7 +101,9 @@ def _feistel_one(slot: int, high: int, wide: int, key: int) -> int:
 
 
 def _feistel(slots: Ints, high: Ints, wide: Ints, keys: Keys) -> Ints:
-    left, right = (half.view(np.uint64) for half in np.divmod(slots, wide))
+    # `divmod` lacks the fast path that `//` has for one divisor.
+    whole = slots // wide
+    left, right = whole.view(np.uint64), (slots - whole * wide).view(np.uint64)
     side, other_side = high.view(np.uint64), wide.view(np.uint64)
     golden, first, second, half = np.array([_GOLDEN, _FIRST, _SECOND, 32], np.uint64)
     for _ in range(_ROUNDS):

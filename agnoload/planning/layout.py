@@ -134,7 +134,8 @@ class Layout:
         """The items of rows given by stream (one, or one each) and place in the endless stream."""
         first = self.stream_edges[streams]
         size = self.stream_edges[streams + 1] - first
-        passes, rows = np.divmod(cursors, size)
+        passes = cursors // size
+        rows = cursors - passes * size
         if len(streams) == 1 and passes.min() == passes.max():
             passes = passes[:1]
         if self.row_order is not None:
@@ -176,12 +177,12 @@ class Layout:
     def locate(self, kinds: Ints, numbers: Ints) -> tuple[Ints, Ints]:
         """The example id and the first token of each item."""
         stock = self.stock
-        member, starts = stock.skip[kinds] + numbers, stock.start[kinds]
+        member, starts = stock.skip.take(kinds) + numbers, stock.start.take(kinds)
         if self._has_pieces:
             piece, member = np.divmod(member, stock.members[kinds])
             starts += piece * stock.size[:, 0][kinds]
-        places = stock.first[kinds] + member
-        examples = places if self.order is None else self.order[places].astype(np.int64)
+        places = stock.first.take(kinds) + member
+        examples = places if self.order is None else self.order.take(places).astype(np.int64)
         return examples, starts
 
     def _rows_by_first_example(self) -> Ints:

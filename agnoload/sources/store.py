@@ -154,7 +154,7 @@ class Store(ColumnSource):
 
     def _checked(self, indices: Ints) -> Ints:
         indices = np.asarray(indices, np.int64)
-        if len(indices) and indices.view(np.uint64).max() >= len(self):  # negative ones too
+        if np.count_nonzero(indices.view(np.uint64) >= len(self)):  # negative ones too
             raise IndexError(f"An example id is out of range: {self.path} has {len(self)}.")
         return indices
 
@@ -186,8 +186,7 @@ class Store(ColumnSource):
         offsets = self._map(shard.offsets[name])
         starts, ends = offsets.take(local), offsets[1:].take(local)
         column = Ragged(values, starts, ends - starts)
-        # One of these is negative, and so their union, if a range is not within the values.
-        if np.bitwise_or.reduce(starts | ends | column.lengths | (len(values) - ends)) < 0:
+        if np.count_nonzero((starts < 0) | (ends < starts) | (ends > len(values))):
             raise self._bad_offsets(shard, name)
         if values.dtype == dtype:
             return column
