@@ -1,16 +1,17 @@
 """Even interleaving, with random access: of groups over an epoch, and of sources within a group."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from agnoload.planning.hashing import keys_for
-from agnoload.ragged import Ints, ranges
+from agnoload.ragged import Ints, offsets_of, ranges
 
 _BITS = 32
 _BLOCK = 2048
-_TURN_TAG = 1
+_TURN_TAG, _CUT_TAG = 1, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,55 @@ class Turns:
         before = skipped + np.bincount(groups[order[:ahead]], minlength=len(self.steps))
         chosen = order[ahead : ahead + _BLOCK]
         return before, groups[chosen], turns[chosen]
+
+
+class NestedTurns:
+    """The same for a mixture, whose sources differ in length and so in their groups.
+
+    `Turns` lets each group run early or late by itself, and the errors of a source's groups add
+    up. Here the groups, in `order` of length, are cut in two again and again, and two parts share
+    their steps as evenly as whole numbers allow. So neighbours make up for each other.
+    """
+
+    def __init__(self, steps: Ints, rows: Ints, order: Ints, seed: int | None) -> None:
+        self.steps, self._order = steps, order
+        self._steps_below: list[int] = offsets_of(steps[order]).tolist()
+        self._rows_below: list[int] = offsets_of(rows[order]).tolist()
+        # The same in every epoch, so that the spacing holds across an epoch's end.
+        self._phases: list[int] = [1 << 63] * len(steps)
+        if seed is not None:
+            self._phases = keys_for(seed, _CUT_TAG, np.arange(len(steps))).tolist()
+
+    def __getitem__(self, step: int) -> tuple[int, int]:
+        low, high = 0, len(self.steps)
+        while high - low > 1:
+            cut, lower = self._divide(low, high, step)
+            if self._divide(low, high, step + 1)[1] > lower:
+                high, step = cut, lower
+            else:
+                low, step = cut, step - lower
+        return int(self._order[low]), step
+
+    def taken_before(self, step: int) -> Ints:
+        taken, parts = np.zeros_like(self.steps), [(0, len(self.steps), step)]
+        for low, high, count in parts:
+            if high - low == 1:
+                taken[self._order[low]] = count
+            elif count:
+                cut, lower = self._divide(low, high, count)
+                parts += [(low, cut, lower), (cut, high, count - lower)]
+        return taken
+
+    def _divide(self, low: int, high: int, count: int) -> tuple[int, int]:
+        """Where these groups are cut, and how many of their first `count` steps go below that."""
+        # Each cut above a group adds to its error, so those with many rows a step get few cuts.
+        rows, steps = self._rows_below, self._steps_below
+        ends = rows[low] + rows[high]
+        cut = bisect_left(rows, ends, low + 1, high - 1, key=lambda below: 2 * below)
+        if cut > low + 1 and rows[cut - 1] + rows[cut] >= ends:
+            cut -= 1
+        lower, total = steps[cut] - steps[low], steps[high] - steps[low]
+        return cut, (count * lower + (self._phases[cut] * total >> 64)) // total
 
 
 SHARE_ONE = 1 << 62

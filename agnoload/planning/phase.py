@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from agnoload.planning.groups import Budget, Groups
-from agnoload.planning.interleave import Turns
+from agnoload.planning.interleave import NestedTurns, Turns
 from agnoload.ragged import Ints
 
 # What becomes of rows that do not fill a step. A mixture never drops them: it carries them into
@@ -25,7 +25,7 @@ class Stretch:
     epoch: int
     first_step: int
     num_steps: int
-    turns: Turns
+    turns: Turns | NestedTurns
     begin: Ints
     rows: Ints
     full: Ints  # steps that come first and are full
@@ -80,7 +80,10 @@ class Phase:
             return np.zeros_like(self.rows)
         end, whole = self.groups.rows_before(epoch), self.groups.whole
         if self.leftover == "carry":
-            return self._steps_for(end - self.origin)
+            # Rounding down would leave every group behind, and skew the shares. Without weights
+            # it has to be: a step taken early would repeat examples within their epoch.
+            early = self.rows // 2 if self.groups.fraction.any() else 0
+            return self._steps_for(np.maximum(end - self.origin + early, 0))
         first_end, epochs = self.groups.rows_before(self.first_epoch + 1), epoch - self.first_epoch
         longer = end - first_end - (epochs - 1) * whole  # epochs in which the fraction added a row
         taken = self._steps_for(first_end - self.origin)
@@ -107,17 +110,20 @@ class Phase:
         before = self._taken_before_epoch(epoch)
         steps = self._taken_before_epoch(epoch + 1) - before
         begin = np.maximum(self.groups.rows_before(epoch), self.origin)
-        if self.leftover == "carry":
-            begin = self.origin + before * self.rows
         count = np.minimum(self.groups.rows_before(epoch + 1) - begin, steps * self.rows)
+        if self.leftover == "carry":
+            begin, count = self.origin + before * self.rows, steps * self.rows
         full = np.zeros_like(steps)
         if self.groups.rule != "bucket":
             # These promise their row count, so only the last step falls short, or the last two
             # where one alone would be mostly filler.
             runt = 2 * (count - (steps - 1) * self.rows) < self.rows
             full = np.maximum(steps - 1 - runt, 0)
-        first, turns = self.first_step + int(before.sum()), Turns(steps, self.seed, epoch)
-        shared = count - full * self.rows
+        turns: Turns | NestedTurns = Turns(steps, self.seed, epoch)
+        if self.groups.stream_source.any():
+            by_length = np.argsort(self.groups.widths.sum(axis=1), kind="stable")
+            turns = NestedTurns(steps, self.rows, by_length, self.seed)
+        first, shared = self.first_step + int(before.sum()), count - full * self.rows
         return Stretch(epoch, first, int(steps.sum()), turns, begin, self.rows, full, shared)
 
     def locate(self, step: int) -> tuple[int, int, int, int]:

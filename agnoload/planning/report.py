@@ -106,6 +106,9 @@ class Report:
             "density": f"{self.density:.2%}",
             "budget use": counted and f"{self.budget_use:.1%}",
         }
+        if self.planner == "bucket" and self.budget_use < 0.5 and self.steps < 2 * len(self.shapes):
+            advice = "; a lower max_shapes gives fewer, fuller steps" * (len(self.shapes) > 1)
+            facts["budget use"] = f"{self.budget_use:.1%}{advice}"
         if packing := self.packing:
             facts["rows"] = (
                 f"{packing.rows:,} for a lower bound of {packing.lower_bound:,} "

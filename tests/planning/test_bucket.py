@@ -116,3 +116,11 @@ def test_max_length_defaults_to_what_the_budget_holds():
         [500] * 8, max_tokens=410, row_multiple=4, length_multiple=8, too_long="truncate"
     )
     assert plan.shapes == [{"tokens": (4, 96)}]
+
+
+def test_the_report_says_how_to_fill_the_steps_of_a_small_data_set():
+    def printed(**options):
+        return str(ag.bucket(range(1, 40), max_tokens=4096, **options).report())
+
+    assert "a lower max_shapes" in printed()
+    assert "a lower max_shapes" not in printed(max_shapes=1)

@@ -51,6 +51,25 @@ def test_shares_hold_over_the_run_and_in_every_hundred_steps(planner, by, remain
     assert [source.passes for source in sources] == pytest.approx(seen / [3000, 900, 150])
 
 
+@pytest.mark.parametrize("remainder", ["pad", "drop"])
+def test_many_shapes_keep_a_typical_hundred_steps_within_a_point(remainder):
+    plan = ag.bucket(
+        ag.mix(SOURCES, weights=WEIGHTS), max_tokens=1024, remainder=remainder, num_steps=1200
+    )
+    tokens = sum(JOINED.values())
+    drawn = [
+        np.bincount(EDGES.searchsorted(s.indices, "right"), tokens[s.indices], 3) for s in plan
+    ]
+    windows = np.lib.stride_tricks.sliding_window_view(drawn, 100, axis=0).sum(axis=2)
+    errors = np.abs(windows / windows.sum(axis=1, keepdims=True) - list(WEIGHTS.values()))
+    assert errors.max(axis=1).mean() < 0.009
+
+
+def test_dropping_the_remainder_of_an_unweighted_mixture_repeats_nothing():
+    seen = ids(ag.bucket(ag.mix(SOURCES), max_tokens=1024, remainder="drop"))
+    assert len(set(seen.tolist())) == len(seen)
+
+
 @every_planner
 @pytest.mark.parametrize("remainder", ["pad", "drop"])
 def test_no_example_comes_again_before_the_rest_of_its_source_and_shape(planner, remainder):
