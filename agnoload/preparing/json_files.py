@@ -11,6 +11,7 @@ from agnoload.preparing.records import Records
 
 # Not strict: a raw tab inside a string is against the standard, but can mean only one thing.
 DECODER = json.JSONDecoder(strict=False)
+FENCE = 730_914_682_557_301  # A number that stands by itself in no file.
 CONTENT = re.compile(r"[^ \t\r\n]")
 
 
@@ -38,11 +39,12 @@ def _read_lines(file: InputFile) -> Iterator[Records]:
 
 def _parse_quickly(lines: list[str]) -> list[Any] | None:
     """The values of lines that each hold one and nothing else, as nearly all do. Otherwise None."""
+    # One call for all of them. A line with half a value, or with two, moves a fence from its place.
     try:
-        values, ends = zip(*map(DECODER.raw_decode, lines), strict=True)
+        items: list[Any] = DECODER.decode("[" + f",{FENCE},".join(lines) + f",{FENCE}]")
     except (ValueError, RecursionError):
         return None
-    return list(values) if ends == tuple(map(len, lines)) else None
+    return items[::2] if len(items) == 2 * len(lines) == 2 * items[1::2].count(FENCE) else None
 
 
 def _parse(file: InputFile, number: int, line: str) -> Any:

@@ -14,17 +14,22 @@ from agnoload.preparing.records import Records, list_fields
 log = logging.getLogger(__name__)
 
 DELIMITERS = ("\t", ",", ";", "|")
+SAMPLE_LINES = 2000
 WRAPPED = re.compile(r'"[^"]*(""[^"]*)*"')
 Line = tuple[int, str]
 Row = tuple[int, list[str]]
+# Many at a time, since Python for each line would keep a fast tokeniser waiting.
+Lines = tuple[int, list[str]]
+"""Consecutive lines, and the number of the first."""
+Rows = tuple[Sequence[int], list[list[str]]]
+"""Rows, and the line on which each begins."""
 
 
 def read_table(file: InputFile, format: str, fields: Sequence[str]) -> Iterator[Records]:
     """Rows, and the columns that `fields` name; with no fields, all of them."""
     # The module's own limit is 131,072 characters; `_quoted_rows` applies ours.
     csv.field_size_limit(2**31 - 1)
-    lines: Iterator[Line] = enumerate(chain.from_iterable(read_lines(file, allow_cr=True)), 1)
-    sample = _take_sample(lines)
+    sample, lines = _sample(_numbered(read_lines(file, allow_cr=True)))
     delimiter = file.corpus.delimiter
     if sample and (declared := re.fullmatch(r"sep=(.)", sample[0][1])):  # Excel's hint.
         delimiter, sample = delimiter or declared[1], sample[1:]
@@ -33,33 +38,48 @@ def read_table(file: InputFile, format: str, fields: Sequence[str]) -> Iterator[
     if not sample:
         return
     delimiter = delimiter or _find_delimiter(file, format, sample, fields)
-    rows = _rows(file, chain(sample, lines), delimiter, sample[0][1])
-    number, first = next(rows)
+    rows = _rows(file, _from_line(sample[0][0], lines), delimiter, sample[0][1])
+    numbers, values = next(rows)
+    number, first = numbers[0], values[0]
     if file.corpus.header:
         columns = _find_columns(file, (number, first), fields, _split_sample(sample, delimiter))
+        numbers, values = numbers[1:], values[1:]
     else:
         names = [str(place + 1) for place in range(len(first))]
         columns = _find_columns(file, (number, names), fields, [])
-        rows = chain([(number, first)], rows)
-    numbers, values, size = [], [], 0
-    for number, row in _data_rows(file, rows, len(first), delimiter):
-        numbers.append(number)
-        values.append(row)
-        size += sum(map(len, row)) + 64
-        if size >= READ_BYTES:
-            yield Records("line", numbers, values, columns)
-            numbers, values, size = [], [], 0
-    yield Records("line", numbers, values, columns)
+    for some in _data_rows(file, chain([(numbers, values)], rows), len(first), delimiter):
+        yield Records("line", *some, columns)
 
 
-def _take_sample(lines: Iterator[Line]) -> list[Line]:
-    sample, size = [], 0
-    for line in islice(lines, 2000):
-        sample.append(line)
-        size += len(line[1])
-        if size >= 8 * READ_BYTES:
+def _numbered(pieces: Iterable[list[str]]) -> Iterator[Lines]:
+    number = 1
+    for texts in pieces:
+        yield number, texts
+        number += len(texts)
+
+
+def _from_line(number: int, lines: Iterable[Lines]) -> Iterator[Lines]:
+    for first, texts in lines:
+        if rest := texts[max(number - first, 0) :]:
+            yield max(number, first), rest
+
+
+def _each(lines: Iterable[Lines]) -> Iterator[Line]:
+    return chain.from_iterable(enumerate(texts, first) for first, texts in lines)
+
+
+def _sample(lines: Iterator[Lines]) -> tuple[list[Line], Iterator[Lines]]:
+    """The first lines, and all the lines once more."""
+    taken: list[Lines] = []
+    sample: list[Line] = []
+    size = 0
+    for first, texts in lines:
+        taken.append((first, texts))
+        sample += enumerate(texts[: SAMPLE_LINES - len(sample)], first)
+        size += sum(map(len, texts))
+        if len(sample) == SAMPLE_LINES or size >= 8 * READ_BYTES:
             break
-    return sample
+    return sample, chain(taken, lines)
 
 
 def _split_sample(sample: list[Line], delimiter: str) -> list[list[str]]:
@@ -117,46 +137,71 @@ def _find_columns(
     return columns or {name.strip(): place for place, name in enumerate(names)}
 
 
-def _data_rows(file: InputFile, rows: Iterator[Row], width: int, delimiter: str) -> Iterator[Row]:
+def _data_rows(file: InputFile, rows: Iterable[Rows], width: int, delimiter: str) -> Iterator[Rows]:
     """Rows of the right width. Spreadsheets leave empty rows, which are not examples."""
     empty = 0
-    for number, row in rows:
-        if len(row) <= 1 and not "".join(row).strip() and (width > 1 or not row):
+    for numbers, values in rows:
+        if set(map(len, values)) == {width} and all(map(any, values)):
+            yield numbers, values
             continue
-        if len(row) != width:
-            raise file.error(
-                f"line {number}",
-                f"it has {len(row)} columns, and the first line has {width}. A text that holds "
-                f"{delimiter!r} must be in quotes: mend the line, or check --delimiter and "
-                "--quoting.",
-            )
-        if any(row) or width == 1 or not file.corpus.header:
-            yield number, row
-        else:
-            empty += 1
+        kept = {}
+        for number, row in zip(numbers, values, strict=True):
+            if len(row) <= 1 and not "".join(row).strip() and (width > 1 or not row):
+                continue
+            if len(row) != width:
+                raise file.error(
+                    f"line {number}",
+                    f"it has {len(row)} columns, and the first line has {width}. A text that holds "
+                    f"{delimiter!r} must be in quotes: mend the line, or check --delimiter and "
+                    "--quoting.",
+                )
+            if any(row) or width == 1 or not file.corpus.header:
+                kept[number] = row
+            else:
+                empty += 1
+        yield list(kept), list(kept.values())
     if empty:
         log.warning("%s: passed over %d rows in which every column is empty.", file.path, empty)
 
 
-def _rows(file: InputFile, lines: Iterator[Line], delimiter: str, first: str) -> Iterator[Row]:
+def _rows(file: InputFile, lines: Iterator[Lines], delimiter: str, first: str) -> Iterator[Rows]:
     quoting = file.corpus.quoting
     if quoting is None and delimiter != "\t":
         quoting = True
-    if not quoting:
+    if quoting is None:
         # Until the first quote, it makes no difference.
-        for number, line in lines:
-            if quoting is None and '"' in line:
-                sample = [(number, line), *_take_sample(lines)]
-                lines = chain(sample, lines)
+        for number, texts in lines:
+            plain = next((n for n, text in enumerate(texts) if '"' in text), len(texts))
+            if plain:
+                yield _split(number, texts[:plain], delimiter)
+            if plain < len(texts):
+                sample, lines = _sample(chain([(number + plain, texts[plain:])], lines))
                 quoting = _is_quoted(file, sample, first)
                 break
-            yield number, line.split(delimiter) if line else []
     if quoting:
         # Spaces that follow every delimiter of the header are layout.
         padded = file.corpus.header and first.count(delimiter) == first.count(f"{delimiter} ") > 0
-        yield from _quoted_rows(file, lines, delimiter, padded=padded)
+        yield from _gathered(_quoted_rows(file, _each(lines), delimiter, padded=padded))
     else:
-        yield from ((number, line.split(delimiter) if line else []) for number, line in lines)
+        yield from (_split(number, texts, delimiter) for number, texts in lines)
+
+
+def _split(first: int, texts: list[str], delimiter: str) -> Rows:
+    return range(first, first + len(texts)), [t.split(delimiter) if t else [] for t in texts]
+
+
+def _gathered(rows: Iterable[Row]) -> Iterator[Rows]:
+    # The first comes alone, so that a wrong header is reported before what is wrong below it.
+    numbers, values, size = [], [], READ_BYTES
+    for number, row in rows:
+        numbers.append(number)
+        values.append(row)
+        size += sum(map(len, row)) + 64
+        if size >= READ_BYTES:
+            yield numbers, values
+            numbers, values, size = [], [], 0
+    if values:
+        yield numbers, values
 
 
 def _quoted_rows(

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.extras import needs_extra
+from agnoload.preparing.joined_texts import JoinedTexts
 from agnoload.ragged import Ragged, offsets_of
 from agnoload.sources.workers import num_cores
 
@@ -114,27 +116,41 @@ class HuggingFace(Tokeniser):
         spec = json.loads(model) | {"truncation": None, "padding": None}
         if spec["model"].get("dropout"):
             spec["model"]["dropout"] = None
-        loaded = Tokenizer.from_str(json.dumps(spec))
-        self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # From 1.0.
+        self._added = {token["content"] for token in spec.get("added_tokens", [])}
         self._find = find
+        self._loaded = Tokenizer.from_str(json.dumps(spec))
+        self._joined = None
+        if hasattr(self._loaded, "compile"):  # From 1.0.
+            self._joined = JoinedTexts.of(self._loaded)
+        self._vocabulary = self._joined or self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        """Seldom needed where texts are joined, and compiling takes up to a second."""
+        return self._loaded.compile() if hasattr(self._loaded, "compile") else self._loaded
 
     def encode(self, texts: list[str]) -> Ragged:
-        # Before 1.0, `encode_batch` also works out character offsets.
-        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
         try:
-            encodings = encode(texts, add_special_tokens=False)
+            return (self._joined and self._joined.encode(texts)) or self._encode_apart(texts)
+        except MemoryError:
+            raise
         except Exception as error:  # The library raises no narrower type.
             raise ValueError(
                 f"The tokeniser cannot encode this text ({error}). Use one that has a token for "
                 "unknown text, or works on bytes."
             ) from None
+
+    def _encode_apart(self, texts: list[str]) -> Ragged:
+        # Before 1.0, `encode_batch` also works out character offsets.
+        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
+        encodings = encode(texts, add_special_tokens=False)
         ids = array("I")
         for encoding in encodings:
             ids.fromlist(encoding.ids)
         return _ragged(np.frombuffer(ids, np.uintc), encodings)
 
     def id_of(self, token: str) -> int | None:
-        number: int | None = self._tokenizer.token_to_id(token)
+        number: int | None = self._vocabulary.token_to_id(token)
         return number
 
     def own_id(self, role: str) -> int | None:
@@ -148,8 +164,7 @@ class HuggingFace(Tokeniser):
                 if type(number) is int and 0 <= number < self._tokenizer.get_vocab_size():
                     return number
         # Only added tokens count: "</s>" may be in a vocabulary merely because HTML has it.
-        added = {token["content"] for token in json.loads(self.model).get("added_tokens", [])}
-        usual = added.intersection(USUAL_TOKENS[role])
+        usual = self._added.intersection(USUAL_TOKENS[role])
         return self.id_of(usual.pop()) if len(usual) == 1 else None
 
 
@@ -184,9 +199,12 @@ def _from_file(path: Path, find: Callable[[str], Path] | None) -> Tokeniser:
     except ImportError:
         raise
     except Exception as error:  # The libraries raise no narrower type.
+        advice = "Check that it is the right file, whole."
+        if "legacy" in str(error):
+            advice = "tokenizers 1.0 cannot read every older file: pip install 'tokenizers<1'."
         raise ValueError(
             f"{path} cannot be loaded as a tokenizer.json or a SentencePiece model "
-            f"({type(error).__name__}: {str(error)[:200]}). Check that it is the right file, whole."
+            f"({type(error).__name__}: {str(error)[:200]}). {advice}"
         ) from None
 
 

@@ -219,6 +219,7 @@ LIMIT = {"max_record_bytes": 50}
         ("t.jsonl", GOOD + r'{"en": "\ud83d"}', FIELDS, "line 2: 'en' is not valid UTF-8"),
         ("t.jsonl", GOOD + GOOD[:-5], FIELDS, "line 2: .* is not valid JSON"),
         ("t.jsonl", GOOD[:-1] + GOOD, FIELDS, "line 1: .*Extra data"),
+        ("t.jsonl", GOOD + '{"x": [1\n2]}\n3, 4, 5\n', FIELDS, "line 2: .* is not valid JSON"),
         ("t.jsonl", '{"a":' * 9999, FIELDS, "line 1: .* is not valid JSON"),
         ("t.json", f"[{GOOD},{GOOD}", FIELDS, r"line 3 \(record 2\): .*the end of the file"),
         ("t.json", f"[{GOOD},{GOOD[:-5]}", FIELDS, r"line 2 \(record 2\): not valid JSON"),
@@ -234,7 +235,7 @@ LIMIT = {"max_record_bytes": 50}
         ("t.csv", "en,de,en\na,b,c\n", FIELDS, "two columns are called 'en'"),
         ("t.csv", "a,b;c\n", {"header": False}, "--delimiter"),
     ],
-    ids=range(34),
+    ids=range(35),
 )
 def test_a_broken_file_is_named_with_its_line_and_nothing_is_lost(
     tmp_path, any_read_size, name, text, options, message

@@ -2,12 +2,15 @@
 
 import json
 import pickle
+import random
 import shutil
 
 import pytest
 import sentencepiece
+import tokenizers
 
 from agnoload.preparing import Corpus, prepare
+from agnoload.preparing.joined_texts import MARK
 from agnoload.preparing.tokenisers import load_tokeniser
 from tests.preparing.texts import command, write
 
@@ -26,6 +29,44 @@ def test_a_tokenizer_json_adds_cuts_and_pads_nothing(tmp_path, tokenizer_json):
     assert tokens(tmp_path, tokenizer=tokenizer_json.parent) == IDS
     sent = pickle.loads(pickle.dumps(load_tokeniser(tokenizer_json)))
     assert sent.encode(TEXTS * 50).values.tolist() == [n for ids in IDS * 50 for n in ids]
+
+
+def metaspace(scheme):
+    return {"type": "Metaspace", "replacement": "_", "prepend_scheme": scheme, "split": True}
+
+
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True}
+
+
+@pytest.mark.parametrize(
+    ("changes", "added"),
+    [
+        ({}, {"single_word": True}),
+        ({"pre_tokenizer": metaspace("always")}, {"lstrip": True, "rstrip": True}),
+        ({"pre_tokenizer": metaspace("first")}, {}),
+        ({"pre_tokenizer": BYTE_LEVEL}, {"normalized": True}),
+        ({"pre_tokenizer": None, "normalizer": {"type": "Prepend", "prepend": "_"}}, {}),
+        ({}, {"content": f"a{MARK[0]}"}),
+    ],
+)
+def test_a_text_has_the_same_ids_whatever_stands_beside_it(
+    tmp_path, tokenizer_json, changes, added
+):
+    spec = json.loads(tokenizer_json.read_text()) | {"truncation": None, "padding": None} | changes
+    spec["model"]["dropout"] = None
+    spec["model"]["vocab"]["_"] = 43
+    spec["added_tokens"].append(spec["added_tokens"][0] | {"id": 44, "content": "dog"} | added)
+    path = write(tmp_path / "tokenizer.json", json.dumps(spec))
+    own = tokenizers.Tokenizer.from_file(str(path))
+    own = own.compile() if hasattr(own, "compile") else own
+    dice, ours = random.Random(0), load_tokeniser(path)
+    parts = ["the", "a", "dog", " ", "\n", "é", "</s>", MARK[0], MARK[-1]]
+    texts = ["".join(dice.choices(parts, k=dice.randrange(4))) for _ in range(2000)]
+    for some in (texts, [*texts[:300], f"a{MARK}a"], [""], []):
+        expected = [own.encode(text, add_special_tokens=False).ids for text in some]
+        found = ours.encode(some)
+        assert found.lengths.tolist() == list(map(len, expected))
+        assert found.values.tolist() == [n for ids in expected for n in ids]
 
 
 def test_bos_and_eos_are_found_or_named(tmp_path, tokenizer_json):
