@@ -14,6 +14,7 @@ from typing import IO, cast
 
 from agnoload.preparing.corpus import Corpus
 from agnoload.sources import arrayrecord
+from agnoload.sources.finding import LFS_POINTER, NOT_PULLED
 from agnoload.sources.store import is_store
 
 # Files that come with a data set and are not part of it.
@@ -25,9 +26,11 @@ UNREADABLE = {
     rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or compress it with gzip",
     rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it",
     rb"\x80[\x02-\x05]": "a pickle, and those are never loaded. Save its text as JSON lines",
+    LFS_POINTER: NOT_PULLED,
     rb"MMIDIDX\0": TOKENISED,
     rb"\x93NUMPY": "a NumPy array. Pass its rows to write_store",
 }
+JSON_START = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 EXTENSIONS = {
     ".csv": "csv",
     ".tsv": "tsv",
@@ -109,6 +112,10 @@ class InputFile:
                     "Download or copy it again."
                 ) from None
 
+    def is_empty(self) -> bool:
+        with self.open() as file:
+            return not file.read(1)
+
     def format(self) -> str:
         """One of `FORMATS`, or "source" for what is left to `open_source`."""
         if os.path.isdir(self.path):
@@ -131,7 +138,7 @@ class InputFile:
         if len(head) >= 12 and head[4:8] == bytes(4):  # The high half of a record's length.
             return "tfrecord"
         name = re.sub(r"(-\d+-of-\d+)?(\.(gz|bz2|xz))?$", "", self.path.lower(), count=1)
-        looks_like_json = re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', head)
+        looks_like_json = JSON_START.match(head.replace(b"\0", b""))  # UTF-16 and UTF-32 too.
         return EXTENSIONS.get(os.path.splitext(name)[1], "json" if looks_like_json else "text")
 
     def error(self, place: str, problem: str) -> ValueError:

@@ -15,10 +15,16 @@ from agnoload.preparing.json_files import read_json
 from agnoload.preparing.lines import Block, read_parallel
 from agnoload.preparing.records import Records, leaves, list_fields, texts_of
 from agnoload.preparing.tables import read_table
+from agnoload.sources.finding import check_all_shards_are_there
 from agnoload.sources.splits import files_of_split
 
 Part = tuple[InputFile, ...]
 """One file, or one from each side of parallel text."""
+
+ONE_OBJECT = (
+    " If the file is one object that holds all the examples, save them as JSON lines instead: in "
+    "pandas, with orient='records' and lines=True."
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ def _nothing_found(parts: list[Part]) -> ValueError:
 def _files(pattern: str, corpus: Corpus, disk: Disk) -> list[str]:
     """As for `open_source`, a folder's training and test files are not joined unless named."""
     paths, folder = disk.find(pattern), Path(os.path.abspath(pattern))
+    _refuse_unpacked_copies(paths)
     if not folder.is_dir():
         if corpus.split is not None:
             raise ValueError(f"--split chooses within a local folder, and {pattern} is not one.")
@@ -64,7 +71,28 @@ def _files(pattern: str, corpus: Corpus, disk: Disk) -> list[str]:
     if not paths or os.path.isdir(paths[0]):
         return paths
     named = {Path(os.path.abspath(path)): path for path in paths}
-    return [named[path] for path in files_of_split(folder, list(named), corpus.split)]
+    chosen = files_of_split(folder, list(named), corpus.split)
+    check_all_shards_are_there(chosen)
+    files = [InputFile(named[path], corpus, disk) for path in chosen]
+    # Notes and checksums beside the data would be read as examples. Empty shards hold none.
+    is_text = {file.format() == "text": file.path for file in files if not file.is_empty()}
+    if len(is_text) > 1:
+        raise ValueError(
+            f"{is_text[True]} is plain text and {is_text[False]} is not, so it may not be part of "
+            "the data. Name the files that are, or quote a glob such as 'data/*.jsonl'."
+        )
+    return [file.path for file in files]
+
+
+def _refuse_unpacked_copies(paths: list[str]) -> None:
+    found = set(paths)
+    for path in paths:
+        unpacked, suffix = os.path.splitext(path)
+        if suffix in (".gz", ".bz2", ".xz") and unpacked in found:
+            raise ValueError(
+                f"{unpacked} seems to be {path} unpacked, which would repeat its examples. Name "
+                "the files to read, or quote a glob that matches only one of the two."
+            )
 
 
 def _find_parts(corpus: Corpus, disk: Disk) -> list[Part]:
@@ -139,6 +167,7 @@ def _obvious_fields(parts: list[Part]) -> dict[str, str]:
                 f"{file.path} has the text fields {list_fields(names)}. Say which to use: --text "
                 "once for one text or twice for pairs, or --prompt and --answer."
                 + (" If that line is not a header, pass --no-header." if has_header else "")
+                + (ONE_OBJECT if format == "json" and len(some.values) == 1 else "")
             )
     raise _nothing_found(parts)
 

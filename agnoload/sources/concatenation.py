@@ -143,7 +143,15 @@ def _widened(parts: Sequence[Source]) -> dict[str, np.dtype[Any]]:
                 f"{sorted(each[0])}. Pass features= to keep those that they share."
             )
     kinds = {name: {d for dtypes in each if (d := dtypes[name]) is not None} for name in each[0]}
-    return {name: np.result_type(*dtypes) for name, dtypes in kinds.items() if len(dtypes) > 1}
+    widened = {name: np.result_type(*dtypes) for name, dtypes in kinds.items() if len(dtypes) > 1}
+    for name, dtype in widened.items():
+        # NumPy makes floats of uint64 and a signed integer.
+        if dtype.kind == "f" and all(kind.kind != "f" for kind in kinds[name]):
+            raise ValueError(
+                f"{name!r} is {' or '.join(sorted(map(str, kinds[name])))} in {parts[0]!r} and "
+                "the data joined to it, and no integer dtype holds both. Cast it to int64 in all."
+            )
+    return widened
 
 
 def in_range(indices: Sequence[int], size: int) -> Ints:

@@ -17,6 +17,9 @@ from agnoload.sources.tfds import is_tfds_folder
 
 Format = Literal["store", "TFDS", "TFRecord", "ArrayRecord", "Parquet", "Arrow", "indexed"]
 
+LFS_POINTER = b"version https://git-lfs"
+NOT_PULLED = "a Git LFS pointer, and not the data. Fetch those with: git lfs pull"
+
 _MAGIC: dict[bytes, Format] = {
     indexed.MAGIC: "indexed",
     arrayrecord.MAGIC: "ArrayRecord",
@@ -25,6 +28,7 @@ _MAGIC: dict[bytes, Format] = {
     b"\xff\xff\xff\xff": "Arrow",
 }
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(.*)")
+_MAP_RESULT = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 _DATA_NAME = re.compile(
     r"\.(parquet|arrow|feather|idx|tfrecords?|array_?record)$|-\d+-of-\d+[^.]*$"
 )
@@ -60,6 +64,12 @@ def find_data(named: Sequence[PathLike], split: str | None) -> tuple[Format, lis
             )
     if kind is None:
         raise ValueError("No path was given. Name at least one file or folder.")
+    if len({bool(_MAP_RESULT.fullmatch(path.name)) for path in paths}) > 1:
+        made = next(path for path in paths if _MAP_RESULT.fullmatch(path.name))
+        raise ValueError(
+            f"Going by its name, Hugging Face made {made} from the files beside it, so it would "
+            "repeat their examples. Name the save_to_disk folder, or use a narrower glob."
+        )
     return kind, paths
 
 
@@ -114,6 +124,10 @@ def _unknown(path: Path) -> ValueError:
     head = _head(path)
     if not head:
         cause = "is empty. Copy it or write it again"
+    elif head.startswith(LFS_POINTER):
+        cause = f"is {NOT_PULLED}"
+    elif path.name in ("dataset_info.json", "dataset_dict.json", "state.json"):
+        cause = "describes the data set around it. Name that folder, and not the files in it"
     elif head.startswith(b"TNTIDX"):
         cause = "is an index in fairseq's old format. Preprocess again with --dataset-impl mmap"
     elif path.suffix == ".bin":
@@ -173,7 +187,7 @@ def _in_folder(folder: Path, split: str | None) -> dict[Path, Format | None]:
             f"{folder} holds different token files, such as {data[0].name} and {data[-1].name}. "
             "Pair them as {'inputs': path, 'targets': path}, or join them with a list or a glob."
         )
-    _check_all_shards_are_there(data)
+    check_all_shards_are_there(data)
     return {path: formats[path] for path in data}
 
 
@@ -193,7 +207,7 @@ def _family(path: Path) -> str:
     return re.sub(r"\d+", "#", path.name)
 
 
-def _check_all_shards_are_there(paths: Sequence[Path]) -> None:
+def check_all_shards_are_there(paths: Sequence[Path]) -> None:
     numbers = defaultdict(set)
     for path in paths:
         if shard := _SHARD.fullmatch(str(path)):

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,8 @@ def open_source(
         data: A path, a glob or a list of them: stores, TFDS or Hugging Face folders, TFRecord,
             ArrayRecord, Parquet, Arrow, Megatron or fairseq files. Or a TFDS builder or data
             source, a Hugging Face `Dataset`, an Arrow table, or any sequence of examples.
-            A dict `{feature: data}` pairs data up, and a list of sources joins them.
+            A dict `{feature: data}` pairs data up, and a list of sources, `Dataset`s or tables
+            joins them.
         features: The names to keep, or `{new name: old name}`. Nested ones are called "a/b".
         transform: Makes each example, after `features`, into the one to train on: a tokeniser,
             say. It runs at every read, and must give an example the same lengths each time.
@@ -98,6 +99,8 @@ class _Request:
     def open(self, data: Any) -> _Opened:
         if isinstance(data, str | os.PathLike):
             return self._paths([data])
+        if isinstance(data, Iterator):
+            data = _paths_among(data)
         if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
             if not all(isinstance(entry, str | os.PathLike) for entry in data):
                 raise ValueError("The list holds both paths and other things. Pass only one kind.")
@@ -111,15 +114,19 @@ class _Request:
             return self._tfds(folder, data.split)
         if isinstance(data, Source):
             return _Opened(self._selected(data))
-        if isinstance(data, list | tuple) and data and all(isinstance(s, Source) for s in data):
-            return _Opened(concatenate([self._selected(source) for source in data]))
-        if isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ())):
+        if isinstance(data, list | tuple) and data and all(map(_holds_examples, data)):
+            return _Opened(concatenate([self._part(n, part) for n, part in enumerate(data)]))
+        if _is_hugging_face(data):
             return self._hugging_face(data)
         if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
             with needs_extra("arrow"):
                 from agnoload.sources.arrow import TableSource
             return _Opened(TableSource(data, self.names))
         return _Opened(_checked_sequence(data))
+
+    def _part(self, number: int, data: Any) -> Source:
+        request = replace(self, cache_key=self.cache_key and digest(self.cache_key, number))
+        return request.finish(request.open(data))
 
     def _selected(self, source: Source) -> Source:
         if not self.names or not len(source):
@@ -196,6 +203,24 @@ class _Request:
             if len(known) == len(data)
             else None,
         )
+
+
+def _is_hugging_face(data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
+def _holds_examples(data: Any) -> bool:
+    """Whether an item of a list is a data set, and cannot be meant as one example."""
+    is_table = isinstance(data, getattr(sys.modules.get("pyarrow"), "Table", ()))
+    return is_table or isinstance(data, Source) or _is_hugging_face(data)
+
+
+def _paths_among(items: Iterator[Any]) -> Any:
+    """What `Path.glob` gives, as a list. Any other stream is left to be refused."""
+    if hasattr(items, "__getitem__") or hasattr(items, "__arrow_c_stream__"):
+        return items
+    first = next(items, None)
+    return [first, *items] if isinstance(first, os.PathLike) else items
 
 
 def _feature_for(name: str, source: Source) -> str:

@@ -89,6 +89,7 @@ def test_every_format_saved_in_any_way_gives_the_same_store(tmp_path, any_read_s
         ("lines.json", CLEAN["pairs.jsonl"]),
         ("array.jsonl", json.dumps(RECORDS)),
         ("no-extension", CLEAN["pairs.jsonl"]),
+        ("wide", CLEAN["pairs.jsonl"].encode("utf-16")),
         ("part.jsonl-00000-of-00001.gz", gzip.compress(CLEAN["pairs.jsonl"].encode())),
     ],
     ids=lambda value: value if len(value) < 30 else "",
@@ -192,6 +193,27 @@ def test_the_splits_in_a_folder_are_not_joined(tmp_path):
     assert read(tmp_path, tmp_path / "in", split="train") == [("train-0.txt",), ("train-1.txt",)]
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("SHA256SUMS", "0f3a  a.jsonl", "SHA256SUMS is plain text and .*a.jsonl is not"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}'), "a.jsonl seems to be .*gz unpacked"),
+        ("b-00000-of-00002.jsonl", '{"text": "b"}', "Only 1 of the 2 shards"),
+    ],
+    ids=["notes", "a packed copy", "a missing shard"],
+)
+def test_a_folder_that_holds_more_or_less_than_the_data_is_refused(
+    tmp_path, name, content, message
+):
+    data = write(tmp_path / "in/a.jsonl", '{"text": "a"}')
+    write(tmp_path / "in/empty", "")
+    assert read(tmp_path, data.parent) == [("a",)]
+    other = write(tmp_path / "in" / name, content)
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, data.parent)
+    assert len(read(tmp_path, [data, other], text="text")) == 2
+
+
 GOOD = '{"en": "a", "de": "b"}\n'
 LIMIT = {"max_record_bytes": 50}
 
@@ -210,6 +232,8 @@ LIMIT = {"max_record_bytes": 50}
         ("t.txt.gz", gzip.compress(b"a\n")[:-8] + bytes(8), {}, "truncated or corrupt"),
         ("t.xlsx", b"PK\x03\x04....", {}, "zip archive or a spreadsheet"),
         ("t.pkl", b"\x80\x04cos\nsystem\n", {}, "pickle, and those are never loaded"),
+        ("t.txt.gz", "version https://git-lfs.github.com/spec/v1\n", {}, "git lfs pull"),
+        ("t.json", '{"text": {"0": "a", "1": "b"}}', {}, "one object.*orient='records'"),
         ("t.jsonl", GOOD, {}, "text fields 'en', 'de'. Say which"),
         ("t.jsonl", '{"turns": ["a"]}', {}, "text fields 'turns.1'. Say which"),
         ("t.jsonl", '{"ids": [1]}', {}, "no text.*open_source"),
@@ -235,7 +259,7 @@ LIMIT = {"max_record_bytes": 50}
         ("t.csv", "en,de,en\na,b,c\n", FIELDS, "two columns are called 'en'"),
         ("t.csv", "a,b;c\n", {"header": False}, "--delimiter"),
     ],
-    ids=range(35),
+    ids=range(37),
 )
 def test_a_broken_file_is_named_with_its_line_and_nothing_is_lost(
     tmp_path, any_read_size, name, text, options, message

@@ -230,3 +230,26 @@ def test_a_streamed_dataset_is_refused():
     stream = datasets.Dataset.from_list(plain(PAIRS)).to_iterable_dataset()
     with pytest.raises(ValueError, match="needs random access"):
         open_source(stream)
+
+
+def test_a_list_of_data_sets_and_tables_is_joined():
+    dataset = datasets.Dataset.from_dict({"ids": [[1], [2, 3]], "note": ["a", "b"]})
+    parts = [dataset.select([1, 0]), pa.table({"ids": [[4]]}), open_source([{"ids": [5, 6]}])]
+    source = open_source(parts, features={"tokens": "ids"})
+    check_holds(source, [{"tokens": np.array(ids)} for ids in ([2, 3], [1], [4], [5, 6])])
+
+
+def test_joining_never_makes_floats_of_token_ids():
+    tables = [pa.table({"ids": pa.array([[1]], pa.list_(t))}) for t in (pa.uint64(), pa.int32())]
+    with pytest.raises(ValueError, match=r"'ids' is int32 or uint64 .* Cast it"):
+        open_source(tables)
+
+
+def test_what_map_left_beside_a_saved_data_set_is_not_joined_to_it(tmp_path):
+    datasets.Dataset.from_dict({"ids": [[1], [2, 3]]}).save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda example: {"ids": [9]})
+    assert open_source(tmp_path / "saved").lengths["ids"].tolist() == [1, 2]
+    with pytest.raises(ValueError, match=r"made .*cache-.*repeat their examples"):
+        open_source(tmp_path / "saved/*.arrow")
+    with pytest.raises(ValueError, match="Name that folder"):
+        open_source(tmp_path / "saved/*")

@@ -29,6 +29,7 @@ def test_a_folder_stands_for_the_data_files_below_it(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     check_holds(source, PAIRS)
     check_holds(open_source(folder), PAIRS)
+    check_holds(open_source(folder.glob("data/*.parquet")), PAIRS)
 
 
 def test_splits_are_never_joined_unasked(folder):
@@ -45,6 +46,7 @@ def test_splits_are_never_joined_unasked(folder):
     [
         (lambda path: flip_byte(path, 0), "00001-of-00003.parquet does not begin as"),
         (lambda path: cut(path, 0), "00001-of-00003.parquet is empty"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "lfs pull"),
         (os.unlink, "Only 2 of the 3 shards"),
     ],
 )
