@@ -1,7 +1,6 @@
 """Batches as `tf.data` data sets, for one device or under `tf.distribute`."""
 
 import json
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.adapters.prefetch import read_step, require_batches
+from agnoload.adapters.tf_guard import Guarded
 from agnoload.batching.batches import Batches
 from agnoload.extras import needs_extra
 from agnoload.planning.checks import whole_number
@@ -30,6 +30,7 @@ def loader(
 
     Its cardinality is exact, a dimension is static where all of the plan's shapes agree,
     auto-sharding is off, and a checkpoint of its iterator holds a position and no batches.
+    A strategy that would divide it wrongly gets a ValueError: see `distributed_loader`.
 
     Args:
         batches: this host's batches.
@@ -39,27 +40,8 @@ def loader(
         prefetch: how many steps are read early. With 0, each is read when it is asked for.
     """
     require_batches(batches)
-    _refuse_replicas(batches)
-    return _with_options(_steps(batches, start_step, num_threads, prefetch))
-
-
-def _refuse_replicas(batches: Batches) -> None:
-    """Within `distribute_datasets_from_function`, a worker's replicas would get different steps.
-
-    TensorFlow has no way to ask, but it holds an `InputContext` further up the stack.
-    """
-    for frame, _ in traceback.walk_stack(None):
-        if not frame.f_globals.get("__name__", "").startswith("tensorflow.python.distribute"):
-            continue
-        for value in frame.f_locals.values():
-            if isinstance(value, tf.distribute.InputContext) and not (
-                value.num_replicas_in_sync == value.num_input_pipelines == batches.shard[1]
-            ):
-                raise ValueError(
-                    f"{value.num_replicas_in_sync} replicas would not each get their part of one "
-                    "step from this data set. Call distributed_loader(batches, strategy=strategy) "
-                    "in place of distribute_datasets_from_function."
-                )
+    steps = _with_options(_steps(batches, start_step, num_threads, prefetch))
+    return Guarded(steps, batches.shard)
 
 
 def distributed_loader(

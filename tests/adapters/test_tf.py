@@ -31,6 +31,31 @@ def test_a_data_set_can_be_read_again_and_inside_a_graph():
     assert count() == len(batches.source)
 
 
+def test_a_data_set_and_what_is_made_from_it_work_as_any_other():
+    batches = batches_of("bucket")
+    steps = loader(batches).map(lambda batch: batch["num_examples"]).prefetch(1)
+    counts = [step.num_examples for step in batches.plan]
+
+    @tf.function
+    def total(steps, outer=steps):
+        found = 0
+        for count in steps.concatenate(outer.skip(1)):
+            found += count
+        return found
+
+    assert total(steps) == 2 * sum(counts) - counts[0]
+    assert list(tf.data.Dataset.zip(steps, steps).as_numpy_iterator()) == [(n, n) for n in counts]
+    assert list(steps.apply(lambda data: data.take(2)).as_numpy_iterator()) == counts[:2]
+    assert list(tf.data.Dataset.range(1).flat_map(lambda _: steps)) == counts
+
+
+def test_a_strategy_of_one_replica_takes_the_plain_loader():
+    batches, strategy = batches_of("bucket"), tf.distribute.OneDeviceStrategy("CPU:0")
+    steps = loader(batches)
+    assert_same(strategy.experimental_distribute_dataset(steps), list(batches))
+    assert_same(strategy.distribute_datasets_from_function(lambda _: steps), list(batches))
+
+
 def test_auto_sharding_takes_nothing_from_a_shard():
     from tensorflow.python.distribute.input_ops import auto_shard_dataset
 

@@ -58,8 +58,27 @@ def test_replicas_share_each_step_and_see_every_example_once(workers, kind):
     check_run([worker[kind] for worker in workers], kind, 0)
 
 
-def test_whole_steps_for_each_replica_are_refused_with_the_fix(workers):
-    assert all("distributed_loader" in worker["refusal"] for worker in workers)
+def check_routes(routes, working):
+    """The routes in `working` give these shards, and all others an error with the fix."""
+    for name, found in routes.items():
+        if name in working:
+            batches = batches_of("bucket", shard=working[name])
+            assert found == [batch["example_ids"].tolist() for batch in batches], name
+        else:
+            assert "distributed_loader" in found, name
+
+
+def test_on_one_worker_the_plain_loader_is_split_by_rows_or_refused(mirrored):
+    check_routes(mirrored[0]["by hand"], {"split rows": (0, 1), "split own rows": (0, 2)})
+
+
+def test_on_two_workers_the_plain_loader_gives_each_its_own_shard_or_is_refused(multi_worker):
+    for rank, worker in enumerate(multi_worker):
+        check_routes(worker["by hand"], {"deal own": (rank, 2)})
+
+
+def test_the_end_is_a_start(workers):
+    check_run([worker["ended"] for worker in workers], "bucket", len(batches_of("bucket")))
 
 
 def test_a_resume_from_a_checkpoint_is_exact(workers):

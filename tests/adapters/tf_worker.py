@@ -67,13 +67,50 @@ def resume(strategy, folder):
     return observe(strategy, "bucket", restored.step)
 
 
-def report(strategy, folder):
-    runs = {kind: observe(strategy, kind) for kind in KINDS}
+def outcome(distribute):
+    """The examples that this worker's replicas get in each step, or the error."""
     try:
-        strategy.distribute_datasets_from_function(lambda _: loader(batches_of("bucket")))
+        steps = distribute()
     except ValueError as error:
-        runs["refusal"] = str(error)
-    return {**runs, "resumed": resume(strategy, folder)}
+        return str(error)
+    ids = (getattr(batch["example_ids"], "values", [batch["example_ids"]]) for batch in steps)
+    return [np.concatenate(parts).tolist() for parts in ids]
+
+
+def by_hand(strategy, rank):
+    """What comes of giving `loader`'s data set to the strategy."""
+    split, deal = (
+        strategy.experimental_distribute_dataset,
+        strategy.distribute_datasets_from_function,
+    )
+    batches = batches_of("bucket")
+    whole, own, other = (
+        loader(batches.with_shard(*shard)) for shard in [(0, 1), (rank, 2), (1 - rank, 2)]
+    )
+    whole_rows, own_rows = (
+        steps.map(lambda batch: {"example_ids": batch["example_ids"]}).prefetch(1)
+        for steps in (whole, own)
+    )
+    routes = {
+        "split": lambda: split(whole),
+        "split with scalars": lambda: split(whole.map(lambda batch: batch).take(3)),
+        "split in a graph": tf.function(lambda: split(whole), autograph=False),
+        "split rows": lambda: split(whole_rows),
+        "split own rows": lambda: split(own_rows),
+        "deal": lambda: deal(lambda _: loader(batches)),
+        "deal built earlier": lambda: deal(lambda _: whole),
+        "deal rows built earlier": lambda: deal(lambda _: whole_rows),
+        "deal own": lambda: deal(lambda _: own),
+        "deal another's": lambda: deal(lambda _: other),
+        "fit": lambda: fit_and_count(whole, strategy),
+    }
+    return {name: outcome(route) for name, route in routes.items()}
+
+
+def report(strategy, folder, rank=0):
+    runs = {kind: observe(strategy, kind) for kind in KINDS}
+    runs["ended"] = observe(strategy, "bucket", len(batches_of("bucket")))
+    return {**runs, "by hand": by_hand(strategy, rank), "resumed": resume(strategy, folder)}
 
 
 def mirrored(folder):
@@ -92,7 +129,7 @@ def multi_worker(rank, ports, folder):
     cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
     task = {"type": "worker", "index": rank}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
-    return report(tf.distribute.MultiWorkerMirroredStrategy(), folder)
+    return report(tf.distribute.MultiWorkerMirroredStrategy(), folder, rank)
 
 
 if __name__ == "__main__":
