@@ -9,7 +9,7 @@ from agnoload.batching.batches import Batch, Batches
 from agnoload.extras import needs_extra
 from agnoload.planning.plan import Plan
 from agnoload.views import hf_padded, hf_padding_free, microbatches
-from agnoload.views.keys import is_packed
+from agnoload.views.keys import is_packed, planned_features
 
 with needs_extra("transformers"):
     import torch
@@ -33,7 +33,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     Args:
         transform: turns a microbatch of NumPy arrays into the model's arguments, with `labels`.
-            By default `views.hf_padded`, or for packed batches `views.hf_padding_free`.
+            By default `views.hf_padded`, or for packed batches `views.hf_padding_free`, with the
+            source's own `labels` if it has them.
     """
 
     def __init__(self, *args: Any, transform: Transform | None = None, **options: Any) -> None:
@@ -202,14 +203,33 @@ def _split(batch: Batch, parts: int, transform: Transform) -> list[dict[str, Any
 
 
 def _for_causal_model(batch: Batch) -> Mapping[str, Any]:
+    feature, *others = planned_features(batch)
+    if others:
+        raise ValueError(
+            f"The batches have the sequences {[feature, *others]}, and a causal language model "
+            "takes one. Plan by the tokens' lengths alone, with bucket or pack, or pass "
+            "transform=, to make the model's arguments."
+        )
     masks = [
         name
         for key in batch
         if (name := key.removesuffix("_num_next_tokens")) != key
         and f"{name}_segment_ids" not in batch
     ]
-    view = hf_padding_free if is_packed(batch) else hf_padded
-    return view(batch, loss_mask=masks[0] if masks else None)
+    mask = masks[0] if masks else None
+    view = partial(hf_padding_free if is_packed(batch) else hf_padded, loss_mask=mask)
+    inputs = view(batch)
+    if "labels" not in batch or "labels" in (feature, mask):
+        return inputs
+    if batch["labels"].shape != batch[feature].shape:
+        raise ValueError(
+            f"The source's 'labels' have shape {batch['labels'].shape}, and not one for each token "
+            f"of {feature!r}, as a causal language model takes. Pass transform=, to make the "
+            "model's arguments, or leave them out with Batches(features=[...])."
+        )
+    # The source's own may ignore a prompt. The plan cannot count them, so the trainer does.
+    del inputs[_COUNT]
+    return {**inputs, "labels": view({**batch, feature: batch["labels"]})["labels"]}
 
 
 class _PlanState(transformers.TrainerCallback):  # type: ignore[misc]

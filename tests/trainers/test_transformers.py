@@ -24,7 +24,8 @@ RATE = 0.2
 ANSWERS = [
     {**each, "answer": np.arange(len(each["tokens"])) >= n % 4} for n, each in enumerate(SOURCE)
 ]
-KINDS = ["bucket", "pack", "classifier"]
+LABELLED = [{**each, "labels": np.where(each["answer"], each["tokens"], -100)} for each in ANSWERS]
+KINDS = ["bucket", "pack", "own labels", "own labels, packed", "classifier"]
 
 
 def make_model(kind):
@@ -39,9 +40,11 @@ def make_model(kind):
 
 
 def data(kind):
+    packed = ag.pack(LENGTHS, max_tokens=96, row_length=24, row_multiple=4)
     if kind == "pack":
-        plan = ag.pack(LENGTHS, max_tokens=96, row_length=24, row_multiple=4)
-        return ag.Batches(ANSWERS, plan, loss_mask="answer")
+        return ag.Batches(ANSWERS, packed, loss_mask="answer")
+    if kind.startswith("own labels"):
+        return ag.Batches(LABELLED, packed if "packed" in kind else make_batches().plan)
     # With 8 rows and 8 microbatches in all, some hold only filler.
     return make_batches(max_tokens=128, row_multiple=8) if kind == "classifier" else make_batches()
 
@@ -64,7 +67,7 @@ def summed_loss(kind, model, examples):
         if kind == "classifier":
             logits, labels = logits[None], torch.tensor([n % 3])
         else:
-            first = max(n % 4, 1) if kind == "pack" else 1
+            first = 1 if kind == "bucket" else max(n % 4, 1)
             logits, labels = logits[first - 1 : -1], tokens[first:]
         total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
         count += len(labels)
@@ -137,7 +140,11 @@ def mistakes(folder):
             return loader(make_batches(), group="world", transform=hf_padded)
 
     saved, steps = str(folder / "bucket/checkpoint-3"), loader(make_batches(), group="world")
+    classes = ag.Batches([{**each, "labels": 1} for each in SOURCE], make_batches().plan)
+    sequences = ag.Batches(LABELLED, ag.fixed(len(LABELLED), batch_size=4))
     return [
+        ("not one for each token", error(batches=classes)),
+        ("tokens' lengths alone", error(batches=sequences)),
         ("seed was 0, and is now 1", error(saved, batches=make_batches(seed=1))),
         ("num_train_epochs=1", error(num_train_epochs=3)),
         ("give the plan num_epochs", error(max_steps=1000)),
