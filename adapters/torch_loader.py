@@ -58,6 +58,10 @@ class Loader(DataLoader[Any]):
     # Accelerate's save_state and load_state then include this loader.
     use_stateful_dataloader = True
     _under_accelerate = False
+    # Passes started and states loaded: each takes the position from the pass before it.
+    _turn = 0
+    _has_ended = False
+    _seeded_for: int | None = None
 
     @classmethod
     def _over(cls, dataset: Any, order: Order, options: Mapping[str, Any]) -> Self:
@@ -88,11 +92,7 @@ class Loader(DataLoader[Any]):
         # Nothing happens until the first batch is asked for: Lightning calls set_epoch after iter,
         # and hides an error from iter behind one of its own.
         order = self.sampler.order
-        iter(order)
-        if self.generator is None:
-            # Without one of its own, DataLoader draws the workers' seeds from the global RNG.
-            seed = (torch.initial_seed() + order._shard_index()) % 2**64
-            self.generator = torch.Generator().manual_seed(seed)
+        self._start_pass()
         count, self.sampler.consumed = order._remaining(), 0
         reading: Iterator[Any]
         if isinstance(self.dataset, Steps) and not (self.num_workers or self.pin_memory):
@@ -115,7 +115,21 @@ class Loader(DataLoader[Any]):
             if self.num_workers and not (self.persistent_workers and self._iterator is reading):
                 reading._shutdown_workers()  # type: ignore[union-attr]
 
+    def _start_pass(self) -> None:
+        order, steps = self.sampler.order, self.dataset
+        held = steps.batches if isinstance(steps, Steps) else None
+        iter(order)
+        self._turn, self._has_ended = self._turn + 1, False
+        if isinstance(steps, Steps) and steps.batches is not held:
+            self._iterator = None  # persistent workers from before the ranks started hold all rows
+        shard = order._shard_index()
+        if self.generator is None or self._seeded_for not in (None, shard):
+            # Without one of its own, DataLoader draws the workers' seeds from the global RNG.
+            self.generator = torch.Generator().manual_seed((torch.initial_seed() + shard) % 2**64)
+            self._seeded_for = shard
+
     def _counted(self, reading: Iterator[Any], count: int) -> Iterator[Any]:
+        turn = self._turn
         for number in range(count):
             try:
                 batch = next(reading)
@@ -125,8 +139,14 @@ class Loader(DataLoader[Any]):
                 ) from error
             self.sampler.consumed = number + 1
             yield batch.open() if isinstance(batch, Parcel) else batch
+            if turn != self._turn:
+                raise RuntimeError(
+                    f"After batch {number} of this pass, the loader started another or loaded a "
+                    "state, and it keeps only one position. For a loop within the loop, build a "
+                    "second loader. After load_state_dict, leave the loop and start it again."
+                )
         next(reading, None)
-        self.sampler.consumed = None
+        self.sampler.consumed, self._has_ended = None, True
 
     def set_epoch(self, epoch: int) -> None:
         """For trainers that call it. It selects a sampler's epoch; a plan has its own epochs."""
@@ -138,7 +158,7 @@ class Loader(DataLoader[Any]):
         It is small, plain JSON, and the same on every rank.
         """
         state = self.sampler.order.state_dict(consumed=self.sampler.consumed)
-        if self._under_accelerate and self.sampler.consumed is None:
+        if self._under_accelerate and self._has_ended:
             # Accelerate saves evaluation loaders too, whose next pass must not be an empty one.
             state["between_passes"] = True
         return state
@@ -149,6 +169,7 @@ class Loader(DataLoader[Any]):
         """
         order = self.sampler.order
         order.load_state_dict(state)
+        self._turn, self._has_ended = self._turn + 1, False
         if state.get("between_passes") and not order._remaining():
             self.set_epoch(1)
         # Persistent workers hold the plan as it was before any budget change in the state.

@@ -20,6 +20,7 @@ with needs_extra("torch"):
     from tqdm.auto import tqdm
 
     from agnoload.adapters.torch_snapshot import Snapshot
+    from agnoload.adapters.torch_steps import Parcel
 
 __all__ = ["check_memory", "fit_budget"]
 
@@ -157,8 +158,8 @@ class _Trials:
         self._step(self._tensors(batch))
 
     def _tensors(self, batch: Batch) -> dict[str, Any]:
-        numeric = {name: array for name, array in batch.items() if array.dtype.kind in "biufc"}
-        return batch | {name: torch.tensor(a, device=self._device) for name, a in numeric.items()}
+        # Copied on a CPU too, so that the batch is measured and a step may write to it.
+        return {name: t.to(self._device, copy=True) for name, t in Parcel(batch).open().items()}
 
     def _on_cuda(self, batch: Batch) -> tuple[int, int]:
         torch.cuda.empty_cache()

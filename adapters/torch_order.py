@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from agnoload.adapters.torch_ranks import Group, check_ranks, shard_in
+from agnoload.adapters.torch_ranks import Group, check_ranks, shard_in, world
 from agnoload.adapters.torch_steps import Steps
 
 
@@ -14,7 +14,7 @@ class StepOrder:
     def __init__(self, steps: Steps, start_step: int, group: Group) -> None:
         self._steps, self._group = steps, group
         self._start = self._first = self._position = steps.batches.check_start(start_step)
-        self._started = self._checked = False
+        self._started, self._checked_ranks = False, 0
 
     def __len__(self) -> int:
         return len(self._steps) - self._start
@@ -22,7 +22,8 @@ class StepOrder:
     def __iter__(self) -> Iterator[int]:
         if self._started:
             self._go_to(self._start)
-        if not self._checked:
+        # A look at one batch before the ranks have started must not settle the shard.
+        if self._checked_ranks < world()[1]:
             self._join_ranks()
         return self._pass()
 
@@ -48,7 +49,7 @@ class StepOrder:
         }
         check_ranks(self._group, facts, batches.shard)
         batches.check_start(self._first)
-        self._steps.batches, self._checked = batches, True
+        self._steps.batches, self._checked_ranks = batches, world()[1]
 
     def _remaining(self) -> int:
         return len(self._steps) - self._first
@@ -71,5 +72,5 @@ class StepOrder:
         batches = copy.copy(self._steps.batches)
         batches.plan, step = batches.plan.resume(state)
         self._go_to(batches.check_start(step))
-        self._steps.batches, self._checked = batches, False
+        self._steps.batches, self._checked_ranks = batches, 0
         self._start = min(self._start, step)

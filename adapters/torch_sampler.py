@@ -20,6 +20,8 @@ from agnoload.adapters.torch_loader import CollatingLoader, Loader
 from agnoload.adapters.torch_ranks import Group, check_ranks, checked_group, shard_in, world
 
 _STATE_KEYS = {"epoch", "stints", "plan"}
+# Options of PyTorch's own samplers, and what takes their place.
+_RENAMED = {"batch_size": "max_rows", "drop_last": "remainder='drop'", "num_replicas": "world_size"}
 
 
 class TokenBatchSampler(Sampler[list[int]]):
@@ -67,7 +69,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         self._max_tokens = times(max_tokens, 1)
         self._max_rows = None if max_rows is None else whole_number("max_rows", max_rows)
         self._whole = self._epochs(self._stint(0))
-        self._checked = False
+        self._checked_ranks = 0
         self._begin(0)
 
     def _epochs(self, stint: Mapping[str, Any], ids: Ints | None = None) -> Epochs:
@@ -90,7 +92,8 @@ class TokenBatchSampler(Sampler[list[int]]):
         # DataLoader makes iterators that it never uses, so only a first batch starts a pass.
         if self._started:
             self._begin(self._epoch + 1)
-        if not self._checked:
+        # A look at one batch before the ranks have started must not stand for the check.
+        if self._checked_ranks < world()[1]:
             self._check_ranks()
         return self._pass()
 
@@ -118,7 +121,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         # One rank of one, asked for by hand, is a process that means to read alone.
         alone = not self._found and self.world_size == 1
         check_ranks("self" if alone else self._group, facts, (self.rank, self.world_size))
-        self._checked = True
+        self._checked_ranks = world()[1]
 
     def _remaining(self) -> int:
         return 0 if self._current is None else self._current.num_steps - self._first
@@ -186,7 +189,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         self._begin(epoch)
         self._current, self._earlier = current, stints[:-1]
         self._first = self._position = position
-        self._origin, self._checked = copy.deepcopy(dict(state["plan"])), False
+        self._origin, self._checked_ranks = copy.deepcopy(dict(state["plan"])), 0
 
     def _follow(self, stints: list[dict[str, Any]], epoch: int, origin: Any) -> Epochs | None:
         """What the last stint reads, if any example is left for it."""
@@ -198,6 +201,8 @@ class TokenBatchSampler(Sampler[list[int]]):
             try:
                 current = self._epochs(stint, current.examples_from(epoch, done["steps"]))
             except ValueError as error:
+                if self._options.get("remainder") == "drop":
+                    return None  # too few are left to fill a step
                 error.add_note(f"Or finish epoch {epoch} on {done['world_size']} ranks first.")
                 raise
         return current
@@ -226,6 +231,10 @@ class TokenBatchSampler(Sampler[list[int]]):
 
 
 def _check_options(lengths: Any, options: Mapping[str, Any]) -> None:
+    if name := next((name for name in _RENAMED if name in options), None):
+        raise ValueError(
+            f"TokenBatchSampler does not take {name}={options[name]!r}. Use {_RENAMED[name]}."
+        )
     refused = [name for name in ("num_epochs", "num_steps", "row_multiple") if name in options]
     if options.get("too_long") == "split":
         refused.append("too_long='split'")

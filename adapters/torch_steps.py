@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from agnoload.adapters.prefetch import read_step
 from agnoload.batching.batches import Batch, Batches
 from agnoload.extras import needs_extra
 
@@ -14,12 +15,14 @@ with needs_extra("torch"):
     from torch.utils._pytree import tree_map_only
     from torch.utils.data import Dataset
 
+# NumPy's mark on types such as bfloat16 and the 8-bit floats, which torch takes only as raw bits.
+_ADDED_TYPE = 2
+
 
 @dataclass
 class Parcel:
     """One step on its way from a worker: as NumPy, which crosses several times faster."""
 
-    number: int
     contents: Any
 
     def open(self) -> Any:
@@ -29,7 +32,7 @@ class Parcel:
     def pin_memory(self) -> "Parcel":
         """Called by `DataLoader`, in its pinning thread."""
         pinned = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.open())
-        return Parcel(self.number, pinned)
+        return Parcel(pinned)
 
 
 class Steps(Dataset[Parcel]):
@@ -42,12 +45,12 @@ class Steps(Dataset[Parcel]):
         return len(self.batches)
 
     def __getitem__(self, number: int) -> Parcel:
+        batch = read_step(self.batches, number)
         try:
-            batch = self.batches[number]
-            return Parcel(number, batch if self.transform is None else self.transform(batch))
+            return Parcel(batch if self.transform is None else self.transform(batch))
         except StopIteration as error:
             # Any loop above this would take it for the end of the data.
-            raise RuntimeError(f"Reading step {number} raised {error!r}.") from error
+            raise RuntimeError(f"The transform raised {error!r} at step {number}.") from error
 
 
 def unchanged(parcel: Parcel) -> Parcel:
@@ -59,14 +62,13 @@ def _tensors(value: Any) -> Any:
         return {key: _tensors(item) for key, item in value.items()}
     if not isinstance(value, np.ndarray):
         return tree_map_only(np.ndarray, _tensors, value)
-    kind = value.dtype.kind
-    if kind in "OSU":
+    if value.dtype.kind in "OSUTMm":
         return value
     flags = value.flags
     if not (flags.writeable and flags.c_contiguous):
         value = value.copy()
-    if kind == "V" and value.dtype.name == "bfloat16":
-        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+    if value.dtype.isbuiltin == _ADDED_TYPE and hasattr(torch, name := value.dtype.name):
+        return _tensors(value.view(f"i{value.itemsize}")).view(getattr(torch, name))
     try:
         return torch.from_numpy(value)
     except ValueError:  # a reversed axis of size 1 counts as contiguous, but torch refuses it

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import traceback
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -116,6 +117,18 @@ def test_an_error_in_the_source_arrives_at_its_step_with_its_cause(loader, error
     assert seen == [0, 1, 2]
     story = "".join(traceback.format_exception(caught.value))
     assert error.__name__ in story and "the disk is on fire" in story
+    assert "step 3" in story.lower() and "generator raised" not in str(caught.value)
+
+
+@over(DEFAULT)
+@pytest.mark.parametrize("dtype", ["bool", "float16", "bfloat16", "float8_e4m3fn"])
+def test_features_keep_their_types(loader, dtype):
+    one = np.ones((), getattr(ml_dtypes, dtype, dtype))
+    source = [{"tokens": [1] * n, "frames": np.full((n, 2), one), "flag": one} for n in (1, 3)]
+    (batch,) = loader(ag.Batches(source, ag.bucket([1, 3], max_tokens=6, max_shapes=1)))
+    for name, total in {"frames": 8, "flag": 2}.items():
+        values = batch[name].float() if hasattr(batch[name], "float") else batch[name]
+        assert dtype in str(batch[name].dtype) and np.asarray(values).astype(float).sum() == total
 
 
 @every_loader

@@ -75,9 +75,10 @@ def test_a_transform_may_return_nested_arrays_and_other_values():
 def test_arrays_that_torch_cannot_take_as_they_are_become_tensors_too():
     arrays = [np.arange(2).reshape(1, 2)[::-1], np.broadcast_to(np.arange(2), (1, 2))]
     arrays.append(np.array([[0, 1]], ml_dtypes.bfloat16))
+    arrays.append(np.array([[0, 1]], ml_dtypes.float8_e5m2))
     found = next(iter(loader(make_batches(), transform=lambda _: arrays)))
-    assert [tensor.tolist() for tensor in found] == [[[0, 1]]] * 3
-    assert found[2].dtype == torch.bfloat16
+    assert [tensor.tolist() for tensor in found] == [[[0, 1]]] * 4
+    assert (found[2].dtype, found[3].dtype) == (torch.bfloat16, torch.float8_e5m2)
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
@@ -157,6 +158,26 @@ def test_a_state_brings_its_budget_changes_to_persistent_workers(make):
     smaller = make_batches(max_tokens=128).plan.rebudget(at_step=1, max_tokens=64)
     steps.load_state_dict(smaller.state(2))
     assert [ids(batch) for batch in steps] == [step.indices.tolist() for step in smaller[2:]]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_pass_after_a_break_is_whole(options):
+    steps = loader(make_batches(), **options)
+    next(iter(steps))
+    assert [(ids(batch), steps.state_dict()["step"]) for batch in steps] == [
+        (step, number) for number, step in enumerate(STEPS, 1)
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("loading", [False, True])
+def test_a_pass_that_has_lost_the_position_does_not_go_on(options, loading, new_children):
+    steps = loader(make_batches(), **options)
+    steps.load_state_dict(make_batches().plan.state(2))
+    with pytest.raises(RuntimeError, match="second loader"):
+        for _ in steps:
+            steps.load_state_dict(steps.state_dict()) if loading else next(iter(steps))
+    assert not new_children()
 
 
 def test_a_state_of_another_plan_is_refused_and_changes_nothing():

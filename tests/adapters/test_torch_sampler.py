@@ -167,6 +167,14 @@ def test_a_state_of_another_sampler_is_refused(options, message):
         sampler(**options).load_state_dict(sampler().state_dict())
 
 
+def test_a_remainder_too_small_for_the_new_ranks_is_dropped_if_asked():
+    options = {"lengths": [24] * 10, "remainder": "drop"}
+    before, after = sampler(0, 1, **options), sampler(0, 4, **options)
+    list(islice(before, len(before) - 1))
+    after.load_state_dict(before.state_dict())
+    assert [len(list(after)) for _ in range(2)] == [0, len(after)]
+
+
 def test_a_data_set_that_raises_stop_iteration_does_not_end_the_epoch():
     with pytest.raises(RuntimeError, match="raised StopIteration at batch 0"):
         list(sampler().loader(EVERY_EXAMPLE, collate_fn=lambda _: next(iter(()))))
@@ -182,6 +190,8 @@ def test_a_data_set_that_raises_stop_iteration_does_not_end_the_epoch():
         (lambda: sampler(max_tokens=8), "longer than"),
         (lambda: sampler(too_long="split"), "whole examples"),
         (lambda: sampler(num_epochs=2), "num_epochs"),
+        (lambda: sampler(batch_size=2), "Use max_rows"),
+        (lambda: sampler(drop_last=True), "Use remainder='drop'"),
         (lambda: sampler(lengths=ag.mix({"a": LENGTHS}, weights={"a": 1})), "a mixture"),
         (lambda: sampler().loader(range(3)), "one length for each example"),
         (lambda: sampler().load_state_dict({"step": 3}), "not a sampler's state"),

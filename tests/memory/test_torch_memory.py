@@ -2,10 +2,13 @@ import copy
 import itertools
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
+import agnoload as ag
+from agnoload.adapters.torch import loader
 from agnoload.adapters.torch_memory import check_memory, fit_budget
 from agnoload.memory import bucket_options
 from tests.memory.runs import bucketed
@@ -97,6 +100,14 @@ def test_a_fitted_budget_passes_the_check_and_a_larger_one_does_not():
     assert 2**20 < report.peak <= 2**21
     with pytest.raises(ValueError, match="over the limit"):
         check_memory(run, batches.with_shard(0, 1), **setting)
+
+
+def test_a_trial_gets_the_types_that_the_loader_gives():
+    source = [{"tokens": [1, 2], "frames": np.ones((2, 3), ml_dtypes.bfloat16), "flag": True}]
+    batches, seen = ag.Batches(source, ag.bucket([2], max_tokens=2)), []
+    check_memory(seen.append, batches, state=[])
+    types = [{k: v.dtype for k, v in batch.items()} for batch in (seen[0], *loader(batches))]
+    assert types[0] == types[1] and types[0]["frames"] == torch.bfloat16
 
 
 def test_other_errors_pass_through_and_the_state_is_put_back():

@@ -88,6 +88,19 @@ def evaluating(folder):
     return [ids(batch) for batch in steps]
 
 
+def saving_again(folder):
+    """A run that was saved on an epoch's last batch is resumed, and saved before it goes on."""
+    sampler = TokenBatchSampler(LENGTHS, max_tokens=32)
+    sampler.set_epoch(5)
+    steps = Accelerator(cpu=True).prepare(loader(make_batches(), group="world"))
+    left = []
+    for data in (steps, Accelerator(cpu=True).prepare(sampler.loader(EVERY_EXAMPLE))):
+        data.load_state_dict([data.state_dict() for _ in data][-1])
+        data.load_state_dict(data.state_dict())
+        left.append(len(list(data)))
+    return left, sampler.state_dict()["epoch"]
+
+
 def mistakes(folder):
     accelerator = Accelerator(cpu=True)
     plain = DataLoader(EVERY_EXAMPLE, batch_sampler=TokenBatchSampler(LENGTHS, max_tokens=32))
@@ -101,7 +114,8 @@ def mistakes(folder):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    scenarios = [whole_run, resumed_run, accumulating, own_data_set, evaluating, mistakes]
+    scenarios = [whole_run, resumed_run, accumulating, own_data_set, evaluating]
+    scenarios += [saving_again, mistakes]
     return run_scenarios(2, tmp_path_factory.mktemp("accelerate"), scenarios)
 
 
@@ -132,6 +146,10 @@ def test_a_samplers_loader_stays_whole_and_resumes_in_its_second_epoch(results):
 
 def test_an_evaluation_loader_is_whole_after_load_state(results):
     assert flat(joined(results[evaluating])) == EVERY_EXAMPLE
+
+
+def test_saving_right_after_a_resume_repeats_no_pass(results):
+    assert results[saving_again] == [([0, 0], 6)] * 2
 
 
 def test_what_would_halve_or_repeat_data_stops_with_the_fix(results):

@@ -61,6 +61,24 @@ def alone_and_together(folder):
     return alone, together, again, list(TokenBatchSampler(LENGTHS, max_tokens=32))
 
 
+def peeked(batches):
+    next(iter(batches))
+    return batches
+
+
+# A rank imports this module before it joins the others, as a Lightning script runs up to `fit`.
+PEEKED = [
+    peeked(loader(make_batches(), group="world")),
+    peeked(loader(make_batches())),
+    peeked(TokenBatchSampler(LENGTHS, max_tokens=32)),
+]
+
+
+def after_a_peek(folder):
+    grouped, whole, sampler = PEEKED
+    return [ids(batch) for batch in grouped], error_of(list, whole), error_of(list, sampler)
+
+
 def absent_rank(folder):
     if dist.get_rank():
         return None
@@ -107,7 +125,7 @@ def shards_by_hand(folder):
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    scenarios = [mistakes, alone_and_together, tensor_parallel, absent_rank]
+    scenarios = [mistakes, alone_and_together, after_a_peek, tensor_parallel, absent_rank]
     return run_scenarios(2, tmp_path_factory.mktemp("two"), scenarios, tcp=True)
 
 
@@ -141,6 +159,13 @@ def test_rank_zero_can_evaluate_alone_between_shared_passes(two):
     assert alone[0] == joined(together) == [ids(batch) for batch in make_batches()]
     assert again == together
     assert flat(joined(sampled)) == EVERY_EXAMPLE
+
+
+def test_a_look_at_one_batch_before_the_ranks_start_changes_nothing(two):
+    seen, whole, sampled = zip(*two[after_a_peek], strict=True)
+    assert joined(seen) == [ids(batch) for batch in make_batches()]
+    assert all("group='world'" in error for error in whole)
+    assert all("built for 1 rank" in error for error in sampled)
 
 
 def test_a_rank_that_never_starts_is_named(two):
