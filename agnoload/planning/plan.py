@@ -241,5 +241,14 @@ class Plan(Sequence[Step]):
 
         return by_path(self, self._path)
 
+    def __eq__(self, other: object) -> bool:
+        """Plans are equal if they are of the same lengths and options, and as long."""
+        if not isinstance(other, Plan):
+            return NotImplemented
+        return (self.fingerprint, len(self)) == (other.fingerprint, len(other))
+
+    def __hash__(self) -> int:
+        return hash((self.fingerprint, len(self)))
+
     def __repr__(self) -> str:
         return f"<Plan {self.fingerprint}: {len(self):,} steps over {self.num_examples:,} examples>"

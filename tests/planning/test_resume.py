@@ -88,3 +88,11 @@ def test_a_damaged_state_gives_a_clear_error():
             plan.resume({k: v for k, v in state.items() if k != key})
     with pytest.raises(ValueError, match="Upgrade"):
         plan.resume({**state, "ordering": 2})
+
+
+def test_plans_compare_by_value():
+    def plan(**options):
+        return ag.bucket([3, 9, 4, 10], max_tokens=20, **options)
+
+    assert plan() == plan() and len({plan(), plan()}) == 1
+    assert plan() not in (plan(seed=1), plan(num_epochs=2), None)
