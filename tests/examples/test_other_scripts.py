@@ -14,6 +14,13 @@ def test_keras_learns_from_batches_of_several_shapes(files):
     assert losses[STEPS - 1] < 0.9 * losses[0]
 
 
+def test_keras_learns_from_packed_rows(files, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train_keras.py", *map(str, files), *SMALL, "--pack"])
+    import_example("train_keras").main()
+    losses = printed_losses(capsys.readouterr().out)
+    assert losses[STEPS - 1] < 0.9 * losses[0]
+
+
 def test_fine_tuning_lowers_the_held_out_loss(files, tmp_path, monkeypatch, capsys):
     pairs = zip(*(file.read_text().splitlines() for file in files), strict=True)
     path = tmp_path / "chats.jsonl"
