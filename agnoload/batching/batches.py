@@ -132,7 +132,14 @@ class Batches(Sequence[Batch]):
     def __getitem__(self, number: SupportsIndex | slice) -> Batch | list[Batch]:
         if isinstance(number, slice):
             return [self[n] for n in range(len(self))[number]]
-        whole = self.plan[operator.index(number)]
+        step = self.plan[operator.index(number)]
+        try:
+            return self._read(step)
+        except StopIteration as error:
+            # Any loop above this would take it for the end of the plan.
+            raise RuntimeError(f"Reading step {step.number} failed with {error!r}.") from error
+
+    def _read(self, whole: Step) -> Batch:
         if self._lengths is not None:
             whole = self._lengths.add_to(whole)
         step = join_shards(whole, *self.shard)

@@ -105,7 +105,8 @@ def _examples(part: Any, local: Ints, ids: Ints) -> list[Mapping[str, Any]]:
         if together:
             examples = list(part.__getitems__(local.tolist()))
         else:
-            examples.extend(part[index] for index in local.tolist())
+            for index in local.tolist():
+                examples.append(part[index])
     except Exception as error:
         which = f"one of {ids.tolist()[:20]}" if together else ids[len(examples)]
         error.add_note(f"The source raised this while reading example {which}.")

@@ -239,3 +239,15 @@ def test_an_index_error_in_the_source_does_not_end_the_run_quietly():
     spy.examples.pop()
     with pytest.raises(IndexError, match="reading example 89"):
         list(batches)
+
+
+def test_a_source_that_stops_does_not_pass_for_the_end_of_the_plan():
+    class Dry(list):
+        def __getitem__(self, index):
+            if index == 5:
+                raise StopIteration("ran dry")
+            return super().__getitem__(index)
+
+    batches = ag.Batches(Dry([{"tokens": [1, 2]}] * 8), ag.bucket([2] * 8, max_tokens=4))
+    with pytest.raises(RuntimeError, match=r"step \d failed with StopIteration\('ran dry'\)"):
+        list(map(batches.__getitem__, range(len(batches))))
