@@ -3,7 +3,7 @@
 The tokeniser gets the text in memory, its best batch size and all cores, and its results are
 thrown away unread. `prepare` is timed from the files to the published store, with EOS added.
 `tokenizers` returns objects that must still be asked for their ids, so `ratio_with_ids` compares
-with a tokeniser that is also asked.
+with a tokeniser that is also asked. `ratio_by_cpu_time` is the one to read on a busy machine.
 """
 
 import io
@@ -102,30 +102,34 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def seconds_to_encode(encode: Encode, texts: list[str], batch_size: int) -> float:
-    began = time.perf_counter()
+def encode_all(encode: Encode, texts: list[str], batch_size: int) -> None:
     for start in range(0, len(texts), batch_size):
         encode(texts[start : start + batch_size])
-    return time.perf_counter() - began
 
 
 def compare(path: Path, encode: Encode, sides: list[list[str]], folder: Path, runs: int) -> dict:
     once = [text for side in sides for text in side]
     size = sum(len(text.encode()) for text in once)
     encode(once)  # Starts the threads and fills the caches.
-    trials = {n: seconds_to_encode(encode, once * 3, n) / 3 for n in BATCH_SIZES}
+    trials = {n: seconds(partial(encode_all, encode, once * 3, n)) / 3 for n in BATCH_SIZES}
     batch_size = min(trials, key=trials.__getitem__)
     repeats = math.ceil(min(SECONDS_A_RUN / trials[batch_size], MAX_TEXT_BYTES / size))
     corpora = write_corpora(sides, repeats, folder)
     job = partial(prepare, tokenizer=path, eos=True, overwrite=True, progress=False)
-    times: dict[str, list[float]] = {name: [] for name in ["bare", "with ids", *corpora]}
+    texts = once * repeats
+    works = {
+        "bare": partial(encode_all, encode, texts, batch_size),
+        "with ids": partial(encode_all, partial(ids, encode), texts, batch_size),
+        **{name: partial(job, corpus, folder / "store") for name, corpus in corpora.items()},
+    }
+    times: dict[str, list[float]] = {name: [] for name in works}
+    cpu_times: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(runs):  # In turn, so that a change in the machine's load meets all alike.
-        times["bare"].append(seconds_to_encode(encode, once * repeats, batch_size))
-        times["with ids"].append(
-            seconds_to_encode(partial(ids, encode), once * repeats, batch_size)
-        )
-        for name, corpus in corpora.items():
-            times[name].append(seconds(partial(job, corpus, folder / "store")))
+        for name, work in works.items():
+            began = time.process_time()
+            times[name].append(seconds(work))
+            cpu_times[name].append(time.process_time() - began)
+    cpu = {name: statistics.median(taken) for name, taken in cpu_times.items()}
     megabytes = size * repeats / 1e6
     rates = {name: megabytes / statistics.median(taken) for name, taken in times.items()}
     own, with_ids = rates.pop("bare"), rates.pop("with ids")
@@ -136,6 +140,7 @@ def compare(path: Path, encode: Encode, sides: list[list[str]], folder: Path, ru
         "tokeniser_with_ids_mb_per_s": with_ids,
         "prepare_mb_per_s": rates,
         "ratio": {name: rate / own for name, rate in rates.items()},
+        "ratio_by_cpu_time": {name: cpu["bare"] / cpu[name] for name in corpora},
         "ratio_with_ids": {name: rate / with_ids for name, rate in rates.items()},
     }
 

@@ -16,7 +16,7 @@ from agnoload.sources.workers import num_cores
 # Neither letters nor spaces, which an added token beside the mark may look for. And no end of it
 # is also its beginning, so a match cannot start in the text before it.
 MARK = "\x01\x02\x03"
-INPUTS_PER_CORE = 32
+INPUTS_PER_CORE = 64  # A few kilobytes each. Longer ones cost more a token.
 PROBES = ("", "A word", "two  words ", " ", "", "\u0301\u00df 12", "\n", " 3.\t", "\u4e2d")
 
 
