@@ -7,11 +7,12 @@ BIN = $(VENV)/bin
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_flax.py
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.tokenizers-1
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist loadfile
+	PYTHONPATH=$(abspath $(VENV))/tokenizers-1 $(BIN)/pytest -q tests/preparing/test_tokens.py
 
 benchmark: $(VENV)/.dev
 	$(BIN)/pip install -r benchmarks/requirements.txt
@@ -33,4 +34,9 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+# transformers holds tokenizers below 1.0, but users without it get 1.x, which has a path of its own.
+$(VENV)/.tokenizers-1: | $(BIN)/python
+	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/tokenizers-1 "tokenizers==1.*"
 	touch $@
