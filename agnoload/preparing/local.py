@@ -1,5 +1,6 @@
 """`prepare`: tokenise a corpus into a store, on this machine."""
 
+import gc
 import logging
 import shutil
 import time
@@ -75,7 +76,7 @@ def prepare(
         work = Work(folder, encoder)
         blocks = regroup(work.resume(reading.blocks), BLOCK_BYTES_PER_CORE * num_cores())
         due = time.monotonic() + CHECKPOINT_SECONDS
-        with ThreadPoolExecutor(THREADS, "agnoload-prepare") as pool:
+        with _collecting_seldom(), ThreadPoolExecutor(THREADS, "agnoload-prepare") as pool:
             for block, columns in _in_order(pool, encoder, blocks):
                 work.writer.append(columns)
                 work.text.add(block)
@@ -107,6 +108,18 @@ def _in_order(
             yield oldest, future.result()
     for block, future in running:
         yield block, future.result()
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A block's records and ids die with it, but would be searched for cycles again and again."""
+    before = gc.get_threshold()
+    if before[0]:
+        gc.set_threshold(max(before[0], 100_000), *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextmanager
