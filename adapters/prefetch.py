@@ -21,12 +21,9 @@ def read_step(batches: Batches, number: int) -> Batch:
     """`batches[number]`, with no error that a framework would take for the end of the data."""
     try:
         return batches[number]
+    except IndexError as error:
+        raise RuntimeError(f"Reading step {number} failed with {error!r}.") from error
     except Exception as error:
-        # A generator on the way has replaced a StopIteration with an error that names only itself.
-        replaced = type(error) is RuntimeError and str(error) == "generator raised StopIteration"
-        original = error.__cause__ if replaced else error
-        if isinstance(original, StopIteration | IndexError):
-            raise RuntimeError(f"Reading step {number} failed with {original!r}.") from original
         # A note survives the trip from a worker process, and a cause does not.
         cause = f", because of {error.__cause__!r}" if error.__cause__ else ""
         error.add_note(f"Step {number} could not be read{cause}.")

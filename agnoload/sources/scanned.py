@@ -85,6 +85,10 @@ class ScannedSource(LazyLengths):
         if self._transform is not None and item is not None:
             try:
                 item = self._transform(item)
+            except StopIteration as error:
+                # The `map` above this would take it for the end of the data, and lose the rest.
+                place = self._locate(index)
+                raise RuntimeError(f"{place}: the transform raised {error!r}.") from error
             except Exception as error:
                 error.add_note(f"{self._locate(index)} was being transformed.")
                 raise

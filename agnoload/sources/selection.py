@@ -28,10 +28,10 @@ class Selection(Source):
         }
 
     def read(self, index: int) -> Example:
-        return self._join(*(source.read(index) for source, _ in self._parts))
+        return self._join(*[source.read(index) for source, _ in self._parts])
 
     def __getitems__(self, indices: Sequence[int]) -> list[Example]:
-        return list(map(self._join, *(read_many(source, indices) for source, _ in self._parts)))
+        return list(map(self._join, *[read_many(source, indices) for source, _ in self._parts]))
 
     def __iter__(self) -> Iterator[Example]:
         return map(self._join, *(source for source, _ in self._parts))

@@ -46,7 +46,8 @@ class Source(ABC):
         return self.read(number % size)
 
     def __iter__(self) -> Iterator[Example]:
-        return map(self.read, range(len(self)))
+        # Not `map`, which would take a StopIteration from a read for the end of the data.
+        return (self.read(index) for index in range(len(self)))
 
 
 class ColumnSource(Source):

@@ -123,3 +123,27 @@ def test_a_mask_follows_its_tokens_through_a_renaming(tmp_path):
 def test_bad_arguments_say_what_to_do(data, options, message):
     with pytest.raises(ValueError, match=message):
         _ = open_source(data, **options).lengths
+
+
+def test_a_transform_that_stops_does_not_pass_for_the_end_of_the_data(tmp_path):
+    def transform(example):
+        if example["tokens"][0] == 2:
+            raise StopIteration("ran dry")
+        return example
+
+    stored = write_store(tmp_path / "store", [{"tokens": [n]} for n in range(5)])
+    source = open_source(stored, transform=transform)
+    for read in (list, lambda source: source.__getitems__([1, 2, 3])):
+        with pytest.raises(RuntimeError, match=r"Example 2: the transform raised StopIteration"):
+            read(source)
+
+
+def test_a_sequence_that_stops_does_not_pass_for_the_end_of_the_data():
+    class Dry(list):
+        def __getitem__(self, index):
+            if index == 2:
+                raise StopIteration("ran dry")
+            return super().__getitem__(index)
+
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(open_source(Dry([{"tokens": [1]}] * 5)))
