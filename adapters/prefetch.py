@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 def require_batches(batches: object) -> None:
     if not isinstance(batches, Batches):
         raise ValueError(
-            f"A loader cannot read a {type(batches).__name__}. Pass agnoload.Batches(source, plan)."
+            f"A loader cannot read a {type(batches).__name__}. Pass Batches(source, plan)."
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from agnoload.adapters.prefetch import require_batches
 from agnoload.adapters.torch_loader import Loader
 from agnoload.adapters.torch_order import StepOrder
 from agnoload.adapters.torch_ranks import Group, checked_group
@@ -52,10 +53,7 @@ def _build(
     /,
     **options: Any,
 ) -> _Loader:
-    if not isinstance(batches, Batches):
-        raise ValueError(
-            f"A {type(batches).__name__} cannot be loaded. Pass Batches(source, plan)."
-        )
+    require_batches(batches)
     if transform is not None and not callable(transform):
         raise ValueError(f"transform={transform!r} is not callable. Pass a function of one batch.")
     if "collate_fn" in options:

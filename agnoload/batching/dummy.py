@@ -7,7 +7,7 @@ import numpy as np
 
 from agnoload.planning.checks import whole_number
 from agnoload.planning.plan import Plan
-from agnoload.planning.step import Shape, Step, rows_of
+from agnoload.planning.step import Shape, Step, count_tokens, rows_of
 
 
 def checked_shape(plan: Plan, shape: Any) -> Shape:
@@ -25,6 +25,7 @@ def full_step(shape: Shape) -> Step:
     """A global step whose rows are each one example of full length: the worst case for memory."""
     rows = rows_of(shape)
     lengths = {name: np.full(rows, width) for name, (_, width) in shape.items()}
+    tokens, next_tokens = count_tokens(lengths)
     return Step(
         number=-1,
         epoch=0,
@@ -34,7 +35,7 @@ def full_step(shape: Shape) -> Step:
         starts=dict.fromkeys(shape, np.zeros(rows, np.int64)),
         lengths=lengths,
         source_lengths=lengths,
-        num_tokens={name: rows * width for name, (_, width) in shape.items()},
-        num_next_tokens={name: rows * (width - 1) for name, (_, width) in shape.items()},
+        num_tokens=tokens,
+        num_next_tokens=next_tokens,
         num_examples=rows,
     )

@@ -120,8 +120,7 @@ class PackedSlots(Slots):
     def _runs_of(self, planned: str) -> tuple[Ints, Ints]:
         """The size of each run, and its first slot, counted through all rows."""
         if planned not in self._runs:
-            sizes = np.zeros(len(self._entry_runs) + self.step.num_rows, np.int64)
-            sizes[self._entry_runs] = self.step.lengths[planned]
+            sizes = self._by_run(self.step.lengths[planned], np.int64)
             used = np.add.reduceat(sizes, self._first_runs)
             sizes[self._padding_runs] = self.step.shape[planned][1] - used
             self._runs[planned] = sizes, sizes.cumsum() - sizes

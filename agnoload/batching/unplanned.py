@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from agnoload.batching.reading import Reader, as_array
 from agnoload.batching.schema import Samples
-from agnoload.planning.step import Shape, Step
+from agnoload.planning.step import Shape, Step, count_tokens
 
 
 class SourceLengths:
@@ -46,7 +46,7 @@ class SourceLengths:
             name: self._reader.look_up([table[name] for table in tables], step.indices)
             for name in self.widths
         }
-        tokens = {name: int(column.sum()) for name, column in lengths.items()}
+        tokens, next_tokens = count_tokens(lengths)
         return replace(
             step,
             shape=self.shape(step.num_rows),
@@ -54,7 +54,7 @@ class SourceLengths:
             lengths=lengths,
             source_lengths=lengths,
             num_tokens=tokens,
-            num_next_tokens={f: tokens[f] - int(np.count_nonzero(lengths[f])) for f in tokens},
+            num_next_tokens=next_tokens,
         )
 
 

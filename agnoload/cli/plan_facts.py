@@ -10,7 +10,7 @@ import numpy as np
 from agnoload.cli.plan_request import Request
 from agnoload.planning.checks import per_feature
 from agnoload.planning.plan import Plan
-from agnoload.planning.step import Step, check_shard
+from agnoload.planning.step import Step, check_shard, rows_of
 
 PERCENTILES = ("50", "90", "99", "99.9")
 MOST_STEPS = 1000
@@ -84,7 +84,7 @@ def shard_balance(plan: Plan, row_multiple: int, shards: int | None) -> list[dic
     counts = [2**k for k in range(1, row_multiple.bit_length()) if row_multiple % 2**k == 0]
     counts = sorted({*counts[-3:], row_multiple})
     if shards is not None:
-        rows = [next(iter(shape.values()))[0] for shape in plan.shapes]
+        rows = [rows_of(shape) for shape in plan.shapes]
         counts = [check_shard(0, shards, rows)[1]]
     loads = [_row_loads(step) for step in sample_steps(plan)]
     return [_balance(loads, count, len(plan)) for count in counts]

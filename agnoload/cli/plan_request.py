@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from agnoload.planning.bucket import bucket
+from agnoload.planning.census import merge_counts
 from agnoload.planning.checks import whole_number
 from agnoload.planning.lengths import Columns, check_lengths
 from agnoload.planning.mixture import Mixture
@@ -61,10 +62,7 @@ def histogram(columns: Sequence[Any]) -> tuple[Ints, Ints]:
         for column in columns
         for start in range(0, len(column), _CHUNK)
     ]
-    values, place = np.unique(np.concatenate([part[0] for part in parts]), return_inverse=True)
-    counts = np.zeros(len(values), np.int64)
-    np.add.at(counts, place, np.concatenate([part[1] for part in parts]))
-    return values, counts
+    return merge_counts(parts)
 
 
 def load_lengths(

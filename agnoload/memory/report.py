@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from agnoload.memory.sizes import format_bytes
 from agnoload.planning.report import table
-from agnoload.planning.step import Shape
+from agnoload.planning.step import Shape, rows_of
 
 _ADVICE = "Lower max_tokens or the longest length, or take the budget from fit_budget."
 
@@ -40,7 +40,7 @@ class MemoryReport:
             return title
         header = ["rows", *self.shapes[0].shape, *self.shapes[0].parts, "total"]
         rows = [
-            [f"{next(iter(entry.shape.values()))[0]:,}"]
+            [f"{rows_of(entry.shape):,}"]
             + [f"{length:,}" for _, length in entry.shape.values()]
             + [format_bytes(size) for size in (*entry.parts.values(), entry.bytes)]
             + ([f"{entry.bytes / self.limit:.0%}"] if self.limit else [])

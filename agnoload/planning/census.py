@@ -125,12 +125,13 @@ def _count(coder: _Coder) -> tuple[NDArray[Any], Ints, _ClassOf]:
         parts.append(np.unique(codes, return_counts=True))
         # Merging only when the backlog has doubled keeps both time and memory linear.
         if sum(len(counts) for _, counts in parts) > 2 * len(parts[0][1]):
-            parts = [_merge(parts)]
-    found, counts = _merge(parts)
+            parts = [merge_counts(parts)]
+    found, counts = merge_counts(parts)
     return found, counts, found.searchsorted
 
 
-def _merge(parts: Sequence[tuple[NDArray[Any], Ints]]) -> tuple[NDArray[Any], Ints]:
+def merge_counts(parts: Sequence[tuple[NDArray[Any], Ints]]) -> tuple[NDArray[Any], Ints]:
+    """From pairs of values and their counts, the distinct values and the sum for each."""
     codes, counts = map(np.concatenate, zip(*parts, strict=True))
     found, place = np.unique(codes, return_inverse=True)
     merged = np.zeros(len(found), np.int64)

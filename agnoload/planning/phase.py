@@ -119,10 +119,12 @@ class Phase:
             # where one alone would be mostly filler.
             runt = 2 * (count - (steps - 1) * self.rows) < self.rows
             full = np.maximum(steps - 1 - runt, 0)
-        turns: Turns | NestedTurns = Turns(steps, self.seed, epoch)
+        turns: Turns | NestedTurns
         if self.groups.stream_source.any():
             by_length = np.argsort(self.groups.widths.sum(axis=1), kind="stable")
             turns = NestedTurns(steps, self.rows, by_length, self.seed)
+        else:
+            turns = Turns(steps, self.seed, epoch)
         first, shared = self.first_step + int(before.sum()), count - full * self.rows
         return Stretch(epoch, first, int(steps.sum()), turns, begin, self.rows, full, shared)
 

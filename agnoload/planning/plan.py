@@ -15,7 +15,7 @@ from agnoload.planning.lookahead import Lookahead
 from agnoload.planning.recipe import Recipe
 from agnoload.planning.report import Report, make_report
 from agnoload.planning.state import digest, identity, read_state, write_state
-from agnoload.planning.step import Shape, Step
+from agnoload.planning.step import Shape, Step, count_tokens
 from agnoload.planning.timeline import Change, Cut, Timeline, lay_out
 from agnoload.ragged import offsets_of, ranges
 
@@ -79,7 +79,7 @@ class Plan(Sequence[Step]):
         indices, starts = layout.locate(kinds, numbers)
         lengths = dict(zip(groups.features, layout.stock.size.take(kinds, 0).T.copy(), strict=True))
         whole = dict(zip(groups.features, layout.stock.whole.take(kinds, 0).T.copy(), strict=True))
-        tokens = {name: int(column.sum()) for name, column in lengths.items()}
+        tokens, next_tokens = count_tokens(lengths)
         return Step(
             number=number,
             epoch=epoch,
@@ -90,7 +90,7 @@ class Plan(Sequence[Step]):
             lengths=lengths,
             source_lengths=whole,
             num_tokens=tokens,
-            num_next_tokens={f: tokens[f] - int(np.count_nonzero(lengths[f])) for f in tokens},
+            num_next_tokens=next_tokens,
             num_examples=len(indices),
         )
 

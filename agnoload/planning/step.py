@@ -17,6 +17,12 @@ def rows_of(shape: Shape) -> int:
     return next(iter(shape.values()))[0]
 
 
+def count_tokens(lengths: dict[str, Ints]) -> tuple[dict[str, int], dict[str, int]]:
+    """The `num_tokens` and `num_next_tokens` of a global step whose entries have these lengths."""
+    tokens = {name: int(column.sum()) for name, column in lengths.items()}
+    return tokens, {name: n - int(np.count_nonzero(lengths[name])) for name, n in tokens.items()}
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """An *entry* is an example, or one piece of a split one. The arrays have one element an entry,

@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.planning.census import merge_counts
 from agnoload.ragged import Ints
 
 _CELLS = 6400
@@ -122,12 +123,7 @@ def _inside(box: _Box) -> tuple[slice, ...]:
 
 def _edges(sizes: Ints, counts: Ints) -> list[Ints]:
     """Share the cells out between features. Those with few lengths leave more for the others."""
-    histograms = []
-    for column in sizes.T:
-        lengths, place = np.unique(column, return_inverse=True)
-        totals = np.zeros(len(lengths), np.int64)
-        np.add.at(totals, place, counts)
-        histograms.append((lengths, totals))
+    histograms = [merge_counts([(column, counts)]) for column in sizes.T]
     edges, room = {}, _CELLS
     for done, axis in enumerate(
         sorted(range(len(histograms)), key=lambda k: len(histograms[k][0]))
