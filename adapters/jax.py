@@ -23,7 +23,6 @@ Arrays = dict[str, jax.Array]
 Pipeline = Callable[[Batches, int], Iterable[Mapping[str, Any]]]
 
 _REPORT_BYTES = 512
-_SAMPLED_STEPS = 16
 _END = object()
 
 
@@ -145,11 +144,7 @@ def _placed(
 
 def _describe_run(batches: Batches, start_step: int) -> str:
     features = [(name, str(f.dtype), f.trailing) for name, f in sorted(batches._features.items())]
-    sampled = []
-    if batches._lengths is not None:
-        # The fingerprint of a fixed plan knows no lengths, so it would miss files in another order.
-        for step in batches.plan[:: -(-len(batches) // _SAMPLED_STEPS)]:
-            sampled += [each.tolist() for each in batches._lengths.add_to(step).lengths.values()]
+    sampled = batches._lengths and batches._lengths.fingerprint(batches.plan)
     data = digest([features, batches.with_shard(0, 1).shapes, sampled])
     return (
         f"fingerprint {batches.plan.fingerprint}, {len(batches)} steps, start_step={start_step}, "

@@ -46,6 +46,7 @@ class StepOrder:
             "the fingerprint": batches.plan.fingerprint,
             "the number of steps": len(batches),
             "the start step": self._first,
+            "the lengths' hash": batches._lengths and batches._lengths.fingerprint(batches.plan),
         }
         check_ranks(self._group, facts, batches.shard)
         batches.check_start(self._first)

@@ -9,7 +9,11 @@ from numpy.typing import NDArray
 
 from agnoload.batching.reading import Reader, as_array
 from agnoload.batching.schema import Samples
+from agnoload.planning.plan import Plan
+from agnoload.planning.state import digest
 from agnoload.planning.step import Shape, Step, count_tokens
+
+_SAMPLED_STEPS = 16
 
 
 class SourceLengths:
@@ -39,6 +43,11 @@ class SourceLengths:
             "examples": (rows, 1),
             **{name: (rows, width) for name, width in self.widths.items()},
         }
+
+    def fingerprint(self, plan: Plan) -> str:
+        """Of the lengths in a few steps. The plan's own would miss files in another order."""
+        steps = map(self.add_to, plan[:: -(-len(plan) // _SAMPLED_STEPS)])
+        return digest([column.tolist() for step in steps for column in step.lengths.values()])
 
     def add_to(self, step: Step) -> Step:
         tables = self._tables() if self.widths else []

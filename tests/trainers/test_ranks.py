@@ -30,6 +30,7 @@ def mistakes(folder):
     rank = dist.get_rank()
     order = slice(None, None, -1 if rank else 1)
     plan = ag.bucket(LENGTHS[order], max_tokens=64, row_multiple=2)
+    fixed = ag.fixed(len(SOURCE), batch_size=4, row_multiple=2)
     resumed = loader(make_batches((rank, 2)))
     if rank == 0:
         resumed.load_state_dict(make_batches().plan.state(2))
@@ -37,6 +38,7 @@ def mistakes(folder):
     late.set_epoch(rank)
     wrong = {
         "file order": loader(ag.Batches(SOURCE[order], plan, shard=(rank, 2))),
+        "fixed file order": loader(ag.Batches(SOURCE[order], fixed, shard=(rank, 2))),
         "run length": loader(make_batches((rank, 2), num_steps=5 + rank)),
         "start": loader(make_batches((rank, 2)), rank),
         "checkpoint on one rank": resumed,
@@ -138,6 +140,7 @@ def four(tmp_path_factory):
     ("mistake", "message"),
     [
         ("file order", "the fingerprint is"),
+        ("fixed file order", "the lengths' hash is"),
         ("run length", "the number of steps is 5 on rank 0 and 6 on rank 1"),
         ("start", "the start step is 0 on rank 0 and 1 on rank 1"),
         ("checkpoint on one rank", "the start step is 2 on rank 0 and 0 on rank 1"),
