@@ -6,8 +6,8 @@ from typing import Any
 
 from agnoload.adapters.prefetch import read_step, require_batches
 from agnoload.batching.batches import Batch, Batches
+from agnoload.checks import whole_number
 from agnoload.extras import needs_extra
-from agnoload.planning.checks import whole_number
 
 with needs_extra("grain"):
     import grain

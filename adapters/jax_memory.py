@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from agnoload import memory
-from agnoload.adapters.jax_placement import Placement
+from agnoload.adapters.jax.placement import Placement
 from agnoload.adapters.prefetch import require_batches
 from agnoload.batching.batches import Batch, Batches
+from agnoload.checks import whole_number
 from agnoload.extras import needs_extra
 from agnoload.memory.draft import search_options
 from agnoload.memory.report import MemoryReport, ShapeMemory, require_room
 from agnoload.memory.sizes import limit_in_bytes
-from agnoload.planning.checks import whole_number
 from agnoload.planning.step import Shape
 
 with needs_extra("jax"):

@@ -19,8 +19,8 @@ with needs_extra("torch"):
     from torch.optim.optimizer import register_optimizer_step_pre_hook
     from tqdm.auto import tqdm
 
-    from agnoload.adapters.torch_snapshot import Snapshot
-    from agnoload.adapters.torch_steps import Parcel
+    from agnoload.adapters.torch.snapshot import Snapshot
+    from agnoload.adapters.torch.steps import Parcel
 
 __all__ = ["check_memory", "fit_budget"]
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from agnoload.adapters.torch import _build
-from agnoload.adapters.torch_loader import Loader
-from agnoload.adapters.torch_ranks import Group
+from agnoload.adapters.torch.building import _build
+from agnoload.adapters.torch.data_loader import Loader
+from agnoload.adapters.torch.ranks import Group
 from agnoload.batching.batches import Batch, Batches
 from agnoload.extras import needs_extra
 

@@ -15,8 +15,8 @@ with needs_extra("transformers"):
     import torch
     import transformers
 
-from agnoload.adapters.torch import loader
-from agnoload.adapters.torch_ranks import Group
+from agnoload.adapters.torch.building import loader
+from agnoload.adapters.torch.ranks import Group
 
 __all__ = ["Trainer"]
 

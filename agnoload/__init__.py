@@ -4,13 +4,13 @@ from agnoload.batching.batches import Batches
 from agnoload.batching.loss_tokens import count_loss_tokens
 from agnoload.planning.bucket import bucket
 from agnoload.planning.fixed import fixed
-from agnoload.planning.mixture import mix
+from agnoload.planning.inputs.mixture import mix
+from agnoload.planning.inputs.schedule import Schedule
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
-from agnoload.planning.schedule import Schedule
 from agnoload.planning.step import Step
 from agnoload.sources.opening import open_source
-from agnoload.sources.store_writer import write_store
+from agnoload.sources.store.writer import write_store
 
 __all__ = [
     "Batches",

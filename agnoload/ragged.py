@@ -2,12 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+
+
+@overload
+def ceil_div(dividend: int, divisor: int) -> int: ...
+@overload
+def ceil_div(dividend: Ints, divisor: int | Ints) -> Ints: ...
+@overload
+def ceil_div(dividend: int, divisor: Ints) -> Ints: ...
+def ceil_div(dividend: int | Ints, divisor: int | Ints) -> int | Ints:
+    """Divide whole numbers and round up, with no loss of precision.
+
+    >>> ceil_div(7, 2), ceil_div(8, 2)
+    (4, 4)
+    """
+    return -(-dividend // divisor)
 
 
 def offsets_of(lengths: NDArray[np.integer[Any]]) -> Ints:

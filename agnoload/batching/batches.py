@@ -12,14 +12,14 @@ from agnoload.batching.dummy import checked_shape, full_step
 from agnoload.batching.filling import PackedSlots, Slots, check_lengths, converted, take_tokens
 from agnoload.batching.loss_tokens import LossTokens
 from agnoload.batching.reading import Reader
-from agnoload.batching.schema import Feature, Samples, find_features, telling_examples
+from agnoload.batching.schema import Feature, Samples, find_features
 from agnoload.batching.shards import Shard, checked_shard, local_shape
 from agnoload.batching.unplanned import SourceLengths
-from agnoload.planning.checks import whole_number
+from agnoload.checks import whole_number
 from agnoload.planning.plan import Plan
+from agnoload.planning.plan_file import shareable
 from agnoload.planning.step import Shape, Step, check_shard, join_shards, rows_of
 from agnoload.ragged import Column, Ragged
-from agnoload.saved_plan import shareable
 
 Batch = dict[str, NDArray[Any]]
 
@@ -73,18 +73,18 @@ class Batches(Sequence[Batch]):
     ) -> None:
         if not isinstance(plan, Plan):
             raise ValueError(f"A {type(plan).__name__} is no plan. Call Batches(source, plan).")
-        recipe = plan._recipe
+        outline = plan.outline
         self.source, self.plan, self.shard = source, plan, checked_shard(plan, shard)
         self._read_ahead = whole_number("read_ahead", read_ahead, 0)
-        self._max_segments, self._split = recipe.max_segments, bool(recipe.ledger.split)
-        self._keep_last = bool(recipe.options.get("keep_last"))
-        self._reader = Reader(source, recipe.sources)
-        samples = Samples(self._reader, telling_examples(recipe.layout))
+        self._max_segments, self._split = outline.max_segments, outline.has_pieces
+        self._keep_last = outline.keep_last
+        self._reader = Reader(source, outline.source_names, outline.source_sizes)
+        samples = Samples(self._reader, outline.telling_examples)
         if isinstance(features, str):
             raise ValueError(f"features={features!r} is one string. Pass a list: [{features!r}].")
         names = samples.names if features is None else list(features)
         self._lengths, self._planned = None, list(plan.features)
-        if recipe.groups.rule == "fixed":
+        if not outline.knows_lengths:
             sequences = [name for name in names if name not in (aligned or {})]
             self._lengths = SourceLengths(self._reader, samples, sequences)
             self._planned = list(self._lengths.widths)

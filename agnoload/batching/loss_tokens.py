@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from agnoload.batching.filling import check_lengths, take_tokens
 from agnoload.batching.reading import Reader
-from agnoload.planning.recipe import Sources
 from agnoload.planning.step import Step
 from agnoload.ragged import Ints, Ragged, offsets_of
 
@@ -23,7 +22,7 @@ def count_loss_tokens(source: Any, loss_mask: str) -> NDArray[np.int32]:
     >>> count_loss_tokens([{"mask": [0, 1, 1]}, {"mask": [1]}], "mask").tolist()
     [[2, 0], [1, 1]]
     """
-    reader = Reader(source, Sources.single(len(source)))
+    reader = Reader(source, (), [len(source)])
     counts = np.empty((len(source), 2), np.int32)
     for first in range(0, len(source), _CHUNK):
         ids = np.arange(first, min(first + _CHUNK, len(source)))

@@ -6,20 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.planning.recipe import Sources
 from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
 
 
 class Reader:
     """One range of example ids over one source or several."""
 
-    def __init__(self, source: Any, planned: Sources) -> None:
-        self.parts = _parts(source, planned)
+    def __init__(self, source: Any, names: Sequence[str], sizes: Sequence[int]) -> None:
+        self.parts = _parts(source, names)
         self.edges = offsets_of(np.array([len(part) for part in self.parts]))
-        sizes = planned.sizes if len(self.parts) > 1 else [sum(planned.sizes)]
+        sizes = sizes if len(self.parts) > 1 else [sum(sizes)]
         for number, (part, size) in enumerate(zip(self.parts, sizes, strict=True)):
             if len(part) != size:
-                name = f" {planned.names[number]!r}" if len(self.parts) > 1 else ""
+                name = f" {names[number]!r}" if len(self.parts) > 1 else ""
                 raise ValueError(
                     f"The source{name} has {len(part):,} examples, but the plan was made for "
                     f"{size:,}: example {min(len(part), size)} is in only one of them. "
@@ -77,17 +76,17 @@ class Reader:
         return values
 
 
-def _parts(source: Any, planned: Sources) -> list[Any]:
+def _parts(source: Any, names: Sequence[str]) -> list[Any]:
     parts = [source]
     if isinstance(source, Mapping):
-        if set(source) != set(planned.names):
-            wanted = f"mixes {list(planned.names)}" if planned.names else "is no mixture"
+        if set(source) != set(names):
+            wanted = f"mixes {list(names)}" if names else "is no mixture"
             raise ValueError(
                 f"Got a dict of {list(source)} as the source, but the plan {wanted}. Pass a "
                 "sequence of examples, or for a mixture {name: source} with the same names."
             )
-        parts = [source[name] for name in planned.names]
-    elif isinstance(source, list | tuple) and 0 < len(source) == len(planned.names):
+        parts = [source[name] for name in names]
+    elif isinstance(source, list | tuple) and 0 < len(source) == len(names):
         parts = parts if isinstance(source[0], Mapping) else list(source)
     for part in parts:
         if isinstance(part, str) or not (hasattr(part, "__len__") and hasattr(part, "__getitem__")):

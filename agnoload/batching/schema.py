@@ -6,14 +6,12 @@ examples that the plan alone picks.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import permutations
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from agnoload.batching.reading import Reader, as_array, shape_mismatch
-from agnoload.planning.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -22,17 +20,6 @@ class Feature:
     dtype: np.dtype[Any]
     trailing: tuple[int, ...]
     pad: Any
-
-
-def telling_examples(layout: Layout) -> list[int]:
-    """The longest and shortest in each feature, and those whose features differ most."""
-    whole = layout.stock.whole
-    kinds = [*whole.argmax(axis=0), *whole.argmin(axis=0)]
-    kinds += [(first - second).argmax() for first, second in permutations(whole.T, 2)]
-    examples = layout.locate(np.array(kinds), np.zeros(len(kinds), np.int64))[0].tolist()
-    if layout.order is None:  # no lengths to go by
-        examples += range(examples[0], examples[0] + min(int(layout.stock.count[0]), 8))
-    return list(dict.fromkeys(examples))
 
 
 class Samples:

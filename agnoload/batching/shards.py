@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.planning.checks import whole_number
-from agnoload.planning.plan import Plan
+from agnoload.checks import whole_number
+from agnoload.planning.plan import Plan, row_counts_by_multiple
 from agnoload.planning.step import Shape, check_shard, rows_of
 
 Shard = tuple[int | Sequence[int], int]
@@ -16,7 +16,7 @@ def checked_shard(plan: Plan, shard: Any) -> Shard:
     if not isinstance(shard, Sequence) or len(shard) != 2 or np.size(shard[0]) == 0:
         raise ValueError(f"shard={shard!r} names no shard. Pass (index, count), such as (0, 8).")
     # After a rebudget onto other hosts, the steps before it need not divide among the new ones.
-    eras = plan._rows_by_multiple()
+    eras = row_counts_by_multiple(plan)
     count = whole_number("shard count", shard[1])
     rows = next((era for era in eras if all(n % count == 0 for n in era)), eras[-1])
     if np.ndim(shard[0]) == 0:

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from agnoload.cli import plan, prepare
+from agnoload.cli import prepare
+from agnoload.cli.plan import command as plan
 
 # Each has `add_parser(subparsers)`, which sets the default `run` to a function of the arguments.
 COMMANDS = (prepare, plan)

@@ -6,9 +6,9 @@ import shlex
 from typing import Any
 
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
+from agnoload.preparing.beam.launch import SHARD_BYTES
 from agnoload.preparing.corpus import FORMATS, MAX_RECORD_BYTES
-from agnoload.preparing.on_beam import SHARD_BYTES
-from agnoload.sources.store import Store
+from agnoload.sources.store.reader import Store
 
 EXAMPLES = r"""examples:
   agnoload prepare books/*.txt -o books --tokenizer openai-community/gpt2 --eos

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from agnoload.batching.batches import Batches
-from agnoload.planning.checks import per_feature
+from agnoload.checks import per_feature
 
 # The share of examples that may be shorter than the ladder's first length.
 _SHORT_SHARE = 0.1

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from numbers import Real
 
+from agnoload.checks import PerFeature, per_feature, whole_number
 from agnoload.memory.boundary import largest
 from agnoload.memory.fit import VERSION, Fit, FittedShape
 from agnoload.memory.sizes import format_bytes, limit_in_bytes
-from agnoload.planning.checks import PerFeature, per_feature, whole_number
-from agnoload.planning.lengths import LONGEST
+from agnoload.planning.inputs.lengths import LONGEST
 from agnoload.planning.step import Shape
 
 Measure = Callable[[Shape], int | None]

@@ -8,21 +8,21 @@ from functools import partial
 
 import numpy as np
 
-from agnoload.planning.census import take_census
-from agnoload.planning.checks import PerFeature, per_feature, whole_number
-from agnoload.planning.groups import NO_LIMIT, Budget, Groups, capacity, charged
-from agnoload.planning.lengths import LONGEST, LengthsLike
-from agnoload.planning.mixture import Mixture
+from agnoload.checks import PerFeature, per_feature, whole_number
+from agnoload.planning.inputs.histogram import take_census
+from agnoload.planning.inputs.items import Limits, Stock, TooLong, take_stock
+from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
+from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.inputs.row_limit import MaxRows, RowLimit
+from agnoload.planning.inputs.schedule import Schedule
+from agnoload.planning.ordering.shape_groups import NO_LIMIT, Budget, Groups, capacity, charged
 from agnoload.planning.plan import Plan
 from agnoload.planning.recipe import Recipe, Remainder, Run, Sources, drawn_from, mixture_option
-from agnoload.planning.row_limit import MaxRows, RowLimit
-from agnoload.planning.schedule import Schedule
 from agnoload.planning.shaping.allocation import Allocation, allocate, allocate_freely, fill_up
 from agnoload.planning.shaping.grid import Price
 from agnoload.planning.shaping.halving import Capacity
 from agnoload.planning.shaping.streams import lay_out_groups
 from agnoload.planning.state import digest
-from agnoload.planning.stock import Limits, Stock, TooLong, take_stock
 from agnoload.ragged import Ints
 
 # A mixture's weights, in rows an epoch, are kept as multiples of one over this.

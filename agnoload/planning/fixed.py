@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from agnoload.planning.checks import whole_number
-from agnoload.planning.groups import Groups
-from agnoload.planning.layout import Layout
-from agnoload.planning.mixture import Mixture
+from agnoload.checks import whole_number
+from agnoload.planning.inputs.items import Ledger, Stock
+from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.inputs.schedule import Schedule
+from agnoload.planning.ordering.row_streams import Layout
+from agnoload.planning.ordering.shape_groups import Groups
 from agnoload.planning.plan import Plan
 from agnoload.planning.recipe import Recipe, Remainder, Run, Sources, drawn_from, mixture_option
-from agnoload.planning.schedule import Schedule
 from agnoload.planning.state import digest
-from agnoload.planning.stock import Ledger, Stock
 from agnoload.ragged import offsets_of
 
 _FEATURES = ("examples",)

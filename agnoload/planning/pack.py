@@ -4,18 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from agnoload.planning.census import Order, take_census
-from agnoload.planning.checks import PerFeature, per_feature, whole_number
-from agnoload.planning.groups import NO_LIMIT, Groups, capacity
-from agnoload.planning.layout import Layout
-from agnoload.planning.lengths import LONGEST, LengthsLike
-from agnoload.planning.mixture import Mixture
+from agnoload.checks import PerFeature, per_feature, whole_number
+from agnoload.planning.inputs.histogram import Order, take_census
+from agnoload.planning.inputs.items import Limits, Stock, TooLong, distinct, take_stock
+from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
+from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.inputs.row_limit import MaxRows, RowLimit
+from agnoload.planning.inputs.schedule import Schedule
+from agnoload.planning.ordering.row_streams import Layout
+from agnoload.planning.ordering.shape_groups import NO_LIMIT, Groups, capacity
 from agnoload.planning.packing import Patterns, find_patterns
 from agnoload.planning.plan import Plan
 from agnoload.planning.recipe import Recipe, Remainder, Run, Sources, drawn_from, mixture_option
-from agnoload.planning.row_limit import MaxRows, RowLimit
-from agnoload.planning.schedule import Schedule
-from agnoload.planning.stock import Limits, Stock, TooLong, distinct, take_stock
 from agnoload.ragged import Ints, offsets_of
 
 

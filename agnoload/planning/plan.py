@@ -4,19 +4,21 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, permutations
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from agnoload.planning.balance import balance, spread
-from agnoload.planning.checks import PerFeature, per_feature, whole_number
-from agnoload.planning.lookahead import Lookahead
+from agnoload.checks import PerFeature, per_feature, whole_number
+from agnoload.planning.ordering.balance import balance, spread
+from agnoload.planning.ordering.lookahead import Lookahead
+from agnoload.planning.ordering.row_streams import Layout
+from agnoload.planning.ordering.timeline import Change, Cut, Timeline, lay_out
+from agnoload.planning.outline import Outline
 from agnoload.planning.recipe import Recipe
 from agnoload.planning.report import Report, make_report
 from agnoload.planning.state import digest, identity, read_state, write_state
 from agnoload.planning.step import Shape, Step, count_tokens
-from agnoload.planning.timeline import Change, Cut, Timeline, lay_out
 from agnoload.ragged import offsets_of, ranges
 
 
@@ -114,13 +116,6 @@ class Plan(Sequence[Step]):
         order = sorted(found, key=lambda key: (sum(r * w for r, w in key), [w for _, w in key]))
         return [found[key] for key in reversed(order)]
 
-    def _rows_by_multiple(self) -> list[list[int]]:
-        """The row counts of the steps, for each stretch of the run with one `row_multiple`."""
-        eras = groupby(self._timeline.groups_from(0), lambda used: used[0].budget.row_multiple)
-        return [
-            sorted({n for p, groups in era for n in p.rows[groups].tolist()}) for _, era in eras
-        ]
-
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the lengths in order, the options, the seed and any budget changes.
@@ -128,6 +123,22 @@ class Plan(Sequence[Step]):
         `num_epochs` and `num_steps` are not in it, since they change no step.
         """
         return digest(identity(self._recipe, self._changes))
+
+    @cached_property
+    def outline(self) -> Outline:
+        recipe = self._recipe
+        return Outline(
+            source_names=recipe.sources.names,
+            source_sizes=recipe.sources.sizes,
+            knows_lengths=recipe.groups.rule != "fixed",
+            max_segments=recipe.max_segments,
+            has_pieces=bool(recipe.ledger.split),
+            keep_last=bool(recipe.options.get("keep_last")),
+            overlap=0,
+            seed=recipe.run.seed,
+            length_multiple=tuple(recipe.options.get("length_multiple", [1] * len(self.features))),
+            telling_examples=tuple(_telling_examples(recipe.layout)),
+        )
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -215,7 +226,7 @@ class Plan(Sequence[Step]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan to one file, atomically, for `Plan.load`."""
-        from agnoload.saved_plan import save_plan  # planning itself does no I/O
+        from agnoload.planning.plan_file import save_plan  # planning itself does no I/O
 
         save_plan(self, path)
 
@@ -226,7 +237,7 @@ class Plan(Sequence[Step]):
         Checksums cover the whole file. So that opening takes no time at any size, those of a plan
         over 16 MiB are sampled unless `verify` is set.
         """
-        from agnoload.saved_plan import load_plan
+        from agnoload.planning.plan_file import load_plan
 
         return load_plan(path, verify=verify)
 
@@ -237,7 +248,7 @@ class Plan(Sequence[Step]):
     def __reduce__(self) -> tuple[Callable[..., "Plan"], tuple[Any, ...]]:
         if self._path is None:
             return Plan, (self._recipe, self._changes, self._cuts)
-        from agnoload.saved_plan import by_path
+        from agnoload.planning.plan_file import by_path
 
         return by_path(self, self._path)
 
@@ -252,3 +263,20 @@ class Plan(Sequence[Step]):
 
     def __repr__(self) -> str:
         return f"<Plan {self.fingerprint}: {len(self):,} steps over {self.num_examples:,} examples>"
+
+
+def _telling_examples(layout: Layout) -> list[int]:
+    """The longest and shortest in each feature, and those whose features differ most."""
+    whole = layout.stock.whole
+    kinds = [*whole.argmax(axis=0), *whole.argmin(axis=0)]
+    kinds += [(first - second).argmax() for first, second in permutations(whole.T, 2)]
+    examples = layout.locate(np.array(kinds), np.zeros(len(kinds), np.int64))[0].tolist()
+    if layout.order is None:  # no lengths to go by
+        examples += range(examples[0], examples[0] + min(int(layout.stock.count[0]), 8))
+    return list(dict.fromkeys(examples))
+
+
+def row_counts_by_multiple(plan: Plan) -> list[list[int]]:
+    """The row counts of the steps, for each part of the run that has one `row_multiple`."""
+    eras = groupby(plan._timeline.groups_from(0), lambda used: used[0].budget.row_multiple)
+    return [sorted({n for p, groups in era for n in p.rows[groups].tolist()}) for _, era in eras]

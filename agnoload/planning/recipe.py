@@ -8,14 +8,14 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from agnoload.planning.census import Census
-from agnoload.planning.checks import PerFeature, flag, one_of, per_feature, whole_number
-from agnoload.planning.groups import Budget, Groups
-from agnoload.planning.layout import Layout
-from agnoload.planning.mixture import Mixture
-from agnoload.planning.phase import Leftover
-from agnoload.planning.schedule import Schedule, Unit
-from agnoload.planning.stock import Ledger, Stock
+from agnoload.checks import PerFeature, flag, one_of, per_feature, whole_number
+from agnoload.planning.inputs.histogram import Census
+from agnoload.planning.inputs.items import Ledger, Stock
+from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.inputs.schedule import Schedule, Unit
+from agnoload.planning.ordering.phase import Leftover
+from agnoload.planning.ordering.row_streams import Layout
+from agnoload.planning.ordering.shape_groups import Budget, Groups
 
 Remainder = Literal["pad", "drop"]
 

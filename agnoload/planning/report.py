@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from agnoload.planning.inputs.items import total_tokens
+from agnoload.planning.ordering.counting import tally
+from agnoload.planning.ordering.timeline import Timeline
 from agnoload.planning.recipe import Recipe
 from agnoload.planning.step import Shape, rows_of
-from agnoload.planning.stock import total_tokens
-from agnoload.planning.tally import tally
-from agnoload.planning.timeline import Timeline
 from agnoload.ragged import Ints
 
 _MOST_SHAPES_SHOWN = 32

@@ -5,9 +5,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agnoload.planning.checks import whole_number
+from agnoload.checks import whole_number
+from agnoload.planning.ordering.timeline import Change
 from agnoload.planning.recipe import Recipe
-from agnoload.planning.timeline import Change
 
 FORMAT = 1
 # Stands for every rule that decides which example lands where. A release that changes one must

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from agnoload.planning.checks import LARGEST, whole_number
+from agnoload.checks import LARGEST, whole_number
 from agnoload.ragged import Ints
 
 Shape = dict[str, tuple[int, int]]

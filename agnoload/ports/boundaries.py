@@ -5,16 +5,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from agnoload.planning.census import take_census
-from agnoload.planning.checks import whole_number
-from agnoload.planning.groups import Groups
-from agnoload.planning.lengths import LONGEST, LengthsLike
-from agnoload.planning.mixture import Mixture
+from agnoload.checks import whole_number
+from agnoload.planning.inputs.histogram import take_census
+from agnoload.planning.inputs.items import Limits, TooLong, take_stock
+from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
+from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.ordering.shape_groups import Groups
 from agnoload.planning.plan import Plan
 from agnoload.planning.recipe import Recipe, Remainder, Run, Sources, drawn_from, mixture_option
 from agnoload.planning.shaping.allocation import Allocation
 from agnoload.planning.shaping.streams import lay_out_groups
-from agnoload.planning.stock import Limits, TooLong, take_stock
 
 
 def bucket_by_sequence_length(

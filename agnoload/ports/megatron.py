@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from agnoload.planning.checks import flag, whole_number
-from agnoload.planning.hashing import keys_for, permute
+from agnoload.checks import flag, whole_number
+from agnoload.planning.ordering.hashing import keys_for, permute
 
 _SAMPLER_TAG = 4
 

@@ -4,11 +4,11 @@ import math
 from numbers import Real
 from typing import Any
 
-from agnoload.planning.checks import whole_number
-from agnoload.planning.lengths import LengthsLike
-from agnoload.planning.mixture import Mixture
+from agnoload.checks import whole_number
+from agnoload.planning.inputs.items import TooLong
+from agnoload.planning.inputs.lengths import LengthsLike
+from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.plan import Plan
-from agnoload.planning.stock import TooLong
 from agnoload.ports.boundaries import bucket_by_sequence_length
 
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37)

@@ -14,10 +14,10 @@ from itertools import chain
 from pathlib import Path
 
 from agnoload.preparing.encoding import Encoder
-from agnoload.preparing.lines import Block
-from agnoload.sources.store_arrays import ShardWriter
-from agnoload.sources.store_folder import sync_folder, write_durably
-from agnoload.sources.store_format import VERSION
+from agnoload.preparing.inputs.lines import Block
+from agnoload.sources.store.arrays import ShardWriter
+from agnoload.sources.store.folder import sync_folder, write_durably
+from agnoload.sources.store.manifest import VERSION
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.preparing.corpus import Corpus, PathLike
-from agnoload.preparing.lines import Block
+from agnoload.preparing.inputs.lines import Block
 from agnoload.preparing.tokenisers import Tokeniser, load_tokeniser
 from agnoload.ragged import Column, Ints, Ragged, offsets_of
 

@@ -13,18 +13,18 @@ from pathlib import Path
 from agnoload.preparing.checkpoints import CHECKPOINT, Work
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.encoding import Encoder
-from agnoload.preparing.lines import Block
+from agnoload.preparing.inputs.blocks import Reading, regroup
+from agnoload.preparing.inputs.lines import Block
 from agnoload.preparing.progress import Progress
-from agnoload.preparing.reading import Reading, regroup
 from agnoload.ragged import Column
-from agnoload.sources.store import Store
-from agnoload.sources.store_folder import (
+from agnoload.sources.store.folder import (
     SCRATCH_PREFIX,
     check_folder,
     explain_full_disk,
     locked,
     publish,
 )
+from agnoload.sources.store.reader import Store
 from agnoload.sources.workers import num_cores
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from agnoload.preparing.files import Disk
+from agnoload.preparing.inputs.text_files import Disk
 
 # Seconds before and between updates. In a log file each update is a line.
 TERMINAL_PAUSE, LOG_PAUSE = 0.2, 5

@@ -22,7 +22,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.sources.open_files import DataFile, PathLike
+from agnoload.files.open_files import DataFile, PathLike
 
 T = TypeVar("T")
 Arrays = Mapping[str, NDArray[Any]]

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from agnoload.sources import arrayrecord, indexed, tfrecord
-from agnoload.sources.open_files import PathLike
+from agnoload.files.open_files import PathLike
+from agnoload.sources import megatron as indexed
+from agnoload.sources.records import arrayrecord, tfrecord
+from agnoload.sources.records.tfds import is_tfds_folder
 from agnoload.sources.splits import choose_split, files_of_split, refuse_split
-from agnoload.sources.store import is_store
-from agnoload.sources.tfds import is_tfds_folder
+from agnoload.sources.store.reader import is_store
 
 Format = Literal["store", "TFDS", "TFRecord", "ArrayRecord", "Parquet", "Arrow", "indexed"]
 

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from agnoload.extras import needs_extra
-from agnoload.sources import tfds
+from agnoload.files.open_files import PathLike
 from agnoload.sources.cache import cache_folder, digest, fingerprint
 from agnoload.sources.concatenation import concatenate, dtypes_of
 from agnoload.sources.features import Features, Names, checked_names, resolve
 from agnoload.sources.finding import find_data
-from agnoload.sources.indexed import IndexedTokens
-from agnoload.sources.open_files import PathLike
-from agnoload.sources.records import ArrayRecordFiles, Records, TFRecordFiles
+from agnoload.sources.megatron import IndexedTokens
+from agnoload.sources.records import tfds
+from agnoload.sources.records.shards import ArrayRecordFiles, Records, TFRecordFiles
 from agnoload.sources.scanned import LengthsKey, ScannedSource
 from agnoload.sources.selection import select
 from agnoload.sources.source import Source
 from agnoload.sources.splits import USUAL, choose_split, refuse_split
-from agnoload.sources.store import Store
+from agnoload.sources.store.reader import Store
 
 
 def open_source(
@@ -120,7 +120,7 @@ class _Request:
             return self._hugging_face(data)
         if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
             with needs_extra("arrow"):
-                from agnoload.sources.arrow import TableSource
+                from agnoload.sources.arrow.table import TableSource
             return _Opened(TableSource(data, self.names))
         return _Opened(_checked_sequence(data))
 
@@ -138,7 +138,7 @@ class _Request:
         return _Opened(records, lambda: identity)
 
     def _hugging_face(self, dataset: Any) -> _Opened:
-        from agnoload.sources.huggingface import DatasetSource, holds_what_it_shows
+        from agnoload.sources.arrow.huggingface import DatasetSource, holds_what_it_shows
 
         if not holds_what_it_shows(dataset, self.names):
             return _Opened(dataset)
@@ -167,7 +167,7 @@ class _Request:
             paths = [*paths, *(path.with_suffix(".bin") for path in paths)]
         else:
             with needs_extra("arrow"):
-                from agnoload.sources.parquet import open_tables
+                from agnoload.sources.arrow.parquet import open_tables
             source = open_tables(paths, kind == "Parquet", self.names, self.cache)
         return _Opened(source, lambda: fingerprint(paths))
 

@@ -1,6 +1,6 @@
 """One step in several parts, for gradient accumulation."""
 
-from agnoload.planning.checks import whole_number
+from agnoload.checks import whole_number
 from agnoload.views.arrays import Array
 from agnoload.views.keys import AnyBatch
 

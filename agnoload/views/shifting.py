@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from agnoload.planning.checks import whole_number
+from agnoload.checks import whole_number
 from agnoload.views.arrays import Array, cast, library
 from agnoload.views.keys import AnyBatch, loss_tokens, planned
 

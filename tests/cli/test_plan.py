@@ -7,10 +7,10 @@ import pytest
 from matplotlib.image import imread
 
 import agnoload as ag
-from agnoload.cli import plan_plot
 from agnoload.cli.main import main
-from agnoload.cli.plan_compare import compare
-from agnoload.cli.plan_request import Request
+from agnoload.cli.plan import plot as plan_plot
+from agnoload.cli.plan.compare import compare
+from agnoload.cli.plan.request import Request
 from agnoload.ports import tensor2tensor
 
 PAIRS = np.random.default_rng(0).lognormal(3, 0.5, (600, 2)).astype(np.int32) + 1

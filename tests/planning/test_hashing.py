@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from agnoload.planning.hashing import keys_for, permute
+from agnoload.planning.ordering.hashing import keys_for, permute
 
 
 def test_every_size_gives_a_permutation_alone_or_among_others():

@@ -10,14 +10,14 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from agnoload.cli.main import main
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
 from agnoload.sources.opening import open_source
-from agnoload.sources.store import Store
+from agnoload.sources.store.reader import Store
 from tests.preparing.texts import PAIRS, command, contents, decoded, write
 from tests.sources.writers import plain, write_tfrecord
 
 
 @pytest.fixture(autouse=True)
 def small_reads(monkeypatch):
-    monkeypatch.setattr("agnoload.preparing.lines.READ_BYTES", 300)
+    monkeypatch.setattr("agnoload.preparing.inputs.lines.READ_BYTES", 300)
 
 
 def test_several_workers_and_retried_bundles_give_the_local_store(

@@ -15,7 +15,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agnoload.preparing import Corpus, json_files, lines, prepare
+from agnoload.preparing import Corpus, prepare
+from agnoload.preparing.inputs import json_files, lines
 from tests.preparing.texts import PAIRS, contents, read, write
 from tests.sources.fuzz import damaged
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 
 from agnoload import Plan, bucket
-from agnoload.sources import tfrecord
 from agnoload.sources.cache import CachedArrays
 from agnoload.sources.opening import open_source
-from agnoload.sources.tf_example import iter_examples
+from agnoload.sources.records import tfrecord
+from agnoload.sources.records.tf_example import iter_examples
 
 PLAN = bucket(range(40), max_tokens=200, max_shapes=3).rebudget(at_step=2, max_tokens=100)
 EXTREMES = [0, 1, 2**27, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, 2**63, 2**64 - 1]

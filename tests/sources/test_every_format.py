@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from agnoload.sources import open_files
+from agnoload.files import open_files
 from agnoload.sources.opening import open_source
 from agnoload.sources.source import ColumnSource
-from agnoload.sources.store_writer import write_store
+from agnoload.sources.store.writer import write_store
 from tests.sources import writers
 from tests.sources.writers import check_holds, plain
 

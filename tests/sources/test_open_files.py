@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agnoload.sources import memory_map, open_files
-from agnoload.sources.open_files import DataFile, OpenFiles
+from agnoload.files import memory_map, open_files
+from agnoload.files.open_files import DataFile, OpenFiles
 
 
 def test_the_least_recently_used_is_let_go():

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from agnoload.sources.opening import open_source
-from agnoload.sources.store_writer import write_store
+from agnoload.sources.store.writer import write_store
 from tests.sources.writers import check_holds, pairs, plain, sequences
 
 PAIRS = pairs(30)

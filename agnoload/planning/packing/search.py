@@ -5,12 +5,12 @@ from functools import partial
 import numpy as np
 
 from agnoload.planning.packing.best_fit import best_fit
+from agnoload.planning.packing.coarsening import lot_size, pack_in_lots
 from agnoload.planning.packing.exact_fit import exact_fit
-from agnoload.planning.packing.lots import lot_size, pack_in_lots
 from agnoload.planning.packing.pools import merge_rare
 from agnoload.planning.packing.rematch import rematch
 from agnoload.planning.packing.rows import Demand, Rows
-from agnoload.planning.packing.waves import pack_in_waves
+from agnoload.planning.packing.several_features import pack_in_waves
 from agnoload.ragged import Ints
 
 # Below this many examples there is a row or two to gain at most, for many times the work.

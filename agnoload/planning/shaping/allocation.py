@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.planning.groups import shrunk
+from agnoload.planning.inputs.items import distinct
+from agnoload.planning.ordering.shape_groups import shrunk
 from agnoload.planning.shaping.grid import Price, search_boxes
 from agnoload.planning.shaping.halving import Capacity, halve
-from agnoload.planning.shaping.line import best_widths
-from agnoload.planning.stock import distinct
+from agnoload.planning.shaping.one_feature import best_widths
 from agnoload.ragged import Ints
 
 # Past these sizes the searches would take too long, and halving does about as well.

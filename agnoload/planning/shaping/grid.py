@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.planning.census import merge_counts
+from agnoload.planning.inputs.histogram import merge_counts
 from agnoload.ragged import Ints
 
 _CELLS = 6400

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from agnoload.planning.census import Order
-from agnoload.planning.layout import Layout
+from agnoload.planning.inputs.histogram import Order
+from agnoload.planning.inputs.items import Stock
+from agnoload.planning.ordering.row_streams import Layout
 from agnoload.planning.shaping.allocation import Allocation
-from agnoload.planning.stock import Stock
 from agnoload.ragged import Ints, offsets_of
 
 

@@ -1,0 +1,191 @@
+"""Batches as `tf.data` data sets, for one device or under `tf.distribute`."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agnoload.adapters.prefetch import read_step, require_batches
+from agnoload.adapters.tf.guard import Guarded
+from agnoload.batching.batches import Batches
+from agnoload.checks import whole_number
+from agnoload.extras import needs_extra
+from agnoload.planning.plan import Plan
+from agnoload.planning.step import rows_of
+
+with needs_extra("tf"):
+    import tensorflow as tf
+
+Tensors = dict[str, tf.Tensor]
+
+
+def loader(
+    batches: Batches, start_step: int = 0, *, num_threads: int = 1, prefetch: int = 4
+) -> tf.data.Dataset:
+    """A `tf.data.Dataset` of the steps from `start_step` on.
+
+    Its cardinality is exact, a dimension is static where all of the plan's shapes agree,
+    auto-sharding is off, and a checkpoint of its iterator holds a position and no batches.
+    A strategy that would divide it wrongly gets a ValueError: see `distributed_loader`.
+
+    Args:
+        batches: this host's batches.
+        start_step: the first step to read.
+        num_threads: threads that read. More than one pays off for sources that wait on a disk or
+            a network.
+        prefetch: how many steps are read early. With 0, each is read when it is asked for.
+    """
+    require_batches(batches)
+    steps = _with_options(_steps(batches, start_step, num_threads, prefetch))
+    return Guarded(steps, batches.shard)
+
+
+def distributed_loader(
+    batches: Batches,
+    start_step: int = 0,
+    *,
+    strategy: tf.distribute.Strategy,
+    transform: Callable[[Tensors], Any] | None = None,
+    num_threads: int = 1,
+    prefetch: int = 4,
+) -> tf.distribute.DistributedDataset:
+    """A distributed data set in which replica i has shard i of every step.
+
+    Each worker reads only its replicas' rows, whatever shard `batches` was built with.
+
+    Args:
+        batches: the run's batches.
+        start_step: the first step to read.
+        strategy: a synchronous one, such as `MirroredStrategy` or `MultiWorkerMirroredStrategy`.
+        transform: mapped over each replica's batch, say to make Keras's `(x, y, sample_weight)`.
+        num_threads: as for `loader`.
+        prefetch: as for `loader`.
+    """
+    require_batches(batches)
+    if not isinstance(strategy, tf.distribute.Strategy):
+        raise ValueError(
+            f"strategy={strategy!r} is no tf.distribute.Strategy. Pass one, or call loader."
+        )
+
+    def for_worker(context: tf.distribute.InputContext) -> tf.data.Dataset:
+        count = context.num_replicas_in_sync
+        replicas, uneven = divmod(count, context.num_input_pipelines)
+        if uneven:
+            raise ValueError(
+                f"{count} replicas do not divide among {context.num_input_pipelines} workers. "
+                "Use a synchronous strategy, with as many devices on every worker."
+            )
+        first = context.input_pipeline_id * replicas
+        local = batches.with_shard(range(first, first + replicas), count)
+        steps = _by_replica(_steps(local, start_step, num_threads, prefetch), replicas)
+        return _with_options(steps if transform is None else steps.map(transform))
+
+    distributed = strategy.distribute_datasets_from_function(for_worker)
+    # TensorFlow counts an element for each replica, and Keras takes that for the number of steps.
+    distributed._cardinality = len(batches) - int(start_step)
+    return distributed
+
+
+class PlanState(tf.train.experimental.PythonState):  # type: ignore[misc]
+    """Keeps `plan.state(step)` in a `tf.train.Checkpoint`. A restore onto another plan fails.
+
+    Attributes:
+        plan: after a restore, the plan with any budget changes that were saved.
+        step: the first step not yet trained on. Set it before saving, and read it after a restore.
+    """
+
+    def __init__(self, plan: Plan, step: int = 0) -> None:
+        if not isinstance(plan, Plan):
+            raise ValueError(f"A {type(plan).__name__} is no plan. Call PlanState(batches.plan).")
+        self.plan, self.step = plan, step
+
+    def serialize(self) -> str:
+        step = self.step.numpy() if tf.is_tensor(self.step) else self.step  # type: ignore[attr-defined]
+        return json.dumps(self.plan.state(step))
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        self.plan, self.step = self.plan.resume(json.loads(string_value))
+
+
+def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -> tf.data.Dataset:
+    numbers = tf.data.Dataset.range(batches.check_start(start_step), len(batches))
+    threads = whole_number("num_threads", num_threads, 0)
+    depth = whole_number("prefetch", prefetch, 0)
+    spec = _element_spec(batches)
+    # Each value that TensorFlow is handed costs it tens of microseconds, so the counts, which have
+    # one type, cross as one.
+    counts = [name for name, each in spec.items() if not each.shape.rank]
+    arrays = [name for name in spec if name not in counts]
+    dtypes = [spec[name].dtype for name in (*arrays, counts[0])]
+
+    def read(number: np.int64) -> list[NDArray[Any]]:
+        batch = read_step(batches, int(number))
+        return [*(batch[name] for name in arrays), np.array([batch[name] for name in counts])]
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def tensors(number: tf.Tensor) -> Tensors:
+        # Only a stateless function lets an iterator be saved.
+        *values, joined = tf.numpy_function(read, [number], dtypes, stateful=False)
+        found = dict(zip(arrays + counts, values + tf.unstack(joined, len(counts)), strict=True))
+        for name, value in found.items():
+            value.set_shape(spec[name].shape)
+        return {name: found[name] for name in spec}
+
+    if threads > 1 and depth:
+        return numbers.map(tensors, num_parallel_calls=threads, deterministic=True).prefetch(depth)
+    steps = _map_in_place(numbers, tensors)
+    return steps.prefetch(depth) if threads and depth else steps
+
+
+def _map_in_place(
+    numbers: tf.data.Dataset, work: Callable[[tf.Tensor], Tensors]
+) -> tf.data.Dataset:
+    """`map` on the thread that asks. The public one hands each call to the model's thread pool."""
+    try:
+        from tensorflow.python.data.ops.map_op import _MapDataset
+
+        return _MapDataset(numbers, work, use_inter_op_parallelism=False)
+    except (ImportError, TypeError):  # a release that has moved it is only a little slower
+        return numbers.map(work)
+
+
+def _element_spec(batches: Batches) -> dict[str, tf.TensorSpec]:
+    """Of the whole run, so that a resumed run traces the same functions."""
+    spec: dict[str, tf.TensorSpec] = {}
+    for shape in batches.plan.shapes:
+        if rows_of(shape) % batches.shard[1]:
+            continue  # from before a rebudget onto these hosts
+        for name, array in batches.dummy(shape).items():
+            dims = array.shape
+            if name in spec:
+                dims = tuple(
+                    a if a == b else None for a, b in zip(dims, spec[name].shape, strict=True)
+                )
+            spec[name] = tf.TensorSpec(dims, tf.as_dtype(array.dtype))
+    return spec
+
+
+def _by_replica(steps: tf.data.Dataset, replicas: int) -> tf.data.Dataset:
+    """A strategy hands consecutive elements to its replicas, so each step becomes one for each."""
+    if replicas == 1:
+        return steps
+
+    def stack(value: tf.Tensor) -> tf.Tensor:
+        parts = tf.split(value, replicas) if value.shape.rank else [value] * replicas
+        return tf.stack(parts)
+
+    stacked = steps.map(lambda batch: tf.nest.map_structure(stack, batch))
+    size = tf.data.experimental.assert_cardinality(len(steps) * replicas)
+    return stacked.unbatch().apply(size)
+
+
+def _with_options(steps: tf.data.Dataset) -> tf.data.Dataset:
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    options.experimental_symbolic_checkpoint = True
+    # Left on, these start a reader for every core, which then queue for the interpreter's lock.
+    options.experimental_optimization.map_parallelization = False
+    options.experimental_optimization.inject_prefetch = False
+    return steps.with_options(options)

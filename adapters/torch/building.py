@@ -1,0 +1,63 @@
+"""Batches as a PyTorch `DataLoader`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from agnoload.adapters.prefetch import require_batches
+from agnoload.adapters.torch.data_loader import Loader
+from agnoload.adapters.torch.order import StepOrder
+from agnoload.adapters.torch.ranks import Group, checked_group
+from agnoload.adapters.torch.steps import Steps, unchanged
+from agnoload.batching.batches import Batch, Batches
+
+_Loader = TypeVar("_Loader", bound=Loader)
+
+
+def loader(
+    batches: Batches,
+    start_step: int = 0,
+    *,
+    num_workers: int = 0,
+    transform: Callable[[Batch], Any] | None = None,
+    group: Group = None,
+    **options: Any,
+) -> Loader:
+    """A `DataLoader` of the batches from `start_step` on, in order, as dicts of tensors.
+
+    It has `state_dict` and `load_state_dict`, whose state is the plan's. Under `torch.distributed`
+    its first pass checks that all ranks have the same plan and start, and shards that cover a step.
+
+    Args:
+        batches: this rank's shard, or with `group`, whole steps.
+        start_step: the first step to read.
+        num_workers: processes that read ahead.
+        transform: runs in the workers on each batch of NumPy arrays. The arrays in its result,
+            which may be nested, become tensors.
+        group: the data-parallel ranks, among which whole steps are divided: `"world"`, a process
+            group, a dimension of a `DeviceMesh`, or `"self"` for a rank that reads alone.
+        options: for `DataLoader`, such as `pin_memory`, `persistent_workers`, `prefetch_factor`
+            and `multiprocessing_context`.
+    """
+    return _build(Loader, batches, start_step, transform, group, num_workers=num_workers, **options)
+
+
+def _build(
+    kind: type[_Loader],
+    batches: Batches,
+    start_step: int,
+    transform: Callable[[Batch], Any] | None,
+    group: Group,
+    /,
+    **options: Any,
+) -> _Loader:
+    require_batches(batches)
+    if transform is not None and not callable(transform):
+        raise ValueError(f"transform={transform!r} is not callable. Pass a function of one batch.")
+    if "collate_fn" in options:
+        raise ValueError(
+            "The batches are collated already. Pass transform in place of collate_fn, or keep "
+            "your own data set and collate_fn with TokenBatchSampler."
+        )
+    steps = Steps(batches, transform)
+    order = StepOrder(steps, start_step, checked_group(group))
+    return kind._over(steps, order, {**options, "collate_fn": unchanged})

@@ -1,0 +1,1 @@
+"""`agnoload plan`: see a plan before training on it."""

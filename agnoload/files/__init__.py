@@ -1,0 +1,1 @@
+"""Bytes from a disk or a bucket. Nothing here knows of formats or plans."""

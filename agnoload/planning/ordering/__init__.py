@@ -1,0 +1,1 @@
+"""From a plan's fitted tables to one step. This code runs at every step."""

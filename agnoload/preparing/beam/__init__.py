@@ -1,0 +1,1 @@
+"""Preparing text on Apache Beam."""

@@ -1,0 +1,60 @@
+"""`prepare_on_beam`: the job of `prepare` as an Apache Beam pipeline."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from agnoload.extras import needs_extra
+from agnoload.preparing.corpus import Corpus, PathLike
+
+SHARD_BYTES = 256 << 20
+
+
+def prepare_on_beam(
+    corpus: Corpus | PathLike | Sequence[PathLike],
+    output: PathLike,
+    *,
+    tokenizer: PathLike,
+    bos: bool | str = False,
+    eos: bool | str = False,
+    overwrite: bool = False,
+    options: Any = (),
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Run `prepare` on Beam and wait for it: a sharded store, with the same examples in order.
+
+    Paths may be of any file system that Beam has, such as gs:// or s3://. The tokeniser is loaded
+    here and sent to the workers, which need agnoload and the same extras installed.
+
+    Args:
+        options: `PipelineOptions`, or a list of their flags, such as "--runner=DataflowRunner".
+            With no runner, the pipeline runs in this process.
+        shard_bytes: About how much text makes one shard. A worker holds that much in memory.
+    """
+    if not isinstance(shard_bytes, int) or shard_bytes < 1:
+        raise ValueError(f"shard_bytes is {shard_bytes!r}. Pass a number of bytes, 1 or more.")
+    if isinstance(options, str):
+        raise ValueError(f"options is the string {options!r}. Pass a list with one flag an item.")
+    with needs_extra("beam"):
+        from agnoload.preparing.beam.pipeline import build
+
+    corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
+    pipeline = build(corpus, output, tokenizer, bos, eos, overwrite, options, shard_bytes)
+    try:
+        result = pipeline.run()
+        result.wait_until_finish()
+    except Exception as error:  # Each runner has its own way to wrap a worker's error.
+        raise _cause_of(error) from error
+    if result.state != "DONE":
+        raise OSError(f"The pipeline ended as {result.state}, so {output} is as it was before.")
+
+
+def _cause_of(error: Exception) -> Exception:
+    """The worker's own message, out of the traceback that a runner quotes."""
+    text = str(error)
+    quoted = re.findall(r"^([\w.]*(?:Error|Exception)): (.+)", text, re.MULTILINE)
+    kind, message = quoted[0] if quoted else (type(error).__name__, text)
+    message = re.sub(r" \[while running .*", "", message)
+    if kind == "ValueError":
+        return ValueError(message)
+    return OSError(f"The Beam pipeline failed, and no store was published. {kind}: {message}")

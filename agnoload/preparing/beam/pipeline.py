@@ -1,0 +1,215 @@
+"""The stages of the Beam pipeline: read, tokenise shard by shard, and publish.
+
+Every stage can be run twice, even at once, to the same effect. Blocks are numbered as they are
+read, files are named after their content, and each is put in place by a rename.
+"""
+
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, cast
+
+import apache_beam as beam
+from apache_beam.io.filesystem import BeamIOError, CompressionTypes
+from apache_beam.io.filesystems import FileSystems
+from apache_beam.metrics import Metrics
+from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from agnoload.preparing.corpus import Corpus, PathLike
+from agnoload.preparing.encoding import Encoder
+from agnoload.preparing.inputs.blocks import Part, Reading, read_part, regroup, size_of
+from agnoload.preparing.inputs.lines import READ_BYTES, Block
+from agnoload.preparing.inputs.text_files import SIDE_FILE, Disk
+from agnoload.sources.store.arrays import ShardWriter, join_shards
+from agnoload.sources.store.folder import (
+    SCRATCH_PREFIX,
+    check_target,
+    explain_full_disk,
+    sync_folder,
+)
+from agnoload.sources.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard
+
+ShardKey = tuple[int, int]
+"""The number of an input file, and of a run of examples within it."""
+
+
+def _is_local(path: str) -> bool:
+    return FileSystems.get_scheme(path) is None
+
+
+def _match(pattern: str) -> list[str]:
+    return sorted(found.path for found in FileSystems.match([pattern])[0].metadata_list)
+
+
+class BeamDisk(Disk):
+    """Any of Beam's file systems."""
+
+    def open(self, path: str) -> IO[bytes]:
+        return cast(IO[bytes], FileSystems.open(path, "", CompressionTypes.UNCOMPRESSED))
+
+    def find(self, pattern: str) -> list[str]:
+        if _is_local(pattern):  # Workers have another working folder.
+            return [os.path.abspath(path) for path in super().find(pattern)]
+        if found := [path for path in _match(pattern) if not path.endswith("/")]:
+            return found
+        inside = {path: FileSystems.split(path)[1] for path in _match(f"{pattern.rstrip('/')}/*")}
+        if "dataset_info.json" in inside.values():
+            raise ValueError(
+                f"{pattern} is a TFDS folder, and those must be local or mounted. Name the shards "
+                f"of its split instead, as in '{pattern.rstrip('/')}/*-train.*'."
+            )
+        return [path for path, name in inside.items() if name and not SIDE_FILE.fullmatch(name)]
+
+    @contextmanager
+    def local_copy(self, path: str) -> Iterator[str]:
+        if _is_local(path):
+            yield path
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            copy = os.path.join(folder, FileSystems.split(path)[1])
+            with self.open(path) as source, open(copy, "wb") as target:
+                shutil.copyfileobj(source, target)
+            yield copy
+
+
+@dataclass(frozen=True)
+class _Output:
+    """The folder of the store, on any file system."""
+
+    path: str
+    overwrite: bool
+
+    def _join(self, name: str) -> str:
+        return str(FileSystems.join(self.path, name))
+
+    def open(self, name: str) -> IO[bytes]:
+        return BeamDisk().open(self._join(name))
+
+    def names(self) -> list[str]:
+        if _is_local(self.path):
+            return os.listdir(self.path) if os.path.exists(self.path) else []
+        return [name for path in _match(self._join("*")) if (name := FileSystems.split(path)[1])]
+
+    def check(self, manifest: bytes | None = None) -> None:
+        """Refuse to go on if something could be lost. `manifest` is ours, from an earlier try."""
+        names, present = self.names(), b""
+        if MANIFEST in names:
+            with self.open(MANIFEST) as file:
+                present = file.read()
+        if present != manifest:
+            is_store = FORMAT.encode() in present[:4096] or any(map(FILE_NAME.fullmatch, names))
+            holds_store = MANIFEST in names and is_store
+            check_target(self.path, names, holds_store=holds_store, overwrite=self.overwrite)
+
+    def put(self, files: dict[str, Path]) -> None:
+        for name, path in files.items():
+            unfinished = self._join(f"{SCRATCH_PREFIX}{uuid.uuid4().hex}.part")
+            with (
+                open(path, "rb") as source,
+                FileSystems.create(unfinished, compression_type="uncompressed") as target,
+            ):
+                shutil.copyfileobj(source, target, 1 << 20)
+                if _is_local(self.path):
+                    target.flush()
+                    os.fsync(target.fileno())
+            FileSystems.rename([unfinished], [self._join(name)])
+        if _is_local(self.path):
+            sync_folder(Path(self.path))
+
+    def keep_only(self, wanted: set[str]) -> None:
+        """Remove an older store's files, and those of tries that failed."""
+        stale = [
+            self._join(name)
+            for name in self.names()
+            if (FILE_NAME.fullmatch(name) and name not in wanted)
+            or (name.startswith(SCRATCH_PREFIX) and name.endswith(".part"))
+        ]
+        if stale:
+            with suppress(BeamIOError):  # Another try may have been quicker.
+                FileSystems.delete(stale)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        advice = "on the workers too, and run the pipeline again"
+        with explain_full_disk(self.path, advice), tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+
+
+def _read(
+    numbered: tuple[int, Part], fields: list[str], shard_bytes: int
+) -> Iterator[tuple[ShardKey, tuple[int, Block]]]:
+    number, part = numbered
+    shard = size = 0
+    for place, block in enumerate(regroup(read_part(part, fields), min(READ_BYTES, shard_bytes))):
+        yield (number, shard), (place, block)
+        size += size_of(block)
+        if size >= shard_bytes:
+            shard, size = shard + 1, 0
+
+
+def _write_shard(
+    group: tuple[ShardKey, Iterable[tuple[int, Block]]], encoder: Encoder, output: _Output
+) -> tuple[ShardKey, Shard]:
+    key, numbered = group
+    with output.scratch() as folder:
+        writer = ShardWriter(folder, encoder.aligned)
+        # The dict also drops a block that an at-least-once runner has delivered twice.
+        for _, block in sorted(dict(numbered).items()):
+            writer.append(encoder(block))
+        shard = writer.finish()
+        output.put(writer.files)
+    Metrics.counter("agnoload", "examples").inc(shard.num_examples)
+    return key, shard
+
+
+def _publish(
+    written: list[tuple[ShardKey, Shard]], aligned: dict[str, str], output: _Output, if_empty: str
+) -> None:
+    shards = [shard for _, shard in sorted(dict(written).items())]
+    if not shards:
+        raise ValueError(if_empty)
+    with output.scratch() as folder:
+        manifest, lengths = join_shards(shards, aligned, folder, output.open)
+        (folder / MANIFEST).write_bytes(data := manifest.to_bytes())
+        output.check(data)
+        output.put(lengths)
+        output.put({MANIFEST: folder / MANIFEST})
+    output.keep_only({array.file for array in manifest.arrays})
+
+
+def build(
+    corpus: Corpus,
+    path: PathLike,
+    tokenizer: PathLike,
+    bos: bool | str,
+    eos: bool | str,
+    overwrite: bool,
+    options: Any,
+    shard_bytes: int,
+) -> Any:
+    """Check the job, and return its pipeline."""
+    options = options if isinstance(options, PipelineOptions) else PipelineOptions(list(options))
+    # Beam's default runner would first try to download a program.
+    runner = None if options.view_as(StandardOptions).runner else FnApiRunner()
+    pipeline = beam.Pipeline(runner, options)  # This also hands credentials to `FileSystems`.
+    where = os.path.expanduser(path)
+    output = _Output(os.path.abspath(where) if _is_local(where) else where, overwrite)
+    output.check()
+    reading = Reading.of(corpus, BeamDisk())
+    encoder = Encoder.load(corpus, tuple(reading.fields), tokenizer, bos, eos)
+    _ = (
+        pipeline
+        | "Files" >> beam.Create(list(enumerate(reading.parts)))
+        | "Read" >> beam.FlatMap(_read, list(reading.fields.values()), shard_bytes)
+        | "Gather shards" >> beam.GroupByKey()
+        | "Tokenise" >> beam.Map(_write_shard, encoder, output)
+        | "Gather all" >> beam.combiners.ToList()
+        | "Publish" >> beam.Map(_publish, encoder.aligned, output, str(reading.nothing_found()))
+    )
+    return pipeline

@@ -1,0 +1,1 @@
+"""The files that hold text, and the readers of their formats."""

@@ -1,0 +1,1 @@
+"""Sources that pyarrow reads: Arrow, Parquet and Hugging Face data sets."""

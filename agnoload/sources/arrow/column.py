@@ -1,0 +1,240 @@
+"""A numeric Arrow column as NumPy sees it, with no copy and no loop over its chunks.
+
+A Hugging Face file has a chunk for every 1,000 rows, so a shuffled batch touches about as many
+chunks as it has examples. But all of them lie in one memory map: seen from the start of that
+map, the chunks are one array, and a batch is one gather.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from agnoload.files.memory_map import read_ahead
+from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of, ranges
+from agnoload.sources.concatenation import by_part
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def element_type(kind: Any) -> tuple[np.dtype[Any] | None, int]:
+    """The dtype within a type's lists, or None if it is not numeric, and how deep they nest.
+
+    >>> element_type(pa.list_(pa.int32())), element_type(pa.string())
+    ((dtype('int32'), 1), (None, 0))
+    """
+    depth = 0
+    while isinstance(kind := getattr(kind, "storage_type", kind), _LISTS):
+        kind, depth = kind.value_type, depth + 1
+    if pa.types.is_boolean(kind):
+        return np.dtype(bool), depth
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        code = "f" if pa.types.is_floating(kind) else "iu"[pa.types.is_unsigned_integer(kind)]
+        return np.dtype(f"{code}{kind.bit_width // 8}"), depth
+    return None, depth
+
+
+class UnevenError(ValueError):
+    """The lists within lists differ in length, so the column is no array."""
+
+
+class OffsetError(ValueError):
+    """A row's offsets point outside its chunk."""
+
+
+def _plain(array: Any) -> Any:
+    return getattr(array, "storage", array)
+
+
+def _bounds(lists: Any) -> Ints:
+    """Where each list starts in `lists.values`, and where the last one ends."""
+    if isinstance(lists.type, pa.FixedSizeListType):
+        return (int(lists.offset) + np.arange(len(lists) + 1)) * int(lists.type.list_size)
+    offsets = np.frombuffer(lists.buffers()[1], _offset_dtype(lists), lists.offset + len(lists) + 1)
+    return offsets[lists.offset :].astype(np.int64)
+
+
+def _offset_dtype(lists: Any) -> str:
+    return "i8" if isinstance(lists.type, pa.LargeListType) else "i4"
+
+
+def _rows_with_nulls(array: Any) -> Ints:
+    array = _plain(array)
+    rows = np.zeros(0, np.int64)
+    if array.null_count:
+        rows = np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False))
+    if isinstance(array.type, _LISTS) and len(array):
+        inner = _rows_with_nulls(array.values)
+        if len(inner):
+            owners = _bounds(array).searchsorted(inner, side="right") - 1
+            rows = np.union1d(rows, owners[(owners >= 0) & (owners < len(array))])
+    return rows
+
+
+def _place(buffer: Any, itemsize: int) -> tuple[Any, int]:
+    """The whole allocation that a buffer is a slice of, and the item at which it starts there."""
+    if buffer is None or not buffer.size:
+        return None, 0
+    whole = buffer
+    while whole.parent is not None:
+        whole = whole.parent
+    start, misaligned = divmod(buffer.address - whole.address, itemsize)
+    return (buffer, 0) if misaligned else (whole, start)
+
+
+@dataclass
+class _Chunk:
+    """Sequence j is at `values_at + offsets[offsets_at + j] * (elements in a token)`."""
+
+    rows: int
+    tokens: int
+    values: Any
+    values_at: int
+    offsets: Any  # None for lists of a fixed size and for scalars, where it would be j * size.
+    offsets_at: int
+
+
+class NumericColumn:
+    """Scalars, lists of numbers, or lists of equally shaped arrays. Raises UnevenError if not."""
+
+    def __init__(self, column: Any) -> None:
+        dtype, depth = element_type(column.type)
+        self.dtype, self.is_sequence = np.dtype(dtype), depth > 0
+        self._arrays = [_plain(chunk) for chunk in column.chunks if len(chunk)]
+        self._token_shape: tuple[int, ...] | None = None
+        self._size, self._offset_dtype = 1, ""
+        starts = offsets_of(np.array([len(array) for array in self._arrays], np.int64))
+        nulls = [at + _rows_with_nulls(a) for at, a in zip(starts, self._arrays, strict=False)]
+        self.null_rows: Ints = np.concatenate([np.zeros(0, np.int64), *nulls])
+
+        chunks = [self._describe(array) for array in self._arrays]
+        self._shape = self._token_shape or ()
+        self._width = math.prod(self._shape)
+        self._runs = self._group(chunks)
+        if len(self._runs) > 1 and any(_is_in_memory(array) for array in self._arrays):
+            chunks = [self._describe(_joined(self._arrays))]
+            self._runs = self._group(chunks)
+        self._run_starts = offsets_of(np.array([run.starts[-1] for run in self._runs], np.int64))
+
+    def _describe(self, array: Any) -> _Chunk:
+        """Find a chunk's numbers and offsets. This also learns the shape of a token."""
+        offsets, offsets_at, first, inner = None, 0, 0, array
+        if self.is_sequence:
+            inner = _plain(array.values)
+            if isinstance(array.type, pa.FixedSizeListType):
+                self._size, offsets_at = array.type.list_size, array.offset
+            else:
+                self._offset_dtype = _offset_dtype(array)
+                offsets, offsets_at = _place(array.buffers()[1], int(self._offset_dtype[1]))
+                offsets_at += array.offset
+        shape, tokens = [], len(inner)
+        while isinstance(inner.type, _LISTS) and len(inner):
+            bounds = _bounds(inner)
+            shape.append(int(bounds[1] - bounds[0]))
+            if (np.diff(bounds) != shape[-1]).any():
+                raise UnevenError
+            first, inner = first * shape[-1] + int(bounds[0]), _plain(inner.values)
+        if not len(inner):
+            return _Chunk(len(array), tokens, None, 0, offsets, offsets_at)
+        if self._token_shape not in (None, tuple(shape)):
+            raise UnevenError
+        self._token_shape = tuple(shape)
+        values, values_at = _place(inner.buffers()[1], self.dtype.itemsize)
+        values_at *= 8 if self.dtype == bool else 1  # Arrow packs booleans into bits.
+        values_at += inner.offset + first
+        return _Chunk(len(array), tokens, values, values_at, offsets, offsets_at)
+
+    def _group(self, chunks: list[_Chunk]) -> list["_Run"]:
+        def memory(chunk: _Chunk) -> list[Any]:
+            return [
+                None if b is None else (b.address, b.size) for b in (chunk.values, chunk.offsets)
+            ]
+
+        dtype = np.dtype(np.uint8) if self.dtype == bool else self.dtype
+        return [_Run(list(run), dtype, self._offset_dtype) for _, run in groupby(chunks, memory)]
+
+    def lengths(self) -> NDArray[np.int32]:
+        """Tokens in each row; negative if the offsets are corrupt."""
+        parts = [np.diff(_bounds(array)).astype(np.int32) for array in self._arrays]
+        return np.concatenate([np.zeros(0, np.int32), *parts])
+
+    def take(self, rows: Ints) -> Column:
+        if len(self._runs) == 1:
+            return self._take(self._runs[0], rows)
+        found = list(by_part(self._run_starts, rows))
+        parts = [self._take(self._runs[run], local) for run, local, _ in found]
+        return parts[0] if len(parts) == 1 else merge_columns(parts, [at for _, _, at in found])
+
+    def _take(self, run: "_Run", rows: Ints) -> Column:
+        starts, lengths = run.find(rows, self._size, self._width)
+        values: NDArray[Any]
+        if self.dtype == bool:
+            bits = ranges(starts, lengths * self._width)
+            values = (run.values[bits >> 3] >> (bits & 7) & 1).astype(bool)
+        elif not self.is_sequence:
+            values = run.values[starts]
+        elif not self._shape:
+            return Ragged(run.values, starts, lengths)
+        else:
+            # The map cannot be seen as [tokens, ...], since chunks start at any multiple of 8.
+            spans = zip(starts.tolist(), (starts + lengths * self._width).tolist(), strict=True)
+            values = np.concatenate([run.values[start:end] for start, end in spans])
+        if not self.is_sequence:
+            return values
+        offsets = offsets_of(lengths)
+        return Ragged(values.reshape(offsets[-1], *self._shape), offsets[:-1], lengths)
+
+    def will_read(self, rows: Ints) -> None:
+        if self.dtype != bool:
+            for number, local, _ in by_part(self._run_starts, rows):
+                starts, lengths = self._runs[number].find(local, self._size, self._width)
+                read_ahead(self._runs[number].values, starts, lengths * self._width)
+
+
+class _Run:
+    """Consecutive chunks that lie in the same memory: as a rule, all those of one file."""
+
+    def __init__(self, chunks: list[_Chunk], dtype: np.dtype[Any], offset_dtype: str) -> None:
+        self.starts = offsets_of(np.array([chunk.rows for chunk in chunks]))
+        self.values = _view(chunks[0].values, dtype)
+        self._offsets = _view(chunks[0].offsets, np.dtype(offset_dtype)) if offset_dtype else None
+        self._tokens = np.array([chunk.tokens for chunk in chunks])
+        self._values_at = np.array([chunk.values_at for chunk in chunks])
+        self._entries_at = np.array([chunk.offsets_at for chunk in chunks]) - self.starts[:-1]
+
+    def find(self, rows: Ints, size: int, width: int) -> tuple[Ints, Ints]:
+        """The first element of each row, and its number of tokens."""
+        chunks = self.starts.searchsorted(rows, side="right") - 1
+        entries = self._entries_at[chunks] + rows
+        if self._offsets is None:
+            first, lengths = entries * size, np.full(len(rows), size)
+        else:
+            first = self._offsets[entries].astype(np.int64)
+            lengths = self._offsets[entries + 1] - first
+            # The whole file is in view, so a corrupt offset would otherwise read another column.
+            if ((first < 0) | (lengths < 0) | (lengths > self._tokens[chunks] - first)).any():
+                raise OffsetError("the offsets of a list point outside its values")
+        return self._values_at[chunks] + first * width, lengths
+
+
+def _view(buffer: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    data = b"" if buffer is None else buffer
+    view = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+    view.flags.writeable = False
+    return view
+
+
+def _is_in_memory(array: Any) -> bool:
+    last = array.buffers()[-1]
+    return last is not None and last.size > 0 and (last.is_mutable or last.parent is None)
+
+
+def _joined(arrays: list[Any]) -> Any:
+    """Chunks that were allocated one by one, copied into one whose offsets cannot overflow."""
+    if isinstance(kind := arrays[0].type, pa.ListType):
+        arrays = [array.cast(pa.large_list(kind.value_type)) for array in arrays]
+    return pa.concat_arrays(arrays)

@@ -1,0 +1,170 @@
+"""Parquet and compressed Arrow files, read through an uncompressed Arrow copy in the cache.
+
+To reach one row of these, a whole group of rows must be decoded. So the chosen columns of a file
+are converted once, when its lengths or a row are first asked for. Iterating needs no copy.
+"""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from agnoload.files.open_files import DataFile
+from agnoload.sources.arrow.table import ArrowFile, ArrowSource, damaged, map_table, open_batches
+from agnoload.sources.cache import entry, fingerprint, load_or_write
+from agnoload.sources.concatenation import ColumnConcatenation, concatenate
+from agnoload.sources.features import Names
+from agnoload.sources.source import Example, Lengths, Source
+from agnoload.sources.workers import num_cores, progress
+
+logger = logging.getLogger("agnoload")
+
+_BATCH_BYTES = 16 * 2**20
+_MAX_THREADS = 8
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if getattr(error, "errno", None):  # The system's fault, not the file's.
+            raise
+        raise damaged(path, str(error).strip().rstrip(".")) from None
+
+
+@cache
+def _announce(folder: Path) -> None:
+    logger.warning(
+        "Parquet and compressed Arrow files are slow to read at random, so an uncompressed copy "
+        "of the chosen columns is being made, once, in %s.",
+        folder,
+    )
+
+
+class ConvertedFile(ArrowSource):
+    """What the two formats share. Each says how to read its batches in order."""
+
+    def __init__(
+        self, file: DataFile, schema: Any, size: int, names: Names | None, folder: Path
+    ) -> None:
+        super().__init__(str(file.path), schema, size, names)
+        self._file = file
+        self._wanted = sorted({path[0] for path in self._paths.values()})
+        self._schema = pa.schema([schema.field(name) for name in self._wanted])
+        self._copy = entry(folder, "arrow", fingerprint([file.path]), self._wanted)
+
+    def _read_batches(self) -> Iterator[Any]:
+        return (batch.select(self._wanted) for batch in open_batches(self._file)[1])
+
+    def _batches(self) -> Iterator[Any]:
+        rows = 0
+        with _reading(self._file.path):
+            for batch in self._read_batches():
+                batch.validate()
+                rows += batch.num_rows
+                yield batch
+        if rows != len(self):
+            raise damaged(self.where, f"it has {rows:,} rows, and says that it has {len(self):,}")
+
+    def __iter__(self) -> Iterator[Example]:
+        index = 0
+        for batch in self._batches():
+            columns = self.columns_of(pa.Table.from_batches([batch]))
+            numeric = self.numeric_among(columns)
+            for row in np.arange(batch.num_rows)[:, None]:
+                yield self.example_at(columns, numeric, row, index)
+                index += 1
+
+    def _write_copy(self, file: BinaryIO) -> None:
+        _announce(self._copy.parent)
+        with pa.ipc.new_stream(file, self._schema) as writer:
+            for batch in self._batches():
+                writer.write_batch(batch)
+
+    def _load_copy(self, path: Path) -> Any:
+        table = map_table(DataFile(path))
+        if table.num_rows != len(self) or table.column_names != self._wanted:
+            raise damaged(path, f"it is not a copy of {self.where}")
+        return table
+
+    def load(self) -> Any:
+        try:
+            return load_or_write(self._copy, self._load_copy, self._write_copy)
+        except OSError as error:
+            if error.filename and Path(error.filename) == self._file.path:
+                raise
+            raise OSError(
+                error.errno,
+                f"Cannot keep a copy of {self.where} in {self._copy.parent}: {error.strerror}. "
+                "Set AGNOLOAD_CACHE or cache_dir= to a writable folder with free space.",
+            ) from error
+
+
+class ParquetFile(ConvertedFile):
+    def __init__(self, path: Path, names: Names | None, folder: Path) -> None:
+        file = DataFile(path)
+        with _reading(file.path), _open_parquet(file) as parquet:
+            super().__init__(file, parquet.schema_arrow, parquet.metadata.num_rows, names, folder)
+
+    def _read_batches(self) -> Iterator[Any]:
+        with _open_parquet(self._file) as parquet:
+            for number in range(parquet.num_row_groups):
+                group = parquet.metadata.row_group(number)
+                rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+                # No threads of pyarrow's own: files are converted side by side instead.
+                for batch in parquet.iter_batches(
+                    min(max(rows, 1), 8192), [number], self._wanted, use_threads=False
+                ):
+                    yield batch.select(self._wanted)
+
+
+def _open_parquet(file: DataFile) -> Any:
+    from pyarrow import parquet
+
+    data = pa.BufferReader(pa.py_buffer(file.bytes()))
+    return parquet.ParquetFile(data, page_checksum_verification=True, pre_buffer=False)
+
+
+def open_arrow_file(path: Path, names: Names | None, folder: Path) -> ArrowSource:
+    """In place, unless the file is compressed: that would put all of it into memory."""
+    file = DataFile(path)
+    with _reading(file.path):
+        schema, batches = open_batches(file)
+        first = next((batch for batch in batches if batch.num_rows), None)
+        start = file.bytes().ctypes.data
+        buffers = [b for column in first.columns for b in column.buffers() if b] if first else []
+        if all(start <= buffer.address < start + file.size for buffer in buffers):
+            return ArrowFile(path, names)
+        size = sum(batch.num_rows for batch in open_batches(file)[1])
+    return ConvertedFile(file, schema, size, names, folder)
+
+
+class ConvertedFiles(ColumnConcatenation):
+    """Converts its files side by side when the lengths of all are asked for."""
+
+    def _find_lengths(self) -> Lengths:
+        pool = ThreadPoolExecutor(min(num_cores(), _MAX_THREADS))
+        try:
+            with progress("Converting to Arrow", len(self), " rows") as advance:
+                converted = pool.map(lambda part: part.lengths, self.parts)
+                for part, _ in zip(self.parts, converted, strict=True):
+                    advance(len(part))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return super()._find_lengths()
+
+
+def open_tables(paths: list[Path], parquet: bool, names: Names | None, folder: Path) -> Source:
+    """Parquet files, or else Arrow files, as one source."""
+    opener = ParquetFile if parquet else open_arrow_file
+    parts = [opener(path, names, folder) for path in paths]
+    if len(parts) > 1 and any(isinstance(part, ConvertedFile) for part in parts):
+        return ConvertedFiles(parts)
+    return concatenate(parts)

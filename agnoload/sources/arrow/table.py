@@ -1,0 +1,245 @@
+"""Arrow tables as sources: lengths from the list offsets, and batches by gathering."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from agnoload.files.open_files import DataFile
+from agnoload.ragged import Column, Ints, Ragged
+from agnoload.sources.arrow.column import NumericColumn, OffsetError, UnevenError, element_type
+from agnoload.sources.features import Names, no_sequences, resolve
+from agnoload.sources.lazy_lengths import LazyLengths
+from agnoload.sources.source import ColumnSource, Example, Lengths
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+def leaves(fields: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """The path and the type of each column, with structs opened up."""
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from leaves(field.type, (*path, field.name))
+        else:
+            yield (*path, field.name), field.type
+
+
+def damaged(path: object, reason: object) -> ValueError:
+    return ValueError(f"{path} is truncated or corrupt: {reason}. Copy it or write it again.")
+
+
+def open_batches(file: DataFile) -> tuple[Any, Iterator[Any]]:
+    """The schema and the record batches of an Arrow file or stream, as views of its map."""
+    data = file.bytes()
+    if data[:6].tobytes() == b"ARROW1":
+        reader = pa.ipc.open_file(pa.py_buffer(data))
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    if data[-8:].tobytes() != _END_OF_STREAM:  # Arrow would read what there is, and say nothing.
+        raise damaged(file.path, "it has no end-of-stream marker")
+    reader = pa.ipc.open_stream(pa.py_buffer(data))
+    return reader.schema, iter(reader)
+
+
+def map_table(file: DataFile) -> Any:
+    try:
+        schema, batches = open_batches(file)
+        table = pa.Table.from_batches(batches, schema)
+        table.validate()
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise damaged(file.path, error) from None
+    return table
+
+
+class ArrowSource(LazyLengths, ColumnSource):
+    """The chosen columns of a table, which is loaded in each process when it is first needed."""
+
+    _loaded: tuple[dict[str, Any], dict[str, NumericColumn]] | None = None
+
+    def __init__(self, where: str, schema: Any, size: int, names: Names | None) -> None:
+        self.where, self._size = where, size
+        found = list(leaves(schema))
+        columns = {"/".join(path): (path, kind) for path, kind in found}
+        if len(columns) != len(found):
+            raise ValueError(f"Two columns of {where} have the same name. Rename one.")
+        names = resolve(names, columns, where) if names else {name: name for name in columns}
+        self._paths = {new: columns[old][0] for new, old in names.items()}
+        self._types = {new: element_type(columns[old][1]) for new, old in names.items()}
+
+    @abstractmethod
+    def load(self) -> Any:
+        """The pyarrow Table."""
+
+    def rows(self, indices: Ints) -> Ints:
+        """The rows of the table that hold these examples."""
+        return indices
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_loaded": None}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.where!r})"
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def dtypes(self) -> Mapping[str, np.dtype[Any] | None]:
+        """The dtype of each feature, or None if it is not numeric, without reading an example."""
+        return {name: dtype for name, (dtype, _) in self._types.items()}
+
+    def columns_of(self, table: Any) -> dict[str, Any]:
+        columns = {}
+        for name, (top, *within) in self._paths.items():
+            column = table.column(top)
+            for field in within:
+                column = column.flatten()[column.type.get_field_index(field)]
+            columns[name] = column
+        return columns
+
+    def _columns(self) -> tuple[dict[str, Any], dict[str, NumericColumn]]:
+        if self._loaded is None:
+            columns = self.columns_of(self.load())
+            self._loaded = columns, self.numeric_among(columns)
+        return self._loaded
+
+    @property
+    def _numeric(self) -> dict[str, NumericColumn]:
+        return self._columns()[1]
+
+    def numeric_among(self, columns: Mapping[str, Any]) -> dict[str, NumericColumn]:
+        numeric = {}
+        for name, (dtype, _) in self._types.items():
+            if dtype is not None:
+                try:
+                    numeric[name] = NumericColumn(columns[name])
+                except UnevenError:
+                    continue
+        return numeric
+
+    def read(self, index: int) -> Example:
+        return self.example_at(*self._columns(), self.rows(np.array([index])), index)
+
+    def example_at(
+        self,
+        columns: Mapping[str, Any],
+        numeric: Mapping[str, NumericColumn],
+        row: Ints,
+        index: int,
+    ) -> Example:
+        """Numbers as arrays. Anything else, and a value with a null in it, as Python objects."""
+        example = {}
+        for name, column in columns.items():
+            if name in numeric and not _null_among(numeric[name], row).any():
+                example[name] = _only(self._take(numeric[name], row))
+                continue
+            try:
+                example[name] = column[int(row[0])].as_py()
+            except UnicodeDecodeError:
+                raise ValueError(
+                    f"{self.locate(index)} has invalid UTF-8 in {name!r}. Mend it, or leave the "
+                    "column out of features=."
+                ) from None
+        return example
+
+    def _take(self, column: NumericColumn, rows: Ints) -> Column:
+        try:
+            return column.take(rows)
+        except OffsetError as error:
+            raise damaged(self.where, error) from None
+
+    def locate(self, index: int) -> str:
+        return f"Row {index} of {self.where}"
+
+    def _refuse_nulls(self, name: str, indices: Ints) -> None:
+        nulls = indices[_null_among(self._numeric[name], self.rows(indices))]
+        if len(nulls):
+            raise ValueError(
+                f"{self.locate(int(nulls[0]))} has a null in {name!r}. Filter out such rows, fill "
+                "them in with transform=, or leave the column out of features=."
+            )
+
+    def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
+        for name in features:
+            if name not in self._numeric:
+                raise ValueError(
+                    f"{self.where} has no numeric feature {name!r}. It has {list(self._numeric)}."
+                )
+            if len(self._numeric[name].null_rows):
+                self._refuse_nulls(name, indices)
+        rows = self.rows(indices)
+        return {name: self._take(self._numeric[name], rows) for name in features}
+
+    def _find_lengths(self) -> Lengths:
+        # By the schema first, so that no file is converted in vain.
+        if not any(dtype is not None and depth for dtype, depth in self._types.values()):
+            raise no_sequences(self.where, self._types)
+        lengths = {}
+        for name, column in self._numeric.items():
+            if len(column.null_rows):
+                self._refuse_nulls(name, np.arange(self._size))
+            if column.is_sequence:
+                found = column.lengths()
+                if len(found) and found.min() < 0:
+                    raise damaged(
+                        self.where, f"row {found.argmin()} of {name!r} ends before it starts"
+                    )
+                lengths[name] = self.reordered(found)
+        if not lengths:
+            raise no_sequences(self.where, self._types)
+        return lengths
+
+    def reordered(self, by_row: Any) -> Any:
+        """Values for each row of the table, as values for each example."""
+        return by_row
+
+    def will_read(self, indices: Ints) -> None:
+        rows = self.rows(indices)
+        for column in self._numeric.values():
+            with suppress(OffsetError):  # The read itself will say so.
+                column.will_read(rows)
+
+
+def _null_among(column: NumericColumn, rows: Ints) -> Any:
+    nulls = column.null_rows
+    if not len(nulls):
+        return np.zeros(len(rows), bool)
+    return nulls[np.minimum(nulls.searchsorted(rows), len(nulls) - 1)] == rows
+
+
+def _only(column: Column) -> Any:
+    if isinstance(column, Ragged):
+        start = int(column.starts[0])
+        return column.values[start : start + int(column.lengths[0])]
+    return column[0]
+
+
+class TableSource(ArrowSource):
+    """A table, a data frame or a column that the user holds. It pickles with its data."""
+
+    def __init__(self, data: Any, names: Names | None) -> None:
+        if not hasattr(data, "schema") and not hasattr(data, "columns"):
+            data = {"tokens": data}
+        table = data if isinstance(data, pa.Table) else pa.table(data)
+        super().__init__("the Arrow table", table.schema, table.num_rows, names)
+        self._table = table
+
+    def load(self) -> Any:
+        return self._table
+
+
+class ArrowFile(ArrowSource):
+    """An uncompressed Arrow file or stream, memory-mapped."""
+
+    def __init__(self, path: Path, names: Names | None) -> None:
+        self._file = DataFile(path)
+        table = self.load()
+        super().__init__(str(self._file.path), table.schema, table.num_rows, names)
+
+    def load(self) -> Any:
+        return map_table(self._file)

@@ -1,0 +1,1 @@
+"""Sources of serialised records: TFRecord, ArrayRecord and TensorFlow Datasets."""

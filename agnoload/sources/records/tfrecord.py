@@ -1,0 +1,151 @@
+"""TFRecord framing: a u64 length, its masked CRC32C, the record, and the record's masked CRC32C."""
+
+import array
+import gzip
+import io
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+
+from agnoload.extras import needs_extra
+from agnoload.files.open_files import DataFile, PathLike
+from agnoload.ragged import Ints
+
+MAX_RECORD_BYTES = 256 * 2**20
+
+_HEADER = struct.Struct("<QI")
+_OVERHEAD = _HEADER.size + 4
+
+Compression = Literal["gzip", "zlib"]
+
+
+@cache
+def _crc32c() -> Callable[[bytes], int]:
+    with needs_extra("records"):
+        import google_crc32c
+    value: Callable[[bytes], int] = google_crc32c.value
+    return value
+
+
+def masked_crc(data: bytes) -> int:
+    crc = _crc32c()(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def starts_a_record(head: bytes) -> bool:
+    """Whether these bytes begin with a length and its checksum."""
+    return len(head) >= _HEADER.size and _HEADER.unpack_from(head)[1] == masked_crc(head[:8])
+
+
+def compression_of(head: bytes) -> Compression | None:
+    """How a TFRecord file that begins so is compressed. None if it is not, or is something else."""
+    if starts_a_record(head):  # A length may happen to look like either magic number.
+        return None
+    kind: Compression = "gzip" if head.startswith(b"\x1f\x8b") else "zlib"
+    try:
+        inside = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(head, _HEADER.size)
+    except zlib.error:
+        return None
+    return kind if not inside or starts_a_record(inside) else None
+
+
+def no_random_access(path: PathLike, compression: str) -> ValueError:
+    return ValueError(
+        f"{path} holds TFRecords compressed with {compression}, which can only be read in order. "
+        "Decompress the file, or copy it into a store with `agnoload prepare`."
+    )
+
+
+def _damaged(path: PathLike, number: int, what: str) -> ValueError:
+    return ValueError(f"Record {number} of {path} is {what}. Copy the file or write it again.")
+
+
+def _length(header: bytes, path: PathLike, number: int) -> int:
+    if len(header) < _HEADER.size:
+        raise _damaged(path, number, "truncated")
+    length, checksum = _HEADER.unpack(header)
+    if checksum != masked_crc(header[:8]):
+        raise _damaged(path, number, "corrupt: its length does not match its checksum")
+    if length > MAX_RECORD_BYTES:
+        raise ValueError(
+            f"Record {number} of {path} has {length:,} bytes, and the limit is "
+            f"{MAX_RECORD_BYTES:,}. Write it as several smaller records."
+        )
+    return int(length)
+
+
+def _verified(record: bytes, footer: bytes, path: PathLike, number: int) -> bytes:
+    if len(footer) < 4:
+        raise _damaged(path, number, "truncated")
+    if int.from_bytes(footer, "little") != masked_crc(record):
+        raise _damaged(path, number, "corrupt: it does not match its checksum")
+    return record
+
+
+def find_records(file: DataFile) -> Ints:
+    """The byte at which each record starts, and then the size of the file."""
+    data, size, path = file.bytes().data, file.size, file.path
+    offsets, at = array.array("q", [0]), 0
+    if size and (compression := compression_of(bytes(data[:4096]))):
+        raise no_random_access(path, compression)
+    while at < size:
+        number = len(offsets) - 1
+        at += _OVERHEAD + _length(bytes(data[at : at + _HEADER.size]), path, number)
+        if at > size:
+            raise _damaged(path, number, "truncated")
+        offsets.append(at)
+    return np.frombuffer(offsets, np.int64)
+
+
+def record_at(file: DataFile, offset: int, number: int) -> bytes:
+    """The record that starts at this byte, with both of its checksums verified."""
+    data, start = file.bytes().data, offset + _HEADER.size
+    end = start + _length(bytes(data[offset:start]), file.path, number)
+    return _verified(bytes(data[start:end]), bytes(data[end : end + 4]), file.path, number)
+
+
+class _Inflated(io.RawIOBase):
+    """A zlib stream, inflated no further than it is read. The standard library has only gzip's."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._inflater = file, zlib.decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._inflater.eof:
+            compressed = self._inflater.unconsumed_tail or self._file.read(2**16)
+            if data := self._inflater.decompress(compressed, min(len(buffer), 2**20)):
+                buffer[: len(data)] = data
+                return len(data)
+            if not compressed and not self._inflater.eof:
+                raise EOFError("the compressed stream ends early")
+        if self._inflater.unused_data or self._file.read(1):
+            raise zlib.error("there are bytes after the compressed stream")
+        return 0
+
+
+def iter_records(path: PathLike) -> Iterator[bytes]:
+    """Every record of a TFRecord file in order, verified, be it plain, gzip or zlib."""
+    with open(Path(path), "rb") as file:
+        compression = compression_of(file.read(4096))
+        file.seek(0)
+        stream: Any = file
+        if compression == "gzip":
+            stream = gzip.GzipFile(fileobj=file)
+        elif compression == "zlib":
+            stream = io.BufferedReader(_Inflated(file))
+        number = 0
+        try:
+            while header := stream.read(_HEADER.size):
+                record = stream.read(_length(header, path, number))
+                yield _verified(record, stream.read(4), path, number)
+                number += 1
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise _damaged(path, number, f"truncated or corrupt: {error}") from None
