@@ -12,12 +12,13 @@ from agnoload.batching.dummy import checked_shape, full_step
 from agnoload.batching.filling import PackedSlots, Slots, check_lengths, converted, take_tokens
 from agnoload.batching.loss_tokens import LossTokens
 from agnoload.batching.reading import Reader
-from agnoload.batching.schema import Feature, Samples, find_features
+from agnoload.batching.schema import Feature, Samples, Schema, find_features
 from agnoload.batching.shards import Shard, checked_shard, local_shape
 from agnoload.batching.unplanned import SourceLengths
 from agnoload.checks import whole_number
 from agnoload.planning.plan import Plan
 from agnoload.planning.plan_file import shareable
+from agnoload.planning.state import digest
 from agnoload.planning.step import Shape, Step, check_shard, join_shards, rows_of
 from agnoload.ragged import Column, Ragged
 
@@ -75,6 +76,15 @@ class Batches(Sequence[Batch]):
             raise ValueError(f"A {type(plan).__name__} is no plan. Call Batches(source, plan).")
         outline = plan.outline
         self.source, self.plan, self.shard = source, plan, checked_shard(plan, shard)
+        self._options: dict[str, Any] = {
+            "features": features,
+            "pad_value": pad_value,
+            "dtypes": dtypes,
+            "aligned": aligned,
+            "loss_mask": loss_mask,
+            "loss_counts": loss_counts,
+            "read_ahead": read_ahead,
+        }
         self._read_ahead = whole_number("read_ahead", read_ahead, 0)
         self._max_segments, self._split = outline.max_segments, outline.has_pieces
         self._keep_last = outline.keep_last
@@ -99,6 +109,7 @@ class Batches(Sequence[Batch]):
         self._ids = Feature(None, _index_type(plan.num_examples), (), -1)
         slots = [rows * width for s in plan.shapes for rows, width in self._padded(s).values()]
         self._count_type = _index_type(max(len(plan), *slots))
+        self.schema = Schema(self._features, tuple(self._planned), self._ids.dtype)
         self._check_names()
 
     def _loss_tokens(self, name: str | None, counts: ArrayLike | None) -> LossTokens | None:
@@ -221,6 +232,30 @@ class Batches(Sequence[Batch]):
         other = copy.copy(self)
         other.shard = checked_shard(self.plan, (index, count))
         return other
+
+    def with_plan(self, plan: Plan) -> Self:
+        """The same source, options and shard under another plan, such as one from `rebudget`."""
+        if plan is self.plan:
+            return self
+        other = copy.copy(self)
+        Batches.__init__(other, self.source, plan, shard=self.shard, **self._options)
+        return other
+
+    def state(self, step: int) -> dict[str, Any]:
+        """A small JSON value from which to resume at `step`, the first one not yet trained on."""
+        return self.plan.state(step)
+
+    def resume(self, state: Mapping[str, Any]) -> tuple[Self, int]:
+        """These batches with the changes that `state` records, and the step at which to go on."""
+        plan, step = self.plan.resume(state)
+        return self.with_plan(plan), step
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the plan and of the form of the batches, which all hosts must agree on."""
+        features = [(name, str(f.dtype), f.trailing) for name, f in self._features.items()]
+        sampled = self._lengths and self._lengths.fingerprint(self.plan)
+        return digest([self.plan.fingerprint, features, self.with_shard(0, 1).shapes, sampled])
 
     def check_start(self, start_step: int) -> int:
         """`start_step` as an int, if this shard can be read from there to the end."""

@@ -22,6 +22,27 @@ class Feature:
     pad: Any
 
 
+@dataclass(frozen=True)
+class Schema:
+    """What the batches of a run hold. Adapters get it from `batches.schema`.
+
+    Attributes:
+        features: the features that are read from the source, in sorted order.
+        planned: the features whose padded lengths are in `batches.shapes`.
+        id_type: the type of `example_ids`.
+    """
+
+    features: Mapping[str, Feature]
+    planned: tuple[str, ...]
+    id_type: np.dtype[Any]
+
+    @property
+    def per_example_keys(self) -> set[str]:
+        """The keys whose arrays have no axis of tokens, so that only their rows can be sharded."""
+        values = (name for name, feature in self.features.items() if feature.follows is None)
+        return {"example_ids", "example_starts", *values}
+
+
 class Samples:
     """The telling examples, each read when first needed. Most sources need only one."""
 
