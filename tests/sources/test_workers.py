@@ -19,7 +19,9 @@ def eager_workers(monkeypatch):
     monkeypatch.setattr(workers, "num_cores", lambda: 2)
     before = set(psutil.Process().children())
     yield
-    assert set(psutil.Process().children()) <= before
+    # loky keeps a process that removes its semaphores, until this one ends.
+    left = [" ".join(child.cmdline()) for child in set(psutil.Process().children()) - before]
+    assert [command for command in left if "resource_tracker" not in command] == []
 
 
 def wait_until(condition):
