@@ -11,9 +11,11 @@ The script's own folder is on the path too, which is how it finds the cases.
 import hashlib
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import cases
+import runs
 
 import agnoload as ag
 
@@ -48,11 +50,16 @@ def state_and_facts(plan):
     return {"state": plan.state(step), **cases.facts_of(plan, step)}
 
 
-def saved_plan(name):
-    path, plan = cases.GOLDEN / f"{name}.plan", cases.SAVED[name]()
+def new_path(name):
+    path = cases.GOLDEN / name
     if path.exists():
         sys.exit(f"{path} exists, and a golden is never overwritten. Give the case another name.")
-    plan.save(path)
+    return path
+
+
+def saved_plan(name):
+    plan = cases.SAVED[name]()
+    plan.save(new_path(f"{name}.plan"))
     return state_and_facts(plan)
 
 
@@ -70,6 +77,53 @@ def sampler(name):
     return {"state": state, "order": cases.sampler_digest(name, state)}
 
 
+def advanced(iterator):
+    for _ in range(runs.START, runs.STOP):
+        next(iterator)
+    return iterator
+
+
+def loader_states(kind):
+    """Each adapter's state, and the batches from there on. Checkpoints go into `golden/KIND/`."""
+    import grain
+    import orbax.checkpoint as ocp
+    import tensorflow as tf
+
+    from agnoload.adapters.tf import PlanState
+
+    batches, folder = runs.batches(kind), new_path(kind).absolute()
+    found = {"batches": runs.marks(batches[n] for n in range(runs.STOP, len(batches)))}
+    found["plan"] = batches.plan.state(runs.STOP)
+    for name, build in runs.TORCH_LOADERS.items():
+        loader = build(kind)
+        running = advanced(iter(loader))
+        found[name] = loader.state_dict()
+        assert runs.marks(running) == found["batches"]
+    for name, build in runs.GRAIN_ITERATORS.items():
+        running = advanced(build(kind))
+        found[name] = running.get_state()
+        assert runs.marks(running) == found["batches"]
+
+    tf.train.Checkpoint(data=PlanState(batches.plan, runs.STOP)).write(f"{folder}/tf-plan-state")
+    tf.train.Checkpoint(data=advanced(runs.tf_iterator(kind))).write(f"{folder}/tf-iterator")
+    items = ocp.args.Composite(
+        data=ocp.args.JsonSave(found["plan"]),
+        iterator=grain.checkpoint.CheckpointSave(advanced(runs.grain_loader(kind))),
+    )
+    with ocp.CheckpointManager(folder / "orbax") as manager:
+        manager.save(runs.STOP, args=items)
+    for marker in folder.rglob("commit_success.txt"):
+        marker.write_text("")  # Orbax asks only that it exists, and it named the writer's folder.
+
+    with tempfile.TemporaryDirectory() as output:
+        trainer, seen = runs.trainer(kind, output, save_steps=runs.STOP)
+        trainer.train()
+        state = Path(output, f"checkpoint-{runs.STOP}", "trainer_state.json")
+        found["trainer_state.json"] = json.loads(state.read_text())
+        found["trainer inputs"] = runs.marks(seen[2 * runs.STOP :], ["input_ids"])
+    return found
+
+
 def main():
     if source_hash() != RELEASE_SOURCE:
         sys.exit(f"{Path(ag.__file__).parent} is not commit {RELEASE}. Put that on PYTHONPATH.")
@@ -79,6 +133,7 @@ def main():
     extend("samplers", cases.SAMPLERS, sampler)
     megatron = cases.megatron_digests()
     extend("megatron", megatron, megatron.get)
+    extend("loaders", runs.KINDS, loader_states)
 
 
 if __name__ == "__main__":

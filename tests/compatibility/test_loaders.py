@@ -1,0 +1,97 @@
+"""What each adapter of the first release saved resumes onto the batches that were to follow.
+
+The program is the same before and after the upgrade, so a mixture is built under today's default
+ordering, and the saved state alone must take it back to the first.
+"""
+
+import json
+import shutil
+
+import pytest
+
+import agnoload as ag
+from tests.compatibility import runs
+from tests.compatibility.cases import GOLDEN, golden
+
+LOADERS = golden("loaders")
+pytestmark = pytest.mark.parametrize("kind", runs.KINDS)
+
+
+def rest(kind, plan, step):
+    batches = ag.Batches(runs.batches(kind).source, plan)
+    return runs.marks(batches[number] for number in range(step, len(batches)))
+
+
+def test_a_plan_state(kind):
+    plan, step = runs.batches(kind).plan.resume(LOADERS[kind]["plan"])
+    assert rest(kind, plan, step) == LOADERS[kind]["batches"]
+
+
+@pytest.mark.parametrize("name", runs.TORCH_LOADERS)
+def test_a_torch_loader_state(kind, name):
+    loader = runs.TORCH_LOADERS[name](kind)
+    loader.load_state_dict(LOADERS[kind][name])
+    first = runs.marks([next(iter(loader))])
+    # The state that the upgraded run saves must keep to the old order too.
+    again = runs.TORCH_LOADERS[name](kind)
+    again.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    assert first + runs.marks(again) == LOADERS[kind]["batches"]
+
+
+@pytest.mark.parametrize("name", runs.GRAIN_ITERATORS)
+def test_a_grain_iterator_state(kind, name):
+    iterator = runs.GRAIN_ITERATORS[name](kind)
+    iterator.set_state(golden("loaders")[kind][name])
+    assert runs.marks(iterator) == LOADERS[kind]["batches"]
+
+
+@pytest.mark.parametrize("name", ["grain", "grain dataset"])
+def test_a_grain_state_that_is_saved_again_after_the_upgrade(kind, name):
+    iterator, again = runs.GRAIN_ITERATORS[name](kind), runs.GRAIN_ITERATORS[name](kind)
+    iterator.set_state(golden("loaders")[kind][name])
+    first = runs.marks([next(iterator)])
+    again.set_state(json.loads(json.dumps(iterator.get_state())))
+    assert first + runs.marks(again) == LOADERS[kind]["batches"]
+
+
+def test_an_orbax_checkpoint_of_a_plan_state_and_a_grain_iterator(kind, tmp_path):
+    import grain
+    import orbax.checkpoint as ocp
+
+    wanted = ocp.args.Composite(
+        data=ocp.args.JsonRestore(),
+        iterator=grain.checkpoint.CheckpointRestore(runs.grain_loader(kind)),
+    )
+    folder = shutil.copytree(GOLDEN / kind / "orbax", tmp_path / "orbax")
+    with ocp.CheckpointManager(folder) as manager:
+        restored = manager.restore(manager.latest_step(), args=wanted)
+    assert runs.marks(restored["iterator"]) == LOADERS[kind]["batches"]
+    assert rest(kind, *runs.batches(kind).plan.resume(restored["data"])) == LOADERS[kind]["batches"]
+
+
+def test_a_tf_checkpoint_of_a_plan_state(kind):
+    import tensorflow as tf
+
+    from agnoload.adapters.tf import PlanState
+
+    state = PlanState(runs.batches(kind).plan)
+    tf.train.Checkpoint(data=state).read(f"{GOLDEN / kind}/tf-plan-state").assert_consumed()
+    assert rest(kind, state.plan, state.step) == LOADERS[kind]["batches"]
+
+
+def test_a_tf_checkpoint_of_an_iterator(kind):
+    import tensorflow as tf
+
+    iterator = runs.tf_iterator(kind)
+    tf.train.Checkpoint(data=iterator).read(f"{GOLDEN / kind}/tf-iterator")
+    assert runs.marks(iterator) == LOADERS[kind]["batches"]
+
+
+def test_a_trainer_checkpoint(kind, tmp_path):
+    trainer, seen = runs.trainer(kind, tmp_path, save_strategy="no")
+    # Weights have no say in the data, so the golden holds none.
+    checkpoint = tmp_path / f"checkpoint-{runs.STOP}"
+    trainer.model.save_pretrained(checkpoint)
+    (checkpoint / "trainer_state.json").write_text(json.dumps(LOADERS[kind]["trainer_state.json"]))
+    trainer.train(resume_from_checkpoint=str(checkpoint))
+    assert runs.marks(seen, ["input_ids"]) == LOADERS[kind]["trainer inputs"]
