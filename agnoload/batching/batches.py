@@ -9,7 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from agnoload.batching.dummy import checked_shape, full_step
-from agnoload.batching.filling import PackedSlots, Slots, check_lengths, converted, take_tokens
+from agnoload.batching.filling import (
+    PackedSlots,
+    Slots,
+    check_planned_lengths,
+    converted,
+    take_tokens,
+)
 from agnoload.batching.loss_tokens import LossTokens
 from agnoload.batching.reading import Reader
 from agnoload.batching.schema import Feature, Samples, Schema, find_features
@@ -86,8 +92,6 @@ class Batches(Sequence[Batch]):
             "read_ahead": read_ahead,
         }
         self._read_ahead = whole_number("read_ahead", read_ahead, 0)
-        self._max_segments, self._split = outline.max_segments, outline.has_pieces
-        self._keep_last = outline.keep_last
         self._reader = Reader(source, outline.source_names, outline.source_sizes)
         samples = Samples(self._reader, outline.telling_examples)
         if isinstance(features, str):
@@ -120,7 +124,7 @@ class Batches(Sequence[Batch]):
             raise ValueError(
                 f"loss_mask={name!r} is not a sequence feature. Pass one of {list(masks)}."
             )
-        return LossTokens(name, masks[name], counts, self.plan.num_examples, self._keep_last)
+        return LossTokens(name, masks[name], counts, self.plan)
 
     def _check_names(self) -> None:
         suffixes = ("segment_ids", "positions", "num_tokens", "num_next_tokens")
@@ -184,7 +188,8 @@ class Batches(Sequence[Batch]):
                 self._reader.will_read(join_shards(later, *self.shard).indices)
 
     def _fill(self, step: Step, *, read: bool = True) -> Batch:
-        slots = Slots(step) if self._max_segments is None else PackedSlots(step, self._max_segments)
+        max_segments = self.plan.outline.max_segments
+        slots = Slots(step) if max_segments is None else PackedSlots(step, max_segments)
         batch = {}
         kinds = {name: feature.follows is not None for name, feature in self._features.items()}
         columns = self._reader.columns(step.indices, kinds) if read and len(step.indices) else {}
@@ -195,7 +200,7 @@ class Batches(Sequence[Batch]):
             batch[f"{name}_segment_ids"], batch[f"{name}_positions"] = segments, positions
             self._add_counts(batch, name, step.num_tokens[name], step.num_next_tokens[name])
         batch["example_ids"] = slots.per_example(step.indices, self._ids)
-        if self._split:
+        if self.plan.outline.has_pieces:
             starts = Feature(None, np.dtype(np.int32), (), 0)
             batch["example_starts"] = slots.per_example(step.starts[self._planned[0]], starts)
         batch["num_examples"] = np.array(step.num_examples, self._count_type)
@@ -205,18 +210,17 @@ class Batches(Sequence[Batch]):
     def _array(
         self, name: str, feature: Feature, column: Column | None, slots: Slots
     ) -> NDArray[Any]:
-        step, planned = slots.step, feature.follows
+        step, planned, keep_last = slots.step, feature.follows, self.plan.outline.keep_last
         if planned is None:
-            values = (
-                converted(column, name, feature, step) if isinstance(column, np.ndarray) else None
-            )
-            return slots.per_example(values, feature)
+            if isinstance(column, np.ndarray):
+                return slots.per_example(converted(column, name, feature, step), feature)
+            return slots.per_example(None, feature)
         if not isinstance(column, Ragged):
             return slots.per_token(None, feature, planned)
-        check_lengths(column, name, planned, step)
-        array = None if self._keep_last else slots.copy_tokens(column, feature, planned)
+        check_planned_lengths(column, name, planned, step)
+        array = None if keep_last else slots.copy_tokens(column, feature, planned)
         if array is None:
-            tokens = take_tokens(column, planned, step, self._keep_last)
+            tokens = take_tokens(column, planned, step, keep_last)
             tokens = converted(tokens, name, feature, step, step.lengths[planned])
             array = slots.per_token(tokens, feature, planned)
         if self._loss is not None and name == self._loss.name:

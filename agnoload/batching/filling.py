@@ -1,4 +1,7 @@
-"""Columns of examples to padded arrays, a whole batch in a few NumPy calls."""
+"""Lays the entries of a step out in padded arrays, a whole batch in a few NumPy calls.
+
+A *slot* is one place in a [rows, length] array. It holds a token or padding.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -26,7 +29,7 @@ class Slots:
         self._lengths: dict[str, Ints] = {}
 
     def ones(self, planned: str) -> NDArray[np.int32]:
-        """[rows, length]: 1 in the slots that hold tokens, which in row order are the entries'."""
+        """[rows, length], with 1 in the slots that hold tokens and 0 in the padding."""
         if planned not in self._ones:
             width, used = self.step.shape[planned][1], self._used(planned)
             if width <= _NARROW:
@@ -57,23 +60,29 @@ class Slots:
             return ones, _narrow_rows(width)[1].take(self._used(planned), axis=0)
         return ones, _positions(ones)
 
-    def _overrun(self, values: NDArray[Any], starts: Ints, planned: str) -> NDArray[Any] | None:
-        """The entries' tokens in their places, and whatever follows them in the padding."""
+    def _copy_with_overrun(
+        self, values: NDArray[Any], starts: Ints, planned: str
+    ) -> NDArray[Any] | None:
+        """Copy each entry's tokens to its slots, and let the padding hold whatever follows them.
+
+        Returns None if that would read past the end of `values`.
+        """
         width = self.step.shape[planned][1]
         if np.count_nonzero(starts > len(values) - width):
             return None
         return _windows(values, width, self._by_row(starts))
 
     def copy_tokens(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any] | None:
-        """The short way for plain tokens: fill every slot, and then blank the padding. None where
-        that does not apply.
+        """The fast way to lay out plain integers: fill every slot, and then blank the padding.
+
+        Returns None for any other column, which `per_token` lays out.
         """
         values = column.values
         plain = values.ndim == 1 and not feature.trailing and values.flags.c_contiguous
         exact = feature.dtype.kind == "i" and np.can_cast(values.dtype, feature.dtype)
         if not (plain and exact and len(values)):
             return None
-        copied = self._overrun(values, column.starts + self.step.starts[planned], planned)
+        copied = self._copy_with_overrun(values, column.starts + self.step.starts[planned], planned)
         if copied is None:
             return None
         out = copied.astype(feature.dtype, copy=False)
@@ -100,7 +109,11 @@ class Slots:
 
 
 class PackedSlots(Slots):
-    """With several examples a row. A row is a series of runs: its entries, then its padding."""
+    """Where the entries of a step go, with several in a row.
+
+    A row is a series of *runs* of slots: one for each entry, and then one for its padding. Runs are
+    numbered through all rows, so that one `np.repeat` spreads a value a run over a whole array.
+    """
 
     def __init__(self, step: Step, max_segments: int) -> None:
         super().__init__(step)
@@ -147,12 +160,12 @@ class PackedSlots(Slots):
         positions *= self.ones(planned)
         return self._spread(self._segments, planned, counting=False), positions
 
-    def _overrun(self, values: NDArray[Any], starts: Ints, planned: str) -> NDArray[Any]:
-        # The processor fetches these side by side, where the copy would wait for each in turn.
+    def _copy_with_overrun(self, values: NDArray[Any], starts: Ints, planned: str) -> NDArray[Any]:
+        # Touching both ends of every entry first lets the processor fetch them side by side.
         values.take(starts, mode="clip")
         values.take(starts + self.step.lengths[planned], mode="clip")
         places = self._spread(self._by_run(starts, np.int64), planned, counting=True)
-        # Only padding lies past the end. Wrapping is the faster, unless it must go round often.
+        # Only padding lies past the end. Wrapping is faster than clipping, unless `values` is tiny.
         return values.take(places, mode="wrap" if len(values) >= places.shape[1] else "clip")
 
 
@@ -184,7 +197,7 @@ def _windows(values: NDArray[Any], width: int, starts: Ints) -> NDArray[Any]:
     return rows[starts].view(values.dtype).reshape(len(starts), width)
 
 
-def check_lengths(column: Ragged, name: str, planned: str, step: Step) -> None:
+def check_planned_lengths(column: Ragged, name: str, planned: str, step: Step) -> None:
     expected = step.source_lengths[planned]
     if np.count_nonzero(column.lengths != expected):
         odd = (column.lengths != expected).argmax()

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from agnoload.batching.filling import check_lengths, take_tokens
+from agnoload.batching.filling import check_planned_lengths, take_tokens
 from agnoload.batching.reading import Reader
+from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
 from agnoload.ragged import Ints, Ragged, offsets_of
 
@@ -38,16 +39,18 @@ def _masks(reader: Reader, ids: Ints, name: str) -> Ragged:
 
 
 def _count(mask: NDArray[Any], lengths: Ints) -> Ints:
+    """For masks that lie end to end: the tokens that each has on, and whether its first is."""
     on, edges = offsets_of(mask != 0), offsets_of(lengths)
     firsts = on[np.minimum(edges[:-1] + 1, edges[1:])] - on[edges[:-1]]
     return np.column_stack([np.diff(on[edges]), firsts])
 
 
 class LossTokens:
-    def __init__(
-        self, name: str, planned: str, counts: ArrayLike | None, size: int, keep_last: bool
-    ) -> None:
-        self.name, self.planned, self.keep_last = name, planned, keep_last
+    """Counts the tokens that the mask `name` has on, in the feature `planned` that it follows."""
+
+    def __init__(self, name: str, planned: str, counts: ArrayLike | None, plan: Plan) -> None:
+        self.name, self.planned, self.keep_last = name, planned, plan.outline.keep_last
+        size = plan.num_examples
         self.counts = None if counts is None else np.asarray(counts)
         if self.counts is not None and (
             self.counts.shape not in ((size,), (size, 2)) or self.counts.dtype.kind not in "iu"
@@ -58,13 +61,14 @@ class LossTokens:
             )
 
     def _given(self, step: Step) -> tuple[Ints, NDArray[np.bool_]]:
-        """Counts for the step's entries, and which are known. One for a cut example is not."""
+        """The given counts of the step's entries, and which of them can be used.
+
+        A count is of a whole example, so it says nothing about one that is truncated or split.
+        """
         counts = np.zeros((len(step.indices), 2), np.int64)
         if self.counts is None:
             return counts, np.zeros(len(counts), bool)
-        counts[:, : self.counts.ndim] = self.counts[step.indices].reshape(
-            len(counts), self.counts.ndim
-        )
+        counts[:, slice(2) if self.counts.ndim == 2 else 0] = self.counts[step.indices]
         return counts, step.lengths[self.planned] == step.source_lengths[self.planned]
 
     def totals(self, step: Step, reader: Reader) -> tuple[int, int]:
@@ -79,7 +83,7 @@ class LossTokens:
                 source_lengths={self.planned: step.source_lengths[self.planned][~known]},
             )
             masks = _masks(reader, rest.indices, self.name)
-            check_lengths(masks, self.name, self.planned, rest)
+            check_planned_lengths(masks, self.name, self.planned, rest)
             mask = take_tokens(masks, self.planned, rest, self.keep_last)
             counts[~known] = _count(mask, rest.lengths[self.planned])
         total, firsts = counts.sum(axis=0).tolist()

@@ -10,7 +10,12 @@ from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
 
 
 class Reader:
-    """One range of example ids over one source or several."""
+    """Reads examples by their ids in the plan, which count through the sources of a mixture.
+
+    Attributes:
+        parts: the sources, in the order of the plan.
+        edges: the id of each source's first example, and then the number of all examples.
+    """
 
     def __init__(self, source: Any, names: Sequence[str], sizes: Sequence[int]) -> None:
         self.parts = _parts(source, names)
@@ -25,26 +30,28 @@ class Reader:
                     "Plan from the lengths of this very source."
                 )
 
-    def _by_part(self, indices: Ints) -> Iterator[tuple[Any, Ints, Ints]]:
-        """Each source that has some of `indices`, their places in `indices`, and its own ids."""
+    def _by_part(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+        """For each source that has some of `indices`: its number, their places in `indices`, and
+        their ids within the source.
+        """
         if len(self.parts) == 1:
-            yield self.parts[0], np.arange(len(indices)), indices
+            yield 0, np.arange(len(indices)), indices
             return
         owners = self.edges.searchsorted(indices, "right") - 1
         for owner in np.unique(owners).tolist():
             places = np.flatnonzero(owners == owner)
-            yield self.parts[owner], places, indices[places] - self.edges[owner]
+            yield owner, places, indices[places] - self.edges[owner]
 
     def example(self, index: int) -> Mapping[str, Any]:
-        part, _, local = next(self._by_part(np.array([index])))
-        return _examples(part, local, np.array([index]))[0]
+        owner, _, local = next(self._by_part(np.array([index])))
+        return _examples(self.parts[owner], local, np.array([index]))[0]
 
     def columns(self, indices: Ints, sequences: Mapping[str, bool]) -> dict[str, Column]:
         """These features of one or more examples. `sequences` says which vary in length."""
         found: list[dict[str, Column]] = []
         places = []
-        for part, at, local in self._by_part(indices):
-            ids = indices[at]
+        for owner, at, local in self._by_part(indices):
+            part, ids = self.parts[owner], indices[at]
             if hasattr(part, "read_columns"):
                 found.append(part.read_columns(local, list(sequences)))
             else:
@@ -62,17 +69,15 @@ class Reader:
         return {name: merge_columns([part[name] for part in found], places) for name in sequences}
 
     def will_read(self, indices: Ints) -> None:
-        for part, _, local in self._by_part(indices):
-            if len(local) and hasattr(part, "will_read"):
-                part.will_read(local)
+        for owner, _, local in self._by_part(indices):
+            if len(local) and hasattr(self.parts[owner], "will_read"):
+                self.parts[owner].will_read(local)
 
     def look_up(self, tables: Sequence[NDArray[Any]], indices: Ints) -> Ints:
         """From one array for each source, the values of these examples."""
         values = np.empty(len(indices), np.int64)
-        owners = self.edges.searchsorted(indices, "right") - 1
-        for owner in np.unique(owners).tolist():
-            local = indices[owners == owner] - self.edges[owner]
-            values[owners == owner] = np.asarray(tables[owner])[local]
+        for owner, places, local in self._by_part(indices):
+            values[places] = np.asarray(tables[owner])[local]
         return values
 
 

@@ -16,7 +16,16 @@ from agnoload.batching.reading import Reader, as_array, shape_mismatch
 
 @dataclass(frozen=True)
 class Feature:
-    follows: str | None  # the planned feature whose lengths it has; None for a per-example value
+    """How one feature of the source is laid out in a batch.
+
+    Attributes:
+        follows: the planned feature whose lengths it has, or None for a per-example value.
+        dtype: its type in the batch.
+        trailing: the shape of one token, or of one example's value.
+        pad: what padding and filler hold.
+    """
+
+    follows: str | None
     dtype: np.dtype[Any]
     trailing: tuple[int, ...]
     pad: Any
@@ -44,7 +53,7 @@ class Schema:
 
 
 class Samples:
-    """The telling examples, each read when first needed. Most sources need only one."""
+    """A few examples that the plan picks for their different lengths. Each is read when needed."""
 
     def __init__(self, reader: Reader, ids: Sequence[int]) -> None:
         self.ids, self._reader = ids, reader

@@ -25,7 +25,8 @@ def checked_shard(plan: Plan, shard: Any) -> Shard:
 
 
 def local_shape(shape: Shape, shard: Shard) -> Shape:
-    """
+    """The shape of one shard's rows of a step.
+
     >>> local_shape({"tokens": (8, 50)}, ((0, 3), 4))
     {'tokens': (4, 50)}
     """

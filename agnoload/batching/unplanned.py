@@ -1,4 +1,4 @@
-"""Sequences under a `fixed` plan, which knows no lengths: the source's own stand in."""
+"""Sequences under a `fixed` plan. It knows no lengths, so they are taken from the source."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +12,7 @@ from agnoload.batching.schema import Samples
 from agnoload.planning.plan import Plan
 from agnoload.planning.state import digest
 from agnoload.planning.step import Shape, Step, count_tokens
+from agnoload.ragged import ceil_div
 
 _SAMPLED_STEPS = 16
 
@@ -45,8 +46,8 @@ class SourceLengths:
         }
 
     def fingerprint(self, plan: Plan) -> str:
-        """Of the lengths in a few steps. The plan's own would miss files in another order."""
-        steps = map(self.add_to, plan[:: -(-len(plan) // _SAMPLED_STEPS)])
+        """A hash of the lengths in a few steps, which notices files in another order."""
+        steps = map(self.add_to, plan[:: ceil_div(len(plan), _SAMPLED_STEPS)])
         return digest([column.tolist() for step in steps for column in step.lengths.values()])
 
     def add_to(self, step: Step) -> Step:
