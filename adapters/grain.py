@@ -61,7 +61,7 @@ class _Steps(grain.MapDataset):  # type: ignore[misc]
         return read_step(self._batches, self._numbers[index])
 
     def slice(self, sl: builtins.slice) -> "_Steps":
-        # Grain's own slices wrap.
+        # An index past the end of one of Grain's own slices would start again from the front.
         return _Steps(self._batches, self._numbers[sl])
 
     def __str__(self) -> str:
@@ -85,16 +85,13 @@ class _Loader(grain.IterDataset):  # type: ignore[misc]
 
 
 class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
-    """Grain's state is a bare count from the start. This one says what it is a count of."""
-
-    _MUTATES_ELEMENT_SPEC = False
+    """Adds the plan's fingerprint and `start_step` to Grain's state, which is only a count."""
 
     def __init__(self, parent: grain.DatasetIterator, run: dict[str, Any]) -> None:
         super().__init__(parent)
         self._run = run
 
     def __next__(self) -> Batch:
-        self._assert_not_closed()
         try:
             batch: Batch = next(self._parent)
         except StopIteration:

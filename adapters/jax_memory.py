@@ -127,6 +127,8 @@ class CompiledStep:
 
 
 class _Compiler:
+    """Compiles the step for one shape at a time, with the arguments of `precompile`."""
+
     def __init__(
         self,
         step: Any,
@@ -189,6 +191,7 @@ class _Compiler:
 
 
 def _key(batch: Any) -> _Key:
+    """The shapes of all arrays of a batch, by which its executable is looked up."""
     return tuple(np.shape(leaf) for leaf in jax.tree.leaves(batch))
 
 

@@ -24,7 +24,7 @@ def read_step(batches: Batches, number: int) -> Batch:
     except IndexError as error:
         raise RuntimeError(f"Reading step {number} failed with {error!r}.") from error
     except Exception as error:
-        # A note survives the trip from a worker process, and a cause does not.
+        # Pickling an error in a worker process keeps its notes but loses its cause.
         cause = f", because of {error.__cause__!r}" if error.__cause__ else ""
         error.add_note(f"Step {number} could not be read{cause}.")
         raise
@@ -61,7 +61,7 @@ def prefetched(
         while pending:
             yield _take(pending)
     finally:
-        # No waiting: the garbage collector may run this on one of the pool's own threads.
+        # Do not wait for the threads, since the garbage collector may run this on one of them.
         running = [future for future in pending if not future.cancel()]
         pool.shutdown(wait=False)
         if running:
@@ -71,7 +71,8 @@ def prefetched(
 
 
 def _take(pending: deque[Future[Item]]) -> Item:
-    # It stays in the queue while it is awaited, so that a Ctrl-C finds it there.
+    # The future stays in the queue while it is awaited, so that after a Ctrl-C `prefetched` still
+    # knows that it is running.
     item = pending[0].result()
     pending.popleft()
     return item

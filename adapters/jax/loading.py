@@ -11,7 +11,6 @@ from agnoload.adapters.prefetch import prefetched, read_step, require_batches
 from agnoload.batching.batches import Batches
 from agnoload.checks import whole_number
 from agnoload.extras import needs_extra
-from agnoload.planning.state import digest
 
 with needs_extra("jax"):
     import jax
@@ -124,7 +123,10 @@ class Loader(Iterator[Arrays]):
 def _placed(
     local: Iterator[Any], numbers: range, placement: Placement
 ) -> Generator[Arrays, None, None]:
-    """A pipeline that skips or reorders steps would pair different steps' rows, or hang a host."""
+    """The pipeline's batches on the devices, each checked to be the step that is due.
+
+    A pipeline that skipped a step would join rows of different steps, or leave a host waiting.
+    """
     advice = "A pipeline must give one dict for each step from start_step on, in order."
     try:
         for number in numbers:
@@ -141,12 +143,9 @@ def _placed(
 
 
 def _describe_run(batches: Batches, start_step: int) -> str:
-    features = [(name, str(f.dtype), f.trailing) for name, f in sorted(batches._features.items())]
-    sampled = batches._lengths and batches._lengths.fingerprint(batches.plan)
-    data = digest([features, batches.with_shard(0, 1).shapes, sampled])
     return (
         f"fingerprint {batches.plan.fingerprint}, {len(batches)} steps, start_step={start_step}, "
-        f"features {data}"
+        f"features {batches.fingerprint}"
     )
 
 

@@ -43,8 +43,7 @@ class Placement:
             )
         mine = self._held[0] if len(self._held) == 1 else self._held
         self.batches = batches.with_shard(mine, self._count)
-        per_example = (name for name, f in batches._features.items() if f.follows is None)
-        self._per_example = {"example_ids", "example_starts", *per_example}
+        self._per_example = batches.schema.per_example_keys
         self._check_lengths()
 
     def _first_axes(self, rank: int) -> NamedSharding:
@@ -58,7 +57,7 @@ class Placement:
     def _check_lengths(self) -> None:
         parts = self._parts(1)
         for shape in self.batches.shapes:
-            for name in self.batches._planned:
+            for name in self.batches.schema.planned:
                 if (length := shape[name][1]) % parts:
                     raise ValueError(
                         f"The sharding splits sequences in {parts}, but {name!r} is padded to "
@@ -119,8 +118,8 @@ def require_sharding(sharding: object) -> None:
 
 
 def check_ids_fit(batches: Batches) -> None:
-    """Example ids that will outgrow JAX's integers are known before the first step."""
-    if jax.dtypes.canonicalize_dtype(batches._ids.dtype) != batches._ids.dtype:
+    """Refuse, before the first step, a plan whose example ids outgrow JAX's integers."""
+    if jax.dtypes.canonicalize_dtype(batches.schema.id_type) != batches.schema.id_type:
         raise ValueError(
             f"With {batches.plan.num_examples:,} examples, 'example_ids' needs int64. {_ENABLE_X64}"
         )

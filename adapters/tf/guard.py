@@ -23,7 +23,7 @@ class Guarded(tf.data.Dataset):  # type: ignore[misc]
 
     def __init__(self, steps: tf.data.Dataset, shard: Shard) -> None:
         self._steps, self._shard = steps, shard
-        super().__init__(steps._variant_tensor)
+        super().__init__(tf.data.experimental.to_variant(steps))
 
     def _inputs(self) -> list[tf.data.Dataset]:
         return [self._steps]

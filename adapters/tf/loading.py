@@ -126,7 +126,7 @@ def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def tensors(number: tf.Tensor) -> Tensors:
-        # Only a stateless function lets an iterator be saved.
+        # TensorFlow can save an iterator only if its functions are declared stateless.
         *values, joined = tf.numpy_function(read, [number], dtypes, stateful=False)
         found = dict(zip(arrays + counts, values + tf.unstack(joined, len(counts)), strict=True))
         for name, value in found.items():
@@ -152,11 +152,11 @@ def _map_in_place(
 
 
 def _element_spec(batches: Batches) -> dict[str, tf.TensorSpec]:
-    """Of the whole run, so that a resumed run traces the same functions."""
+    """The spec that fits every step of the run, so that a resume traces the same functions."""
     spec: dict[str, tf.TensorSpec] = {}
     for shape in batches.plan.shapes:
         if rows_of(shape) % batches.shard[1]:
-            continue  # from before a rebudget onto these hosts
+            continue  # Such steps come before a rebudget onto these hosts, and are never read.
         for name, array in batches.dummy(shape).items():
             dims = array.shape
             if name in spec:
