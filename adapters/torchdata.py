@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from agnoload.adapters.torch.building import _build
 from agnoload.adapters.torch.data_loader import Loader
+from agnoload.adapters.torch.order import StepOrder
 from agnoload.adapters.torch.ranks import Group
+from agnoload.adapters.torch.steps import Steps
 from agnoload.batching.batches import Batch, Batches
 from agnoload.extras import needs_extra
 
@@ -28,6 +29,6 @@ def loader(
     **options: Any,
 ) -> StatefulLoader:
     """As `agnoload.adapters.torch.loader`, with `options` for `StatefulDataLoader`."""
+    order = StepOrder(Steps(batches, transform), start_step, group)
     # Snapshots of the workers would never be used.
-    options = {"snapshot_every_n_steps": None, **options}
-    return _build(StatefulLoader, batches, start_step, transform, group, **options)
+    return StatefulLoader.over(order.steps, order, {"snapshot_every_n_steps": None, **options})

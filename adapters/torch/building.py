@@ -1,16 +1,13 @@
-"""Batches as a PyTorch `DataLoader`."""
+"""The `loader` function, which puts a `DataLoader` together from batches."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from agnoload.adapters.prefetch import require_batches
 from agnoload.adapters.torch.data_loader import Loader
 from agnoload.adapters.torch.order import StepOrder
-from agnoload.adapters.torch.ranks import Group, checked_group
-from agnoload.adapters.torch.steps import Steps, unchanged
+from agnoload.adapters.torch.ranks import Group
+from agnoload.adapters.torch.steps import Steps
 from agnoload.batching.batches import Batch, Batches
-
-_Loader = TypeVar("_Loader", bound=Loader)
 
 
 def loader(
@@ -38,26 +35,5 @@ def loader(
         options: for `DataLoader`, such as `pin_memory`, `persistent_workers`, `prefetch_factor`
             and `multiprocessing_context`.
     """
-    return _build(Loader, batches, start_step, transform, group, num_workers=num_workers, **options)
-
-
-def _build(
-    kind: type[_Loader],
-    batches: Batches,
-    start_step: int,
-    transform: Callable[[Batch], Any] | None,
-    group: Group,
-    /,
-    **options: Any,
-) -> _Loader:
-    require_batches(batches)
-    if transform is not None and not callable(transform):
-        raise ValueError(f"transform={transform!r} is not callable. Pass a function of one batch.")
-    if "collate_fn" in options:
-        raise ValueError(
-            "The batches are collated already. Pass transform in place of collate_fn, or keep "
-            "your own data set and collate_fn with TokenBatchSampler."
-        )
-    steps = Steps(batches, transform)
-    order = StepOrder(steps, start_step, checked_group(group))
-    return kind._over(steps, order, {**options, "collate_fn": unchanged})
+    order = StepOrder(Steps(batches, transform), start_step, group)
+    return Loader.over(order.steps, order, {"num_workers": num_workers, **options})

@@ -14,15 +14,22 @@ from agnoload.adapters.torch.steps import Parcel, Steps
 
 
 class Order(Protocol):
-    """What a loader reads, pass by pass. `iter()` readies a pass and its first item starts it."""
+    """What a loader reads, pass by pass: a plan's step numbers, or a sampler's lists of examples.
 
+    `iter()` readies a pass, and asking for its first item starts it. `remaining` is the number of
+    items in that pass, and `rank` is this process's place among the ranks that share the steps.
+    `consumed` is how many items of the pass the training loop has had: workers are ahead of it.
+    """
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def remaining(self) -> int: ...
     def __iter__(self) -> Iterator[Any]: ...
     def __len__(self) -> int: ...
     def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]: ...
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
-    def _set_epoch(self, epoch: int, consumed: int | None) -> None: ...
-    def _remaining(self) -> int: ...
-    def _shard_index(self) -> int: ...
+    def set_epoch(self, epoch: int, *, consumed: int | None = None) -> None: ...
 
 
 class AlreadySharded(DistributedSampler[Any], BatchSampler):
@@ -40,7 +47,7 @@ class AlreadySharded(DistributedSampler[Any], BatchSampler):
         return len(self.order)
 
     def set_epoch(self, epoch: int) -> None:
-        self.order._set_epoch(epoch, self.consumed)
+        self.order.set_epoch(epoch, consumed=self.consumed)
 
     def __iter__(self) -> NoReturn:
         raise ValueError(
@@ -58,17 +65,25 @@ class Loader(DataLoader[Any]):
     # Accelerate's save_state and load_state then include this loader.
     use_stateful_dataloader = True
     _under_accelerate = False
-    # Passes started and states loaded: each takes the position from the pass before it.
+    # Counts the passes started and the states loaded. A pass stops if it changes.
     _turn = 0
     _has_ended = False
     _seeded_for: int | None = None
 
     @classmethod
-    def _over(cls, dataset: Any, order: Order, options: Mapping[str, Any]) -> Self:
-        # Not in __init__, which Lightning calls with a loader's attributes to make a copy.
+    def over(cls, dataset: Any, order: Order, options: Mapping[str, Any]) -> Self:
+        """A loader of the items of `dataset` that `order` names.
+
+        This is not `__init__`, which Lightning calls with a loader's attributes to make a copy.
+        """
         decided = {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
         if refused := sorted(decided & set(options)):
             raise ValueError(f"{refused[0]} is for the plan to decide. Leave it out here.")
+        if isinstance(dataset, Steps) and "collate_fn" in options:
+            raise ValueError(
+                "The batches are collated already. Pass transform in place of collate_fn, or keep "
+                "your own data set and collate_fn with TokenBatchSampler."
+            )
         if not options.get("in_order", True):
             raise ValueError("in_order=False would put ranks on different steps. Leave it out.")
         whole_number("num_workers", options.get("num_workers", 0), 0)
@@ -93,7 +108,7 @@ class Loader(DataLoader[Any]):
         # and hides an error from iter behind one of its own.
         order = self.sampler.order
         self._start_pass()
-        count, self.sampler.consumed = order._remaining(), 0
+        count, self.sampler.consumed = order.remaining, 0
         reading: Iterator[Any]
         if isinstance(self.dataset, Steps) and not (self.num_workers or self.pin_memory):
             # DataLoader's own iterator would add nothing here but its overhead.
@@ -122,7 +137,7 @@ class Loader(DataLoader[Any]):
         self._turn, self._has_ended = self._turn + 1, False
         if isinstance(steps, Steps) and steps.batches is not held:
             self._iterator = None  # persistent workers from before the ranks started hold all rows
-        shard = order._shard_index()
+        shard = order.rank
         if self.generator is None or self._seeded_for not in (None, shard):
             # Without one of its own, DataLoader draws the workers' seeds from the global RNG.
             self.generator = torch.Generator().manual_seed((torch.initial_seed() + shard) % 2**64)
@@ -170,7 +185,7 @@ class Loader(DataLoader[Any]):
         order = self.sampler.order
         order.load_state_dict(state)
         self._turn, self._has_ended = self._turn + 1, False
-        if state.get("between_passes") and not order._remaining():
+        if state.get("between_passes") and not order.remaining:
             self.set_epoch(1)
         # Persistent workers hold the plan as it was before any budget change in the state.
         self._iterator = None

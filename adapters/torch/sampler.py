@@ -1,25 +1,22 @@
 """Token-budget batches for people who keep their own `Dataset` and `collate_fn`."""
 
-import copy
 import warnings
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from typing import Any, NoReturn
 
 from agnoload.checks import PerFeature, whole_number
 from agnoload.extras import needs_extra
 from agnoload.planning.inputs.lengths import LengthsLike
 from agnoload.planning.inputs.mixture import Mixture
-from agnoload.ragged import Ints
+from agnoload.planning.rank_epochs import NUM_EPOCHS, RankEpochs, Request, budget_of_ranks
+from agnoload.planning.rank_state import EpochStart
 
 with needs_extra("torch"):
     from torch.utils.data import Sampler
 
 from agnoload.adapters.torch.data_loader import CollatingLoader, Loader
 from agnoload.adapters.torch.ranks import Group, check_ranks, checked_group, shard_in, world
-from agnoload.planning.rank_epochs import NUM_EPOCHS, Epochs, times
 
-_STATE_KEYS = {"epoch", "stints", "plan"}
 # Options of PyTorch's own samplers, and what takes their place.
 _RENAMED = {"batch_size": "max_rows", "drop_last": "remainder='drop'", "num_replicas": "world_size"}
 
@@ -55,7 +52,8 @@ class TokenBatchSampler(Sampler[list[int]]):
         **options: Any,
     ) -> None:
         _check_options(lengths, options)
-        self._group, self._found = checked_group(group), rank is None and world_size is None
+        self._group = checked_group(group)
+        self._rank_was_found = rank is None and world_size is None
         found_rank, found_size = shard_in(group)
         self.world_size = whole_number(
             "world_size", found_size if world_size is None else world_size
@@ -65,24 +63,16 @@ class TokenBatchSampler(Sampler[list[int]]):
         self.rank = whole_number(
             "rank", found_rank if rank is None else rank, 0, self.world_size - 1
         )
-        self._lengths, self._options = lengths, {"max_shapes": None, **options}
-        self._max_tokens = times(max_tokens, 1)
-        self._max_rows = None if max_rows is None else whole_number("max_rows", max_rows)
-        self._whole = self._epochs(self._stint(0))
-        self._checked_ranks = 0
-        self._begin(0)
+        max_tokens, options = budget_of_ranks(max_tokens, 1), {"max_shapes": None, **options}
+        max_rows = None if max_rows is None else whole_number("max_rows", max_rows)
+        request = Request(lengths, self.world_size, max_tokens, max_rows, options)
+        self._whole, self._checked_ranks = RankEpochs(request), 0
+        self._go_to(EpochStart.of(self._whole, 0))
 
-    def _epochs(self, stint: Mapping[str, Any], ids: Ints | None = None) -> Epochs:
-        budget = stint["world_size"], stint["max_tokens"], self._max_rows
-        return Epochs(self._lengths, *budget, self._options, ids)
-
-    def _begin(self, epoch: int) -> None:
-        self._epoch, self._first, self._position = epoch, 0, 0
-        self._started = self._finished = False
-        # An epoch that changed its number of ranks goes on under a plan of the examples left.
-        self._current: Epochs | None = self._whole
-        self._earlier: list[dict[str, Any]] = []
-        self._origin = self._whole.plan.state(0)
+    def _go_to(self, start: EpochStart) -> None:
+        # `_handed_out` counts the batches of the pass. It is None until the pass has started.
+        self._start, self._finished = start, False
+        self._handed_out: int | None = None
 
     def __len__(self) -> int:
         """The batches of a whole epoch, on every rank."""
@@ -90,24 +80,23 @@ class TokenBatchSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         # DataLoader makes iterators that it never uses, so only a first batch starts a pass.
-        if self._started:
-            self._begin(self._epoch + 1)
+        if self._handed_out is not None:
+            self._go_to(EpochStart.of(self._whole, self._start.epoch + 1))
         # A look at one batch before the ranks have started must not stand for the check.
         if self._checked_ranks < world()[1]:
             self._check_ranks()
         return self._pass()
 
     def _pass(self) -> Iterator[list[int]]:
-        self._started = True
-        if (current := self._current) is not None:
-            epoch = self._epoch
-            for step in range(self._first, current.num_steps):
-                self._position = step + 1
-                yield current.batch(epoch, step, self.rank).tolist()
+        start, self._handed_out = self._start, 0
+        if start.epochs:
+            for number in range(start.remaining):
+                self._handed_out = number + 1
+                yield start.epochs.batch(start.epoch, start.step + number, self.rank).tolist()
         self._finished = True
 
     def _check_ranks(self) -> None:
-        if self._found and (size := shard_in(self._group)[1]) != self.world_size:
+        if self._rank_was_found and (size := shard_in(self._group)[1]) != self.world_size:
             raise ValueError(
                 f"This sampler was built for {self.world_size} rank(s), but now there are {size}. "
                 "Build it after init_process_group or Accelerator(); in Lightning, in "
@@ -115,36 +104,38 @@ class TokenBatchSampler(Sampler[list[int]]):
             )
         facts = {
             "the fingerprint": self._whole.plan.fingerprint,
-            "the epoch": self._epoch,
-            "the start step": self._first,
+            "the epoch": self._start.epoch,
+            "the start step": self._start.step,
         }
         # One rank of one, asked for by hand, is a process that means to read alone.
-        alone = not self._found and self.world_size == 1
+        alone = not self._rank_was_found and self.world_size == 1
         check_ranks("self" if alone else self._group, facts, (self.rank, self.world_size))
         self._checked_ranks = world()[1]
 
-    def _remaining(self) -> int:
-        return 0 if self._current is None else self._current.num_steps - self._first
+    @property
+    def remaining(self) -> int:
+        """The batches of the present pass. After `load_state_dict`, that is not `len()`."""
+        return self._start.remaining
 
-    def _shard_index(self) -> int:
-        return self.rank
+    def set_epoch(self, epoch: int, *, consumed: int | None = None) -> None:
+        """Make the next pass this epoch. A state just loaded for the same epoch keeps its place.
 
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. A state just loaded for the same epoch keeps its place."""
-        self._set_epoch(epoch, None)
-
-    def _set_epoch(self, epoch: int, consumed: int | None) -> None:
-        epoch = whole_number("epoch", epoch, 0, NUM_EPOCHS - 1)
-        if self._started or epoch != self._epoch:
-            if consumed is None or not self._started:
-                consumed = self._position - self._first
-            if self._earlier and (left := self._remaining() - consumed):
+        `consumed` is how far the loop came in the pass before, as in `state_dict`.
+        """
+        epoch, start = whole_number("epoch", epoch, 0, NUM_EPOCHS - 1), self._start
+        if self._handed_out is not None or epoch != start.epoch:
+            if start.earlier and (left := start.remaining - self._taken(consumed)):
                 warnings.warn(
-                    f"Epoch {self._epoch} changed its number of ranks and was left {left} batches "
+                    f"Epoch {start.epoch} changed its number of ranks and was left {left} batches "
                     "early. Run it until the loader ends, not for len(loader) batches.",
                     stacklevel=2,
                 )
-            self._begin(epoch)
+            self._go_to(EpochStart.of(self._whole, epoch))
+
+    def _taken(self, consumed: int | None) -> int:
+        if consumed is None or self._handed_out is None:
+            return self._handed_out or 0
+        return whole_number("consumed", consumed, 0, self._handed_out)
 
     def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
         """The position after `consumed` batches of this pass, as plain JSON, the same on all ranks.
@@ -153,59 +144,17 @@ class TokenBatchSampler(Sampler[list[int]]):
         `StatefulDataLoader`. The workers of a plain `DataLoader` take batches ahead of the loop, so
         there pass the loop's own count, or use `loader`.
         """
-        position = self._position
-        if consumed is not None and self._started:
-            position = self._first + whole_number("consumed", consumed, 0, position - self._first)
-        elif self._finished:
-            stint = self._stint(0)
-            return {"epoch": self._epoch + 1, "stints": [stint], "plan": self._whole.plan.state(0)}
-        stints = [*self._earlier, self._stint(position)]
-        return copy.deepcopy({"epoch": self._epoch, "stints": stints, "plan": self._origin})
-
-    def _stint(self, steps: int) -> dict[str, Any]:
-        """A part of an epoch that ran on one number of ranks."""
-        return {"world_size": self.world_size, "max_tokens": self._max_tokens, "steps": steps}
+        if self._finished and consumed is None:
+            return EpochStart.of(self._whole, self._start.epoch + 1).state(0)
+        return self._start.state(self._start.step + self._taken(consumed))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Start the next pass at `state`. Raises ValueError if it is of other data or options.
 
         On another number of ranks, the examples that the epoch has left are planned anew.
         """
-        if not isinstance(state, Mapping) or not set(state) >= _STATE_KEYS or not state["stints"]:
-            raise ValueError("This is not a sampler's state. Pass what its state_dict returned.")
-        epoch = whole_number("epoch", state["epoch"], 0, NUM_EPOCHS - 1)
-        stints = copy.deepcopy(list(state["stints"]))
-        if stints[-1]["world_size"] != self.world_size:
-            stints.append(self._stint(0))
-        elif stints[-1]["max_tokens"] != self._max_tokens:
-            raise ValueError(
-                f"The state belongs to another sampler: max_tokens was {stints[-1]['max_tokens']}, "
-                f"and is now {self._max_tokens}. Build the sampler as the run first did."
-            )
-        current = self._follow(stints, epoch, state["plan"])
-        position = whole_number(
-            "steps", stints[-1]["steps"], 0, current.num_steps if current else 0
-        )
-        self._begin(epoch)
-        self._current, self._earlier = current, stints[:-1]
-        self._first = self._position = position
-        self._origin, self._checked_ranks = copy.deepcopy(dict(state["plan"])), 0
-
-    def _follow(self, stints: list[dict[str, Any]], epoch: int, origin: Any) -> Epochs | None:
-        """What the last stint reads, if any example is left for it."""
-        current = self._whole if len(stints) == 1 else self._epochs(stints[0])
-        current.plan.resume(origin)
-        for done, stint in pairwise(stints):
-            if done["steps"] >= current.num_steps:
-                return None
-            try:
-                current = self._epochs(stint, current.examples_from(epoch, done["steps"]))
-            except ValueError as error:
-                if self._options.get("remainder") == "drop":
-                    return None  # too few are left to fill a step
-                error.add_note(f"Or finish epoch {epoch} on {done['world_size']} ranks first.")
-                raise
-        return current
+        self._go_to(EpochStart.resume(self._whole, state))
+        self._checked_ranks = 0
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
         """`DataLoader(dataset, batch_sampler=self, **options)`, with two things more: its
@@ -216,7 +165,7 @@ class TokenBatchSampler(Sampler[list[int]]):
                 f"The data set has {len(dataset):,} examples, but the sampler was given "
                 f"{self._whole.plan.num_examples:,} lengths. Pass one length for each example."
             )
-        return CollatingLoader._over(dataset, self, options)
+        return CollatingLoader.over(dataset, self, options)
 
     @property
     def batch_size(self) -> NoReturn:

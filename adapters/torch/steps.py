@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.adapters.prefetch import read_step
+from agnoload.adapters.prefetch import read_step, require_batches
 from agnoload.batching.batches import Batch, Batches
 from agnoload.extras import needs_extra
 
@@ -21,7 +21,10 @@ _ADDED_TYPE = 2
 
 @dataclass
 class Parcel:
-    """One step on its way from a worker: as NumPy, which crosses several times faster."""
+    """One step on its way from a worker: as NumPy, which crosses several times faster.
+
+    `DataLoader` passes an object of a class that it does not know through as it is.
+    """
 
     contents: Any
 
@@ -31,14 +34,16 @@ class Parcel:
 
     def pin_memory(self) -> "Parcel":
         """Called by `DataLoader`, in its pinning thread."""
-        pinned = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.open())
-        return Parcel(pinned)
+        return Parcel(tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.open()))
 
 
 class Steps(Dataset[Parcel]):
     """A data set with one item a step."""
 
     def __init__(self, batches: Batches, transform: Callable[[Batch], Any] | None) -> None:
+        require_batches(batches)
+        if transform is not None and not callable(transform):
+            raise ValueError(f"{transform=!r} is not callable. Pass a function of one batch.")
         self.batches, self.transform = batches, transform
 
     def __len__(self) -> int:
@@ -51,10 +56,6 @@ class Steps(Dataset[Parcel]):
         except StopIteration as error:
             # Any loop above this would take it for the end of the data.
             raise RuntimeError(f"The transform raised {error!r} at step {number}.") from error
-
-
-def unchanged(parcel: Parcel) -> Parcel:
-    return parcel
 
 
 def _tensors(value: Any) -> Any:

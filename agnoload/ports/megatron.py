@@ -6,6 +6,7 @@ import numpy as np
 
 from agnoload.checks import flag, whole_number
 from agnoload.planning.ordering.hashing import keys_for, permute
+from agnoload.ragged import ceil_div
 
 _SAMPLER_TAG = 4
 
@@ -78,7 +79,7 @@ class MegatronPretrainingSampler:
     def __len__(self) -> int:
         """The batches that an iteration would yield, at the present batch size."""
         left = self._end() - self.consumed_samples
-        return left // self._global_size if self.drop_last else -(-left // self._global_size)
+        return left // self._global_size if self.drop_last else ceil_div(left, self._global_size)
 
     def _parts(self) -> Iterator[tuple[range, int]]:
         """This rank's places in the order of samples, and where the global batch ends."""
@@ -127,7 +128,7 @@ class MegatronPretrainingRandomSampler(MegatronPretrainingSampler):
 
     def _end(self) -> int:
         reach = self.consumed_samples + (self._global_size if self.drop_last else 1)
-        return -(-reach // self.total_samples) * self.total_samples
+        return ceil_div(reach, self.total_samples) * self.total_samples
 
     def __iter__(self) -> Iterator[list[int]]:
         size = np.array([self.total_samples])
