@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from agnoload.files.open_files import PathLike
-from agnoload.sources import megatron as indexed
-from agnoload.sources.records import arrayrecord, tfrecord
 from agnoload.sources.records.tfds import is_tfds_folder
+from agnoload.sources.sniffing import Content, sniff
 from agnoload.sources.splits import choose_split, files_of_split, refuse_split
 from agnoload.sources.store.reader import is_store
 
@@ -21,13 +20,7 @@ Format = Literal["store", "TFDS", "TFRecord", "ArrayRecord", "Parquet", "Arrow",
 LFS_POINTER = b"version https://git-lfs"
 NOT_PULLED = "a Git LFS pointer, and not the data. Fetch those with: git lfs pull"
 
-_MAGIC: dict[bytes, Format] = {
-    indexed.MAGIC: "indexed",
-    arrayrecord.MAGIC: "ArrayRecord",
-    b"PAR1": "Parquet",
-    b"ARROW1": "Arrow",
-    b"\xff\xff\xff\xff": "Arrow",
-}
+_READ: tuple[Format, ...] = ("TFRecord", "ArrayRecord", "Parquet", "Arrow", "indexed")
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(.*)")
 _MAP_RESULT = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 _DATA_NAME = re.compile(
@@ -98,48 +91,32 @@ def _index_for(path: Path) -> Path:
     return index if path.suffix == ".bin" and index.is_file() else path
 
 
-def _head(path: Path) -> bytes:
+def _content(path: Path) -> Content:
     if path.exists() and not path.is_file():
         raise ValueError(
             f"{path} is not a regular file, so it has no random access. Save it first."
         )
-    with open(path, "rb", buffering=0) as file:
-        return file.read(4096)
+    with open(path, "rb") as file:
+        return sniff(str(path), file)
 
 
 def _format_of(path: Path) -> Format | None:
-    head = _head(path)
-    for magic, kind in _MAGIC.items():
-        if head.startswith(magic):
-            return kind
-    if not head or _is_text(head):  # Asked first, so that a README needs no checksum library.
-        return None
-    return "TFRecord" if tfrecord.starts_a_record(head) or tfrecord.compression_of(head) else None
-
-
-def _is_text(head: bytes) -> bool:
-    return head.startswith((b"\xff\xfe", b"\xfe\xff")) or not re.search(b"[\0-\x08]", head)
+    found = _content(path).format
+    return next((kind for kind in _READ if kind == found), None)
 
 
 def _unknown(path: Path) -> ValueError:
-    head = _head(path)
-    if not head:
+    content = _content(path)
+    if content.format == "empty":
         cause = "is empty. Copy it or write it again"
-    elif head.startswith(LFS_POINTER):
-        cause = f"is {NOT_PULLED}"
     elif path.name in ("dataset_info.json", "dataset_dict.json", "state.json"):
         cause = "describes the data set around it. Name that folder, and not the files in it"
-    elif head.startswith(b"TNTIDX"):
-        cause = "is an index in fairseq's old format. Preprocess again with --dataset-impl mmap"
-    elif path.suffix == ".bin":
+    elif path.suffix == ".bin" and content.format != "other":
         cause = f"has no {path.with_suffix('.idx').name} beside it. Keep the two files together"
-    elif not _DATA_NAME.search(path.name) and (_is_text(head) or head.startswith(b"\x1f\x8b")):
-        cause = "is text, which has no tokens yet. Tokenise it with `agnoload prepare`"
+    elif content.format in ("other", "binary"):
+        cause = f"is {content.description}"
     else:
-        cause = (
-            "does not begin as TFRecord, ArrayRecord, Parquet, Arrow or a Megatron or fairseq "
-            "index does. If it is one of these, it is corrupt: copy it again; if not, leave it out"
-        )
+        cause = f"is {content.description}, with no tokens yet. Tokenise it with `agnoload prepare`"
     return ValueError(f"{path} {cause}.")
 
 

@@ -44,7 +44,7 @@ def test_splits_are_never_joined_unasked(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda path: flip_byte(path, 0), "00001-of-00003.parquet does not begin as"),
+        (lambda path: flip_byte(path, 0), "00001-of-00003.parquet is binary .* corrupt"),
         (lambda path: cut(path, 0), "00001-of-00003.parquet is empty"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "lfs pull"),
         (os.unlink, "Only 2 of the 3 shards"),

@@ -89,9 +89,3 @@ def test_a_corrupt_entry_is_named(tmp_path):
         open_source(prefix)[5]
     with pytest.raises(ValueError, match="sequence 5 is out of place"):
         _ = open_source(prefix).lengths
-
-
-def test_the_old_fairseq_format_says_how_to_get_the_new(tmp_path):
-    (tmp_path / "data.idx").write_bytes(b"TNTIDX\0\0" + bytes(40))
-    with pytest.raises(ValueError, match="--dataset-impl mmap"):
-        open_source(tmp_path / "data")

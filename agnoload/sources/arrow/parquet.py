@@ -7,7 +7,6 @@ are converted once, when its lengths or a row are first asked for. Iterating nee
 import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,7 +15,15 @@ import numpy as np
 import pyarrow as pa
 
 from agnoload.files.open_files import DataFile
-from agnoload.sources.arrow.table import ArrowFile, ArrowSource, damaged, map_table, open_batches
+from agnoload.sources.arrow.parquet_reader import ParquetReader
+from agnoload.sources.arrow.table import (
+    ArrowFile,
+    ArrowSource,
+    damaged,
+    map_table,
+    naming_damage,
+    open_batches,
+)
 from agnoload.sources.cache import entry, fingerprint, load_or_write
 from agnoload.sources.concatenation import ColumnConcatenation, concatenate
 from agnoload.sources.features import Names
@@ -27,16 +34,6 @@ logger = logging.getLogger("agnoload")
 
 _BATCH_BYTES = 16 * 2**20
 _MAX_THREADS = 8
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if getattr(error, "errno", None):  # The system's fault, not the file's.
-            raise
-        raise damaged(path, str(error).strip().rstrip(".")) from None
 
 
 @cache
@@ -61,21 +58,14 @@ class ConvertedFile(ArrowSource):
         self._copy = entry(folder, "arrow", fingerprint([file.path]), self._wanted)
 
     def _read_batches(self) -> Iterator[Any]:
-        return (batch.select(self._wanted) for batch in open_batches(self._file)[1])
-
-    def _batches(self) -> Iterator[Any]:
-        rows = 0
-        with _reading(self._file.path):
-            for batch in self._read_batches():
+        with naming_damage(self._file.path):
+            for batch in open_batches(self._file)[1]:
                 batch.validate()
-                rows += batch.num_rows
-                yield batch
-        if rows != len(self):
-            raise damaged(self.where, f"it has {rows:,} rows, and says that it has {len(self):,}")
+                yield batch.select(self._wanted)
 
     def __iter__(self) -> Iterator[Example]:
         index = 0
-        for batch in self._batches():
+        for batch in self._read_batches():
             columns = self.columns_of(pa.Table.from_batches([batch]))
             numeric = self.numeric_among(columns)
             for row in np.arange(batch.num_rows)[:, None]:
@@ -85,7 +75,7 @@ class ConvertedFile(ArrowSource):
     def _write_copy(self, file: BinaryIO) -> None:
         _announce(self._copy.parent)
         with pa.ipc.new_stream(file, self._schema) as writer:
-            for batch in self._batches():
+            for batch in self._read_batches():
                 writer.write_batch(batch)
 
     def _load_copy(self, path: Path) -> Any:
@@ -110,32 +100,24 @@ class ConvertedFile(ArrowSource):
 class ParquetFile(ConvertedFile):
     def __init__(self, path: Path, names: Names | None, folder: Path) -> None:
         file = DataFile(path)
-        with _reading(file.path), _open_parquet(file) as parquet:
-            super().__init__(file, parquet.schema_arrow, parquet.metadata.num_rows, names, folder)
+        reader = _open_parquet(file)
+        super().__init__(file, reader.schema, reader.num_rows, names, folder)
 
     def _read_batches(self) -> Iterator[Any]:
-        with _open_parquet(self._file) as parquet:
-            for number in range(parquet.num_row_groups):
-                group = parquet.metadata.row_group(number)
-                rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-                # No threads of pyarrow's own: files are converted side by side instead.
-                for batch in parquet.iter_batches(
-                    min(max(rows, 1), 8192), [number], self._wanted, use_threads=False
-                ):
-                    yield batch.select(self._wanted)
+        reader = _open_parquet(self._file)
+        for group in reader.row_groups(self._wanted):
+            rows = min(max(_BATCH_BYTES // (group.row_bytes + 1), 1), 8192)
+            yield from reader.batches(group, self._wanted, rows)
 
 
-def _open_parquet(file: DataFile) -> Any:
-    from pyarrow import parquet
-
-    data = pa.BufferReader(pa.py_buffer(file.bytes()))
-    return parquet.ParquetFile(data, page_checksum_verification=True, pre_buffer=False)
+def _open_parquet(file: DataFile) -> ParquetReader:
+    return ParquetReader(pa.BufferReader(pa.py_buffer(file.bytes())), file.path)
 
 
 def open_arrow_file(path: Path, names: Names | None, folder: Path) -> ArrowSource:
     """In place, unless the file is compressed: that would put all of it into memory."""
     file = DataFile(path)
-    with _reading(file.path):
+    with naming_damage(file.path):
         schema, batches = open_batches(file)
         first = next((batch for batch in batches if batch.num_rows), None)
         start = file.bytes().ctypes.data

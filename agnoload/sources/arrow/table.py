@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,17 @@ def damaged(path: object, reason: object) -> ValueError:
     return ValueError(f"{path} is truncated or corrupt: {reason}. Copy it or write it again.")
 
 
+@contextmanager
+def naming_damage(path: object, place: str = "") -> Iterator[None]:
+    """Turn what pyarrow raises about a file's content into an error that names the file."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if getattr(error, "errno", None):  # The system's fault, not the file's.
+            raise
+        raise damaged(path, f"{str(error).strip().rstrip('.')} {place}".strip()) from None
+
+
 def open_batches(file: DataFile) -> tuple[Any, Iterator[Any]]:
     """The schema and the record batches of an Arrow file or stream, as views of its map."""
     data = file.bytes()
@@ -45,14 +56,10 @@ def open_batches(file: DataFile) -> tuple[Any, Iterator[Any]]:
 
 
 def map_table(file: DataFile) -> Any:
-    try:
+    with naming_damage(file.path):
         schema, batches = open_batches(file)
         table = pa.Table.from_batches(batches, schema)
         table.validate()
-    except (pa.ArrowException, OSError) as error:
-        if getattr(error, "errno", None):
-            raise
-        raise damaged(file.path, error) from None
     return table
 
 

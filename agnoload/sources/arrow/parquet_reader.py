@@ -1,0 +1,73 @@
+"""The one reader of Parquet files, for `open_source` and for `agnoload prepare`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pyarrow import parquet
+
+from agnoload.sources.arrow.table import damaged, naming_damage
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """Rows that are stored and decoded together.
+
+    Attributes:
+        number: The group's place in the file, from 0.
+        first_row: How many rows come before it.
+        num_rows: How many it holds.
+        row_bytes: The mean size of a row in the columns that were asked for, once decompressed.
+    """
+
+    number: int
+    first_row: int
+    num_rows: int
+    row_bytes: int
+
+
+class ParquetReader:
+    """Reads an open file in order, with page checksums verified. `name` is for errors."""
+
+    def __init__(self, stream: Any, name: object) -> None:
+        self._name = name
+        with naming_damage(name):
+            self._file = parquet.ParquetFile(
+                stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+            )
+            self.schema = self._file.schema_arrow
+            metadata = self._file.metadata
+            self._groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
+            # Some writers leave the footer's own total at 0, and readers go by the groups.
+            self.num_rows: int = sum(group.num_rows for group in self._groups)
+        if metadata.num_rows not in (0, self.num_rows) or any(g.num_rows < 0 for g in self._groups):
+            counts = f"it has {self.num_rows:,} rows, and says that it has {metadata.num_rows:,}"
+            raise damaged(name, counts)
+
+    def row_groups(self, columns: Sequence[str]) -> list[RowGroup]:
+        """The groups of the file, measured in these top-level columns."""
+        prefixes = tuple(f"{column}." for column in columns)
+        found, first_row = [], 0
+        with naming_damage(self._name):
+            for number, group in enumerate(self._groups):
+                size = sum(
+                    chunk.total_uncompressed_size
+                    for chunk in map(group.column, range(group.num_columns))
+                    if f"{chunk.path_in_schema}.".startswith(prefixes)
+                )
+                row_bytes = max(size, 0) // max(group.num_rows, 1)
+                found.append(RowGroup(number, first_row, group.num_rows, row_bytes))
+                first_row += group.num_rows
+        return found
+
+    def batches(self, group: RowGroup, columns: Sequence[str], rows: int) -> Iterator[Any]:
+        """These columns of one group, as record batches of at most `rows` rows."""
+        count, place = 0, f"in the {group.num_rows:,} rows from row {group.first_row}"
+        with naming_damage(self._name, place):
+            # No threads of pyarrow's own: callers read several files side by side instead.
+            for batch in self._file.iter_batches(rows, [group.number], columns, use_threads=False):
+                batch.validate()
+                count += batch.num_rows
+                yield batch.select(columns)
+        if count != group.num_rows:
+            raise damaged(self._name, f"only {count:,} are there {place}")

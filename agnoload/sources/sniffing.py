@@ -1,0 +1,155 @@
+"""What a file holds, told by its first bytes. `open_source` and `agnoload prepare` both ask here.
+
+Only the kinds of text are told apart by the file's name, as their bytes often do not say.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import IO, Literal
+
+from agnoload.sources.records import arrayrecord, tfrecord
+
+Format = Literal[
+    "text", "csv", "tsv", "json", "jsonl",
+    "Parquet", "Arrow", "TFRecord", "ArrayRecord",
+    "indexed", "npy", "llm.c",
+    "empty", "binary", "other",
+]  # fmt: skip
+
+HEAD_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a file holds.
+
+    Attributes:
+        format: "indexed" is the .idx of Megatron or fairseq, "other" is a known format that is
+            not read here, and "binary" is neither text nor any known format.
+        description: Words to follow "The file is". For "other" and "binary", they end in advice.
+        compression: What the file is compressed with, if it is. The other fields then describe
+            the bytes inside.
+    """
+
+    format: Format
+    description: str
+    compression: str | None = None
+
+
+# Each pattern is matched at the start of the file. They are long enough that a flat file of token
+# ids, which may begin with any bytes, does not match one by chance.
+_SIGNATURES: dict[bytes, tuple[Format, str]] = {
+    rb"MMIDIDX\0|TNTIDX\0\0": ("indexed", "a Megatron or fairseq index"),
+    re.escape(arrayrecord.MAGIC): ("ArrayRecord", "ArrayRecord data"),
+    rb"PAR1(\x15|.*[\0-\x08])": ("Parquet", "Parquet data"),
+    rb"ARROW1\0|\xff{4}": ("Arrow", "Arrow data"),
+    rb"\x93NUMPY": ("npy", "a NumPy array"),
+    rb"(\x88\xd8|\xa1\xd9)\x34\x01": ("llm.c", "an llm.c file of token ids"),
+}
+_AS_JSON = "Save its records as JSON lines or Parquet"
+_NOT_READ = {
+    rb"version https://git-lfs": (
+        "a Git LFS pointer, and not the data. Fetch those with: git lfs pull"
+    ),
+    rb"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
+    rb".{257}ustar[\0 ]": "a tar archive. Unpack it",
+    rb"\x80[\x02-\x05](\x95.{4}\0{4}|c[\w.]+\n|[]})(](q[\0\1]|\x94)|\x8a\x0a)": (
+        f"a pickle, and those are never loaded. {_AS_JSON}"
+    ),
+}
+_COMPRESSIONS = {
+    rb"\x1f\x8b\x08": "gzip",
+    rb"BZh\d1AY&SY": "bz2",
+    rb"\xfd7zXZ\0": "xz",
+    rb"\x28\xb5\x2f\xfd": "zstd",
+}
+_TEXT_NAMES: dict[Format, str] = {
+    "text": "plain text",
+    "csv": "a CSV table",
+    "tsv": "a TSV table",
+    "json": "JSON",
+    "jsonl": "JSON lines",
+}
+_EXTENSIONS: dict[str, Format] = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".json": "json",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".txt": "text",
+}
+_JSON_START = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_UNKNOWN = (
+    "binary data that does not begin as any format that is read here. If it should be one of "
+    "those, it is corrupt: copy it again. If not, leave it out"
+)
+
+
+def sniff(name: str, raw: IO[bytes]) -> Content:
+    """Tell what a file holds. `raw` is open at its start, and is left open there.
+
+    >>> from io import BytesIO
+    >>> sniff("train", BytesIO(b'{"text": "Hello"}')).format
+    'json'
+    """
+    head = raw.read(HEAD_BYTES)
+    raw.seek(0)
+    compression = next((c for magic, c in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    # The length of a first TFRecord may happen to look like a magic number.
+    if compression is None or (head[4:8] == bytes(4) and _holds_tfrecords(head)):
+        return _content(name, head, compression)
+    from xopen import xopen
+
+    try:
+        kind = {"gzip": "gz", "zstd": "zst"}.get(compression, compression)
+        with xopen(raw, "rb", threads=0, format=kind) as inside:  # type: ignore[call-overload]
+            head = inside.read(HEAD_BYTES)
+    except Exception as error:
+        if getattr(error, "errno", None):  # The disk's fault, not the content's.
+            raise
+        damage = f"a truncated or corrupt {compression} file ({error}). Download or copy it again"
+        return Content("other", damage, compression)
+    raw.seek(0)
+    return _content(name, head, compression)
+
+
+def _content(name: str, head: bytes, compression: str | None) -> Content:
+    if not head:
+        return Content("empty", "empty", compression)
+    for magic, (format, description) in _SIGNATURES.items():
+        if re.match(magic, head, re.DOTALL):
+            return Content(format, description, compression)
+    for magic, description in _NOT_READ.items():
+        if re.match(magic, head, re.DOTALL):
+            return Content("other", description, compression)
+    if _holds_tfrecords(head):
+        return Content("TFRecord", "TFRecord data", compression)
+    bare = re.sub(r"(-\d+-of-\d+)?(\.(gz|bz2|xz|zstd?))?$", "", name.lower(), count=1)
+    text_format = _EXTENSIONS.get(os.path.splitext(bare)[1])
+    if text_format is None and not _is_text(head):
+        return Content("binary", _UNKNOWN, compression)
+    # Without its zeros, the start of UTF-16 and UTF-32 looks like that of UTF-8.
+    looks_like_json = _JSON_START.match(head.replace(b"\0", b""))
+    text_format = text_format or ("json" if looks_like_json else "text")
+    return Content(text_format, _TEXT_NAMES[text_format], compression)
+
+
+def _holds_tfrecords(head: bytes) -> bool:
+    if not re.search(rb"[\0-\x08]", head):  # So that a README needs no checksum library.
+        return False
+    try:
+        return tfrecord.starts_a_record(head) or tfrecord.compression_of(head) is not None
+    except ModuleNotFoundError:
+        # A record's length has four high bytes of zero. So have int64 ids, but all of them.
+        return head[4:8] == bytes(4) != head[12:16]
+
+
+def _is_text(head: bytes) -> bool:
+    """Text in any encoding has few control characters, unless a byte-order mark explains them."""
+    if head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")):
+        return True
+    is_utf8 = "\ufffd" not in head.decode(errors="replace")[:-1]
+    controls = rb"\0" if is_utf8 else rb"[\0-\x08\x0e-\x1a]"
+    return len(re.findall(controls, head)) <= len(head) // 32
