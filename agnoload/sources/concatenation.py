@@ -45,7 +45,7 @@ class Concatenation(LazyLengths):
     """The examples of each part in turn. Where their dtypes differ, examples have the widest."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
-        # An empty shard may not know its features, so it has no say in them.
+        # Empty parts are left out, as they may not know their features.
         self.parts = [part for part in parts if len(part)] or list(parts[:1])
         self._offsets = offsets_of(np.array([len(part) for part in self.parts], np.int64))
         self._widened = _widened(self.parts) if len(self.parts) > 1 else {}
@@ -135,6 +135,7 @@ def dtypes_of(source: Source) -> Mapping[str, np.dtype[Any] | None]:
 
 
 def _widened(parts: Sequence[Source]) -> dict[str, np.dtype[Any]]:
+    """Check that the parts have the same features, and give a dtype where theirs differ."""
     each = [dtypes_of(part) for part in parts]
     for part, dtypes in zip(parts, each, strict=True):
         if dtypes.keys() != each[0].keys():
@@ -155,7 +156,7 @@ def _widened(parts: Sequence[Source]) -> dict[str, np.dtype[Any]]:
 
 
 def in_range(indices: Sequence[int], size: int) -> Ints:
-    """Ids as `source[i]` takes them: negative ones count from the end, and none wraps."""
+    """Check ids as `source[i]` does, and count negative ones from the end."""
     ids = np.asarray(indices, np.int64)
     outside = ids[(ids < -size) | (ids >= size)]
     if len(outside):
@@ -164,7 +165,7 @@ def in_range(indices: Sequence[int], size: int) -> Ints:
 
 
 def concatenate(parts: Sequence[Source]) -> Source:
-    """One source of all the examples of one or more, which reads by column if they all do."""
+    """Join one or more sources. The result reads by column if all of them do."""
     if len(parts) == 1:
         return parts[0]
     if all(isinstance(part, ColumnSource) for part in parts):

@@ -6,7 +6,7 @@ map, the chunks are one array, and a batch is one gather.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -46,7 +46,8 @@ class OffsetError(ValueError):
     """A row's offsets point outside its chunk."""
 
 
-def _plain(array: Any) -> Any:
+def _storage_of(array: Any) -> Any:
+    """An extension array, such as Hugging Face's `Array2D`, keeps its numbers in a plain one."""
     return getattr(array, "storage", array)
 
 
@@ -63,7 +64,7 @@ def _offset_dtype(lists: Any) -> str:
 
 
 def _rows_with_nulls(array: Any) -> Ints:
-    array = _plain(array)
+    array = _storage_of(array)
     rows = np.zeros(0, np.int64)
     if array.null_count:
         rows = np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False))
@@ -75,7 +76,7 @@ def _rows_with_nulls(array: Any) -> Ints:
     return rows
 
 
-def _place(buffer: Any, itemsize: int) -> tuple[Any, int]:
+def _allocation_of(buffer: Any, itemsize: int) -> tuple[Any, int]:
     """The whole allocation that a buffer is a slice of, and the item at which it starts there."""
     if buffer is None or not buffer.size:
         return None, 0
@@ -88,32 +89,48 @@ def _place(buffer: Any, itemsize: int) -> tuple[Any, int]:
 
 @dataclass
 class _Chunk:
-    """Sequence j is at `values_at + offsets[offsets_at + j] * (elements in a token)`."""
+    """Where the numbers of one Arrow chunk lie in memory.
+
+    Row j starts at element `values_at + offsets[offsets_at + j] * (elements in a token)`.
+
+    Attributes:
+        rows: The number of rows in the chunk.
+        tokens: The number of tokens in all its rows, which no offset may exceed.
+        values: The allocation that holds the numbers: as a rule, the map of a whole file.
+        values_at: The element of `values` at which this chunk's numbers begin.
+        offsets: The allocation that holds the list offsets. It is None for scalars and for lists
+            of a fixed size, whose offset would be `j * size`.
+        offsets_at: The element of `offsets` that belongs to the chunk's first row.
+    """
 
     rows: int
     tokens: int
-    values: Any
-    values_at: int
-    offsets: Any  # None for lists of a fixed size and for scalars, where it would be j * size.
+    offsets: Any
     offsets_at: int
+    values: Any = None
+    values_at: int = 0
 
 
 class NumericColumn:
-    """Scalars, lists of numbers, or lists of equally shaped arrays. Raises UnevenError if not."""
+    """A column of scalars, of lists of numbers, or of lists of equally shaped arrays.
+
+    Raises:
+        UnevenError: The arrays in the lists differ in shape.
+    """
 
     def __init__(self, column: Any) -> None:
         dtype, depth = element_type(column.type)
         self.dtype, self.is_sequence = np.dtype(dtype), depth > 0
-        self._arrays = [_plain(chunk) for chunk in column.chunks if len(chunk)]
+        self._arrays = [_storage_of(chunk) for chunk in column.chunks if len(chunk)]
         self._token_shape: tuple[int, ...] | None = None
-        self._size, self._offset_dtype = 1, ""
+        self._fixed_length, self._offset_dtype = 1, ""
         starts = offsets_of(np.array([len(array) for array in self._arrays], np.int64))
         nulls = [at + _rows_with_nulls(a) for at, a in zip(starts, self._arrays, strict=False)]
         self.null_rows: Ints = np.concatenate([np.zeros(0, np.int64), *nulls])
 
         chunks = [self._describe(array) for array in self._arrays]
         self._shape = self._token_shape or ()
-        self._width = math.prod(self._shape)
+        self._token_size = math.prod(self._shape)
         self._runs = self._group(chunks)
         if len(self._runs) > 1 and any(_is_in_memory(array) for array in self._arrays):
             chunks = [self._describe(_joined(self._arrays))]
@@ -124,12 +141,12 @@ class NumericColumn:
         """Find a chunk's numbers and offsets. This also learns the shape of a token."""
         offsets, offsets_at, first, inner = None, 0, 0, array
         if self.is_sequence:
-            inner = _plain(array.values)
+            inner = _storage_of(array.values)
             if isinstance(array.type, pa.FixedSizeListType):
-                self._size, offsets_at = array.type.list_size, array.offset
+                self._fixed_length, offsets_at = array.type.list_size, array.offset
             else:
                 self._offset_dtype = _offset_dtype(array)
-                offsets, offsets_at = _place(array.buffers()[1], int(self._offset_dtype[1]))
+                offsets, offsets_at = _allocation_of(array.buffers()[1], int(self._offset_dtype[1]))
                 offsets_at += array.offset
         shape, tokens = [], len(inner)
         while isinstance(inner.type, _LISTS) and len(inner):
@@ -137,18 +154,20 @@ class NumericColumn:
             shape.append(int(bounds[1] - bounds[0]))
             if (np.diff(bounds) != shape[-1]).any():
                 raise UnevenError
-            first, inner = first * shape[-1] + int(bounds[0]), _plain(inner.values)
+            first, inner = first * shape[-1] + int(bounds[0]), _storage_of(inner.values)
+        chunk = _Chunk(len(array), tokens, offsets=offsets, offsets_at=offsets_at)
         if not len(inner):
-            return _Chunk(len(array), tokens, None, 0, offsets, offsets_at)
+            return chunk
         if self._token_shape not in (None, tuple(shape)):
             raise UnevenError
         self._token_shape = tuple(shape)
-        values, values_at = _place(inner.buffers()[1], self.dtype.itemsize)
+        values, values_at = _allocation_of(inner.buffers()[1], self.dtype.itemsize)
         values_at *= 8 if self.dtype == bool else 1  # Arrow packs booleans into bits.
-        values_at += inner.offset + first
-        return _Chunk(len(array), tokens, values, values_at, offsets, offsets_at)
+        return replace(chunk, values=values, values_at=values_at + inner.offset + first)
 
     def _group(self, chunks: list[_Chunk]) -> list["_Run"]:
+        """Join neighbouring chunks that lie in the same allocations."""
+
         def memory(chunk: _Chunk) -> list[Any]:
             return [
                 None if b is None else (b.address, b.size) for b in (chunk.values, chunk.offsets)
@@ -163,6 +182,7 @@ class NumericColumn:
         return np.concatenate([np.zeros(0, np.int32), *parts])
 
     def take(self, rows: Ints) -> Column:
+        """Gather these rows. Lists of numbers that lie in one file are not copied."""
         if len(self._runs) == 1:
             return self._take(self._runs[0], rows)
         found = list(by_part(self._run_starts, rows))
@@ -170,10 +190,10 @@ class NumericColumn:
         return parts[0] if len(parts) == 1 else merge_columns(parts, [at for _, _, at in found])
 
     def _take(self, run: "_Run", rows: Ints) -> Column:
-        starts, lengths = run.find(rows, self._size, self._width)
+        starts, lengths = run.find(rows, self._fixed_length, self._token_size)
         values: NDArray[Any]
         if self.dtype == bool:
-            bits = ranges(starts, lengths * self._width)
+            bits = ranges(starts, lengths * self._token_size)
             values = (run.values[bits >> 3] >> (bits & 7) & 1).astype(bool)
         elif not self.is_sequence:
             values = run.values[starts]
@@ -181,7 +201,9 @@ class NumericColumn:
             return Ragged(run.values, starts, lengths)
         else:
             # The map cannot be seen as [tokens, ...], since chunks start at any multiple of 8.
-            spans = zip(starts.tolist(), (starts + lengths * self._width).tolist(), strict=True)
+            spans = zip(
+                starts.tolist(), (starts + lengths * self._token_size).tolist(), strict=True
+            )
             values = np.concatenate([run.values[start:end] for start, end in spans])
         if not self.is_sequence:
             return values
@@ -191,8 +213,10 @@ class NumericColumn:
     def will_read(self, rows: Ints) -> None:
         if self.dtype != bool:
             for number, local, _ in by_part(self._run_starts, rows):
-                starts, lengths = self._runs[number].find(local, self._size, self._width)
-                read_ahead(self._runs[number].values, starts, lengths * self._width)
+                starts, lengths = self._runs[number].find(
+                    local, self._fixed_length, self._token_size
+                )
+                read_ahead(self._runs[number].values, starts, lengths * self._token_size)
 
 
 class _Run:
@@ -204,21 +228,21 @@ class _Run:
         self._offsets = _view(chunks[0].offsets, np.dtype(offset_dtype)) if offset_dtype else None
         self._tokens = np.array([chunk.tokens for chunk in chunks])
         self._values_at = np.array([chunk.values_at for chunk in chunks])
-        self._entries_at = np.array([chunk.offsets_at for chunk in chunks]) - self.starts[:-1]
+        self._offsets_at = np.array([chunk.offsets_at for chunk in chunks]) - self.starts[:-1]
 
-    def find(self, rows: Ints, size: int, width: int) -> tuple[Ints, Ints]:
-        """The first element of each row, and its number of tokens."""
+    def find(self, rows: Ints, fixed_length: int, token_size: int) -> tuple[Ints, Ints]:
+        """Return the element of `values` at which each row starts, and its number of tokens."""
         chunks = self.starts.searchsorted(rows, side="right") - 1
-        entries = self._entries_at[chunks] + rows
+        offset_ids = self._offsets_at[chunks] + rows
         if self._offsets is None:
-            first, lengths = entries * size, np.full(len(rows), size)
+            first, lengths = offset_ids * fixed_length, np.full(len(rows), fixed_length)
         else:
-            first = self._offsets[entries].astype(np.int64)
-            lengths = self._offsets[entries + 1] - first
+            first = self._offsets[offset_ids].astype(np.int64)
+            lengths = self._offsets[offset_ids + 1] - first
             # The whole file is in view, so a corrupt offset would otherwise read another column.
             if ((first < 0) | (lengths < 0) | (lengths > self._tokens[chunks] - first)).any():
                 raise OffsetError("the offsets of a list point outside its values")
-        return self._values_at[chunks] + first * width, lengths
+        return self._values_at[chunks] + first * token_size, lengths
 
 
 def _view(buffer: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -229,6 +253,7 @@ def _view(buffer: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _is_in_memory(array: Any) -> bool:
+    """Whether a chunk has memory of its own, and is not a view of a mapped file."""
     last = array.buffers()[-1]
     return last is not None and last.size > 0 and (last.is_mutable or last.parent is None)
 

@@ -19,7 +19,7 @@ from agnoload.sources.arrow.parquet_reader import ParquetReader
 from agnoload.sources.arrow.table import (
     ArrowFile,
     ArrowSource,
-    damaged,
+    corrupt_file,
     map_table,
     naming_damage,
     open_batches,
@@ -46,7 +46,7 @@ def _announce(folder: Path) -> None:
 
 
 class ConvertedFile(ArrowSource):
-    """What the two formats share. Each says how to read its batches in order."""
+    """A compressed Arrow file. `ParquetFile` differs only in how it reads batches in order."""
 
     def __init__(
         self, file: DataFile, schema: Any, size: int, names: Names | None, folder: Path
@@ -81,7 +81,7 @@ class ConvertedFile(ArrowSource):
     def _load_copy(self, path: Path) -> Any:
         table = map_table(DataFile(path))
         if table.num_rows != len(self) or table.column_names != self._wanted:
-            raise damaged(path, f"it is not a copy of {self.where}")
+            raise corrupt_file(path, f"it is not a copy of {self.where}")
         return table
 
     def load(self) -> Any:
@@ -115,7 +115,7 @@ def _open_parquet(file: DataFile) -> ParquetReader:
 
 
 def open_arrow_file(path: Path, names: Names | None, folder: Path) -> ArrowSource:
-    """In place, unless the file is compressed: that would put all of it into memory."""
+    """Map an Arrow file, or convert it if it is compressed and would be unpacked into memory."""
     file = DataFile(path)
     with naming_damage(file.path):
         schema, batches = open_batches(file)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pyarrow import parquet
 
-from agnoload.sources.arrow.table import damaged, naming_damage
+from agnoload.sources.arrow.table import corrupt_file, naming_damage
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ParquetReader:
             self.num_rows: int = sum(group.num_rows for group in self._groups)
         if metadata.num_rows not in (0, self.num_rows) or any(g.num_rows < 0 for g in self._groups):
             counts = f"it has {self.num_rows:,} rows, and says that it has {metadata.num_rows:,}"
-            raise damaged(name, counts)
+            raise corrupt_file(name, counts)
 
     def row_groups(self, columns: Sequence[str]) -> list[RowGroup]:
         """The groups of the file, measured in these top-level columns."""
@@ -70,4 +70,4 @@ class ParquetReader:
                 count += batch.num_rows
                 yield batch.select(columns)
         if count != group.num_rows:
-            raise damaged(self._name, f"only {count:,} are there {place}")
+            raise corrupt_file(self._name, f"only {count:,} are there {place}")

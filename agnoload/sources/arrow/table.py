@@ -19,16 +19,16 @@ from agnoload.sources.source import ColumnSource, Example, Lengths
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def leaves(fields: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _leaf_columns(fields: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """The path and the type of each column, with structs opened up."""
     for field in fields:
         if pa.types.is_struct(field.type):
-            yield from leaves(field.type, (*path, field.name))
+            yield from _leaf_columns(field.type, (*path, field.name))
         else:
             yield (*path, field.name), field.type
 
 
-def damaged(path: object, reason: object) -> ValueError:
+def corrupt_file(path: object, reason: object) -> ValueError:
     return ValueError(f"{path} is truncated or corrupt: {reason}. Copy it or write it again.")
 
 
@@ -40,7 +40,7 @@ def naming_damage(path: object, place: str = "") -> Iterator[None]:
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if getattr(error, "errno", None):  # The system's fault, not the file's.
             raise
-        raise damaged(path, f"{str(error).strip().rstrip('.')} {place}".strip()) from None
+        raise corrupt_file(path, f"{str(error).strip().rstrip('.')} {place}".strip()) from None
 
 
 def open_batches(file: DataFile) -> tuple[Any, Iterator[Any]]:
@@ -50,7 +50,7 @@ def open_batches(file: DataFile) -> tuple[Any, Iterator[Any]]:
         reader = pa.ipc.open_file(pa.py_buffer(data))
         return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
     if data[-8:].tobytes() != _END_OF_STREAM:  # Arrow would read what there is, and say nothing.
-        raise damaged(file.path, "it has no end-of-stream marker")
+        raise corrupt_file(file.path, "it has no end-of-stream marker")
     reader = pa.ipc.open_stream(pa.py_buffer(data))
     return reader.schema, iter(reader)
 
@@ -70,7 +70,7 @@ class ArrowSource(LazyLengths, ColumnSource):
 
     def __init__(self, where: str, schema: Any, size: int, names: Names | None) -> None:
         self.where, self._size = where, size
-        found = list(leaves(schema))
+        found = list(_leaf_columns(schema))
         columns = {"/".join(path): (path, kind) for path, kind in found}
         if len(columns) != len(found):
             raise ValueError(f"Two columns of {where} have the same name. Rename one.")
@@ -80,7 +80,7 @@ class ArrowSource(LazyLengths, ColumnSource):
 
     @abstractmethod
     def load(self) -> Any:
-        """The pyarrow Table."""
+        """Return the pyarrow Table."""
 
     def rows(self, indices: Ints) -> Ints:
         """The rows of the table that hold these examples."""
@@ -101,6 +101,7 @@ class ArrowSource(LazyLengths, ColumnSource):
         return {name: dtype for name, (dtype, _) in self._types.items()}
 
     def columns_of(self, table: Any) -> dict[str, Any]:
+        """The chosen columns of a table, under their new names."""
         columns = {}
         for name, (top, *within) in self._paths.items():
             column = table.column(top)
@@ -120,6 +121,7 @@ class ArrowSource(LazyLengths, ColumnSource):
         return self._columns()[1]
 
     def numeric_among(self, columns: Mapping[str, Any]) -> dict[str, NumericColumn]:
+        """Those of the columns that NumPy can hold as arrays."""
         numeric = {}
         for name, (dtype, _) in self._types.items():
             if dtype is not None:
@@ -139,7 +141,7 @@ class ArrowSource(LazyLengths, ColumnSource):
         row: Ints,
         index: int,
     ) -> Example:
-        """Numbers as arrays. Anything else, and a value with a null in it, as Python objects."""
+        """Read one row. Numbers come as arrays; all else, and a value with a null, as objects."""
         example = {}
         for name, column in columns.items():
             if name in numeric and not _null_among(numeric[name], row).any():
@@ -158,7 +160,7 @@ class ArrowSource(LazyLengths, ColumnSource):
         try:
             return column.take(rows)
         except OffsetError as error:
-            raise damaged(self.where, error) from None
+            raise corrupt_file(self.where, error) from None
 
     def locate(self, index: int) -> str:
         return f"Row {index} of {self.where}"
@@ -183,7 +185,7 @@ class ArrowSource(LazyLengths, ColumnSource):
         return {name: self._take(self._numeric[name], rows) for name in features}
 
     def _find_lengths(self) -> Lengths:
-        # By the schema first, so that no file is converted in vain.
+        # The schema is asked first, so that a file of text is not converted only to be refused.
         if not any(dtype is not None and depth for dtype, depth in self._types.values()):
             raise no_sequences(self.where, self._types)
         lengths = {}
@@ -193,7 +195,7 @@ class ArrowSource(LazyLengths, ColumnSource):
             if column.is_sequence:
                 found = column.lengths()
                 if len(found) and found.min() < 0:
-                    raise damaged(
+                    raise corrupt_file(
                         self.where, f"row {found.argmin()} of {name!r} ends before it starts"
                     )
                 lengths[name] = self.reordered(found)
@@ -202,7 +204,7 @@ class ArrowSource(LazyLengths, ColumnSource):
         return lengths
 
     def reordered(self, by_row: Any) -> Any:
-        """Values for each row of the table, as values for each example."""
+        """Put values that are in the order of the table's rows into the order of the examples."""
         return by_row
 
     def will_read(self, indices: Ints) -> None:
