@@ -56,6 +56,7 @@ def add_parser(subparsers: Any) -> None:
     add("--no-header", action="store_true", help="a table's columns are the fields 1, 2, ...")
     add("--delimiter", type=_unescape, metavar="CHAR", help="what separates a table's columns")
     add("--quoting", action=either, help="whether quotes wrap a table's texts")
+    add("--encoding", metavar="NAME", help="of text files, such as cp1252 (default: UTF-8)")
     add("--split", help="of a folder or data set; for TFDS also 'train[:10%%]'")
     limit = f"refuse a longer line or record (default: {MAX_RECORD_BYTES >> 20} MiB)"
     add("--max-record-bytes", type=int, default=MAX_RECORD_BYTES, metavar="N", help=limit)
@@ -92,6 +93,7 @@ def run(arguments: argparse.Namespace) -> None:
         header=not arguments.no_header,
         delimiter=arguments.delimiter,
         quoting=arguments.quoting,
+        encoding=arguments.encoding,
         split=arguments.split,
         max_record_bytes=arguments.max_record_bytes,
     )

@@ -26,6 +26,8 @@ class Corpus:
             the fields "1", "2" and so on.
         delimiter: What separates columns, for files that do not tell.
         quoting: Whether a column may be wrapped in quotes, for files that do not tell.
+        encoding: The encoding of text files, such as "cp1252". By default it is UTF-8, or the
+            UTF-16 or UTF-32 that a file's first bytes show.
         split: Which split of a folder or data set. TFDS takes slices too, as in "train[:10%]".
         max_record_bytes: A longer line or record is refused before it is read whole.
     """
@@ -41,6 +43,7 @@ class Corpus:
     header: bool = True
     delimiter: str | None = None
     quoting: bool | None = None
+    encoding: str | None = None
     split: str | None = None
     max_record_bytes: int = MAX_RECORD_BYTES
 
@@ -64,6 +67,12 @@ class Corpus:
             )
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise ValueError(f"The delimiter {self.delimiter!r} should be one character, like ';'.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(
+                f"Python knows no text encoding {self.encoding!r}. Name one such as cp1252."
+            ) from None
         if not isinstance(self.max_record_bytes, int) or self.max_record_bytes < 1:
             raise ValueError(f"--max-record-bytes is {self.max_record_bytes!r}. Pass 1 or more.")
         self.fields()

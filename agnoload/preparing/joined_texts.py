@@ -13,8 +13,8 @@ import numpy as np
 from agnoload.ragged import Ragged, offsets_of
 from agnoload.sources.workers import num_cores
 
-# Neither letters nor spaces, which an added token beside the mark may look for. And no end of it
-# is also its beginning, so a match cannot start in the text before it.
+# The mark has no letters or spaces, since those can change how an added token next to it matches.
+# Its characters all differ, so a match cannot start in the text before it.
 MARK = "\x01\x02\x03"
 INPUTS_PER_CORE = 64  # A few kilobytes each. Longer ones cost more a token.
 PROBES = ("", "A word", "two  words ", " ", "", "\u0301\u00df 12", "\n", " 3.\t", "\u4e2d")
@@ -33,7 +33,7 @@ class JoinedTexts:
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self | None:
-        """None unless this `Tokenizer` gives a piece the ids that it gives a whole input."""
+        """Return None if joining would change the ids that this `Tokenizer` gives a text."""
         if getattr(tokenizer.piece_normalizer, "prepend", None) == "first":
             return None
         joined = cls(tokenizer)
@@ -43,7 +43,7 @@ class JoinedTexts:
         others = [t.content for n, t in self._compiled.added_tokens.items() if n != self._mark]
         if not set(MARK).isdisjoint("".join(others)):
             return False
-        # In case a later version treats pieces in another way.
+        # Try some texts both ways, in case a later version of the library behaves differently.
         texts = [*PROBES, *(text for token in others[:8] for text in (token, " a ", f"b{token} "))]
         inputs = [MARK.join([*texts, ""]), *texts]
         try:

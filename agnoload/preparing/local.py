@@ -100,6 +100,7 @@ def prepare(
 def _in_order(
     pool: ThreadPoolExecutor, encoder: Encoder, blocks: Iterable[Block]
 ) -> Iterator[tuple[Block, dict[str, Column]]]:
+    """Encode a few blocks at a time, and yield each with its columns, in the order given."""
     running: deque[tuple[Block, Future[dict[str, Column]]]] = deque()
     for block in blocks:
         running.append((block, pool.submit(encoder, block)))
@@ -112,7 +113,7 @@ def _in_order(
 
 @contextmanager
 def _collecting_seldom() -> Iterator[None]:
-    """A block's records and ids die with it, but would be searched for cycles again and again."""
+    """Make Python look for reference cycles less often: blocks hold many objects, and no cycle."""
     before = gc.get_threshold()
     if before[0]:
         gc.set_threshold(max(before[0], 100_000), *before[1:])
@@ -124,7 +125,7 @@ def _collecting_seldom() -> Iterator[None]:
 
 @contextmanager
 def _work_folder(path: Path) -> Iterator[Path]:
-    """The folder of the unfinished store, locked. It outlasts the block if it has a checkpoint."""
+    """Lock the folder of the unfinished store. Afterwards, keep it only if it has a checkpoint."""
     is_new, folder = not path.exists(), path / WORK_FOLDER
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:

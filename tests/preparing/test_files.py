@@ -99,6 +99,23 @@ def test_dialects_are_told_from_the_content(tmp_path, name, text):
     assert read(tmp_path, write(tmp_path / name, text), **FIELDS) == PAIRS
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "shift_jis", "utf-16-le"])
+def test_another_encoding_can_be_named(tmp_path, any_read_size, encoding):
+    text = "日本語" if encoding == "shift_jis" else "café „süß“ €"
+    for name, content in [("t.txt", text), ("t.csv", f"text\n{text}"), ("t.json", f'["{text}"]')]:
+        path = write(tmp_path / name, content.encode(encoding))
+        assert read(tmp_path, path, encoding=encoding) == [(text,)]
+    with pytest.raises(ValueError, match="no text encoding 'rot13'"):
+        read(tmp_path, path, encoding="rot13")
+
+
+def test_an_array_may_hold_whatever_python_s_json_module_writes(tmp_path):
+    records = [{"text": "a", "score": float("nan"), "hash": 2**70}]
+    assert read(tmp_path, write(tmp_path / "t.json", json.dumps(records))) == [("a",)]
+    with pytest.raises(ValueError, match="record 1: 'text' is not valid UTF-8"):
+        read(tmp_path, write(tmp_path / "t.json", json.dumps(["half a pair: \ud83d"])))
+
+
 def test_only_a_newline_ends_a_line_and_an_empty_line_stays_a_pair(tmp_path, any_read_size, caplog):
     english = write(tmp_path / "t.en", "a\rb\n\nc\u2028d\x85e\x1c\n\r\n")
     german = write(tmp_path / "t.de", "1\n2\n\n4")
@@ -222,9 +239,8 @@ LIMIT = {"max_record_bytes": 50}
 @pytest.mark.parametrize(
     ("name", "text", "options", "message"),
     [
-        ("t.txt", b"a\nb\n" * 9 + b"caf\xe9\n", {}, "line 19: invalid UTF-8 .*0xe9.*iconv"),
+        ("t.txt", b"a\nb\n" * 9 + b"caf\xe9\n", {}, "line 19: invalid UTF-8 .*0xe9.*--encoding"),
         ("t.txt", "a\nb\n".encode("utf-16")[:-1], {}, "line 2: invalid UTF-16"),
-        ("t.txt", "some text".encode("utf-16-le"), {}, "UTF-16 with no byte-order mark"),
         ("t.txt", "a\rb\rc\r", {}, "CR alone"),
         ("t.txt", "", {}, "no examples in"),
         ("t.txt", "a\tb", FIELDS, "plain text.*no field 'en'.*--format"),
@@ -260,7 +276,7 @@ LIMIT = {"max_record_bytes": 50}
         ("t.csv", "en,de,en\na,b,c\n", FIELDS, "two columns are called 'en'"),
         ("t.csv", "a,b;c\n", {"header": False}, "--delimiter"),
     ],
-    ids=range(37),
+    ids=range(36),
 )
 def test_a_broken_file_is_named_with_its_line_and_nothing_is_lost(
     tmp_path, any_read_size, name, text, options, message

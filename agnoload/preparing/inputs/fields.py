@@ -12,12 +12,18 @@ from agnoload.preparing.inputs.text_files import InputFile
 
 @dataclass(frozen=True)
 class Records:
-    """Some records of one file, and where they stand in it: `unit` is "line", "row" or the like."""
+    """Some consecutive records of one file.
+
+    Attributes:
+        unit: What error messages call a record's place: "line", "row" or "record".
+        numbers: The number of each record, in that unit.
+        values: The records. A row of a CSV or TSV file is a list of texts.
+        columns: For such rows, the index of each field within a row.
+    """
 
     unit: str
     numbers: Sequence[int]
     values: list[Any]
-    # For the rows of a table, which hold only text: the place of each field.
     columns: Mapping[str, int] | None = None
 
 
@@ -66,7 +72,7 @@ def texts_of(file: InputFile, records: Records, field: str) -> list[str]:
         texts = [record[field] for record in records.values]
         if texts and isinstance(texts[0], bytes):
             return list(map(bytes.decode, texts))
-        "".join(texts).encode()  # Fails on all that is not text, far sooner than a loop would.
+        "".join(texts).encode()  # Fails if any of them is not text, and is faster than a loop.
         return texts
     return [
         _text_of(file, f"{records.unit} {number}", record, field)

@@ -1,4 +1,8 @@
-"""JSON lines, and JSON arrays of any size, as a stream of records."""
+"""JSON lines, and JSON arrays of any size, as a stream of records.
+
+Arrays are parsed a record at a time by Python's own decoder. ijson would refuse a `NaN` or a very
+large number in a field that nobody asked for, and put "?" in a text for half a surrogate pair.
+"""
 
 import json
 import re
@@ -11,12 +15,13 @@ from agnoload.preparing.inputs.text_files import InputFile
 
 # Not strict: a raw tab inside a string is against the standard, but can mean only one thing.
 DECODER = json.JSONDecoder(strict=False)
-FENCE = 730_914_682_557_301  # A number that stands by itself in no file.
+# A number that is not expected to be a line of any file. `_parse_quickly` puts it between lines.
+FENCE = 730_914_682_557_301
 CONTENT = re.compile(r"[^ \t\r\n]")
 
 
 def read_json(file: InputFile, format: str) -> Iterator[Records]:
-    """The content decides between lines and an array, since people mix up the two extensions."""
+    """Read JSON lines or an array. The content says which, as people mix up the extensions."""
     head = next(read_text(file), "").lstrip()
     lines_of_lists = re.match(r"\[[^\n]*\]\s*\n\s*\[", head) is not None
     one_list = format == "jsonl" and re.match(r'\[ *"', head) is not None
@@ -38,8 +43,11 @@ def _read_lines(file: InputFile) -> Iterator[Records]:
 
 
 def _parse_quickly(lines: list[str]) -> list[Any] | None:
-    """The values of lines that each hold one and nothing else, as nearly all do. Otherwise None."""
-    # One call for all of them. A line with half a value, or with two, moves a fence from its place.
+    """Parse all the lines in one call, or return None unless each holds exactly one value.
+
+    The lines become one array, with `FENCE` after each. A line that holds half a value, or two
+    values, moves a fence from its place, and that is how it is noticed.
+    """
     try:
         items: list[Any] = DECODER.decode("[" + f",{FENCE},".join(lines) + f",{FENCE}]")
     except (ValueError, RecursionError):
@@ -60,14 +68,21 @@ def _parse(file: InputFile, number: int, line: str) -> Any:
 
 
 class _Cursor:
-    """A place in a text that is read only as far as the current value needs."""
+    """A position in a file's text, of which only the part around that position is in memory.
+
+    Attributes:
+        text: The part that is in memory.
+        at: The position, as an index into `text`.
+        lines_before: How many lines of the file came before `text`.
+        record: The number of the record at the position, counting from 1.
+    """
 
     def __init__(self, file: InputFile) -> None:
         self.file, self.pieces = file, read_text(file)
         self.text, self.at, self.lines_before, self.record = "", 0, 0, 1
 
     def _read_more(self) -> bool:
-        """Add at least as much as is left, so that a long value is parsed only a few times."""
+        """Double the unparsed text, so that a long value takes few tries. False at the end."""
         self.lines_before += self.text.count("\n", 0, self.at)
         pieces, added = [self.text[self.at :]], 0
         wanted = min(len(pieces[0]), self.file.corpus.max_record_bytes - len(pieces[0]))

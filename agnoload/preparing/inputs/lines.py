@@ -1,60 +1,57 @@
-"""Bytes to lines, in any Unicode encoding, and lines of several files to pairs."""
+"""From a file's bytes to its lines, and from the lines of several files to pairs."""
 
-import codecs
-import re
+import io
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 
 from agnoload.preparing.inputs.text_files import InputFile
 
 READ_BYTES = 1 << 19
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-    b"": "utf-8",
-}
 
 Block = list[list[str]]
 """The texts of some examples, as one list for each field."""
 
 
-def read_text(file: InputFile) -> Iterator[str]:
-    """The file's text, a piece at a time, without its byte-order mark."""
+@contextmanager
+def _open_text(file: InputFile) -> Iterator[io.TextIOWrapper]:
     with file.open() as stream:
-        data = stream.read(READ_BYTES)
-        mark = next(mark for mark in MARKS if data.startswith(mark))
-        if not mark and re.match(rb"([^\0]\0){4}|(\0[^\0]){4}", data):
-            raise ValueError(
-                f"{file.path} seems to be UTF-16 with no byte-order mark, or not text at all. "
-                "Convert it, for instance with: iconv -f UTF-16LE -t UTF-8"
-            )
-        data, decoder, line = data[len(mark) :], codecs.getincrementaldecoder(MARKS[mark])(), 1
-        while True:
-            try:
-                text = decoder.decode(data, final=not data)
-            except UnicodeDecodeError as error:
-                line += error.object[: error.start].decode(MARKS[mark]).count("\n")
-                raise file.error(
-                    f"line {line}",
-                    f"invalid {MARKS[mark].upper()} (byte 0x{error.object[error.start]:02x}). Mend "
-                    "the line, or convert the file from its true encoding, for instance with: "
-                    "iconv -f WINDOWS-1252 -t UTF-8",
-                ) from None
-            if not data:
-                return
-            line += text.count("\n")
+        encoding = file.corpus.encoding or json.detect_encoding(stream.peek(4)[:4])
+        with io.TextIOWrapper(stream, encoding, newline="\n") as text:
             yield text
-            data = stream.read(READ_BYTES)
+
+
+def read_text(file: InputFile) -> Iterator[str]:
+    """Yield the file's text, a piece at a time."""
+    try:
+        with _open_text(file) as text:
+            yield from iter(partial(text.read, READ_BYTES), "")
+    except UnicodeDecodeError as error:
+        raise file.error(
+            f"line {_first_invalid_line(file)}",
+            f"invalid {error.encoding.upper()} (byte 0x{error.object[error.start]:02x}). Mend the "
+            "line, or name the file's true encoding, as in --encoding cp1252.",
+        ) from None
+
+
+def _first_invalid_line(file: InputFile) -> int:
+    """Read again line by line, since a large read that fails does not say how far it came."""
+    number = 1
+    try:
+        with _open_text(file) as text:
+            for line in iter(partial(text.readline, READ_BYTES), ""):
+                number += line.endswith("\n")
+    except UnicodeDecodeError as error:
+        number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+    return number
 
 
 def read_lines(file: InputFile, *, allow_cr: bool = False) -> Iterator[list[str]]:
-    """Lines without their ends, many at a time. Only LF and CRLF end a line.
+    """Yield lists of lines, without their line ends. Only LF and CRLF end a line.
 
-    With `allow_cr`, so does CR in a file that uses nothing else, as old Macs wrote them.
+    With `allow_cr`, a lone CR does too, in a file that has no other line ends.
     """
     pieces = read_text(file)
     first = next(pieces, "")
@@ -90,7 +87,7 @@ def read_lines(file: InputFile, *, allow_cr: bool = False) -> Iterator[list[str]
 
 
 def read_parallel(files: Sequence[InputFile]) -> Iterator[Block]:
-    """Line i of each file, side by side."""
+    """Yield blocks that hold as many lines of each file. Unequal line counts are an error."""
     readers = [read_lines(file) for file in files]
     waiting: Block = [[] for _ in files]
     count = 0

@@ -3,6 +3,7 @@
 import bz2
 import glob
 import gzip
+import io
 import lzma
 import os
 import re
@@ -92,18 +93,18 @@ class InputFile:
     disk: Disk
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
+    def open(self) -> Iterator[io.BufferedReader]:
         """The content, decompressed if need be."""
         with self.disk.open(self.path) as raw:
             head = raw.read(16)
             raw.seek(0)
             unpack = next((f for magic, f in COMPRESSIONS.items() if re.match(magic, head)), None)
             if unpack is None:
-                yield raw
+                yield cast(io.BufferedReader, raw)
                 return
             try:
                 with unpack(raw) as unpacked:  # type: ignore[operator]
-                    yield cast(IO[bytes], unpacked)
+                    yield unpacked
             except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
                 if isinstance(error, OSError) and error.errno is not None:
                     raise  # The disk's fault, not the content's.
