@@ -1,5 +1,6 @@
 """Files opened on demand, a bounded number at a time, so that a source may have any number."""
 
+import builtins
 import itertools
 import math
 import os
@@ -8,15 +9,16 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from agnoload.files.locations import Location, locate
+from agnoload.files.locations import PathLike as PathLike
 from agnoload.files.memory_map import map_file
 
 T = TypeVar("T")
-PathLike = str | os.PathLike[str]
 
 
 class OpenFiles(Generic[T]):
@@ -73,8 +75,9 @@ class DataFile:
     It is mapped or opened when needed, again after an eviction, and let go with this object.
     """
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(os.path.abspath(path))
+    def __init__(self, path: PathLike | Location, *, is_index: bool = False) -> None:
+        """`is_index` marks lengths, offsets and plans, which are fetched whole from a bucket."""
+        self.path = locate(path)
         status = self.path.stat()
         self.size, self.modified_ns = status.st_size, status.st_mtime_ns
         self._enrol()
@@ -90,6 +93,15 @@ class DataFile:
     def __setstate__(self, state: tuple[Path, int, int]) -> None:
         self.path, self.size, self.modified_ns = state
         self._enrol()
+
+    def read(self, offset: int, size: int) -> builtins.bytes:
+        """`size` bytes from `offset` on, or fewer at the end of the file."""
+        return self.bytes()[offset : offset + size].tobytes()
+
+    def open(self) -> BinaryIO:
+        """The file, seekable and buffered, for a library that reads it by itself."""
+        self._check_unchanged(self.path.stat())
+        return self.path.open("rb")
 
     def bytes(self) -> NDArray[np.uint8]:
         """The whole file, as a read-only view of its memory map."""
