@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
+from agnoload.sources.cache import digest
 from agnoload.sources.lazy_lengths import LazyLengths
-from agnoload.sources.source import ColumnSource, Example, Lengths, Source
+from agnoload.sources.source import ByFeature, ColumnSource, Example, Lengths, Source
 
 
 def by_part(offsets: Ints, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
@@ -49,6 +50,7 @@ class Concatenation(LazyLengths):
         self.parts = [part for part in parts if len(part)] or list(parts[:1])
         self._offsets = offsets_of(np.array([len(part) for part in self.parts], np.int64))
         self._widened = _widened(self.parts) if len(self.parts) > 1 else {}
+        self._is_remote = any(part.is_remote for part in self.parts)
 
     def __repr__(self) -> str:
         return f"Concatenation({self.parts[0]!r} and {len(self.parts) - 1:,} more)"
@@ -96,12 +98,48 @@ class Concatenation(LazyLengths):
         return self.parts[0].aligned
 
     @property
+    def loss_masks(self) -> Mapping[str, str]:
+        # All parts have the same features, so a mask that one of them declares is a mask in all.
+        masks: dict[str, str] = {}
+        for part in self.parts:
+            for mask, feature in part.loss_masks.items():
+                if masks.setdefault(mask, feature) != feature:
+                    raise ValueError(
+                        f"{mask!r} masks {feature!r} in {part!r}, but {masks[mask]!r} in the data "
+                        "joined to it. Give the features the same meanings with features=."
+                    )
+        return masks
+
+    @property
+    def identity(self) -> str | None:
+        names = [part.identity for part in self.parts]
+        return None if None in names else digest(names)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._is_remote
+
+    def sample(self) -> Example:
+        return self._widen(self.parts[0].sample())
+
+    @property
     def dtypes(self) -> Mapping[str, np.dtype[Any] | None]:
         return {**dtypes_of(self.parts[0]), **self._widened}
 
     def will_read(self, indices: Ints) -> None:
         for part, local, _ in by_part(self._offsets, indices):
             self.parts[part].will_read(local)
+
+    def will_read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> None:
+        for part, local, places in by_part(self._offsets, indices):
+            spans = _at(starts, places), _at(lengths, places)
+            self.parts[part].will_read_ranges(local, *spans, features)
+
+
+def _at(numbers: ByFeature, places: Ints) -> ByFeature:
+    return {name: values[places] for name, values in numbers.items()}
 
 
 class ColumnConcatenation(Concatenation, ColumnSource):
@@ -110,9 +148,15 @@ class ColumnConcatenation(Concatenation, ColumnSource):
     parts: list[ColumnSource]  # type: ignore[assignment]
 
     def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
+        return self.read_ranges(indices, {}, {}, features)
+
+    def read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> dict[str, Column]:
         read, places = [], []
         for part, local, place in by_part(self._offsets, indices):
-            read.append(self.parts[part].read_columns(local, features))
+            spans = _at(starts, place), _at(lengths, place)
+            read.append(self.parts[part].read_ranges(local, *spans, features))
             places.append(place)
         if len(read) == 1 and not self._widened:
             return read[0]
@@ -130,7 +174,7 @@ def dtypes_of(source: Source) -> Mapping[str, np.dtype[Any] | None]:
     """The features of a source, each with its dtype if it is numeric."""
     if hasattr(source, "dtypes"):  # It knows without reading, which may be slow.
         return dict(source.dtypes)
-    found = {name: getattr(value, "dtype", None) for name, value in source[0].items()}
+    found = {name: getattr(value, "dtype", None) for name, value in source.sample().items()}
     return {name: d if d is not None and d.kind in "biufc" else None for name, d in found.items()}
 
 

@@ -1,11 +1,13 @@
 """Features chosen from sources, renamed, and put side by side."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from agnoload.ragged import Column, Ints
+from agnoload.sources.cache import digest
 from agnoload.sources.concatenation import read_many
 from agnoload.sources.features import Names, no_sequences
-from agnoload.sources.source import ColumnSource, Example, Lengths, Source
+from agnoload.sources.source import ByFeature, ColumnSource, Example, Lengths, Source
 
 
 class Selection(Source):
@@ -36,15 +38,35 @@ class Selection(Source):
     def __iter__(self) -> Iterator[Example]:
         return map(self._join, *(source for source, _ in self._parts))
 
+    def sample(self) -> Example:
+        return self._join(*[source.sample() for source, _ in self._parts])
+
+    def _renamed(self, pairs_of: Callable[[Source], Mapping[str, str]]) -> dict[str, str]:
+        """Each source's pairs of features under their new names, where both were chosen."""
+        pairs = {}
+        for source, names in self._parts:
+            found, renamed = pairs_of(source), {old: new for new, old in reversed(names.items())}
+            for new, old in names.items():
+                if found.get(old) in renamed:
+                    pairs[new] = renamed[found[old]]
+        return pairs
+
     @property
     def aligned(self) -> Mapping[str, str]:
-        aligned = {}
-        for source, names in self._parts:
-            renamed = {old: new for new, old in reversed(names.items())}
-            for new, old in names.items():
-                if source.aligned.get(old) in renamed:
-                    aligned[new] = renamed[source.aligned[old]]
-        return aligned
+        return self._renamed(lambda source: source.aligned)
+
+    @property
+    def loss_masks(self) -> Mapping[str, str]:
+        return self._renamed(lambda source: source.loss_masks)
+
+    @property
+    def identity(self) -> str | None:
+        chosen = [(source.identity, list(names.values())) for source, names in self._parts]
+        return digest(chosen) if all(identity for identity, _ in chosen) else None
+
+    @property
+    def is_remote(self) -> bool:
+        return any(source.is_remote for source, _ in self._parts)
 
     @property
     def lengths(self) -> Lengths:
@@ -64,18 +86,42 @@ class Selection(Source):
         for source, _ in self._parts:
             source.will_read(indices)
 
+    def will_read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> None:
+        for source, names, old_starts, old_lengths in self._reads(starts, lengths, features):
+            source.will_read_ranges(indices, old_starts, old_lengths, list(names.values()))
+
+    def _reads(
+        self, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> Iterator[tuple[Any, Names, ByFeature, ByFeature]]:
+        """The reads that give these features: a source, its features, and their ranges.
+
+        A feature that was chosen under two names is read twice, since its ranges may differ.
+        """
+        for source, names in self._parts:
+            left = {new: old for new, old in names.items() if new in features}
+            while left:
+                read = {new: old for old, new in {old: new for new, old in left.items()}.items()}
+                ranged = [(new, old) for new, old in read.items() if new in starts]
+                old_starts = {old: starts[new] for new, old in ranged}
+                yield source, read, old_starts, {old: lengths[new] for new, old in ranged}
+                left = {new: old for new, old in left.items() if new not in read}
+
 
 class ColumnSelection(Selection, ColumnSource):
     """A selection from sources that all read by column."""
 
-    _parts: Sequence[tuple[ColumnSource, Names]]
-
     def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
+        return self.read_ranges(indices, {}, {}, features)
+
+    def read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> dict[str, Column]:
         columns = {}
-        for source, names in self._parts:
-            if wanted := {new: old for new, old in names.items() if new in features}:
-                found = source.read_columns(indices, list(dict.fromkeys(wanted.values())))
-                columns.update({new: found[old] for new, old in wanted.items()})
+        for source, names, old_starts, old_lengths in self._reads(starts, lengths, features):
+            found = source.read_ranges(indices, old_starts, old_lengths, list(names.values()))
+            columns.update({new: found[old] for new, old in names.items()})
         return {name: columns[name] for name in features}
 
 

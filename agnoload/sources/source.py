@@ -8,10 +8,12 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.ragged import Column, Ints
+from agnoload.ragged import Column, Ints, Ragged
 
 Example = dict[str, Any]
 Lengths = Mapping[str, NDArray[np.integer[Any]]]
+ByFeature = Mapping[str, Ints]
+"""For each sequence feature, one number for each example that is being read."""
 
 
 class Source(ABC):
@@ -36,8 +38,36 @@ class Source(ABC):
         """Features known to run in step with one in `lengths`, as `{"loss_mask": "tokens"}`."""
         return {}
 
+    @property
+    def loss_masks(self) -> Mapping[str, str]:
+        """The features that say which tokens of another carry a loss, as `{mask: feature}`."""
+        return {}
+
+    @property
+    def identity(self) -> str | None:
+        """A name for the content, or None if there is no cheap one.
+
+        It stays the same when the data are copied, to another disk or to a bucket.
+        """
+        return None
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether a read may wait for a network, so that hints should come many steps ahead."""
+        return False
+
+    def sample(self) -> Example:
+        """The first example, to show the features. Its sequences may be cut short."""
+        return self[0]
+
     def will_read(self, indices: Ints) -> None:  # noqa: B027 (a hint, which a format may ignore)
-        """Hint that these examples are needed soon, so that the disk can fetch them meanwhile."""
+        """Hint that these examples are needed soon, so that they can be fetched meanwhile."""
+
+    def will_read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> None:
+        """Hint, without waiting, that `read_ranges` will soon be called with these arguments."""
+        self.will_read(indices)
 
     def __getitem__(self, index: SupportsIndex) -> Example:
         number, size = operator.index(index), len(self)
@@ -56,3 +86,42 @@ class ColumnSource(Source):
     @abstractmethod
     def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
         """These numeric features of one or more examples, in the order given. Ids may repeat."""
+
+    def read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> dict[str, Column]:
+        """Read as `read_columns` does, but only `lengths` tokens from `starts` of each example.
+
+        A feature that is not in `starts` comes whole. A remote source fetches no other tokens.
+        """
+        columns = self.read_columns(indices, features)
+        for name, column in columns.items():
+            if name in starts:
+                columns[name] = part_of(column, starts[name], lengths[name], name)
+        return columns
+
+
+def part_of(column: Column, starts: Ints, lengths: Ints, name: str) -> Ragged:
+    """Narrow each sequence of the feature `name` to a range, with no copy.
+
+    >>> whole = Ragged(np.arange(10), np.array([0, 5]), np.array([5, 5]))
+    >>> part_of(whole, np.array([1, 3]), np.array([2, 1]), "tokens").flatten()
+    array([1, 2, 8])
+    """
+    if not isinstance(column, Ragged):  # Sequences of one length may be held as a table.
+        count, length = column.shape[:2]
+        values = column.reshape(count * length, *column.shape[2:])
+        column = Ragged(values, np.arange(count) * length, np.full(count, length))
+    check_ranges(column.lengths, starts, lengths, name)
+    return Ragged(column.values, column.starts + starts, lengths)
+
+
+def check_ranges(whole: Ints, starts: Ints, lengths: Ints, name: str) -> None:
+    """Refuse a range that leaves its sequence, since it would read a neighbour's tokens."""
+    outside = (starts < 0) | (lengths < 0) | (starts + lengths > whole)
+    if outside.any():
+        at = outside.argmax()
+        raise ValueError(
+            f"Tokens {starts[at]} to {starts[at] + lengths[at]} of {name!r} were asked for, in an "
+            f"example that has {whole[at]}. Plan from the lengths of this very source."
+        )

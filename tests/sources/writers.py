@@ -139,3 +139,17 @@ def check_holds(source, examples):
     if hasattr(source, "read_columns"):
         for name, column in source.read_columns(ids, names).items():
             assert unpacked(column) == [expected[i][name] for i in ids]
+        check_ranges(source, expected, ids, names)
+
+
+def check_ranges(source, expected, ids, names):
+    """Random ranges of the examples, different ones for each feature, hold the right tokens."""
+    random, starts, lengths = np.random.default_rng(1), {}, {}
+    for name in names:
+        whole = np.array([len(expected[i][name]) for i in ids])
+        starts[name] = random.integers(0, whole + 1)
+        lengths[name] = random.integers(0, whole - starts[name] + 1)
+    source.will_read_ranges(ids, starts, lengths, names)
+    for name, column in source.read_ranges(ids, starts, lengths, names).items():
+        spans = zip(ids, starts[name], lengths[name], strict=True)
+        assert unpacked(column) == [expected[i][name][at : at + n] for i, at, n in spans]
