@@ -1,7 +1,7 @@
 """Compile a JAX step for every shape before training, and fit a budget to a device's memory."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ with needs_extra("jax"):
 
 __all__ = ["CompiledStep", "fit_budget", "precompile"]
 
-Transform = Callable[[Batch], Mapping[str, Any]]
+Transform = Callable[[Batch], Any]
 _Key = tuple[tuple[int, ...], ...]
 
 
@@ -40,6 +40,8 @@ def precompile(
     resident: Any = None,
     limit: int | str | None = None,
     progress: bool = True,
+    microbatches: int | None = None,
+    scalars: bool = True,
 ) -> "CompiledStep":
     """Compile `step` for every shape from `start_step` on, largest first. No step is run.
 
@@ -58,8 +60,11 @@ def precompile(
         limit: the memory of one device, as bytes or as text such as "12GiB". By default it is
             what the device reports, and a CPU reports none.
         progress: show a bar on stderr, in process 0.
+        microbatches: the loader's.
+        scalars: the loader's.
     """
-    compiler = _Compiler(step, batches, args, batch_argnum, sharding, transform, resident)
+    placement = _placement(batches, sharding, microbatches, scalars)
+    compiler = _Compiler(step, batches, args, batch_argnum, placement, transform, resident)
     limit = compiler.device_limit if limit is None else limit_in_bytes(limit)
     shapes = batches.plan.shapes_from(compiler.batches.check_start(start_step))
     executables, entries = {}, []
@@ -84,6 +89,8 @@ def fit_budget(
     resident: Any = None,
     limit: int | str | None = None,
     progress: bool = True,
+    microbatches: int | None = None,
+    scalars: bool = True,
     **options: Any,
 ) -> memory.Fit:
     """The most rows and the longest example that fit, by XLA's memory analysis. No step is run.
@@ -92,7 +99,8 @@ def fit_budget(
     the defaults of `options`, which are those of `agnoload.memory.fit_budget`. The other arguments
     are those of `precompile`.
     """
-    compiler = _Compiler(step, batches, args, batch_argnum, sharding, transform, resident)
+    placement = _placement(batches, sharding, microbatches, scalars)
+    compiler = _Compiler(step, batches, args, batch_argnum, placement, transform, resident)
     limit = limit_in_bytes(compiler.device_limit if limit is None else limit)
     with _bar("fitting", progress) as bar:
 
@@ -121,7 +129,7 @@ class CompiledStep:
             raise ValueError(
                 f"Argument {self._place} has the shapes {jax.tree.map(np.shape, batch)}, for which "
                 "the step was not compiled. Call precompile for each plan, with the sharding, "
-                "start_step and transform that the loader has."
+                "start_step, microbatches, scalars and transform that the loader has."
             )
         return executable(*args)
 
@@ -135,7 +143,7 @@ class _Compiler:
         batches: Batches,
         args: Sequence[Any],
         place: int | None,
-        sharding: NamedSharding | None,
+        placement: Placement | None,
         transform: Transform | None,
         resident: Any,
     ) -> None:
@@ -148,10 +156,10 @@ class _Compiler:
         self._args, self._transform = args, transform
         last = len(args)
         self.place = last if place is None else whole_number("batch_argnum", place, 0, last)
-        self._placement = None if sharding is None else Placement(batches, sharding)
+        self._placement = placement
         self.batches = batches if self._placement is None else self._placement.batches
         self._resident = sum(map(_bytes_on_device, jax.tree.leaves(resident)))
-        devices = jax.local_devices()[:1] if sharding is None else sharding.addressable_devices
+        devices = jax.local_devices()[:1] if placement is None else placement.devices
         limits = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
         self.device_limit: int | None = min(filter(None, limits), default=None)
 
@@ -188,6 +196,15 @@ class _Compiler:
             "other": stats.generated_code_size_in_bytes + self._resident,
         }
         return executable, ShapeMemory(shape, parts)
+
+
+def _placement(
+    batches: Batches, sharding: NamedSharding | None, microbatches: int | None, scalars: bool
+) -> Placement | None:
+    """None stands for NumPy batches, which the loader's options do not apply to."""
+    if sharding is None and microbatches is None and scalars is True:
+        return None
+    return Placement(batches, sharding, microbatches=microbatches, scalars=scalars)
 
 
 def _key(batch: Any) -> _Key:

@@ -17,6 +17,12 @@ def require_batches(batches: object) -> None:
         )
 
 
+def require_same_past(old: Batches, new: Batches, step: int) -> None:
+    """Refuse batches whose steps before `step` are not those that the loader has given."""
+    new.plan.resume(old.plan.state(step))
+    old.plan.resume(new.plan.state(min(step, len(new))))
+
+
 def read_step(batches: Batches, number: int) -> Batch:
     """`batches[number]`, with no error that a framework would take for the end of the data."""
     try:

@@ -1,21 +1,33 @@
-"""Which rows a process reads under a sharding, and how they become global `jax.Array`s."""
+"""Which rows a process reads under a sharding, and how they become `jax.Array`s."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.adapters.prefetch import require_batches
 from agnoload.batching.batches import Batches
+from agnoload.checks import flag, whole_number
 from agnoload.extras import needs_extra
 
 with needs_extra("jax"):
     import jax
-    from jax.sharding import NamedSharding, PartitionSpec
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+Tree = Any
+"""A batch, or any pytree that a pipeline has made of one."""
 
 _ENABLE_X64 = "Call jax.config.update('jax_enable_x64', True), or leave it out in a pipeline."
+
+
+class _Target(NamedTuple):
+    """What one NumPy array becomes: the shape, type and sharding of the `jax.Array`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    sharding: NamedSharding
 
 
 class Placement:
@@ -24,97 +36,164 @@ class Placement:
     The first entry of the sharding's spec splits rows, and the later ones split the later axes of
     the sequences that have them. Per-example values are split by rows only; scalars are replicated.
 
+    Args:
+        batches: the run's batches, of any shard.
+        sharding: of the [rows, length] arrays.
+        pmap_devices: in place of `sharding`, the devices of a `pmap`, of all processes. Every array
+            then has a first axis with one entry for each of this process's devices.
+        microbatches: stack each step as [microbatches, rows, ...], for `lax.scan`. Microbatch k is
+            the k-th part of the global rows, on any mesh. Scalars are repeated for each.
+        scalars: with False, arrays without an axis, such as `step` and the counts, are left out.
+
     Attributes:
-        batches: the rows that this process's devices hold, of every step.
+        batches: the rows that this process's devices hold, of every step. With `microbatches`,
+            those of the first microbatch come first.
+        devices: this process's devices in the mesh.
     """
 
-    def __init__(self, batches: Batches, sharding: NamedSharding) -> None:
+    def __init__(
+        self,
+        batches: Batches,
+        sharding: NamedSharding | None = None,
+        *,
+        pmap_devices: Sequence[Any] | None = None,
+        microbatches: int | None = None,
+        scalars: bool = True,
+    ) -> None:
         require_batches(batches)
-        require_sharding(sharding)
+        sharding = row_sharding(sharding, pmap_devices)
         self._mesh, self._spec = sharding.mesh, tuple(sharding.spec)
-        self._by_rank = [self._first_axes(rank) for rank in range(len(self._spec) + 2)]
-        self._count = self._parts(0)
-        held = self._by_rank[1].addressable_devices_indices_map((self._count,)).values()
-        self._held = sorted({index[0].start or 0 for index in held if index})
+        self.devices = sharding.addressable_devices
+        self._scalars, self._per_example = flag("scalars", scalars), batches.schema.per_example_keys
+        # The microbatch axis as a shape: empty if there is none.
+        self._stack = () if microbatches is None else (whole_number("microbatches", microbatches),)
+        # Rows are cut into `_parts` equal parts, of which this process has those in `_held`.
+        self._parts = self._parts_along(0)
+        by_rows = _named(self._mesh, *self._spec[:1])
+        places = by_rows.addressable_devices_indices_map((self._parts,)).values()
+        self._held = sorted({index[0].start or 0 for index in places if index})
         if not self._held:
             raise ValueError(
                 f"Process {jax.process_index()} has no device in {self._mesh}. Build the loader "
                 "only in the processes of the mesh."
             )
-        mine = self._held[0] if len(self._held) == 1 else self._held
-        self.batches = batches.with_shard(mine, self._count)
-        self._per_example = batches.schema.per_example_keys
-        self._check_lengths()
+        # The sharding of an array of which the first 0, 1, 2 ... axes follow the spec.
+        unsplit = [None] * len(self._stack)
+        self._by_rank = [
+            _named(self._mesh, *unsplit, *self._spec[:rank]) if rank else _named(self._mesh)
+            for rank in range(len(self._spec) + 2)
+        ]
+        self._for_pmap = None
+        if pmap_devices is not None:
+            self._for_pmap = row_sharding(None, [pmap_devices[part] for part in self._held])
+        count = math.prod(self._stack)
+        mine = [number * self._parts + part for number in range(count) for part in self._held]
+        self.batches = batches.with_shard(mine[0] if len(mine) == 1 else mine, count * self._parts)
 
-    def _first_axes(self, rank: int) -> NamedSharding:
-        return NamedSharding(self._mesh, PartitionSpec(*self._spec[:rank]))  # type: ignore[no-untyped-call]
-
-    def _parts(self, axis: int) -> int:
+    def _parts_along(self, axis: int) -> int:
         entry = self._spec[axis] if axis < len(self._spec) else None
         names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         return math.prod(self._mesh.shape[name] for name in names)
 
-    def _check_lengths(self) -> None:
-        parts = self._parts(1)
-        for shape in self.batches.shapes:
-            for name in self.batches.schema.planned:
-                if (length := shape[name][1]) % parts:
-                    raise ValueError(
-                        f"The sharding splits sequences in {parts}, but {name!r} is padded to "
-                        f"{length}. Plan with a length_multiple or row_length that {parts} divides."
-                    )
-
-    def specs(self, batch: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+    def specs(self, batch: Tree) -> Tree:
         """The global shape, type and sharding of each array of a local batch, for `jit.lower`."""
-        found = {}
-        for name, value in batch.items():
-            shape, dtype, sharding = self._describe(name, np.asarray(value))
-            found[name] = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)  # type: ignore[no-untyped-call]
-        return found
 
-    def put(self, batch: Mapping[str, Any]) -> dict[str, jax.Array]:
+        def spec(name: str, local: NDArray[Any], target: _Target) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(target.shape, target.dtype, sharding=target.sharding)  # type: ignore[no-untyped-call]
+
+        return self._map(spec, batch)
+
+    def put(self, batch: Tree) -> Tree:
         """Global arrays from a local batch: one of `self.batches`, or of its `dummies()`."""
-        return {name: self._put(name, np.asarray(value)) for name, value in batch.items()}
+        return self._map(self._put, batch)
 
-    def _describe(
-        self, name: str, local: NDArray[Any]
-    ) -> tuple[tuple[int, ...], np.dtype[Any], NamedSharding]:
+    def _map(self, work: Callable[[str, NDArray[Any], _Target], Any], batch: Tree) -> Tree:
+        """The batch with `work` applied to each array. A scalar that is left out becomes None."""
+
+        def one(path: tuple[Any, ...], value: Any) -> Any:
+            name, local = _name_of(path), np.asarray(value)
+            if not (local.ndim or self._scalars):
+                return None
+            return work(name, local, self._target(name, local))
+
+        if not isinstance(batch, Mapping):
+            return jax.tree_util.tree_map_with_path(one, batch)
+        # JAX would sort the keys, and would not look inside a mapping that is no dict.
+        done = {}
+        for key, value in batch.items():
+            if _is_array(value):
+                done[key] = one((jax.tree_util.DictKey(key),), value)
+            else:
+                done[key] = jax.tree_util.tree_map_with_path(one, {key: value})[key]
+        return {key: value for key, value in done.items() if value is not None}
+
+    def _target(self, name: str, local: NDArray[Any]) -> _Target:
         if local.dtype.kind in "OSUTMm":
             raise ValueError(
                 f"{name!r} has type {local.dtype}, which JAX cannot hold. Leave it out with "
                 "Batches(features=[...])."
             )
+        dtype = jax.dtypes.canonicalize_dtype(local.dtype)
+        rank = min(local.ndim, 1 if name in self._per_example else len(self._spec))
+        for axis in range(1, rank):
+            if local.shape[axis] % (parts := self._parts_along(axis)):
+                raise ValueError(
+                    f"The sharding splits axis {axis} in {parts}, but {name!r} has "
+                    f"{local.shape[axis]} there. Plan with a length_multiple or row_length that "
+                    f"{parts} divides, or cut the rows to such a length in a pipeline."
+                )
         shape = local.shape
         if shape:
-            if shape[0] % len(self._held):
+            local_parts = len(self._held) * math.prod(self._stack)
+            if shape[0] % local_parts:
                 raise ValueError(
                     f"{name!r} has shape {shape}, but its first axis must be this process's rows, "
-                    f"which come in {len(self._held)} equal parts."
+                    f"which come in {local_parts} equal parts."
                 )
-            shape = (shape[0] // len(self._held) * self._count, *shape[1:])
-        rank = min(local.ndim, 1 if name in self._per_example else len(self._spec))
-        return shape, jax.dtypes.canonicalize_dtype(local.dtype), self._by_rank[rank]
+            rows = shape[0] // local_parts
+            shape = (rows if self._for_pmap else rows * self._parts, *shape[1:])
+        if self._for_pmap:
+            return _Target((len(self._held), *self._stack, *shape), dtype, self._for_pmap)
+        return _Target((*self._stack, *shape), dtype, self._by_rank[rank])
 
-    def _put(self, name: str, local: NDArray[Any]) -> jax.Array:
-        shape, dtype, sharding = self._describe(name, local)
-        values = _narrowed(name, local, dtype)
+    def _put(self, name: str, local: NDArray[Any], target: _Target) -> jax.Array:
+        values, stacked = _narrowed(name, local, target.dtype), len(self._stack)
+        if local.ndim:
+            # One entry for each part that this process holds: [held, (microbatches,) rows, ...].
+            rows = len(local) // (len(self._held) * math.prod(self._stack))
+            values = values.reshape(*self._stack, len(self._held), rows, *local.shape[1:])
+            values = values.swapaxes(0, stacked)
+        elif target.shape:
+            values = np.full(target.shape, values)
 
-        def piece(index: tuple[slice, ...] | None) -> NDArray[Any]:
-            if not index:
-                return values
-            rows = shape[0] // self._count
-            begin = self._held.index((index[0].start or 0) // rows) * rows
-            return values[slice(begin, begin + rows), *index[1:]]
+        def piece(index: Any) -> NDArray[Any]:
+            """What one device holds, given its slices of the global array."""
+            if self._for_pmap or not local.ndim:
+                return values[index] if index else values
+            part = (index[stacked].start or 0) // values.shape[stacked + 1]
+            return values[self._held.index(part), *index[:stacked], :, *index[stacked + 1 :]]
 
-        return jax.make_array_from_callback(shape, sharding, piece)
+        return jax.make_array_from_callback(target.shape, target.sharding, piece)
 
 
-def require_sharding(sharding: object) -> None:
-    if not isinstance(sharding, NamedSharding):
+def row_sharding(sharding: object, pmap_devices: Any) -> NamedSharding:
+    """The sharding that was passed, or one that splits rows among the devices of a `pmap`."""
+    if pmap_devices is None:
+        if isinstance(sharding, NamedSharding):
+            return sharding
         raise ValueError(
             f"sharding={sharding!r} is no NamedSharding. Pass one whose first entry splits rows, "
-            "such as NamedSharding(mesh, PartitionSpec('data'))."
+            "such as NamedSharding(mesh, PartitionSpec('data')), or for pmap, pmap_devices."
         )
+    if sharding is not None:
+        raise ValueError("Pass sharding for jit, or pmap_devices for pmap, but not both.")
+    listed = isinstance(pmap_devices, Sequence) and len(pmap_devices) > 0
+    if not listed or not all(isinstance(device, jax.Device) for device in pmap_devices):
+        raise ValueError(
+            f"pmap_devices={pmap_devices!r} is no list of devices. Pass those of all processes: "
+            "jax.devices()."
+        )
+    return _named(Mesh(np.array(pmap_devices), "devices"), "devices")
 
 
 def check_ids_fit(batches: Batches) -> None:
@@ -123,6 +202,24 @@ def check_ids_fit(batches: Batches) -> None:
         raise ValueError(
             f"With {batches.plan.num_examples:,} examples, 'example_ids' needs int64. {_ENABLE_X64}"
         )
+
+
+def _named(mesh: Any, *entries: Any) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(*entries))  # type: ignore[no-untyped-call]
+
+
+def _name_of(path: tuple[Any, ...]) -> str:
+    """The dict key or field name under which a pytree holds a leaf, or else its whole path."""
+    last = path[-1] if path else None
+    name = getattr(last, "key", None) or getattr(last, "name", None)
+    return name if isinstance(name, str) else f"batch{jax.tree_util.keystr(path)}"
+
+
+def _is_array(value: Any) -> bool:
+    """Whether a dict's value is one array. A list of plain numbers counts as one."""
+    if isinstance(value, list):
+        return all(map(np.isscalar, jax.tree.leaves(value)))
+    return isinstance(value, np.ndarray)
 
 
 def _narrowed(name: str, values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -26,6 +26,13 @@ LAYOUTS = {
     "sequence spans processes": ([[0, 2], [1, 3]], ["data", "model"], EVERYTHING),
     "replicated": ([[0, 1], [2, 3]], [], EVERYTHING),
 }
+# The steps' rows divide by 4, so two microbatches leave two parts.
+TWO_PARTS_AT_MOST = {
+    "model within a process": [[0, 2], [1, 3]],
+    "sequence axis": [[0, 2], [1, 3]],
+    "model spans processes": EVERYTHING,
+    "replicated": EVERYTHING,
+}
 
 
 def sharding_of(layout):
@@ -35,11 +42,17 @@ def sharding_of(layout):
 
 
 def observe(kind, layout, **options):
+    def stacked(array):
+        count = options.get("microbatches")
+        return (
+            np.stack(np.split(array, count) if array.ndim else [array] * count) if count else array
+        )
+
     batches, reference, wrong, count = batches_of(kind), batches_of(kind), [], 0
     source = batches.source["web"] if kind == "mixture" else batches.source
     source.read.clear()
     for count, batch in enumerate(loader(batches, 1, sharding=sharding_of(layout), **options), 1):
-        for name, whole in reference[count].items():
+        for name, whole in jax.tree.map(stacked, reference[count]).items():
             pieces = batch[name].addressable_shards
             if batch[name].shape != whole.shape or not all(
                 np.array_equal(piece.data, whole[piece.index]) for piece in pieces
@@ -49,12 +62,60 @@ def observe(kind, layout, **options):
     return {"wrong": wrong, "last": count, "read": sorted(source.read), "pieces": pieces}
 
 
-def refusal(batches, start_step=0):
+def error_of(call, *args, **options):
     try:
-        loader(batches, start_step, sharding=sharding_of("data"))
+        call(*args, **options)
     except ValueError as error:
         return str(error)
     return None
+
+
+def refusal(batches, start_step=0, **options):
+    return error_of(loader, batches, start_step, sharding=sharding_of("data"), **options)
+
+
+def late_refusals(rank):
+    """What a running loader says when the processes restore, or change, different things."""
+    batches = batches_of("bucket")
+    restored, changed = (loader(batches, sharding=sharding_of("data")) for _ in range(2))
+    restored.set_state(batches.state(rank))
+    other = batches.with_plan(batches.plan.rebudget(at_step=2 + rank, max_tokens=64))
+    return {"state": error_of(next, restored), "change": error_of(changed.set_batches, other)}
+
+
+def through_pmap(**options):
+    """The sum of the targets in each step, by `psum`, and this process's part of the last step."""
+    total = jax.pmap(lambda batch: jax.lax.psum(batch["targets"].sum(), "all"), "all")
+    sums = []
+    for batch in loader(batches_of("pack"), pmap_devices=jax.devices(), **options):
+        sums.append(total(batch).tolist())
+    return {"sums": sums, "last": {name: array.tolist() for name, array in batch.items()}}
+
+
+def with_specs():
+    """The share of real tokens in each step, by shard_map in jit, on an Explicit mesh."""
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+
+    def share(batch):
+        real = (batch["targets_segment_ids"] > 0).sum(axis=(1, 2))
+        return (jax.lax.psum(real, mesh.axis_names) / batch["targets_num_tokens"]).sum()
+
+    with jax.set_mesh(mesh):
+        sharding = NamedSharding(mesh, PartitionSpec("data", "model"))
+        steps = loader(batches_of("pack"), sharding=sharding, microbatches=2)
+        mapped = jax.shard_map(share, in_specs=(steps.partition_specs,), out_specs=PartitionSpec())
+        step = jax.jit(mapped, in_shardings=(steps.shardings,))
+        return [float(step(batch)) for batch in steps]
+
+
+def cut_rows(batches, length):
+    """The piece that a device has of rows that a pipeline has cut, or the error."""
+
+    def pipeline(local, start):
+        return ((batch["targets"][:, :length], batch["step"]) for batch in local[start:])
+
+    steps = loader(batches, sharding=sharding_of("sequence axis"), pipeline=pipeline)
+    return error_of(next, steps) or next(steps)[0].addressable_data(0).shape
 
 
 def sums(layout):
@@ -70,10 +131,6 @@ def main(rank):
     longer = ag.Batches(bucket.source, ag.fixed(60, batch_size=4, num_epochs=1 + rank))
     odd = ag.Batches(bucket.source, ag.pack(bucket.source.lengths, max_tokens=68, row_length=17))
     own = NamedSharding(Mesh(jax.local_devices(), "data"), PartitionSpec("data"))
-    try:
-        uneven = loader(odd, sharding=sharding_of("sequence axis"))
-    except ValueError as error:
-        uneven = str(error)
     return {
         "refusals": {
             "order": refusal(batches_of("bucket", reverse=bool(rank))),
@@ -83,9 +140,17 @@ def main(rank):
             "features": refusal(
                 ag.Batches(bucket.source, bucket.plan, features=["label"] if rank else [])
             ),
+            "microbatches": refusal(bucket, microbatches=1 if rank else None),
+            **late_refusals(rank),
             "one failed": refusal(bucket, 1000 * rank),
         },
-        "uneven": uneven,
+        "uneven": error_of(loader, odd, sharding=sharding_of("sequence axis")),
+        "cut": [cut_rows(odd, length) for length in (16, 15)],
+        "stacked": {
+            layout: observe("schedule", layout, microbatches=2) for layout in TWO_PARTS_AT_MOST
+        },
+        "pmap": [through_pmap(), through_pmap(microbatches=1, scalars=False)],
+        "specs": with_specs(),
         "alone": len(list(loader(bucket, 2, sharding=own))) if rank else None,
         "runs": {f"{layout}/{kind}": observe(kind, layout) for layout in LAYOUTS for kind in KINDS},
         "grain": observe("bucket", "rows not contiguous", pipeline=grain.loader),

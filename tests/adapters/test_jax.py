@@ -53,7 +53,7 @@ def test_closing_ends_the_threads_and_the_pipeline(sharding, prefetch):
     [
         (lambda batches, start: batches, "gave step 0 for step 1"),
         (lambda batches, start: batches[start:3], "gave nothing for step 3"),
-        (lambda batches, start: itertools.repeat((1, 2)), "gave a tuple"),
+        (lambda batches, start: itertools.repeat(("text", 2)), "JAX cannot hold"),
         ([], "no function"),
     ],
 )

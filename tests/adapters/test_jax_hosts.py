@@ -1,8 +1,9 @@
 """Two real processes with two CPU devices each."""
 
+import numpy as np
 import pytest
 
-from tests.adapters.jax_host import LAYOUTS
+from tests.adapters.jax_host import LAYOUTS, TWO_PARTS_AT_MOST
 from tests.adapters.ranks import free_ports, run_ranks
 from tests.adapters.runs import KINDS, batches_of
 
@@ -46,7 +47,38 @@ def test_a_jitted_step_sees_the_whole_batch(hosts):
         assert host["sums"] == {"data": expected, "model spans processes": expected}
 
 
-@pytest.mark.parametrize("cause", ["order", "fixed order", "start", "length", "features"])
+@pytest.mark.parametrize("layout", TWO_PARTS_AT_MOST)
+def test_microbatches_are_the_same_on_any_mesh_and_a_process_reads_only_its_rows(hosts, layout):
+    for host, quarters in zip(hosts, TWO_PARTS_AT_MOST[layout], strict=True):
+        check_run(host["stacked"][layout], "schedule", quarters)
+
+
+def test_pmap_gets_an_axis_of_the_local_devices(hosts):
+    batches = batches_of("pack")
+    for rank, host in enumerate(hosts):
+        plain, stacked = host["pmap"]
+        assert plain["sums"] == stacked["sums"] == [[b["targets"].sum()] * 2 for b in batches]
+        shards = [batches.with_shard(2 * rank + k, 4)[-1] for k in range(2)]
+        last = {name: np.stack([shard[name] for shard in shards]) for name in shards[0]}
+        assert plain["last"] == {name: array.tolist() for name, array in last.items()}
+        assert stacked["last"] == {k: v[:, None].tolist() for k, v in last.items() if v.ndim > 1}
+
+
+def test_the_loaders_shardings_and_specs_fit_jit_and_shard_map(hosts):
+    for host in hosts:
+        assert host["specs"] == pytest.approx([1] * len(batches_of("pack")))
+
+
+def test_the_arrays_that_a_pipeline_gives_decide_whether_a_sequence_axis_fits(hosts):
+    for host in hosts:
+        even, odd = host["cut"]
+        assert even == [2, 8] and "splits axis 1 in 2, but 'batch[0]' has 15" in odd
+
+
+@pytest.mark.parametrize(
+    "cause",
+    ["order", "fixed order", "start", "length", "features", "microbatches", "state", "change"],
+)
 def test_hosts_that_disagree_all_get_an_error(hosts, cause):
     first, second = (host["refusals"][cause] for host in hosts)
     assert first == second

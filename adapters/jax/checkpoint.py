@@ -1,0 +1,64 @@
+"""The JAX loader as an item of an Orbax `CheckpointManager`, under the names that Grain uses.
+
+Process 0 writes the state, which is the same on all. So it restores on any number of processes.
+"""
+
+import dataclasses
+import json
+from typing import Any
+
+from agnoload.adapters.jax.loading import STATE_FILE, Loader
+from agnoload.extras import needs_extra
+
+with needs_extra("orbax"):
+    import jax
+    import orbax.checkpoint as ocp
+
+__all__ = ["CheckpointRestore", "CheckpointSave"]
+
+
+class LoaderHandler(ocp.CheckpointHandler):  # type: ignore[misc]
+    """Orbax records this class's name in checkpoints, so the name must stay."""
+
+    def save(self, directory: Any, args: "CheckpointSave") -> None:
+        if jax.process_index() == 0:
+            (directory / STATE_FILE).write_text(json.dumps(args.item.get_state()))
+
+    def restore(self, directory: Any, args: "CheckpointRestore | None" = None) -> Any:
+        """The loader of `args`, moved to the saved step. Without a loader, the state itself."""
+        state = json.loads((directory / STATE_FILE).read_text())
+        if args is None or args.item is None:
+            return state
+        args.item.set_state(state)
+        return args.item
+
+
+@ocp.args.register_with_handler(LoaderHandler, for_save=True)
+@dataclasses.dataclass
+class CheckpointSave(ocp.args.CheckpointArgs):  # type: ignore[misc]
+    """Saves the loader's state after the batch that it last gave."""
+
+    item: Loader
+
+    def __post_init__(self) -> None:
+        _require_loader(self.item)
+
+
+@ocp.args.register_with_handler(LoaderHandler, for_restore=True)
+@dataclasses.dataclass
+class CheckpointRestore(ocp.args.CheckpointArgs):  # type: ignore[misc]
+    """Moves the loader to the saved step. It also reads what `JsonSave(plan.state(step))` wrote."""
+
+    item: Loader | None = None
+
+    def __post_init__(self) -> None:
+        if self.item is not None:
+            _require_loader(self.item)
+
+
+def _require_loader(item: object) -> None:
+    if not isinstance(item, Loader):
+        raise ValueError(
+            f"A {type(item).__name__} is not what agnoload.adapters.jax.loader returns. Pass that "
+            "loader, or for an iterator of Grain's, use grain.checkpoint."
+        )
