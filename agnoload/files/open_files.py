@@ -62,10 +62,12 @@ class OpenFiles(Generic[T]):
 
 
 # A map holds no descriptor, but Linux allows a process 65,530 of them by default.
-MAPS: OpenFiles[NDArray[np.uint8]] = OpenFiles(16_384, survives_fork=True)
+# Each value holds the views of one map, by dtype, shape and offset; None is the key of the whole.
+MAPS: OpenFiles[dict[Any, NDArray[Any]]] = OpenFiles(40_960, survives_fork=True)
 # A reader holds a descriptor, of which macOS allows 256 by default.
 READERS: OpenFiles[Any] = OpenFiles(128, survives_fork=False)
 
+_VIEWS_KEPT = 8
 _keys = itertools.count()
 
 
@@ -105,12 +107,15 @@ class DataFile:
 
     def bytes(self) -> NDArray[np.uint8]:
         """The whole file, as a read-only view of its memory map."""
-        return MAPS.get(self._key, self._map)
+        return MAPS.get(self._key, self._map)[None]
 
     def array(
         self, dtype: DTypeLike, shape: int | tuple[int, ...], *, offset: int = 0
     ) -> NDArray[Any]:
         """A read-only view of the array that starts `offset` bytes into the file."""
+        views, key = MAPS.get(self._key, self._map), (dtype, shape, offset)
+        if key in views:
+            return views[key]
         count = math.prod(shape) if isinstance(shape, tuple) else shape
         end = offset + count * np.dtype(dtype).itemsize
         if not 0 <= offset <= end <= self.size:
@@ -118,7 +123,10 @@ class DataFile:
                 f"{self.path} has {self.size:,} bytes, but should have at least {end:,}. "
                 "It is truncated or corrupt: copy it or write it again."
             )
-        return self.bytes()[offset:end].view(dtype).reshape(shape)
+        view = views[None][offset:end].view(dtype).reshape(shape)
+        if len(views) <= _VIEWS_KEPT:
+            views[key] = view
+        return view
 
     def reader(self, opener: Callable[[Path], T]) -> T:
         """What `opener(path)` returned, in this process. It must close its file when freed."""
@@ -130,10 +138,10 @@ class DataFile:
         reader: T = READERS.get(self._key, open_unchanged)
         return reader
 
-    def _map(self) -> NDArray[np.uint8]:
+    def _map(self) -> dict[Any, NDArray[Any]]:
         with open(self.path, "rb", buffering=0) as file:
             self._check_unchanged(os.fstat(file.fileno()))
-            return map_file(file, self.size)
+            return {None: map_file(file, self.size)}
 
     def _check_unchanged(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):

@@ -18,10 +18,26 @@ def open_stream(path: Location) -> Iterator[IO[bytes]]:
 @contextmanager
 def unpacked(file: IO[bytes], name: object) -> Iterator[IO[bytes]]:
     """The content of an open file. Damaged compression raises a ValueError that gives `name`."""
+    with _open(io.BufferedReader(_Nameless(file))) as content:
+        yield io.BufferedReader(_Explained(content, name), 2**16)
+
+
+def is_compressed(head: bytes) -> bool:
+    """Whether a file that begins with these bytes would be unpacked.
+
+    >>> is_compressed(b"\\x1f\\x8b\\x08"), is_compressed(b"text")
+    (True, False)
+    """
+    file = io.BufferedReader(io.BytesIO(head))
+    return _open(file) is not file
+
+
+def _open(file: "io.BufferedReader[Any]") -> IO[bytes]:
     from xopen import xopen
 
-    with xopen(io.BufferedReader(_Nameless(file)), "rb", threads=0) as content:
-        yield io.BufferedReader(_Explained(content, name), 2**16)
+    # pzstd starts its files with a skippable frame, whose magic number xopen does not know.
+    known = "zst" if file.peek(4).startswith(b"\x50\x2a\x4d\x18") else None
+    return xopen(file, "rb", threads=0, format=known)
 
 
 class _Nameless(io.RawIOBase):

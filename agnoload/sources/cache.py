@@ -10,9 +10,6 @@ import json
 import logging
 import os
 import struct
-import sys
-import time
-import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +19,9 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.files.open_files import DataFile, PathLike
+from agnoload.files.locations import PathLike, locate
+from agnoload.files.open_files import DataFile
+from agnoload.files.writing import locked, write_atomically
 
 T = TypeVar("T")
 Arrays = Mapping[str, NDArray[Any]]
@@ -33,17 +32,14 @@ _VERSION = 1
 _MAGIC = b"AGNOARR1"
 _HEADER = struct.Struct("<8sII")  # Magic, CRC32 of all that follows the header, size of the JSON.
 _SAMPLE_BYTES = 4096
-_ABANDONED_SECONDS = 24 * 3600
 
 
 def cache_folder(cache_dir: PathLike | None) -> Path:
     """`cache_dir`, else $AGNOLOAD_CACHE, else the place where this system keeps caches."""
+    import platformdirs
+
     chosen = cache_dir or os.environ.get("AGNOLOAD_CACHE")
-    if not chosen:
-        usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-        variable = "LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME"
-        chosen = os.path.join(os.environ.get(variable) or usual, "agnoload")
-    return Path(os.path.abspath(os.path.expanduser(chosen)))
+    return locate(chosen or platformdirs.user_cache_dir("agnoload", appauthor=False, opinion=False))
 
 
 def digest(*parts: Any) -> str:
@@ -84,53 +80,28 @@ def load_or_write(path: Path, load: Callable[[Path], T], write: Callable[[Binary
         except ValueError:
             logger.warning("The cache entry %s is damaged, so it is being made again.", path)
             path.unlink(missing_ok=True)
-        _publish(path, write)
+        with write_atomically(path, replace=False) as file:
+            write(file)
         return load(path)
 
 
 @contextmanager
 def _turn(path: Path) -> Iterator[None]:
     """Wait for whoever is writing this entry. This only saves work, so it may fail."""
+    lock = path.with_suffix(".lock")
+    with suppress(OSError):
+        lock.touch()
     with ExitStack() as stack:
-        with suppress(ImportError, OSError):
-            import fcntl
-
-            lock = stack.enter_context(open(path.with_suffix(".lock"), "ab"))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                logger.warning("Waiting for another process, which is writing %s.", path)
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            # Closing is not enough: a child forked meanwhile would go on holding the lock.
-            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+        try:
+            stack.enter_context(locked(lock, wait=False))
+        except BlockingIOError:
+            logger.warning("Waiting for another process, which is writing %s.", path)
+            stack.enter_context(locked(lock, wait=True))
         yield
 
 
-def _publish(path: Path, write: Callable[[BinaryIO], None]) -> None:
-    unfinished = path.parent / "_unfinished"
-    unfinished.mkdir(exist_ok=True)
-    for left in unfinished.glob("*.partial"):  # By processes that were killed while writing.
-        with suppress(OSError):
-            if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
-                left.unlink()
-    partial = unfinished / f"{uuid.uuid4().hex}.partial"
-    try:
-        with open(partial, "xb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        try:
-            # Unlike a rename, a link never replaces an entry that another host is reading.
-            os.link(partial, path)
-        except OSError:
-            if not path.exists():
-                os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 class CachedArrays(Arrays):
-    """Named integer vectors in one checksummed, memory-mapped file. Pickles as its path."""
+    """Named integer vectors in one checksummed, memory-mapped file. It pickles as its path."""
 
     def __init__(self, path: Path) -> None:
         self._file = DataFile(path)
@@ -179,7 +150,10 @@ def write_arrays(file: BinaryIO, arrays: Arrays) -> None:
 
 
 def cached_arrays(path: Path, measure: Callable[[], Arrays]) -> Arrays:
-    """What `measure` returned, here or on another host. Works on without a usable cache."""
+    """The arrays kept at `path`. If no process has kept them yet, `measure` is called for them.
+
+    Where the cache cannot be written, they are measured and returned with a warning.
+    """
     measure = functools.cache(measure)
     try:
         return load_or_write(path, CachedArrays, lambda file: write_arrays(file, measure()))

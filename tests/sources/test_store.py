@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agnoload.sources.store import writer as store_writer
-from agnoload.sources.store.arrays import ShardWriter, join_shards
+from agnoload.sources.store.arrays import ShardWriter, make_manifest
 from agnoload.sources.store.reader import Store, is_store
 from agnoload.sources.store.writer import write_store
 from tests.sources.writers import plain, unpacked
@@ -45,7 +45,7 @@ def write_shards(path, runs, aligned):
         shards.append(writer.finish())
         for name, file in writer.files.items():
             file.replace(path / name)
-    manifest, files = join_shards(shards, aligned, scratch, lambda name: (path / name).open("rb"))
+    manifest, files = make_manifest(shards, aligned, scratch, lambda name: (path / name).open("rb"))
     for name, file in files.items():
         file.replace(path / name)
     (path / "manifest.json").write_bytes(manifest.to_bytes())
@@ -275,7 +275,7 @@ def test_a_killed_writer_leaves_the_old_store_or_the_new(tmp_path, renames):
     assert run_python(code, tmp_path, renames).returncode == -9
     assert plain(Store(tmp_path)) == ([{"tokens": [9]}] if renames == 4 else OLD)
     write_store(tmp_path, OLD, overwrite=True)
-    assert len(os.listdir(tmp_path)) == 4 + (renames == 4)  # An empty scratch folder may be live.
+    assert len([file for file in tmp_path.rglob("*") if file.is_file()]) == 4
 
 
 def test_a_pickle_is_a_path_and_notices_a_new_store(store):

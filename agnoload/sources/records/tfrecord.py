@@ -7,13 +7,13 @@ import struct
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cache
-from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
 from agnoload.extras import needs_extra
-from agnoload.files.open_files import DataFile, PathLike
+from agnoload.files.locations import PathLike, locate
+from agnoload.files.open_files import DataFile
 from agnoload.ragged import Ints
 
 MAX_RECORD_BYTES = 256 * 2**20
@@ -133,7 +133,7 @@ class _Inflated(io.RawIOBase):
 
 def iter_records(path: PathLike) -> Iterator[bytes]:
     """Every record of a TFRecord file in order, verified, be it plain, gzip or zlib."""
-    with open(Path(path), "rb") as file:
+    with locate(path).open("rb") as file:
         compression = compression_of(file.read(4096))
         file.seek(0)
         stream: Any = file

@@ -200,7 +200,7 @@ def _finish(writers: Mapping[str, ArrayWriter], files: dict[str, Path]) -> dict[
     return entries
 
 
-def join_shards(
+def make_manifest(
     shards: Sequence[Shard],
     aligned: Mapping[str, str],
     folder: Path,
@@ -218,3 +218,6 @@ def join_shards(
                     last = offsets[-1:]
     files: dict[str, Path] = {}
     return Manifest(dict(aligned), _finish(writers, files), tuple(shards)), files
+
+
+join_shards = make_manifest

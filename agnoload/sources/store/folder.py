@@ -2,19 +2,17 @@
 
 import errno
 import os
-import shutil
-import socket
-import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from agnoload.sources.store.arrays import ShardWriter, join_shards
+from agnoload.files.writing import SCRATCH_PREFIX as SCRATCH_PREFIX
+from agnoload.files.writing import locked as locked
+from agnoload.files.writing import move_into_place, write_atomically
+from agnoload.files.writing import sync_folder as sync_folder
+from agnoload.sources.store.arrays import ShardWriter, make_manifest
 from agnoload.sources.store.manifest import FILE_NAME, MANIFEST
 from agnoload.sources.store.reader import is_store
-
-SCRATCH_PREFIX = ".unfinished-"
 
 
 def check_target(path: object, names: list[str], *, holds_store: bool, overwrite: bool) -> None:
@@ -43,32 +41,6 @@ def check_folder(path: Path, *, overwrite: bool) -> None:
 
 
 @contextmanager
-def locked(folder: Path, *, wait: bool) -> Iterator[bool]:
-    """Lock a folder until the block or the process ends.
-
-    Yields False where the file system has no locks. Unless it is to `wait`, raises
-    BlockingIOError if another process has the lock.
-    """
-    if sys.platform == "win32":
-        yield False
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            held = True
-        except BlockingIOError:
-            raise
-        except OSError:
-            held = False
-        yield held
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
 def explain_full_disk(path: object, advice: str) -> Iterator[None]:
     try:
         yield
@@ -82,29 +54,6 @@ def explain_full_disk(path: object, advice: str) -> Iterator[None]:
         ) from error
 
 
-@contextmanager
-def scratch_folder(path: Path) -> Iterator[Path]:
-    """A hidden folder inside `path`, so on the same disk, that is gone after the block."""
-    is_new = not path.exists()
-    path.mkdir(parents=True, exist_ok=True)
-    # Locks may not reach across hosts, so only this host's leftovers can be known to be dead.
-    prefix = f"{SCRATCH_PREFIX}{socket.gethostname()[:100]}@"
-    for name in os.listdir(path):
-        if name.startswith(prefix):
-            with suppress(OSError), locked(path / name, wait=False) as held:
-                if held and os.listdir(path / name):  # An empty one is about to be locked.
-                    shutil.rmtree(path / name)
-    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=path))
-    try:
-        with locked(folder, wait=True):
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        if is_new:
-            with suppress(OSError):
-                path.rmdir()
-
-
 def write_durably(path: Path, data: bytes) -> None:
     with open(path, "wb") as file:
         file.write(data)
@@ -112,30 +61,20 @@ def write_durably(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def sync_folder(path: Path) -> None:
-    with suppress(OSError):  # Some file systems cannot, and then there is nothing more to do.
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def publish(path: Path, writer: ShardWriter, *, overwrite: bool) -> None:
     """Make the writer's shard the store at `path`. Until then, an older store stays whole."""
     shard = writer.finish()
-    manifest, lengths = join_shards(
+    manifest, lengths = make_manifest(
         [shard], writer.aligned, writer.folder, lambda name: writer.files[name].open("rb")
     )
-    write_durably(writer.folder / MANIFEST, manifest.to_bytes())
     files = writer.files | lengths
     with locked(path, wait=True):
         check_folder(path, overwrite=overwrite)
         for name, file in files.items():
-            os.replace(file, path / name)
+            move_into_place(file, path / name)
         sync_folder(path)
-        os.replace(writer.folder / MANIFEST, path / MANIFEST)
-        sync_folder(path)
+        with write_atomically(path / MANIFEST) as draft:
+            draft.write(manifest.to_bytes())
         sync_folder(path.parent)
         for name in os.listdir(path):
             if FILE_NAME.fullmatch(name) and name not in files:

@@ -42,9 +42,9 @@ def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
 class ArrayFile:
     """One .npy file of a store."""
 
-    file: str
-    dtype: str
-    shape: tuple[int, ...]
+    file: str  # Its name within the store's folder, which holds a hash of its content.
+    dtype: str  # One of DTYPES.
+    shape: tuple[int, ...]  # The first axis counts tokens, or else examples.
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
@@ -71,8 +71,8 @@ class Shard:
     """A run of examples. Only sequence features have offsets."""
 
     num_examples: int
-    values: Mapping[str, ArrayFile]
-    offsets: Mapping[str, ArrayFile]
+    values: Mapping[str, ArrayFile]  # By feature: its sequences end to end, or its numbers.
+    offsets: Mapping[str, ArrayFile]  # By feature: where each sequence starts, and the last ends.
 
     @property
     def arrays(self) -> list[ArrayFile]:
@@ -96,9 +96,9 @@ class Shard:
 class Manifest:
     """Everything a store holds. `lengths` covers all shards, so that it is one memory map."""
 
-    aligned: Mapping[str, str]
-    lengths: Mapping[str, ArrayFile]
-    shards: tuple[Shard, ...]
+    aligned: Mapping[str, str]  # Features that have the lengths of another, and that other.
+    lengths: Mapping[str, ArrayFile]  # For each sequence feature that is not aligned.
+    shards: tuple[Shard, ...]  # In the order of their examples.
 
     @property
     def num_examples(self) -> int:

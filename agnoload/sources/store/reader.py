@@ -1,10 +1,9 @@
 """Reading a store: a folder of memory-mapped .npy files and a manifest."""
 
 import hashlib
-import itertools
 import os
-import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.files.memory_map import map_file, read_ahead
-from agnoload.files.open_files import OpenFiles
+from agnoload.files.locations import locate
+from agnoload.files.memory_map import read_ahead
+from agnoload.files.open_files import DataFile
 from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
 from agnoload.sources.concatenation import by_part
 from agnoload.sources.source import ColumnSource, Example, Lengths
@@ -30,16 +30,8 @@ from agnoload.sources.store.manifest import (
     npy_header,
 )
 
-# Of all sharded stores together. Linux allows a process 65,530 maps by default.
-_MAPS: OpenFiles[NDArray[Any]] = OpenFiles(24_576, survives_fork=True)
-_map_keys = itertools.count()
 # With fewer examples than this from each shard, a loop over them beats NumPy calls on each shard.
 _FEW_EXAMPLES = 12
-
-
-def _forget_maps(keys: dict[str, int]) -> None:
-    for key in keys.values():
-        _MAPS.forget(key)
 
 
 def is_store(path: str | os.PathLike[str]) -> bool:
@@ -72,7 +64,7 @@ class Store(ColumnSource):
     """The examples that `write_store` or `agnoload prepare` wrote. Its arrays are read-only."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._load(Path(path).expanduser().absolute())
+        self._load(locate(path))
         for array in self._manifest.arrays:
             self._check_size(array)
 
@@ -85,8 +77,7 @@ class Store(ColumnSource):
         self._manifest = manifest = Manifest.from_bytes(data, path)
         self._bounds = offsets_of(np.array([shard.num_examples for shard in manifest.shards]))
         self._dtypes = {name: manifest.dtype_of(name) for name in manifest.shards[0].values}
-        self._keys: dict[str, int] = {}
-        weakref.finalize(self, _forget_maps, self._keys).atexit = False
+        self._files: dict[str, DataFile] = {}
         # Holding on to these maps lets a store of one shard be read to the end, even if it is
         # replaced meanwhile. Further shards are mapped when needed, a bounded number at a time.
         held = [*manifest.lengths.values(), *manifest.shards[0].arrays]
@@ -197,19 +188,18 @@ class Store(ColumnSource):
     def _map(self, array: ArrayFile) -> NDArray[Any]:
         if array.file in self._held:
             return self._held[array.file]
-        key = self._keys.get(array.file)
-        if key is None:
-            key = self._keys.setdefault(array.file, next(_map_keys))
-        return _MAPS.get(key, lambda: self._open(array))
+        with suppress(KeyError, FileNotFoundError, ValueError):  # Opening it again says why.
+            return self._files[array.file].array(array.dtype, array.shape, offset=HEADER_BYTES)
+        return self._open(array)
 
     def _open(self, array: ArrayFile) -> NDArray[Any]:
         self._check_size(array)
-        with open(self.path / array.file, "rb", buffering=0) as file:
-            if file.read(HEADER_BYTES) != npy_header(array.numpy_dtype, array.shape):
-                wanted = f"{array.dtype}{list(array.shape)}"
-                raise damaged(self.path, f"the header of {array.file} does not say {wanted}")
-            mapped = map_file(file, array.size)
-        return mapped[HEADER_BYTES:].view(array.numpy_dtype).reshape(array.shape)
+        file = DataFile(self.path / array.file)
+        if file.read(0, HEADER_BYTES) != npy_header(array.numpy_dtype, array.shape):
+            wanted = f"{array.dtype}{list(array.shape)}"
+            raise damaged(self.path, f"the header of {array.file} does not say {wanted}")
+        self._files[array.file] = file
+        return file.array(array.numpy_dtype, array.shape, offset=HEADER_BYTES)
 
     def _check_size(self, array: ArrayFile) -> None:
         try:

@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.files.locations import locate
+from agnoload.files.writing import scratch_folder
 from agnoload.ragged import Column, Ragged, offsets_of
 from agnoload.sources.source import Source
 from agnoload.sources.store.arrays import BLOCK_BYTES, ShardWriter, exact_dtype
-from agnoload.sources.store.folder import check_folder, explain_full_disk, publish, scratch_folder
+from agnoload.sources.store.folder import check_folder, explain_full_disk, publish
 from agnoload.sources.store.manifest import DTYPES
 from agnoload.sources.store.reader import Store
 
@@ -45,7 +46,7 @@ def write_store(
         aligned = examples.aligned if isinstance(examples, Source) else {}
     if not isinstance(aligned, Mapping):
         raise ValueError(f"aligned={aligned!r} should be a dict like {{'loss_mask': 'tokens'}}.")
-    folder = Path(path).expanduser().absolute()
+    folder = locate(path)
     check_folder(folder, overwrite=overwrite)
     with explain_full_disk(folder, "and write it again"), scratch_folder(folder) as scratch:
         writer = ShardWriter(scratch, aligned)
