@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test benchmark golden
+.PHONY: demo test test-gpu test-oldest benchmark golden
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_flax.py
@@ -14,6 +14,12 @@ test: $(VENV)/.dev $(VENV)/.tokenizers-1
 	$(BIN)/pytest -q -n 2 --dist loadfile
 	PYTHONPATH=$(abspath $(VENV))/tokenizers-1 $(BIN)/pytest -q tests/preparing/test_tokens.py
 
+test-gpu: $(VENV)/.dev
+	AGNOLOAD_TEST_DEVICE=cuda $(BIN)/pytest -q tests/accelerator
+
+test-oldest:
+	$(PYTHON) -m tests.oldest $(VENV)-oldest $(ARGS)
+
 benchmark: $(VENV)/.dev
 	$(BIN)/pip install -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -23,13 +29,13 @@ NUMPY ?= numpy
 golden:
 	$(PYTHON) -m venv --clear $(VENV)-golden
 	$(VENV)-golden/bin/pip install -q "$(NUMPY)" pytest hypothesis
-	$(VENV)-golden/bin/pytest -q tests/planning/test_golden.py
+	$(VENV)-golden/bin/pytest -q tests/planning/test_golden.py tests/compatibility/test_orders.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[jax,grain]" flax optax orbax-checkpoint
+	$(BIN)/pip install -q -e ".[jax,grain]" flax optax orbax-checkpoint sacrebleu
 	touch $@
 
 $(VENV)/.dev: pyproject.toml requirements-dev.txt | $(BIN)/python

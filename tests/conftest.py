@@ -3,17 +3,18 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Set before any framework is imported, and inherited by child processes: no accelerator, no
-# probing of cloud metadata, no model hub, and process groups on loopback.
+# Set before any framework is imported, and inherited by child processes: no probing of cloud
+# metadata, no model hub, and process groups on loopback.
 os.environ.update(
     NO_GCE_CHECK="true",
-    JAX_PLATFORMS="cpu",
     GLOO_SOCKET_IFNAME="lo",
-    CUDA_VISIBLE_DEVICES="",
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     TF_CPP_MIN_LOG_LEVEL="2",
 )
+# Only `make test-gpu` names a device. All other tests stay on the CPU.
+if not os.environ.get("AGNOLOAD_TEST_DEVICE"):
+    os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
 
 settings.register_profile(
     "seeded",
