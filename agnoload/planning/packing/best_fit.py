@@ -1,4 +1,4 @@
-"""Best-fit decreasing on a histogram: quick, and the mark that the other packers must beat."""
+"""Best-fit decreasing on a histogram. It is quick, and the other packers must beat it."""
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
@@ -9,8 +9,14 @@ from agnoload.planning.packing.rows import Demand, Rows, sort_order
 
 
 @dataclass(slots=True)
-class _Group:
-    """Equal rows, which move together so that the work does not grow with the counts."""
+class _EqualRows:
+    """Rows with the same contents. They move together, so the work does not grow with the counts.
+
+    Attributes:
+        repeats: how many rows these are.
+        pools: the pool of each example that a row holds so far.
+        room: what is free in a row, for each feature.
+    """
 
     repeats: int
     pools: list[int]
@@ -18,45 +24,45 @@ class _Group:
 
 
 class _SortedRows:
-    """The groups that can take more, for one feature: in order of their gap, the bulk of room."""
+    """The rows that can take more, for one feature. They are sorted by *gap*, their room's bulk."""
 
     def __init__(self) -> None:
         self.gaps: list[int] = []
-        self.groups: dict[int, list[_Group]] = {}
+        self.by_gap: dict[int, list[_EqualRows]] = {}
 
-    def add(self, gap: int, group: _Group) -> None:
-        if gap not in self.groups:
-            self.groups[gap] = []
+    def add(self, gap: int, rows: _EqualRows) -> None:
+        if gap not in self.by_gap:
             insort(self.gaps, gap)
-        self.groups[gap].append(group)
+        self.by_gap.setdefault(gap, []).append(rows)
 
-    def pop_fullest(self, bulk: int, size: list[int]) -> tuple[int, _Group] | None:
+    def pop_fullest(self, bulk: int, size: list[int]) -> tuple[int, _EqualRows] | None:
+        """Take out the fullest rows that have room for an example, and give them with their gap."""
         at = bisect_left(self.gaps, bulk)
         if at == len(self.gaps):
             return None
         gap = self.gaps[at]
-        peers = self.groups[gap]
+        peers = self.by_gap[gap]
         if len(peers) == 1:
-            del self.gaps[at], self.groups[gap]
+            del self.gaps[at], self.by_gap[gap]
         return gap, peers.pop()
 
 
 class _ScannedRows:
-    """The same for several features, where no order says what fits and all must be compared."""
+    """The same for several features. No one order says what fits, so all rows are compared."""
 
     def __init__(self, features: int) -> None:
-        self.groups: list[_Group] = []
-        # A column for each group: its room in each feature, and then its gap.
+        self.rows: list[_EqualRows] = []
+        # Column k holds the room of `rows[k]` in each feature, and then its gap.
         self.table = np.empty((features + 1, 64), np.int64)
 
-    def add(self, gap: int, group: _Group) -> None:
-        if len(self.groups) == self.table.shape[1]:
+    def add(self, gap: int, rows: _EqualRows) -> None:
+        if len(self.rows) == self.table.shape[1]:
             self.table = np.tile(self.table, 2)
-        self.table[:, len(self.groups)] = *group.room, gap
-        self.groups.append(group)
+        self.table[:, len(self.rows)] = *rows.room, gap
+        self.rows.append(rows)
 
-    def pop_fullest(self, bulk: int, size: list[int]) -> tuple[int, _Group] | None:
-        table = self.table[:, : len(self.groups)]
+    def pop_fullest(self, bulk: int, size: list[int]) -> tuple[int, _EqualRows] | None:
+        table = self.table[:, : len(self.rows)]
         fits = table[0] >= size[0]
         for feature in range(1, len(size)):
             fits &= table[feature] >= size[feature]
@@ -64,43 +70,51 @@ class _ScannedRows:
         if not len(places):
             return None
         at = places[table[-1][places].argmin()]
-        found = int(table[-1, at]), self.groups[at]
-        table[:, at], self.groups[at] = table[:, -1], self.groups[-1]
-        self.groups.pop()
+        found = int(table[-1, at]), self.rows[at]
+        table[:, at], self.rows[at] = table[:, -1], self.rows[-1]
+        self.rows.pop()
         return found
 
 
 def best_fit(demand: Demand) -> Rows:
-    """Put each example, bulkiest first, in the fullest row that holds it."""
-    capacity, sizes = demand.capacity.tolist(), demand.sizes.T.tolist()
+    """Pack by best-fit decreasing.
+
+    1. Go through the pools from the bulkiest down.
+    2. Find the fullest rows that have room for the pool's size, or open new ones.
+    3. Give each of those rows as many of the pool's examples as fit. If the pool runs out first,
+       the rows that got none go on by themselves.
+
+    >>> best_fit(Demand(np.array([[3, 5]]), np.array([4, 2]), np.array([8]), max_segments=9))
+    Rows(repeats=array([2, 1]), segments=array([2, 2]), pools=array([1, 0, 0, 0]))
+    """
+    row_length, sizes = demand.row_length.tolist(), demand.sizes.T.tolist()
     bulks, counts = demand.bulk(demand.sizes), demand.counts.tolist()
-    whole, smallest = int(demand.bulk(demand.capacity[:, None])[0]), int(bulks.min())
+    empty_gap, smallest = int(demand.bulk(demand.row_length[:, None])[0]), int(bulks.min())
     order = sort_order(bulks)[::-1]
-    groups: list[_Group] = []
-    open_rows = _SortedRows() if len(capacity) == 1 else _ScannedRows(len(capacity))
+    packed: list[_EqualRows] = []
+    open_rows = _SortedRows() if len(row_length) == 1 else _ScannedRows(len(row_length))
     for pool, bulk in zip(order.tolist(), bulks[order].tolist(), strict=True):
         size, count = sizes[pool], counts[pool]
         while count:
             found = open_rows.pop_fullest(bulk, size)
-            gap, group = found or (whole, _Group(count, [], capacity))
-            # A row that takes a copy is still the fullest, so it takes all that fit.
-            copies = min(count, demand.slots - len(group.pools), gap // bulk)
+            gap, rows = found or (empty_gap, _EqualRows(count, [], row_length))
+            # A row that takes one copy is still the fullest, so it takes all the copies that fit.
+            copies = min(count, demand.max_segments - len(rows.pools), gap // bulk)
             if copies > 1:
-                pairs = zip(group.room, size, strict=True)
+                pairs = zip(rows.room, size, strict=True)
                 copies = min(copies, *(free // need for free, need in pairs if need))
-            moved = min(group.repeats, count // copies)
+            served = min(rows.repeats, count // copies)
             if not found:
-                group.repeats = moved
-                groups.append(group)
-            elif moved < group.repeats:
-                groups.append(_Group(group.repeats - moved, group.pools.copy(), group.room))
-                open_rows.add(gap, groups[-1])
-                group.repeats = moved
-            count -= moved * copies
+                packed.append(rows)
+            elif served < rows.repeats:
+                packed.append(_EqualRows(rows.repeats - served, rows.pools.copy(), rows.room))
+                open_rows.add(gap, packed[-1])
+            rows.repeats = served
+            count -= served * copies
             gap -= bulk * copies
-            group.pools += [pool] * copies
-            if gap >= smallest and len(group.pools) < demand.slots:
-                pairs = zip(group.room, size, strict=True)
-                group.room = [free - need * copies for free, need in pairs]
-                open_rows.add(gap, group)
-    return Rows.listed([group.pools for group in groups], [group.repeats for group in groups])
+            rows.pools += [pool] * copies
+            if gap >= smallest and len(rows.pools) < demand.max_segments:
+                pairs = zip(rows.room, size, strict=True)
+                rows.room = [free - need * copies for free, need in pairs]
+                open_rows.add(gap, rows)
+    return Rows.listed([rows.pools for rows in packed], [rows.repeats for rows in packed])

@@ -1,74 +1,84 @@
-"""The packer for one feature: a row at a time, each repeated while stock lasts."""
+"""The packer for one feature, which builds one row at a time and tries to fill it exactly."""
 
 from bisect import bisect_left, bisect_right
 
 from agnoload.planning.packing.rows import Demand, Rows, sort_order
+from agnoload.ragged import ceil_div
 
-# Pairs tried for the end of a row. Where lengths are dense the first few find an exact fit.
+# How many pairs are tried for the end of a row. Where lengths are dense, the first few fit exactly.
 _TRIES = 32
 
 
 def exact_fit(demand: Demand, eighths: int) -> Rows:
-    """Start each row with the longest example left, and end it on an exact fit if there is one.
+    """Pack one feature, a pattern at a time.
 
-    Long examples alone would leave the short ones to pile up in the last rows, so a row aims for
-    `eighths` / 8 of the mean width of those still to come. With all of it, the short examples
-    that make fits exact would run out early. Only a shortage of slots is worth that.
+    1. Start a row with the longest example that is left.
+    2. Add examples until the row has nearly the number of segments that it aims for.
+    3. End it with the example, or the pair, that fills its room best.
+    4. Repeat that row for as long as its pools last, and go back to 1.
+
+    A row aims for `eighths` / 8 of the mean number of segments in the rows still to come. With no
+    such aim, short examples would pile up in the last rows. With the full mean, the short examples
+    that make fits exact would run out early, so it is used only where segments are scarce.
+
+    >>> import numpy as np
+    >>> exact_fit(Demand(np.array([[2, 3, 6]]), np.array([7, 7, 7]), np.array([11]), 9), 6)
+    Rows(repeats=array([7]), segments=array([3]), pools=array([2, 1, 0]))
     """
     order = sort_order(demand.sizes[0])
-    size_of, stock = demand.sizes[0].tolist(), demand.counts.tolist()
-    # The pools that are still in stock, shortest first, and their sizes.
+    size_of, left = demand.sizes[0].tolist(), demand.counts.tolist()
+    # The pools that have examples left, shortest first, and their sizes.
     pools, sizes = order.tolist(), demand.sizes[0, order].tolist()
-    capacity, slots = int(demand.capacity[0]), demand.slots
+    length, most = int(demand.row_length[0]), demand.max_segments
     examples, tokens = demand.examples, int(demand.tokens[0])
     patterns, repeats = [], []
     while pools:
-        width = -(-examples * capacity // max(tokens, capacity))
-        if 2 * width < slots:
-            width = examples * capacity * eighths // (8 * max(tokens, capacity))
-        crowded, width = width >= slots, min(width, slots)
-        short = tokens // (2 * examples)
+        aim = ceil_div(examples * length, max(tokens, length))
+        if 2 * aim < most:
+            aim = examples * length * eighths // (8 * max(tokens, length))
+        crowded, aim = aim >= most, min(aim, most)
+        short = tokens // (2 * examples)  # half the mean length
 
         row: list[int] = []
         taken: dict[int, int] = {}
-        room, at, copies = capacity, len(pools) - 1, 1
+        room, at, copies = length, len(pools) - 1, 1
         while True:
             pool = pools[at]
-            copies = min(copies, stock[pool])
+            copies = min(copies, left[pool])
             row += [pool] * copies
             room -= sizes[at] * copies
             taken[pool] = taken.get(pool, 0) + copies
-            stock[pool] -= copies
-            if not stock[pool]:
+            left[pool] -= copies
+            if not left[pool]:
                 del pools[at], sizes[at]
-            if not pools or room < sizes[0] or len(row) == slots:
+            if not pools or room < sizes[0] or len(row) == most:
                 break
-            wanted = min(width - len(row), room // sizes[0])
+            wanted = min(aim - len(row), room // sizes[0])
             if wanted > 2:
                 at, copies = _middle(sizes, room, wanted, max(short, sizes[0]))
-            elif len(row) + 1 < slots:
+            elif len(row) + 1 < most:
                 at, copies = _ending(sizes, room, crowded and wanted == 2), 1
             else:
                 at, copies = bisect_right(sizes, room) - 1, 1
 
-        more = min(stock[pool] // copies for pool, copies in taken.items())
-        if more:
+        if more := min(left[pool] // copies for pool, copies in taken.items()):
             for pool, copies in taken.items():
-                stock[pool] -= more * copies
-                if not stock[pool]:
+                left[pool] -= more * copies
+                if not left[pool]:
                     at = pools.index(pool, bisect_left(sizes, size_of[pool]))
                     del pools[at], sizes[at]
         examples -= (more + 1) * len(row)
-        tokens -= (more + 1) * (capacity - room)
+        tokens -= (more + 1) * (length - room)
         patterns.append(row)
         repeats.append(more + 1)
     return Rows.listed(patterns, repeats)
 
 
 def _middle(sizes: list[int], room: int, wanted: int, short: int) -> tuple[int, int]:
-    """Which size to take, and how often, when `wanted` more examples should share `room`.
+    """The index of the size to take, and how many copies, if `wanted` more should share `room`.
 
-    The longest, while `short` ones could still make up the number. After that, an even share.
+    That is the longest size, as long as examples of length `short` could still make up the
+    number. After that it is an even share of the room. Two segments are left for the ending.
     """
     copies = (room - wanted * short) // max(sizes[-1] - short, 1)
     if copies > 0:
@@ -77,7 +87,7 @@ def _middle(sizes: list[int], room: int, wanted: int, short: int) -> tuple[int, 
 
 
 def _ending(sizes: list[int], room: int, prefer_pair: bool) -> int:
-    """The longest size that fits, or the longer one of a pair that fills `room` better."""
+    """The index of the longest size that fits, or of the longer of a pair that fits better."""
     best = bisect_right(sizes, room) - 1
     waste = room if prefer_pair else room - sizes[best]
     first = bisect_right(sizes, room - sizes[0]) - 1

@@ -1,99 +1,114 @@
-"""Improving a packing: cut rows in two at random, and pair the halves up again more tightly."""
+"""Improves a packing by breaking rows in two at random and pairing the halves more tightly."""
 
 import numpy as np
 
 from agnoload.planning.packing.rows import Demand, Rows, noise, sort_order
 from agnoload.ragged import Ints, offsets_of
 
-# Work is counted in entries times rounds. It ends at a limit, or sooner when it stops paying.
+# Work is counted as segments times rounds. It ends at the first limit, or at one of the others
+# once it has stopped saving rows.
 _MAX_WORK = 1 << 24
 _MAX_IDLE_WORK = 1 << 21
 _MAX_IDLE_STAGES = 2
 
 
 def rematch(rows: Rows, demand: Demand, goal: int) -> Rows:
-    """A packing with no more rows, and mostly fewer where only a few examples fit in one.
+    """A packing that has no more rows than `rows`. It helps most where rows hold few examples.
 
-    No round can add a row, and each gathers the free room in fewer rows until some fall empty.
-    A stage moves equal rows `grain` at a time, so its work does not grow with the counts.
+    It works in stages, until there are only `goal` rows or the work stops paying:
+
+    1. Choose a sample of the rows. Each stands for `scale` equal ones, so that the work does not
+       grow with the counts.
+    2. Run some rounds on the sample. No round adds a row, and each gathers the free room in fewer
+       rows, until some fall empty.
+    3. Put the sample back, without its empty rows.
     """
-    # Slots become one more feature. Unlimited ones are limited, lest short examples pile up.
+    # Segments count as one more feature. They are always limited, or short examples would pile up.
     sizes = np.vstack([demand.sizes, np.ones_like(demand.counts)])
-    capacity = np.append(demand.capacity, min(demand.slots, 2 * int(rows.widths.max()) + 8))
+    limits = np.append(
+        demand.row_length, min(demand.max_segments, 2 * int(rows.segments.max()) + 8)
+    )
     # Room is only worth gathering in the features that decide the number of rows.
     needs = demand.needs[:-1]
     tight = [feature for feature, need in enumerate(needs) if 10 * need >= 9 * max(needs)]
-    sample = min(max(len(rows.entries) // 2, 1 << 12), 1 << 19)
+    sample = min(max(len(rows.pools) // 2, 1 << 12), 1 << 19)
     rounds = min(_MAX_WORK // (8 * sample), 32)
-    grain, turn, work, idle_work, idle_stages = len(rows), 0, 0, 0, 0
+    scale, turn, work, idle_work, idle_stages = len(rows), 0, 0, 0, 0
     while len(rows) > goal and work < _MAX_WORK:
-        grain, take = _choose(rows, demand, sample, grain, turn)
+        scale, take = _choose(rows, demand, sample, scale, turn)
         every = np.arange(len(take))
         chosen = rows.select(np.repeat(every, take), np.ones(take.sum(), np.int64))
         before = len(rows)
         if len(chosen):
-            row_of = np.repeat(np.arange(len(chosen)), chosen.widths)
-            lengths = sizes[:, chosen.entries]
+            row_of = np.repeat(np.arange(len(chosen)), chosen.segments)
+            lengths = sizes[:, chosen.pools]
             for _ in range(rounds):
                 turn += 1
                 main = tight[turn % len(tight)]
-                row_of = _round(row_of, len(chosen), lengths, capacity, main, turn)
+                row_of = _round(row_of, len(chosen), lengths, limits, main, turn)
             work += rounds * len(row_of)
-            rest = rows.select(every, rows.repeats - take * grain)
-            rows = rest + Rows.placed(chosen.entries, row_of, grain)
+            rest = rows.select(every, rows.repeats - take * scale)
+            rows = rest + Rows.placed(chosen.pools, row_of, scale)
         if before - len(rows) > before >> 14:
             idle_work, idle_stages = 0, 0
             continue
-        idle_work, idle_stages = idle_work + rounds * len(chosen.entries), idle_stages + 1
+        idle_work, idle_stages = idle_work + rounds * len(chosen.pools), idle_stages + 1
         if idle_work > _MAX_IDLE_WORK or idle_stages == _MAX_IDLE_STAGES:
             break
-        # What is left to gain may lie in patterns with fewer repeats than a grain.
-        grain = max(grain // 4, 1)
+        # What is left to gain may lie in patterns with fewer repeats than the scale.
+        scale = max(scale // 4, 1)
     return rows
 
 
-def _choose(rows: Rows, demand: Demand, sample: int, grain: int, seed: int) -> tuple[int, Ints]:
-    """A grain no coarser than `grain`, and how many grains of each pattern to work on.
+def _choose(rows: Rows, demand: Demand, sample: int, scale: int, seed: int) -> tuple[int, Ints]:
+    """A scale of at most `scale`, and how many rows of each pattern the sample takes at it.
 
-    Rows with more than the mean free room come first, and as many of the others join them.
+    Up to `sample` segments come from the loose rows, which have more than the mean free room, and
+    as many again from the others.
     """
-    bulks = demand.bulk(demand.sizes)[rows.entries]
-    fill = np.add.reduceat(bulks, offsets_of(rows.widths)[:-1]) >> 12
+    bulks = demand.bulk(demand.sizes)[rows.pools]
+    fill = np.add.reduceat(bulks, offsets_of(rows.segments)[:-1]) >> 12
     loose = fill <= (fill * rows.repeats).sum() // len(rows)
-    # A power of two, so that what one stage leaves divides evenly for the next.
-    grain = min(grain, 1 << (int((rows.repeats * rows.widths)[loose].sum()) // sample).bit_length())
-    take = rows.repeats // grain
+    # The scale is a power of two, so that what one stage leaves divides evenly in the next.
+    scale = min(scale, 1 << (int(rows.repeats @ (rows.segments * loose)) // sample).bit_length())
+    take = rows.repeats // scale
     # A well-filled row of one example has nothing to trade.
-    take[~loose & (rows.widths == 1)] = 0
+    take[~loose & (rows.segments == 1)] = 0
     for part in (loose, ~loose):
-        entries = int((take * rows.widths)[part].sum())
-        if entries > sample:
-            phase = int(noise(seed, 1)[0]) * entries >> 24
-            take[part] = np.diff((offsets_of(take[part]) * sample + phase) // entries)
-    return grain, take
+        segments = int((take * rows.segments)[part].sum())
+        if segments > sample:
+            shift = int(noise(seed, 1)[0]) * segments >> 24
+            take[part] = np.diff((offsets_of(take[part]) * sample + shift) // segments)
+    return scale, take
 
 
-def _round(row_of: Ints, count: int, sizes: Ints, capacity: Ints, main: int, seed: int) -> Ints:
-    """Cut each row into a host and a guest, and give each guest the tightest host in `main`."""
+def _round(row_of: Ints, count: int, sizes: Ints, limits: Ints, main: int, seed: int) -> Ints:
+    """The new row of each example, after one round on `count` rows.
+
+    1. Break each row at random into two halves, a host and a guest.
+    2. Put together the rows that can trade guests as far as all features but `main` go.
+    3. Among those, give each guest the fullest host that has room for it in `main`.
+    """
     draws = noise(seed, len(row_of) + 1)
     half_of = 2 * row_of + (draws[1:] & 1)
     loads = np.zeros((len(sizes), 2 * count), np.int64)
     for load, lengths in zip(loads, sizes, strict=True):
         np.add.at(load, half_of, lengths)
-    # Two halves that each fill over half a row can never meet, so those are all hosts.
-    hosts = np.arange(0, 2 * count, 2) + (2 * loads[main, 1::2] > capacity[main])
+    # Two halves that are each over half a row can never be paired, so all such halves are hosts.
+    hosts = np.arange(0, 2 * count, 2) + (2 * loads[main, 1::2] > limits[main])
     guests = hosts ^ 1
 
-    # In every other feature, a row names a line that its host stays under and its guest over.
-    # Rows that name the same lines can trade freely.
+    # In each other feature, a row picks a line with its host below and its guest above. Any host
+    # and any guest that keep to the same lines fit together in those features.
     lines = [
         np.tile(_common_line(load[hosts], limit - load[guests], int(draws[0]) % count), 2)
-        for feature, (load, limit) in enumerate(zip(loads, capacity, strict=True))
+        for feature, (load, limit) in enumerate(zip(loads, limits, strict=True))
         if feature != main
     ]
-    # Sorted by falling room or size, hosts and guests nest like brackets, as the present pairs
-    # prove. A guest closes the last host still open: its neighbour among those of equal depth.
-    order = sort_order(*lines, np.append(loads[main, hosts], capacity[main] - loads[main, guests]))
+    # Sort hosts by their room and guests by their size, largest first. Since every guest fits in
+    # its present host, they then nest like opening and closing brackets. Matching brackets are the
+    # tightest pairs, and become neighbours when sorted by their depth.
+    order = sort_order(*lines, np.append(loads[main, hosts], limits[main] - loads[main, guests]))
     closes = order >= count
     order = order[sort_order(np.cumsum(np.where(closes, -1, 1)) + closes)]
     new_row = np.empty(2 * count, np.int64)
@@ -102,7 +117,10 @@ def _round(row_of: Ints, count: int, sizes: Ints, capacity: Ints, main: int, see
 
 
 def _common_line(low: Ints, high: Ints, leader: int) -> Ints:
-    """A number in each range that many others hold too: the roundest, counted from the leader's."""
+    """A number from each range of `low` to `high`, such that many ranges pick the same one.
+
+    Each picks its roundest number in binary, counted from the middle of the range `leader`.
+    """
     shift = (1 << 30) - (low[leader] + high[leader]) // 2
     differing = (low + shift - 1) ^ (high + shift)
     for bits in (1, 2, 4, 8, 16):

@@ -6,23 +6,31 @@ from typing import Self
 
 import numpy as np
 
-from agnoload.ragged import Ints, offsets_of, ranges
+from agnoload.ragged import Ints, ceil_div, offsets_of, ranges
 
-# A full row of one feature, in the fixed point that makes features comparable.
+# The bulk of a full row of one feature. It is large, so that shares of it can be whole numbers.
 FULL = 1 << 32
 
 
 @dataclass(frozen=True)
 class Demand:
-    """Place `counts[p]` examples of `sizes[:, p]` in rows of `capacity`, `slots` a row at most.
+    """The examples to be packed, and the rows that they go into.
 
-    `sizes` is [features, pools], and no pool is empty in every feature.
+    Attributes:
+        sizes: [features, pools] The size of each pool's examples. None is 0 in every feature.
+        counts: [pools] The number of examples in each pool.
+        row_length: [features] The length of every row.
+        max_segments: the most examples in one row.
+
+    >>> demand = Demand(np.array([[3, 5]]), np.array([10, 2]), np.array([8]), max_segments=2)
+    >>> demand.needs, demand.bound
+    ([5, 6], 6)
     """
 
     sizes: Ints
     counts: Ints
-    capacity: Ints
-    slots: int
+    row_length: Ints
+    max_segments: int
 
     @cached_property
     def examples(self) -> int:
@@ -30,73 +38,84 @@ class Demand:
 
     @cached_property
     def tokens(self) -> Ints:
-        totals: Ints = (self.sizes * self.counts).sum(axis=1)
-        return totals
+        """The tokens of all examples, for each feature."""
+        return self.sizes @ self.counts
 
     @cached_property
     def needs(self) -> list[int]:
-        """The rows that each feature would fill if it were alone, and then the slots."""
-        return [*(-(-self.tokens // self.capacity)).tolist(), -(-self.examples // self.slots)]
+        """The rows that each feature would fill by itself, and last those that segments need."""
+        by_feature = ceil_div(self.tokens, self.row_length).tolist()
+        return [*by_feature, ceil_div(self.examples, self.max_segments)]
 
     @property
     def bound(self) -> int:
-        """No packing has fewer rows."""
+        """A lower bound: no packing has fewer rows than this."""
         return max(self.needs)
 
     @property
-    def mean_width(self) -> int:
-        """Examples a row, rounded up, if the bound is reached."""
-        return -(-self.examples // self.bound)
+    def mean_segments(self) -> int:
+        """The examples in a row of a packing that reaches the bound, on average and rounded up."""
+        return ceil_div(self.examples, self.bound)
 
     def bulk(self, sizes: Ints) -> Ints:
-        """One number for each of [features, n] sizes: its shares of a `FULL` row, added up."""
-        shares: Ints = (sizes * (FULL // self.capacity)[:, None]).sum(axis=0)
+        """The bulk of each of [features, n] sizes, in which a row of one feature is `FULL`."""
+        shares: Ints = (sizes * (FULL // self.row_length)[:, None]).sum(axis=0)
         return shares
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Pattern p stands for `repeats[p]` rows and takes the next `widths[p]` of `entries`."""
+    """A packing, as a list of patterns. Its `len` is the number of rows.
+
+    Attributes:
+        repeats: [patterns] How many rows follow each pattern.
+        segments: [patterns] How many segments each pattern has.
+        pools: [all segments] The pool of each segment, one pattern after another.
+
+    >>> rows = Rows.listed([[1, 0], [0, 0, 0]], repeats=[2, 4])
+    >>> len(rows), rows.segments, rows.pools
+    (6, array([2, 3]), array([1, 0, 0, 0, 0]))
+    """
 
     repeats: Ints
-    widths: Ints
-    entries: Ints
+    segments: Ints
+    pools: Ints
 
     @classmethod
-    def placed(cls, entries: Ints, row_of: Ints, repeats: int) -> Self:
-        """Put each entry in its row. Rows that get none are left out."""
-        widths = np.bincount(row_of).astype(np.int64)
-        widths = widths[widths > 0]
-        return cls(np.full(len(widths), repeats, np.int64), widths, entries[sort_order(row_of)])
+    def placed(cls, pools: Ints, row_of: Ints, repeats: int) -> Self:
+        """The packing in which pattern `row_of[k]` holds `pools[k]`. Empty ones are left out."""
+        segments = np.bincount(row_of).astype(np.int64)
+        segments = segments[segments > 0]
+        return cls(np.full(len(segments), repeats, np.int64), segments, pools[sort_order(row_of)])
 
     @classmethod
     def listed(cls, patterns: list[list[int]], repeats: list[int]) -> Self:
-        entries = [pool for pattern in patterns for pool in pattern]
-        widths = [len(pattern) for pattern in patterns]
-        return cls(*(np.array(values, np.int64) for values in (repeats, widths, entries)))
+        """The packing of these patterns, each a list of pools."""
+        pools = [pool for pattern in patterns for pool in pattern]
+        segments = [len(pattern) for pattern in patterns]
+        return cls(*(np.array(values, np.int64) for values in (repeats, segments, pools)))
 
     def __len__(self) -> int:
         return int(self.repeats.sum())
 
     def __add__(self, other: "Rows") -> "Rows":
-        return Rows(
-            np.concatenate([self.repeats, other.repeats]),
-            np.concatenate([self.widths, other.widths]),
-            np.concatenate([self.entries, other.entries]),
-        )
+        return Rows(*map(np.append, vars(self).values(), vars(other).values()))
 
     def select(self, patterns: Ints, repeats: Ints) -> "Rows":
-        """These patterns, which may recur, with new repeats. Those with none are left out."""
+        """The given patterns, which may recur, with new repeats. Those with 0 are left out."""
         patterns, repeats = patterns[repeats > 0], repeats[repeats > 0]
-        widths = self.widths[patterns]
-        places = ranges(offsets_of(self.widths)[patterns], widths)
-        return Rows(repeats, widths, self.entries[places])
+        segments = self.segments[patterns]
+        places = ranges(offsets_of(self.segments)[patterns], segments)
+        return Rows(repeats, segments, self.pools[places])
 
 
 def sort_order(*keys: Ints) -> Ints:
-    """A stable argsort by keys of 0 or more, the first one foremost.
+    """A stable argsort by keys that are 0 or more. The first key counts most.
 
-    NumPy sorts 16-bit integers by radix, several times faster than wider ones.
+    The keys are taken apart into 16-bit digits, which NumPy sorts several times faster.
+
+    >>> sort_order(np.array([1, 0, 1]), np.array([9, 5, 2]))
+    array([1, 2, 0])
     """
     digits = [
         (key >> shift).astype(np.uint16)
@@ -107,7 +126,7 @@ def sort_order(*keys: Ints) -> Ints:
 
 
 def noise(seed: int, count: int) -> Ints:
-    """Numbers below 2**24 that look random. Cheaper than a keyed hash, as millions are drawn."""
+    """Numbers below 2**24 that look random. Millions are drawn, so a keyed hash is too slow."""
     bits = np.arange(count, dtype=np.uint64) + np.uint64(seed << 32)
     bits *= np.uint64(0x9E3779B97F4A7C15)
     bits ^= bits >> np.uint64(32)

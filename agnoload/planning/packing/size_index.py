@@ -1,4 +1,6 @@
-"""Unplaced examples, filed by size so that the best one for a gap is a single look-up."""
+"""The examples that have no row yet, filed so that the best one for a room is one look-up."""
+
+from bisect import bisect_right
 
 import numpy as np
 
@@ -6,20 +8,27 @@ from agnoload.planning.packing.rows import sort_order
 from agnoload.ragged import Ints
 
 
-class Grid:
-    """Examples in cells. A cell counts as large as its largest member, in each feature.
+class SizeIndex:
+    """Examples in *cells* of like size. Only cells that hold examples have a number.
 
-    Only occupied cells are numbered. Cell 0 has no size and no stock, and stands for "nothing".
+    Cell 0 is empty and has size 0. It is the answer where nothing fits.
+
+    Attributes:
+        sizes: [features, cells] The largest length in each cell, which stands for all in it.
+        left: [cells] How many examples of each cell have not been taken.
+
+    >>> index = SizeIndex(np.array([[2, 7, 2], [3, 1, 3]]))
+    >>> index.prefer(np.array([1, 2]))
+    >>> index.best(np.array([[9, 6, 1], [9, 9, 9]]))
+    array([2, 1, 0])
     """
 
     def __init__(self, sizes: Ints) -> None:
-        # The table is rebuilt at every turn, so only many examples can pay for a fine one.
+        # `prefer` rebuilds the table at every turn, so a fine one pays only for many examples.
         cells = min(max(2 * sizes.shape[1], 1 << 15), 1 << 17)
-        side = 1
-        while (side + 1) ** len(sizes) <= cells:
-            side += 1
+        side = bisect_right(range(1, cells + 1), cells, key=lambda side: side ** len(sizes))
         self._shape: list[int] = []
-        self._levels: list[Ints] = []
+        self._levels: list[Ints] = []  # by feature and room: how many cells along that axis fit
         places = np.zeros(sizes.shape[1], np.int64)
         for lengths in sizes:
             tops = _tops(lengths, side)
@@ -33,10 +42,10 @@ class Grid:
         self._places = np.append(0, places[self._members[firsts]])
         self._firsts = np.append(0, firsts)
         self.sizes: Ints = np.pad(largest, ((0, 0), (1, 0)))
-        self.stock: Ints = np.append(0, np.diff(firsts, append=len(places)))
+        self.left: Ints = np.append(0, np.diff(firsts, append=len(places)))
 
     def prefer(self, cells: Ints) -> None:
-        """Let `best` choose among these cells, the later ones first."""
+        """Let `best` choose among these cells. Of two that fit, it takes the later one."""
         self._ranked = np.append(0, cells)
         table = np.zeros(self._shape, np.int32)
         table.ravel()[self._places[cells]] = np.arange(1, len(cells) + 1)
@@ -53,17 +62,24 @@ class Grid:
         return self._ranked.take(self._table.take(places))
 
     def take(self, cells: Ints) -> tuple[Ints, Ints]:
-        """Serve one claim on each cell, in order, while stock lasts: which, and with what."""
+        """Take an example for each claim on a cell, in order, for as long as the cell has any.
+
+        Returns the places in `cells` of the claims that were served, and the example of each.
+        """
         claims = sort_order(cells)
         cells = cells[claims]
-        at = self.stock[cells] - 1 - (np.arange(len(cells)) - np.searchsorted(cells, cells))
+        at = self.left[cells] - 1 - (np.arange(len(cells)) - np.searchsorted(cells, cells))
         served = at >= 0
-        np.subtract.at(self.stock, cells[served], 1)
+        np.subtract.at(self.left, cells[served], 1)
         return claims[served], self._members[(self._firsts[cells] + at)[served]]
 
 
 def _tops(lengths: Ints, count: int) -> Ints:
-    """The largest length of each cell along a feature: fine where examples are, never coarse."""
+    """The largest length of each of at most `count` cells along one feature.
+
+    Half are spaced evenly by examples, so cells are fine where most examples are. The others are
+    spaced evenly by distinct lengths, so that no cell is very coarse.
+    """
     distinct = np.flatnonzero(np.bincount(lengths))
     if len(distinct) <= count:
         return distinct

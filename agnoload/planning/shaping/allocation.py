@@ -1,4 +1,4 @@
-"""Which examples go into which box."""
+"""Decides which examples go into which box."""
 
 from typing import NamedTuple
 
@@ -10,36 +10,50 @@ from agnoload.planning.ordering.shape_groups import shrunk
 from agnoload.planning.shaping.grid import Price, search_boxes
 from agnoload.planning.shaping.halving import Capacity, halve
 from agnoload.planning.shaping.one_feature import best_widths
-from agnoload.ragged import Ints
+from agnoload.ragged import Ints, ceil_div
 
-# Past these sizes the searches would take too long, and halving does about as well.
+# Past these limits the searches would take too long, and halving does about as well. The first
+# counts boxes, and the second boxes times distinct lengths.
 _MOST_SEARCHED = 64
-_MOST_LINE_WORK = 5_000_000
+_MOST_EXACT_WORK = 5_000_000
+# What `max_shapes=None` stands for.
 _MOST_SHAPES = 4096
-# A shape often belongs to one source, so with more the shares would swing from step to step.
+# And in a mixture. A shape often belongs to one source, so more would make the shares swing.
 _MOST_MIXED_SHAPES = 16
 
 
 class Allocation(NamedTuple):
-    """Share k is `counts[k]` items of `kinds[k]` in group `groups[k]`."""
+    """Which group each example is in, as a list of *portions*. A kind may have several.
+
+    Attributes:
+        kinds: [portions] The kind of a portion's examples.
+        groups: [portions] The group that it is in.
+        counts: [portions] How many examples it has.
+
+    >>> allocation = Allocation(np.array([0, 1, 1]), np.array([0, 0, 1]), np.array([5, 1, 3]))
+    >>> allocation.boxes(np.array([[2], [7]])).tolist(), allocation.totals(np.array([1, 1]))
+    ([[7], [7]], array([6, 3]))
+    """
 
     kinds: Ints
     groups: Ints
     counts: Ints
 
     def boxes(self, sizes: Ints) -> Ints:
+        """The smallest box that holds each group, given the [kinds, features] sizes."""
         boxes = np.zeros((self.groups.max() + 1, sizes.shape[1]), np.int64)
         for box, column in zip(boxes.T, sizes[self.kinds].T, strict=True):
             np.maximum.at(box, self.groups, column)
         return boxes
 
     def totals(self, weights: Ints) -> Ints:
+        """The weight of each group, given that of one example of each kind."""
         totals = np.zeros(self.groups.max() + 1, np.int64)
         np.add.at(totals, self.groups, self.counts * weights[self.kinds])
         return totals
 
     def tidied(self, sizes: Ints) -> "Allocation":
-        """Without empty shares or groups, and with one group for each distinct box."""
+        """The same without empty portions or groups, and with one group for each distinct box."""
         kept = Allocation(*(column[self.counts > 0] for column in self))
         groups = np.unique(kept.groups, return_inverse=True)[1]
         boxes = kept._replace(groups=groups).boxes(sizes)
@@ -47,11 +61,11 @@ class Allocation(NamedTuple):
 
 
 def allocate_freely(sizes: Ints, counts: Ints, capacity: Capacity, multiple: int) -> Allocation:
-    """As many boxes as pay off. Examples of one kind may be spread over several."""
+    """Allocate to as many boxes as pay off. Examples of one kind may be spread over several."""
     parts = halve(sizes, counts, capacity, multiple, _MOST_SHAPES)
-    kinds, shares = map(np.concatenate, zip(*parts, strict=True))
+    kinds, portions = map(np.concatenate, zip(*parts, strict=True))
     groups = np.repeat(np.arange(len(parts)), [len(part.kinds) for part in parts])
-    return Allocation(kinds, groups, shares).tidied(sizes)
+    return Allocation(kinds, groups, portions).tidied(sizes)
 
 
 def allocate(
@@ -63,14 +77,22 @@ def allocate(
     capacity: Capacity,
     multiple: int,
 ) -> Allocation:
-    """At most `most` boxes, fitted to `weights` (by kind). Each kind goes to its cheapest."""
+    """Fit at most `most` boxes to kinds of these `weights`, and put each kind in its cheapest.
+
+    The boxes come from the first of these that applies:
+
+    1. If there are few distinct sizes, each is a box.
+    2. For one feature, `best_widths` finds the best.
+    3. For up to 64 boxes, `search_boxes` finds good ones.
+    4. Otherwise `halve` does.
+    """
     points, mass, _ = distinct(sizes, weights)
     # Features that are always equal, such as tokens and labels, count as one.
     axes, copy_of = _distinct_columns(points)
     most = most or _MOST_MIXED_SHAPES
     if len(points) <= most:
         boxes = points
-    elif len(axes) == 1 and len(points) * most <= _MOST_LINE_WORK:
+    elif len(axes) == 1 and len(points) * most <= _MOST_EXACT_WORK:
         boxes = best_widths(points[:, 0], mass, most)[:, None][:, copy_of]
     elif most <= _MOST_SEARCHED:
         boxes = search_boxes(points[:, axes], mass, lambda b: price(b[:, copy_of]), most)
@@ -85,15 +107,14 @@ def allocate(
 
 
 def _distinct_columns(points: Ints) -> tuple[Ints, Ints]:
+    """The numbers of the columns that are no copy of an earlier one, and which of them each is."""
     columns = points.T
-    twin = [
-        next(j for j in range(k + 1) if np.array_equal(columns[j], c))
-        for k, c in enumerate(columns)
-    ]
+    twin = [next(k for k, other in enumerate(columns) if (other == c).all()) for c in columns]
     return np.unique(twin, return_inverse=True)
 
 
 def _fit(sizes: Ints, box: Ints) -> NDArray[np.bool_]:
+    """Whether the box holds each size. A loop over features is faster than `all` along them."""
     fits: NDArray[np.bool_] = sizes[:, 0] <= box[0]
     for column, width in zip(sizes.T[1:], box[1:], strict=True):
         fits &= column <= width
@@ -105,7 +126,10 @@ def fill_up(
 ) -> Allocation:
     """Put shorter examples where filler rows would be, and merge groups too small for the shards.
 
-    An item of a kind counts as `weights[kind] / unit` rows an epoch.
+    1. Let each group borrow examples from cheaper groups, to fill its steps.
+    2. If a group still has fewer than `multiple` rows, merge it into another and go back to 1.
+
+    An example counts as `weights[kind] / unit` rows an epoch. That is 1, except in a mixture.
     """
     while True:
         allocation = _borrow(allocation, sizes, weights, unit, capacity, multiple).tidied(sizes)
@@ -120,7 +144,7 @@ def fill_up(
 def _borrow(
     allocation: Allocation, sizes: Ints, weights: Ints, unit: int, capacity: Capacity, multiple: int
 ) -> Allocation:
-    """From the costliest group down, take the longest examples that fit from cheaper groups."""
+    """From the costliest group down, let each take the longest that fit from cheaper groups."""
     boxes, totals = allocation.boxes(sizes), allocation.totals(weights)
     most = np.maximum(capacity(boxes), multiple)
     turns = np.argsort(-boxes.sum(axis=1), kind="stable")
@@ -133,14 +157,14 @@ def _borrow(
         if unit == 1:
             steps, rows = shrunk(totals[group : group + 1], most[group : group + 1], multiple)
             wanted = int(steps[0] * rows[0] - totals[group])
-        else:  # a mixture's row counts vary by epoch, so only a bare minimum is worth having
+        else:  # A mixture's row counts vary by epoch, so only one row for each shard is wanted.
             wanted = int(multiple * unit - totals[group])
-        reach = 64
+        reach = 64  # Lenders are mostly near, so look at a few portions first, and then at more.
         while wanted > 0 and totals[group] and first < len(kinds):
             lenders = first + np.flatnonzero(_fit(held[first : first + reach], boxes[group]))
             offered = counts[lenders] * weight[lenders]
             missing = wanted - (np.cumsum(offered) - offered)
-            taken = np.clip(-(-missing // weight[lenders]), 0, counts[lenders])
+            taken = np.clip(ceil_div(missing, weight[lenders]), 0, counts[lenders])
             lenders, taken = lenders[taken > 0], taken[taken > 0]
             counts[lenders] -= taken
             np.subtract.at(totals, groups[lenders], taken * weight[lenders])
@@ -154,9 +178,8 @@ def _merge_one(boxes: Ints, totals: Ints, least: int, capacity: Capacity) -> tup
     """A group with too few rows, and the group that takes it in for the fewest extra slots."""
     for group in np.flatnonzero(totals < least).tolist():
         joint = np.maximum(boxes, boxes[group])
-        extra = (joint - boxes).sum(axis=1) * totals + (joint - boxes[group]).sum(axis=1) * totals[
-            group
-        ]
+        extra = (joint - boxes).sum(axis=1) * totals
+        extra += (joint - boxes[group]).sum(axis=1) * totals[group]
         hosts = np.flatnonzero((capacity(joint) > 0) & (np.arange(len(boxes)) != group))
         if len(hosts):
             return group, int(hosts[extra[hosts].argmin()])

@@ -1,5 +1,6 @@
-"""A few boxes for several features: chosen greedily on a grid, then moved while that helps."""
+"""Fits a few boxes to several features, by a local search on a grid of widths."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -7,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.planning.inputs.histogram import merge_counts
-from agnoload.ragged import Ints
+from agnoload.ragged import Ints, ceil_div
 
+# The most cells of the grid, over all features.
 _CELLS = 6400
 _MOST_SWEEPS = 12
 
@@ -18,8 +20,17 @@ Price = Callable[[Ints], Ints]
 
 
 def search_boxes(sizes: Ints, counts: Ints, price: Price, most: int) -> Ints:
-    """At most `most` boxes that cover `sizes`, at a low cost when each example goes to the
-    cheapest that holds it.
+    """At most `most` boxes that hold all `sizes` cheaply, if each example goes to its cheapest.
+
+    1. Start with the one box that holds everything.
+    2. Add the box that saves the most, until there are `most` or none saves anything.
+    3. Settle: move each box in turn to where it helps most.
+    4. Settle with one box too many, take the least useful away, and keep that if it is better.
+       Single moves cannot carry a box from a crowded region to a needy one, and this can.
+
+    >>> sizes = np.array([[1, 2], [2, 1], [8, 9], [9, 8]])
+    >>> search_boxes(sizes, np.array([5, 5, 1, 1]), lambda boxes: boxes.sum(axis=1), 2).tolist()
+    [[2, 2], [9, 9]]
     """
     grid = _Grid(sizes, counts, price)
     boxes = [grid.corner(grid.counts > 0)]
@@ -29,8 +40,6 @@ def search_boxes(sizes: Ints, counts: Ints, price: Price, most: int) -> Ints:
             break
         boxes = grid.tighten([*boxes, box])
     boxes = _settle(grid, boxes)
-    # Single moves cannot carry a box from a crowded region to a needy one, nor shift a chain of
-    # them. Settling with one box too many and taking the least useful away again can do both.
     for _ in range(2 if len(boxes) == most > 1 else 0):
         more = _settle(grid, [*boxes, grid.best_addition(boxes)[0]], sweeps=2)
         fewer = [more[:k] + more[k + 1 :] for k in range(len(more))]
@@ -45,7 +54,7 @@ _Box = tuple[int, ...]
 
 
 def _settle(grid: "_Grid", boxes: list[_Box], sweeps: int = _MOST_SWEEPS) -> list[_Box]:
-    """Put each box in turn where it helps most, until a sweep gains under a part in 4,096."""
+    """Put each box in turn where it helps most, until a sweep saves under one part in 4,096."""
     total = grid.total(boxes)
     for _ in range(sweeps):
         for number in range(len(boxes)):
@@ -58,7 +67,15 @@ def _settle(grid: "_Grid", boxes: list[_Box], sweeps: int = _MOST_SWEEPS) -> lis
 
 
 class _Grid:
-    """The histogram, rounded up to a few edges in each feature. A box is its corner's index."""
+    """The histogram, with lengths rounded up to a few widths. Here a box is the index of a cell.
+
+    Attributes:
+        edges: for each feature, the widths that a box can have.
+        counts: the examples in each cell.
+        occupied: whether each cell has any.
+        cost: the price of a row of each cell's box.
+        uncovered: what a cell pays if no box holds it, which is more than any box costs.
+    """
 
     def __init__(self, sizes: Ints, counts: Ints, price: Price) -> None:
         self.edges = _edges(sizes, counts)
@@ -69,7 +86,7 @@ class _Grid:
         self.cost = price(corners.reshape(-1, len(self.edges))).reshape(self.counts.shape)
         self.uncovered = int(self.cost.max()) + 1
         self.occupied = self.counts > 0
-        # Moving one box leaves most levels as they were.
+        # When one box moves, most others keep their cells, so their savings can be used again.
         self._savings = lru_cache(maxsize=256)(self._savings_on)
 
     def paid(self, boxes: list[_Box]) -> Ints:
@@ -80,11 +97,13 @@ class _Grid:
         return paid
 
     def total(self, boxes: list[_Box]) -> int:
+        """What all examples pay under these boxes, or a huge number if some fit in none."""
         paid = self.paid(boxes)
         missed = (self.occupied & (paid == self.uncovered)).any()
         return 2**63 if missed else int((paid * self.counts).sum())
 
     def corner(self, cells: NDArray[np.bool_]) -> _Box:
+        """The smallest box that holds these cells."""
         return tuple(int(axis.max()) for axis in cells.nonzero())
 
     def tighten(self, boxes: list[_Box]) -> list[_Box]:
@@ -97,7 +116,7 @@ class _Grid:
         return tight
 
     def _savings_on(self, level: int, cells: bytes) -> Ints:
-        """What each box would save on cells that all pay `level`: one cumulative sum tells."""
+        """What each possible box would save on some cells, given as bits, that pay `level` now."""
         chosen = np.unpackbits(np.frombuffer(cells, np.uint8), count=self.counts.size)
         held: Ints = self.counts * chosen.reshape(self.counts.shape)
         for axis in range(held.ndim):
@@ -106,7 +125,7 @@ class _Grid:
         return held
 
     def best_addition(self, boxes: list[_Box]) -> tuple[_Box, int]:
-        """The box that saves the most, among those that hold all that `boxes` miss."""
+        """The best box to add, and what it saves. It holds every example that `boxes` miss."""
         paid, gain = self.paid(boxes), np.zeros_like(self.cost)
         for level in {self.uncovered, *map(self.cost.item, boxes)}:
             gain += self._savings(level, np.packbits(paid == level).tobytes())
@@ -122,15 +141,13 @@ def _inside(box: _Box) -> tuple[slice, ...]:
 
 
 def _edges(sizes: Ints, counts: Ints) -> list[Ints]:
-    """Share the cells out between features. Those with few lengths leave more for the others."""
+    """The grid's widths in each feature. One with few lengths leaves more cells to the others."""
     histograms = [merge_counts([(column, counts)]) for column in sizes.T]
-    edges, room = {}, _CELLS
-    for done, axis in enumerate(
-        sorted(range(len(histograms)), key=lambda k: len(histograms[k][0]))
-    ):
-        side = 1
-        while (side + 1) ** (len(histograms) - done) <= room:
-            side += 1
+    edges: dict[int, Ints] = {}
+    room = _CELLS
+    for axis in sorted(range(len(histograms)), key=lambda k: len(histograms[k][0])):
+        axes_left = len(histograms) - len(edges)
+        side = bisect_right(range(1, room + 1), room, key=lambda side: side**axes_left)
         edges[axis] = _thin(*histograms[axis], side)
         room //= len(edges[axis])
     return [edges[axis] for axis in range(len(histograms))]
@@ -139,13 +156,13 @@ def _edges(sizes: Ints, counts: Ints) -> list[Ints]:
 def _thin(lengths: Ints, counts: Ints, most: int) -> Ints:
     """At most `most` lengths, the last included, closer together where padding would cost more.
 
-    Padding is least when the edges' density goes with the square root of the examples'.
+    Padding is least when the density of widths follows the square root of that of examples.
     """
     if len(lengths) <= most:
         return lengths
     gaps = np.diff(lengths, prepend=lengths[0] - 1)
-    # IEEE 754 fixes the result of a square root, and all after it is integer.
+    # This is the same on any machine: IEEE 754 fixes a square root, and the rest is in integers.
     weight = (np.sqrt(counts * gaps) * 16).astype(np.int64)
     weight = np.cumsum(np.minimum(weight, weight.sum() // most))
-    chosen = weight.searchsorted(-(-np.arange(1, most + 1) * weight[-1] // most))
+    chosen = weight.searchsorted(ceil_div(np.arange(1, most + 1) * weight[-1], most))
     return lengths.take(np.unique(np.append(chosen[:-1], len(lengths) - 1)))
