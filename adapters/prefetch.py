@@ -23,6 +23,20 @@ def require_same_past(old: Batches, new: Batches, step: int) -> None:
     old.plan.resume(new.plan.state(min(step, len(new))))
 
 
+def ordering_of(batches: Batches) -> int:
+    """The version of the rules that order the plan's examples. It is 1 without a mixture."""
+    return int(batches.plan.state(0)["ordering"])
+
+
+def under_ordering(batches: Batches, ordering: int) -> Batches:
+    """The same batches, in the order that a state from that ordering counts in."""
+    if ordering == ordering_of(batches):
+        return batches
+    from agnoload.planning.plan import with_ordering
+
+    return batches.with_plan(with_ordering(batches.plan, ordering))
+
+
 def read_step(batches: Batches, number: int) -> Batch:
     """`batches[number]`, with no error that a framework would take for the end of the data."""
     try:

@@ -3,9 +3,11 @@
 import functools
 import inspect
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+from agnoload.adapters.tf.positions import ending_quietly
 from agnoload.batching.shards import Shard
 from agnoload.extras import needs_extra
 
@@ -16,6 +18,9 @@ _ADVICE = (
     "In place of loader(batches).map(f), use distributed_loader(batches, strategy=strategy, "
     "transform=f), which is distributed already, and which Keras's fit takes too."
 )
+# The code of the two public methods by which every strategy distributes a data set.
+_SPLITS = inspect.unwrap(tf.distribute.Strategy.experimental_distribute_dataset).__code__
+_DEALS = inspect.unwrap(tf.distribute.Strategy.distribute_datasets_from_function).__code__
 
 
 class Guarded(tf.data.Dataset):  # type: ignore[misc]
@@ -25,26 +30,30 @@ class Guarded(tf.data.Dataset):  # type: ignore[misc]
         self._steps, self._shard = steps, shard
         super().__init__(tf.data.experimental.to_variant(steps))
 
+    # Every data set must have this. If TensorFlow renames it, creating one is a TypeError.
     def _inputs(self) -> list[tf.data.Dataset]:
         return [self._steps]
 
     @property
     def element_spec(self) -> Any:
-        # A strategy does not tell a data set that it distributes it, but it must ask for this.
+        # A data set is not told that it is being distributed, but the strategy must ask for this.
         spec = self._steps.element_spec
         if problem := _problem(spec, self._shard):
             raise ValueError(f"{problem} {_ADVICE}")
         return spec
 
+    def __iter__(self) -> tf.data.Iterator:
+        return ending_quietly(super().__iter__())
+
 
 def _keeping_guard(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def guarded(self: Guarded, /, *args: Any, **options: Any) -> Any:
+    def keeping(self: Guarded, /, *args: Any, **options: Any) -> Any:
         result = method(self._steps, *args, **options)
         return Guarded(result, self._shard) if isinstance(result, tf.data.Dataset) else result
 
-    return guarded
+    return keeping
 
 
 for _name, _method in vars(tf.data.Dataset).items():
@@ -52,19 +61,66 @@ for _name, _method in vars(tf.data.Dataset).items():
         setattr(Guarded, _name, _keeping_guard(_method))
 
 
-def _problem(spec: Any, shard: Shard) -> str | None:
-    """What would go wrong, if a strategy further up the stack is distributing this data set."""
+def guarded(steps: tf.data.Dataset, shard: Shard) -> Guarded:
+    """`steps` with the guard, and a warning if the guard cannot work in this TensorFlow."""
+    if not guard_works():
+        warnings.warn(
+            f"With TensorFlow {tf.__version__}, agnoload cannot tell when a strategy distributes "
+            f"this data set, which could repeat or lose rows. Under tf.distribute: {_ADVICE}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return Guarded(steps, shard)
+
+
+@functools.cache
+def guard_works() -> bool:
+    """Whether both ways of distributing a data set are noticed, tried once on one CPU.
+
+    The guard rests on what TensorFlow does inside those two methods, which any release may change.
+    """
+    noticed = []
+
+    class Probe(Guarded):
+        @property
+        def element_spec(self) -> Any:
+            noticed.append(_distributor())
+            return self._steps.element_spec
+
+    with tf.init_scope():
+        strategy = tf.distribute.OneDeviceStrategy("CPU:0")
+        steps = Probe(tf.data.Dataset.from_tensors([0]), (0, 1))
+        strategy.experimental_distribute_dataset(steps)
+        split = strategy in noticed
+        noticed.clear()
+        strategy.distribute_datasets_from_function(lambda _: steps)
+    return split and any(isinstance(each, tf.distribute.InputContext) for each in noticed)
+
+
+def _distributor() -> tf.distribute.Strategy | tf.distribute.InputContext | None:
+    """Who is distributing a data set further up the stack, if anyone is.
+
+    That is the strategy if it splits batches, or the worker's context if it deals them out.
+    """
+    context = None
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if not frame.f_globals.get("__name__", "").startswith("tensorflow.python.distribute"):
-            continue
-        name = frame.f_code.co_name
-        for value in frame.f_locals.values():
-            if isinstance(value, tf.distribute.Strategy):
-                if name == "experimental_distribute_dataset":
-                    return _splitting_problem(value, spec)
-            elif isinstance(value, tf.distribute.InputContext) and "from_function" in name:
-                return _dealing_problem(value, shard)
-    return None
+        if frame.f_code is _SPLITS:
+            return frame.f_locals.get("self")
+        if frame.f_code is _DEALS:
+            return context
+        if context is None and frame.f_globals.get("__name__", "").startswith("tensorflow."):
+            values = frame.f_locals.values()
+            context = next((v for v in values if isinstance(v, tf.distribute.InputContext)), None)
+    # A parameter server's workers build their data sets later, outside of either method.
+    return context
+
+
+def _problem(spec: Any, shard: Shard) -> str | None:
+    """What would go wrong, if this data set is being distributed."""
+    found = _distributor()
+    if isinstance(found, tf.distribute.Strategy):
+        return _splitting_problem(found, spec)
+    return None if found is None else _dealing_problem(found, shard)
 
 
 def _splitting_problem(strategy: tf.distribute.Strategy, spec: Any) -> str | None:

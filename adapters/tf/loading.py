@@ -1,14 +1,16 @@
 """Batches as `tf.data` data sets, for one device or under `tf.distribute`."""
 
 import json
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.adapters.prefetch import read_step, require_batches
-from agnoload.adapters.tf.guard import Guarded
+from agnoload.adapters.prefetch import require_batches
+from agnoload.adapters.tf.guard import guarded
+from agnoload.adapters.tf.positions import Positions
 from agnoload.batching.batches import Batches
 from agnoload.checks import whole_number
 from agnoload.extras import needs_extra
@@ -39,7 +41,7 @@ def loader(
     """
     require_batches(batches)
     steps = _with_options(_steps(batches, start_step, num_threads, prefetch))
-    return Guarded(steps, batches.shard)
+    return guarded(steps, batches.shard)
 
 
 def distributed_loader(
@@ -84,7 +86,15 @@ def distributed_loader(
 
     distributed = strategy.distribute_datasets_from_function(for_worker)
     # TensorFlow counts an element for each replica, and Keras takes that for the number of steps.
-    distributed._cardinality = len(batches) - int(start_step)
+    # There is no public way to correct it.
+    distributed._cardinality = count = len(batches) - int(start_step)
+    if distributed.cardinality != count:
+        warnings.warn(
+            f"With TensorFlow {tf.__version__}, the data set's cardinality is not its number of "
+            f"steps. Pass steps_per_epoch={count} to Keras's fit.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return distributed
 
 
@@ -92,7 +102,7 @@ class PlanState(tf.train.experimental.PythonState):  # type: ignore[misc]
     """Keeps `plan.state(step)` in a `tf.train.Checkpoint`. A restore onto another plan fails.
 
     Attributes:
-        plan: after a restore, the plan with any budget changes that were saved.
+        plan: after a restore, the plan with the changes and the ordering that were saved.
         step: the first step not yet trained on. Set it before saving, and read it after a restore.
     """
 
@@ -110,7 +120,8 @@ class PlanState(tf.train.experimental.PythonState):  # type: ignore[misc]
 
 
 def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -> tf.data.Dataset:
-    numbers = tf.data.Dataset.range(batches.check_start(start_step), len(batches))
+    positions = Positions(batches)
+    numbers = positions.from_step(batches.check_start(start_step))
     threads = whole_number("num_threads", num_threads, 0)
     depth = whole_number("prefetch", prefetch, 0)
     spec = _element_spec(batches)
@@ -121,7 +132,7 @@ def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -
     dtypes = [spec[name].dtype for name in (*arrays, counts[0])]
 
     def read(number: np.int64) -> list[NDArray[Any]]:
-        batch = read_step(batches, int(number))
+        batch = positions.read(int(number))
         return [*(batch[name] for name in arrays), np.array([batch[name] for name in counts])]
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -142,12 +153,18 @@ def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -
 def _map_in_place(
     numbers: tf.data.Dataset, work: Callable[[tf.Tensor], Tensors]
 ) -> tf.data.Dataset:
-    """`map` on the thread that asks. The public one hands each call to the model's thread pool."""
+    """`map` on the thread that asks. The public `map` hands each call to the model's threads."""
     try:
         from tensorflow.python.data.ops.map_op import _MapDataset
 
         return _MapDataset(numbers, work, use_inter_op_parallelism=False)
-    except (ImportError, TypeError):  # a release that has moved it is only a little slower
+    except (ImportError, TypeError) as error:
+        warnings.warn(
+            f"With TensorFlow {tf.__version__}, steps are read on the threads that run the model, "
+            f"which is slower. The batches are the same. The cause: {error!r}",
+            RuntimeWarning,
+            stacklevel=4,
+        )
         return numbers.map(work)
 
 

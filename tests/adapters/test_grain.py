@@ -68,3 +68,40 @@ def test_worker_processes_keep_the_order_resume_report_errors_and_end():
         next(steps)
     del steps
     assert not survivors(before)
+
+
+def test_an_iterator_takes_a_changed_plan_and_its_state_brings_the_change_back():
+    batches, changed = batches_of("bucket"), batches_of("rebudgeted")
+    steps = iter(loader(batches, 1))
+    seen = [next(steps), next(steps)]
+    with pytest.raises(ValueError, match="step 2"):
+        steps.set_batches(batches.with_plan(batches.plan.rebudget(at_step=2, max_tokens=64)))
+    with pytest.raises(ValueError, match="shard"):
+        steps.set_batches(changed.with_shard(0, 2))
+    steps.set_batches(changed)
+    seen.append(next(steps))
+    state = json.loads(json.dumps(steps.get_state()))
+    assert_same([*seen, *steps], changed[1:])
+    restarted = iter(loader(batches, 1).map(dict))
+    restarted.set_state(state)
+    assert_same(restarted, changed[4:])
+
+
+def test_grains_prefetchers_move_an_iterator_by_its_index():
+    """The two hooks for that are private to Grain, so a new release may rename them."""
+    from grain._src.python.dataset.dataset import get_next_index, set_next_index
+
+    batches = batches_of("bucket")
+    steps = iter(
+        grain.experimental.ThreadPrefetchIterDataset(loader(batches), prefetch_buffer_size=2)
+    )
+    set_next_index(steps, 3)
+    assert_same([next(steps)], [batches[3]])
+    assert get_next_index(steps) == 4
+
+
+def test_a_closed_iterator_gives_no_more():
+    steps = iter(loader(batches_of("bucket")))
+    steps.close()
+    with pytest.raises(ValueError, match="closed"):
+        next(steps)

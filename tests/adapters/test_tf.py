@@ -1,9 +1,13 @@
+import sys
+import types
+import warnings
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import agnoload as ag
-from agnoload.adapters.tf import PlanState, distributed_loader, loader
+from agnoload.adapters.tf import PlanState, distributed_loader, guard, loader
 from tests.adapters.runs import assert_same, batches_of
 from tests.adapters.tf_worker import fit_and_count, for_keras
 
@@ -98,3 +102,35 @@ def test_bad_arguments_are_refused():
         PlanState(batches_of("bucket"))
     with pytest.raises(ValueError, match="Strategy"):
         distributed_loader(batches_of("bucket"), strategy=None)
+
+
+def test_tensorflows_private_parts_are_where_the_adapter_expects_them():
+    batches, strategy = batches_of("bucket"), tf.distribute.OneDeviceStrategy("CPU:0")
+    guard.guard_works.cache_clear()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "With TensorFlow")
+        loader(batches)
+        assert distributed_loader(batches, 1, strategy=strategy).cardinality == len(batches) - 1
+
+
+@pytest.mark.parametrize("method", ["_SPLITS", "_DEALS"])
+def test_a_guard_that_misses_a_strategy_says_so(monkeypatch, method):
+    monkeypatch.setattr(guard, method, guard._distributor.__code__)
+    monkeypatch.setattr(guard, "guard_works", guard.guard_works.__wrapped__)
+    with pytest.warns(RuntimeWarning, match="cannot tell when a strategy.*distributed_loader"):
+        loader(batches_of("bucket"))
+
+
+def test_without_tensorflows_private_map_the_batches_are_the_same_and_it_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow.python.data.ops.map_op", types.ModuleType("moved"))
+    batches = batches_of("bucket")
+    with pytest.warns(RuntimeWarning, match="slower"):
+        assert_same(loader(batches), list(batches))
+
+
+def test_a_cardinality_that_cannot_be_corrected_is_named(monkeypatch):
+    batches, strategy = batches_of("bucket"), tf.distribute.OneDeviceStrategy("CPU:0")
+    kind = type(distributed_loader(batches, strategy=strategy))
+    monkeypatch.setattr(kind, "cardinality", 2 * len(batches))
+    with pytest.warns(RuntimeWarning, match=f"steps_per_epoch={len(batches)}"):
+        distributed_loader(batches, strategy=strategy)
