@@ -1,6 +1,9 @@
 """The pretraining batch samplers of Megatron and apex, for a torch DataLoader's `batch_sampler`."""
 
-from collections.abc import Iterator
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,17 +14,51 @@ from agnoload.ragged import ceil_div
 _SAMPLER_TAG = 4
 
 
+def _taking_megatron_lm_arguments(init: Callable[..., None]) -> Callable[..., None]:
+    """Let a constructor with apex's arguments be called as Megatron-LM calls its own.
+
+    Megatron-LM says `micro_batch_size`. Its random sampler also takes the data set as its first
+    argument and `data_sharding` as its last, and leaves each epoch's remainder out.
+    """
+
+    @functools.wraps(init)
+    def translated(self: Any, *args: Any, **options: Any) -> None:
+        if "micro_batch_size" in options:
+            if "local_minibatch_size" in options:
+                raise ValueError("micro_batch_size is local_minibatch_size. Pass one of them.")
+            options["local_minibatch_size"] = options.pop("micro_batch_size")
+        if isinstance(self, MegatronPretrainingRandomSampler):
+            has_dataset = (
+                bool(args) and hasattr(args[0], "__len__") and getattr(args[0], "ndim", 1) > 0
+            )
+            if has_dataset or "dataset" in options:
+                self.dataset = args[0] if has_dataset else options.pop("dataset")
+                args, sharding = args[has_dataset:][:5], args[has_dataset:][5:]
+                options.setdefault("carry", False)
+                if options.pop("data_sharding", any(sharding)):
+                    warnings.warn(
+                        "data_sharding=True has no effect: ranks take parts of one global "
+                        "shuffle, not a range of the data set each. Pass False.",
+                        stacklevel=2,
+                    )
+        init(self, *args, **options)
+
+    return translated
+
+
 class MegatronPretrainingSampler:
     """Yields this rank's part of each global batch, in data set order from `consumed_samples` on.
 
     `consumed_samples` counts the samples of all ranks, and resumes on any number of them.
-    `local_minibatch_size` may be set during a run. Without `drop_last`, the last samples are dealt
-    evenly, and if they are fewer than the ranks, the batch before leaves some of its own for them.
+    `local_minibatch_size`, which Megatron-LM calls `micro_batch_size`, may be set during a run.
+    Without `drop_last`, the last samples are dealt evenly, and if they are fewer than the ranks,
+    the batch before leaves some of its own for them.
 
     >>> list(MegatronPretrainingSampler(9, 0, 2, 1, 2, drop_last=False))
     [[2, 3], [5, 6], [8]]
     """
 
+    @_taking_megatron_lm_arguments
     def __init__(
         self,
         total_samples: int,
@@ -64,6 +101,14 @@ class MegatronPretrainingSampler:
     def _global_size(self) -> int:
         return self._local_size * self.data_parallel_size
 
+    micro_batch_size = local_minibatch_size
+    local_minibatch_times_data_parallel_size = micro_batch_times_data_parallel_size = _global_size
+
+    def get_start_end_idx(self) -> tuple[int, int]:
+        """Where this rank's part lies in a full global batch."""
+        start = self.data_parallel_rank * self._local_size
+        return start, start + self._local_size
+
     def _end(self) -> int:
         return self.total_samples
 
@@ -103,8 +148,18 @@ class MegatronPretrainingRandomSampler(MegatronPretrainingSampler):
 
     With `drop_last`, samples that do not fill a batch open the next iteration. So none is lost, and
     `consumed_samples` means the same place at every batch size and number of ranks.
+
+    With `carry=False`, each epoch leaves out `last_batch_size` samples instead, other ones each
+    time. `consumed_samples` then counts as in apex and Megatron-LM, so a run can switch from them.
+    `epoch` is that of the latest iteration, and is passed to the `set_epoch` of a `dataset`.
+
+    >>> len(MegatronPretrainingRandomSampler(1000, 3 * 960, 64, 0, 1, carry=False))
+    15
     """
 
+    dataset: Any = None
+
+    @_taking_megatron_lm_arguments
     def __init__(
         self,
         total_samples: int,
@@ -115,7 +170,9 @@ class MegatronPretrainingRandomSampler(MegatronPretrainingSampler):
         drop_last: bool = True,
         *,
         seed: int = 0,
+        carry: bool = True,
     ) -> None:
+        self._left_out = 0
         self.seed = whole_number("seed", seed, 0, 2**64 - 1)
         super().__init__(
             total_samples,
@@ -125,14 +182,25 @@ class MegatronPretrainingRandomSampler(MegatronPretrainingSampler):
             data_parallel_size,
             drop_last,
         )
+        self.last_batch_size = self.total_samples % self._global_size
+        if self.drop_last and not flag("carry", carry):
+            self._left_out = self.last_batch_size
+        self.epoch = self._end() // self._epoch_size - 1
+
+    @property
+    def _epoch_size(self) -> int:
+        return self.total_samples - self._left_out
 
     def _end(self) -> int:
         reach = self.consumed_samples + (self._global_size if self.drop_last else 1)
-        return ceil_div(reach, self.total_samples) * self.total_samples
+        return ceil_div(reach, self._epoch_size) * self._epoch_size
 
     def __iter__(self) -> Iterator[list[int]]:
+        self.epoch = self._end() // self._epoch_size - 1
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(self.epoch)
         size = np.array([self.total_samples])
         for places, end in self._parts():
             self.consumed_samples = end
-            epochs, slots = np.divmod(np.arange(places.start, places.stop), size)
+            epochs, slots = np.divmod(np.arange(places.start, places.stop), self._epoch_size)
             yield permute(slots, size, keys_for(self.seed, _SAMPLER_TAG, epochs)).tolist()

@@ -49,6 +49,44 @@ def test_the_batch_size_may_change_during_an_iteration():
     assert list(islice(batches, 9)) == [[8, 9, 10, 11], [16, 17, 18, 19]]
 
 
+@pytest.mark.parametrize("kind", [Sequential, Random])
+def test_the_attributes_of_apex_and_megatron_lm_follow_the_batch_size(kind):
+    sampler = kind(100, 0, micro_batch_size=4, data_parallel_rank=2, data_parallel_size=3)
+    assert sampler.get_start_end_idx() == (8, 12) and sampler.local_minibatch_size == 4
+    sampler.micro_batch_size = 5
+    assert sampler.get_start_end_idx() == (10, 15) and len(next(iter(sampler))) == 5
+    assert sampler.local_minibatch_times_data_parallel_size == 15
+    assert sampler.micro_batch_times_data_parallel_size == 15
+
+
+def test_without_carry_a_run_switches_from_apex_at_the_start_of_its_epoch():
+    ranks = [Random(1000, 3 * 960, 16, rank, 4, carry=False) for rank in range(4)]
+    assert (ranks[0].epoch, ranks[0].last_batch_size) == (3, 40)
+    third, fourth = ({*chain(*joined(ranks))} for _ in range(2))
+    assert len(third) == len(fourth) == 960 and third != fourth and max(third | fourth) > 990
+    assert (ranks[0].epoch, ranks[0].consumed_samples) == (4, 5 * 960)
+
+
+def test_the_epoch_is_the_one_that_an_iteration_finishes():
+    sampler = Random(50, 0, 8, 0, 1)
+    assert [{sampler.epoch for _ in sampler} for _ in range(3)] == [{0}, {1}, {2}]
+
+
+def test_the_random_sampler_takes_megatron_lms_arguments_and_counts_as_it_does():
+    class Seeded(list):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    dataset, place = Seeded(range(1000)), {"data_parallel_rank": 0, "data_parallel_size": 1}
+    counts = {"total_samples": 1000, "consumed_samples": 2880, "micro_batch_size": 64}
+    batches = list(Random(dataset, **counts, **place, data_sharding=False))
+    assert len(batches) == 15 and dataset.epoch == 3
+    assert list(Random(dataset=dataset, **counts, **place, data_sharding=False)) == batches
+    assert list(Random(dataset, 1000, 2880, 64, 0, 1, False)) == batches
+    with pytest.warns(UserWarning, match="data_sharding=True has no effect"):
+        assert list(Random(dataset, 1000, 2880, 64, 0, 1, True)) == batches
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
