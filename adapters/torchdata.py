@@ -30,5 +30,4 @@ def loader(
 ) -> StatefulLoader:
     """As `agnoload.adapters.torch.loader`, with `options` for `StatefulDataLoader`."""
     order = StepOrder(Steps(batches, transform), start_step, group)
-    # Snapshots of the workers would never be used.
-    return StatefulLoader.over(order.steps, order, {"snapshot_every_n_steps": None, **options})
+    return StatefulLoader.over(order.steps, order, order.most_rows, options)

@@ -36,4 +36,4 @@ def loader(
             and `multiprocessing_context`.
     """
     order = StepOrder(Steps(batches, transform), start_step, group)
-    return Loader.over(order.steps, order, {"num_workers": num_workers, **options})
+    return Loader.over(order.steps, order, order.most_rows, {"num_workers": num_workers, **options})

@@ -1,6 +1,7 @@
 """A `DataLoader` that knows which batch was consumed, and that trainers do not shard again."""
 
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NoReturn, Protocol, Self
 
 from agnoload.checks import whole_number
@@ -10,7 +11,12 @@ with needs_extra("torch"):
     import torch
     from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from agnoload.adapters.torch.steps import Parcel, Steps
+from agnoload.adapters.torch.ranks import accelerate_state
+from agnoload.adapters.torch.steps import Parcel, Steps, check_context_parallelism
+
+# The arguments of `DataLoader` that say what is in a batch, and those that say how it is read.
+_DECIDED = {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
+_HOW = set(inspect.signature(DataLoader).parameters) - _DECIDED - {"collate_fn"}
 
 
 class Order(Protocol):
@@ -59,7 +65,11 @@ class AlreadySharded(DistributedSampler[Any], BatchSampler):
 
 
 class Loader(DataLoader[Any]):
-    """Get one from `loader` or `TokenBatchSampler.loader`."""
+    """Get one from `loader` or `TokenBatchSampler.loader`.
+
+    Its `batch_size` is the most rows in one of this rank's batches. DeepSpeed needs a number there
+    for its logs, but batches vary in size, so never compute a loss from it.
+    """
 
     sampler: AlreadySharded
     # Accelerate's save_state and load_state then include this loader.
@@ -69,15 +79,19 @@ class Loader(DataLoader[Any]):
     _turn = 0
     _has_ended = False
     _seeded_for: int | None = None
+    # The plain `DataLoader` that does the reading, kept between passes for persistent workers.
+    _reader: DataLoader[Any] | None = None
+
+    def __init__(self, dataset: Any, **options: Any) -> None:
+        # To predict, Lightning makes a copy of the loader around a wrapper of its batch sampler.
+        if (wrapper := options.pop("batch_sampler", None)) is not None:
+            options.update(sampler=wrapper.sampler, batch_size=wrapper.batch_size)
+        super().__init__(dataset, **options)
 
     @classmethod
-    def over(cls, dataset: Any, order: Order, options: Mapping[str, Any]) -> Self:
-        """A loader of the items of `dataset` that `order` names.
-
-        This is not `__init__`, which Lightning calls with a loader's attributes to make a copy.
-        """
-        decided = {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
-        if refused := sorted(decided & set(options)):
+    def over(cls, dataset: Any, order: Order, most_rows: int, options: Mapping[str, Any]) -> Self:
+        """A loader of the items of `dataset` that `order` names, with the options checked."""
+        if refused := sorted(_DECIDED & set(options)):
             raise ValueError(f"{refused[0]} is for the plan to decide. Leave it out here.")
         if isinstance(dataset, Steps) and "collate_fn" in options:
             raise ValueError(
@@ -87,17 +101,15 @@ class Loader(DataLoader[Any]):
         if not options.get("in_order", True):
             raise ValueError("in_order=False would put ranks on different steps. Leave it out.")
         whole_number("num_workers", options.get("num_workers", 0), 0)
-        return cls(dataset, batch_size=None, sampler=AlreadySharded(order), **options)
+        return cls(dataset, batch_size=most_rows, sampler=AlreadySharded(order), **options)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
 
     @property
-    def _index_sampler(self) -> Order:
-        return self.sampler.order
-
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """`Accelerator.prepare` asks this, and then hands the loader back as it is."""
-        self._under_accelerate = True
-        return True
+    def _is_accelerate_prepared(self) -> object:
+        """Accelerate hands back a loader for which this is true, and has no public way to ask."""
+        return _Prepared(self)
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, prepared: bool) -> None:
@@ -106,62 +118,77 @@ class Loader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # Nothing happens until the first batch is asked for: Lightning calls set_epoch after iter,
         # and hides an error from iter behind one of its own.
-        order = self.sampler.order
-        self._start_pass()
-        count, self.sampler.consumed = order.remaining, 0
-        reading: Iterator[Any]
-        if isinstance(self.dataset, Steps) and not (self.num_workers or self.pin_memory):
-            # DataLoader's own iterator would add nothing here but its overhead.
-            reading = map(self.dataset.__getitem__, order)
-        else:
-            reading = super().__iter__()
-        batches = self._counted(reading, count)
+        self._turn, self._has_ended = self._turn + 1, False
+        batches = self._pass(self._turn)
         if self._under_accelerate:
             from agnoload.adapters.torch.accelerate import as_prepared
 
-            batches = as_prepared(batches, count)
-        try:
+            sampler = self.sampler
+            yield from as_prepared(batches, lambda: sampler.consumed == sampler.order.remaining)
+        else:
             yield from batches
+        self.sampler.consumed, self._has_ended = None, True
+
+    def _pass(self, turn: int) -> Generator[Any, None, None]:
+        reading = self._start_reading()
+        reader, count = self._reader, self.sampler.order.remaining
+        try:
+            for number in range(count):
+                try:
+                    batch = next(reading)
+                except StopIteration as error:
+                    raise RuntimeError(
+                        f"The data set or collate_fn raised StopIteration at batch {number} of "
+                        f"{count}."
+                    ) from error
+                self.sampler.consumed = number + 1
+                yield batch.open() if isinstance(batch, Parcel) else batch
+                if turn != self._turn:
+                    raise RuntimeError(
+                        f"After batch {number} of this pass, the loader started another or loaded "
+                        "a state, and it keeps only one position. For a loop within the loop, "
+                        "build a second loader. After load_state_dict, leave the loop and start "
+                        "it again."
+                    )
+            next(reading, None)
         except Exception:
-            self._iterator = None
+            self._reader = None
             raise
         finally:
-            # A traceback would keep the iterator alive, and its workers with it.
-            if self.num_workers and not (self.persistent_workers and self._iterator is reading):
-                reading._shutdown_workers()  # type: ignore[union-attr]
+            # A traceback would keep the workers alive, and PyTorch has no public way to end them.
+            if self.num_workers and not (self.persistent_workers and self._reader is reader):
+                reading._shutdown_workers()  # type: ignore[attr-defined]
 
-    def _start_pass(self) -> None:
+    def _start_reading(self) -> Iterator[Any]:
         order, steps = self.sampler.order, self.dataset
         held = steps.batches if isinstance(steps, Steps) else None
         iter(order)
-        self._turn, self._has_ended = self._turn + 1, False
-        if isinstance(steps, Steps) and steps.batches is not held:
-            self._iterator = None  # persistent workers from before the ranks started hold all rows
-        shard = order.rank
-        if self.generator is None or self._seeded_for not in (None, shard):
+        self.sampler.consumed = 0
+        if isinstance(steps, Steps):
+            check_context_parallelism(steps.batches, is_prepared=self._under_accelerate)
+            if not (self.num_workers or self.pin_memory):
+                # A DataLoader would add nothing here but its overhead.
+                return map(steps.__getitem__, order)
+            if steps.batches is not held:
+                self._reader = None  # workers from before the ranks started hold all rows
+        if self.generator is None or self._seeded_for not in (None, order.rank):
             # Without one of its own, DataLoader draws the workers' seeds from the global RNG.
-            self.generator = torch.Generator().manual_seed((torch.initial_seed() + shard) % 2**64)
-            self._seeded_for = shard
-
-    def _counted(self, reading: Iterator[Any], count: int) -> Iterator[Any]:
-        turn = self._turn
-        for number in range(count):
-            try:
-                batch = next(reading)
-            except StopIteration as error:
-                raise RuntimeError(
-                    f"The data set or collate_fn raised StopIteration at batch {number} of {count}."
-                ) from error
-            self.sampler.consumed = number + 1
-            yield batch.open() if isinstance(batch, Parcel) else batch
-            if turn != self._turn:
-                raise RuntimeError(
-                    f"After batch {number} of this pass, the loader started another or loaded a "
-                    "state, and it keeps only one position. For a loop within the loop, build a "
-                    "second loader. After load_state_dict, leave the loop and start it again."
+            seed = (torch.initial_seed() + order.rank) % 2**64
+            self.generator, self._seeded_for = torch.Generator().manual_seed(seed), order.rank
+        if self._reader is None or not self.persistent_workers:
+            # Read from the attributes, which trainers change: Lightning sets worker_init_fn.
+            options = {name: getattr(self, name) for name in _HOW}
+            if isinstance(steps, Steps):
+                self._reader = DataLoader(batch_size=None, sampler=order, **options)
+            else:
+                self._reader = DataLoader(
+                    batch_sampler=order, collate_fn=self.collate_fn, **options
                 )
-        next(reading, None)
-        self.sampler.consumed, self._has_ended = None, True
+        # DataLoader draws that seed on the default device, which has to be its generator's.
+        if torch.get_default_device().type == self.generator.device.type:
+            return iter(self._reader)
+        with self.generator.device:
+            return iter(self._reader)
 
     def set_epoch(self, epoch: int) -> None:
         """For trainers that call it. It selects a sampler's epoch; a plan has its own epochs."""
@@ -187,8 +214,8 @@ class Loader(DataLoader[Any]):
         self._turn, self._has_ended = self._turn + 1, False
         if state.get("between_passes") and not order.remaining:
             self.set_epoch(1)
-        # Persistent workers hold the plan as it was before any budget change in the state.
-        self._iterator = None
+        # Persistent workers hold the plan as it was before any change in the state.
+        self._reader = None
 
     def __getitems__(self, indices: Any) -> NoReturn:
         raise ValueError(
@@ -197,9 +224,15 @@ class Loader(DataLoader[Any]):
         )
 
 
-class CollatingLoader(Loader):
-    """For an order of lists of examples, which `collate_fn` joins."""
+class _Prepared:
+    """A true value that notes when Accelerate tests it. Only reading it changes nothing.
 
-    @property
-    def _auto_collation(self) -> bool:
+    `prepare` also marks the loader afterwards, but `prepare_data_loader` leaves no other sign.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __bool__(self) -> bool:
+        self._loader._under_accelerate |= accelerate_state() is not None
         return True

@@ -1,10 +1,14 @@
 """The step numbers that a loader reads, and its place among them."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from agnoload.adapters.torch.ranks import Group, check_ranks, checked_group, shard_in, world
+from agnoload.adapters.torch.agreement import Agreement
+from agnoload.adapters.torch.ranks import Group, checked_group, shard_in
 from agnoload.adapters.torch.steps import Steps
+from agnoload.batching.batches import Batches
+from agnoload.planning.step import rows_of
 
 
 class StepOrder:
@@ -12,10 +16,13 @@ class StepOrder:
 
     def __init__(self, steps: Steps, start_step: int, group: Group) -> None:
         self.steps, self._group = steps, checked_group(group)
+        self._agreement = Agreement(self._group)
         # `_start` is where every pass starts, `_first` is where the present one does, and
         # `_position` is the step after the last one handed out.
         self._start = self._first = self._position = steps.batches.check_start(start_step)
-        self._started, self._checked_ranks = False, 0
+        self._started = self._was_moved = False
+        self._whole_pass_in: int | None = None  # the trainer's epoch of the last whole pass
+        self._epoch: int | None = None
 
     def __len__(self) -> int:
         return len(self.steps) - self._start
@@ -23,35 +30,53 @@ class StepOrder:
     def __iter__(self) -> Iterator[int]:
         if self._started:
             self._go_to(self._start)
-        # A look at one batch before the ranks have started must not settle the shard.
-        if self._checked_ranks < world()[1]:
+        if self._agreement.is_due:
             self._join_ranks()
         return self._pass()
 
     def _pass(self) -> Iterator[int]:
         self._started = True
-        for number in range(self._first, len(self.steps)):
+        numbers = iter(range(self._first, len(self.steps)))
+        if self._was_moved:  # until then, all passes of all ranks start at one step
+            facts = {"the start step": self._first}
+            numbers = self._agreement.watched(numbers, self.remaining, facts)
+        self._warn_of_a_repeat()
+        for number in numbers:
             self._position = number + 1
             yield number
+        self._whole_pass_in = self._epoch
+
+    def _warn_of_a_repeat(self) -> None:
+        is_new_epoch = self._whole_pass_in not in (None, self._epoch)
+        if is_new_epoch and self.steps.batches.plan.outline.seed is not None:
+            warnings.warn(
+                "set_epoch gave this loader a new epoch, but every pass repeats its plan in the "
+                "same order. For training, give the plan num_epochs and make one pass, or use "
+                "TokenBatchSampler. For evaluation, plan with shuffle=False.",
+                stacklevel=2,
+            )
 
     def _go_to(self, step: int) -> None:
         self._first, self._position, self._started = step, step, False
 
+    def _own(self, batches: Batches) -> Batches:
+        """This rank's shard of batches that have none yet."""
+        divides = self._group is not None and batches.shard == (0, 1)
+        return batches.with_shard(*shard_in(self._group)) if divides else batches
+
     def _join_ranks(self) -> None:
         # This waits for the first pass, since trainers start their ranks and load their checkpoint
         # after the loader is built.
-        batches = self.steps.batches
-        if self._group is not None and batches.shard == (0, 1):
-            batches = batches.with_shard(*shard_in(self._group))
+        batches = self._own(self.steps.batches)
+        batches.check_start(self._first)
         facts = {
             "the fingerprint": batches.plan.fingerprint,
             "the number of steps": len(batches),
             "the start step": self._first,
             "the lengths' hash": not batches.plan.outline.knows_lengths and batches.fingerprint,
         }
-        check_ranks(self._group, facts, batches.shard)
-        batches.check_start(self._first)
-        self.steps.batches, self._checked_ranks = batches, world()[1]
+        self._agreement.check_start(facts, batches.shard)
+        self.steps.batches = batches
 
     @property
     def remaining(self) -> int:
@@ -62,18 +87,31 @@ class StepOrder:
         index = self.steps.batches.shard[0]
         return index if isinstance(index, int) else index[0]
 
+    @property
+    def most_rows(self) -> int:
+        """The most rows in one of this rank's batches, as far as the ranks are known yet."""
+        batches = self.steps.batches
+        parts = shard_in(self._group)[1] if self._group and batches.shard == (0, 1) else 1
+        rows = [rows_of(shape) for shape in batches.shapes if shape]
+        return max(max(rows or map(rows_of, batches.plan.shapes)) // parts, 1)
+
     def set_epoch(self, epoch: int, *, consumed: int | None = None) -> None:
+        self._epoch = epoch
         # A trainer that was saved at the end of one pass goes on with a whole new one.
         if epoch > 0 and not self.remaining:
             self._go_to(self._start)
 
+    def _reached(self, consumed: int | None) -> int:
+        return self._first + consumed if self._started and consumed is not None else self._position
+
     def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
-        running = self._started and consumed is not None
-        step = self._first + (consumed or 0) if running else self._position
-        return self.steps.batches.state(step)
+        return self.steps.batches.state(self._reached(consumed))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        batches, step = self.steps.batches.resume(state)
+        self._move(*self.steps.batches.resume(state))
+
+    def _move(self, batches: Batches, step: int) -> None:
         self._go_to(batches.check_start(step))
-        self.steps.batches, self._checked_ranks = batches, 0
-        self._start = min(self._start, step)
+        self.steps.batches, self._start = batches, min(self._start, step)
+        self._was_moved, self._whole_pass_in = step != self._start, None
+        self._agreement.forget()

@@ -1,21 +1,24 @@
 """Token-budget batches for people who keep their own `Dataset` and `collate_fn`."""
 
+import inspect
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
-from agnoload.checks import PerFeature, whole_number
+from agnoload.checks import PerFeature, flag, whole_number
 from agnoload.extras import needs_extra
 from agnoload.planning.inputs.lengths import LengthsLike
 from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.rank_epochs import NUM_EPOCHS, RankEpochs, Request, budget_of_ranks
 from agnoload.planning.rank_state import EpochStart
+from agnoload.planning.report import Report
 
 with needs_extra("torch"):
-    from torch.utils.data import Sampler
+    from torch.utils.data import DataLoader, Sampler
 
-from agnoload.adapters.torch.data_loader import CollatingLoader, Loader
-from agnoload.adapters.torch.ranks import Group, check_ranks, checked_group, shard_in, world
+from agnoload.adapters.torch.agreement import Agreement
+from agnoload.adapters.torch.data_loader import Loader
+from agnoload.adapters.torch.ranks import Group, checked_group, shard_in, world
 
 # Options of PyTorch's own samplers, and what takes their place.
 _RENAMED = {"batch_size": "max_rows", "drop_last": "remainder='drop'", "num_replicas": "world_size"}
@@ -28,9 +31,12 @@ class TokenBatchSampler(Sampler[list[int]]):
     Each pass has a new order, whether or not `set_epoch` is called.
 
     Args:
-        lengths: tokens per example, or `{feature: tokens per example}`.
+        lengths: tokens per example, `{feature: tokens per example}`, or a `mix`. The ids of a
+            mixture count through its sources, as those of a `ConcatDataset` do.
         max_tokens: the most examples times longest length in one rank's batch, for each feature.
         max_rows: the most examples in one rank's batch.
+        shared_budget: the features share `max_tokens`, for a model that stacks them into one batch,
+            as DPO does. It then bounds features times examples times the longest of them all.
         group: the data-parallel ranks; by default all. See `loader`.
         rank: with `world_size`, to set the place of this process by hand.
         options: for `agnoload.bucket`, such as `seed`, `shuffle`, `max_length` and `too_long`.
@@ -42,16 +48,17 @@ class TokenBatchSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        lengths: LengthsLike,
+        lengths: LengthsLike | Mixture,
         *,
         max_tokens: PerFeature,
         max_rows: int | None = None,
+        shared_budget: bool = False,
         group: Group = None,
         rank: int | None = None,
         world_size: int | None = None,
         **options: Any,
     ) -> None:
-        _check_options(lengths, options)
+        _check_options(options)
         self._group = checked_group(group)
         self._rank_was_found = rank is None and world_size is None
         found_rank, found_size = shard_in(group)
@@ -66,12 +73,17 @@ class TokenBatchSampler(Sampler[list[int]]):
         max_tokens, options = budget_of_ranks(max_tokens, 1), {"max_shapes": None, **options}
         max_rows = None if max_rows is None else whole_number("max_rows", max_rows)
         request = Request(lengths, self.world_size, max_tokens, max_rows, options)
-        self._whole, self._checked_ranks = RankEpochs(request), 0
-        self._go_to(EpochStart.of(self._whole, 0))
+        if flag("shared_budget", shared_budget):
+            request = request.with_shared_budget()
+        self._whole = RankEpochs(request)
+        # One rank of one, asked for by hand, is a process that means to read alone.
+        alone = not self._rank_was_found and self.world_size == 1
+        self._agreement = Agreement("self" if alone else self._group)
+        self._go_to(EpochStart.of(self._whole, 0), "built")
 
-    def _go_to(self, start: EpochStart) -> None:
+    def _go_to(self, start: EpochStart, how: Literal["built", "set", "loaded", "unasked"]) -> None:
         # `_handed_out` counts the batches of the pass. It is None until the pass has started.
-        self._start, self._finished = start, False
+        self._start, self._how, self._finished = start, how, False
         self._handed_out: int | None = None
 
     def __len__(self) -> int:
@@ -79,21 +91,36 @@ class TokenBatchSampler(Sampler[list[int]]):
         return self._whole.num_steps
 
     def __iter__(self) -> Iterator[list[int]]:
+        if (loader := _calling_loader(self)) is not None:
+            self._check_size(loader.dataset)
         # DataLoader makes iterators that it never uses, so only a first batch starts a pass.
         if self._handed_out is not None:
-            self._go_to(EpochStart.of(self._whole, self._start.epoch + 1))
-        # A look at one batch before the ranks have started must not stand for the check.
-        if self._checked_ranks < world()[1]:
+            if self._agreement.is_blind and not self._finished:
+                warnings.warn(
+                    f"Rank {self.rank} left epoch {self._start.epoch} early and goes on to the "
+                    "next. Under MPI or torch_xla, it cannot check that all ranks did the same. "
+                    "Call set_epoch before every pass.",
+                    stacklevel=2,
+                )
+            self._go_to(EpochStart.of(self._whole, self._start.epoch + 1), "unasked")
+        if self._agreement.is_due:
             self._check_ranks()
         return self._pass()
 
     def _pass(self) -> Iterator[list[int]]:
         start, self._handed_out = self._start, 0
         if start.epochs:
-            for number in range(start.remaining):
+            count, unasked = start.remaining, self._how == "unasked"
+            for number in self._agreement.watched(
+                range(count), count, self._place, unasked=unasked
+            ):
                 self._handed_out = number + 1
                 yield start.epochs.batch(start.epoch, start.step + number, self.rank).tolist()
         self._finished = True
+
+    @property
+    def _place(self) -> dict[str, int]:
+        return {"the epoch": self._start.epoch, "the start step": self._start.step}
 
     def _check_ranks(self) -> None:
         if self._rank_was_found and (size := shard_in(self._group)[1]) != self.world_size:
@@ -102,15 +129,19 @@ class TokenBatchSampler(Sampler[list[int]]):
                 "Build it after init_process_group or Accelerator(); in Lightning, in "
                 "train_dataloader. To read on one rank alone, pass group='self'."
             )
-        facts = {
-            "the fingerprint": self._whole.plan.fingerprint,
-            "the epoch": self._start.epoch,
-            "the start step": self._start.step,
-        }
-        # One rank of one, asked for by hand, is a process that means to read alone.
-        alone = not self._rank_was_found and self.world_size == 1
-        check_ranks("self" if alone else self._group, facts, (self.rank, self.world_size))
-        self._checked_ranks = world()[1]
+        facts = {"the fingerprint": self._whole.plan.fingerprint, **self._place}
+        self._agreement.check_start(facts, (self.rank, self.world_size))
+
+    def _check_size(self, dataset: Any) -> None:
+        if hasattr(dataset, "__len__") and len(dataset) != self._whole.plan.num_examples:
+            raise ValueError(
+                f"The data set has {len(dataset):,} examples, but the sampler was given "
+                f"{self._whole.plan.num_examples:,} lengths. Pass one length for each example."
+            )
+
+    def report(self) -> Report:
+        """What one epoch holds on all ranks together, and what it drops or cuts. It prints well."""
+        return self._whole.report()
 
     @property
     def remaining(self) -> int:
@@ -123,14 +154,25 @@ class TokenBatchSampler(Sampler[list[int]]):
         `consumed` is how far the loop came in the pass before, as in `state_dict`.
         """
         epoch, start = whole_number("epoch", epoch, 0, NUM_EPOCHS - 1), self._start
-        if self._handed_out is not None or epoch != start.epoch:
-            if start.earlier and (left := start.remaining - self._taken(consumed)):
-                warnings.warn(
-                    f"Epoch {start.epoch} changed its number of ranks and was left {left} batches "
-                    "early. Run it until the loader ends, not for len(loader) batches.",
-                    stacklevel=2,
-                )
-            self._go_to(EpochStart.of(self._whole, epoch))
+        if self._handed_out is None and epoch == start.epoch:
+            self._how = "set" if self._how == "unasked" else self._how
+            return
+        left = start.remaining - self._taken(consumed)
+        if start.earlier and left:
+            warnings.warn(
+                f"Epoch {start.epoch} changed its number of ranks and was left {left} batches "
+                "early. Run it until the loader ends, not for len(loader) batches.",
+                stacklevel=2,
+            )
+        elif self._how == "loaded" and self._handed_out is None and epoch < start.epoch:
+            warnings.warn(
+                f"set_epoch({epoch}) discards the state just loaded, which is in epoch "
+                f"{start.epoch}, so data will come again. Start the loop at that epoch. With "
+                "Fabric, which counts epochs from 0, leave the loader out of setup_dataloaders.",
+                stacklevel=2,
+            )
+        self._go_to(EpochStart.of(self._whole, epoch), "set")
+        self._agreement.restart()
 
     def _taken(self, consumed: int | None) -> int:
         if consumed is None or self._handed_out is None:
@@ -153,19 +195,15 @@ class TokenBatchSampler(Sampler[list[int]]):
 
         On another number of ranks, the examples that the epoch has left are planned anew.
         """
-        self._go_to(EpochStart.resume(self._whole, state))
-        self._checked_ranks = 0
+        self._go_to(EpochStart.resume(self._whole, state), "loaded")
+        self._agreement.forget()
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
         """`DataLoader(dataset, batch_sampler=self, **options)`, with two things more: its
         `state_dict` is that of the batch consumed, and Accelerate and Lightning leave it whole.
         """
-        if hasattr(dataset, "__len__") and len(dataset) != self._whole.plan.num_examples:
-            raise ValueError(
-                f"The data set has {len(dataset):,} examples, but the sampler was given "
-                f"{self._whole.plan.num_examples:,} lengths. Pass one length for each example."
-            )
-        return CollatingLoader.over(dataset, self, options)
+        self._check_size(dataset)
+        return Loader.over(dataset, self, self._whole.most_rows, options)
 
     @property
     def batch_size(self) -> NoReturn:
@@ -179,7 +217,20 @@ class TokenBatchSampler(Sampler[list[int]]):
         )
 
 
-def _check_options(lengths: Any, options: Mapping[str, Any]) -> None:
+def _calling_loader(sampler: TokenBatchSampler) -> DataLoader[Any] | None:
+    """The `DataLoader` that is starting a pass over this sampler, if one is.
+
+    PyTorch tells a batch sampler nothing of the data set, so the call stack is the only way to it.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "__iter__" else None
+        if isinstance(caller, DataLoader) and caller.batch_sampler is sampler:
+            return caller
+    return None
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
     if name := next((name for name in _RENAMED if name in options), None):
         raise ValueError(
             f"TokenBatchSampler does not take {name}={options[name]!r}. Use {_RENAMED[name]}."
@@ -187,8 +238,6 @@ def _check_options(lengths: Any, options: Mapping[str, Any]) -> None:
     refused = [name for name in ("num_epochs", "num_steps", "row_multiple") if name in options]
     if options.get("too_long") == "split":
         refused.append("too_long='split'")
-    if isinstance(lengths, Mixture):
-        refused.append("a mixture")
     if refused:
         raise ValueError(
             f"TokenBatchSampler gives whole examples, one epoch a pass, and does not take "

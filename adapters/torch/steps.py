@@ -1,5 +1,6 @@
 """What a `DataLoader`'s workers read, and how it reaches the training process."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from agnoload.adapters.prefetch import read_step, require_batches
+from agnoload.adapters.torch.ranks import accelerate_peers
 from agnoload.batching.batches import Batch, Batches
 from agnoload.extras import needs_extra
 
@@ -56,6 +58,23 @@ class Steps(Dataset[Parcel]):
         except StopIteration as error:
             # Any loop above this would take it for the end of the data.
             raise RuntimeError(f"The transform raised {error!r} at step {number}.") from error
+
+
+def check_context_parallelism(batches: Batches, *, is_prepared: bool) -> None:
+    """Refuse packed rows where Accelerate would let their examples attend to each other.
+
+    A loader that Accelerate has not prepared may feed an attention of the user's own, or a model
+    that is meant to attend across documents, so it only warns.
+    """
+    if accelerate_peers()[1] == 1 or (batches.plan.outline.max_segments or 1) == 1:
+        return
+    problem = (
+        "The rows hold several examples, but Accelerate's context parallelism drops the attention "
+        "mask, so each example would attend to those before it. Plan with bucket, or set cp_size=1."
+    )
+    if is_prepared:
+        raise ValueError(f"{problem} If that attention is meant, leave the loader out of prepare.")
+    warnings.warn(problem, stacklevel=2)
 
 
 def _tensors(value: Any) -> Any:

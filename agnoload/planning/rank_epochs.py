@@ -2,18 +2,24 @@
 
 import heapq
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from agnoload.checks import PerFeature, whole_number
 from agnoload.planning.bucket import bucket
+from agnoload.planning.inputs.lengths import Columns, check_lengths
+from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.plan import Plan
+from agnoload.planning.report import Report
+from agnoload.planning.step import rows_of
 from agnoload.ragged import Ints, ceil_div
 
 # A sampler is not told how long it will run, so its plan holds more epochs than any run needs.
 NUM_EPOCHS = 2**20
+# A mixture splits only batches among about this many at the end of an epoch.
+_LAST_BATCHES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +32,7 @@ class Request:
         max_tokens: the budget of one rank's batch.
         max_rows: the most examples in one rank's batch, if there is a limit.
         options: the other arguments of `bucket`.
+        sharing: the number of features that share `max_tokens`, with `lengths` as their longest.
     """
 
     lengths: Any
@@ -33,6 +40,17 @@ class Request:
     max_tokens: PerFeature
     max_rows: int | None
     options: Mapping[str, Any]
+    sharing: int = 1
+
+    def with_shared_budget(self) -> Self:
+        """The request for a model that pads all features alike, and stacks them into one batch."""
+        count = len(_sources(self.lengths)[0])
+        if not isinstance(self.max_tokens, int) or self.max_tokens < count:
+            raise ValueError(
+                f"max_tokens={self.max_tokens} cannot be shared by {count} features. With "
+                f"shared_budget=True, pass one int of at least {count}."
+            )
+        return replace(self, lengths=_longest(self.lengths), sharing=count)
 
 
 class RankEpochs:
@@ -43,7 +61,11 @@ class RankEpochs:
     made for one rank instead and its batches are *dealt*: they go to the ranks in turn, and the
     largest are split until every rank has equally many.
 
-    `ids` limits the epochs to some of the examples.
+    A mixture is always dealt, from one endless run of batches that is cut into epochs of equal
+    length. Every epoch then holds the same examples on any number of ranks, so that no source
+    loses its place when that number changes.
+
+    `ids` limits the epochs to some of the examples, which may repeat.
 
     >>> epochs = RankEpochs(Request([4, 9, 4, 9, 4, 4], 2, 9, None, {"shuffle": False}))
     >>> [[epochs.batch(0, step, rank).tolist() for rank in (0, 1)] for step in (0, 1)]
@@ -52,47 +74,71 @@ class RankEpochs:
 
     def __init__(self, request: Request, ids: Ints | None = None) -> None:
         self.request, self._ids, ranks = request, ids, request.world_size
+        self._is_mixed = ids is None and isinstance(request.lengths, Mixture)
+        self._planned_ranks = 1 if self._is_mixed else ranks
+        self.plan = self._plan(num_epochs=NUM_EPOCHS)
+        if self._planned_ranks > 1 and _fewest_examples(self.plan) < ranks:
+            self._planned_ranks = 1
+            self.plan = self._plan(num_epochs=NUM_EPOCHS)
+        self._is_dealt = self._planned_ranks < ranks
+        if not (planned_steps := len(self.plan) // NUM_EPOCHS):
+            raise ValueError("An epoch does not fill one batch. Leave remainder='drop' out.")
+        self._planned_steps = planned_steps
+        self.num_steps = ceil_div(planned_steps, ranks // self._planned_ranks)
+        # Dealt batches before this one are never split, so they need not be known in advance.
+        last_steps = ceil_div(_LAST_BATCHES, ranks) + 1 if self._is_mixed else self.num_steps
+        self._first_split = max(self.num_steps - last_steps, 0) * ranks
+        self._split: dict[int, list[Ints]] = {}  # the batches from there on, of the latest epoch
+        if self._is_dealt:
+            self._split_batches(0)
+
+    def _plan(self, **run_length: Any) -> Plan:
+        request, ranks = self.request, self._planned_ranks
+        budget = request.max_tokens
+        if isinstance(budget, int):
+            budget //= request.sharing
         try:
-            self.plan = self._plan_for(ranks)
+            return bucket(
+                request.lengths if self._ids is None else _take(request.lengths, self._ids),
+                max_tokens=budget_of_ranks(budget, ranks),
+                max_rows=request.max_rows and request.max_rows * ranks,
+                row_multiple=ranks,
+                **run_length,
+                **request.options,
+            )
         except ValueError as error:
             if ranks > 1:
                 error.add_note(f"Budgets here are those of all {ranks} ranks together.")
+            if request.sharing > 1:
+                error.add_note(f"Budgets here are the share of one of {request.sharing} features.")
             raise
-        self._is_dealt = _fewest_examples(self.plan) < ranks
-        self._dealt: dict[int, list[Ints]] = {}  # the batches of the last epoch that was dealt
-        if self._is_dealt:
-            self.plan = self._plan_for(1)
-        self._planned_steps = len(self.plan) // NUM_EPOCHS
-        self.num_steps = ceil_div(self._planned_steps, ranks if self._is_dealt else 1)
-        if self._is_dealt:
-            self._deal(0)
 
-    def _plan_for(self, ranks: int) -> Plan:
-        request, lengths = self.request, self.request.lengths
-        if self._ids is not None and isinstance(lengths, Mapping):
-            lengths = {name: np.asarray(column)[self._ids] for name, column in lengths.items()}
-        elif self._ids is not None:
-            lengths = np.asarray(lengths)[self._ids]
-        return bucket(
-            lengths,
-            max_tokens=budget_of_ranks(request.max_tokens, ranks),
-            max_rows=request.max_rows and request.max_rows * ranks,
-            row_multiple=ranks,
-            num_epochs=NUM_EPOCHS,
-            **request.options,
-        )
+    @property
+    def most_rows(self) -> int:
+        """The most examples that one rank's batch can hold."""
+        return max(map(rows_of, self.plan.shapes)) // self._planned_ranks
+
+    def report(self) -> Report:
+        """The report of the first epoch. Where batches are dealt, its shapes are one rank's."""
+        length = {"num_steps": self._planned_steps} if self._is_mixed else {"num_epochs": 1}
+        return replace(self._plan(**length).report(), steps=self.num_steps)
 
     def batch(self, epoch: int, step: int, rank: int) -> Ints:
         """The examples that one rank reads in one step."""
-        if self._is_dealt:
-            return self._in_data_set(self._deal(epoch)[step * self.request.world_size + rank])
-        whole = self.plan[epoch * self._planned_steps + step]
-        return self._in_data_set(whole.shard(rank, self.request.world_size).indices)
+        first, ranks = epoch * self._planned_steps, self.request.world_size
+        if not self._is_dealt:
+            return self._in_data_set(self.plan[first + step].shard(rank, ranks).indices)
+        if (place := step * ranks + rank) < self._first_split:
+            return self._in_data_set(self.plan[first + place].indices)
+        return self._in_data_set(self._split_batches(epoch)[place - self._first_split])
 
     def examples_from(self, epoch: int, step: int) -> Ints:
         """The examples of all ranks, from this step to the end of the epoch, in data set order."""
-        first = step * self.request.world_size
-        left = self._deal(epoch)[first:] if self._is_dealt else self._planned_from(epoch, step)
+        place = step * self.request.world_size // self._planned_ranks
+        if self._is_dealt and place > self._first_split:
+            left = self._split_batches(epoch)[place - self._first_split :]
+        else:
+            left = self._planned_from(epoch, place)
         return self._in_data_set(np.sort(np.concatenate(left)))
 
     def _in_data_set(self, indices: Ints) -> Ints:
@@ -102,18 +148,44 @@ class RankEpochs:
         numbers = range(epoch * self._planned_steps + step, (epoch + 1) * self._planned_steps)
         return [self.plan[number].indices for number in numbers]
 
-    def _deal(self, epoch: int) -> list[Ints]:
-        if epoch not in self._dealt:
-            ranks = self.request.world_size
-            batches, wanted = self._planned_from(epoch, 0), self.num_steps * ranks
+    def _split_batches(self, epoch: int) -> list[Ints]:
+        if epoch not in self._split:
+            ranks, batches = self.request.world_size, self._planned_from(epoch, self._first_split)
+            wanted = self.num_steps * ranks - self._first_split
             if (examples := sum(map(len, batches))) < wanted:
                 raise ValueError(
-                    f"{examples} examples take {self.num_steps} step(s) on {ranks} ranks, so "
+                    f"{examples} examples take {wanted // ranks} step(s) on {ranks} ranks, so "
                     "some rank would get an empty batch. Use fewer ranks, raise max_tokens, or use "
                     "Batches and loader, which fill up with padding."
                 )
-            self._dealt = {epoch: _split_into(batches, wanted)}
-        return self._dealt[epoch]
+            self._split = {epoch: _split_into(batches, wanted)}
+        return self._split[epoch]
+
+
+def _sources(lengths: Any) -> list[Columns]:
+    """The lengths of each source, in the order of their example ids."""
+    if not isinstance(lengths, Mixture):
+        return [check_lengths(lengths)]
+    return [columns for source in lengths.sources.values() for columns in _sources(source)]
+
+
+def _take(lengths: Any, ids: Ints) -> Columns:
+    """The lengths of some examples, given in ascending order, as one data set."""
+    parts, first = [], 0
+    for source in _sources(lengths):
+        size = len(next(iter(source.values())))
+        own = ids[slice(*ids.searchsorted([first, first + size]))] - first
+        parts.append({name: column[own].astype(np.int64) for name, column in source.items()})
+        first += size
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _longest(lengths: Any) -> Any:
+    """Lengths with a single feature, which holds each example's longest."""
+    if isinstance(lengths, Mixture):
+        return replace(lengths, sources={k: _longest(v) for k, v in lengths.sources.items()})
+    columns = check_lengths(lengths)
+    return {"+".join(columns): np.max([c.astype(np.int64) for c in columns.values()], axis=0)}
 
 
 def _split_into(batches: list[Ints], count: int) -> list[Ints]:

@@ -1,8 +1,10 @@
 import gc
+import inspect
 import json
 import multiprocessing
 import random
 import traceback
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -129,7 +131,7 @@ def test_state_is_of_the_batch_consumed_and_resumes_on_other_workers_and_ranks(m
     steps = make(make_batches((1, 2)), num_workers=2, prefetch_factor=4)
     assert isinstance(steps, StatefulDataLoader) == (make is torchdata.loader)
     states = [steps.state_dict()] + [steps.state_dict() for _ in steps]
-    assert states == [make_batches().plan.state(n) for n in range(len(STEPS) + 1)]
+    assert states == [make_batches().state(n) for n in range(len(STEPS) + 1)]
     for step, state in enumerate(states):
         torch.save({"data": state}, tmp_path / "saved.pt")
         saved = torch.load(tmp_path / "saved.pt", weights_only=True)["data"]
@@ -178,6 +180,32 @@ def test_a_pass_that_has_lost_the_position_does_not_go_on(options, loading, new_
         for _ in steps:
             steps.load_state_dict(steps.state_dict()) if loading else next(iter(steps))
     assert not new_children()
+
+
+def test_a_trainers_worker_init_fn_is_used():
+    steps = loader(make_batches(), num_workers=1, transform=lambda _: random.random())
+    steps.worker_init_fn = lambda _: random.seed(7)
+    assert next(iter(steps)) == random.Random(7).random()
+
+
+@pytest.mark.parametrize("make", [loader, torchdata.loader])
+def test_reading_attributes_changes_nothing(make):
+    steps = make(make_batches())
+    list(steps)
+    before = steps.state_dict()
+    assert "_is_accelerate_prepared" in dict(inspect.getmembers(steps))
+    assert steps.state_dict() == before
+
+
+def test_a_new_epoch_that_repeats_the_order_is_not_silent():
+    shuffled, in_order = loader(make_batches()), loader(make_batches(shuffle=False))
+    with warnings.catch_warnings(action="error"):
+        for steps, epoch in [(in_order, 0), (in_order, 1), (shuffled, 4), (shuffled, 4)]:
+            steps.sampler.set_epoch(epoch)
+            list(steps)
+    shuffled.sampler.set_epoch(5)
+    with pytest.warns(UserWarning, match="give the plan num_epochs"):
+        assert [ids(batch) for batch in shuffled] == STEPS
 
 
 def test_a_state_of_another_plan_is_refused_and_changes_nothing():

@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 from itertools import islice
 
 import numpy as np
@@ -180,6 +181,96 @@ def test_a_data_set_that_raises_stop_iteration_does_not_end_the_epoch():
         list(sampler().loader(EVERY_EXAMPLE, collate_fn=lambda _: next(iter(()))))
 
 
+def test_a_data_set_that_changes_its_size_is_refused_at_the_next_pass():
+    dataset = list(EVERY_EXAMPLE)
+    steps = sampler().loader(dataset, num_workers=1, persistent_workers=True)
+    list(steps)
+    dataset.append(45)
+    with pytest.raises(ValueError, match="has 46 examples"):
+        list(steps)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_the_loaders_sampler_sets_the_epoch(options):
+    steps = sampler().loader(EVERY_EXAMPLE, collate_fn=list, **options)
+    for epoch in (2, 2, 0):
+        steps.sampler.set_epoch(epoch)
+        assert list(steps) == epochs(3)[epoch]
+
+
+def test_going_back_from_a_state_just_loaded_is_not_silent():
+    running, resumed = sampler(), sampler()
+    running.set_epoch(3)
+    resumed.load_state_dict(running.state_dict())
+    with pytest.warns(UserWarning, match="discards the state just loaded, which is in epoch 3"):
+        resumed.set_epoch(0)
+
+
+@pytest.mark.parametrize("size", [1, 2, 8])
+def test_the_report_counts_what_an_epoch_drops(size):
+    lengths = [4] * 100 + [99] * 900
+    ranks = [sampler(rank, size, lengths, too_long="drop") for rank in range(size)]
+    report = ranks[0].report()
+    assert (report.kept, report.dropped, report.tokens) == (100, 900, {"tokens": 400})
+    assert report.steps == len(ranks[0]) and "900 dropped" in repr(report)
+    assert flat(joined([list(rank) for rank in ranks])) == list(range(100))
+
+
+def test_the_report_counts_a_dropped_remainder_once():
+    dropping = sampler(0, 1, [8] * 23, remainder="drop", max_shapes=1)
+    assert dropping.report().left_out == 23 - len(flat(dropping)) > 0
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_shared_budget_holds_all_features_stacked(mixed):
+    pairs = {"chosen": LENGTHS, "rejected": LENGTHS[::-1] + 3}
+    lengths = ag.mix({"a": pairs}) if mixed else pairs
+    by_rank = [list(sampler(r, 2, lengths, max_tokens=96, shared_budget=True)) for r in range(2)]
+    longest = np.maximum(*pairs.values())
+    stacked = [2 * len(batch) * longest[batch].max() for rank in by_rank for batch in rank]
+    assert 80 < max(stacked) <= 96 and flat(joined(by_rank)) == EVERY_EXAMPLE
+
+
+def mixture(repeats=1, **options):
+    return ag.mix({"web": np.tile(LENGTHS, repeats), "code": LENGTHS[:10] + 4}, **options)
+
+
+@pytest.mark.parametrize(("size", "repeats"), [(1, 1), (3, 1), (3, 40)])
+def test_a_mixture_without_weights_gives_every_example_once_an_epoch(size, repeats):
+    ranks = [sampler(rank, size, mixture(repeats)) for rank in range(size)]
+    for _ in range(2):
+        by_rank = [list(rank) for rank in ranks]
+        assert all(map(all, by_rank)) and len(by_rank[0]) == len(ranks[0])
+        assert flat(joined(by_rank)) == list(range(45 * repeats + 10))
+
+
+def test_a_weighted_mixture_has_equal_epochs_and_the_shares_asked_for():
+    ranks = [sampler(rank, 2, mixture(4, weights=[7, 3])) for rank in range(2)]
+    lengths, seen = np.concatenate([np.tile(LENGTHS, 4), LENGTHS[:10] + 4]), []
+    for _ in range(20):
+        by_rank = [list(rank) for rank in ranks]
+        assert len(by_rank[0]) == len(ranks[0])
+        assert all(0 < len(b) * lengths[b].max() <= 48 for rank in by_rank for b in rank)
+        seen += flat(joined(by_rank))
+    seen = np.array(seen)
+    assert lengths[seen[seen >= 180]].sum() / lengths[seen].sum() == pytest.approx(0.3, abs=0.01)
+    assert [source.asked for source in ranks[0].report().sources] == [0.7, 0.3]
+
+
+@pytest.mark.parametrize("repeats", [2, 40])
+def test_a_mixture_loses_no_sources_place_when_the_number_of_ranks_changes(repeats):
+    def build(size):
+        return [sampler(rank, size, mixture(repeats, weights=[7, 3])) for rank in range(size)]
+
+    (alone,), before, after = build(1), build(3), build(2)
+    expected = [Counter(flat(alone)) for _ in range(2)]
+    seen = flat(joined([list(islice(rank, 3)) for rank in before]))
+    for rank in after:
+        rank.load_state_dict(json.loads(json.dumps(before[0].state_dict())))
+    rest, later = (flat(joined([list(rank) for rank in after])) for _ in range(2))
+    assert [Counter(seen + rest), Counter(later)] == expected
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -192,7 +283,12 @@ def test_a_data_set_that_raises_stop_iteration_does_not_end_the_epoch():
         (lambda: sampler(num_epochs=2), "num_epochs"),
         (lambda: sampler(batch_size=2), "Use max_rows"),
         (lambda: sampler(drop_last=True), "Use remainder='drop'"),
-        (lambda: sampler(lengths=ag.mix({"a": LENGTHS}, weights={"a": 1})), "a mixture"),
+        (lambda: sampler(0, 2, ag.mix({"a": [40], "b": [40, 40]})), "empty batch"),
+        (lambda: sampler(lengths=ag.mix({"a": 5})), "lengths"),
+        (lambda: sampler(max_tokens={"tokens": 9}, shared_budget=True), "pass one int"),
+        (lambda: sampler(0, 1, {"a": [30], "b": [2]}, shared_budget=True), "share of one of 2"),
+        (lambda: list(DataLoader(range(50), batch_sampler=sampler())), "has 50 examples"),
+        (lambda: list(StatefulDataLoader(range(50), batch_sampler=sampler())), "has 50 examples"),
         (lambda: sampler().loader(range(3)), "one length for each example"),
         (lambda: sampler().load_state_dict({"step": 3}), "not a sampler's state"),
         (lambda: sampler().set_epoch(-1), "epoch=-1"),

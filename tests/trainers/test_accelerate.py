@@ -1,14 +1,23 @@
+import inspect
+import warnings
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, ParallelismConfig
+from accelerate.state import AcceleratorState
+from accelerate.utils import GradientAccumulationPlugin
 from torch.utils.data import DataLoader
 
+import agnoload as ag
 from agnoload.adapters.torch import TokenBatchSampler, loader
+from agnoload.views import microbatches
 from tests.trainers.bigram import loss_share, make_model, make_optimizer, reference_weights
 from tests.trainers.ranks import (
     EVERY_EXAMPLE,
     LENGTHS,
+    SOURCE,
     error_of,
     flat,
     ids,
@@ -101,6 +110,47 @@ def saving_again(folder):
     return left, sampler.state_dict()["epoch"]
 
 
+def in_microbatches(folder):
+    """The manual's loop, which must step the optimiser only after a step's last microbatch."""
+    plugin = GradientAccumulationPlugin(num_steps=2, sync_with_dataloader=False)
+    accelerator, model = Accelerator(cpu=True, gradient_accumulation_plugin=plugin), make_model()
+    steps = loader(make_batches(), group="world", transform=lambda batch: microbatches(batch, 2))
+    model, optimizer, steps = accelerator.prepare(model, make_optimizer(model), steps)
+    for parts in steps:
+        for part in parts:
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_share(model, part) * accelerator.num_processes * 2)
+                optimizer.step()
+                optimizer.zero_grad()
+    return weights(model)
+
+
+def being_prepared(folder):
+    accelerator, known = Accelerator(cpu=True), []
+    for way in (inspect.getmembers, accelerator.prepare_data_loader, accelerator.prepare):
+        steps = loader(make_batches(), group="world")
+        way(steps)
+        known.append({accelerator.gradient_state.in_dataloader for _ in steps})
+    return known
+
+
+def splitting_the_model(folder):
+    """Accelerate takes these settings only on accelerators, so they are put in its state here."""
+    accelerator, found = Accelerator(cpu=True), {}
+    packed = ag.Batches(SOURCE, ag.pack(LENGTHS, max_tokens=64, row_length=32))
+    prepared = accelerator.prepare(loader(packed))
+    with patch.object(AcceleratorState(), "parallelism_config", ParallelismConfig(cp_size=2)):
+        found["packed"] = error_of(list, prepared)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            list(loader(packed))
+        found["not prepared"] = str(caught[0].message)
+        found["padded"] = [ids(batch) for batch in loader(make_batches())]
+    with patch.object(AcceleratorState(), "parallelism_config", ParallelismConfig(tp_size=2)):
+        found["loader"] = error_of(list, loader(make_batches(), group="world"))
+        found["sampler"] = error_of(list, TokenBatchSampler(LENGTHS, max_tokens=32))
+    return found
+
+
 def mistakes(folder):
     accelerator = Accelerator(cpu=True)
     plain = DataLoader(EVERY_EXAMPLE, batch_sampler=TokenBatchSampler(LENGTHS, max_tokens=32))
@@ -115,7 +165,7 @@ def mistakes(folder):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     scenarios = [whole_run, resumed_run, accumulating, own_data_set, evaluating]
-    scenarios += [saving_again, mistakes]
+    scenarios += [saving_again, being_prepared, splitting_the_model, mistakes, in_microbatches]
     return run_scenarios(2, tmp_path_factory.mktemp("accelerate"), scenarios)
 
 
@@ -150,6 +200,27 @@ def test_an_evaluation_loader_is_whole_after_load_state(results):
 
 def test_saving_right_after_a_resume_repeats_no_pass(results):
     assert results[saving_again] == [([0, 0], 6)] * 2
+
+
+def test_microbatches_under_accumulate_train_as_whole_steps(results):
+    for trained in results[in_microbatches]:
+        np.testing.assert_allclose(trained, reference_weights(make_batches()), atol=1e-5)
+
+
+def test_both_ways_to_prepare_are_noticed_and_inspection_is_not_one(results):
+    assert results[being_prepared] == [[{False}, {True}, {True}]] * 2
+
+
+def test_context_parallelism_refuses_packed_rows(results):
+    for found in results[splitting_the_model]:
+        assert found["packed"].startswith("ValueError") and "Plan with bucket" in found["packed"]
+        assert "would attend to those before it" in found["not prepared"]
+        assert found["padded"] == [ids(batch) for batch in make_batches()]
+
+
+def test_ranks_that_share_a_model_cannot_read_different_rows(results):
+    for found in results[splitting_the_model]:
+        assert all("shard=(rank // 2, 1)" in found[kind] for kind in ("loader", "sampler"))
 
 
 def test_what_would_halve_or_repeat_data_stops_with_the_fix(results):

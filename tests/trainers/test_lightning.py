@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import lightning
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.utils.data import DataLoader
 
 from agnoload.adapters.torch import TokenBatchSampler, loader
@@ -117,9 +120,22 @@ def plain_data_loader(folder):
     }
 
 
+class Writer(BasePredictionWriter):
+    def write_on_batch_end(self, trainer, module, prediction, *details):
+        module.seen.append(prediction)
+
+
+def predicting(folder):
+    module, trainer = Module(), make_trainer()
+    module.predict_dataloader = sampled
+    trainer.callbacks.append(Writer())
+    trainer.predict(module)
+    return module.seen
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    scenarios = [whole_run, resumed_run, second_pass, own_data_set, plain_data_loader]
+    scenarios = [whole_run, resumed_run, second_pass, own_data_set, plain_data_loader, predicting]
     return run_scenarios(2, tmp_path_factory.mktemp("lightning"), scenarios)
 
 
@@ -149,6 +165,20 @@ def test_a_samplers_loader_resumes_within_and_between_epochs(results):
     assert [flat(epoch) for epoch in epochs] == [EVERY_EXAMPLE] * 3 and epochs[0] != epochs[1]
     for whole, resumed in results[own_data_set]:
         assert resumed == {step: whole[step:] for step in resumed}
+
+
+def test_a_samplers_loader_predicts_every_example_once(results):
+    assert flat(joined(results[predicting])) == EVERY_EXAMPLE
+
+
+@pytest.mark.parametrize("make", [lambda: loader(make_batches((0, 2))), sampled])
+def test_deepspeed_finds_a_batch_size(make):
+    steps = make()
+    source = SimpleNamespace(is_defined=lambda: True, dataloader=lambda: steps)
+    trainer = SimpleNamespace(fit_loop=SimpleNamespace(_data_source=source))
+    strategy = SimpleNamespace(lightning_module=SimpleNamespace(trainer=trainer))
+    most = max(len(batch["example_ids"]) for batch in steps)
+    assert DeepSpeedStrategy._auto_select_batch_size(strategy) == steps.batch_size == most
 
 
 def test_what_would_halve_or_repeat_data_stops_with_the_fix(results):

@@ -1,6 +1,9 @@
-"""The start-up check, and sharding by group, on plain torch.distributed."""
+"""The checks that ranks agree, and sharding by group, on plain torch.distributed."""
 
+import warnings
 from datetime import timedelta
+from itertools import islice
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,9 +12,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.utils.data import DataLoader
 
 import agnoload as ag
-from agnoload.adapters.torch import TokenBatchSampler, loader
+from agnoload.adapters.torch import TokenBatchSampler, agreement, loader
 from tests.trainers.bigram import loss_share, make_model, make_optimizer, reference_weights
 from tests.trainers.ranks import (
     EVERY_EXAMPLE,
@@ -57,10 +61,10 @@ def alone_and_together(folder):
     train = loader(make_batches(), group="world")
     if rank == 0:
         alone = [ids(batch) for batch in loader(make_batches(), group="self")]
-    together = [ids(batch) for batch in train]
-    # The check is made once: a later pass on one rank waits for no other.
-    again = [ids(batch) for batch in train] if rank else together
-    return alone, together, again, list(TokenBatchSampler(LENGTHS, max_tokens=32))
+    first = [ids(batch) for batch in train]
+    # A plan's passes all start at one step, so a later pass on one rank waits for no other.
+    again = [ids(batch) for batch in train] if rank else first
+    return alone, first, again, list(TokenBatchSampler(LENGTHS, max_tokens=32))
 
 
 def peeked(batches):
@@ -81,10 +85,93 @@ def after_a_peek(folder):
     return [ids(batch) for batch in grouped], error_of(list, whole), error_of(list, sampler)
 
 
+MANY = np.tile(LENGTHS, 20)  # more batches than come before a meeting
+
+
+def together(data):
+    """A pass in which every batch ends in a collective, as it does in training."""
+    seen = []
+    for batch in data:
+        dist.all_reduce(torch.zeros(1))
+        seen.append(batch)
+    return seen
+
+
+def sampled(kind, lengths=MANY):
+    sampler, dataset = TokenBatchSampler(lengths, max_tokens=32), range(len(lengths))
+    if kind == "loader":
+        return sampler, sampler.loader(dataset, collate_fn=list)
+    workers = int(kind == "workers")
+    return sampler, DataLoader(dataset, batch_sampler=sampler, collate_fn=list, num_workers=workers)
+
+
+def drifting(folder):
+    rank, errors = dist.get_rank(), {}
+
+    def after_a_look(data, run=together, count=1):
+        if rank == 0:
+            list(islice(data, count))
+        return error_of(run, data)
+
+    for kind in ("plain", "workers", "loader"):
+        _, data = sampled(kind)
+        together(data)
+        errors[kind] = after_a_look(data)
+    errors["before the first pass"] = after_a_look(sampled("loader")[1])
+    sampler, data = sampled("plain", LENGTHS)
+    list(data)
+    errors["no collectives"] = after_a_look(data, list, 3)
+    sampler.set_epoch(rank)
+    errors["set_epoch"] = error_of(together, data)
+    sampler.set_epoch(0)
+    sampler.load_state_dict([sampler.state_dict() for _ in data][-4])
+    errors["resumed sampler"] = after_a_look(data)
+    steps = loader(make_batches(), group="world")
+    steps.load_state_dict(make_batches().state(3))
+    errors["resumed plan"] = after_a_look(steps)
+    return errors
+
+
+def looking_harmlessly(folder):
+    """With set_epoch before every pass, or on all ranks alike, a look changes nothing."""
+    seen = []
+    with warnings.catch_warnings(action="error"):
+        sampler, data = sampled("workers")
+        for epoch in range(2):
+            sampler.set_epoch(epoch)
+            seen.append(together(data))
+            if dist.get_rank() == 0:
+                next(iter(data))
+            dist.barrier()
+        sampler, data = sampled("loader")
+        next(iter(data))
+        return [*seen, together(data)]
+
+
+def a_pass_alone(folder):
+    sampler, data = sampled("plain", LENGTHS)
+    together(data)
+    short = patch.object(agreement, "PATIENCE", timedelta(seconds=0.1))
+    with short, warnings.catch_warnings(record=True, action="always") as caught:
+        if dist.get_rank() == 0:
+            list(data)
+    dist.barrier()
+    error = error_of(together, data)
+    sampler.set_epoch(1)
+    return [str(warning.message) for warning in caught], error, together(data)
+
+
+def without_a_store(folder):
+    """MPI has no store. The collective that takes its place runs here on gloo."""
+    with patch.object(dist, "get_backend", return_value="mpi"):
+        wrong = error_of(list, loader(make_batches(seed=dist.get_rank()), group="world"))
+        return wrong, together(sampled("plain", LENGTHS)[1])
+
+
 def absent_rank(folder):
     if dist.get_rank():
         return None
-    store = dist.distributed_c10d._get_default_store()
+    store = agreement._store()
     store.set_timeout(timedelta(seconds=0.2))
     return error_of(list, loader(make_batches((0, 2))))
 
@@ -127,7 +214,8 @@ def shards_by_hand(folder):
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    scenarios = [mistakes, alone_and_together, after_a_peek, tensor_parallel, absent_rank]
+    scenarios = [mistakes, alone_and_together, after_a_peek, tensor_parallel]
+    scenarios += [drifting, looking_harmlessly, a_pass_alone, without_a_store, absent_rank]
     return run_scenarios(2, tmp_path_factory.mktemp("two"), scenarios, tcp=True)
 
 
@@ -158,9 +246,9 @@ def test_ranks_that_disagree_all_get_an_error(two, mistake, message):
 
 
 def test_rank_zero_can_evaluate_alone_between_shared_passes(two):
-    alone, together, again, sampled = zip(*two[alone_and_together], strict=True)
-    assert alone[0] == joined(together) == [ids(batch) for batch in make_batches()]
-    assert again == together
+    alone, first, again, sampled = zip(*two[alone_and_together], strict=True)
+    assert alone[0] == joined(first) == [ids(batch) for batch in make_batches()]
+    assert again == first
     assert flat(joined(sampled)) == EVERY_EXAMPLE
 
 
@@ -169,6 +257,40 @@ def test_a_look_at_one_batch_before_the_ranks_start_changes_nothing(two):
     assert joined(seen) == [ids(batch) for batch in make_batches()]
     assert all("group='world'" in error for error in whole)
     assert all("built for 1 rank" in error for error in sampled)
+
+
+@pytest.mark.parametrize(
+    ("case", "differs"),
+    [
+        *[(kind, "the epoch is") for kind in ("plain", "workers", "loader", "no collectives")],
+        ("before the first pass", "the epoch is"),
+        ("set_epoch", "the epoch is"),
+        ("resumed sampler", "the start step is"),
+        ("resumed plan", "the start step is"),
+    ],
+)
+def test_ranks_that_drift_apart_all_get_an_error(two, case, differs):
+    for errors in two[drifting]:
+        assert errors[case].startswith("ValueError: The ranks have drifted")
+        assert differs in errors[case]
+
+
+def test_a_look_that_moves_no_rank_apart_costs_nothing(two):
+    for by_rank in zip(*two[looking_harmlessly], strict=True):
+        assert flat(joined(by_rank)) == list(range(len(MANY)))
+
+
+def test_a_whole_pass_on_one_rank_warns_and_does_not_hang(two):
+    warned, errors, seen = zip(*two[a_pass_alone], strict=True)
+    assert "group='self'" in warned[0][0] and not warned[1]
+    assert all("drifted" in error for error in errors)
+    assert flat(joined(seen)) == EVERY_EXAMPLE
+
+
+def test_ranks_without_a_store_still_compare_their_plans(two):
+    errors, seen = zip(*two[without_a_store], strict=True)
+    assert all("the fingerprint is" in error for error in errors)
+    assert flat(joined(seen)) == EVERY_EXAMPLE
 
 
 def test_a_rank_that_never_starts_is_named(two):
