@@ -194,6 +194,7 @@ def bucket(name, lengths, max_tokens, **options):
 
 
 # The ways of fitting shapes.
+ONE_ROW = {"row_multiple": 1, "seed": 0, "num_epochs": None, "num_steps": 10_500}
 bucket("few lengths", even(300, "few", 1, 6), 64)
 bucket("one shape", PAIRS, 4096, max_shapes=1)
 bucket("equal features", {"labels": ONE, "tokens": ONE}, 2048)
@@ -219,6 +220,14 @@ bucket(
 bucket("lengths too wide for one code", apart(60, "codes", 0, 2**22, features=3), 2**26)
 bucket("a long epoch", skewed(15_000, "epoch", 60), 64, max_shapes=4, row_multiple=1, num_epochs=1)
 bucket("many rare pairs", apart(270_000, "rare", 0, 4000), 2**26, max_shapes=2, num_epochs=1)
+bucket("a million steps", even(10**6, "steps", 33, 64), 64, **ONE_ROW)
+for what in ("weights", "many sources"):
+    bucket(f"mixture, {what}, on many hosts", MIXTURES[what], 2**14, row_multiple=64)
+bucket(
+    "mixture, a small part of a pass",
+    ag.mix({"a": ONE[:200] // 3, "b": skewed(9000, "b", 128)}, weights=[1, 0.01]),
+    1024,
+)
 bucket("one example", [5], 64)
 bucket("a far epoch", ONE[:200], 4096, num_epochs=100, max_shapes=3)
 
@@ -250,11 +259,13 @@ pack("tiny pairs", lambda: pairs(250, "tiny", 64), 64, rows=8)
 pack("loosened pairs", lambda: pairs(300, "loose", 30), 128, rows=64, row_multiple=64)
 pack("pairs, two a row", lambda: apart(1200, "two", 10, 90), 100)
 pack("pairs in a narrow band", lambda: apart(3000, "band", 28, 40), 100)
+pack("thirds of three features", lambda: apart(600, "band", 20, 45, features=3), 100)
 pack("crowded pairs", lambda: pairs(5000, "crowded", 100), 256, max_segments=7)
 pack("wide pairs", lambda: pairs(20_000, "wide", 400), 4096, rows=32)
 pack("seven features", lambda: apart(500, "seven", 0, 20, features=7), 64)
 pack("pairs by feature", lambda: PAIRS, 200, row_length={"inputs": 200, "targets": 130})
 pack("270,000 pairs", lambda: pairs(270_000, "lots", 60), 256, rows=2**13)
+pack("270,000 rare pairs", lambda: pairs(270_000, "varied", 400), 1024, rows=2**13, num_epochs=1)
 pack("a million pairs", lambda: pairs(1_000_003, "million", 100), 128, rows=2**16, num_epochs=1)
 
 add("fixed, a schedule as text", ag.fixed, 999, batch_size=ag.Schedule("0:8 0.02K:16"))
@@ -315,6 +326,11 @@ SAMPLERS = {
     "pairs": (PAIRS, {"max_tokens": {"inputs": 400, "targets": 300}, "max_rows": 9}, [3]),
     "in order": (ONE, {"max_tokens": 512, "shuffle": False, "max_shapes": 4}, [2]),
     "dealt": (LONG_AND_SHORT, {"max_tokens": 100, "seed": 5}, [8]),
+    "dealt in many parts": (
+        np.append(even(17, "long", 90, 100), even(22, "short", 18, 50)),
+        {"max_tokens": 100},
+        [16],
+    ),
     "new world sizes": (PAIRS, {"max_tokens": 512, "seed": 1}, [4, 3, 5]),
     "new world size, dealt": (LONG_AND_SHORT, {"max_tokens": 100}, [8, 5]),
     "new world size, dropping": (ONE, {"max_tokens": 512, "remainder": "drop"}, [2, 4]),
