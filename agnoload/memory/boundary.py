@@ -1,10 +1,12 @@
-"""The largest whole number whose cost is within a target, from few costly measurements."""
+"""Finds the largest whole number whose cost is within a target, with few measurements."""
 
 import math
 from collections.abc import Callable
 
-# Bounds how far a probe can overshoot: on a CPU, the system may kill a process that goes too far.
+# A probe is at most this many times the largest that fitted, since on a CPU the system may kill a
+# process that goes far past its memory.
 _MOST_GROWTH = 16
+# After this many guesses that gained little, the search falls back on doubling and halving.
 _GUESSES = 4
 
 
@@ -18,10 +20,15 @@ def largest(
     top: int,
     tolerance: float,
 ) -> int:
-    """A number in (low, top] that was measured to fit, or else `low`.
+    """A number above `low` and up to `top` that was measured to fit, or else `low`.
 
-    `cost` gives None for running out of memory. `base` estimates the cost of 0. Guesses only
-    decide where to measure, so a cost of an unexpected form takes more probes and is still safe.
+    1. Measure a little short of the guess.
+    2. Raise `low` if that fits, or else lower the bound above it.
+    3. Guess anew, where a line through two measurements meets the target, and go back to 1.
+
+    It stops when the answer is within the share `tolerance` of the best. `cost` gives None for
+    running out of memory, and `base` estimates the cost of 0. Guesses decide only where to measure,
+    so a cost that is far from a line takes more probes and is still safe.
 
     >>> options = {"base": lambda: 50, "guess": 1, "low": 0, "top": 999, "tolerance": 0}
     >>> largest(lambda n: 50 + 7 * n, target=1000, **options)
@@ -29,7 +36,7 @@ def largest(
     """
     high, measured, misses = top + 1, {}, 0
     while high > (enough := max(low + 1, low * (1 + tolerance))) or low + 1 < high == top + 1:
-        # Slightly short, so that a good guess fits and is also close enough.
+        # Aim slightly short, so that a good guess both fits and is close enough.
         number = min(max(int(min(guess * (1 - tolerance / 3), high)), int(enough)), high - 1)
         used = cost(number)
         if used is not None and used <= target:
@@ -59,5 +66,5 @@ def _crossing(measured: dict[int, int], last: int, base: float, target: int) -> 
     slope = (used - measured.get(other, base)) / (last - other)
     if slope > 0:
         return last + (target - used) / slope
-    # With one measurement, any share of it may be what grows.
+    # One measurement does not tell how much of the cost grows, so assume that all of it does.
     return math.inf if other else last * max(target / max(used, 1), 2)

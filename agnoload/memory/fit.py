@@ -10,6 +10,8 @@ VERSION = 1
 
 
 class FittedShape(TypedDict):
+    """A global shape that fits, and its peak bytes on one device."""
+
     rows: int
     lengths: dict[str, int]
     bytes: int
@@ -60,7 +62,10 @@ def pack_options(fit: Fit, *, row_length: PerFeature | None = None) -> dict[str,
 
 
 def _most_rows(shapes: list[tuple[int, dict[str, int]]], lengths: Mapping[str, int]) -> int:
-    # Nothing is interpolated: memory moves in jumps, with tiles and with the choice of kernel.
+    """The rows of the shortest measured shape that holds these lengths, or 0 if none does.
+
+    Nothing is interpolated, since memory moves in jumps with tiles and the choice of kernel.
+    """
     if set(lengths) != set(shapes[0][1]):
         raise ValueError(
             f"The fit is for the features {sorted(shapes[0][1])}, but the plan has "
@@ -71,10 +76,11 @@ def _most_rows(shapes: list[tuple[int, dict[str, int]]], lengths: Mapping[str, i
 
 
 def _shapes(fit: Any) -> list[tuple[int, dict[str, int]]]:
+    """The rows and lengths of each shape of a fit, which is checked: it may come from a file."""
     try:
         shapes = [(whole_number("rows", s["rows"]), dict(s["lengths"])) for s in fit["shapes"]]
-        whole = fit["max_tokens"].keys() == fit["max_length"].keys() == shapes[0][1].keys()
-        if whole and fit["version"] == VERSION:
+        complete = fit["max_tokens"].keys() == fit["max_length"].keys() == shapes[0][1].keys()
+        if complete and fit["version"] == VERSION:
             return shapes
     except (AttributeError, LookupError, TypeError):
         pass

@@ -1,4 +1,4 @@
-"""The search for a budget, whatever measures the memory."""
+"""The search for a budget that fits. It knows no framework: the caller measures the memory."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,6 +10,7 @@ from agnoload.memory.fit import VERSION, Fit, FittedShape
 from agnoload.memory.sizes import format_bytes, limit_in_bytes
 from agnoload.planning.inputs.lengths import LONGEST
 from agnoload.planning.step import Shape
+from agnoload.ragged import ceil_div
 
 Measure = Callable[[Shape], int | None]
 """From a global shape to the peak bytes on one device, or None if it runs out of memory."""
@@ -81,24 +82,34 @@ def fit_budget(
 
 
 class _Ladder:
-    """The lengths of all features as one number, a place from 1 to `top`."""
+    """Turns one number, a *place* from 1 to `top`, into a length for every feature.
+
+    The lengths grow together and are multiples of `length_multiple`. At `top` they reach
+    `max_length`. The few places at which rows are fitted are the *rungs*.
+
+    >>> ladder = _Ladder({"audio": 800, "text": 40}, length_multiple=8)
+    >>> ladder.top, ladder.lengths(50), ladder.rungs(start_length=100, step=2)
+    (100, {'audio': 400, 'text': 24}, [12, 25, 50, 100])
+    """
 
     def __init__(self, max_length: PerFeature, length_multiple: PerFeature) -> None:
         names = sorted(max_length) if isinstance(max_length, Mapping) else ["tokens"]
         if not names:
             raise ValueError("max_length={} has no features. Pass {feature: length}.")
         longest = per_feature("max_length", max_length, names, most=LONGEST)
-        grains = per_feature("length_multiple", length_multiple, names, default=[1] * len(names))
-        self._units = {f: (-(-n // g), g) for f, n, g in zip(names, longest, grains, strict=True)}
-        self.top = max(units for units, _ in self._units.values())
+        sizes = per_feature("length_multiple", length_multiple, names, default=[1] * len(names))
+        # For each feature: the size of its multiples, and how many of them make the longest.
+        self._axes = list(zip(names, sizes, map(ceil_div, longest, sizes), strict=True))
+        self.top = max(count for _, _, count in self._axes)
 
     def lengths(self, place: int) -> dict[str, int]:
-        return {f: -(-place * units // self.top) * g for f, (units, g) in self._units.items()}
+        return {f: size * ceil_div(place * count, self.top) for f, size, count in self._axes}
 
     def longest(self, place: int) -> int:
         return max(self.lengths(place).values())
 
     def rungs(self, start_length: int, step: float) -> list[int]:
+        """Places from about `start_length` up to the top, each `step` times the one before."""
         places = [self.top]
         while (below := min(round(places[-1] / step), places[-1] - 1)) > 0:
             if self.longest(below) * math.sqrt(step) < start_length:
@@ -108,9 +119,10 @@ class _Ladder:
 
 
 class _Search:
-    """Goes from short to long, so that each probe is predicted from the ones before it.
+    """Measures shapes, and remembers them. Rows are counted in *units* of `row_multiple`.
 
-    Rows are counted in units of `row_multiple`.
+    Attributes:
+        measured: by place and units, the peak bytes, or None for running out of memory.
     """
 
     def __init__(
@@ -118,9 +130,15 @@ class _Search:
     ) -> None:
         self._measure, self._ladder, self._target = measure, ladder, target
         self._multiple, self._max_tokens = row_multiple, max_tokens
-        self.measured: dict[tuple[int, int], int | None] = {}  # by place and units
+        self.measured: dict[tuple[int, int], int | None] = {}
 
     def climb(self, rungs: list[int]) -> list[FittedShape]:
+        """The largest shape that fits at each rung, shortest first.
+
+        1. Go from short rungs to long ones, so that earlier probes predict the later ones.
+        2. At each, find the most units that fit.
+        3. If not even one does, find the longest place below at which it would, and stop.
+        """
         found: dict[int, int] = {}
         for place in rungs:
             if not (units := self._most_units(place, found)):
@@ -153,16 +171,17 @@ class _Search:
         return self.measured[place, units]
 
     def _allowed(self, place: int) -> int:
+        """The most units that `max_tokens` allows."""
         return self._max_tokens // (self._multiple * self._ladder.longest(place))
 
     def _base(self) -> float:
-        """The memory of no rows: the weights and the optimiser's state, mostly."""
+        """An estimate of the memory of a step with no rows: mostly weights and optimiser state."""
         known = sorted((*key, used) for key, used in self.measured.items() if used is not None)
         first = [(units, used) for place, units, used in known if place == known[0][0]]
         least = first[0][1]
         if len(first) == 1:
             return least
-        # From the largest steps, since in small ones the optimiser's own peak hides the rows'.
+        # Use the two largest steps, since in small ones the optimiser's own peak hides the rows.
         (units, used), (more_units, more) = first[-2:]
         return min(max(used - units * (more - used) / (more_units - units), 0), least)
 
@@ -178,7 +197,10 @@ class _Search:
         )
 
     def _predict(self, place: int, found: dict[int, int]) -> float:
-        """The units that fit, if a row takes a * length + b * length ** 2 as on the last rungs."""
+        """A guess at the units that fit, if a row takes a * length + b * length ** 2 bytes.
+
+        The last two rungs give a and b.
+        """
         if not found:
             return 1
         room, rates = self._target - self._base(), []
@@ -193,6 +215,7 @@ class _Search:
         return 1 / (rate * place) if rate else math.inf
 
     def _longest(self, fits: int, fails: int) -> int:
+        """The highest place between these two at which one unit fits."""
         return largest(
             lambda place: self._cost(place, 1),
             target=self._target,
