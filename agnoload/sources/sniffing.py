@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import IO, Literal
 
+from agnoload.files.streams import unpacked
 from agnoload.sources.records import arrayrecord, tfrecord
 
 Format = Literal[
@@ -52,17 +53,60 @@ _NOT_READ = {
     rb"version https://git-lfs": (
         "a Git LFS pointer, and not the data. Fetch those with: git lfs pull"
     ),
+    rb"PK\x03\x04.{26}[^/]*/data\.pkl|\x80\x02\x8a\x0a": (
+        "a file from torch.save, which is a pickle, and those are never loaded. If you trust it, "
+        "load it yourself and pass its examples to write_store"
+    ),
+    rb"PK\x03\x04.{26}[\w./-]+\.npy": (
+        "a zip archive of NumPy arrays. Unpack it, and name the .npy files"
+    ),
     rb"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-    rb".{257}ustar[\0 ]": "a tar archive. Unpack it",
-    rb"\x80[\x02-\x05](\x95.{4}\0{4}|c[\w.]+\n|[]})(](q[\0\1]|\x94)|\x8a\x0a)": (
+    rb"\xd0\xcf\x11\xe0": "an old Excel or Word file. Save it as CSV or as plain text",
+    rb".{257}ustar[\0 ]": (
+        "a tar archive. Unpack it. If it is a WebDataset shard, pass datasets.load_dataset("
+        "'webdataset', data_files=path, split='train') to open_source instead"
+    ),
+    rb"7z\xbc\xaf|Rar!\x1a\x07|\x04\x22\x4d\x18": "a 7z, RAR or LZ4 archive. Unpack it",
+    rb"\x80[\x02-\x05](\x95.{4}\0{4}|c[\w.]+\n|[]})(](q[\0\1]|\x94))": (
         f"a pickle, and those are never loaded. {_AS_JSON}"
     ),
+    rb"WARC/[01]\.\d+\r?\n": (
+        "a WARC web archive, whose lines are headers and pages and not examples. Extract the text "
+        "of each page, with warcio say, and save those as JSON lines"
+    ),
+    rb"%PDF-\d": "a PDF document. Extract its text, and save that as plain text",
+    rb"\x89HDF\r\n": "an HDF5 file. Pass an array of it, h5py.File(path)[name], to open_source",
+    rb"SQLite format 3\0": f"an SQLite database. {_AS_JSON}",
+    rb"Obj\x01.{1,3}avro\.": f"an Avro file. {_AS_JSON}",
+    rb"ORC[\0-\x11]": "an ORC file. Pass pyarrow.orc.read_table(path) to open_source",
+    rb"FEA1\0": "a Feather file of version 1. Pass pyarrow.feather.read_table(path) to open_source",
+    rb"HUFFIDX\0": "fairseq's Huffman-coded index. Preprocess again with --dataset-impl mmap",
+    rb"\x8a\xd8\x34\x01": "an llm.c file of multiple-choice questions, not of text. Leave it out",
+    rb'.{4}\0{4}\{"[^"]*": ?\{"(dtype|format)"': f"a safetensors file. {_AS_JSON}",
+    rb"RIFF.{4}(WAVE|WEBP)|fLaC[\0\x80]|OggS\0|ID3[\2-\4]\0|\x89PNG|\xff\xd8\xff[\xe0\xe1]": (
+        "a sound or an image. List such files in JSON lines, and load each with transform="
+    ),
 }
+# These formats have no signature.
+_NOT_READ_BY_NAME = {
+    r"\.mds(\.\w+)?$": (
+        "a shard of a Mosaic MDS data set. Pass streaming.LocalDataset(folder) to open_source, "
+        "once the shards are decompressed"
+    ),
+    r"(^|/)chunk-\d+-\d+(\.\w+)?\.bin$": (
+        "a chunk of a LitData data set. Pass litdata.StreamingDataset(folder) to write_store"
+    ),
+}
+_MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<(\?xml\s|!doctype html|html[\s>]|mediawiki\s)", re.I)
+_IS_MARKUP = (
+    "an XML or HTML document, whose lines are markup and not examples. If it should be data, a "
+    "download failed. If not, extract its texts and save those as JSON lines"
+)
 _COMPRESSIONS = {
     rb"\x1f\x8b\x08": "gzip",
     rb"BZh\d1AY&SY": "bz2",
     rb"\xfd7zXZ\0": "xz",
-    rb"\x28\xb5\x2f\xfd": "zstd",
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": "zstd",
 }
 _TEXT_NAMES: dict[Format, str] = {
     "text": "plain text",
@@ -100,16 +144,11 @@ def sniff(name: str, raw: IO[bytes]) -> Content:
     # The length of a first TFRecord may happen to look like a magic number.
     if compression is None or (head[4:8] == bytes(4) and _holds_tfrecords(head)):
         return _content(name, head, compression)
-    from xopen import xopen
-
     try:
-        kind = {"gzip": "gz", "zstd": "zst"}.get(compression, compression)
-        with xopen(raw, "rb", threads=0, format=kind) as inside:  # type: ignore[call-overload]
+        with unpacked(raw, name) as inside:
             head = inside.read(HEAD_BYTES)
-    except Exception as error:
-        if getattr(error, "errno", None):  # The disk's fault, not the content's.
-            raise
-        damage = f"a truncated or corrupt {compression} file ({error}). Download or copy it again"
+    except ValueError as error:
+        damage = str(error).removeprefix(f"{name} is ").rstrip(".")
         return Content("other", damage, compression)
     raw.seek(0)
     return _content(name, head, compression)
@@ -126,8 +165,13 @@ def _content(name: str, head: bytes, compression: str | None) -> Content:
             return Content("other", description, compression)
     if _holds_tfrecords(head):
         return Content("TFRecord", "TFRecord data", compression)
+    for pattern, description in _NOT_READ_BY_NAME.items():
+        if re.search(pattern, name) and not _is_text(head[:16]):
+            return Content("other", description, compression)
     bare = re.sub(r"(-\d+-of-\d+)?(\.(gz|bz2|xz|zstd?))?$", "", name.lower(), count=1)
     text_format = _EXTENSIONS.get(os.path.splitext(bare)[1])
+    if text_format != "text" and _MARKUP.match(head):
+        return Content("other", _IS_MARKUP, compression)
     if text_format is None and not _is_text(head):
         return Content("binary", _UNKNOWN, compression)
     # Without its zeros, the start of UTF-16 and UTF-32 looks like that of UTF-8.

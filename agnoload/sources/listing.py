@@ -1,0 +1,143 @@
+"""Which files a path, a glob or a folder stands for, by one set of rules on every file system.
+
+The rules are those of `glob.glob`: `*`, `?` and `[...]` stay within one name, `**` stands for any
+number of folders, none included, and no wildcard matches a name that starts with a dot.
+"""
+
+import glob
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Self, TypeVar
+
+from agnoload.files.locations import Location
+
+_NUMBERED_SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(.*)")
+
+
+@dataclass(frozen=True)
+class ListedPath:
+    """A path on a file system, such as one of Beam's, that is only asked to list its folders.
+
+    Attributes:
+        text: The path or URL, with "/" between its parts.
+        children: For a folder, whether each name in it is a folder. For any other path, nothing.
+            It is asked again and again, so it should remember its answers.
+    """
+
+    text: str
+    children: Callable[[str], Mapping[str, bool]] = field(compare=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, text=f"{self.text.rstrip('/')}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.text.rstrip("/").rpartition("/")[2]
+
+    @property
+    def parent(self) -> Self:
+        above = self.text.rstrip("/").rpartition("/")[0]
+        return replace(self, text=above) if above and not above.endswith(":/") else self
+
+    def resolve(self) -> Self:
+        return self
+
+    def is_dir(self) -> bool:
+        return self.parent == self or self.children(self.parent.text).get(self.name, False)
+
+    def exists(self) -> bool:
+        return self.parent == self or self.name in self.children(self.parent.text)
+
+    def iterdir(self) -> list[Self]:
+        return [self / name for name in self.children(self.text.rstrip("/"))]
+
+
+AnyPath = TypeVar("AnyPath", Location, ListedPath)
+
+
+def expand(pattern: AnyPath) -> list[AnyPath]:
+    """The files and folders that a path or a glob matches, sorted by name.
+
+    >>> tree = {"s3://b": {"a": False, "sub": True}, "s3://b/sub": {"c": False}}
+    >>> found = expand(ListedPath("s3://b/**/?", lambda folder: tree.get(folder, {})))
+    >>> [str(path) for path in found]
+    ['s3://b/a', 's3://b/sub/c']
+    """
+    if pattern.exists():  # Asked first, since a real name may have brackets in it.
+        return [pattern]
+    if not glob.has_magic(str(pattern)) or pattern.parent == pattern:
+        return []
+    name, found = pattern.name, []
+    for folder in expand(pattern.parent):
+        if not folder.is_dir():
+            continue
+        if name == "**":
+            found += [folder, *_below(folder, ".", lambda _: False, ())]
+        elif glob.has_magic(name):
+            inside = _visible(folder, () if name.startswith(".") else ".")
+            found += [path for path in inside if fnmatchcase(path.name, name)]
+        elif (folder / name).exists():
+            found.append(folder / name)
+    return sorted(set(found), key=str)
+
+
+def files_below(folder: AnyPath, is_data_set: Callable[[AnyPath], bool]) -> list[AnyPath]:
+    """The files in a folder and all its subfolders, sorted. A data set stands for its files.
+
+    Names that start with "." or "_" are left out, such as Spark's _SUCCESS and _temporary.
+    """
+    found = _below(folder, (".", "_"), is_data_set, ())
+    return sorted((path for path in found if not path.is_dir() or is_data_set(path)), key=str)
+
+
+def _below(
+    folder: AnyPath,
+    hidden: str | tuple[str, ...],
+    stops_at: Callable[[AnyPath], bool],
+    parents: tuple[object, ...],
+) -> Iterator[AnyPath]:
+    parents = (*parents, folder.resolve())
+    for path in _visible(folder, hidden):
+        if not path.is_dir() or stops_at(path):
+            yield path
+        elif path.resolve() not in parents:  # A link back up would repeat the files without end.
+            yield path
+            yield from _below(path, hidden, stops_at, parents)
+
+
+def _visible(folder: AnyPath, hidden: str | tuple[str, ...]) -> list[AnyPath]:
+    if folder.name == "lost+found":  # Every mounted disk has one, and only root may list it.
+        return []
+    return [path for path in folder.iterdir() if not path.name.startswith(hidden)]
+
+
+def check_all_shards_are_there(paths: Sequence[object]) -> None:
+    """Refuse files named as "-00001-of-00008" if any of the eight is missing."""
+    numbers: dict[tuple[str, int], set[int]] = {}
+    for path in paths:
+        if shard := _NUMBERED_SHARD.fullmatch(str(path)):
+            # What follows the count may be a hash that differs from shard to shard.
+            numbers.setdefault((shard[1], int(shard[3])), set()).add(int(shard[2]))
+    for (prefix, count), present in numbers.items():
+        if len(present) < count:
+            raise ValueError(
+                f"Only {len(present)} of the {count} shards of {prefix} are there. Copy the rest, "
+                "or name those that you have with a glob."
+            )
+
+
+def refuse_unpacked_copies(paths: Sequence[object]) -> None:
+    """Refuse a.jsonl together with a.jsonl.gz, which hold the same examples."""
+    names = set(map(str, paths))
+    for name in sorted(names):
+        unpacked = re.sub(r"\.(gz|bz2|xz|zstd?)$", "", name)
+        if unpacked != name and unpacked in names:
+            raise ValueError(
+                f"{unpacked} seems to be {name} unpacked, which would repeat its examples. Name "
+                "the files to read, or quote a glob that matches only one of the two."
+            )
