@@ -2,66 +2,24 @@
 
 import inspect
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, NoReturn, Self
 
+from agnoload.batching.batches import Batches
 from agnoload.checks import whole_number
 from agnoload.extras import needs_extra
 
 with needs_extra("torch"):
     import torch
-    from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+    from torch.utils.data import DataLoader
 
+from agnoload.adapters.torch.order import StepOrder
 from agnoload.adapters.torch.ranks import accelerate_state
+from agnoload.adapters.torch.stand_in import AlreadySharded, Order
 from agnoload.adapters.torch.steps import Parcel, Steps, check_context_parallelism
 
 # The arguments of `DataLoader` that say what is in a batch, and those that say how it is read.
 _DECIDED = {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
 _HOW = set(inspect.signature(DataLoader).parameters) - _DECIDED - {"collate_fn"}
-
-
-class Order(Protocol):
-    """What a loader reads, pass by pass: a plan's step numbers, or a sampler's lists of examples.
-
-    `iter()` readies a pass, and asking for its first item starts it. `remaining` is the number of
-    items in that pass, and `rank` is this process's place among the ranks that share the steps.
-    `consumed` is how many items of the pass the training loop has had: workers are ahead of it.
-    """
-
-    @property
-    def rank(self) -> int: ...
-    @property
-    def remaining(self) -> int: ...
-    def __iter__(self) -> Iterator[Any]: ...
-    def __len__(self) -> int: ...
-    def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]: ...
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
-    def set_epoch(self, epoch: int, *, consumed: int | None = None) -> None: ...
-
-
-class AlreadySharded(DistributedSampler[Any], BatchSampler):
-    """What trainers find as `loader.sampler`.
-
-    Lightning leaves a `DistributedSampler` alone. Code that rebuilds a loader around its
-    `BatchSampler`, as parts of Accelerate do, ends up iterating this one and is told what to do.
-    """
-
-    def __init__(self, order: Order) -> None:
-        self.order = order
-        self.consumed: int | None = None  # by the loop, in a pass that has not ended
-
-    def __len__(self) -> int:
-        return len(self.order)
-
-    def set_epoch(self, epoch: int) -> None:
-        self.order.set_epoch(epoch, consumed=self.consumed)
-
-    def __iter__(self) -> NoReturn:
-        raise ValueError(
-            "An agnoload loader was rebuilt around its sampler, which would shard or skip its "
-            "batches a second time. Use the loader itself. In place of skip_first_batches, resume "
-            "with start_step=, load_state_dict or accelerator.load_state. With transformers, use "
-            "agnoload.adapters.transformers.Trainer."
-        )
 
 
 class Loader(DataLoader[Any]):
@@ -78,6 +36,7 @@ class Loader(DataLoader[Any]):
     # Counts the passes started and the states loaded. A pass stops if it changes.
     _turn = 0
     _has_ended = False
+    _has_changed = False  # by set_batches, since the reading began
     _seeded_for: int | None = None
     # The plain `DataLoader` that does the reading, kept between passes for persistent workers.
     _reader: DataLoader[Any] | None = None
@@ -130,6 +89,12 @@ class Loader(DataLoader[Any]):
         self.sampler.consumed, self._has_ended = None, True
 
     def _pass(self, turn: int) -> Generator[Any, None, None]:
+        self._has_changed = True
+        while self._has_changed:
+            self._has_changed = False
+            yield from self._until_a_change(turn)
+
+    def _until_a_change(self, turn: int) -> Iterator[Any]:
         reading = self._start_reading()
         reader, count = self._reader, self.sampler.order.remaining
         try:
@@ -150,6 +115,8 @@ class Loader(DataLoader[Any]):
                         "build a second loader. After load_state_dict, leave the loop and start "
                         "it again."
                     )
+                if self._has_changed:
+                    return
             next(reading, None)
         except Exception:
             self._reader = None
@@ -216,6 +183,24 @@ class Loader(DataLoader[Any]):
             self.set_epoch(1)
         # Persistent workers hold the plan as it was before any change in the state.
         self._reader = None
+
+    @property
+    def batches(self) -> Batches:
+        """What a plan's loader reads, with the changes of any state that it has loaded."""
+        if not isinstance(self.dataset, Steps):
+            raise AttributeError("A sampler's loader has no batches: it reads your own data set.")
+        return self.dataset.batches
+
+    def set_batches(self, batches: Batches) -> None:
+        """Go on under a changed plan from the step that the loop has reached, in the loop or after.
+
+        Earlier steps must be the same. Workers start anew, and what they had read ahead is thrown
+        away. Every rank must make this call at the same step, and they then compare their plans.
+        """
+        if not isinstance(order := self.sampler.order, StepOrder):
+            raise ValueError("A sampler's loader has no plan to change. Use loader(batches).")
+        order.set_batches(batches, consumed=self.sampler.consumed)
+        self._has_changed, self._has_ended, self._reader = True, False, None
 
     def __getitems__(self, indices: Any) -> NoReturn:
         raise ValueError(

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from agnoload.adapters.prefetch import require_batches, require_same_past
 from agnoload.adapters.torch.agreement import Agreement
 from agnoload.adapters.torch.ranks import Group, checked_group, shard_in
 from agnoload.adapters.torch.steps import Steps
@@ -109,6 +110,18 @@ class StepOrder:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._move(*self.steps.batches.resume(state))
+
+    def set_batches(self, batches: Batches, *, consumed: int | None = None) -> None:
+        """Go on from the step that was reached, under a changed plan."""
+        require_batches(batches)
+        old, step = self.steps.batches, self._reached(consumed)
+        require_same_past(old, batches, step)
+        if batches.shard not in ((0, 1), old.shard):
+            raise ValueError(
+                f"The new batches have shard={batches.shard}, but this loader reads {old.shard}. "
+                "Leave the shard out, and the loader keeps its own."
+            )
+        self._move(batches.with_shard(*old.shard), step)
 
     def _move(self, batches: Batches, step: int) -> None:
         self._go_to(batches.check_start(step))

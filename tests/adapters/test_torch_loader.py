@@ -182,6 +182,53 @@ def test_a_pass_that_has_lost_the_position_does_not_go_on(options, loading, new_
     assert not new_children()
 
 
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (loader, {}),
+        (loader, {"num_workers": 2}),
+        (torchdata.loader, {"num_workers": 1, "persistent_workers": True}),
+    ],
+)
+def test_a_running_loop_takes_a_changed_plan_at_the_step_it_has_reached(
+    make, options, new_children
+):
+    steps, seen = make(make_batches((1, 2), num_steps=9), 1, **options), []
+    plan = steps.batches.plan
+    for batch in steps:
+        seen.append(ids(batch))
+        if (step := int(batch["step"]) + 1) in (3, 4):
+            plan = plan.rebudget(at_step=step, max_tokens=64 * step)
+            steps.set_batches(ag.Batches(SOURCE, plan))
+        assert steps.state_dict() == ag.Batches(SOURCE, plan).state(step)
+        assert len(new_children()) <= options.get("num_workers", 0)
+    expected = [step.shard(1, 2).indices.tolist() for step in plan[1:]]
+    assert seen == expected == [ids(batch) for batch in steps] and len(steps) == 8
+
+
+def test_a_changed_plan_goes_on_after_a_break_and_may_be_longer():
+    steps, longer = loader(make_batches(num_steps=4)), make_batches(num_steps=7)
+    seen = [ids(next(iter(steps)))]
+    steps.set_batches(make_batches(num_steps=5))
+    for batch in steps:
+        seen.append(ids(batch))
+        if batch["step"] == 4:
+            steps.set_batches(longer)
+    assert seen == [ids(batch) for batch in longer]
+
+
+def test_batches_with_another_past_are_refused_and_change_nothing():
+    steps, seen = loader(make_batches((0, 2))), []
+    late = make_batches().with_plan(make_batches().plan.rebudget(at_step=1, max_tokens=128))
+    for batch in steps:
+        seen.append(ids(batch))
+        if batch["step"] == 2:
+            for wrong in (late, make_batches(seed=1), make_batches((1, 2)), late.plan):
+                with pytest.raises(ValueError):
+                    steps.set_batches(wrong)
+    assert seen == [ids(batch) for batch in make_batches((0, 2))]
+
+
 def test_a_trainers_worker_init_fn_is_used():
     steps = loader(make_batches(), num_workers=1, transform=lambda _: random.random())
     steps.worker_init_fn = lambda _: random.seed(7)

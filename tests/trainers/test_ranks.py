@@ -161,6 +161,19 @@ def a_pass_alone(folder):
     return [str(warning.message) for warning in caught], error, together(data)
 
 
+def changing_course(folder):
+    def run(max_tokens):
+        steps, seen = loader(make_batches(), group="world", num_workers=1), []
+        for batch in steps:
+            seen.append(ids(batch))
+            if batch["step"] == 1:
+                plan = steps.batches.plan.rebudget(at_step=2, max_tokens=max_tokens)
+                steps.set_batches(ag.Batches(SOURCE, plan))
+        return seen
+
+    return run(128), error_of(run, 128 + 64 * dist.get_rank())
+
+
 def without_a_store(folder):
     """MPI has no store. The collective that takes its place runs here on gloo."""
     with patch.object(dist, "get_backend", return_value="mpi"):
@@ -215,7 +228,8 @@ def shards_by_hand(folder):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     scenarios = [mistakes, alone_and_together, after_a_peek, tensor_parallel]
-    scenarios += [drifting, looking_harmlessly, a_pass_alone, without_a_store, absent_rank]
+    scenarios += [drifting, looking_harmlessly, a_pass_alone, without_a_store]
+    scenarios += [changing_course, absent_rank]
     return run_scenarios(2, tmp_path_factory.mktemp("two"), scenarios, tcp=True)
 
 
@@ -285,6 +299,13 @@ def test_a_whole_pass_on_one_rank_warns_and_does_not_hang(two):
     assert "group='self'" in warned[0][0] and not warned[1]
     assert all("drifted" in error for error in errors)
     assert flat(joined(seen)) == EVERY_EXAMPLE
+
+
+def test_ranks_change_their_plan_together_or_all_get_an_error(two):
+    seen, errors = zip(*two[changing_course], strict=True)
+    changed = make_batches().plan.rebudget(at_step=2, max_tokens=128)
+    assert joined(seen) == [step.indices.tolist() for step in changed]
+    assert all("the fingerprint is" in error for error in errors)
 
 
 def test_ranks_without_a_store_still_compare_their_plans(two):
