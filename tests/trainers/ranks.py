@@ -67,13 +67,14 @@ class Results:
         return [value for _, value in outcomes]
 
 
-def run_scenarios(size, folder, scenarios, *, tcp=False):
+def run_scenarios(size, folder, scenarios, *, tcp=False, backend="gloo"):
     (port,) = free_ports(1)
     # The server imports once, and has none of the threads that make forking pytest unsafe.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.trainers.libraries"])
+    # Importing may start CUDA, which does not survive a fork.
+    context = multiprocessing.get_context("spawn" if backend == "nccl" else "forkserver")
+    multiprocessing.set_forkserver_preload(["tests.trainers.libraries"])
     ranks = [
-        context.Process(target=_rank, args=(rank, size, folder, scenarios, port, tcp))
+        context.Process(target=_rank, args=(rank, size, folder, scenarios, port, tcp, backend))
         for rank in range(size)
     ]
     for process in ranks:
@@ -87,7 +88,7 @@ def run_scenarios(size, folder, scenarios, *, tcp=False):
     return Results([pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(size)])
 
 
-def _rank(rank, size, folder, scenarios, port, tcp):
+def _rank(rank, size, folder, scenarios, port, tcp, backend):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(value) for name, value in place.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
@@ -96,7 +97,9 @@ def _rank(rank, size, folder, scenarios, port, tcp):
     multiprocessing.set_start_method("fork", force=True)
     timeout = timedelta(seconds=120)
     store = _tcp_store(rank, size, port, timeout) if tcp else dist.FileStore("store", size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     found = {}
     for scenario in scenarios:
         try:
