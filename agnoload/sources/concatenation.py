@@ -12,6 +12,7 @@ from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
 from agnoload.sources.cache import digest
 from agnoload.sources.lazy_lengths import LazyLengths
 from agnoload.sources.source import ByFeature, ColumnSource, Example, Lengths, Source
+from agnoload.sources.workers import map_files
 
 
 def by_part(offsets: Ints, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
@@ -51,6 +52,7 @@ class Concatenation(LazyLengths):
         self._offsets = offsets_of(np.array([len(part) for part in self.parts], np.int64))
         self._widened = _widened(self.parts) if len(self.parts) > 1 else {}
         self._is_remote = any(part.is_remote for part in self.parts)
+        self._identity: str | None = None
 
     def __repr__(self) -> str:
         return f"Concatenation({self.parts[0]!r} and {len(self.parts) - 1:,} more)"
@@ -84,7 +86,7 @@ class Concatenation(LazyLengths):
         return [self._widen(examples[place]) for place in range(len(examples))]
 
     def _find_lengths(self) -> Lengths:
-        each = [part.lengths for part in self.parts]
+        each = map_files(lambda part: part.lengths, self.parts, remote=self._is_remote)
         for part, lengths in zip(self.parts, each, strict=True):
             if set(lengths) != set(each[0]):
                 raise ValueError(
@@ -112,8 +114,10 @@ class Concatenation(LazyLengths):
 
     @property
     def identity(self) -> str | None:
-        names = [part.identity for part in self.parts]
-        return None if None in names else digest(names)
+        if self._identity is None:
+            names = map_files(lambda part: part.identity, self.parts, remote=self._is_remote)
+            self._identity = None if None in names else digest(names)
+        return self._identity
 
     @property
     def is_remote(self) -> bool:

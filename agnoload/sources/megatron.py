@@ -1,83 +1,133 @@
-"""Megatron's and fairseq's pairs of files: tokens in a .bin, and where they are in an .idx."""
+"""Megatron's and fairseq's pairs of files: tokens in a .bin, and where they are in an .idx.
+
+There are two kinds of index, and both projects have written both. All numbers are little-endian.
+"""
 
 import struct
-from collections.abc import Sequence
-from pathlib import Path
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.files.memory_map import read_ahead
+from agnoload.files.arrays import FileArray
+from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
-from agnoload.ragged import Column, Ints, Ragged
-from agnoload.sources.features import resolve
-from agnoload.sources.source import ColumnSource, Example, Lengths
+from agnoload.ragged import Ints
+from agnoload.sources.identity import identity_of
+from agnoload.sources.source import Lengths
+from agnoload.sources.token_file import LONGEST, TokenFile
 
-MAGIC = b"MMIDIDX\0\0"
-
-_HEADER = struct.Struct("<9sQBQ")  # Magic, version, dtype code, sequences. Megatron adds a u64.
 # Codes 6 and 7 are floats, of a width that differs between releases.
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _CHECKED_AT_ONCE = 2**16
 
 
-class IndexedTokens(ColumnSource):
-    """One example for each sequence in the index, as the feature "tokens"."""
+def open_indexed(index_path: Location) -> TokenFile:
+    """Open a pair of files by its .idx. Each sequence in the index is an example."""
+    index = DataFile(index_path, is_index=True)
+    return (LegacyIndexedTokens if index.read(0, 6) == b"TNTIDX" else IndexedTokens)(index)
 
-    def __init__(self, index_path: Path) -> None:
-        self._index = DataFile(index_path)
+
+class _Indexed(TokenFile):
+    """The checks that both kinds of index need."""
+
+    _HEADER: struct.Struct
+    _count: int
+    _checked = False
+
+    def __init__(self, index: DataFile) -> None:
+        self._index, data_path = index, index.path.with_suffix(".bin")
         try:
-            self._data = DataFile(index_path.with_suffix(".bin"))
-        except FileNotFoundError as error:
+            data = DataFile(data_path)
+        except FileNotFoundError:
             raise FileNotFoundError(
-                f"{index_path} is an index of {error.filename}, which is missing. "
+                f"{index.path} is an index of {data_path}, which is missing. "
                 "Keep the two files side by side, under one name."
             ) from None
-        code = self._read_header()
-        sizes, offsets = self._tables()
-        last_offset, last_size = (int(offsets[-1]), int(sizes[-1])) if self._count else (0, 0)
-        if last_offset < 0 or last_size < 0:
-            raise self._corrupt("its last sequence has a negative offset or length")
-        if code in (6, 7):
-            wide = int(sizes.sum(dtype=np.int64)) * 8 == self._data.size
-            self._dtype = np.dtype("<f8" if wide else "<f4")
-        elif code in _DTYPES:
-            self._dtype = np.dtype(_DTYPES[code])
-        else:
-            raise self._corrupt(f"it has the unknown dtype code {code}")
-        needed = last_offset + last_size * self._dtype.itemsize
-        if self._data.size != needed or needed % self._dtype.itemsize:
-            cause = "truncated" if self._data.size < needed else "from another run"
-            raise ValueError(
-                f"{self._data.path} has {self._data.size:,} bytes, but {index_path.name} describes "
-                f"{needed:,}. It is {cause}, or the index is corrupt: copy or write both again."
-            )
-        self._checked = False
-
-    def _read_header(self) -> int:
-        head, size = self._index.bytes()[: _HEADER.size + 8].tobytes(), self._index.size
-        if len(head) < _HEADER.size or not head.startswith(MAGIC):
+        head = index.bytes()[: self._HEADER.size + 8].tobytes()
+        if len(head) < self._HEADER.size:
             raise self._corrupt("it has no header")
-        _, version, code, count = _HEADER.unpack_from(head)
+        version, *fields = self._HEADER.unpack_from(head)
         if version != 1:
             raise self._corrupt(f"it has version {version}, and only version 1 is known")
-        # The two formats have one magic number, so only the size tells them apart.
-        self._count: int = count
-        self._tables_at = _HEADER.size
-        if size != _HEADER.size + 12 * count:
-            self._tables_at += 8
-            documents = int.from_bytes(head[_HEADER.size :], "little")
-            modes = size - (self._tables_at + 12 * count + 8 * documents)
-            if modes not in (0, count):
-                raise self._corrupt(f"{size:,} bytes is not the size for {count:,} sequences")
-        return int(code)
+        documents = int.from_bytes(head[self._HEADER.size :], "little")
+        dtype, needed = self._read_header(fields, documents, data.size)
+        if data.size != needed or needed % dtype.itemsize:
+            cause = "truncated" if data.size < needed else "from another run"
+            raise ValueError(
+                f"{data_path} has {data.size:,} bytes, but {index.path.name} describes "
+                f"{needed:,}. It is {cause}, or the index is corrupt: copy or write both again."
+            )
+        self.tokens = FileArray(data, dtype, (data.size // dtype.itemsize,))
+
+    @abstractmethod
+    def _read_header(
+        self, fields: list[int], documents: int, data_size: int
+    ) -> tuple[np.dtype[Any], int]:
+        """Find the tables. Return the dtype, and the bytes that the .bin should have.
+
+        `documents` is the number that follows the header, and counts only in Megatron's files.
+        """
+
+    @abstractmethod
+    def _unchecked_spans(self, indices: Ints) -> tuple[Ints, Ints]: ...
+
+    def _dtype(self, code: int, floats_are_wide: bool) -> np.dtype[Any]:
+        if code not in (*_DTYPES, 6, 7):
+            raise self._corrupt(f"it has the unknown dtype code {code}")
+        return np.dtype(_DTYPES.get(code, "<f8" if floats_are_wide else "<f4"))
 
     def _corrupt(self, reason: str) -> ValueError:
         return ValueError(
             f"{self._index.path} is not a sound Megatron or fairseq index: {reason}. "
             "Copy it or write it again."
         )
+
+    def _wrong_size(self) -> ValueError:
+        size = self._index.size
+        return self._corrupt(f"{size:,} bytes is not the size for {self._count:,} sequences")
+
+    def _find_identity(self) -> str:
+        return identity_of([self._index, self.tokens.file])
+
+    def __repr__(self) -> str:
+        return f"IndexedTokens({str(self._index.path)!r})"
+
+    def __len__(self) -> int:
+        return self._count
+
+    def spans(self, indices: Ints) -> tuple[Ints, Ints]:
+        starts, lengths = self._unchecked_spans(indices)
+        if not self._checked:
+            outside = (starts < 0) | (lengths < 0) | (starts > len(self.tokens) - lengths)
+            if outside.any():
+                raise self._corrupt(f"sequence {indices[outside][0]} lies outside the .bin")
+        return starts, lengths
+
+
+class IndexedTokens(_Indexed):
+    """The usual index: a header, int32 lengths, int64 byte offsets, and Megatron's documents."""
+
+    _HEADER = struct.Struct("<9xQBQ")  # Magic, version, dtype code, sequences.
+
+    def _read_header(
+        self, fields: list[int], documents: int, data_size: int
+    ) -> tuple[np.dtype[Any], int]:
+        code, self._count = fields
+        self._tables_at = self._HEADER.size
+        # The two projects have one magic number, so only the size tells their files apart.
+        if self._index.size != self._tables_at + 12 * self._count:
+            self._tables_at += 8
+            modes = self._index.size - (self._tables_at + 12 * self._count + 8 * documents)
+            if modes not in (0, self._count):
+                raise self._wrong_size()
+        sizes, offsets = self._tables()
+        last_offset, last_size = (int(offsets[-1]), int(sizes[-1])) if self._count else (0, 0)
+        if last_offset < 0 or last_size < 0:
+            raise self._corrupt("its last sequence has a negative offset or length")
+        dtype = self._dtype(code, code in (6, 7) and int(sizes.sum(dtype="i8")) * 8 == data_size)
+        return dtype, last_offset + last_size * dtype.itemsize
 
     def _tables(self) -> tuple[NDArray[np.int32], Ints]:
         # Both are unaligned. `take` would copy the whole of such an array; indexing does not.
@@ -86,23 +136,18 @@ class IndexedTokens(ColumnSource):
             self._index.array("<i8", self._count, offset=self._tables_at + 4 * self._count),
         )
 
-    def _tokens(self) -> NDArray[Any]:
-        return self._data.array(self._dtype, self._data.size // self._dtype.itemsize)
-
-    def __repr__(self) -> str:
-        return f"IndexedTokens({str(self._index.path)!r})"
-
-    def __len__(self) -> int:
-        return self._count
+    def _unchecked_spans(self, indices: Ints) -> tuple[Ints, Ints]:
+        sizes, offsets = self._tables()
+        return offsets[indices] // self.tokens.dtype.itemsize, sizes[indices].astype(np.int64)
 
     @property
     def lengths(self) -> Lengths:
         sizes, offsets = self._tables()
         if not self._checked:
             # Both writers lay sequences end to end, so any other layout is damage.
-            end = 0
+            end, width = 0, self.tokens.dtype.itemsize
             for at in range(0, self._count, _CHECKED_AT_ONCE):
-                some = sizes[at : at + _CHECKED_AT_ONCE].astype(np.int64) * self._dtype.itemsize
+                some = sizes[at : at + _CHECKED_AT_ONCE].astype(np.int64) * width
                 ends = end + np.cumsum(some)
                 wrong = (some < 0) | (ends - some != offsets[at : at + _CHECKED_AT_ONCE])
                 if wrong.any():
@@ -111,24 +156,49 @@ class IndexedTokens(ColumnSource):
             self._checked = True
         return {"tokens": sizes}
 
-    def read(self, index: int) -> Example:
-        column = self._column(np.array([index]))
-        start = int(column.starts[0])
-        return {"tokens": column.values[start : start + int(column.lengths[0])]}
 
-    def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
-        resolve({name: name for name in features}, ["tokens"], str(self._index.path))
-        return dict.fromkeys(features, self._column(indices))
+class LegacyIndexedTokens(_Indexed):
+    """The older TNTIDX index, which fairseq calls "lazy" and "cached".
 
-    def _column(self, indices: Ints) -> Ragged:
-        (sizes, offsets), tokens = self._tables(), self._tokens()
-        starts, lengths = offsets[indices] // tokens.itemsize, sizes[indices].astype(np.int64)
+    After the header come int64 tables: where each sequence's shape starts among the sizes, where
+    its tokens start in the .bin, the sizes, and Megatron's documents.
+    """
+
+    # Magic, version, dtype code, bytes in a token, sequences, sizes.
+    _HEADER = struct.Struct("<8xQQQQQ")
+
+    def _read_header(
+        self, fields: list[int], documents: int, data_size: int
+    ) -> tuple[np.dtype[Any], int]:
+        code, width, self._count, num_sizes = fields
+        tables, at = 16 * (self._count + 1) + 8 * num_sizes, self._HEADER.size
+        is_fairseq = self._index.size == at + tables
+        if not is_fairseq and self._index.size != at + 8 + tables + 8 * documents:
+            raise self._wrong_size()
+        if num_sizes != self._count:
+            raise self._corrupt("it holds arrays of several dimensions, and not lists of tokens")
+        self._starts_at = at + 8 * (not is_fairseq) + 8 * (self._count + 1)
+        dtype = self._dtype(code, width == 8)
+        if dtype.itemsize != width:
+            raise self._corrupt(f"it gives {width} bytes to a token of {dtype}")
+        # fairseq adds 1 to each id in this format, for Lua, and takes it off as it reads.
+        self.stored_above = int(is_fairseq)
+        return dtype, int(self._starts()[-1]) * width
+
+    def _starts(self) -> Ints:
+        return self._index.array("<i8", self._count + 1, offset=self._starts_at)
+
+    def _unchecked_spans(self, indices: Ints) -> tuple[Ints, Ints]:
+        starts = self._starts()
+        return starts[indices], starts[indices + 1] - starts[indices]
+
+    @property
+    def lengths(self) -> Lengths:
+        starts = self._starts()
+        sizes = self._index.array("<i8", self._count, offset=self._starts_at + starts.nbytes)
         if not self._checked:
-            outside = (starts < 0) | (lengths < 0) | (starts > len(tokens) - lengths)
-            if outside.any():
-                raise self._corrupt(f"sequence {indices[outside][0]} lies outside the .bin")
-        return Ragged(tokens, starts, lengths)
-
-    def will_read(self, indices: Ints) -> None:
-        column = self._column(indices)
-        read_ahead(column.values, column.starts, column.lengths)
+            wrong = (sizes < 0) | (sizes > LONGEST) | (np.diff(starts) != sizes)
+            if starts[0] or wrong.any():
+                raise self._corrupt(f"sequence {np.append(wrong, False).argmax()} is out of place")
+            self._checked = True
+        return {"tokens": sizes}

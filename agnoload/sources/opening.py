@@ -7,20 +7,31 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import DTypeLike
+
+from agnoload.checks import PerFeature
 from agnoload.extras import needs_extra
-from agnoload.files.open_files import PathLike
+from agnoload.files.locations import Location, PathLike, locate
 from agnoload.sources.cache import cache_folder, digest, fingerprint
 from agnoload.sources.concatenation import concatenate, dtypes_of
-from agnoload.sources.features import Features, Names, checked_names, resolve
+from agnoload.sources.features import Features, Names, checked_names
+from agnoload.sources.file_sources import Opened, open_files, open_tfds
 from agnoload.sources.finding import find_data
-from agnoload.sources.megatron import IndexedTokens
+from agnoload.sources.flat_layout import FlatOptions
+from agnoload.sources.pairing import check_pairing
 from agnoload.sources.records import tfds
-from agnoload.sources.records.shards import ArrayRecordFiles, Records, TFRecordFiles
 from agnoload.sources.scanned import LengthsKey, ScannedSource
-from agnoload.sources.selection import select
+from agnoload.sources.selection import select, selected
+from agnoload.sources.separator_rules import checked_ids
+from agnoload.sources.separators import with_separators
 from agnoload.sources.source import Source
 from agnoload.sources.splits import USUAL, choose_split, refuse_split
-from agnoload.sources.store.reader import Store
+
+_PATHS = (str, os.PathLike, Location)
+_SET_THE_ORDER = (
+    "To set the order yourself, open each file by itself and pass a list of the sources: "
+    "[open_source(path) for path in paths]."
+)
 
 
 def open_source(
@@ -31,6 +42,10 @@ def open_source(
     split: str | None = None,
     cache_dir: PathLike | None = None,
     cache_key: str | None = None,
+    bos: PerFeature | None = None,
+    eos: PerFeature | None = None,
+    dtype: DTypeLike | None = None,
+    split_at: int | None = None,
 ) -> Source:
     """Open data where they are, as a source with `len()`, `[i]` and `lengths`.
 
@@ -40,10 +55,10 @@ def open_source(
 
     Args:
         data: A path, a glob or a list of them: stores, TFDS or Hugging Face folders, TFRecord,
-            ArrayRecord, Parquet, Arrow, Megatron or fairseq files. Or a TFDS builder or data
-            source, a Hugging Face `Dataset`, an Arrow table, or any sequence of examples.
-            A dict `{feature: data}` pairs data up, and a list of sources, `Dataset`s or tables
-            joins them.
+            ArrayRecord, Parquet, Arrow, JSON lines, Megatron, fairseq or flat token files. Or a
+            TFDS builder or data source, a Hugging Face `Dataset`, an Arrow table, or any sequence
+            of examples. A dict `{feature: data}` pairs data up, and a list of sources, `Dataset`s
+            or tables joins them.
         features: The names to keep, or `{new name: old name}`. Nested ones are called "a/b".
         transform: Makes each example, after `features`, into the one to train on: a tokeniser,
             say. It runs at every read, and must give an example the same lengths each time.
@@ -52,6 +67,12 @@ def open_source(
             $AGNOLOAD_CACHE, or else the user's cache folder.
         cache_key: Your name for the transform, and for data that are not files. Lengths that
             depend on these are cached only if it is given. Change it whenever they change.
+        bos: An id to put before each sequence of token ids as it is read, after `transform`, or
+            `{feature: id}`. Masks and labels that run in step with the ids grow with them.
+        eos: The same, to put after each sequence.
+        dtype: The dtype of a flat file of token ids that has no header, such as "uint16".
+        split_at: The id after which each document of a flat file ends. Without it, each file is
+            one document.
     """
     names = checked_names(features)
     if transform is not None and not callable(transform):
@@ -62,146 +83,132 @@ def open_source(
         raise ValueError(
             f"cache_key={cache_key!r} is not a name. Pass a string, such as 'gpt2-v1'."
         )
-    request = _Request(names, split, cache_folder(cache_dir), cache_key)
-    return request.finish(request.open(data), transform)
-
-
-@dataclass(frozen=True)
-class _Opened:
-    """A source, whose features have been chosen, or a sequence, whose have not."""
-
-    items: Any
-    # Names the data as they are now, if they are files. Only asked when lengths are to be cached.
-    identity: Callable[[], str] | None = None
+    bos, eos = checked_ids("bos", bos), checked_ids("eos", eos)
+    request = _Request(
+        names=names,
+        split=split,
+        cache=cache_folder(cache_dir),
+        cache_key=cache_key,
+        flat=FlatOptions.of(dtype, split_at),
+        has_transform=transform is not None,
+    )
+    opened = request.open(data)
+    source = with_separators(request.finish(opened, transform), bos, eos)
+    if len(opened.file_order.names) > 1:
+        source.file_order = opened.file_order
+    return source
 
 
 @dataclass(frozen=True)
 class _Request:
+    """The options of one call, as they apply to the data or to a part of them."""
+
     names: Names | None
     split: str | None
-    cache: Path
+    cache: Location
     cache_key: str | None
+    flat: FlatOptions
+    has_transform: bool
 
-    def finish(self, opened: _Opened, transform: Callable[[Any], Any] | None = None) -> Source:
+    def finish(self, opened: Opened, transform: Callable[[Any], Any] | None = None) -> Source:
+        """Make a source of open data. Its lengths are cached if there is a safe name for them."""
         is_source = isinstance(opened.items, Source)
         if is_source and transform is None:
             source: Source = opened.items
             return source
         key = None
-        if self.cache_key or (opened.identity and transform is None):
-            identity = opened.identity() if opened.identity else None
-            vouched = None if identity and transform is None else self.cache_key
-            name = digest(identity, self.names, vouched, transform is not None)
+        if self.cache_key or (opened.fingerprint and transform is None):
+            files = opened.fingerprint() if opened.fingerprint else None
+            users_name = None if files and transform is None else self.cache_key
+            name = digest(files, self.names, users_name, transform is not None)
             key = LengthsKey(self.cache, name)
         names = None if is_source else self.names
         return ScannedSource(opened.items, names=names, transform=transform, key=key)
 
-    def open(self, data: Any) -> _Opened:
-        if isinstance(data, str | os.PathLike):
+    def open(self, data: Any) -> Opened:
+        if isinstance(data, _PATHS):
             return self._paths([data])
         if isinstance(data, Iterator):
             data = _paths_among(data)
-        if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
-            if not all(isinstance(entry, str | os.PathLike) for entry in data):
+        if isinstance(data, list | tuple) and data and isinstance(data[0], _PATHS):
+            if not all(isinstance(entry, _PATHS) for entry in data):
                 raise ValueError("The list holds both paths and other things. Pass only one kind.")
             return self._paths(data)
         if isinstance(data, Mapping):
             return self._dict(data)
+        self.flat.refuse(f"a {type(data).__name__} is no file")
         if tfds.is_builder(data):
-            return self._tfds(Path(data.data_dir), self.split)
+            return open_tfds(locate(data.data_dir), self.split, self.names, self.cache)
         refuse_split(self.split, f"this {type(data).__name__}")
         if tfds.is_data_source(data) and (folder := tfds.folder_behind(data)):
-            return self._tfds(folder, data.split)
+            return open_tfds(folder, data.split, self.names, self.cache)
         if isinstance(data, Source):
-            return _Opened(self._selected(data))
+            return Opened(selected(data, self.names), file_order=data.file_order)
         if isinstance(data, list | tuple) and data and all(map(_holds_examples, data)):
-            return _Opened(concatenate([self._part(n, part) for n, part in enumerate(data)]))
+            return Opened(concatenate([self._part(n, part) for n, part in enumerate(data)]))
         if _is_hugging_face(data):
             return self._hugging_face(data)
         if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
             with needs_extra("arrow"):
                 from agnoload.sources.arrow.table import TableSource
-            return _Opened(TableSource(data, self.names))
-        return _Opened(_checked_sequence(data))
+            return Opened(TableSource(data, self.names))
+        return Opened(_checked_sequence(data))
 
     def _part(self, number: int, data: Any) -> Source:
         request = replace(self, cache_key=self.cache_key and digest(self.cache_key, number))
         return request.finish(request.open(data))
 
-    def _selected(self, source: Source) -> Source:
-        if not self.names or not len(source):
-            return source
-        return select([(source, resolve(self.names, dtypes_of(source), repr(source)))])
-
-    def _tfds(self, folder: Path, split: Any) -> _Opened:
-        records, identity = tfds.open_tfds(folder, split, self.names, self.cache)
-        return _Opened(records, lambda: identity)
-
-    def _hugging_face(self, dataset: Any) -> _Opened:
+    def _hugging_face(self, dataset: Any) -> Opened:
         from agnoload.sources.arrow.huggingface import DatasetSource, holds_what_it_shows
 
         if not holds_what_it_shows(dataset, self.names):
-            return _Opened(dataset)
+            return Opened(dataset)
         files = [Path(entry["filename"]) for entry in dataset.cache_files]
         source = DatasetSource(dataset, self.names)
-        return _Opened(source, lambda: digest(dataset._fingerprint, fingerprint(files)))
+        return Opened(source, lambda: digest(dataset._fingerprint, fingerprint(files)))
 
-    def _paths(self, named: Any) -> _Opened:
-        kind, paths = find_data(named, self.split)
-        if kind == "TFDS":
-            if len(paths) > 1:
-                raise ValueError(
-                    f"{paths[0]} and {paths[1]} are separate TFDS data sets. Name one, or open "
-                    "each by itself and pass a list of the sources."
-                )
-            return self._tfds(paths[0], self.split)
-        if kind in ("TFRecord", "ArrayRecord"):
-            files = TFRecordFiles if kind == "TFRecord" else ArrayRecordFiles
-            records = Records(files(paths, self.cache))
-            return _Opened(records, lambda: records.fingerprint)
-        if kind == "store":
-            source = concatenate([self._selected(Store(path)) for path in paths])
-            paths = [file for path in paths for file in sorted(path.iterdir()) if file.is_file()]
-        elif kind == "indexed":
-            source = self._selected(concatenate([IndexedTokens(path) for path in paths]))
-            paths = [*paths, *(path.with_suffix(".bin") for path in paths)]
-        else:
-            with needs_extra("arrow"):
-                from agnoload.sources.arrow.parquet import open_tables
-            source = open_tables(paths, kind == "Parquet", self.names, self.cache)
-        return _Opened(source, lambda: fingerprint(paths))
+    def _paths(self, named: Any) -> Opened:
+        return open_files(
+            find_data(named, self.split, wants_flat=self.flat.dtype is not None),
+            names=self.names,
+            split=self.split,
+            cache=self.cache,
+            flat=self.flat,
+            has_transform=self.has_transform,
+        )
 
-    def _dict(self, data: Mapping[Any, Any]) -> _Opened:
-        """Splits, as in a `DatasetDict`, or features that are to be paired up."""
+    def _dict(self, data: Mapping[Any, Any]) -> Opened:
+        """Open splits, as in a `DatasetDict`, or features that are to be paired up."""
         of_splits = isinstance(data, getattr(sys.modules.get("datasets"), "DatasetDict", ()))
         if of_splits or self.split in data or (data and USUAL.issuperset(data)):
             chosen = data[choose_split(list(data), self.split, "The dict")]
-            return _Request(self.names, None, self.cache, self.cache_key).open(chosen)
+            return replace(self, split=None).open(chosen)
         if not data or not all(isinstance(name, str) for name in data):
             raise ValueError(
                 f"The dict's keys are {list(data)[:5]}, but should be the names of features, as in "
                 "{'inputs': path, 'targets': path}."
             )
-        parts, identities = [], []
+        parts, sides = [], {}
         for name, value in data.items():
             key = self.cache_key and digest(self.cache_key, name)
-            request = _Request(None, self.split, self.cache, key)
-            opened = request.open(value)
-            source = request.finish(opened)
+            request = replace(self, names=None, cache_key=key)
+            sides[name] = request.open(value)
+            source = request.finish(sides[name])
             parts.append((source, {name: _feature_for(name, source)}))
-            identities.append((name, opened.identity))
         sizes = {name: len(source) for name, (source, _) in zip(data, parts, strict=True)}
         if len(set(sizes.values())) > 1:
             raise ValueError(
                 f"The features have unequal numbers of examples, {sizes}, so they cannot be "
                 "paired. Check that they are the same split of the same data."
             )
-        known = {name: identity for name, identity in identities if identity}
-        return _Opened(
-            self._selected(select(parts)),
+        check_pairing({name: side.file_order for name, side in sides.items()}, _SET_THE_ORDER)
+        known = {name: side.fingerprint for name, side in sides.items() if side.fingerprint}
+        return Opened(
+            selected(select(parts), self.names),
             (lambda: digest({n: f() for n, f in known.items()}))
-            if len(known) == len(data)
+            if known.keys() == sides.keys()
             else None,
+            next(iter(sides.values())).file_order,
         )
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from agnoload.ragged import Column, Ints
 from agnoload.sources.cache import digest
-from agnoload.sources.concatenation import read_many
-from agnoload.sources.features import Names, no_sequences
+from agnoload.sources.concatenation import dtypes_of, read_many
+from agnoload.sources.features import Names, no_sequences, resolve
 from agnoload.sources.source import ByFeature, ColumnSource, Example, Lengths, Source
 
 
@@ -125,7 +125,15 @@ class ColumnSelection(Selection, ColumnSource):
         return {name: columns[name] for name in features}
 
 
+def selected(source: Source, names: Names | None) -> Source:
+    """These features of a source, or all of them if none are named."""
+    if not names or not len(source):
+        return source
+    return select([(source, resolve(names, dtypes_of(source), repr(source)))])
+
+
 def select(parts: Sequence[tuple[Source, Names]]) -> Source:
+    """Put features of equally long sources side by side. The result reads by column if all do."""
     if all(isinstance(source, ColumnSource) for source, _ in parts):
         return ColumnSelection(parts)
     return Selection(parts)

@@ -9,6 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.ragged import Column, Ints, Ragged
+from agnoload.sources.pairing import FileOrder
+
+# When iterating over a remote source, this many examples are asked for at a time.
+_ITERATION_HINT = 1024
 
 Example = dict[str, Any]
 Lengths = Mapping[str, NDArray[np.integer[Any]]]
@@ -20,6 +24,9 @@ class Source(ABC):
     """Examples with random access. A source is safe to read from several threads and after a
     fork, and pickles without its data.
     """
+
+    # Set by `open_source` for data in several files, so that a later pairing can check it.
+    file_order = FileOrder()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -76,8 +83,10 @@ class Source(ABC):
         return self.read(number % size)
 
     def __iter__(self) -> Iterator[Example]:
-        # Not `map`, which would take a StopIteration from a read for the end of the data.
-        return (self.read(index) for index in range(len(self)))
+        for index in range(len(self)):
+            if not index % _ITERATION_HINT and self.is_remote:
+                self.will_read(np.arange(index, min(index + _ITERATION_HINT, len(self))))
+            yield self.read(index)
 
 
 class ColumnSource(Source):
@@ -108,12 +117,18 @@ def part_of(column: Column, starts: Ints, lengths: Ints, name: str) -> Ragged:
     >>> part_of(whole, np.array([1, 3]), np.array([2, 1]), "tokens").flatten()
     array([1, 2, 8])
     """
-    if not isinstance(column, Ragged):  # Sequences of one length may be held as a table.
-        count, length = column.shape[:2]
-        values = column.reshape(count * length, *column.shape[2:])
-        column = Ragged(values, np.arange(count) * length, np.full(count, length))
+    column = as_ragged(column)
     check_ranges(column.lengths, starts, lengths, name)
     return Ragged(column.values, column.starts + starts, lengths)
+
+
+def as_ragged(column: Column) -> Ragged:
+    """A source may hold sequences of one length as a table, [examples, tokens, ...]."""
+    if isinstance(column, Ragged):
+        return column
+    count, length = column.shape[:2]
+    values = column.reshape(count * length, *column.shape[2:])
+    return Ragged(values, np.arange(count) * length, np.full(count, length))
 
 
 def check_ranges(whole: Ints, starts: Ints, lengths: Ints, name: str) -> None:

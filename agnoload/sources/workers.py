@@ -27,6 +27,7 @@ logger = logging.getLogger("agnoload")
 # of work that is left.
 SECONDS_PER_WORKER = 3.0
 MAX_WORKERS = 31
+_REMOTE_THREADS = 32
 _MAX_PICKLE_BYTES = 256 * 2**20
 # The accelerators belong to the training process, and each worker is given one core.
 _WORKER_SETTINGS = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -50,6 +51,19 @@ def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], obje
         desc=label, total=total, unit=unit, unit_scale=True, delay=1, mininterval=pause
     ) as bar:
         yield bar.update
+
+
+def map_files(
+    function: Callable[[Job], Result], jobs: Sequence[Job], *, remote: bool
+) -> list[Result]:
+    """Return `function` of each job. Jobs on remote files mostly wait, so many run at once."""
+    if not remote or len(jobs) < 2:
+        return [function(job) for job in jobs]
+    pool = ThreadPoolExecutor(_REMOTE_THREADS)
+    try:
+        return list(pool.map(function, jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def run_jobs(

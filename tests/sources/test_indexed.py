@@ -5,7 +5,15 @@ import pytest
 
 from agnoload.sources.opening import open_source
 from agnoload.sources.source import ColumnSource
-from tests.sources.writers import DTYPE_CODES, check_holds, cut, sequences, write_indexed
+from tests.sources.writers import (
+    DTYPE_CODES,
+    check_holds,
+    cut,
+    flip_byte,
+    sequences,
+    write_indexed,
+    write_legacy_indexed,
+)
 
 TOKENS = sequences(30, dtype=np.uint16)
 
@@ -89,3 +97,22 @@ def test_a_corrupt_entry_is_named(tmp_path):
         open_source(prefix)[5]
     with pytest.raises(ValueError, match="sequence 5 is out of place"):
         _ = open_source(prefix).lengths
+
+
+@pytest.mark.parametrize("flavour", ["fairseq", "megatron"])
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint16"])
+def test_the_legacy_index_gives_the_ids_that_its_writer_was_given(tmp_path, flavour, dtype):
+    tokens = sequences(30, dtype=dtype)
+    source = open_source(write_legacy_indexed(tmp_path / "train.de-en.de", tokens, flavour))
+    check_holds(source, [{"tokens": sequence} for sequence in tokens])
+    assert source[0]["tokens"].dtype == dtype
+
+
+def test_a_legacy_index_that_does_not_add_up_is_refused(tmp_path):
+    prefix = write_legacy_indexed(tmp_path / "data", TOKENS)
+    flip_byte(tmp_path / "data.idx", -8)
+    with pytest.raises(ValueError, match="sequence 29 is out of place"):
+        _ = open_source(prefix).lengths
+    cut(tmp_path / "data.idx", -8)
+    with pytest.raises(ValueError, match="is not the size for 30 sequences"):
+        open_source(prefix)

@@ -1,5 +1,6 @@
 """Files for the tests to read, from each format's real writer where one installs."""
 
+import json
 import struct
 
 import numpy as np
@@ -153,3 +154,39 @@ def check_ranges(source, expected, ids, names):
     for name, column in source.read_ranges(ids, starts, lengths, names).items():
         spans = zip(ids, starts[name], lengths[name], strict=True)
         assert unpacked(column) == [expected[i][name][at : at + n] for i, at, n in spans]
+
+
+def write_legacy_indexed(prefix, tokens, flavour="fairseq"):
+    """A TNTIDX pair. fairseq stores each id plus 1, and Megatron adds its documents."""
+    dtype, count = tokens[0].dtype, len(tokens)
+    sizes = np.array([len(sequence) for sequence in tokens], "<i8")
+    starts = np.concatenate([[0], np.cumsum(sizes)]).astype("<i8")
+    steps = np.arange(count + 1, dtype="<i8").tobytes()
+    fields = [1, DTYPE_CODES[dtype.name], dtype.itemsize, count, count]
+    tables = steps + starts.tobytes() + sizes.tobytes()
+    if flavour == "megatron":
+        fields, tables = [*fields, count + 1], tables + steps
+    index = b"TNTIDX\0\0" + np.array(fields, "<u8").tobytes() + tables
+    ids = np.concatenate(tokens) + dtype.type(flavour == "fairseq")
+    prefix.with_name(f"{prefix.name}.idx").write_bytes(index)
+    prefix.with_name(f"{prefix.name}.bin").write_bytes(ids.tobytes())
+    return prefix
+
+
+def write_flat(path, ids, flavour="nanoGPT"):
+    """An array of ids with no header, with NumPy's, or with llm.c's."""
+    with open(path, "wb") as file:
+        if flavour == "npy":
+            np.save(file, ids)
+            return path
+        if flavour == "llm.c":
+            header = np.zeros(256, "<i4")
+            header[:3] = *((20240520, 1) if ids.itemsize == 2 else (20240801, 7)), len(ids)
+            file.write(header.tobytes())
+        file.write(ids.tobytes())
+    return path
+
+
+def write_json_lines(path, examples):
+    path.write_text("".join(json.dumps(example) + "\n" for example in plain(examples)))
+    return path

@@ -4,16 +4,15 @@ To reach one row of these, a whole group of rows must be decoded. So the chosen 
 are converted once, when its lengths or a row are first asked for. Iterating needs no copy.
 """
 
-import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
+from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.sources.arrow.parquet_reader import ParquetReader
 from agnoload.sources.arrow.table import (
@@ -24,38 +23,29 @@ from agnoload.sources.arrow.table import (
     naming_damage,
     open_batches,
 )
-from agnoload.sources.cache import entry, fingerprint, load_or_write
+from agnoload.sources.cache import digest
 from agnoload.sources.concatenation import ColumnConcatenation, concatenate
+from agnoload.sources.copies import cached_copy
 from agnoload.sources.features import Names
+from agnoload.sources.identity import identity_of
 from agnoload.sources.source import Example, Lengths, Source
 from agnoload.sources.workers import num_cores, progress
 
-logger = logging.getLogger("agnoload")
-
 _BATCH_BYTES = 16 * 2**20
 _MAX_THREADS = 8
-
-
-@cache
-def _announce(folder: Path) -> None:
-    logger.warning(
-        "Parquet and compressed Arrow files are slow to read at random, so an uncompressed copy "
-        "of the chosen columns is being made, once, in %s.",
-        folder,
-    )
 
 
 class ConvertedFile(ArrowSource):
     """A compressed Arrow file. `ParquetFile` differs only in how it reads batches in order."""
 
     def __init__(
-        self, file: DataFile, schema: Any, size: int, names: Names | None, folder: Path
+        self, file: DataFile, schema: Any, size: int, names: Names | None, folder: Location
     ) -> None:
         super().__init__(str(file.path), schema, size, names)
         self._file = file
         self._wanted = sorted({path[0] for path in self._paths.values()})
         self._schema = pa.schema([schema.field(name) for name in self._wanted])
-        self._copy = entry(folder, "arrow", fingerprint([file.path]), self._wanted)
+        self._folder = folder
 
     def _read_batches(self) -> Iterator[Any]:
         with naming_damage(self._file.path):
@@ -73,7 +63,6 @@ class ConvertedFile(ArrowSource):
                 index += 1
 
     def _write_copy(self, file: BinaryIO) -> None:
-        _announce(self._copy.parent)
         with pa.ipc.new_stream(file, self._schema) as writer:
             for batch in self._read_batches():
                 writer.write_batch(batch)
@@ -85,20 +74,18 @@ class ConvertedFile(ArrowSource):
         return table
 
     def load(self) -> Any:
-        try:
-            return load_or_write(self._copy, self._load_copy, self._write_copy)
-        except OSError as error:
-            if error.filename and Path(error.filename) == self._file.path:
-                raise
-            raise OSError(
-                error.errno,
-                f"Cannot keep a copy of {self.where} in {self._copy.parent}: {error.strerror}. "
-                "Set AGNOLOAD_CACHE or cache_dir= to a writable folder with free space.",
-            ) from error
+        return cached_copy(
+            self._file, self._folder, "arrow", self._wanted, self._load_copy, self._write_copy
+        )
+
+    @property
+    def identity(self) -> str:
+        self._identity = self._identity or digest(identity_of([self._file]), self.chosen)
+        return self._identity
 
 
 class ParquetFile(ConvertedFile):
-    def __init__(self, path: Path, names: Names | None, folder: Path) -> None:
+    def __init__(self, path: Location, names: Names | None, folder: Location) -> None:
         file = DataFile(path)
         reader = _open_parquet(file)
         super().__init__(file, reader.schema, reader.num_rows, names, folder)
@@ -111,10 +98,15 @@ class ParquetFile(ConvertedFile):
 
 
 def _open_parquet(file: DataFile) -> ParquetReader:
-    return ParquetReader(pa.BufferReader(pa.py_buffer(file.bytes())), file.path)
+    return ParquetReader(
+        file.open()
+        if not isinstance(file.path, Path)
+        else pa.BufferReader(pa.py_buffer(file.bytes())),
+        file.path,
+    )
 
 
-def open_arrow_file(path: Path, names: Names | None, folder: Path) -> ArrowSource:
+def open_arrow_file(path: Location, names: Names | None, folder: Location) -> ArrowSource:
     """Map an Arrow file, or convert it if it is compressed and would be unpacked into memory."""
     file = DataFile(path)
     with naming_damage(file.path):
@@ -143,10 +135,11 @@ class ConvertedFiles(ColumnConcatenation):
         return super()._find_lengths()
 
 
-def open_tables(paths: list[Path], parquet: bool, names: Names | None, folder: Path) -> Source:
-    """Parquet files, or else Arrow files, as one source."""
-    opener = ParquetFile if parquet else open_arrow_file
-    parts = [opener(path, names, folder) for path in paths]
+def open_table(path: Location, is_parquet: bool, names: Names | None, folder: Location) -> Source:
+    return (ParquetFile if is_parquet else open_arrow_file)(path, names, folder)
+
+
+def join_tables(parts: Sequence[Source]) -> Source:
     if len(parts) > 1 and any(isinstance(part, ConvertedFile) for part in parts):
         return ConvertedFiles(parts)
     return concatenate(parts)

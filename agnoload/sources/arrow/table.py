@@ -3,16 +3,18 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.ragged import Column, Ints, Ragged
 from agnoload.sources.arrow.column import NumericColumn, OffsetError, UnevenError, element_type
+from agnoload.sources.cache import digest
 from agnoload.sources.features import Names, no_sequences, resolve
+from agnoload.sources.identity import identity_of
 from agnoload.sources.lazy_lengths import LazyLengths
 from agnoload.sources.source import ColumnSource, Example, Lengths
 
@@ -30,6 +32,14 @@ def _leaf_columns(fields: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tup
 
 def corrupt_file(path: object, reason: object) -> ValueError:
     return ValueError(f"{path} is truncated or corrupt: {reason}. Copy it or write it again.")
+
+
+def unfinished_stream(path: object) -> ValueError:
+    return ValueError(
+        f"{path} is an Arrow stream with no end marker. Either it is truncated, so copy it again, "
+        "or its writer was never closed. To read the rows that are there, pass "
+        "pyarrow.ipc.open_stream(path).read_all() to open_source."
+    )
 
 
 @contextmanager
@@ -50,7 +60,7 @@ def open_batches(file: DataFile) -> tuple[Any, Iterator[Any]]:
         reader = pa.ipc.open_file(pa.py_buffer(data))
         return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
     if data[-8:].tobytes() != _END_OF_STREAM:  # Arrow would read what there is, and say nothing.
-        raise corrupt_file(file.path, "it has no end-of-stream marker")
+        raise unfinished_stream(file.path)
     reader = pa.ipc.open_stream(pa.py_buffer(data))
     return reader.schema, iter(reader)
 
@@ -67,6 +77,7 @@ class ArrowSource(LazyLengths, ColumnSource):
     """The chosen columns of a table, which is loaded in each process when it is first needed."""
 
     _loaded: tuple[dict[str, Any], dict[str, NumericColumn]] | None = None
+    _identity: str | None = None
 
     def __init__(self, where: str, schema: Any, size: int, names: Names | None) -> None:
         self.where, self._size = where, size
@@ -99,6 +110,11 @@ class ArrowSource(LazyLengths, ColumnSource):
     def dtypes(self) -> Mapping[str, np.dtype[Any] | None]:
         """The dtype of each feature, or None if it is not numeric, without reading an example."""
         return {name: dtype for name, (dtype, _) in self._types.items()}
+
+    @property
+    def chosen(self) -> list[tuple[str, ...]]:
+        """The chosen columns, by their names in the data."""
+        return list(self._paths.values())
 
     def columns_of(self, table: Any) -> dict[str, Any]:
         """The chosen columns of a table, under their new names."""
@@ -245,10 +261,15 @@ class TableSource(ArrowSource):
 class ArrowFile(ArrowSource):
     """An uncompressed Arrow file or stream, memory-mapped."""
 
-    def __init__(self, path: Path, names: Names | None) -> None:
+    def __init__(self, path: Location, names: Names | None) -> None:
         self._file = DataFile(path)
         table = self.load()
         super().__init__(str(self._file.path), table.schema, table.num_rows, names)
 
     def load(self) -> Any:
         return map_table(self._file)
+
+    @property
+    def identity(self) -> str:
+        self._identity = self._identity or digest(identity_of([self._file]), self.chosen)
+        return self._identity

@@ -1,0 +1,51 @@
+"""Files that can only be read in order are copied, once, into a form that can be read at random."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from agnoload.files.locations import Location
+from agnoload.files.open_files import DataFile
+from agnoload.sources.cache import entry, fingerprint, load_or_write
+
+T = TypeVar("T")
+
+logger = logging.getLogger("agnoload")
+
+
+def cached_copy(
+    file: DataFile,
+    folder: Location,
+    suffix: str,
+    depends_on: Any,
+    load: Callable[[Path], T],
+    write: Callable[[BinaryIO], None],
+) -> T:
+    """Load the copy of `file` in the cache, writing it first if need be."""
+    path = entry(folder, suffix, fingerprint([file.path]), depends_on)
+
+    def announce_and_write(copy: BinaryIO) -> None:
+        _announce(path.parent)
+        write(copy)
+
+    try:
+        return load_or_write(path, load, announce_and_write)
+    except OSError as error:
+        if not error.errno or str(error.filename) == str(file.path):  # It is not the cache's fault.
+            raise
+        raise OSError(
+            error.errno,
+            f"Cannot keep a copy of {file.path} in {path.parent}: {error.strerror}. "
+            "Set AGNOLOAD_CACHE or cache_dir= to a writable folder with free space.",
+        ) from error
+
+
+@cache
+def _announce(folder: Location) -> None:
+    logger.warning(
+        "Parquet, JSON arrays and compressed files are slow to read at random, so a plain copy "
+        "is being made, once, in %s.",
+        folder,
+    )

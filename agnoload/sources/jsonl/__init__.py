@@ -1,0 +1,1 @@
+"""JSON records that hold token ids, durations, or anything that a transform makes tokens of."""

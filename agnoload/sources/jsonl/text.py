@@ -1,0 +1,126 @@
+"""From a JSON file as people save it to lines of UTF-8, each of which holds one record."""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO
+
+from agnoload.files.locations import Location
+from agnoload.files.open_files import DataFile
+from agnoload.files.streams import open_stream
+from agnoload.sources.features import is_sequence
+from agnoload.sources.jsonl import record as limits
+from agnoload.sources.jsonl.record import check_size, parse_record, refuse_one_object, too_large
+from agnoload.sources.sniffing import HEAD_BYTES, Content
+from agnoload.sources.source import Example
+
+_ARRAY_START = re.compile(r"\s*\[\s*[][{]")
+
+
+def parsed(line: bytes, place: Callable[[], str]) -> Example:
+    try:
+        return parse_record(line)
+    except ValueError as error:
+        raise ValueError(
+            f"{place()}: {str(error).rstrip('.')}. The file should hold one whole record on each "
+            "line, or one array of records. Mend or remove this one."
+        ) from None
+
+
+def head_of(file: DataFile) -> tuple[str, str]:
+    """The start of a file's text, and its encoding."""
+    with open_stream(file.path) as stream:
+        head = stream.read(16 * HEAD_BYTES)
+    encoding = json.detect_encoding(head)
+    return head.decode(encoding, "ignore"), encoding
+
+
+def is_array(head: str) -> bool:
+    """Whether the text starts one array of records. A line of its own may be a list too."""
+    return bool(_ARRAY_START.match(head)) and not re.match(r"\s*\[[^\n]*\]\s*\n\s*\[", head)
+
+
+def utf8_lines(file: DataFile) -> Iterator[bytes]:
+    """Each line of a file in UTF-8, or each record of its array as a line."""
+    head, encoding = head_of(file)
+    with open_stream(file.path) as stream:
+        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+        try:
+            if is_array(head):
+                yield from _array_items(text, file.path)
+                return
+            lines = iter(partial(text.readline, limits.MAX_RECORD_BYTES + 1), "")
+            for number, line in enumerate(lines, 1):
+                data = line.encode(errors="surrogateescape")
+                if len(data) > limits.MAX_RECORD_VALUES:
+                    check_size(data, f"Line {number} of {file.path}")
+                yield data
+        except UnicodeError as error:
+            raise ValueError(f"{file.path} is not valid {encoding} ({error}). Mend it.") from None
+
+
+class _Metered:
+    """Gives text to ijson, and stops it once a single record has taken too much."""
+
+    def __init__(self, text: IO[str], path: Location) -> None:
+        self._text, self._path = text, path
+        self.record, self.size, self.values = 1, 0, 0
+
+    def read(self, size: int) -> bytes:
+        if self.size > limits.MAX_RECORD_BYTES or self.values > limits.MAX_RECORD_VALUES:
+            raise too_large(f"Record {self.record} of {self._path}")
+        data = self._text.read(size).encode(errors="surrogateescape")
+        self.size, self.values = self.size + len(data), self.values + limits.count_values(data)
+        return data
+
+
+def _array_items(text: IO[str], path: Location) -> Iterator[bytes]:
+    import ijson
+
+    metered = _Metered(text, path)
+    try:
+        for item in ijson.items(metered, "item", use_float=True):
+            yield json.dumps(item, separators=(",", ":")).encode() + b"\n"
+            metered.record, metered.size, metered.values = metered.record + 1, 0, 0
+    except (ijson.JSONError, RecursionError, UnicodeError) as error:
+        raise ValueError(
+            f"Record {metered.record} of {path} is not valid JSON, or is nested too deeply "
+            f"({str(error).splitlines()[0]}). Mend it, or save the records as JSON lines."
+        ) from None
+
+
+def first_record(file: DataFile, content: Content) -> Example | None:
+    lines = (pair for pair in enumerate(utf8_lines(file), 1) if not is_blank(pair[1]))
+    number, first = next(lines, (0, b""))
+    if not first:
+        return None
+    head = head_of(file)[0]
+    is_whole = first.rstrip().endswith(b"}")
+    if not is_array(head) and (content.format == "json" or not is_whole):
+        # One object, on one line or on many, may be a record or may hold all the records.
+        text = bytearray(first)
+        for _, line in lines:
+            text += line
+            if is_whole or len(text) > limits.MAX_RECORD_BYTES:
+                break
+        if len(text) <= limits.MAX_RECORD_BYTES:
+            check_size(text, f"The JSON object in {file.path}")
+            refuse_one_object(bytes(text), file.path)
+    return parsed(
+        first, lambda: f"{'Record' if is_array(head) else 'Line'} {number} of {file.path}"
+    )
+
+
+def is_blank(line: bytes) -> bool:
+    return len(line) < 2**12 and not line.strip(b" \t\r\n\xef\xbb\xbf")
+
+
+def refuse_text(first: Example, path: Location) -> None:
+    if not any(is_sequence(value) or "duration" in name for name, value in first.items()):
+        raise ValueError(
+            f"{path} is JSON with no token ids: its first record has {list(first)[:20]}. "
+            "Tokenise it with `agnoload prepare`, or pass transform= or features= to read it as "
+            "it is."
+        )

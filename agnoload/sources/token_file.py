@@ -1,0 +1,92 @@
+"""What Megatron's, fairseq's and flat files share: sequences that are runs of one array."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from agnoload.files.arrays import FileArray
+from agnoload.ragged import Column, Ints, Ragged, offsets_of
+from agnoload.sources.features import resolve
+from agnoload.sources.identity import identity_of
+from agnoload.sources.source import ByFeature, ColumnSource, Example, check_ranges
+
+LONGEST = 2**31 - 1  # Plans hold lengths as int32.
+_SAMPLE_TOKENS = 8
+
+
+class TokenFile(ColumnSource):
+    """Examples with the one feature "tokens". A subclass says where in the array each lies.
+
+    Attributes:
+        tokens: All the ids of the file, end to end.
+        stored_above: How much is added to each id in the file.
+    """
+
+    tokens: FileArray
+    stored_above = 0
+    _identity: str | None = None
+
+    @abstractmethod
+    def spans(self, indices: Ints) -> tuple[Ints, Ints]:
+        """Return where these examples start in `tokens`, and their lengths."""
+
+    def _find_identity(self) -> str:
+        return identity_of([self.tokens.file])
+
+    @property
+    def identity(self) -> str:
+        self._identity = self._identity or self._find_identity()
+        return self._identity
+
+    @property
+    def is_remote(self) -> bool:
+        return not isinstance(self.tokens.file.path, Path)
+
+    @property
+    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
+        return {"tokens": self.tokens.dtype.newbyteorder("=")}
+
+    def sample(self) -> Example:
+        starts, lengths = self.spans(np.array([0]))
+        return {"tokens": self._take(starts, np.minimum(lengths, _SAMPLE_TOKENS)).flatten()}
+
+    def read(self, index: int) -> Example:
+        column = self._take(*self.spans(np.array([index])))
+        start = int(column.starts[0])
+        return {"tokens": column.values[start : start + int(column.lengths[0])]}
+
+    def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
+        return self.read_ranges(indices, {}, {}, features)
+
+    def read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> dict[str, Column]:
+        if list(features) != ["tokens"]:
+            resolve({name: name for name in features}, ["tokens"], repr(self))
+        return dict.fromkeys(features, self._take(*self._ranges(indices, starts, lengths)))
+
+    def will_read(self, indices: Ints) -> None:
+        self.tokens.will_take(*self.spans(indices))
+
+    def will_read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> None:
+        self.tokens.will_take(*self._ranges(indices, starts, lengths))
+
+    def _ranges(self, indices: Ints, starts: ByFeature, lengths: ByFeature) -> tuple[Ints, Ints]:
+        firsts, whole = self.spans(indices)
+        if "tokens" not in starts:
+            return firsts, whole
+        check_ranges(whole, starts["tokens"], lengths["tokens"], "tokens")
+        return firsts + starts["tokens"], lengths["tokens"]
+
+    def _take(self, starts: Ints, lengths: Ints) -> Ragged:
+        column = self.tokens.take(starts, lengths)
+        if self.tokens.dtype.isnative and not self.stored_above:
+            return column
+        values = column.flatten().astype(self.dtypes["tokens"])
+        values -= self.stored_above
+        return Ragged(values, offsets_of(lengths)[:-1], lengths)

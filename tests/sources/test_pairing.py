@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+from agnoload.sources.opening import open_source
+from tests.sources.writers import write_indexed
+
+
+def write(folder, shards):
+    """Files whose examples are their own numbers, from `{name: numbers}`."""
+    for name, numbers in shards.items():
+        write_indexed(folder / name, [np.array([number], np.int32) for number in numbers])
+    return [folder / name for name in shards]
+
+
+def are_right(pairs):
+    return len(pairs) > 1 and all(pair["inputs"] == pair["targets"] for pair in pairs)
+
+
+TWELVE = {f"src_{n}": [n] for n in range(12)}
+
+
+def test_a_single_source_keeps_the_order_of_its_names(tmp_path):
+    write(tmp_path, TWELVE)
+    order = [int(example["tokens"][0]) for example in open_source(tmp_path / "src_*")]
+    assert order == [0, 1, 10, 11, *range(2, 10)]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets"),
+    [
+        (TWELVE, {"tgt": range(12)}),
+        (TWELVE, {f"tgt_{n:02}": [n] for n in range(12)}),
+        (TWELVE, {f"tgt_{n}": range(4 * n, 4 * n + 4) for n in range(3)}),
+        (  # As many files, but cut in other places.
+            {**TWELVE, "src_11": [11, 12]},
+            {"tgt_0": [0, 1], **{f"tgt_{n}": [n + 1] for n in range(1, 12)}},
+        ),
+        ({"src_wiki": [0], "src_news": [1]}, {"tgt": [0, 1]}),
+        ({"src_a": [0], "src_b": [1, 2]}, {"tgt_y": [0], "tgt_x": [1, 2]}),
+    ],
+)
+def test_sides_that_may_be_in_other_orders_are_refused_and_the_advice_works(
+    tmp_path, inputs, targets
+):
+    sides = {"inputs": write(tmp_path, inputs), "targets": write(tmp_path, targets)}
+    opened = {name: open_source(paths) for name, paths in sides.items()}
+    for data in (sides, opened):
+        with pytest.raises(ValueError, match=r"may not be in the same order.* list of the sources"):
+            open_source(data)
+    in_order = {name: [open_source(path) for path in paths] for name, paths in sides.items()}
+    assert are_right(open_source(in_order))
+
+
+def test_a_glob_is_refused_beside_one_file_or_a_list_in_memory(tmp_path):
+    write(tmp_path, {**TWELVE, "tgt": range(12)})
+    for targets in (tmp_path / "tgt", [[n] for n in range(12)]):
+        with pytest.raises(ValueError, match=r"src_10.idx is read before .*src_2.idx"):
+            open_source({"inputs": tmp_path / "src_*", "targets": targets})
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets"),
+    [
+        (TWELVE, {f"tgt_{n}": [n] for n in range(12)}),
+        ({f"src_{n:02}": [n] for n in range(12)}, {"tgt": range(12)}),
+        ({"wiki.en": [0], "news.en": [1, 2]}, {"wiki.de": [0], "news.de": [1, 2]}),
+        ({"src_0": [0], "src_1": [1, 2]}, {"tgt_0": [0, 1], "tgt_1": [2]}),
+    ],
+)
+def test_sides_in_one_order_are_paired(tmp_path, inputs, targets):
+    sides = {"inputs": write(tmp_path, inputs), "targets": write(tmp_path, targets)}
+    assert are_right(open_source(sides))
