@@ -1,27 +1,24 @@
 """A Hugging Face `Trainer` for which one step of a plan is one step of the optimiser."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from agnoload.batching.batches import Batch, Batches
+from agnoload.batching.batches import Batches
 from agnoload.extras import needs_extra
-from agnoload.planning.plan import Plan
-from agnoload.views import hf_padded, hf_padding_free, microbatches
-from agnoload.views.keys import is_packed, planned_features
 
 with needs_extra("transformers"):
     import torch
     import transformers
+    from transformers.trainer_utils import get_last_checkpoint
 
-from agnoload.adapters.torch.building import loader
-from agnoload.adapters.torch.ranks import Group
+from agnoload.adapters.transformers.microbatches import (
+    COUNT,
+    Microbatches,
+    Transform,
+    for_causal_model,
+)
 
-__all__ = ["Trainer"]
-
-Transform = Callable[[Batch], Mapping[str, Any]]
-_COUNT = "num_items_in_batch"
 _STATE = "agnoload"
 
 
@@ -37,12 +34,30 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             source's own `labels` if it has them.
     """
 
+    train_dataset: Any
+
     def __init__(self, *args: Any, transform: Transform | None = None, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._transform = transform or _for_causal_model
+        self._transform = transform or for_causal_model
         self._totals: torch.Tensor | None = None
         self.loss_is_scaled_for_ga = True
         self.add_callback(_PlanState())
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        """Go on under the plan that the checkpoint records, before its steps are counted."""
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = get_last_checkpoint(self.args.output_dir)
+        if folder and isinstance(self.train_dataset, Batches):
+            saved = transformers.TrainerState.load_from_json(f"{folder}/trainer_state.json")
+            if _STATE not in saved.stateful_callbacks:
+                raise ValueError(
+                    "The checkpoint was not written by agnoload's Trainer, so its step says "
+                    "nothing about this plan. Load its weights, and train without "
+                    "resume_from_checkpoint."
+                )
+            self.train_dataset, _ = self.train_dataset.resume(saved.stateful_callbacks[_STATE])
+        return super().train(resume_from_checkpoint, *args, **options)
 
     def _shard(self) -> tuple[int, int]:
         if self.get_sp_size() > 1 or self.args.n_gpu > 1:
@@ -53,7 +68,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         peers = self.get_tp_size() * self.get_cp_size()
         return self.args.process_index // peers, self.args.world_size // peers
 
-    def _microbatches(self, batches: Batches) -> "_Microbatches":
+    def _microbatches(self, batches: Batches) -> Microbatches:
         args, (index, count) = self.args, self._shard()
         if count > 1 and not args.average_tokens_across_devices:
             raise ValueError(
@@ -67,9 +82,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             "multiprocessing_context": args.dataloader_multiprocessing_context,
         }
         parts = args.gradient_accumulation_steps
-        return _Microbatches(batches.with_shard(index, count), parts, self._transform, options)
+        return Microbatches(batches.with_shard(index, count), parts, self._transform, options)
 
-    def get_train_dataloader(self) -> "_Microbatches":
+    def get_train_dataloader(self) -> Microbatches:
         batches, args = self.train_dataset, self.args
         if not isinstance(batches, Batches):
             raise ValueError(
@@ -113,13 +128,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().get_test_dataloader(test_dataset)
 
     def num_examples(self, dataloader: Any) -> int:
-        if isinstance(dataloader, _Microbatches):
+        if isinstance(dataloader, Microbatches):
             return dataloader.batches.plan.num_examples
         return int(super().num_examples(dataloader))
 
     def get_batch_samples(self, iterator: Iterator[Any], count: int, device: Any) -> Any:
         parts = [next(iterator) for _ in range(count)]
-        given = [part.pop(_COUNT, None) for part in parts]
+        given = [part.pop(COUNT, None) for part in parts]
         if given[0] is not None:
             return parts, torch.as_tensor(given[0]).to(device)
         own = torch.stack([self._num_labels(part) for part in parts]).sum().to(device)
@@ -154,7 +169,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         """For `Batches`, the loss is the mean over all labels, not over the batches' means."""
-        if not isinstance(dataloader, _Microbatches):
+        if not isinstance(dataloader, Microbatches):
             return super().evaluation_loop(dataloader, *args, **options)
         self._totals = totals = torch.zeros(2, device=self.args.device)
         try:
@@ -168,7 +183,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         if self._totals is None:
             return super().prediction_step(model, inputs, *args, **options)
-        inputs = self._prepare_inputs({k: v for k, v in inputs.items() if k != _COUNT})
+        inputs = self._prepare_inputs({k: v for k, v in inputs.items() if k != COUNT})
         count = self._num_labels(inputs)
         with torch.no_grad(), self.compute_loss_context_manager():
             loss = self.compute_loss(model, inputs, num_items_in_batch=torch.ones_like(count))
@@ -176,80 +191,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return None, None, None
 
 
-@dataclass(frozen=True)
-class _Microbatches:
-    """What the trainer takes for its loader: `parts` items for each step of the plan."""
-
-    batches: Batches
-    parts: int
-    transform: Transform
-    options: Mapping[str, Any]
-    start_step: int = 0
-
-    def __len__(self) -> int:
-        return (len(self.batches) - self.start_step) * self.parts
-
-    def __iter__(self) -> Iterator[Any]:
-        count = self.batches.shard[1]
-        self.batches.with_shard(0, count * self.parts).check_start(self.start_step)
-        split = partial(_split, parts=self.parts, transform=self.transform)
-        group: Group = "self" if count == 1 else None
-        steps = loader(self.batches, self.start_step, transform=split, group=group, **self.options)
-        return (part for step in steps for part in step)
-
-
-def _split(batch: Batch, parts: int, transform: Transform) -> list[dict[str, Any]]:
-    return [dict(transform(part)) for part in microbatches(batch, parts)]
-
-
-def _for_causal_model(batch: Batch) -> Mapping[str, Any]:
-    feature, *others = planned_features(batch)
-    if others:
-        raise ValueError(
-            f"The batches have the sequences {[feature, *others]}, and a causal language model "
-            "takes one. Plan by the tokens' lengths alone, with bucket or pack, or pass "
-            "transform=, to make the model's arguments."
-        )
-    masks = [
-        name
-        for key in batch
-        if (name := key.removesuffix("_num_next_tokens")) != key
-        and f"{name}_segment_ids" not in batch
-    ]
-    mask = masks[0] if masks else None
-    view = partial(hf_padding_free if is_packed(batch) else hf_padded, loss_mask=mask)
-    inputs = view(batch)
-    if "labels" not in batch or "labels" in (feature, mask):
-        return inputs
-    if batch["labels"].shape != batch[feature].shape:
-        raise ValueError(
-            f"The source's 'labels' have shape {batch['labels'].shape}, and not one for each token "
-            f"of {feature!r}, as a causal language model takes. Pass transform=, to make the "
-            "model's arguments, or leave them out with Batches(features=[...])."
-        )
-    # The source's own may ignore a prompt. The plan cannot count them, so the trainer does.
-    del inputs[_COUNT]
-    return {**inputs, "labels": view({**batch, feature: batch["labels"]})["labels"]}
-
-
 class _PlanState(transformers.TrainerCallback):  # type: ignore[misc]
-    """Keeps the plan's state in trainer_state.json, and checks it on resume."""
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        self._plan: Plan = objects["train_dataloader"].batches.plan
-        if not state.global_step:
-            return
-        if _STATE not in state.stateful_callbacks:
-            raise ValueError(
-                "The checkpoint was not written by agnoload's Trainer, so its step says nothing "
-                "about this plan. Load its weights, and train without resume_from_checkpoint."
-            )
-        saved = state.stateful_callbacks[_STATE]
-        if self._plan.resume(saved)[0].fingerprint != self._plan.fingerprint:
-            raise ValueError(
-                f"The saved run changed its budget ({saved['changes']}: step, tokens, row "
-                "multiple), and this plan does not. Call plan.rebudget as that run did."
-            )
+    """Keeps the state of the batches in trainer_state.json."""
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        state.stateful_callbacks[_STATE] = self._plan.state(state.global_step)
+        batches = objects["train_dataloader"].batches
+        state.stateful_callbacks[_STATE] = batches.state(state.global_step)

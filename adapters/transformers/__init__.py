@@ -1,0 +1,5 @@
+"""Token-budget batches for Hugging Face trainers."""
+
+from agnoload.adapters.transformers.trainer import Trainer
+
+__all__ = ["Trainer"]
