@@ -14,11 +14,11 @@ test: $(VENV)/.dev $(VENV)/.tokenizers-1
 	$(BIN)/pytest -q -n 2 --dist loadfile
 	PYTHONPATH=$(abspath $(VENV))/tokenizers-1 $(BIN)/pytest -q tests/preparing/test_tokens.py
 
-test-gpu: $(VENV)/.dev
+test-gpu: $(VENV)/.dev $(VENV)/.jax-cuda
 	AGNOLOAD_TEST_DEVICE=cuda $(BIN)/pytest -q tests/accelerator
 
-test-oldest:
-	$(PYTHON) -m tests.oldest $(VENV)-oldest $(ARGS)
+test-oldest: $(VENV)/.dev
+	$(BIN)/python -m tests.oldest $(VENV)-oldest $(ARGS)
 
 benchmark: $(VENV)/.dev
 	$(BIN)/pip install -r benchmarks/requirements.txt
@@ -40,6 +40,10 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.jax-cuda: | $(VENV)/.dev
+	$(BIN)/pip install -q "jax[cuda13]"
 	touch $@
 
 # transformers holds tokenizers below 1.0, but users without it get 1.x, which has a path of its own.

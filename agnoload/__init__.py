@@ -3,6 +3,7 @@
 from agnoload.batching.batches import Batches
 from agnoload.batching.loss_tokens import count_loss_tokens
 from agnoload.planning.bucket import bucket
+from agnoload.planning.chunk import chunk
 from agnoload.planning.fixed import fixed
 from agnoload.planning.inputs.mixture import mix
 from agnoload.planning.inputs.schedule import Schedule
@@ -18,6 +19,7 @@ __all__ = [
     "Schedule",
     "Step",
     "bucket",
+    "chunk",
     "count_loss_tokens",
     "fixed",
     "mix",

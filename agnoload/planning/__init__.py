@@ -1,1 +1,6 @@
-"""Lengths to steps. Nothing here reads a file, a clock, the environment or a global RNG."""
+"""From lengths to steps. Nothing here reads examples, and only NumPy is imported."""
+
+# A saved plan names its planner, so every planner must be defined before one is loaded.
+from agnoload.planning import boundaries, bucket, chunk, fixed, pack
+
+__all__ = ["boundaries", "bucket", "chunk", "fixed", "pack"]

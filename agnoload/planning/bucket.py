@@ -2,31 +2,41 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 
 import numpy as np
 
 from agnoload.checks import PerFeature, per_feature, whole_number
-from agnoload.planning.inputs.histogram import take_census
-from agnoload.planning.inputs.items import Limits, Stock, TooLong, take_stock
+from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, row_cost, shrunk
+from agnoload.planning.inputs.histogram import LengthHistogram, measure
+from agnoload.planning.inputs.items import (
+    ItemTable,
+    LengthLosses,
+    Limits,
+    TooLong,
+    apply_limits,
+    check_too_long,
+)
 from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
 from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.inputs.row_limit import MaxRows, RowLimit
+from agnoload.planning.inputs.run import Remainder, Run
 from agnoload.planning.inputs.schedule import Schedule
-from agnoload.planning.ordering.shape_groups import NO_LIMIT, Budget, Groups, capacity, charged
+from agnoload.planning.ordering.phase import Leftover
 from agnoload.planning.plan import Plan
-from agnoload.planning.recipe import Recipe, Remainder, Run, Sources, drawn_from, mixture_option
+from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey, drawn_from, survey_items
+from agnoload.planning.recipe import make_recipe
 from agnoload.planning.shaping.allocation import Allocation, allocate, allocate_freely, fill_up
-from agnoload.planning.shaping.grid import Price
-from agnoload.planning.shaping.halving import Capacity
-from agnoload.planning.shaping.streams import lay_out_groups
+from agnoload.planning.shaping.streams import lay_out_streams
 from agnoload.planning.state import digest
-from agnoload.ragged import Ints
+from agnoload.ragged import Ints, ceil_div
 
 # A mixture's weights, in rows an epoch, are kept as multiples of one over this.
 _WEIGHT_UNIT = 1024
+# When shapes are chosen, a padded slot counts this many times as much as an unused one.
 _SLOTS_TO_STEPS = 8
 
 
@@ -48,6 +58,7 @@ def bucket(
     seed: int = 0,
     num_epochs: int | None = None,
     num_steps: int | None = None,
+    ordering: int | None = None,
 ) -> Plan:
     """Plan one example a row, in a few shapes fitted to the lengths.
 
@@ -65,7 +76,8 @@ def bucket(
             n + n * n / quadratic_length from the budget.
         min_length: examples that are shorter in any feature are dropped, and counted.
         max_length: by default, the longest of which `row_multiple` rows fit the budget.
-        too_long: what happens to longer examples. `"split"` makes full pieces and a remainder.
+        too_long: what happens to longer examples. `"truncate"` keeps their start,
+            `"truncate_start"` keeps their end, and `"split"` makes full pieces and a remainder.
         keep_last: a truncated example keeps its final token, usually EOS, as its last.
         remainder: `"pad"` makes up steps with filler rows. `"drop"` leaves out, in each epoch,
             the examples that do not fill one.
@@ -73,12 +85,14 @@ def bucket(
         seed: selects the order. All hosts pass the same.
         num_epochs: the length of the run; 1 by default.
         num_steps: the length of the run instead, through as many epochs as it takes.
+        ordering: the version of the rules that order examples; by default the newest. Only a
+            mixture differs between 1 and 2. `resume` takes the state's ordering by itself.
 
     >>> bucket([3, 9, 4, 10, 3, 4], max_tokens=20, max_shapes=2).shapes
     [{'tokens': (2, 10)}, {'tokens': (4, 4)}]
     """
-    census = take_census(lengths)
-    features = census.features
+    histogram = measure(lengths)
+    features = histogram.features
     run = Run.check(
         "max_tokens",
         max_tokens,
@@ -94,114 +108,165 @@ def bucket(
         max_shapes = whole_number("max_shapes", max_shapes)
     if quadratic_length is not None:
         quadratic_length = whole_number("quadratic_length", quadratic_length)
+    check_too_long(too_long, keep_last)
     ones, zeros = [1] * len(features), [0] * len(features)
-    grain = per_feature("length_multiple", length_multiple, features, most=LONGEST, default=ones)
-    shortest = per_feature("min_length", min_length, features, least=0, default=zeros)
-    limits = _limits(run, features, grain, quadratic_length, max_length, too_long, keep_last)
-    stock, ledger = take_stock(census, limits, (census.sizes - shortest).min(axis=1) < 0)
-    sources, passes = Sources.weigh(lengths, stock, census)
-    stock = drawn_from(stock, passes)
-
+    multiples = per_feature(
+        "length_multiple", length_multiple, features, most=LONGEST, default=ones
+    )
+    longest = None
+    if max_length is not None:
+        fitting = _longest_that_fit(run, features, multiples, quadratic_length)
+        longest = per_feature("max_length", max_length, features, default=fitting)
     row_limit = RowLimit(max_rows, features)
-    padded = np.maximum(-(-stock.size // np.array(grain)), 1) * np.array(grain)
-
-    def most_rows(boxes: Ints) -> Ints:
-        return capacity(boxes, run.last_budget, quadratic_length, row_limit(boxes))
-
-    price = partial(_row_price, run.last_budget, quadratic_length)
-    allocation = _allocate(stock, padded, passes, max_shapes, price, most_rows, run.row_multiple)
-    widths = allocation.boxes(padded)
-    trading = max_shapes is None and not sources.names
-    layout, stream_group, stream_source = lay_out_groups(
-        stock, allocation, census.order, run.seed, trading=trading
-    )
-    groups = Groups.build(
-        "bucket",
-        features,
-        widths,
-        stream_group=stream_group,
-        stream_source=stream_source,
-        stream_rows=layout.stream_rows,
-        passes=passes,
-        max_rows=row_limit(widths),
-        quadratic_length=quadratic_length,
-    )
-    # A function cannot be compared, but what it allowed can.
-    allowed = digest([widths.tolist(), groups.max_rows.tolist()])
     options = {
         "max_shapes": max_shapes,
-        "length_multiple": grain,
-        "max_rows": f"function {allowed}" if callable(max_rows) else row_limit.number,
+        "length_multiple": multiples,
+        "max_rows": row_limit.number,
         "quadratic_length": quadratic_length,
-        "min_length": shortest,
-        "max_length": None if max_length is None else limits.longest,
+        "min_length": per_feature("min_length", min_length, features, least=0, default=zeros),
+        "max_length": longest,
         "too_long": too_long,
         "keep_last": bool(keep_last),
-        "mixture": mixture_option(lengths),
     }
-    return Plan(Recipe(layout, groups, run, sources, ledger, census.digest, options))
+    unlimited = set(features) - set(max_length) if isinstance(max_length, Mapping) else set()
+    planner = Bucket(features, options, row_limit=row_limit, unlimited=frozenset(unlimited))
+    recipe = make_recipe(planner, lengths, histogram, run, ordering)
+    tables = recipe.tables
+    if callable(max_rows):  # A function cannot be compared or saved, but what it allowed can.
+        allowed = digest([tables.widths.tolist(), tables.max_rows.tolist()])
+        options["max_rows"] = f"function {allowed}"
+    settled = Bucket(features, options, tables.planner.mixture)
+    return Plan(replace(recipe, tables=replace(tables, planner=settled)))
 
 
-def _limits(
-    run: Run,
-    features: tuple[str, ...],
-    grain: tuple[int, ...],
-    quadratic_length: int | None,
-    max_length: PerFeature | None,
-    too_long: TooLong,
-    keep_last: bool,
-) -> Limits:
-    def charge(width: int) -> int:
-        return int(charged(np.array([width]), quadratic_length)[0]) * run.row_multiple
+@dataclass(frozen=True)
+class Bucket(Planner[LengthHistogram]):
+    """Shapes are fitted to the histogram, and each source has one stream in each of its shapes.
 
-    fitting, names = [], []
-    for feature, tokens, multiple in zip(features, run.least_tokens, grain, strict=True):
+    Attributes:
+        row_limit: the `max_rows` that was passed. It is there only while `bucket` runs.
+        unlimited: the features that a dict in `max_length` left out, for the wording of an error.
+    """
+
+    row_limit: RowLimit | None = None
+    unlimited: frozenset[str] = frozenset()
+
+    name = "bucket"
+    even_steps = True
+    measure = staticmethod(measure)
+
+    def _items(self, data: LengthHistogram, run: Run) -> tuple[ItemTable, LengthLosses]:
+        options, given = self.options, self.options["max_length"]
+        fitting = _longest_that_fit(
+            run, self.features, options["length_multiple"], options["quadratic_length"]
+        )
+        names = [
+            f"max_length={given[k]}"
+            if given and feature not in self.unlimited
+            else f"{fitting[k]} tokens, the most at which max_tokens={run.least_tokens[k]} holds "
+            f"row_multiple={run.row_multiple} rows,"
+            for k, feature in enumerate(self.features)
+        ]
+        option = "max_length" if given else "max_tokens"
+        limits = Limits(given or fitting, tuple(names), option, options["too_long"])
+        return apply_limits(data, limits, (data.lengths < options["min_length"]).any(axis=1))
+
+    def survey(self, data: LengthHistogram, run: Run) -> Survey:
+        return survey_items(*self._items(data, run), data)
+
+    def fit(
+        self, data: LengthHistogram, passes: Sequence[Fraction], run: Run, in_use: InUse | None
+    ) -> Fit:
+        items = drawn_from(self._items(data, run)[0], passes)
+        multiples, max_shapes = (
+            np.array(self.options["length_multiple"]),
+            self.options["max_shapes"],
+        )
+        padded = np.maximum(ceil_div(items.lengths, multiples), 1) * multiples
+        quadratic_length, multiple = self.options["quadratic_length"], run.row_multiple
+        row_limit = self.row_limit or self._row_limit_later(in_use)
+
+        def most_rows(widths: Ints) -> Ints:
+            return capacity(widths, run.last_budget, quadratic_length, row_limit(widths))
+
+        price = partial(_row_price, run.last_budget, quadratic_length)
+        unit = 1 if all(count in (0, 1) for count in passes) else _WEIGHT_UNIT
+        weights = np.array([math.ceil(count * unit) for count in passes])[items.source]
+        counts, mass, old_groups = items.count, ceil_div(items.count * weights, unit), None
+        if in_use is not None:
+            # A shape that is in use counts as one more kind of example. It can be widened or merged
+            # with another, but not divided, so its streams go on as they are.
+            old = len(in_use.rows)
+            padded = np.concatenate([padded, in_use.shapes.widths])
+            counts, mass = np.append(counts, np.ones(old, int)), np.append(mass, in_use.rows + 1)
+            found = allocate(padded, counts, mass, max_shapes, price, most_rows, multiple)
+            widths, old_groups = found.boxes(padded), found.groups[-old:]
+            allocation = Allocation(*(column[:-old] for column in found))
+        else:
+            if max_shapes is None and len(passes) == 1:
+                allocation = allocate_freely(padded, counts, most_rows, multiple)
+            else:
+                allocation = allocate(padded, counts, mass, max_shapes, price, most_rows, multiple)
+            allocation = fill_up(allocation, padded, weights, unit, most_rows, multiple)
+            widths = allocation.boxes(padded)
+        trading = max_shapes is None and not self.mixture
+        rows, groups, sources = lay_out_streams(
+            items, allocation, data.order, run.seed, trading=trading
+        )
+        if not (max_rows := row_limit(widths)).all() and in_use is not None:
+            raise ValueError(
+                f"The new source needs rows of {widths[max_rows.argmin()].tolist()} tokens, longer "
+                "than any that the function in max_rows was asked about. Cut its examples to the "
+                "plan's longest shape, or plan with a number as max_rows."
+            )
+        return Fit(rows, sources, groups, Shapes(widths, max_rows), old_groups)
+
+    def _row_limit_later(self, in_use: InUse | None) -> Callable[[Ints], Ints]:
+        """`max_rows` in mid-run. Of a function, only its answers for the shapes in use are known,
+        and each of those is taken to hold for all shorter rows.
+        """
+        if in_use is None or not isinstance(self.options["max_rows"], str):
+            return RowLimit(self.options["max_rows"], self.features)
+        known, allowed = in_use.shapes
+        return lambda widths: ((widths[:, None] <= known).all(axis=2) * allowed).max(axis=1)
+
+    def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, leftover: Leftover) -> Ints:
+        """The fewest rows that still take no more steps, or that drop the fewest examples."""
+        most, multiple = self.most_rows(shapes, budget), budget.row_multiple
+        steps, need = shrunk(count, most, multiple)
+        if leftover != "drop":
+            return need
+        fewer = np.maximum(count // (steps * multiple), 1) * multiple
+        return np.where(count % fewer < count % most, fewer, most)
+
+
+def _longest_that_fit(
+    run: Run, features: tuple[str, ...], multiples: tuple[int, ...], quadratic_length: int | None
+) -> tuple[int, ...]:
+    """For each feature, the longest padded length of which every budget holds `row_multiple`."""
+
+    def cost(width: int) -> int:
+        return int(row_cost(np.array([width]), quadratic_length)[0]) * run.row_multiple
+
+    fitting = []
+    for feature, tokens, multiple in zip(features, run.least_tokens, multiples, strict=True):
         widths = range(0, min(tokens, LONGEST + multiple - 1) + 1, multiple)
-        fitting.append(widths[bisect_right(widths, tokens, key=charge) - 1])
+        fitting.append(widths[bisect_right(widths, tokens, key=cost) - 1])
         if not fitting[-1]:
             raise ValueError(
                 f"max_tokens={tokens} is too small for row_multiple={run.row_multiple} rows of "
                 f"even length {multiple} in {feature!r}. Raise max_tokens, or lower row_multiple."
             )
-        names.append(
-            f"{fitting[-1]} tokens, the most at which max_tokens={tokens} holds "
-            f"row_multiple={run.row_multiple} rows,"
-        )
-    if max_length is None:
-        return Limits(tuple(fitting), tuple(names), "max_tokens", too_long, keep_last)
-    longest = per_feature("max_length", max_length, features, default=fitting)
-    for place, feature in enumerate(features):
-        if not isinstance(max_length, Mapping) or feature in max_length:
-            names[place] = f"max_length={longest[place]}"
-    return Limits(longest, tuple(names), "max_length", too_long, keep_last)
+    return tuple(fitting)
 
 
-def _row_price(budget: Budget, quadratic_length: int | None, boxes: Ints) -> Ints:
-    """A row's slots, plus a part of its share of a step.
+def _row_price(budget: Budget, quadratic_length: int | None, widths: Ints) -> Ints:
+    """What a row of each shape costs: its slots, plus a part of its share of a step.
 
-    By slots alone, a box just too long for one more `row_multiple` of rows looks as good as one
+    By slots alone, a shape just too long for one more `row_multiple` of rows looks as good as one
     just short enough, though its steps can leave half the budget unused.
     """
-    rows = capacity(boxes, budget, quadratic_length, np.array(NO_LIMIT))
+    rows = capacity(widths, budget, quadratic_length, np.array(NO_LIMIT))
     share = min(budget.tokens) * len(budget.tokens) // np.maximum(rows, budget.row_multiple)
-    price: Ints = _SLOTS_TO_STEPS * boxes.sum(axis=1) + share
+    price: Ints = _SLOTS_TO_STEPS * widths.sum(axis=1) + share
     return price
-
-
-def _allocate(
-    stock: Stock,
-    padded: Ints,
-    passes: list[Fraction],
-    max_shapes: int | None,
-    price: Price,
-    most_rows: Capacity,
-    multiple: int,
-) -> Allocation:
-    unit = 1 if all(count in (0, 1) for count in passes) else _WEIGHT_UNIT
-    weights = np.array([math.ceil(count * unit) for count in passes])[stock.source]
-    if max_shapes is None and len(passes) == 1:
-        allocation = allocate_freely(padded, stock.count, most_rows, multiple)
-    else:
-        mass = -(-stock.count * weights // unit)
-        allocation = allocate(padded, stock.count, mass, max_shapes, price, most_rows, multiple)
-    return fill_up(allocation, padded, weights, unit, most_rows, multiple)

@@ -1,17 +1,23 @@
 """The planner for a fixed number of examples a step."""
 
+from collections.abc import Sequence
+from fractions import Fraction
+
 import numpy as np
 
 from agnoload.checks import whole_number
-from agnoload.planning.inputs.items import Ledger, Stock
+from agnoload.planning.inputs.budget import NO_LIMIT, Budget
+from agnoload.planning.inputs.items import ItemTable, LengthLosses
+from agnoload.planning.inputs.lengths import SourceSizes
 from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.inputs.run import Remainder, Run
 from agnoload.planning.inputs.schedule import Schedule
-from agnoload.planning.ordering.row_streams import Layout
-from agnoload.planning.ordering.shape_groups import Groups
+from agnoload.planning.ordering.row_streams import RowStreams
 from agnoload.planning.plan import Plan
-from agnoload.planning.recipe import Recipe, Remainder, Run, Sources, drawn_from, mixture_option
+from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey, drawn_from
+from agnoload.planning.recipe import make_recipe
 from agnoload.planning.state import digest
-from agnoload.ragged import offsets_of
+from agnoload.ragged import Ints, ceil_div, offsets_of
 
 _FEATURES = ("examples",)
 
@@ -26,6 +32,7 @@ def fixed(
     seed: int = 0,
     num_epochs: int | None = None,
     num_steps: int | None = None,
+    ordering: int | None = None,
 ) -> Plan:
     """Plan `batch_size` examples a global step. It needs no lengths, and no memory for examples.
 
@@ -52,28 +59,55 @@ def fixed(
             "The schedule has unit='tokens', but a fixed plan knows no lengths. "
             "Divide the thresholds by the sequence length, and pass unit='examples'."
         )
-    if isinstance(num_examples, Mixture):
-        sizes, identity = np.array(num_examples.sizes()), num_examples.amounts()
-    else:
-        sizes, identity = np.array([whole_number("num_examples", num_examples, most=2**48)]), []
-    zeros, ones = np.zeros_like(sizes), np.ones((len(sizes), 1), np.int64)
-    firsts = offsets_of(sizes)[:-1]
-    stock = Stock(np.arange(len(sizes)), firsts, sizes, zeros, sizes, zeros, ones, ones)
-    sources, passes = Sources.weigh(num_examples, stock)
-    stock = drawn_from(stock, passes)
-    each = np.arange(len(stock.count))
-    layout = Layout.one_a_row(stock, None, run.seed, stream_of=each)
-    groups = Groups.build(
-        "fixed",
-        _FEATURES,
-        ones[:1],
-        stream_group=np.zeros_like(each),
-        stream_source=stock.source,
-        stream_rows=stock.count,
-        passes=passes,
-    )
-    ledger = Ledger(examples=sum(sources.sizes), tokens=(sum(sources.sizes),), tokens_lost=(0,))
-    options = {"mixture": mixture_option(num_examples)}
-    return Plan(
-        Recipe(layout, groups, run, sources, ledger, digest([sources.sizes, identity]), options)
-    )
+    sizes = Fixed.measure(num_examples)
+    return Plan(make_recipe(Fixed(_FEATURES, {}), num_examples, sizes, run, ordering))
+
+
+class Fixed(Planner[SourceSizes]):
+    """Each source is one stream of examples that all count as length 1."""
+
+    name = "fixed"
+    budget_name = "batch_size"
+    knows_lengths = False
+
+    @staticmethod
+    def measure(lengths: int | Mixture) -> SourceSizes:
+        if isinstance(lengths, Mixture):
+            sizes, amounts = tuple(lengths.sizes()), tuple(lengths.amounts())
+            return SourceSizes(_FEATURES, sizes, amounts, digest([sizes, amounts]))
+        sizes = (whole_number("num_examples", lengths, most=2**48),)
+        return SourceSizes(_FEATURES, sizes, sizes, digest([sizes, []]))
+
+    def survey(self, data: SourceSizes, run: Run) -> Survey:
+        total = sum(data.sizes)
+        losses = LengthLosses(examples=total, tokens=(total,), tokens_lost=(0,))
+        return Survey(list(data.sizes), list(data.amounts), losses)
+
+    def fit(
+        self, data: SourceSizes, passes: Sequence[Fraction], run: Run, in_use: InUse | None
+    ) -> Fit:
+        sizes = np.array(data.sizes)
+        zeros, ones = np.zeros_like(sizes), np.ones((len(sizes), 1), np.int64)
+        every_source = ItemTable(
+            source=np.arange(len(sizes)),
+            first=offsets_of(sizes)[:-1],
+            members=sizes,
+            skip=zeros,
+            count=sizes,
+            start=zeros,
+            lengths=ones,
+            source_lengths=ones,
+        )
+        items = drawn_from(every_source, passes)
+        rows = RowStreams.one_a_row(items, None, run.seed, stream_of=np.arange(len(items.count)))
+        shapes = Shapes(ones[:1], np.array([NO_LIMIT]))
+        return Fit(rows, items.source, np.zeros_like(items.source), shapes)
+
+    def most_rows(self, shapes: Shapes, budget: Budget) -> Ints:
+        (size,), multiple = budget.tokens, budget.row_multiple
+        if size % multiple:
+            raise ValueError(
+                f"batch_size={size} is not a multiple of row_multiple={multiple}. "
+                f"Pass one that is, such as {ceil_div(size, multiple) * multiple}."
+            )
+        return np.array([size])

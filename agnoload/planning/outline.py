@@ -1,6 +1,14 @@
 """What the layers above a plan need to know about it, whichever planner made it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from agnoload.planning.ordering.row_streams import RowStreams
+from agnoload.planning.step import Shape
+from agnoload.planning.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -8,17 +16,21 @@ class Outline:
     """The facts that hold for all steps of a plan. Get them from `plan.outline`.
 
     Attributes:
-        source_names: the sources of a mixture, in the order of their example ids. It is empty for
-            a plain data set.
+        source_names: the sources of a mixture, added ones too, in the order of their example ids.
+            It is empty for a plain data set.
         source_sizes: the number of examples in each source. A plain data set is one source.
         knows_lengths: False if the plan was made from a number of examples alone.
-        max_segments: the width of per-example arrays if a row can hold several entries, or None
-            if every row holds one.
+        segments: if a row can hold several entries, the width of per-example arrays for each
+            tuple of row lengths. It is empty if every row holds one entry.
         has_pieces: whether an entry can be one of several pieces of an example.
         keep_last: whether a truncated example ends with its own last token.
         overlap: how many tokens at the end of a row come again at the start of another row.
         seed: the seed of the shuffle, or None for a plan that is not shuffled.
+        ordering: the version of the rules that order examples.
         length_multiple: for each feature, the number that its padded lengths are multiples of.
+        longest: for each feature, the largest padded length of the shapes that the run ends with.
+        max_tokens: for each feature, the budget that the run settles on.
+        row_multiple: the row multiple that the run settles on.
         telling_examples: the ids of a few examples of very different lengths. Reading them shows
             which features of a source have the same lengths as a planned one.
     """
@@ -26,10 +38,87 @@ class Outline:
     source_names: tuple[str, ...]
     source_sizes: tuple[int, ...]
     knows_lengths: bool
-    max_segments: int | None
+    segments: Mapping[tuple[int, ...], int]
     has_pieces: bool
     keep_last: bool
     overlap: int
     seed: int | None
+    ordering: int
     length_multiple: tuple[int, ...]
+    longest: tuple[int, ...]
+    max_tokens: tuple[int, ...]
+    row_multiple: int
     telling_examples: tuple[int, ...]
+
+    @property
+    def max_segments(self) -> int | None:
+        """The largest width of per-example arrays, or None if every row holds one entry."""
+        return max(self.segments.values(), default=None)
+
+    def segments_for(self, shape: Shape) -> int | None:
+        """The width of per-example arrays in a step of this shape."""
+        return self.segments.get(tuple(length for _, length in shape.values()), self.max_segments)
+
+
+def make_outline(timeline: Timeline) -> Outline:
+    recipe, last = timeline.recipe, timeline.last_era
+    planner, every = recipe.tables.planner, [recipe.tables, *timeline.known.tables.values()]
+    segments: dict[tuple[int, ...], int] = {}
+    for tables in every:
+        if tables.max_segments:
+            widths = tuple(tables.widths[0].tolist())
+            segments[widths] = max(segments.get(widths, 0), tables.max_segments)
+    return Outline(
+        source_names=last.course.tables.names,
+        source_sizes=last.course.tables.sizes,
+        knows_lengths=planner.knows_lengths,
+        segments=segments,
+        has_pieces=any(planner.has_pieces(c.losses) for tables in every for c in tables.corpora),
+        keep_last=bool(planner.options.get("keep_last")),
+        overlap=planner.options.get("overlap", 0),
+        seed=recipe.run.seed,
+        ordering=recipe.ordering,
+        length_multiple=planner.options.get("length_multiple", (1,) * len(planner.features)),
+        longest=tuple(last.course.tables.widths.max(axis=0).tolist()),
+        max_tokens=timeline.last_tokens,
+        row_multiple=last.budget.row_multiple,
+        telling_examples=tuple(recipe.tables.parts[0].rows.telling_examples()),
+    )
+
+
+def shapes_from(timeline: Timeline, start: int) -> list[Shape]:
+    """The shapes of the steps from `start` on, largest first."""
+    found = {}
+    for era, first, end, number in timeline.spans(start):
+        for group in np.flatnonzero(era.steps_by_group(first, end)) if number is not None else ():
+            shape = era.shape(group)
+            found[tuple(shape.values())] = shape
+    order = sorted(found, key=lambda key: (sum(r * w for r, w in key), [w for _, w in key]))
+    return [found[key] for key in reversed(order)]
+
+
+def row_counts(timeline: Timeline) -> list[list[int]]:
+    """The row counts of the steps, for each part of the run that has one `row_multiple`."""
+    served = (span for span in timeline.spans() if span.number is not None)
+    return [
+        sorted(
+            {
+                rows
+                for era, first, end, _ in spans
+                for rows in era.phase.rows[era.steps_by_group(first, end) > 0].tolist()
+            }
+        )
+        for _, spans in groupby(served, lambda span: span.era.budget.row_multiple)
+    ]
+
+
+def row_length_at(timeline: Timeline, share: float) -> int:
+    """The length that this share of the rows does not exceed in any feature, and at least 1."""
+    tables = timeline.last_era.course.tables
+    rows = tables.parts[0].rows
+    if tables.max_segments or not isinstance(rows, RowStreams):
+        return int(tables.widths.max())
+    lengths = rows.items.lengths.max(axis=1)
+    order = np.argsort(lengths)
+    ends = np.cumsum(rows.items.count[order])
+    return max(int(lengths[order[ends.searchsorted(ends[-1] * share)]]), 1)

@@ -1,22 +1,44 @@
 """The planner for several examples a row."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
+from itertools import pairwise
+from typing import Self
 
 import numpy as np
 
 from agnoload.checks import PerFeature, per_feature, whole_number
-from agnoload.planning.inputs.histogram import Order, take_census
-from agnoload.planning.inputs.items import Limits, Stock, TooLong, distinct, take_stock
+from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, shrunk
+from agnoload.planning.inputs.histogram import ExampleIds, LengthHistogram, measure
+from agnoload.planning.inputs.items import (
+    ItemTable,
+    Limits,
+    TooLong,
+    apply_limits,
+    check_too_long,
+    cut_to_limits,
+    distinct,
+    over_limit,
+)
 from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
 from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.inputs.row_limit import MaxRows, RowLimit
+from agnoload.planning.inputs.run import Remainder, Run
 from agnoload.planning.inputs.schedule import Schedule
-from agnoload.planning.ordering.row_streams import Layout
-from agnoload.planning.ordering.shape_groups import NO_LIMIT, Groups, capacity
+from agnoload.planning.leftovers import examples_of, find_leftovers
+from agnoload.planning.ordering.balance import balance, shuffle_shards
+from agnoload.planning.ordering.leftover_rows import LeftoverRows
+from agnoload.planning.ordering.phase import Leftover
+from agnoload.planning.ordering.row_streams import RowStreams
+from agnoload.planning.ordering.row_supply import Entries, RowSupply
 from agnoload.planning.packing import Patterns, find_patterns
 from agnoload.planning.plan import Plan
-from agnoload.planning.recipe import Recipe, Remainder, Run, Sources, drawn_from, mixture_option
-from agnoload.ragged import Ints, offsets_of
+from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey, drawn_from, survey_items
+from agnoload.planning.recipe import make_recipe
+from agnoload.planning.report import PackingReport
+from agnoload.planning.reporting import report_packing
+from agnoload.ragged import Ints, ceil_div, offsets_of
 
 
 def pack(
@@ -34,6 +56,7 @@ def pack(
     seed: int = 0,
     num_epochs: int | None = None,
     num_steps: int | None = None,
+    ordering: int | None = None,
 ) -> Plan:
     """Plan several examples a row, in one shape, packed over the whole data set.
 
@@ -50,8 +73,8 @@ def pack(
     >>> step.shape, step.indices.tolist(), step.rows.tolist()
     ({'tokens': (2, 8)}, [0, 1, 2, 3], [0, 0, 1, 1])
     """
-    census = take_census(lengths)
-    features = census.features
+    histogram = measure(lengths)
+    features = histogram.features
     run = Run.check(
         "max_tokens",
         max_tokens,
@@ -64,48 +87,113 @@ def pack(
         num_steps=num_steps,
     )
     longest = per_feature("row_length", row_length, features, most=LONGEST)
-    if max_segments is not None:
-        max_segments = whole_number("max_segments", max_segments)
-    names = tuple(f"row_length={length}" for length in longest)
-    limits = Limits(longest, names, "row_length", too_long, keep_last)
-    stock, ledger = take_stock(census, limits, np.zeros(len(census.counts), bool))
-    sources, passes = Sources.weigh(lengths, stock, census)
-    stock = drawn_from(stock, passes)
-    widths, limit = np.array([longest]), RowLimit(max_rows, features)
-    allowed = limit(widths)
-
-    present = np.unique(stock.source)
-    parts = [_pack(stock[stock.source == source], widths[0], max_segments) for source in present]
-    most = int(capacity(widths, run.last_budget, None, allowed)[0])
-    if most and run.remainder == "pad" and not sources.names:
-        used = int(parts[0].repeats.sum())
-        parts[0] = _loosen(parts[0], -(-used // most) * run.row_multiple - used)
-    layout = _lay_out(stock[np.argsort(stock.source, kind="stable")], parts, census.order, run.seed)
-    groups = Groups.build(
-        "pack",
-        features,
-        widths,
-        stream_group=np.zeros_like(present),
-        stream_source=present,
-        stream_rows=layout.stream_rows,
-        passes=passes,
-        max_rows=allowed,
-    )
+    check_too_long(too_long, keep_last)
+    allowed = int(RowLimit(max_rows, features)(np.array([longest]))[0])
     options = {
         "row_length": longest,
-        "max_segments": max_segments,
-        "max_rows": None if allowed[0] == NO_LIMIT else int(allowed[0]),
+        "max_segments": None
+        if max_segments is None
+        else whole_number("max_segments", max_segments),
+        "max_rows": None if allowed == NO_LIMIT else allowed,
         "too_long": too_long,
         "keep_last": bool(keep_last),
-        "mixture": mixture_option(lengths),
     }
-    return Plan(Recipe(layout, groups, run, sources, ledger, census.digest, options))
+    return Plan(make_recipe(Pack(features, options), lengths, histogram, run, ordering))
 
 
-def _pack(stock: Stock, widths: Ints, max_segments: int | None) -> Patterns:
-    sizes, counts, place = distinct(stock.size, stock.count)
-    patterns = find_patterns(sizes, counts, widths, max_segments)
-    return replace(patterns, pool_of=patterns.pool_of[place])
+class Pack(Planner[LengthHistogram]):
+    """Each source is packed by itself into patterns of rows, and is one stream."""
+
+    name = "pack"
+    measure = staticmethod(measure)
+
+    @property
+    def _limits(self) -> Limits:
+        longest = self.options["row_length"]
+        names = tuple(f"row_length={length}" for length in longest)
+        return Limits(longest, names, "row_length", self.options["too_long"])
+
+    def survey(self, data: LengthHistogram, run: Run) -> Survey:
+        return survey_items(*apply_limits(data, self._limits), data)
+
+    def fit(
+        self, data: LengthHistogram, passes: Sequence[Fraction], run: Run, in_use: InUse | None
+    ) -> Fit:
+        items = drawn_from(apply_limits(data, self._limits)[0], passes)
+        rows, sources = self._pack(items, data.order, run)
+        return Fit(rows, sources, np.zeros_like(sources), self.one_shape)
+
+    def _pack(self, items: ItemTable, order: ExampleIds, run: Run) -> tuple[RowStreams, Ints]:
+        """One stream for each source that has items, and those sources."""
+        items = items[np.argsort(items.source, kind="stable")]
+        sources, firsts = np.unique(items.source, return_index=True)
+        widths, max_rows = self.one_shape
+        parts = []
+        for first, end in pairwise([*firsts.tolist(), len(items.source)]):
+            lengths, counts, place = distinct(items.lengths[first:end], items.count[first:end])
+            found = find_patterns(lengths, counts, widths[0], self.options["max_segments"])
+            parts.append(replace(found, pool_of=found.pool_of[place]))
+        most = int(capacity(widths, run.last_budget, None, max_rows)[0])
+        if most and run.remainder == "pad" and not self.mixture:
+            used = int(parts[0].repeats.sum())
+            parts[0] = _loosen(parts[0], ceil_div(used, most) * run.row_multiple - used)
+        return _lay_out(items, parts, order, run.seed), sources
+
+    def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, leftover: Leftover) -> Ints:
+        """The full budget, unless a whole epoch would fill less than half of one step."""
+        most = self.most_rows(shapes, budget)
+        need = shrunk(count, most, budget.row_multiple)[1]
+        return most if leftover == "drop" else np.where(2 * count < most, need, most)
+
+    def arrange(
+        self, entries: Entries, num_rows: int, row_multiple: int, key: int | None
+    ) -> tuple[Entries, Ints]:
+        """Rows are placed so that all shards have about the same cost of attention."""
+        firsts = offsets_of(entries.per_row)[:-1]
+        costs = np.add.reduceat(np.square(entries.lengths).sum(axis=0), firsts)
+        places = balance(costs, num_rows, row_multiple)
+        if key is not None:
+            places = shuffle_shards(places, num_rows, row_multiple, key)
+        order = places.argsort()
+        entries = entries.in_order(order)
+        return entries, places[order].repeat(entries.per_row)
+
+    def max_segments(self, rows: RowSupply) -> int:
+        return self.options["max_segments"] or rows.most_entries
+
+    def describe_packing(self, rows: RowSupply) -> PackingReport:
+        assert isinstance(rows, RowStreams)  # The first tables have no leftovers.
+        widths = self.options["row_length"]
+        return report_packing(rows, self.features, widths, self.options["max_segments"])
+
+    def with_row_length(self, row_length: tuple[int, ...]) -> Self:
+        return replace(self, options={**self.options, "row_length": row_length})
+
+    def recut(
+        self, data: LengthHistogram, old: Fit, cursors: Ints, run: Run, before: Self
+    ) -> tuple[Fit, Ints]:
+        assert isinstance(old.rows, RowStreams | LeftoverRows)
+        sources, limits = old.stream_source, self._limits
+        items = apply_limits(data, limits)[0]
+        body, _ = self._pack(items[np.isin(items.source, sources)], data.order, run)
+        left, order, next_pass = find_leftovers(old.rows, cursors, sources, data, before._limits)
+        items = cut_to_limits(left, limits, self.features)
+        head, head_stream, head_rows = None, np.full(len(sources), -1), np.zeros_like(sources)
+        if len(items.count):
+            head, head_sources = self._pack(items, order, run)
+            head_stream[sources.searchsorted(head_sources)] = np.arange(len(head_sources))
+            head_rows[head_stream >= 0] = head.stream_rows
+        dropped = left[over_limit(left, limits) & (limits.too_long == "drop")]
+        rows = LeftoverRows(
+            body=body,
+            head=head,
+            head_stream=head_stream,
+            head_rows=head_rows,
+            next_pass=next_pass,
+            passed_over=examples_of(dropped, order),
+        )
+        pieces = items.lengths.max(axis=1, initial=0).repeat(items.count)
+        return old._replace(rows=rows, shapes=self.one_shape), pieces
 
 
 def _loosen(patterns: Patterns, extra: int) -> Patterns:
@@ -114,7 +202,7 @@ def _loosen(patterns: Patterns, extra: int) -> Patterns:
         return patterns
     rows = np.split(patterns.entries, patterns.edges[1:-1])
     repeats = patterns.repeats.tolist()
-    for number, row in enumerate(rows):  # also visits the halves that it appends
+    for number, row in enumerate(rows):  # This also visits the halves that it appends.
         halved = min(extra, repeats[number]) if len(row) > 1 else 0
         if halved:
             rows += [row[::2], row[1::2]]
@@ -128,17 +216,19 @@ def _loosen(patterns: Patterns, extra: int) -> Patterns:
     )
 
 
-def _lay_out(stock: Stock, parts: list[Patterns], order: Order, seed: int | None) -> Layout:
-    """One stream for each source's patterns. `stock` is sorted by source."""
+def _lay_out(
+    items: ItemTable, parts: list[Patterns], order: ExampleIds, seed: int | None
+) -> RowStreams:
+    """One stream for each source's patterns. `items` is sorted by source."""
     first_pools = offsets_of(np.array([part.pool_of.max() + 1 for part in parts]))
     numbered = list(zip(parts, first_pools[:-1], strict=True))
-    return Layout.build(
-        stock,
+    return RowStreams.build(
+        items,
         order,
         seed,
         pool_of=np.concatenate([part.pool_of + first for part, first in numbered]),
         repeats=np.concatenate([part.repeats for part in parts]),
-        entry_edges=offsets_of(np.concatenate([np.diff(part.edges) for part in parts])),
-        entry_pool=np.concatenate([part.entries + first for part, first in numbered]),
+        segment_edges=offsets_of(np.concatenate([np.diff(part.edges) for part in parts])),
+        segment_pool=np.concatenate([part.entries + first for part, first in numbered]),
         stream_of=np.repeat(np.arange(len(parts)), [len(part.repeats) for part in parts]),
     )

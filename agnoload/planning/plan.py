@@ -3,48 +3,61 @@
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
 from functools import cached_property
-from itertools import groupby, permutations
+from itertools import zip_longest
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
 from agnoload.checks import PerFeature, per_feature, whole_number
-from agnoload.planning.ordering.balance import balance, spread
+from agnoload.planning import plan_file
+from agnoload.planning.changes import (
+    AddedSources,
+    Change,
+    Rebudget,
+    Remix,
+    Skip,
+    after_resume,
+    check_not_past,
+    describe,
+    with_change,
+)
+from agnoload.planning.finding import find_steps, kept_examples
+from agnoload.planning.inputs.lengths import LONGEST
+from agnoload.planning.inputs.run import LONGEST_RUN
 from agnoload.planning.ordering.lookahead import Lookahead
-from agnoload.planning.ordering.row_streams import Layout
-from agnoload.planning.ordering.timeline import Change, Cut, Timeline, lay_out
-from agnoload.planning.outline import Outline
+from agnoload.planning.outline import Outline, make_outline, row_counts, row_length_at, shapes_from
 from agnoload.planning.recipe import Recipe
-from agnoload.planning.report import Report, make_report
-from agnoload.planning.state import digest, identity, read_state, write_state
-from agnoload.planning.step import Shape, Step, count_tokens
-from agnoload.ragged import offsets_of, ranges
+from agnoload.planning.refitting import check_new_names
+from agnoload.planning.remixing import added_again, measure_added, to_add, weights_by_source
+from agnoload.planning.report import Report
+from agnoload.planning.reporting import make_report
+from agnoload.planning.state import digest, identity, read_state, state_format, tables_digest
+from agnoload.planning.step import Shape, Step
+from agnoload.planning.tables import Corpus
+from agnoload.planning.timeline import Known, Timeline
+from agnoload.ragged import Ints
 
 
 class Plan(Sequence[Step]):
-    """An immutable sequence of steps. Get one from `bucket`, `pack`, `fixed` or `Plan.load`."""
+    """An immutable sequence of steps. Get one from a planner, such as `pack`, or `Plan.load`."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        changes: Sequence[Change] = (),
-        cuts: Sequence[Cut] | None = None,
-        path: str | None = None,
+        self, made_of: Recipe | Timeline, file: plan_file.Kept | None = None, reached: int = -1
     ) -> None:
-        """`cuts` spares following the schedule again. `path` is a file that holds the recipe."""
-        self._recipe, self._changes, self._path = recipe, tuple(changes), path
-        self._timeline = lay_out(recipe, changes) if cuts is None else Timeline(recipe, cuts)
-        self._length = self._timeline.num_steps
-        self._lookahead = Lookahead(recipe.layout, recipe.groups)
-        if not self._length:
+        """`file` is a file that holds the tables. `reached` is the step at which it was resumed."""
+        self._timeline = made_of if isinstance(made_of, Timeline) else Timeline(made_of)
+        self._file, self._reached, self._lookahead = file, reached, Lookahead()
+        if not len(self):
             raise ValueError(
                 "remainder='drop' leaves no steps: the run does not fill one. "
                 "Pass remainder='pad', run for longer, or make steps smaller."
             )
 
     def __len__(self) -> int:
-        return self._length
+        return self._timeline.num_steps
 
     @overload
     def __getitem__(self, number: SupportsIndex) -> Step: ...
@@ -62,44 +75,7 @@ class Plan(Sequence[Step]):
         return map(self._step, range(len(self)))
 
     def _step(self, number: int) -> Step:
-        layout, groups = self._recipe.layout, self._recipe.groups
-        phase = self._timeline.phase_at(number)
-        epoch, group, begin, end = phase.locate(number)
-        num_rows = int(phase.rows[group])
-        per_row, kinds, numbers = self._lookahead.draw(number, group, begin, end)
-        if groups.rule == "pack":
-            firsts = offsets_of(per_row)[:-1]
-            squares = np.square(layout.stock.size.take(kinds, axis=0))
-            costs = np.add.reduceat(squares, firsts).sum(axis=1)
-            places = balance(costs, num_rows, phase.budget.row_multiple)
-            order = np.argsort(places)
-            entries = ranges(firsts[order], per_row[order])
-            kinds, numbers = kinds[entries], numbers[entries]
-            rows = np.repeat(places[order], per_row[order])
-        else:
-            rows = spread(len(kinds), num_rows)
-        indices, starts = layout.locate(kinds, numbers)
-        lengths = dict(zip(groups.features, layout.stock.size.take(kinds, 0).T.copy(), strict=True))
-        whole = dict(zip(groups.features, layout.stock.whole.take(kinds, 0).T.copy(), strict=True))
-        tokens, next_tokens = count_tokens(lengths)
-        return Step(
-            number=number,
-            epoch=epoch,
-            shape=self._shape(group, num_rows),
-            indices=indices,
-            rows=rows,
-            starts=dict.fromkeys(groups.features, starts),
-            lengths=lengths,
-            source_lengths=whole,
-            num_tokens=tokens,
-            num_next_tokens=next_tokens,
-            num_examples=len(indices),
-        )
-
-    def _shape(self, group: int, rows: int) -> Shape:
-        groups = self._recipe.groups
-        widths = groups.widths[group].tolist()
-        return {name: (rows, width) for name, width in zip(groups.features, widths, strict=True)}
+        return self._timeline.step(number, self._lookahead)
 
     @property
     def shapes(self) -> list[Shape]:
@@ -108,81 +84,88 @@ class Plan(Sequence[Step]):
 
     def shapes_from(self, step: int) -> list[Shape]:
         """The shapes of the steps from `step` on: what a resumed run still has to compile."""
-        step, found = whole_number("step", step, 0, len(self)), {}
-        for phase, groups in self._timeline.groups_from(step):
-            for group in groups.tolist():
-                shape = self._shape(group, int(phase.rows[group]))
-                found[tuple(shape.values())] = shape
-        order = sorted(found, key=lambda key: (sum(r * w for r, w in key), [w for _, w in key]))
-        return [found[key] for key in reversed(order)]
+        return shapes_from(self._timeline, whole_number("step", step, 0, len(self)))
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the lengths in order, the options, the seed and any budget changes.
+        """A hash of the lengths in order, the options, the seed and any changes.
 
         `num_epochs` and `num_steps` are not in it, since they change no step.
         """
-        return digest(identity(self._recipe, self._changes))
+        return digest(identity(self._timeline.recipe, self._timeline.changes))
 
     @cached_property
     def outline(self) -> Outline:
-        recipe = self._recipe
-        return Outline(
-            source_names=recipe.sources.names,
-            source_sizes=recipe.sources.sizes,
-            knows_lengths=recipe.groups.rule != "fixed",
-            max_segments=recipe.max_segments,
-            has_pieces=bool(recipe.ledger.split),
-            keep_last=bool(recipe.options.get("keep_last")),
-            overlap=0,
-            seed=recipe.run.seed,
-            length_multiple=tuple(recipe.options.get("length_multiple", [1] * len(self.features))),
-            telling_examples=tuple(_telling_examples(recipe.layout)),
-        )
+        """What the rest of agnoload needs to know about the plan. It is not for users."""
+        return make_outline(self._timeline)
 
     @property
     def features(self) -> tuple[str, ...]:
         """The planned features, in sorted order."""
-        return self._recipe.groups.features
+        return self._timeline.recipe.tables.planner.features
 
     @property
     def num_examples(self) -> int:
         """The size of the data set that was planned, dropped examples included."""
-        return sum(self._recipe.sources.sizes)
+        return sum(self._timeline.last_era.course.tables.sizes)
 
     def report(self) -> Report:
         """What the run holds, what it leaves out, and how full its steps are. It prints well."""
         return make_report(self._timeline, self.fingerprint)
+
+    def find(self, example: int, start: int = 0, stop: int | None = None) -> list[int]:
+        """The numbers of the steps from `start` up to `stop` that hold an example, ascending."""
+        example = whole_number("example", example, 0, self.num_examples - 1)
+        start = whole_number("start", start, 0, len(self))
+        stop = len(self) if stop is None else min(whole_number("stop", stop, start), len(self))
+        return find_steps(self._timeline, example, start, stop)
+
+    def kept_examples(self) -> Ints:
+        """The ids of the examples that any step holds, ascending."""
+        return kept_examples(self._timeline)
 
     def state(self, step: int) -> dict[str, Any]:
         """A small JSON value from which to resume at `step`, the first one not yet trained on.
 
         After training on a batch, that is `batch["step"] + 1`.
         """
-        return write_state(self._recipe, self._changes, whole_number("step", step, 0, len(self)))
+        step, timeline = whole_number("step", step, 0, len(self)), self._timeline
+        return {
+            "format": state_format(timeline.changes),
+            "step": step,
+            "fingerprint": self.fingerprint,
+            **identity(timeline.recipe, timeline.changes),
+            "tables": tables_digest(timeline, step),
+        }
 
-    def resume(self, state: Mapping[str, Any]) -> tuple["Plan", int]:
-        """This plan with the budget changes in `state`, and the step at which to go on.
+    def resume(
+        self, state: Mapping[str, Any], *, add: Mapping[str, Any] | None = None
+    ) -> tuple["Plan", int]:
+        """This plan with the ordering and the changes in `state`, and the step at which to go on.
 
         Raises ValueError, naming what differs, if the state is of other data or options.
+
+        Args:
+            add: `{name: lengths}` for the sources that the run added, unless this plan has been
+                given them by `remix`. Those that the run has not added yet are not used.
         """
-        step, saved = read_state(self._recipe, state)
-        plan = self._with(saved)
-        for change in self._changes:
-            if change in saved or any(change.at_step >= c.at_step >= step for c in saved):
-                continue
-            if change.at_step < step:
-                raise ValueError(
-                    f"This plan changes its budget at step {change.at_step}, which the run saved "
-                    f"at step {step} did not. Resume first, then rebudget from step {step} on."
-                )
-            plan = plan._changed(change)
-        if step > len(plan):
+        recipe = self._timeline.recipe
+        saved = read_state(recipe, state)
+        changes = after_resume(saved.changes, self._timeline.changes, saved.step)
+        new = added_again(recipe.tables, changes, add) if add else {}
+        plan = with_ordering(self, saved.ordering)._with(changes, new, saved.step)
+        if saved.step > len(plan):
             raise ValueError(
-                f"The state is at step {step}, but this plan has only {len(plan)} steps. "
+                f"The state is at step {saved.step}, but this plan has only {len(plan)} steps. "
                 "Raise num_epochs or num_steps."
             )
-        return plan, step
+        if saved.tables not in (None, tables_digest(plan._timeline, saved.step)):
+            raise ValueError(
+                "The state has the same lengths and options as this plan, but other tables were "
+                "fitted to them, so the steps would differ. Resume with the version of agnoload "
+                "that wrote the state, or from Plan.load of a plan that it saved."
+            )
+        return plan, saved.step
 
     def rebudget(
         self,
@@ -191,44 +174,110 @@ class Plan(Sequence[Step]):
         max_tokens: PerFeature | None = None,
         batch_size: int | None = None,
         row_multiple: int | None = None,
+        row_length: PerFeature | None = None,
     ) -> "Plan":
         """A plan with the same steps before `at_step`, and a new budget from there on.
 
-        No example is repeated or missed, and padded lengths stay. A new `max_tokens` (for `fixed`,
-        `batch_size`) ends any schedule. Changes made earlier for later steps are replaced.
+        No example is repeated or missed. A new `max_tokens` (for `fixed`, `batch_size`) ends any
+        schedule. Budgets that were set earlier for later steps are replaced.
+
+        Padded lengths stay, unless `pack` or `chunk` is given a new `row_length`. What each source
+        has left of its pass is then planned again, which takes about as long as planning did.
         """
-        name, budgets = (
-            self._recipe.budget_name,
-            {"max_tokens": max_tokens, "batch_size": batch_size},
-        )
+        name = self._timeline.recipe.tables.planner.budget_name
+        budgets = {"max_tokens": max_tokens, "batch_size": batch_size}
         budget = budgets.pop(name)
         if any(value is not None for value in budgets.values()):
             raise ValueError(f"This plan has no {next(iter(budgets))} to change. Pass {name}.")
-        if budget is None and row_multiple is None:
-            raise ValueError(f"rebudget got nothing to change. Pass {name}, row_multiple or both.")
-        return self._changed(
-            Change(
-                whole_number("at_step", at_step, 0, len(self)),
-                None if budget is None else per_feature(name, budget, self.features),
-                None if row_multiple is None else whole_number("row_multiple", row_multiple),
+        if budget is None and row_multiple is None and row_length is None:
+            raise ValueError(
+                f"rebudget got nothing to change. Pass {name}, row_multiple or row_length."
             )
+        widths = None
+        if row_length is not None:
+            widths = per_feature("row_length", row_length, self.features, most=LONGEST)
+            self._timeline.recipe.tables.planner.with_row_length(widths)
+        change = Rebudget(
+            at_step=whole_number("at_step", at_step, 0, len(self)),
+            tokens=None if budget is None else per_feature(name, budget, self.features),
+            row_multiple=None
+            if row_multiple is None
+            else whole_number("row_multiple", row_multiple),
+            row_length=widths,
         )
+        return self._changed(change)
 
-    def _changed(self, change: Change) -> "Plan":
-        for at_step, tokens, multiple in self._changes:
-            if at_step == change.at_step:
-                change = Change(at_step, change.tokens or tokens, change.row_multiple or multiple)
-        return self._with([*(c for c in self._changes if c.at_step < change.at_step), change])
+    def remix(
+        self,
+        *,
+        at_step: int,
+        weights: Mapping[str, float] | Sequence[float],
+        add: Mapping[str, Any] | None = None,
+    ) -> "Plan":
+        """A plan with the same steps before `at_step`, and new weights from there on.
 
-    def _with(self, changes: Sequence[Change]) -> "Plan":
-        same = tuple(changes) == self._changes
-        return self if same else Plan(self._recipe, changes, path=self._path)
+        Every source goes on exactly where it was, so nothing comes again before the rest of its
+        pass.
+
+        Args:
+            weights: on any scale, for every source or group of sources. 0 pauses a source.
+            add: new sources, as `{name: lengths}`. Their example ids count on after the others.
+        """
+        at_step, timeline = whole_number("at_step", at_step, 0, len(self)), self._timeline
+        course = timeline.era_at(timeline.position(at_step)).course
+        if not course.tables.names:
+            raise ValueError(
+                "This plan is of one data set, so it has no weights to change. Plan a mixture from "
+                "the start, as mix({name: lengths}), even if it has only one source at first."
+            )
+        corpora, added, new = list(course.tables.corpora), None, {}
+        if add is not None:
+            added, corpus = measure_added(course.tables, to_add(course.tables, add))
+            if not any(c.at_step == at_step and _adds(c) == added for c in timeline.changes):
+                check_new_names(corpus, course.tables)
+                corpora.append(corpus)
+            new[added] = corpus
+        names = [name for corpus in corpora for name in corpus.names]
+        current = [*course.shares, *[Fraction(0)] * (len(names) - len(course.shares))]
+        original = [share for corpus in corpora for share in corpus.group_shares]
+        change = Remix.of(at_step, weights_by_source(weights, names, current, original), added)
+        # A script that makes its changes after every resume repeats those that the state has.
+        if change in timeline.changes and (added or at_step < self._reached):
+            return self
+        return self._changed(change, new)
+
+    def skip(self, *, at_step: int, steps: int) -> "Plan":
+        """A plan in which step `at_step` holds what `at_step + steps` would have, and so on.
+
+        Step numbers have no gap. A run by `num_steps` keeps its length; one by epochs gets shorter.
+        """
+        at_step = whole_number("at_step", at_step, 0, len(self))
+        steps, run = whole_number("steps", steps, most=LONGEST_RUN), self._timeline.recipe.run
+        if run.num_epochs and steps > (most := len(self) - max(at_step, 1)):
+            raise ValueError(
+                f"steps={steps} from step {at_step} on leaves nothing of a plan of {len(self)} "
+                f"steps. Skip at most {most}, or raise num_epochs."
+            )
+        return self._changed(Skip(at_step, steps))
+
+    def _changed(self, change: Change, new: Mapping[AddedSources, Corpus] | None = None) -> "Plan":
+        changes = self._timeline.changes
+        check_not_past(change, changes, self._reached)
+        return self._with(with_change(changes, change), new or {}, self._reached)
+
+    def _with(
+        self, changes: Sequence[Change], new: Mapping[AddedSources, Corpus], reached: int
+    ) -> "Plan":
+        timeline = self._timeline
+        if tuple(changes) != timeline.changes:
+            timeline = timeline.changed(changes, new)
+        return Plan(
+            timeline, self._file if plan_file.holds(self._file, timeline) else None, reached
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan to one file, atomically, for `Plan.load`."""
-        from agnoload.planning.plan_file import save_plan  # planning itself does no I/O
-
-        save_plan(self, path)
+        plan_file.save(self._timeline, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str], *, verify: bool = False) -> "Plan":
@@ -237,20 +286,15 @@ class Plan(Sequence[Step]):
         Checksums cover the whole file. So that opening takes no time at any size, those of a plan
         over 16 MiB are sampled unless `verify` is set.
         """
-        from agnoload.planning.plan_file import load_plan
-
-        return load_plan(path, verify=verify)
-
-    @property
-    def _cuts(self) -> list[Cut]:
-        return [(phase.first_step, phase.budget) for phase in self._timeline.phases]
+        return Plan(*plan_file.load(path, verify=verify))
 
     def __reduce__(self) -> tuple[Callable[..., "Plan"], tuple[Any, ...]]:
-        if self._path is None:
-            return Plan, (self._recipe, self._changes, self._cuts)
-        from agnoload.planning.plan_file import by_path
-
-        return by_path(self, self._path)
+        timeline = self._timeline
+        if self._file is None:
+            return _rebuild, (timeline.recipe, timeline.changes, timeline.known, self._reached)
+        changes, ordering = timeline.changes, timeline.recipe.ordering
+        expected = self.fingerprint, len(self)
+        return _reopen, (self._file.path, changes, ordering, self._reached, expected)
 
     def __eq__(self, other: object) -> bool:
         """Plans are equal if they are of the same lengths and options, and as long."""
@@ -265,18 +309,83 @@ class Plan(Sequence[Step]):
         return f"<Plan {self.fingerprint}: {len(self):,} steps over {self.num_examples:,} examples>"
 
 
-def _telling_examples(layout: Layout) -> list[int]:
-    """The longest and shortest in each feature, and those whose features differ most."""
-    whole = layout.stock.whole
-    kinds = [*whole.argmax(axis=0), *whole.argmin(axis=0)]
-    kinds += [(first - second).argmax() for first, second in permutations(whole.T, 2)]
-    examples = layout.locate(np.array(kinds), np.zeros(len(kinds), np.int64))[0].tolist()
-    if layout.order is None:  # no lengths to go by
-        examples += range(examples[0], examples[0] + min(int(layout.stock.count[0]), 8))
-    return list(dict.fromkeys(examples))
+def _adds(change: Change) -> AddedSources | None:
+    return change.added if isinstance(change, Remix) else None
+
+
+def _rebuild(recipe: Recipe, changes: Sequence[Change], known: Known, reached: int) -> Plan:
+    return Plan(Timeline(recipe, changes, known), reached=reached)
+
+
+def _reopen(
+    path: Any, changes: Sequence[Change], ordering: int, reached: int, expected: tuple[str, int]
+) -> Plan:
+    problem = (
+        f"This plan was pickled as the path {path}, which no longer holds it. To use batches on "
+        "another machine, or after their process has ended, save the plan where all can read it "
+        "and build them from Plan.load(path)."
+    )
+    try:
+        plan = with_ordering(Plan.load(path), ordering)._with(changes, {}, reached)
+    except (OSError, ValueError) as error:
+        raise ValueError(problem) from error
+    if (plan.fingerprint, len(plan)) != expected:
+        raise ValueError(problem)
+    return plan
+
+
+def shareable(plan: Plan) -> Plan:
+    """The plan in a form that is cheap to send to workers: a large one goes to a temporary file."""
+    file = plan._file or plan_file.share(plan._timeline)
+    return plan if file is plan._file else Plan(plan._timeline, file, plan._reached)
+
+
+def with_ordering(plan: Plan, ordering: int) -> Plan:
+    """The same plan under another ordering. Only a mixture has more than one."""
+    old = plan._timeline
+    if ordering == old.recipe.ordering or not old.recipe.tables.names:
+        return plan
+    known = Known(old.known.corpora, {}, {})
+    timeline = Timeline(replace(old.recipe, ordering=ordering), old.changes, known)
+    return Plan(
+        timeline, plan._file if plan_file.holds(plan._file, timeline) else None, plan._reached
+    )
+
+
+def check_same_past(old: Plan, new: Plan, step: int) -> None:
+    """Raise ValueError unless `new` has the same steps as `old` before `step`."""
+    read_state(new._timeline.recipe, old.state(0))
+    pasts = [[c for c in plan._timeline.changes if c.at_step < step] for plan in (old, new)]
+    if old.outline.ordering != new.outline.ordering:
+        raise ValueError(
+            f"The run has ordering={old.outline.ordering}, but the new plan has "
+            f"ordering={new.outline.ordering}. Make the change to the plan that is running."
+        )
+    if pasts[0] != pasts[1]:
+        odd = next(a or b for a, b in zip_longest(*pasts[::-1]) if a != b)
+        raise ValueError(
+            f"The run has reached step {step}, but only one of the two plans {describe(odd)} at "
+            f"step {odd.at_step}. Change the plan that is running, with at_step={step} or later."
+        )
+    if step > len(new):
+        raise ValueError(
+            f"The run has reached step {step}, but the new plan has only {len(new)} steps. "
+            "Raise num_epochs or num_steps."
+        )
 
 
 def row_counts_by_multiple(plan: Plan) -> list[list[int]]:
     """The row counts of the steps, for each part of the run that has one `row_multiple`."""
-    eras = groupby(plan._timeline.groups_from(0), lambda used: used[0].budget.row_multiple)
-    return [sorted({n for p, groups in era for n in p.rows[groups].tolist()}) for _, era in eras]
+    return row_counts(plan._timeline)
+
+
+def short_length(plan: Plan, share: float) -> int:
+    """The length that this share of the rows does not exceed in any feature, and at least 1."""
+    return row_length_at(plan._timeline, share)
+
+
+def fewest_entries(plan: Plan) -> int:
+    """The fewest examples in a step of the first epoch of a plan from `bucket`."""
+    epoch = plan._timeline.era_at(0).phase.part_at(0)
+    used = np.flatnonzero(epoch.turns.steps)
+    return int((epoch.shared_rows[used] // epoch.turns.steps[used]).min())

@@ -1,162 +1,105 @@
-"""Everything that a plan is computed from, and the options that all planners share."""
+"""All that a plan starts from, and the steps by which every planner gets there."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any
 
-import numpy as np
-
-from agnoload.checks import PerFeature, flag, one_of, per_feature, whole_number
-from agnoload.planning.inputs.histogram import Census
-from agnoload.planning.inputs.items import Ledger, Stock
+from agnoload.checks import whole_number
 from agnoload.planning.inputs.mixture import Mixture
-from agnoload.planning.inputs.schedule import Schedule, Unit
+from agnoload.planning.inputs.run import Run
 from agnoload.planning.ordering.phase import Leftover
-from agnoload.planning.ordering.row_streams import Layout
-from agnoload.planning.ordering.shape_groups import Budget, Groups
+from agnoload.planning.planner import Measured, Planner
+from agnoload.planning.tables import Corpus, Part, Tables, passes_for
 
-Remainder = Literal["pad", "drop"]
-
-# Keeps every count of rows and steps within int64.
-_LONGEST_RUN = 2**48
-
-
-@dataclass(frozen=True)
-class Run:
-    """The shared options, checked. `budgets` has one tuple, by feature, for each threshold."""
-
-    thresholds: tuple[int, ...]
-    budgets: tuple[tuple[int, ...], ...]
-    unit: Unit
-    row_multiple: int
-    remainder: Remainder
-    seed: int | None  # None without shuffling
-    num_epochs: int | None
-    num_steps: int | None
-
-    @classmethod
-    def check(
-        cls,
-        name: str,
-        budget: PerFeature | Schedule,
-        features: tuple[str, ...],
-        *,
-        row_multiple: int,
-        remainder: Remainder,
-        shuffle: bool,
-        seed: int,
-        num_epochs: int | None,
-        num_steps: int | None,
-    ) -> Self:
-        if num_epochs is not None and num_steps is not None:
-            raise ValueError(
-                f"num_epochs={num_epochs} and num_steps={num_steps} both set the length of the "
-                "run. Pass one."
-            )
-        if num_steps is not None:
-            num_steps = whole_number("num_steps", num_steps, most=_LONGEST_RUN)
-        else:
-            num_epochs = whole_number("num_epochs", 1 if num_epochs is None else num_epochs)
-        stages = budget.stages if isinstance(budget, Schedule) else ((0, budget),)
-        seed = whole_number("seed", seed, 0, 2**64 - 1)
-        return cls(
-            thresholds=tuple(threshold for threshold, _ in stages),
-            budgets=tuple(per_feature(name, value, features) for _, value in stages),
-            unit=budget.unit if isinstance(budget, Schedule) and len(stages) > 1 else "steps",
-            row_multiple=whole_number("row_multiple", row_multiple),
-            remainder=one_of("remainder", remainder, ["pad", "drop"]),
-            seed=seed if flag("shuffle", shuffle) else None,
-            num_epochs=num_epochs,
-            num_steps=num_steps,
-        )
-
-    @property
-    def last_budget(self) -> Budget:
-        """Shapes are fitted to the budget that the run settles on."""
-        return Budget(self.budgets[-1], self.row_multiple)
-
-    @property
-    def least_tokens(self) -> tuple[int, ...]:
-        return tuple(map(min, zip(*self.budgets, strict=True)))
-
-
-@dataclass(frozen=True)
-class Sources:
-    """A plain data set is one source without a name."""
-
-    names: tuple[str, ...]
-    sizes: tuple[int, ...]  # examples
-    items: tuple[int, ...]  # examples and pieces that the limits on length left
-    # For the report alone: the shares asked for, and what an item adds to one on average.
-    asked: tuple[float, ...]
-    per_item: tuple[float, ...]
-    by: str
-
-    @classmethod
-    def single(cls, size: int, items: int | None = None) -> Self:
-        return cls((), (size,), (size if items is None else items,), (1.0,), (1.0,), "tokens")
-
-    @classmethod
-    def weigh(
-        cls, data: object, stock: Stock, census: Census | None = None
-    ) -> tuple[Self, list[Fraction]]:
-        """The sources of a planner's first argument, and the passes over each in an epoch."""
-        count = len(data.sources) if isinstance(data, Mixture) else 1
-        sizes = items = stock.amounts("examples", count)
-        if census is not None:
-            totals = np.zeros(count, np.int64)
-            np.add.at(totals, census.source, census.counts)
-            sizes = totals.tolist()
-        if not isinstance(data, Mixture):
-            return cls.single(sizes[0], items[0]), [Fraction(1)]
-        amounts = data.amounts() if census is None else stock.amounts(data.by, count)
-        asked = tuple(map(float, data.shares(amounts)))
-        per_item = tuple(a / max(n, 1) for a, n in zip(amounts, items, strict=True))
-        sources = cls(tuple(data.sources), tuple(sizes), tuple(items), asked, per_item, data.by)
-        return sources, data.passes(amounts)
+# An ordering stands for every rule that decides which example lands where. A release that changes
+# one must add a number, and keep the old rules for states and saved plans that carry the old one.
+# Ordering 2 differs from 1 only for mixtures, so every other plan counts as ordering 1.
+NEWEST_ORDERING = 2
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    layout: Layout
-    groups: Groups
+    """A plan as it is before any change.
+
+    Attributes:
+        tables: what the planner fitted.
+        run: the options that all planners share.
+        ordering: the version of the rules that order examples.
+        shares: the share asked of each source.
+    """
+
+    tables: Tables
     run: Run
-    sources: Sources
-    ledger: Ledger
-    lengths_digest: str
-    options: Mapping[str, Any]  # the planner's own, as JSON values
-
-    def __post_init__(self) -> None:
-        epochs = self.run.num_epochs or 1
-        if epochs * (int(self.groups.whole.sum()) + 1) > _LONGEST_RUN * 2**10:
-            raise ValueError(
-                f"num_epochs={epochs} makes more rows than a plan can count. Pass num_steps."
-            )
-
-    @property
-    def budget_name(self) -> str:
-        return "batch_size" if self.groups.rule == "fixed" else "max_tokens"
-
-    @cached_property
-    def max_segments(self) -> int | None:
-        """The width of per-example arrays, if rows are packed."""
-        if self.groups.rule != "pack":
-            return None
-        return self.options["max_segments"] or int(np.diff(self.layout.entry_edges).max())
+    ordering: int
+    shares: tuple[Fraction, ...]
 
     @property
     def leftover(self) -> Leftover:
-        return (
-            "carry" if self.run.remainder == "drop" and self.sources.names else self.run.remainder
+        planner = self.tables.planner
+        if self.run.remainder == "drop" and (planner.mixture or planner.carries):
+            return "carry"
+        return self.run.remainder
+
+
+def make_recipe(
+    planner: Planner[Any], given: object, data: Measured, run: Run, ordering: int | None
+) -> Recipe:
+    """Survey the sources, settle their shares, and fit tables to them.
+
+    `given` is the planner's first argument, and `data` is what `planner.measure` made of it.
+    """
+    ordering = NEWEST_ORDERING if ordering is None else ordering
+    ordering = whole_number("ordering", ordering, most=NEWEST_ORDERING)
+    mixture = given if isinstance(given, Mixture) else None
+    planner = replace(planner, mixture=mixture and mixture.describe())
+    by = mixture.by if mixture else "tokens"
+    names, within = (mixture.sources, mixture.shares_within_groups()) if mixture else ((), [1.0])
+    corpus = survey(planner, data, run, by, tuple(names), tuple(within))
+    shares = mixture.shares(corpus.amounts) if mixture else [Fraction(1)]
+    if mixture and not mixture.weights:
+        _warn_of_empty_sources(corpus, by)
+    fit = planner.fit(data, passes_for(shares, corpus.amounts, corpus.names, by), run, None)
+    tables = Tables(
+        planner=planner,
+        by=by,
+        corpora=(corpus,),
+        parts=(Part(0, fit.rows),),
+        stream_source=fit.stream_source,
+        stream_group=fit.stream_group,
+        widths=fit.shapes.widths,
+        max_rows=fit.shapes.max_rows,
+    )
+    return Recipe(tables=tables, run=run, ordering=ordering if mixture else 1, shares=tuple(shares))
+
+
+def survey(
+    planner: Planner[Any],
+    data: Measured,
+    run: Run,
+    by: str,
+    names: tuple[str, ...],
+    group_shares: tuple[float, ...],
+) -> Corpus:
+    """Apply a planner's limits on length to some sources."""
+    items, tokens, losses = planner.survey(data, run)
+    return Corpus(
+        names=names,
+        sizes=data.sizes,
+        digest=data.digest,
+        measured=data,
+        items=tuple(items),
+        amounts=tuple(tokens if by == "tokens" else items),
+        group_shares=group_shares,
+        losses=losses,
+    )
+
+
+def _warn_of_empty_sources(corpus: Corpus, by: str) -> None:
+    facts = zip(corpus.names, corpus.items, corpus.amounts, strict=True)
+    if empty := [name for name, items, amount in facts if items and not amount]:
+        warnings.warn(
+            f"The source {empty[0]!r} has no {by}, so it gets no share and none of its examples "
+            "come. Remove it from the mixture, or pass by='examples'.",
+            stacklevel=4,
         )
-
-
-def drawn_from(stock: Stock, passes: list[Fraction]) -> Stock:
-    """The stock without sources of weight 0."""
-    return stock[np.array([bool(count) for count in passes])[stock.source]]
-
-
-def mixture_option(data: object) -> dict[str, Any] | None:
-    return data.describe() if isinstance(data, Mixture) else None

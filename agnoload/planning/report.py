@@ -1,19 +1,11 @@
 """What a plan holds, for people."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from agnoload.planning.inputs.items import total_tokens
-from agnoload.planning.ordering.counting import tally
-from agnoload.planning.ordering.timeline import Timeline
-from agnoload.planning.recipe import Recipe
 from agnoload.planning.step import Shape, rows_of
-from agnoload.ragged import Ints
 
-_MOST_SHAPES_SHOWN = 32
+_MOST_SHOWN = 32
 
 
 @dataclass(frozen=True)
@@ -25,12 +17,43 @@ class ShapeReport:
 
 @dataclass(frozen=True)
 class SourceReport:
-    """Shares are of tokens or examples, as the mixture's `by` says."""
+    """One source of a mixture. Shares are of tokens or examples, as the mixture's `by` says.
+
+    Attributes:
+        name: as given to `mix`.
+        asked: the share that its weights ask for, over the whole run.
+        share: the share that it gets.
+        passes: how often the run goes through it.
+        step_swing: the furthest that its share of one step is from the share asked, in the run's
+            first 300 steps.
+        hundred_swing: the same for its share of any 100 steps in a row.
+    """
 
     name: str
     asked: float
     share: float
     passes: float
+    step_swing: float
+    hundred_swing: float
+
+
+@dataclass(frozen=True)
+class ChangeReport:
+    """One change to the run.
+
+    Attributes:
+        at_step: the step from which it holds.
+        what: the change, in a few words.
+        pieces: for a new row length, how many pieces the current passes had left.
+        mean_piece: their mean length in tokens.
+        longest_piece: the length of the longest.
+    """
+
+    at_step: int
+    what: str
+    pieces: int | None = None
+    mean_piece: float | None = None
+    longest_piece: int | None = None
 
 
 @dataclass(frozen=True)
@@ -60,16 +83,22 @@ class Report:
 
     Attributes:
         examples: in the data set; the sum of `kept` and `dropped`.
-        dropped: the sum of `too_short` and `too_long`.
+        dropped: the sum of `too_short`, `too_long` and `no_weight`.
+        no_weight: the examples of sources that never have a share.
         truncated: kept, but cut.
         split: kept, in several pieces.
         tokens_lost: by feature, to dropping and cutting.
         left_out: examples that `remainder="drop"` leaves out, over all epochs.
         tokens_left_out: by feature, their tokens.
+        skipped_steps: the steps whose data `skip` passes over.
+        skipped: the examples and pieces in those steps.
+        tokens_skipped: by feature, their tokens.
         tokens: by feature, the real tokens of all steps.
         density: real tokens over all slots, filler rows included.
         budget_use: slots over the budget, in the fullest feature of a step, on average. It is low
             where the data has fewer full steps than shapes; a lower `max_shapes` then raises it.
+        advice: how to raise `budget_use`, if it is low.
+        knows_lengths: False for a plan of examples alone, in which each counts as one token.
     """
 
     planner: str
@@ -91,24 +120,34 @@ class Report:
     shapes: tuple[ShapeReport, ...]
     sources: tuple[SourceReport, ...]
     packing: PackingReport | None
+    no_weight: int
+    skipped_steps: int
+    skipped: int
+    tokens_skipped: dict[str, int]
+    changes: tuple[ChangeReport, ...]
+    advice: str
+    knows_lengths: bool
 
     def __repr__(self) -> str:
-        counted = self.planner != "fixed"
+        counted = self.knows_lengths
+        reasons = f"{self.too_short:,} short, {self.too_long:,} long"
+        reasons += f", {self.no_weight:,} in sources with no weight" * bool(self.no_weight)
         facts = {
             "examples": f"{self.kept:,} of {self.examples:,} kept, {self.dropped:,} dropped"
-            + (f" ({self.too_short:,} short, {self.too_long:,} long)" if self.dropped else "")
+            + f" ({reasons})" * bool(self.dropped)
             + f", {self.truncated:,} cut" * counted
             + f", {self.split:,} split" * bool(self.split),
             "tokens lost": counted and _by_feature(self.tokens_lost),
             "left out": self.left_out and f"{self.left_out:,} examples, by remainder='drop'",
+            "skipped": self.skipped_steps
+            and f"{self.skipped_steps:,} steps, with {self.skipped:,} examples"
+            + f" and {_by_feature(self.tokens_skipped)} tokens" * counted,
             "steps": f"{self.steps:,}, in {len(self.shapes)} shape" + "s" * (len(self.shapes) > 1),
             "tokens": counted and _by_feature(self.tokens),
             "density": f"{self.density:.2%}",
-            "budget use": counted and f"{self.budget_use:.1%}",
+            "budget use": counted
+            and f"{self.budget_use:.1%}" + f"; {self.advice}" * bool(self.advice),
         }
-        if self.planner == "bucket" and self.budget_use < 0.5 and self.steps < 2 * len(self.shapes):
-            advice = "; a lower max_shapes gives fewer, fuller steps" * (len(self.shapes) > 1)
-            facts["budget use"] = f"{self.budget_use:.1%}{advice}"
         if packing := self.packing:
             facts["rows"] = (
                 f"{packing.rows:,} for a lower bound of {packing.lower_bound:,} "
@@ -120,26 +159,45 @@ class Report:
                 facts["even use"] = f"row_length={packing.suggested_row_length}"
         lines = [f"{self.planner} plan {self.fingerprint}"]
         lines += [f"  {name:<12}{text}" for name, text in facts.items() if text]
-        lines += self._shape_table() + self._source_table()
+        lines += self._shape_table() + self._source_table() + self._change_list()
         return "\n".join(lines)
 
     def _shape_table(self) -> list[str]:
-        features = list(self.tokens) if self.planner != "fixed" else []
+        features = list(self.tokens) if self.knows_lengths else []
         rows = [
             [f"{rows_of(entry.shape):,}"]
             + [f"{entry.shape[name][1]:,}" for name in features]
             + [f"{entry.steps:,}", f"{entry.density:.1%}"]
-            for entry in self.shapes[:_MOST_SHAPES_SHOWN]
+            for entry in self.shapes[:_MOST_SHOWN]
         ]
-        hidden = len(self.shapes) - len(rows)
-        more = [f"  and {hidden:,} more, in report.shapes"] if hidden else []
-        return table(["rows", *features, "steps", "density"], rows) + more
+        return table(["rows", *features, "steps", "density"], rows) + self._more("shapes")
 
     def _source_table(self) -> list[str]:
         rows = [
-            [s.name, f"{s.asked:.2%}", f"{s.share:.2%}", f"{s.passes:.3g}"] for s in self.sources
+            [
+                *(s.name, f"{s.asked:.2%}", f"{s.share:.2%}", f"{s.passes:.3g}"),
+                *(f"{s.step_swing:.1%}", f"{s.hundred_swing:.2%}"),
+            ]
+            for s in self.sources[:_MOST_SHOWN]
         ]
-        return table(["source", "asked", "share", "passes"], rows) if rows else []
+        header = ["source", "asked", "share", "passes", "swing in a step", "in 100"]
+        return table(header, rows) + self._more("sources") if rows else []
+
+    def _change_list(self) -> list[str]:
+        lines = [""] * bool(self.changes)
+        for change in self.changes[:_MOST_SHOWN]:
+            lines.append(f"  at step {change.at_step:,}: {change.what}")
+            if change.pieces:
+                lines[-1] += (
+                    f"; the rest of the pass is {change.pieces:,} pieces, of "
+                    f"{change.mean_piece:,.0f} tokens on average and at most "
+                    f"{change.longest_piece:,}"
+                )
+        return lines + self._more("changes")
+
+    def _more(self, name: str) -> list[str]:
+        hidden = len(getattr(self, name)) - _MOST_SHOWN
+        return [f"  and {hidden:,} more, in report.{name}"] if hidden > 0 else []
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
@@ -152,105 +210,3 @@ def _by_feature(counts: dict[str, int]) -> str:
     if len(counts) == 1:
         return f"{next(iter(counts.values())):,}"
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
-
-
-def make_report(timeline: Timeline, fingerprint: str) -> Report:
-    recipe = timeline.recipe
-    groups, ledger = recipe.groups, recipe.ledger
-    group_of = np.empty_like(groups.streams)
-    group_of[groups.streams] = np.repeat(
-        np.arange(len(groups.widths)), np.diff(groups.stream_edges)
-    )
-    held, left_out = np.zeros((2, len(group_of), 1 + len(groups.features)), np.int64)
-    steps: Counter[tuple[int, ...]] = Counter()
-    tokens: Counter[tuple[int, ...]] = Counter()
-    used = 0.0
-    for phase, end in timeline.spans():
-        taken = phase.taken_before(end)
-        used += float(
-            (taken * phase.rows * (groups.widths / phase.budget.tokens).max(axis=1)).sum()
-        )
-        inside, outside = tally(recipe.layout, phase, phase.first_step, end)
-        held, left_out = held + inside, left_out + outside
-        keys = list(map(tuple, np.column_stack([groups.widths, phase.rows]).tolist()))
-        for key, count in zip(keys, taken.tolist(), strict=True):
-            steps[key] += count
-        for group, count in zip(group_of.tolist(), inside[:, 1:].sum(axis=1).tolist(), strict=True):
-            tokens[keys[group]] += count
-    slots = {key: count * key[-1] * sum(key[:-1]) for key, count in sorted(steps.items()) if count}
-
-    def named(counts: Sequence[int]) -> dict[str, int]:
-        return dict(zip(groups.features, counts, strict=True))
-
-    dropped = ledger.too_short + ledger.too_long
-    return Report(
-        planner=groups.rule,
-        fingerprint=fingerprint,
-        examples=ledger.examples,
-        kept=ledger.examples - dropped,
-        dropped=dropped,
-        too_short=ledger.too_short,
-        too_long=ledger.too_long,
-        truncated=ledger.truncated,
-        split=ledger.split,
-        tokens_lost=named(ledger.tokens_lost),
-        steps=timeline.num_steps,
-        left_out=int(left_out[:, 0].sum()),
-        tokens_left_out=named(left_out[:, 1:].sum(axis=0).tolist()),
-        tokens=named(held[:, 1:].sum(axis=0).tolist()),
-        density=tokens.total() / sum(slots.values()),
-        budget_use=used / timeline.num_steps,
-        shapes=tuple(
-            ShapeReport(
-                {name: (key[-1], width) for name, width in named(key[:-1]).items()},
-                steps[key],
-                tokens[key] / slots[key],
-            )
-            for key in slots
-        ),
-        sources=_sources(recipe, held),
-        packing=_packing(recipe) if groups.rule == "pack" else None,
-    )
-
-
-def _sources(recipe: Recipe, held: Ints) -> tuple[SourceReport, ...]:
-    sources = recipe.sources
-    totals = np.zeros((len(sources.sizes), held.shape[1]), np.int64)
-    np.add.at(totals, recipe.groups.stream_source, held)
-    items = totals[:, 0].tolist()
-    amounts = totals[:, 1:].sum(axis=1).tolist() if sources.by == "tokens" else items
-    if recipe.groups.rule == "fixed":
-        # Steps know no lengths here, so tokens are taken at each source's mean.
-        amounts = [n * mean for n, mean in zip(items, sources.per_item, strict=True)]
-    total = sum(amounts) or 1
-    return tuple(
-        SourceReport(
-            name, sources.asked[k], amounts[k] / total, items[k] / max(sources.items[k], 1)
-        )
-        for k, name in enumerate(sources.names)
-    )
-
-
-def _packing(recipe: Recipe) -> PackingReport:
-    layout, widths = recipe.layout, recipe.groups.widths[0].tolist()
-    tokens, items = total_tokens(layout.stock.size, layout.stock.count), int(layout.kind_edges[-1])
-    bounds = [-(-total // width) for total, width in zip(tokens, widths, strict=True)]
-    # A pool is tied to one row if all its slots are in one pattern that occurs once.
-    pattern = np.repeat(np.arange(len(layout.row_edges) - 1), np.diff(layout.entry_edges))
-    example = np.empty(len(layout.pool_edges) - 1, np.int64)
-    example[layout.entry_pool] = pattern
-    free = (pattern != example[layout.entry_pool]) | (np.diff(layout.row_edges)[pattern] > 1)
-    suggested = None
-    if len(widths) > 1 and any(tokens):
-        longest = layout.stock.size.max(axis=0).tolist()
-        even = [
-            max(sum(widths) * n // sum(tokens), m, 1) for n, m in zip(tokens, longest, strict=True)
-        ]
-        suggested = {f: -(-n // 8) * 8 for f, n in zip(recipe.groups.features, even, strict=True)}
-    return PackingReport(
-        rows=int(layout.row_edges[-1]),
-        lower_bound=max(*bounds, -(-items // (recipe.options["max_segments"] or items))),
-        max_segments=recipe.max_segments or 1,
-        movable=int(np.diff(layout.pool_edges)[np.unique(layout.entry_pool[free])].sum()) / items,
-        suggested_row_length=suggested,
-    )

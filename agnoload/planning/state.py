@@ -3,83 +3,98 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from agnoload.checks import whole_number
-from agnoload.planning.ordering.timeline import Change
-from agnoload.planning.recipe import Recipe
+from agnoload.planning.changes import Change, from_json, only_budget
+from agnoload.planning.recipe import NEWEST_ORDERING, Recipe
+from agnoload.planning.timeline import Timeline
 
-FORMAT = 1
-# Stands for every rule that decides which example lands where. A release that changes one must
-# raise this number, and keep the old rules for states and saved plans that carry the old one.
-ORDERING = 1
-
+# Format 2 adds changes of other things than the budget. A state without any keeps format 1.
+_FORMATS = (1, 2)
 _LONGEST_OPTION = 160
 
 
+class Saved(NamedTuple):
+    """What a state says of its run. `tables` is None in the states of the first release."""
+
+    step: int
+    ordering: int
+    changes: list[Change]
+    tables: str | None
+
+
 def digest(value: Any) -> str:
+    """A short hash of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def identity(recipe: Recipe, changes: Sequence[Change]) -> dict[str, Any]:
     """All that decides the steps. The length of the run is left out: it only says where to stop."""
-    run, features = recipe.run, recipe.groups.features
+    run, planner, corpus = recipe.run, recipe.tables.planner, recipe.tables.corpora[0]
     budgets = [list(tokens) if len(set(tokens)) > 1 else tokens[0] for tokens in run.budgets]
     schedule = {"unit": run.unit, "stages": list(zip(run.thresholds, budgets, strict=True))}
     options = {
-        "planner": recipe.groups.rule,
-        "features": features,
-        recipe.budget_name: schedule if len(budgets) > 1 else budgets[0],
+        "planner": planner.name,
+        "features": planner.features,
+        planner.budget_name: schedule if len(budgets) > 1 else budgets[0],
         "row_multiple": run.row_multiple,
         "remainder": run.remainder,
         "shuffle": run.seed is not None,
         "seed": run.seed,
-        **recipe.options,
+        **planner.options,
+        "mixture": planner.mixture,
     }
-    described: dict[str, Any] = json.loads(
-        json.dumps(
-            {
-                "ordering": ORDERING,
-                "examples": sum(recipe.sources.sizes),
-                "lengths": recipe.lengths_digest,
-                # An option at None is left out, so that a later release can add one.
-                "options": {k: _brief(v) for k, v in options.items() if v is not None},
-                "changes": changes,
-            }
-        )
-    )
-    return described
+    return {
+        "ordering": recipe.ordering,
+        "examples": sum(corpus.sizes),
+        "lengths": corpus.digest,
+        # An option at None is left out, so that a later release can add one.
+        "options": {name: _brief(value) for name, value in options.items() if value is not None},
+        "changes": [change.as_json() for change in changes],
+    }
 
 
 def _brief(value: Any) -> Any:
     """A long schedule or a mixture of many sources must not make the state large."""
-    return value if len(json.dumps(value)) <= _LONGEST_OPTION else f"hash {digest(value)}"
+    text = json.dumps(value)
+    return json.loads(text) if len(text) <= _LONGEST_OPTION else f"hash {digest(value)}"
 
 
-def write_state(recipe: Recipe, changes: Sequence[Change], step: int) -> dict[str, Any]:
-    described = identity(recipe, changes)
-    return {"format": FORMAT, "step": step, "fingerprint": digest(described), **described}
+def tables_digest(timeline: Timeline, step: int) -> str:
+    """A hash of all tables that were fitted for the steps before `step`."""
+    later = sorted(timeline.known.tables.items())
+    used = [tables for number, tables in later if timeline.changes[number].at_step < step]
+    return digest([tables.digest for tables in [timeline.recipe.tables, *used]])
 
 
-def read_state(recipe: Recipe, state: Any) -> tuple[int, list[Change]]:
-    """The step and the budget changes of a state, if it belongs to this recipe."""
-    expected = write_state(recipe, [], 0)
+def state_format(changes: Sequence[Change]) -> int:
+    return 1 if all(map(only_budget, changes)) else 2
+
+
+def read_state(recipe: Recipe, state: Any) -> Saved:
+    """The contents of a state, if it belongs to this recipe under any ordering."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise ValueError(
             f"This {type(state).__name__} is not the state of a plan. Pass the dict that "
             "plan.state(step) returned, after json.loads if it was stored as text."
         )
-    for key in ("format", "ordering"):
-        if repr(state.get(key)) != repr(expected[key]):
+    options = state.get("options")
+    is_mixture = isinstance(options, Mapping) and "mixture" in options
+    orderings = range(1, 1 + (NEWEST_ORDERING if is_mixture or not options else 1))
+    for key, known in (("format", _FORMATS), ("ordering", orderings)):
+        if repr(state.get(key)) not in map(repr, known):
             raise ValueError(
                 f"The state has {key} version {state.get(key)!r}, but this release of agnoload "
-                f"knows {expected[key]}. Upgrade agnoload."
+                f"knows {list(known)}. Upgrade agnoload."
             )
+    own = identity(recipe, [])
     try:
-        saved = {key: state[key] for key in identity(recipe, [])}
+        saved = {key: state[key] for key in own}
         intact = digest(saved) == state["fingerprint"] and "step" in state
-        differences = _differences(saved, expected)
-        changes = [_change(len(recipe.groups.features), *entry) for entry in saved["changes"]]
+        intact &= isinstance(state.get("tables", ""), str)
+        differences = _differences(saved, own)
+        changes = [from_json(entry) for entry in saved["changes"]]
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
         intact = False
     if not intact:
@@ -90,17 +105,16 @@ def read_state(recipe: Recipe, state: Any) -> tuple[int, list[Change]]:
     if differences:
         raise ValueError(
             f"The state belongs to another plan: {'; '.join(differences)}. Build the plan as the "
-            "run first did. To change the budget, resume and then call rebudget."
+            "run first did, and resume. Then rebudget changes the budget, and remix the weights."
         )
-    return whole_number("step", state["step"], 0), changes
+    step = whole_number("step", state["step"], 0)
+    return Saved(step, state["ordering"], changes, state.get("tables"))
 
 
-def _change(num_features: int, at_step: Any, tokens: Any, multiple: Any) -> Change:
-    return Change(
-        whole_number("at_step", at_step, 0),
-        None if tokens is None else tuple(whole_number("budget", n) for n in tokens[:num_features]),
-        None if multiple is None else whole_number("row_multiple", multiple),
-    )
+def added_sources(state: Mapping[str, Any]) -> list[str]:
+    """The names of the sources that the run in a state added, in order."""
+    entries = (entry for entry in state.get("changes", ()) if isinstance(entry, Mapping))
+    return [name for entry in entries for name in entry.get("add", {}).get("names", ())]
 
 
 def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:

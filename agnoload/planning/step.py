@@ -1,7 +1,7 @@
 """One training step: which examples it holds, and in which rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -40,6 +40,8 @@ class Step:
         num_tokens: by feature, the real tokens of the whole global step, in a shard too.
         num_next_tokens: the same without each entry's first, which nothing before it predicts.
         num_examples: the entries of the whole global step.
+        sources: each entry's source, counted in the order of the mixture. It is 0 without one.
+        passes: the pass over its source that each entry comes from, counted from 0.
     """
 
     number: int
@@ -53,6 +55,8 @@ class Step:
     num_tokens: dict[str, int]
     num_next_tokens: dict[str, int]
     num_examples: int
+    sources: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    passes: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @property
     def num_rows(self) -> int:
@@ -71,6 +75,8 @@ class Step:
             shape={name: (each, length) for name, (_, length) in self.shape.items()},
             indices=self.indices[part],
             rows=self.rows[part] - index * each,
+            sources=self.sources[part],
+            passes=self.passes[part],
             starts={name: values[part] for name, values in self.starts.items()},
             lengths={name: values[part] for name, values in self.lengths.items()},
             source_lengths={name: values[part] for name, values in self.source_lengths.items()},
@@ -78,7 +84,7 @@ class Step:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Step) and all(
-            _same(getattr(self, field.name), getattr(other, field.name)) for field in fields(self)
+            _same(getattr(self, each.name), getattr(other, each.name)) for each in fields(self)
         )
 
 
@@ -89,14 +95,16 @@ def join_shards(step: Step, indices: int | Sequence[int], count: int) -> Step:
     parts = [step.shard(index, count) for index in indices]
     each = parts[0].num_rows
 
-    def joined(field: str) -> dict[str, Ints]:
-        return {f: np.concatenate([getattr(p, field)[f] for p in parts]) for f in step.lengths}
+    def joined(name: str) -> dict[str, Ints]:
+        return {f: np.concatenate([getattr(p, name)[f] for p in parts]) for f in step.lengths}
 
     return replace(
         step,
         shape={name: (each * len(parts), length) for name, (_, length) in step.shape.items()},
         indices=np.concatenate([part.indices for part in parts]),
         rows=np.concatenate([part.rows + k * each for k, part in enumerate(parts)]),
+        sources=np.concatenate([part.sources for part in parts]),
+        passes=np.concatenate([part.passes for part in parts]),
         starts=joined("starts"),
         lengths=joined("lengths"),
         source_lengths=joined("source_lengths"),

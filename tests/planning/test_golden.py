@@ -73,7 +73,7 @@ def test_a_stored_state_resumes_onto_the_same_steps(name):
     golden = json.loads((GOLDEN / "states.json").read_text())[name]
     plan, step = PLANS[name]().resume(golden["state"])
     assert step == 9 and order_of(plan) == golden["order"]
-    assert plan.state(step) == golden["state"]
+    assert plan.state(step).items() >= golden["state"].items()
 
 
 def test_a_stored_plan_opens_as_the_same_steps():

@@ -83,7 +83,7 @@ def test_a_damaged_state_gives_a_clear_error():
         for key in state:
             with pytest.raises(ValueError):
                 plan.resume({**state, key: junk})
-    for key in state:
+    for key in state.keys() - {"tables"}:  # The first release's states have no "tables".
         with pytest.raises(ValueError):
             plan.resume({k: v for k, v in state.items() if k != key})
     with pytest.raises(ValueError, match="Upgrade"):

@@ -1,6 +1,5 @@
 """The only work a plan does for every example: count the lengths, and sort the ids by them."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,67 +8,80 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.planning.inputs.lengths import Columns, LengthsLike, check_lengths
-from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.inputs.lengths import LengthsLike, digest_lengths, size_of
+from agnoload.planning.inputs.mixture import Mixture, columns_by_source
 from agnoload.ragged import Ints, offsets_of, ranges
 
-# Small enough that a chunk's temporaries stay in cache, and memory flat at any size.
-_CHUNK_BITS = 17
-_CHUNK = 1 << _CHUNK_BITS
+# Examples are handled in blocks that are small enough to stay in the processor's cache. That also
+# keeps the memory for temporary arrays the same at any size.
+_BLOCK_BITS = 17
+_BLOCK = 1 << _BLOCK_BITS
 _LARGEST_TABLE = 1 << 23
 
-Order = NDArray[np.integer[Any]]
+ExampleIds = NDArray[np.integer[Any]]
 
 
 @dataclass(frozen=True, eq=False)
-class Census:
-    """Examples grouped into classes: those of one source with the same lengths."""
+class LengthHistogram:
+    """The examples of a data set, sorted into *bins*: those of one source with the same lengths.
+
+    Attributes:
+        features: the names of the features, sorted.
+        lengths: [bins, features]. Bins are sorted by source, and then by these.
+        counts: the number of examples in each bin.
+        source: the source of each bin.
+        order: all example ids, bin after bin, and ascending within a bin.
+        digest: a hash of the lengths in data set order, whatever their dtype was.
+    """
 
     features: tuple[str, ...]
-    sizes: Ints  # [classes, features], in lexicographic order within a source
-    counts: Ints  # [classes]
-    source: Ints  # [classes]
-    order: Order  # example ids, by class and ascending within one
-    digest: str  # of the lengths in data set order, whatever their dtype
+    lengths: Ints
+    counts: Ints
+    source: Ints
+    order: ExampleIds
+    digest: str
 
     @property
     def firsts(self) -> Ints:
-        """Where each class starts in `order`."""
+        """Where each bin starts in `order`."""
         return offsets_of(self.counts)[:-1]
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of examples in each source."""
+        firsts = np.flatnonzero(np.diff(self.source, prepend=-1))
+        return tuple(np.add.reduceat(self.counts, firsts).tolist())
 
-def take_census(lengths: LengthsLike | Mixture) -> Census:
-    sources = _sources(lengths)
-    edges = offsets_of(np.array([len(next(iter(columns.values()))) for columns in sources]))
+
+def measure(lengths: LengthsLike | Mixture) -> LengthHistogram:
+    """Count the lengths, and sort the example ids by them.
+
+    >>> histogram = measure([7, 2, 7, 5])
+    >>> histogram.lengths.ravel(), histogram.counts, histogram.order.tolist()
+    (array([2, 5, 7]), array([1, 1, 2]), [1, 3, 0, 2])
+    """
+    sources = columns_by_source(lengths)
+    edges = offsets_of(np.array([size_of(columns) for columns in sources]))
     order = np.empty(edges[-1], np.uint32 if edges[-1] <= 2**32 else np.int64)
-    tables, digest = [], hashlib.sha256(repr(edges.tolist()).encode())
+    bins = []
     for columns, first, end in zip(sources, edges[:-1].tolist(), edges[1:].tolist(), strict=True):
         coder = _Coder(list(columns.values()))
-        digest.update(coder.digest())
-        codes, counts, class_of = _count(coder)
-        _sort(coder, class_of, counts, order[first:end], first)
-        tables.append((coder.decode(codes), counts))
-    sizes, counts = map(np.concatenate, zip(*tables, strict=True))
-    source = np.repeat(np.arange(len(tables)), [len(table) for table, _ in tables])
-    return Census(tuple(sources[0]), sizes, counts, source, order, digest.hexdigest()[:32])
-
-
-def _sources(lengths: LengthsLike | Mixture) -> list[Columns]:
-    if not isinstance(lengths, Mixture):
-        return [check_lengths(lengths)]
-    sources = []
-    for name, source in lengths.sources.items():
-        if isinstance(source, int):
-            raise ValueError(
-                f"The source {name!r} is only a number of examples ({source}), which suits "
-                "`fixed`. Give `mix` its lengths."
-            )
-        sources.append(source)
-    return sources
+        codes, counts, bin_of = _count(coder)
+        _sort(coder, bin_of, counts, order[first:end], first)
+        bins.append((coder.decode(codes), counts))
+    bin_lengths, counts = map(np.concatenate, zip(*bins, strict=True))
+    return LengthHistogram(
+        features=tuple(sources[0]),
+        lengths=bin_lengths,
+        counts=counts,
+        source=np.repeat(np.arange(len(bins)), [len(each) for _, each in bins]),
+        order=order,
+        digest=digest_lengths(sources),
+    )
 
 
 class _Coder:
-    """Turns the lengths of an example into one value that sorts as they do."""
+    """Turns the lengths of an example into one *code*, a value that sorts as they do."""
 
     def __init__(self, columns: Sequence[NDArray[np.integer[Any]]]) -> None:
         self.columns = columns
@@ -77,9 +89,10 @@ class _Coder:
         self.bases = [int(column.max()) + 1 for column in columns]
         self.span = math.prod(self.bases)
 
-    def chunks(self) -> Iterator[NDArray[Any]]:
-        for first in range(0, self.size, _CHUNK):
-            parts = [column[first : first + _CHUNK] for column in self.columns]
+    def blocks(self) -> Iterator[NDArray[Any]]:
+        """The codes of all examples, a block at a time."""
+        for first in range(0, self.size, _BLOCK):
+            parts = [column[first : first + _BLOCK] for column in self.columns]
             if self.span >= 2**63:
                 # Big-endian bytes sort like the numbers they spell, at any width.
                 table = np.stack([part.astype(np.uint32) for part in parts], axis=1).astype(">u4")
@@ -98,30 +111,22 @@ class _Coder:
         sizes: Ints = codes[:, None] // np.array(places) % np.array(self.bases)
         return sizes
 
-    def digest(self) -> bytes:
-        digest = hashlib.sha256(repr(self.bases).encode())
-        for column, base in zip(self.columns, self.bases, strict=True):
-            narrow = np.min_scalar_type(base - 1).newbyteorder("<")
-            for first in range(0, self.size, _CHUNK):
-                digest.update(column[first : first + _CHUNK].astype(narrow).data)
-        return digest.digest()
+
+_BinOf = Callable[[NDArray[Any]], NDArray[np.integer[Any]]]
 
 
-_ClassOf = Callable[[NDArray[Any]], NDArray[np.integer[Any]]]
-
-
-def _count(coder: _Coder) -> tuple[NDArray[Any], Ints, _ClassOf]:
-    """The distinct codes, how often each occurs, and a function from codes to their ranks."""
+def _count(coder: _Coder) -> tuple[NDArray[Any], Ints, _BinOf]:
+    """The distinct codes, how often each occurs, and a function from codes to their bins."""
     if coder.span <= min(_LARGEST_TABLE, 16 * coder.size):
         table = np.zeros(coder.span, np.int64)
-        for codes in coder.chunks():
+        for codes in coder.blocks():
             np.add.at(table, codes, 1)
         found = np.flatnonzero(table)
         ranks = np.zeros(coder.span, np.uint32)
         ranks[found] = np.arange(len(found))
         return found, table[found], ranks.take
     parts: list[tuple[NDArray[Any], Ints]] = []
-    for codes in coder.chunks():
+    for codes in coder.blocks():
         parts.append(np.unique(codes, return_counts=True))
         # Merging only when the backlog has doubled keeps both time and memory linear.
         if sum(len(counts) for _, counts in parts) > 2 * len(parts[0][1]):
@@ -131,7 +136,7 @@ def _count(coder: _Coder) -> tuple[NDArray[Any], Ints, _ClassOf]:
 
 
 def merge_counts(parts: Sequence[tuple[NDArray[Any], Ints]]) -> tuple[NDArray[Any], Ints]:
-    """From pairs of values and their counts, the distinct values and the sum for each."""
+    """Join several pairs of values and their counts into one pair with distinct values."""
     codes, counts = map(np.concatenate, zip(*parts, strict=True))
     found, place = np.unique(codes, return_inverse=True)
     merged = np.zeros(len(found), np.int64)
@@ -139,25 +144,23 @@ def merge_counts(parts: Sequence[tuple[NDArray[Any], Ints]]) -> tuple[NDArray[An
     return found, merged
 
 
-def _sort(
-    coder: _Coder, class_of: _ClassOf, counts: Ints, order: NDArray[Any], first_id: int
-) -> None:
-    """A counting sort into `order`, a chunk at a time."""
+def _sort(coder: _Coder, bin_of: _BinOf, counts: Ints, order: NDArray[Any], first_id: int) -> None:
+    """Fill `order` with the example ids by a counting sort, a block at a time."""
     free = offsets_of(counts)[:-1]
-    word = np.uint32 if len(counts) << _CHUNK_BITS <= 2**32 else np.uint64
-    within = np.arange(min(_CHUNK, coder.size), dtype=word)
-    for number, codes in enumerate(coder.chunks()):
-        # Class and position share one word: all words differ, so any sort is a stable one,
-        # and sorting values is several times faster than argsort.
-        words: NDArray[Any] = class_of(codes).astype(word, copy=False)
-        words <<= word(_CHUNK_BITS)
+    word = np.uint32 if len(counts) << _BLOCK_BITS <= 2**32 else np.uint64
+    within = np.arange(min(_BLOCK, coder.size), dtype=word)
+    for number, codes in enumerate(coder.blocks()):
+        # An example's bin and its position share one word. All words then differ, so any sort
+        # is a stable one, and sorting values is several times faster than argsort.
+        words: NDArray[Any] = bin_of(codes).astype(word, copy=False)
+        words <<= word(_BLOCK_BITS)
         words |= within[: len(words)]
         words.sort()
-        classes = words >> word(_CHUNK_BITS)
-        starts = np.concatenate([[0], np.flatnonzero(classes[1:] != classes[:-1]) + 1])
-        runs, present = np.diff(starts, append=len(words)), classes[starts]
-        words &= word(_CHUNK - 1)
+        bins = words >> word(_BLOCK_BITS)
+        starts = np.concatenate([[0], np.flatnonzero(bins[1:] != bins[:-1]) + 1])
+        runs, present = np.diff(starts, append=len(words)), bins[starts]
+        words &= word(_BLOCK - 1)
         ids = words.astype(order.dtype, copy=False)
-        ids += order.dtype.type(first_id + number * _CHUNK)
+        ids += order.dtype.type(first_id + number * _BLOCK)
         order[ranges(free[present], runs)] = ids
         free[present] += runs

@@ -1,24 +1,38 @@
-"""What is left to plan once the limits on length have been applied to a census."""
+"""The items to plan: the examples and pieces that the limits on length leave of a data set."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.checks import flag, one_of
-from agnoload.planning.inputs.histogram import Census
-from agnoload.ragged import Ints
+from agnoload.planning.inputs.histogram import ExampleIds, LengthHistogram
+from agnoload.ragged import Ints, ceil_div, ranges
 
-TooLong = Literal["error", "drop", "truncate", "split"]
+TooLong = Literal["error", "drop", "truncate", "truncate_start", "split"]
 
 
 @dataclass(frozen=True, eq=False)
-class Stock:
-    """A table of kinds. A kind is a run of items (examples, or pieces of them) of one size.
+class ItemTable:
+    """The items of a plan, with one element of each array for each *kind* of item.
 
-    Item j of a kind, with n = skip + j, is piece n // members of the example
-    `order[first + n % members]`. So the pieces of a split document take no memory.
+    An *item* is an example, or one piece of a split example. The items of a kind come from one
+    source and have the same lengths, so the table stays small however many examples there are.
+
+    A kind refers to examples through an `order`, an array of example ids. Item j of a kind, with
+    `n = skip + j`, is piece `n // members` of the example `order[first + n % members]`.
+
+    Attributes:
+        source: the source that the items come from.
+        first: where the kind's examples start in `order`.
+        members: how many examples it has there.
+        skip: how many of their items belong to other kinds and come before its own.
+        count: how many items it has.
+        start: the token of its example at which piece 0 starts.
+        lengths: [kinds, features], the tokens that an item takes.
+        source_lengths: [kinds, features], the tokens of an item's whole example.
     """
 
     source: Ints
@@ -26,24 +40,78 @@ class Stock:
     members: Ints
     skip: Ints
     count: Ints
-    start: Ints  # the first token of piece 0
-    size: Ints  # [kinds, features]: the tokens that an item takes
-    whole: Ints  # [kinds, features]: the tokens of its whole example
+    start: Ints
+    lengths: Ints
+    source_lengths: Ints
 
-    def __getitem__(self, kinds: NDArray[Any]) -> Self:
+    @classmethod
+    def of(cls, histogram: LengthHistogram) -> Self:
+        """One kind for each bin of a histogram, with every example as one item."""
+        zeros = np.zeros_like(histogram.counts)
+        return cls(
+            source=histogram.source,
+            first=histogram.firsts,
+            members=histogram.counts,
+            skip=zeros,
+            count=histogram.counts,
+            start=zeros,
+            lengths=histogram.lengths,
+            source_lengths=histogram.lengths,
+        )
+
+    @classmethod
+    def joined(cls, tables: Sequence[Self]) -> Self:
+        """The kinds of several tables, one table after another."""
+        names = [field.name for field in fields(cls)]
+        return cls(**{n: np.concatenate([getattr(table, n) for table in tables]) for n in names})
+
+    def __getitem__(self, kinds: NDArray[Any] | slice) -> Self:
         return type(self)(*(getattr(self, field.name)[kinds] for field in fields(self)))
 
-    def amounts(self, by: str, num_sources: int) -> list[int]:
-        """The tokens or examples of each source."""
-        totals = np.zeros(num_sources, np.int64)
-        each = self.size.sum(axis=1) if by == "tokens" else 1
-        np.add.at(totals, self.source, self.count * each)
-        return [int(total) for total in totals]
+    def pieces_of(self, example: int, order: ExampleIds | None) -> tuple[Ints, Ints]:
+        """The items that an example gives, as their kinds and their numbers within those."""
+        if order is None:
+            member = example - self.first
+            found = (member >= 0) & (member < self.members)
+        else:  # The ids of a kind ascend, so all kinds can be bisected at once.
+            member, rest = np.zeros_like(self.first), self.members
+            while (half := rest // 2).any():
+                member += half * (order[self.first + member + half] <= example)
+                rest = rest - half
+            found = order[self.first + member] == example
+        kinds = np.flatnonzero(found)
+        members, offset = self.members[kinds], member[kinds] - self.skip[kinds]
+        first = offset % members
+        counts = np.maximum(ceil_div(self.count[kinds] - first, members), 0)
+        pieces = ranges(np.zeros_like(counts), counts)
+        return kinds.repeat(counts), first.repeat(counts) + pieces * members.repeat(counts)
+
+    def by_source(self, num_sources: int) -> tuple[list[int], list[int]]:
+        """The number of items in each source, and the number of their tokens in all features."""
+        items, tokens = np.zeros((2, num_sources), np.int64)
+        np.add.at(items, self.source, self.count)
+        np.add.at(tokens, self.source, self.count * self.lengths.sum(axis=1))
+        return items.tolist(), tokens.tolist()
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        """The tokens of all items, for each feature."""
+        return tuple((self.lengths * self.count[:, None]).sum(axis=0).tolist())
 
 
 @dataclass(frozen=True)
-class Ledger:
-    """What the limits on length did to the data set."""
+class LengthLosses:
+    """What the limits on length did to a data set.
+
+    Attributes:
+        examples: the size of the data set.
+        too_short: the examples dropped for being too short.
+        too_long: the examples dropped for being too long.
+        truncated: the examples that were kept but cut.
+        split: the examples that were kept in several pieces.
+        tokens: for each feature, the tokens of the data set.
+        tokens_lost: for each feature, the tokens lost to dropping and cutting.
+    """
 
     examples: int
     too_short: int = 0
@@ -56,92 +124,131 @@ class Ledger:
 
 @dataclass(frozen=True)
 class Limits:
-    """`advice` finishes the sentence "Raise ...", and `names` says where each limit came from."""
+    """The limits on length, and the words that an error uses for them.
+
+    Attributes:
+        longest: for each feature, the most tokens that an item may have.
+        names: for each feature, where that limit came from, such as "row_length=512".
+        option: the option that the user has to raise to allow more.
+        too_long: what happens to a longer example.
+    """
 
     longest: tuple[int, ...]
     names: tuple[str, ...]
-    advice: str
+    option: str
     too_long: TooLong
-    keep_last: bool
-
-    def __post_init__(self) -> None:
-        one_of("too_long", self.too_long, ["error", "drop", "truncate", "split"])
-        if flag("keep_last", self.keep_last) and self.too_long != "truncate":
-            raise ValueError(
-                f"keep_last=True is about truncation, but too_long={self.too_long!r}. "
-                "Pass too_long='truncate', or leave keep_last out."
-            )
 
 
-def take_stock(census: Census, limits: Limits, short: NDArray[np.bool_]) -> tuple[Stock, Ledger]:
-    """Apply the limits. `short` marks the classes that are under the least length."""
-    longest = np.array(limits.longest)
-    long = (census.sizes > longest).any(axis=1) & ~short
+def check_too_long(too_long: TooLong, keep_last: bool) -> None:
+    one_of("too_long", too_long, get_args(TooLong))
+    if flag("keep_last", keep_last) and too_long != "truncate":
+        raise ValueError(
+            f"keep_last=True is about truncation, but too_long={too_long!r}. "
+            "Pass too_long='truncate', or leave keep_last out."
+        )
+
+
+def apply_limits(
+    histogram: LengthHistogram,
+    limits: Limits,
+    short: NDArray[np.bool_] | None = None,
+    lengths: Ints | None = None,
+) -> tuple[ItemTable, LengthLosses]:
+    """The items that the limits leave of a data set, and what was lost.
+
+    Args:
+        short: marks the bins of the histogram that are dropped for being too short.
+        lengths: the bins' lengths, if some features are cut before the limits apply.
+
+    >>> from agnoload.planning.inputs.histogram import measure
+    >>> items, losses = apply_limits(measure([3, 10]), Limits((4,), ("4",), "it", "split"))
+    >>> items.lengths.ravel(), items.count, losses.split
+    (array([3, 4, 2]), array([1, 2, 1]), 1)
+    """
+    everything, counts = ItemTable.of(histogram), histogram.counts
+    items = everything if lengths is None else replace(everything, lengths=lengths)
+    short = np.zeros(len(counts), bool) if short is None else short
+    long = over_limit(items, limits) & ~short
     if limits.too_long == "error" and long.any():
-        raise ValueError(_too_long(census, limits, long))
-    zeros, counts = np.zeros_like(census.counts), census.counts
-    size = np.minimum(census.sizes, longest)
-    stock = Stock(census.source, census.firsts, counts, zeros, counts, zeros, size, census.sizes)
-    kept = ~(short | long) if limits.too_long == "drop" else ~short
-    if not kept.any():
+        raise ValueError(_too_long(histogram, items.lengths, limits, long))
+    kept = cut_to_limits(items[~short], limits, histogram.features)
+    if not len(kept.count):
         raise ValueError(
             f"No examples are left: {counts[short].sum():,} are under min_length and "
-            f"{counts[long].sum():,} over the limit. Lower min_length, or raise {limits.advice}."
+            f"{counts[long].sum():,} over the limit. Lower min_length, or raise {limits.option}."
         )
-    stock = stock[kept]
-    if limits.too_long == "split":
-        stock = _split(stock, census.features, limits)
-    tokens, over = total_tokens(census.sizes, counts), int(counts[long].sum())
-    left = total_tokens(stock.size, stock.count)
-    return stock, Ledger(
+    over, tokens = int(counts[long].sum()), everything.tokens
+    truncated = kept.count[(kept.lengths < kept.source_lengths).any(axis=1)]
+    return kept, LengthLosses(
         examples=int(counts.sum()),
         too_short=int(counts[short].sum()),
-        too_long=over * (limits.too_long == "drop"),
-        truncated=over * (limits.too_long == "truncate"),
-        split=over * (limits.too_long == "split"),
+        too_long=over if limits.too_long == "drop" else 0,
+        truncated=0 if limits.too_long == "split" else int(truncated.sum()),
+        split=over if limits.too_long == "split" else 0,
         tokens=tokens,
-        tokens_lost=tuple(before - after for before, after in zip(tokens, left, strict=True)),
+        tokens_lost=tuple(all_ - left for all_, left in zip(tokens, kept.tokens, strict=True)),
     )
 
 
-def distinct(sizes: Ints, counts: Ints) -> tuple[Ints, Ints, Ints]:
-    """The distinct sizes in lexicographic order, their summed counts, and where each size went."""
-    order = np.lexsort(sizes.T[::-1])
-    ordered = sizes[order]
-    new = np.concatenate([[True], (ordered[1:] != ordered[:-1]).any(axis=1)])
-    place = np.empty_like(order)
-    place[order] = np.cumsum(new) - 1
-    return ordered[new], np.add.reduceat(counts[order], np.flatnonzero(new)), place
+def over_limit(items: ItemTable, limits: Limits) -> NDArray[np.bool_]:
+    """Which kinds are too long in any feature."""
+    return np.asarray((items.lengths > np.array(limits.longest)).any(axis=1))
 
 
-def total_tokens(sizes: Ints, counts: Ints) -> tuple[int, ...]:
-    return tuple((sizes * counts[:, None]).sum(axis=0).tolist())
+def cut_to_limits(items: ItemTable, limits: Limits, features: tuple[str, ...]) -> ItemTable:
+    """Drop, truncate or split the items that are too long."""
+    if limits.too_long == "split":
+        return _split(items, limits, features)
+    if limits.too_long == "drop":
+        return items[~over_limit(items, limits)]
+    return replace(items, lengths=np.minimum(items.lengths, np.array(limits.longest)))
 
 
-def _too_long(census: Census, limits: Limits, long: NDArray[np.bool_]) -> str:
-    over = (census.sizes > np.array(limits.longest)) & long[:, None]
-    feature = int(over.any(axis=0).argmax())
-    worst = int(np.where(long, census.sizes[:, feature], -1).argmax())
-    count = int(census.counts[over[:, feature]].sum())
-    return (
-        f"{count:,} {'example is' if count == 1 else 'examples are'} longer than "
-        f"{limits.names[feature]} in {census.features[feature]!r} (longest: example "
-        f"{census.order[census.firsts[worst]]}, {census.sizes[worst, feature]} tokens). "
-        f"Raise {limits.advice}, or pass too_long='drop', 'truncate' or 'split'."
-    )
-
-
-def _split(stock: Stock, features: tuple[str, ...], limits: Limits) -> Stock:
-    if (stock.whole != stock.whole[:, :1]).any() or len(set(limits.longest)) > 1:
+def _split(items: ItemTable, limits: Limits, features: tuple[str, ...]) -> ItemTable:
+    """Each long kind becomes two: one for its full pieces, and one for what is left over."""
+    if (items.lengths != items.lengths[:, :1]).any() or len(set(limits.longest)) > 1:
         raise ValueError(
             f"too_long='split' cannot divide the independent features {list(features)}: nothing "
             "says which piece of one belongs with which piece of another. Plan one feature (those "
             "aligned with it are split along), or pass too_long='drop' or 'truncate'."
         )
-    piece, whole = limits.longest[0], stock.whole[:, 0]
-    long = whole > piece
-    full = replace(stock, count=stock.count * np.where(long, whole // piece, 1))
-    rest = replace(stock, start=whole - whole % piece, size=stock.whole % piece)
-    rest = rest[long & (whole % piece > 0)]
-    names = [field.name for field in fields(Stock)]
-    return Stock(*(np.concatenate([getattr(full, name), getattr(rest, name)]) for name in names))
+    piece, length = limits.longest[0], items.lengths[:, 0]
+    long = length > piece
+    full = replace(
+        items,
+        count=items.count * np.where(long, length // piece, 1),
+        lengths=np.minimum(items.lengths, piece),
+    )
+    rest = replace(
+        items, start=items.start + length // piece * piece, lengths=items.lengths % piece
+    )
+    return ItemTable.joined([full, rest[long & (length % piece > 0)]])
+
+
+def _too_long(
+    histogram: LengthHistogram, lengths: Ints, limits: Limits, long: NDArray[np.bool_]
+) -> str:
+    over = (lengths > np.array(limits.longest)) & long[:, None]
+    feature = int(over.any(axis=0).argmax())
+    worst = int(np.where(long, lengths[:, feature], -1).argmax())
+    count = int(histogram.counts[over[:, feature]].sum())
+    return (
+        f"{count:,} {'example is' if count == 1 else 'examples are'} longer than "
+        f"{limits.names[feature]} in {histogram.features[feature]!r} (longest: example "
+        f"{histogram.order[histogram.firsts[worst]]}, {lengths[worst, feature]} tokens). "
+        f"Raise {limits.option}, or pass too_long='drop', 'truncate' or 'split'."
+    )
+
+
+def distinct(rows: Ints, counts: Ints) -> tuple[Ints, Ints, Ints]:
+    """The distinct rows in lexicographic order, their summed counts, and where each row went.
+
+    >>> distinct(np.array([[5], [3], [5]]), np.array([1, 2, 4]))[1:]
+    (array([2, 5]), array([1, 0, 1]))
+    """
+    order = np.lexsort(rows.T[::-1])
+    ordered = rows[order]
+    new = np.concatenate([[True], (ordered[1:] != ordered[:-1]).any(axis=1)])
+    place = np.empty_like(order)
+    place[order] = np.cumsum(new) - 1
+    return ordered[new], np.add.reduceat(counts[order], np.flatnonzero(new)), place

@@ -1,6 +1,8 @@
 """Example lengths as users pass them, checked."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,26 @@ from numpy.typing import ArrayLike, NDArray
 LengthsLike = ArrayLike | Mapping[str, ArrayLike]
 Columns = dict[str, NDArray[np.integer[Any]]]
 
-# Keeps a length times a count of examples within int64.
+# This limit keeps a length times a count of examples within int64.
 LONGEST = 2**31 - 1
+_BLOCK = 1 << 17
+
+
+@dataclass(frozen=True)
+class SourceSizes:
+    """All that `fixed` keeps of its sources.
+
+    Attributes:
+        features: the one feature of its steps.
+        sizes: the examples of each source.
+        amounts: each source's tokens or examples, whichever a mixture's shares are of.
+        digest: a hash of those.
+    """
+
+    features: tuple[str, ...]
+    sizes: tuple[int, ...]
+    amounts: tuple[int, ...]
+    digest: str
 
 
 def check_lengths(lengths: LengthsLike) -> Columns:
@@ -31,6 +51,29 @@ def check_lengths(lengths: LengthsLike) -> Columns:
             "Pass one length for every example in each."
         )
     return columns
+
+
+def size_of(columns: Columns) -> int:
+    """The number of examples."""
+    return len(next(iter(columns.values())))
+
+
+def digest_lengths(sources: Sequence[Columns]) -> str:
+    """A hash of all lengths in data set order. It does not depend on their dtype.
+
+    States hold this hash, so it must never change.
+    """
+    edges = np.cumsum([0, *map(size_of, sources)], dtype=np.int64)
+    whole = hashlib.sha256(repr(edges.tolist()).encode())
+    for columns in sources:
+        longest = [int(column.max()) for column in columns.values()]
+        part = hashlib.sha256(repr([length + 1 for length in longest]).encode())
+        for column, length in zip(columns.values(), longest, strict=True):
+            narrow = np.min_scalar_type(length).newbyteorder("<")
+            for first in range(0, len(column), _BLOCK):
+                part.update(column[first : first + _BLOCK].astype(narrow).data)
+        whole.update(part.digest())
+    return whole.hexdigest()[:32]
 
 
 def _column(name: str, values: Any) -> NDArray[np.integer[Any]]:

@@ -4,26 +4,38 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Context
 from fractions import Fraction
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any, Literal
 
 from agnoload.checks import one_of, whole_number
-from agnoload.planning.inputs.lengths import Columns, LengthsLike, check_lengths
+from agnoload.planning.inputs.lengths import Columns, LengthsLike, check_lengths, size_of
+
+By = Literal["tokens", "examples"]
 
 
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """What `mix` returns. A source is its lengths, or for `fixed` just its size."""
+    """What `mix` returns.
+
+    Attributes:
+        sources: each source's lengths or, for `fixed`, just its size. The sources of an inner
+            mixture are listed here too, as "group/name".
+        members: what was given to `mix`, by name: an inner mixture, or None for a source.
+        weights: the members' weights, or None if their sizes decide.
+        temperature: how far those sizes are evened out.
+        by: what the shares are of.
+    """
 
     sources: Mapping[str, Columns | int]
+    members: Mapping[str, "Mixture | None"]
     weights: tuple[Fraction, ...] | None
     temperature: Fraction
-    by: Literal["tokens", "examples"]
+    by: By
 
     def sizes(self) -> list[int]:
-        return [
-            s if isinstance(s, int) else len(next(iter(s.values()))) for s in self.sources.values()
-        ]
+        """The number of examples in each source."""
+        return [s if isinstance(s, int) else size_of(s) for s in self.sources.values()]
 
     def amounts(self) -> list[int]:
         """The tokens or examples of each source, whichever the shares are of."""
@@ -37,36 +49,70 @@ class Mixture:
 
     def shares(self, amounts: Sequence[int]) -> list[Fraction]:
         """The share asked of each source, given how many tokens or examples each holds."""
-        weights = self.weights or [_root(amount, self.temperature) for amount in amounts]
-        for name, weight, amount in zip(self.sources, weights, amounts, strict=True):
-            if not amount and (weight or not any(amounts)):
-                raise ValueError(
-                    f"The source {name!r} has no {self.by} left to draw. "
-                    "Remove it from the mixture, or widen the limits on length."
-                )
-        return [weight / sum(weights) for weight in weights]
+        parts = self._by_member(amounts)
+        weights = self.weights or [_root(sum(part), self.temperature) for part in parts]
+        total, shares = sum(weights), []
+        for (name, inner), weight, part in zip(self.members.items(), weights, parts, strict=True):
+            if not any(part) and (weight or not total):
+                raise ValueError(nothing_left(name, self.by))
+            within = inner.shares(part) if inner and weight else [Fraction(1)] * len(part)
+            shares += [weight / total * share for share in within]
+        return shares
 
-    def passes(self, amounts: Sequence[int]) -> list[Fraction]:
-        """Passes over each source in one epoch, which holds as much as all sources together."""
-        shares = self.shares(amounts)
-        total = sum(amount for amount, share in zip(amounts, shares, strict=True) if share)
-        return [share * total / max(n, 1) for share, n in zip(shares, amounts, strict=True)]
+    def shares_within_groups(self) -> list[float]:
+        """Each source's share of the inner mixture that holds it, or 1 if none does."""
+        shares = []
+        for inner in self.members.values():
+            amounts = inner.amounts() if inner else [0]
+            shares += inner.shares(amounts) if inner and any(amounts) else [1] * len(amounts)
+        return [float(share) for share in shares]
+
+    def _by_member(self, amounts: Sequence[int]) -> list[list[int]]:
+        rest = iter(amounts)
+        return [list(islice(rest, len(m.sources) if m else 1)) for m in self.members.values()]
 
     def describe(self) -> dict[str, Any]:
+        """The options as JSON values, for a state."""
+        total = sum(self.weights or ())
+        groups = {name: inner.describe() for name, inner in self.members.items() if inner}
         return {
-            "sources": list(self.sources),
-            "weights": self.weights and [str(w / sum(self.weights)) for w in self.weights],
+            "sources": list(self.members),
+            "weights": self.weights and [str(weight / total) for weight in self.weights],
             "temperature": str(self.temperature),
             "by": self.by,
+            **({"groups": groups} if groups else {}),
         }
 
 
+def nothing_left(name: str, by: str) -> str:
+    """The message for a source that has a weight but nothing to draw."""
+    return (
+        f"The source {name!r} has no {by} left to draw. "
+        "Remove it from the mixture, or widen the limits on length."
+    )
+
+
+def columns_by_source(lengths: LengthsLike | Mixture) -> list[Columns]:
+    """The checked lengths of each source. A plain data set is one source."""
+    if not isinstance(lengths, Mixture):
+        return [check_lengths(lengths)]
+    sources = []
+    for name, source in lengths.sources.items():
+        if isinstance(source, int):
+            raise ValueError(
+                f"The source {name!r} is only a number of examples ({source}), which suits "
+                "`fixed`. Give `mix` its lengths."
+            )
+        sources.append(source)
+    return sources
+
+
 def mix(
-    sources: Mapping[str, LengthsLike | int],
+    sources: Mapping[str, LengthsLike | Mixture | int],
     *,
     weights: Mapping[str, float] | Sequence[float] | None = None,
     temperature: float | None = None,
-    by: Literal["tokens", "examples"] | None = None,
+    by: By | None = None,
 ) -> Mixture:
     """Mix sources. Pass the result to a planner in place of `lengths` or `num_examples`.
 
@@ -75,12 +121,13 @@ def mix(
 
     Args:
         sources: `{name: lengths}`, with the same features in each. For `fixed`, a source's
-            number of examples is enough.
+            number of examples is enough. A mixture can stand in for a source: it is then a group
+            with one weight, and its sources are named "group/name".
         weights: the sources' shares, on any scale, by name or in order.
         temperature: instead of weights, shares in proportion to size ** (1 / temperature).
             With neither, it is 1, and an epoch holds every example once.
         by: what the shares are of. The default is `"tokens"`, summed over features, or
-            `"examples"` where sources are given by size.
+            `"examples"` where sources are given by size or inner mixtures are by examples.
 
     >>> mix({"web": [5, 9, 7], "books": [40]}, weights={"web": 3, "books": 1}).shares([21, 40])
     [Fraction(3, 4), Fraction(1, 4)]
@@ -90,9 +137,17 @@ def mix(
         raise ValueError(f"mix needs named sources, but got {found}. Pass {{name: lengths}}.")
     if weights is not None and temperature is not None:
         raise ValueError(f"Both weights and temperature={temperature} set the shares. Pass one.")
-    checked = {name: _source(name, source) for name, source in sources.items()}
+    checked = _flattened(sources)
+    members = {name: s if isinstance(s, Mixture) else None for name, s in sources.items()}
+    groups = {name: inner.by for name, inner in members.items() if inner}
     sized = [name for name, source in checked.items() if isinstance(source, int)]
-    by = one_of("by", by or ("examples" if sized else "tokens"), ["tokens", "examples"])
+    by = by or ("examples" if sized or "examples" in groups.values() else "tokens")
+    by = one_of("by", by, ["tokens", "examples"])
+    if odd := [name for name, inner_by in groups.items() if inner_by != by]:
+        raise ValueError(
+            f"The group {odd[0]!r} has shares by {groups[odd[0]]}, but this mixture has them by "
+            f"{by}. Pass the same by= to both."
+        )
     if sized and by == "tokens":
         raise ValueError(
             f"by='tokens' needs lengths, but {sized[0]!r} is only a number of examples. "
@@ -107,12 +162,31 @@ def mix(
     heat = Fraction(1) if temperature is None else _fraction("temperature", temperature)
     if not heat:
         raise ValueError("temperature=0 gives no shares. Pass a positive number, such as 3.3.")
-    return Mixture(checked, None if weights is None else _weights(weights, list(checked)), heat, by)
+    return Mixture(
+        sources=checked,
+        members=members,
+        weights=None if weights is None else check_weights(weights, list(members)),
+        temperature=heat,
+        by=by,
+    )
+
+
+def _flattened(sources: Mapping[str, Any]) -> dict[str, Columns | int]:
+    flat: dict[str, Columns | int] = {}
+    for name, source in sources.items():
+        if not isinstance(name, str):
+            raise ValueError(f"The source name {name!r} is not text. Name sources with str.")
+        if isinstance(source, Mixture):
+            found = {f"{name}/{inner}": lengths for inner, lengths in source.sources.items()}
+        else:
+            found = {name: _source(name, source)}
+        if twice := [each for each in found if each in flat]:
+            raise ValueError(f"Two sources would both be named {twice[0]!r}. Rename one.")
+        flat |= found
+    return flat
 
 
 def _source(name: str, source: Any) -> Columns | int:
-    if not isinstance(name, str):
-        raise ValueError(f"The source name {name!r} is not text. Name sources with str.")
     if isinstance(source, Integral):
         return whole_number(f"sources[{name!r}]", source)
     try:
@@ -121,7 +195,8 @@ def _source(name: str, source: Any) -> Columns | int:
         raise ValueError(f"In the source {name!r}: {error}") from None
 
 
-def _weights(weights: Any, names: list[str]) -> tuple[Fraction, ...]:
+def check_weights(weights: Any, names: list[str]) -> tuple[Fraction, ...]:
+    """One weight for each name, from a dict or from a sequence in the same order."""
     if not isinstance(weights, Mapping) and hasattr(weights, "__len__"):
         weights = dict(zip(names, weights, strict=True)) if len(weights) == len(names) else weights
     if not isinstance(weights, Mapping) or set(weights) != set(names):
@@ -135,12 +210,12 @@ def _weights(weights: Any, names: list[str]) -> tuple[Fraction, ...]:
 def _fraction(name: str, value: Any) -> Fraction:
     if not isinstance(value, Real) or not 0 <= float(value) < float("inf"):
         raise ValueError(f"{name}={value!r} is not usable. Pass a finite, non-negative number.")
-    # Through text, so that weights of 0.3 and 0.7 give the very plan of 3 and 7.
+    # Going through text makes weights of 0.3 and 0.7 give the very plan of 3 and 7.
     return Fraction(str(value))
 
 
 def _root(amount: int, temperature: Fraction) -> Fraction:
-    """amount ** (1 / temperature), in decimal: the C library's pow differs between machines."""
+    """`amount ** (1 / temperature)` in decimal arithmetic, since `pow` varies by machine."""
     if temperature == 1 or not amount:
         return Fraction(amount)
     exact = Context(prec=30, rounding="ROUND_HALF_EVEN")

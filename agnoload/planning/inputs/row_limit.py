@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from agnoload.checks import whole_number
-from agnoload.planning.ordering.shape_groups import NO_LIMIT
+from agnoload.planning.inputs.budget import NO_LIMIT
 from agnoload.ragged import Ints
 
 MaxRows = int | Callable[[Mapping[str, int]], int] | None

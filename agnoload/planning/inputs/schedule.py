@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Literal, Self
 
 from agnoload.checks import PerFeature, one_of, whole_number
+from agnoload.ragged import ceil_div
 
 Unit = Literal["steps", "examples", "tokens"]
 
@@ -65,7 +66,9 @@ class Schedule:
                 f"increment={increment} does not lead from start={start} to final={final}. "
                 f"Pass a divisor of {final - start}."
             )
-        stages = {-(-k * over // max(rises, 1)): start + k * increment for k in range(rises + 1)}
+        stages = {
+            ceil_div(k * over, max(rises, 1)): start + k * increment for k in range(rises + 1)
+        }
         return cls(stages, unit=unit)
 
 

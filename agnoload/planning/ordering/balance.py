@@ -43,8 +43,39 @@ def balance(costs: Ints, rows: int, row_multiple: int) -> Ints:
     return places[: len(costs)]
 
 
+def shuffle_shards(places: Ints, rows: int, row_multiple: int, key: int) -> Ints:
+    """Move the places from `balance` by a key, such that shards stay as level as they were.
+
+    Without this, the first shard always gets the costliest row.
+    """
+    halvings = rows & -rows
+    finest = math.lcm(row_multiple, halvings)
+    bundle, within = np.divmod(places, rows // finest)
+    top, path = np.divmod(bundle, halvings)
+    turn, swaps = divmod(key % finest, halvings)
+    moved = (top + turn) % (finest // halvings) * halvings + (path ^ swaps)
+    shuffled: Ints = moved * (rows // finest) + within
+    return shuffled
+
+
+def rotate_sources(sources: Ints, key: int) -> Ints:
+    """An order for rows of these sources that rotates their pattern by a key.
+
+    Sources take turns at regular intervals, so a rare one could fall to the same host in every
+    step. The rows of each source stay in their own order.
+
+    >>> rotate_sources(np.array([0, 0, 1, 0]), key=1)
+    array([0, 2, 1, 3])
+    """
+    turn = key % len(sources)
+    rotated = np.concatenate([sources[turn:], sources[:turn]])
+    order = np.empty_like(sources)
+    order[rotated.argsort(kind="stable")] = sources.argsort(kind="stable")
+    return order
+
+
 def _deal(load: Ints, count: int) -> tuple[Ints, Ints]:
-    """Make `count` bundles of an odd size: round by round, the lightest takes the costliest row."""
+    """Deal rows into `count` bundles. In each round, the lightest takes the costliest row."""
     rounds = np.argsort(-load, kind="stable").reshape(-1, count)
     bundles, totals = np.empty_like(rounds), np.zeros(count, np.int64)
     for dealt, rows in zip(bundles, rounds, strict=True):

@@ -1,5 +1,6 @@
 """Keyed hashes and permutations, in integer arithmetic that no NumPy release can change."""
 
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,24 @@ _MASK = 2**64 - 1
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _ROUNDS = 8
-# A Feistel network with sides under 6 keeps neighbours together measurably often.
+# Ranges up to this size are permuted by ranking, since a grid with sides under 6 keeps neighbours
+# together measurably often.
 _TINY = 32
+# This many slots are quicker to handle one by one than as an array.
 _FEW = 8
+
+
+class Purpose(IntEnum):
+    """What a hash is for. Each use has a number of its own, so that no two uses share keys."""
+
+    GROUP_TURN = 1
+    ROW = 2
+    POOL = 3
+    GROUP_SPLIT = 5
+    SOURCE_SPLIT = 6
+    PLACE_IN_STEP = 7
+    PASS_START = 8
+    CHANGE = 9
 
 
 def _scramble(value: Any) -> Any:
@@ -35,6 +51,11 @@ def keys_for(*parts: int | Ints) -> Keys:
         word = part.astype(np.uint64) if isinstance(part, np.ndarray) else part & _MASK
         key = _scramble(((key ^ word) + _GOLDEN) & _MASK)
     return np.array(key, np.uint64, ndmin=1)
+
+
+def key_for(*parts: int) -> int:
+    """`keys_for` as one Python int."""
+    return int(keys_for(*parts)[0])
 
 
 def permute(slots: Ints, sizes: Ints, keys: Keys) -> Ints:
@@ -57,12 +78,37 @@ def permute(slots: Ints, sizes: Ints, keys: Keys) -> Ints:
     return moved
 
 
+def unpermute(places: Ints, sizes: Ints, keys: Keys) -> Ints:
+    """The slots that `permute` sends to these places. All three arrays have the same length.
+
+    >>> unpermute(np.array([0, 2, 4, 1, 3]), np.full(5, 5), keys_for(0).repeat(5))
+    array([0, 1, 2, 3, 4])
+    """
+    slots, tiny = places.copy(), np.flatnonzero(sizes <= _TINY)
+    for slot in range(int(sizes[tiny].max(initial=0))):
+        tried = tiny[slot < sizes[tiny]]
+        moved = _rank(np.full(len(tried), slot), sizes[tried], keys[tried])
+        slots[tried[moved == places[tried]]] = slot
+    walking = np.flatnonzero(sizes > _TINY)
+    while len(walking):
+        slots[walking] = _undo_feistel(slots[walking], *_sides(sizes[walking]), keys[walking])
+        walking = walking[slots[walking] >= sizes[walking]]
+    return slots
+
+
+def _sides(sizes: Ints) -> tuple[Ints, Ints]:
+    """The height and width of a nearly square grid with at least `sizes` cells."""
+    # IEEE 754 fixes the result of a square root, so these are the same on every machine.
+    wide = np.sqrt(sizes).astype(np.int64) + 1
+    return (sizes + wide - 1) // wide, wide
+
+
 def _some(values: NDArray[Any], chosen: NDArray[Any]) -> NDArray[Any]:
     return values if len(values) == 1 else values[chosen]
 
 
 def _rank(slots: Ints, sizes: Ints, keys: Keys) -> Ints:
-    """Give every slot of a tiny range a distinct hash, and take the rank of one's own."""
+    """Permute a tiny range: every slot gets a distinct hash, and goes to the rank of its hash."""
     own = _scramble(keys + slots.astype(np.uint64) * np.uint64(_GOLDEN))
     others = np.arange(int(sizes.max()))[:, None]
     hashes = _scramble(keys + others.astype(np.uint64) * np.uint64(_GOLDEN))
@@ -71,10 +117,8 @@ def _rank(slots: Ints, sizes: Ints, keys: Keys) -> Ints:
 
 
 def _walk(slots: Ints, sizes: Ints, keys: Keys) -> Ints:
-    """Permute a near-square grid that covers the range; repeat for slots that land outside."""
-    # IEEE 754 fixes the result of a square root, so this side is the same on every machine.
-    wide = np.sqrt(sizes).astype(np.int64) + 1
-    high = (sizes + wide - 1) // wide
+    """Permute a grid that covers the range, and again for the slots that land outside it."""
+    high, wide = _sides(sizes)
     moved = _feistel(slots, high, wide, keys)
     outside = np.flatnonzero(moved >= sizes)
     while len(outside) > _FEW:
@@ -101,6 +145,7 @@ def _feistel_one(slot: int, high: int, wide: int, key: int) -> int:
 
 
 def _feistel(slots: Ints, high: Ints, wide: Ints, keys: Keys) -> Ints:
+    """A keyed permutation of a grid. Each round shifts one coordinate by a hash of the other."""
     # `divmod` lacks the fast path that `//` has for one divisor.
     whole = slots // wide
     left, right = whole.view(np.uint64), (slots - whole * wide).view(np.uint64)
@@ -121,3 +166,16 @@ def _feistel(slots: Ints, high: Ints, wide: Ints, keys: Keys) -> Ints:
         side, other_side = other_side, side
     joined: Ints = left.view(np.int64) * wide + right.view(np.int64)
     return joined
+
+
+def _undo_feistel(places: Ints, high: Ints, wide: Ints, keys: Keys) -> Ints:
+    """The rounds of `_feistel`, backwards."""
+    left, right = np.divmod(places, wide)
+    side, other_side = high, wide
+    for round_number in range(_ROUNDS, 0, -1):
+        side, other_side = other_side, side
+        shift = (left.view(np.uint64) + keys + np.uint64(round_number * _GOLDEN & _MASK)) * _FIRST
+        shift = ((shift ^ shift >> 32) * _SECOND >> 32) * side.view(np.uint64) >> 32
+        left, right = (right - shift.view(np.int64)) % side, left
+    slots: Ints = left * wide + right
+    return slots

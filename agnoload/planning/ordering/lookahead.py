@@ -1,39 +1,65 @@
-"""Drawing a few steps' rows at once when steps are read in order. It changes no step."""
+"""Drawing the rows of a few steps at once when steps are read in order. It changes no step."""
 
-from agnoload.planning.ordering.row_streams import Drawn, Layout
-from agnoload.planning.ordering.shape_groups import Groups
+from collections.abc import Callable
+from typing import NamedTuple
+
+from agnoload.planning.ordering.row_supply import Entries
+from agnoload.planning.ordering.shape_groups import ShapeGroups
 from agnoload.ragged import Ints, offsets_of
 
-# A draw takes hundreds of NumPy calls whatever its size. At this many items they cease to matter.
-_ITEMS = 16_384
+# A draw takes hundreds of NumPy calls whatever its size. At this many entries they cease to matter.
+_ENTRIES = 16_384
 _MOST_GROUPS = 64
 
 
+class _Drawn(NamedTuple):
+    """A group's rows from the cursor `first` on. `edges` divides the entries into rows."""
+
+    groups: ShapeGroups
+    first: int
+    edges: Ints
+    entries: Entries
+
+
 class Lookahead:
-    """Threads may share one: each entry is replaced whole, and any entry is correct."""
+    """Threads may share one, since what it keeps is replaced whole and is always correct."""
 
-    def __init__(self, layout: Layout, groups: Groups) -> None:
-        self._layout, self._groups = layout, groups
-        # A mixture orders the sources within each step, so its draws cannot be cut up afterwards.
-        self._usable = len(groups.streams) == len(groups.widths) <= _MOST_GROUPS
-        self._kept: dict[int, tuple[int, Ints, Drawn]] = {}
-        self._last_step, self._items_a_row = -2, 1
+    def __init__(self) -> None:
+        self._kept: dict[int, _Drawn] = {}
+        self._last_step, self._entries_a_row = -2, 1
 
-    def draw(self, step: int, group: int, begin: int, end: int) -> Drawn:
-        """The items of a step, which takes rows `begin` to `end` of a group."""
-        if not self._usable:
-            return self._layout.draw(*self._groups.stream_rows(group, begin, end))
+    def draw(
+        self,
+        step: int,
+        draw: Callable[[Ints, Ints], Entries],
+        groups: ShapeGroups,
+        group: int,
+        begin: int,
+        end: int,
+    ) -> Entries:
+        """The entries of a step that takes a group's rows from `begin` up to `end`.
+
+        The result may be a view of what is kept, so it must not be changed.
+        """
         in_order, self._last_step = step == self._last_step + 1, step
         kept, rows = self._kept.get(group), end - begin
-        if kept is None or begin < kept[0] or end > kept[0] + len(kept[2].per_row):
-            if in_order:
-                steps = _ITEMS // (rows * self._items_a_row)
-                # Not into the next pass, which would need a key for every row.
-                whole = max(int(self._groups.whole[group]), 1)
-                rows = max(min(rows * steps, whole - begin % whole), rows)
-            drawn = self._layout.draw(*self._groups.stream_rows(group, begin, begin + rows))
-            self._items_a_row = len(drawn.kinds) // rows
-            kept = self._kept[group] = begin, offsets_of(drawn.per_row), drawn
-        first, edges, (per_row, kinds, numbers) = kept
-        items = slice(edges[begin - first], edges[end - first])
-        return Drawn(per_row[begin - first : end - first], kinds[items], numbers[items])
+        if (
+            kept is None
+            or kept.groups is not groups
+            or not kept.first <= begin <= kept.first + len(kept.entries.per_row) - rows
+        ):
+            if not (in_order and groups.turns.by_row and len(groups.full_rows) <= _MOST_GROUPS):
+                return self._learn(draw(*groups.turns.rows(group, begin, end)))
+            # A draw stays within an epoch, since one that spans passes needs a key for every row.
+            epoch_rows = max(int(groups.full_rows[group]), 1)
+            steps = _ENTRIES // (rows * self._entries_a_row)
+            rows = max(min(rows * steps, epoch_rows - begin % epoch_rows), rows)
+            entries = self._learn(draw(*groups.turns.rows(group, begin, begin + rows)))
+            kept = self._kept[group] = _Drawn(groups, begin, offsets_of(entries.per_row), entries)
+        first, last = begin - kept.first, end - kept.first
+        per_row, table = kept.entries
+        return Entries(per_row[first:last], table[:, kept.edges[first] : kept.edges[last]])
+
+    def _learn(self, entries: Entries) -> Entries:
+        self._entries_a_row = len(entries.examples) // len(entries.per_row)
+        return entries

@@ -1,26 +1,46 @@
-"""Steps under one budget. A position is one cursor a group, so any step can be found by arithmetic,
-and a new budget only has to cut up what the cursors have not passed.
+"""The steps under one budget and one set of weights.
+
+A place in the run is an epoch and one cursor for each shape group. So any step can be found by
+arithmetic, and a change only has to divide up what the cursors have not passed.
 """
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from agnoload.planning.ordering.interleave import NestedTurns, Turns
-from agnoload.planning.ordering.shape_groups import Budget, Groups
-from agnoload.ragged import Ints
+from agnoload.planning.ordering.group_turns import NestedTurns, Turns
+from agnoload.planning.ordering.shape_groups import ShapeGroups
+from agnoload.ragged import Ints, ceil_div
 
-# What becomes of rows that do not fill a step. A mixture never drops them: it carries them into
-# the next epoch, or a source's pass would have holes.
+# What becomes of the rows at an epoch's end that do not fill a step. A mixture never drops them: it
+# carries them into the next epoch, or a source's pass would have holes.
 Leftover = Literal["pad", "drop", "carry"]
 
 
+class Place(NamedTuple):
+    """A place between two steps: the epoch, and the cursor of each group."""
+
+    epoch: int
+    cursors: Ints
+
+
 @dataclass(frozen=True, eq=False)
-class Stretch:
-    """The part of one epoch that lies in a phase. Arrays are by group."""
+class EpochPart:
+    """The part of one epoch that lies in a phase. Its arrays have one element for each group.
+
+    Attributes:
+        epoch: counted from 0.
+        first_step: its first step.
+        num_steps: how many steps it has.
+        turns: which group takes each step.
+        begin: the cursor at which it starts.
+        rows: the rows of a full step.
+        full_steps: how many steps come first and are full.
+        shared_rows: how many rows the other steps share evenly.
+    """
 
     epoch: int
     first_step: int
@@ -28,129 +48,136 @@ class Stretch:
     turns: Turns | NestedTurns
     begin: Ints
     rows: Ints
-    full: Ints  # steps that come first and are full
-    shared: Ints  # rows that the other steps share evenly
-
-    def cursors(self, taken: Ints) -> Ints:
-        """Where the groups stand after taking this many steps."""
-        return np.array([self.cursor(*each) for each in enumerate(taken.tolist())], np.int64)
+    full_steps: Ints
+    shared_rows: Ints
 
     def cursor(self, group: int, taken: int) -> int:
-        begin, rows, most_full, shared, steps = self._by_group[group]
-        full = min(taken, most_full)
-        return begin + full * rows - (full - taken) * shared // max(steps - most_full, 1)
+        """Where a group stands after it has taken this many steps."""
+        begin, rows, full_steps, shared_rows, steps = self._by_group[group]
+        full = min(taken, full_steps)
+        other_steps = max(steps - full_steps, 1)
+        return begin + full * rows + ceil_div((taken - full) * shared_rows, other_steps)
 
     @cached_property
     def _by_group(self) -> list[list[int]]:
-        """As plain ints: on one group at a time, NumPy is slower."""
-        table = np.array([self.begin, self.rows, self.full, self.shared, self.turns.steps])
-        return list(table.T.tolist())
+        """The arrays as Python ints, which are faster for one group at a time."""
+        table = [self.begin, self.rows, self.full_steps, self.shared_rows, self.turns.steps]
+        return list(np.array(table).T.tolist())
 
 
+@dataclass(eq=False)
 class Phase:
-    """A budget from `first_step` on, as if it never ended."""
+    """The steps from `first_step` on, as if nothing changed again.
 
-    def __init__(
-        self,
-        groups: Groups,
-        budget: Budget,
-        leftover: Leftover,
-        seed: int | None,
-        after: tuple["Phase", int] | None = None,
-    ) -> None:
-        self.groups, self.budget, self.leftover, self.seed = groups, budget, leftover, seed
-        self.rows = groups.step_rows(budget, drop=leftover == "drop")
-        if leftover == "drop" and (groups.whole < self.rows).all():
-            raise ValueError(
-                f"remainder='drop' leaves no steps: there are {groups.whole.max()} rows and a "
-                f"step takes {self.rows[groups.whole.argmax()]}. Pass remainder='pad', or make "
-                "steps smaller."
-            )
-        self.first_step, self.first_epoch, self.origin = 0, 0, np.zeros_like(groups.whole)
-        if after is not None:
-            previous, self.first_step = after
-            self.first_epoch, self.origin = previous.position(self.first_step)
-        self._recent: tuple[Stretch, ...] = ()
+    Attributes:
+        groups: the rows of each epoch.
+        widths: [groups, features], the padded lengths of each group.
+        rows: the rows of a step of each group, filler included.
+        leftover: what becomes of rows that do not fill a step.
+        even_steps: whether all of a group's steps share an epoch's rows evenly. Otherwise only the
+            last step falls short, or the last two where one alone would be mostly filler.
+        first_step: the step at which it starts.
+        origin: the place at which it starts.
+    """
+
+    groups: ShapeGroups
+    widths: Ints
+    rows: Ints
+    leftover: Leftover
+    even_steps: bool
+    first_step: int
+    origin: Place
+    _recent: tuple[EpochPart, ...] = field(default=(), repr=False)
 
     def _steps_for(self, rows: Ints) -> Ints:
-        return -(-rows // self.rows) if self.leftover == "pad" else rows // self.rows
+        return ceil_div(rows, self.rows) if self.leftover == "pad" else rows // self.rows
 
     def _taken_before_epoch(self, epoch: int) -> Ints:
-        if epoch <= self.first_epoch:
+        """How many steps each group takes from the start of the phase to that of an epoch."""
+        first_epoch, origin = self.origin
+        if epoch <= first_epoch:
             return np.zeros_like(self.rows)
-        end, whole = self.groups.rows_before(epoch), self.groups.whole
+        end, usual = self.groups.rows_before(epoch), self.groups.full_rows
         if self.leftover == "carry":
-            # Rounding down would leave every group behind, and skew the shares. Without weights
-            # it has to be: a step taken early would repeat examples within their epoch.
+            # Always rounding down would leave every group behind, and skew the shares. But without
+            # weights, a step that is taken early would repeat examples within their epoch.
             early = self.rows // 2 if self.groups.fraction.any() else 0
-            return self._steps_for(np.maximum(end - self.origin + early, 0))
-        first_end, epochs = self.groups.rows_before(self.first_epoch + 1), epoch - self.first_epoch
-        longer = end - first_end - (epochs - 1) * whole  # epochs in which the fraction added a row
-        taken = self._steps_for(first_end - self.origin)
-        taken += (epochs - 1 - longer) * self._steps_for(whole)
-        taken += longer * self._steps_for(whole + 1)
+            return self._steps_for(np.maximum(end - origin + early, 0))
+        first_end, later_epochs = self.groups.rows_before(first_epoch + 1), epoch - first_epoch - 1
+        longer = end - first_end - later_epochs * usual  # epochs to which the fraction added a row
+        taken = self._steps_for(first_end - origin)
+        taken += (later_epochs - longer) * self._steps_for(usual)
+        taken += longer * self._steps_for(usual + 1)
         return taken
 
     def epoch_start(self, epoch: int) -> int:
+        """The first step of an epoch."""
         return self.first_step + int(self._taken_before_epoch(epoch).sum())
 
-    def stretch(self, step: int) -> Stretch:
-        for stretch in self._recent:
-            if 0 <= step - stretch.first_step < stretch.num_steps:
-                return stretch
+    def part_at(self, step: int) -> EpochPart:
+        for part in self._recent:
+            if 0 <= step - part.first_step < part.num_steps:
+                return part
         reach = 1
-        while self.epoch_start(self.first_epoch + reach) <= step:
+        while self.epoch_start(self.origin.epoch + reach) <= step:
             reach *= 2
-        epochs = range(self.first_epoch, self.first_epoch + reach)
-        stretch = self._stretch(epochs[bisect_right(epochs, step, key=self.epoch_start) - 1])
-        self._recent = (stretch, *self._recent[:1])
-        return stretch
+        epochs = range(self.origin.epoch + reach // 2, self.origin.epoch + reach)
+        part = self._part(epochs[bisect_right(epochs, step, lo=1, key=self.epoch_start) - 1])
+        self._recent = (part, *self._recent[:1])
+        return part
 
-    def _stretch(self, epoch: int) -> Stretch:
-        before = self._taken_before_epoch(epoch)
+    def _part(self, epoch: int) -> EpochPart:
+        groups, before = self.groups, self._taken_before_epoch(epoch)
         steps = self._taken_before_epoch(epoch + 1) - before
-        begin = np.maximum(self.groups.rows_before(epoch), self.origin)
-        count = np.minimum(self.groups.rows_before(epoch + 1) - begin, steps * self.rows)
         if self.leftover == "carry":
-            begin, count = self.origin + before * self.rows, steps * self.rows
-        full = np.zeros_like(steps)
-        if self.groups.rule != "bucket":
-            # These promise their row count, so only the last step falls short, or the last two
-            # where one alone would be mostly filler.
-            runt = 2 * (count - (steps - 1) * self.rows) < self.rows
-            full = np.maximum(steps - 1 - runt, 0)
-        turns: Turns | NestedTurns
-        if self.groups.stream_source.any():
-            by_length = np.argsort(self.groups.widths.sum(axis=1), kind="stable")
-            turns = NestedTurns(steps, self.rows, by_length, self.seed)
+            begin, count = self.origin.cursors + before * self.rows, steps * self.rows
         else:
-            turns = Turns(steps, self.seed, epoch)
-        first, shared = self.first_step + int(before.sum()), count - full * self.rows
-        return Stretch(epoch, first, int(steps.sum()), turns, begin, self.rows, full, shared)
+            begin = self.origin.cursors if epoch == self.origin.epoch else groups.rows_before(epoch)
+            count = np.minimum(groups.rows_before(epoch + 1) - begin, steps * self.rows)
+        full_steps = np.zeros_like(steps)
+        if not self.even_steps:
+            runt = 2 * (count - (steps - 1) * self.rows) < self.rows
+            full_steps = np.maximum(steps - 1 - runt, 0)
+        turns: Turns | NestedTurns = Turns(steps, groups.seed, epoch)
+        if groups.nested and len(steps) > 1:
+            by_length = np.argsort(self.widths.sum(axis=1), kind="stable")
+            turns = NestedTurns(steps, self.rows, by_length, groups.seed)
+        return EpochPart(
+            epoch=epoch,
+            first_step=self.first_step + int(before.sum()),
+            num_steps=int(steps.sum()),
+            turns=turns,
+            begin=begin,
+            rows=self.rows,
+            full_steps=full_steps,
+            shared_rows=count - full_steps * self.rows,
+        )
 
     def locate(self, step: int) -> tuple[int, int, int, int]:
-        """A step's epoch, its group, and the range of the group's rows that it takes."""
-        stretch = self.stretch(step)
-        group, turn = stretch.turns[step - stretch.first_step]
-        return stretch.epoch, group, stretch.cursor(group, turn), stretch.cursor(group, turn + 1)
+        """A step's epoch, its group, and the group's cursor before and after it."""
+        part = self.part_at(step)
+        group, turn = part.turns[step - part.first_step]
+        return part.epoch, group, part.cursor(group, turn), part.cursor(group, turn + 1)
 
-    def position(self, step: int) -> tuple[int, Ints]:
-        """The epoch and the cursors just before a step."""
-        stretch = self.stretch(step)
-        return stretch.epoch, stretch.cursors(stretch.turns.taken_before(step - stretch.first_step))
+    def place_before(self, step: int) -> Place:
+        part = self.part_at(step)
+        taken = part.turns.taken_before(step - part.first_step).tolist()
+        return Place(part.epoch, np.array([part.cursor(*each) for each in enumerate(taken)]))
 
     def taken_before(self, step: int) -> Ints:
-        """How many steps each group takes from the start of the phase up to this one."""
-        stretch = self.stretch(step)
-        within = stretch.turns.taken_before(step - stretch.first_step)
-        return self._taken_before_epoch(stretch.epoch) + within
+        """How many steps each group takes from the start of the phase up to this step."""
+        part = self.part_at(step)
+        within = part.turns.taken_before(step - part.first_step)
+        return self._taken_before_epoch(part.epoch) + within
 
     def dropped(self, first_epoch: int, end_epoch: int) -> tuple[Ints, Ints, Ints]:
-        """The rows left out at the ends of these epochs, as groups, first rows and counts."""
-        whole = self.groups.whole
-        uneven = np.flatnonzero((whole % self.rows > 0) | (self.origin > 0))
+        """The rows left out at the ends of these epochs, as groups, first cursors and counts."""
+        usual, origin = self.groups.full_rows, self.origin.cursors
+        uneven = np.flatnonzero((usual % self.rows > 0) | (origin != 0))
         if self.leftover != "drop" or not len(uneven):
             return uneven[:0], uneven[:0], uneven[:0]
-        ends = np.arange(first_epoch + 1, end_epoch + 1)[:, None] * whole[uneven]
-        counts = np.minimum(ends - self.origin[uneven], whole[uneven]) % self.rows[uneven]
+        epochs = np.arange(first_epoch, end_epoch)[:, None]
+        ends = (epochs + 1) * usual[uneven]
+        begins = np.where(epochs == self.origin.epoch, origin[uneven], ends - usual[uneven])
+        counts = (ends - begins) % self.rows[uneven]
         return np.tile(uneven, len(ends)), (ends - counts).ravel(), counts.ravel()

@@ -1,139 +1,164 @@
-"""The one model behind every planner: which items fill which row, in any pass over the data.
+"""Streams whose rows are filled with items: the tables behind `bucket`, `pack` and `fixed`.
 
-A *pool* is a set of items that may take each other's place. A *pattern* is a row of slots, each
-naming a pool, and stands for many rows. A *stream* is all rows of one source in one shape, and
-runs on for ever, pass after pass. Each pass deals a stream's rows in a new order, and a pool's
-items to new slots, by keyed permutations. Nothing is stored for a row, a step or a pass.
+A *pool* is a set of items that may take each other's place. A *pattern* is a row of *segments*,
+each of which names a pool, and it stands for many rows. Each pass deals a stream's rows in a new
+order, and a pool's items to new segments, by keyed permutations. So nothing is stored for a row, a
+step or a pass.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from itertools import pairwise, permutations
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.planning.inputs.histogram import Order
-from agnoload.planning.inputs.items import Stock
-from agnoload.planning.ordering.hashing import keys_for, permute
+from agnoload.planning.inputs.histogram import ExampleIds
+from agnoload.planning.inputs.items import ItemTable
+from agnoload.planning.ordering.hashing import Purpose, keys_for, permute, unpermute
+from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, rows_in_blocks
 from agnoload.ragged import Ints, offsets_of, ranges
 
-_ROW_TAG, _POOL_TAG = 2, 3
-_CHUNK = 1 << 16
 _GUIDE_CELLS = 1 << 17
 
 
-class Drawn(NamedTuple):
-    """Items in row order."""
+class _Items(NamedTuple):
+    """The items of some rows: how many each row has, and each item's kind, number and pass."""
 
-    per_row: Ints  # [rows]: how many items each row has
-    kinds: Ints  # [items]
-    numbers: Ints  # [items]: which item of its kind
+    per_row: Ints
+    kinds: Ints
+    numbers: Ints
+    passes: Ints
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
-    """Every `_edges` array gives run k as `edges[k]` up to `edges[k + 1]`."""
+class RowStreams(RowSupply):
+    """Which items fill which row, in any pass. An array named `_edges` divides something into
+    runs: run k is from `edges[k]` up to `edges[k + 1]`.
 
-    seed: int | None  # None keeps the order
-    order: Order | None  # the census's example ids; None stands for arange
-    stock: Stock  # sorted by pool
-    kind_edges: Ints  # items of each kind
-    pool_edges: Ints  # items of each pool
-    row_edges: Ints  # rows of each pattern
-    entry_edges: Ints  # entries of each pattern
-    entry_pool: Ints
-    entry_slot: Ints  # the slot of its pool that an entry takes in the pattern's first row
-    stream_edges: Ints  # rows of each stream
-    stream_mixed: NDArray[np.bool_]  # whether a stream has several patterns
-    row_order: Ints | None = None  # without a seed: each stream's rows in data set order
+    Attributes:
+        seed: selects the permutations. None keeps the order.
+        order: the example ids that `items` refers to. None stands for 0, 1, 2 and so on.
+        items: the kinds of item, sorted by pool.
+        kind_edges: divides all items into kinds.
+        pool_edges: divides all items into pools.
+        row_edges: divides the rows of one pass into patterns.
+        segment_edges: divides the next two arrays into patterns.
+        segment_pool: the pool that each segment draws from.
+        segment_seat: the *seat* in its pool that a segment has in its pattern's first row. It has
+            the next seat in the next row. Each pass deals a pool's items to its seats anew.
+        stream_edges: divides the rows of one pass into streams.
+        stream_mixed: whether each stream has several patterns.
+        row_order: without a seed, each stream's rows in the order of their first examples.
+
+    >>> from agnoload.planning.inputs.histogram import measure
+    >>> histogram = measure([7, 2, 7, 5])
+    >>> items, long = ItemTable.of(histogram), np.array([0, 0, 1])
+    >>> rows = RowStreams.one_a_row(items, histogram.order, seed=None, stream_of=long)
+    >>> rows.draw(np.array([1]), np.arange(4)).examples
+    array([0, 2, 0, 2])
+    """
+
+    seed: int | None
+    order: ExampleIds | None
+    items: ItemTable
+    kind_edges: Ints
+    pool_edges: Ints
+    row_edges: Ints
+    segment_edges: Ints
+    segment_pool: Ints
+    segment_seat: Ints
+    stream_edges: Ints
+    stream_mixed: NDArray[np.bool_]
+    row_order: Ints | None = None
 
     @classmethod
     def build(
         cls,
-        stock: Stock,
-        order: Order | None,
+        items: ItemTable,
+        order: ExampleIds | None,
         seed: int | None,
         *,
         pool_of: Ints,
         repeats: Ints,
-        entry_edges: Ints,
-        entry_pool: Ints,
+        segment_edges: Ints,
+        segment_pool: Ints,
         stream_of: Ints,
     ) -> Self:
         """`pool_of` is by kind. `repeats` and the ascending `stream_of` are by pattern."""
-        by_pool = np.argsort(pool_of, kind="stable")
-        stock = stock[by_pool]
-        kind_edges = offsets_of(stock.count)
+        items = items[np.argsort(pool_of, kind="stable")]
+        kind_edges = offsets_of(items.count)
         pool_edges = kind_edges[offsets_of(np.bincount(pool_of))]
-        turn = np.argsort(entry_pool, kind="stable")
-        entry_slot = np.empty_like(entry_pool)
-        entry_slot[turn] = offsets_of(np.repeat(repeats, np.diff(entry_edges))[turn])[:-1]
-        entry_slot -= pool_edges[entry_pool]
+        by_pool = np.argsort(segment_pool, kind="stable")
+        seats = np.empty_like(segment_pool)
+        seats[by_pool] = offsets_of(np.repeat(repeats, np.diff(segment_edges))[by_pool])[:-1]
         row_edges, patterns = offsets_of(repeats), np.bincount(stream_of)
-        layout = cls(
-            seed,
-            order,
-            stock,
-            kind_edges,
-            pool_edges,
-            row_edges,
-            entry_edges,
-            entry_pool,
-            entry_slot,
-            row_edges[offsets_of(patterns)],
-            patterns > 1,
+        rows = cls(
+            seed=seed,
+            order=order,
+            items=items,
+            kind_edges=kind_edges,
+            pool_edges=pool_edges,
+            row_edges=row_edges,
+            segment_edges=segment_edges,
+            segment_pool=segment_pool,
+            segment_seat=seats - pool_edges[segment_pool],
+            stream_edges=row_edges[offsets_of(patterns)],
+            stream_mixed=patterns > 1,
         )
         if seed is None and order is not None:
-            return replace(layout, row_order=layout._rows_by_first_example())
-        return layout
+            return replace(rows, row_order=rows._rows_by_first_example())
+        return rows
 
     @classmethod
     def one_a_row(
-        cls,
-        stock: Stock,
-        order: Order | None,
-        seed: int | None,
-        *,
-        stream_of: Ints,
+        cls, items: ItemTable, order: ExampleIds | None, seed: int | None, *, stream_of: Ints
     ) -> Self:
-        """Rows of one item, and one pool a stream. `stream_of` is by kind."""
+        """Rows of one item each, with one pool for each stream. `stream_of` is by kind."""
         sizes = np.zeros(stream_of.max() + 1, np.int64)
-        np.add.at(sizes, stream_of, stock.count)
-        pools = np.arange(len(sizes) + 1)
+        np.add.at(sizes, stream_of, items.count)
+        edges = np.arange(len(sizes) + 1)
         return cls.build(
-            stock,
+            items,
             order,
             seed,
             pool_of=stream_of,
             repeats=sizes,
-            entry_edges=pools,
-            entry_pool=pools[:-1],
-            stream_of=pools[:-1],
+            segment_edges=edges,
+            segment_pool=edges[:-1],
+            stream_of=edges[:-1],
         )
 
-    @property
+    @cached_property
     def stream_rows(self) -> Ints:
         return np.diff(self.stream_edges)
 
-    @cached_property
-    def _has_pieces(self) -> bool:
-        return bool((self.stock.skip + self.stock.count > self.stock.members).any())
+    @property
+    def rows_per_pass(self) -> tuple[Ints, Ints]:
+        return self.stream_rows, np.ones_like(self.stream_rows)
 
-    @cached_property
-    def _guide(self) -> tuple[int, NDArray[np.int32]]:
-        """For cells of `1 << shift` items, the one kind in each, or -1 where there are several."""
-        total = int(self.kind_edges[-1])
-        shift = (total // min(16 * len(self.kind_edges), _GUIDE_CELLS)).bit_length()
-        firsts = np.arange(0, total, 1 << shift)
-        kinds = self.kind_edges.searchsorted(firsts, "right") - 1
-        alone = self.kind_edges[kinds + 1] >= firsts + (1 << shift)
-        return shift, np.where(alone, kinds, -1).astype(np.int32)
+    @property
+    def most_entries(self) -> int:
+        return int(np.diff(self.segment_edges).max())
 
-    def draw(self, streams: Ints, cursors: Ints) -> Drawn:
-        """The items of rows given by stream (one, or one each) and place in the endless stream."""
-        first = self.stream_edges[streams]
-        size = self.stream_edges[streams + 1] - first
+    def rows_before_pass(self, number: int) -> Ints:
+        return number * self.stream_rows
+
+    def draw(self, streams: Ints, cursors: Ints) -> Entries:
+        per_row, kinds, numbers, passes = self._draw_items(streams, cursors)
+        examples, starts = self._locate(kinds, numbers)
+        return Entries.of(
+            per_row,
+            examples=examples,
+            starts=starts,
+            passes=passes,
+            lengths=self.items.lengths.take(kinds, axis=0).T,
+            source_lengths=self.items.source_lengths.take(kinds, axis=0).T,
+        )
+
+    def _draw_items(self, streams: Ints, cursors: Ints) -> _Items:
+        first, size = self.stream_edges[streams], self.stream_rows[streams]
         passes = cursors // size
         rows = cursors - passes * size
         if len(streams) == 1 and passes.min() == passes.max():
@@ -142,60 +167,155 @@ class Layout:
             rows = self.row_order[first + rows] - first
         elif self.seed is not None and (mixed := self.stream_mixed[streams]).any():
             # The rows of one pattern are all alike, so shuffling its pools is enough.
-            keys = keys_for(self.seed, _ROW_TAG, _plain(passes), _plain(streams))
+            keys = keys_for(self.seed, Purpose.ROW, _plain(passes), _plain(streams))
             rows = np.where(mixed, permute(rows, size, keys), rows)
         rows += first
         if len(streams) == 1 and not self.stream_mixed[streams[0]]:
             return self._fill(rows, self.row_edges.searchsorted(first, "right") - 1, passes)
         return self._fill(rows, self.row_edges.searchsorted(rows, "right") - 1, passes)
 
-    def _fill(self, rows: Ints, patterns: Ints, passes: Ints) -> Drawn:
-        """`patterns` and `passes` have one element for each row, or one for all."""
+    def _fill(self, rows: Ints, patterns: Ints, passes: Ints) -> _Items:
+        """The items of rows. `patterns` and `passes` have one element, or one for each row."""
         repeat = rows - self.row_edges[patterns]
-        entries = self.entry_edges[patterns]
-        per_row = np.broadcast_to(self.entry_edges[patterns + 1] - entries, rows.shape)
-        if len(self.entry_pool) > len(self.row_edges) - 1:
-            entries = ranges(np.broadcast_to(entries, rows.shape), per_row)
+        segments = self.segment_edges[patterns]
+        per_row = np.broadcast_to(self.segment_edges[patterns + 1] - segments, rows.shape)
+        if len(self.segment_pool) > len(self.row_edges) - 1:
+            segments = ranges(np.broadcast_to(segments, rows.shape), per_row)
             repeat = np.repeat(repeat, per_row)
             passes = np.repeat(passes, per_row) if len(passes) > 1 else passes
-        pools, slots = self.entry_pool[entries], self.entry_slot[entries] + repeat
+        pools, numbers = self.segment_pool[segments], self.segment_seat[segments] + repeat
         first = self.pool_edges[pools]
         if self.seed is not None:
-            keys = keys_for(self.seed, _POOL_TAG, _plain(passes), _plain(pools))
-            slots = permute(slots, self.pool_edges[pools + 1] - first, keys)
-        items = first + slots
-        one_kind_each = len(self.pool_edges) == len(self.kind_edges)
-        if one_kind_each:
-            return Drawn(per_row, np.broadcast_to(pools, items.shape), slots)
-        # Most items lie in a cell that has only one kind, and need no search.
-        shift, guide = self._guide
+            keys = keys_for(self.seed, Purpose.POOL, _plain(passes), _plain(pools))
+            numbers = permute(numbers, self.pool_edges[pools + 1] - first, keys)
+        if len(self.pool_edges) == len(self.kind_edges):  # Every pool is one kind.
+            return _Items(per_row, np.broadcast_to(pools, numbers.shape), numbers, passes)
+        # Most items lie in a cell of the guide that has only one kind, and need no search.
+        items, (shift, guide) = first + numbers, self._guide
         kinds = guide[items >> shift].astype(np.int64)
         unsure = np.flatnonzero(kinds < 0)
         kinds[unsure] = self.kind_edges.searchsorted(items[unsure], "right") - 1
-        return Drawn(per_row, kinds, items - self.kind_edges[kinds])
+        return _Items(per_row, kinds, items - self.kind_edges[kinds], passes)
 
-    def locate(self, kinds: Ints, numbers: Ints) -> tuple[Ints, Ints]:
+    @cached_property
+    def _guide(self) -> tuple[int, NDArray[np.int32]]:
+        """A `shift`, and the one kind in each cell of `1 << shift` items, or -1 for several."""
+        total = int(self.kind_edges[-1])
+        shift = (total // min(16 * len(self.kind_edges), _GUIDE_CELLS)).bit_length()
+        firsts = np.arange(0, total, 1 << shift)
+        kinds = self.kind_edges.searchsorted(firsts, "right") - 1
+        alone = self.kind_edges[kinds + 1] >= firsts + (1 << shift)
+        return shift, np.where(alone, kinds, -1).astype(np.int32)
+
+    @cached_property
+    def _has_pieces(self) -> bool:
+        return bool((self.items.skip + self.items.count > self.items.members).any())
+
+    def _locate(self, kinds: Ints, numbers: Ints) -> tuple[ExampleIds, Ints]:
         """The example id and the first token of each item."""
-        stock = self.stock
-        member, starts = stock.skip.take(kinds) + numbers, stock.start.take(kinds)
+        items = self.items
+        member, starts = items.skip.take(kinds) + numbers, items.start.take(kinds)
         if self._has_pieces:
-            piece, member = np.divmod(member, stock.members[kinds])
-            starts += piece * stock.size[:, 0][kinds]
-        places = stock.first.take(kinds) + member
-        examples = places if self.order is None else self.order.take(places).astype(np.int64)
-        return examples, starts
+            piece, member = np.divmod(member, items.members[kinds])
+            starts += piece * items.lengths[:, 0][kinds]
+        places = items.first.take(kinds) + member
+        return places if self.order is None else self.order.take(places), starts
 
     def _rows_by_first_example(self) -> Ints:
-        firsts = np.empty(self.row_edges[-1], np.int64)
-        for start in range(0, len(firsts), _CHUNK):
-            rows = np.arange(start, min(start + _CHUNK, len(firsts)))
-            patterns = self.row_edges.searchsorted(rows, "right") - 1
-            drawn = self._fill(rows, patterns, np.zeros(1, np.int64))
-            examples, _ = self.locate(drawn.kinds, drawn.numbers)
+        firsts, zero = np.empty(self.row_edges[-1], np.int64), np.zeros(1, np.int64)
+        for _, rows in rows_in_blocks(zero, zero, self.row_edges[-1:]):
+            drawn = self._fill(rows, self.row_edges.searchsorted(rows, "right") - 1, zero)
+            examples, _ = self._locate(drawn.kinds, drawn.numbers)
             firsts[rows] = np.minimum.reduceat(examples, offsets_of(drawn.per_row)[:-1])
-        for start, end in zip(self.stream_edges[:-1], self.stream_edges[1:], strict=True):
+        for start, end in pairwise(self.stream_edges.tolist()):
             firsts[start:end] = start + np.argsort(firsts[start:end], kind="stable")
         return firsts
+
+    def count(self, firsts: Ints, ends: Ints) -> Counts:
+        if self.order is None:  # A row is one example of length 1, and there may be 10^10.
+            return Counts((ends - firsts).astype(np.float64), (ends - firsts)[:, None])
+        # All whole passes hold the same, so only the rows before and after them are drawn.
+        size, streams = self.stream_rows, np.arange(len(firsts))
+        head = np.minimum(-firsts % size, ends - firsts)
+        passes, tail = np.divmod(ends - firsts - head, size)
+        totals = passes[:, None] * self._one_pass
+        partial = np.tile(streams, 2), np.append(firsts, ends - tail), np.append(head, tail)
+        for of_row, cursors in rows_in_blocks(*partial):
+            drawn = self._draw_items(of_row, cursors)
+            of_item = of_row.repeat(drawn.per_row)
+            columns = [1, *self.items.lengths.take(drawn.kinds, axis=0).T]
+            for total, column in zip(totals.T, columns, strict=True):
+                np.add.at(total, of_item, column)
+        return Counts(totals[:, 0].astype(np.float64), totals[:, 1:])
+
+    @cached_property
+    def _segment_streams(self) -> Ints:
+        """The stream of each segment."""
+        streams = self.stream_edges.searchsorted(self.row_edges[:-1], "right") - 1
+        return streams.repeat(np.diff(self.segment_edges))
+
+    @cached_property
+    def _one_pass(self) -> Ints:
+        """[streams, 1 + features]: the items of one pass, and then their tokens."""
+        items, streams = self.items, self._segment_streams
+        if len(self.pool_edges) == len(self.kind_edges):
+            lengths = items.lengths[self.segment_pool]
+            counts = np.diff(self.row_edges).repeat(np.diff(self.segment_edges))
+        else:  # A pool of several kinds always belongs to one stream.
+            stream_of = np.empty(len(self.pool_edges) - 1, np.int64)
+            stream_of[self.segment_pool] = streams
+            streams = stream_of[self.pool_edges.searchsorted(self.kind_edges[:-1], "right") - 1]
+            lengths, counts = items.lengths, items.count
+        totals = np.zeros((len(self.stream_rows), 1 + lengths.shape[1]), np.int64)
+        np.add.at(totals, streams, np.column_stack([counts, lengths * counts[:, None]]))
+        return totals
+
+    def find(self, example: int, firsts: Ints, ends: Ints) -> tuple[Ints, Ints]:
+        """Undo each step of `draw`: from the example to items, to seats, to rows, to cursors."""
+        kinds, numbers = self.items.pieces_of(example, self.order)
+        items = self.kind_edges[kinds] + numbers
+        pools = self.pool_edges.searchsorted(items, "right") - 1
+        used = np.unique(self._segment_streams[np.isin(self.segment_pool, pools)])
+        if not len(used):
+            return used, used
+        size = self.stream_rows[used]
+        passes = np.arange((firsts[used] // size).min(), (ends[used] // size).max() + 1)
+        items, pools, passes = (*np.tile([items, pools], len(passes)), passes.repeat(len(items)))
+        seats, first = items, self.pool_edges[pools]
+        if self.seed is not None:
+            keys = keys_for(self.seed, Purpose.POOL, passes, pools)
+            seats = first + unpermute(items - first, self.pool_edges[pools + 1] - first, keys)
+        first_seats = self.pool_edges[self.segment_pool] + self.segment_seat
+        by_seat = first_seats.argsort()
+        segments = by_seat[first_seats[by_seat].searchsorted(seats, "right") - 1]
+        patterns = self.segment_edges.searchsorted(segments, "right") - 1
+        streams = self._segment_streams[segments]
+        rows = self.row_edges[patterns] + seats - first_seats[segments]
+        if self.row_order is not None:
+            places = np.flatnonzero(np.isin(self.row_order, rows))
+            places = places[self.row_order[places].argsort()]
+            rows = places[self.row_order[places].searchsorted(rows)]
+        rows, size = rows - self.stream_edges[streams], self.stream_rows[streams]
+        if self.seed is not None:
+            keys = keys_for(self.seed, Purpose.ROW, passes, streams)
+            rows = np.where(self.stream_mixed[streams], unpermute(rows, size, keys), rows)
+        return streams, passes * size + rows
+
+    def telling_examples(self) -> list[int]:
+        """The longest and shortest in each feature, and those whose features differ most."""
+        lengths = self.items.source_lengths
+        kinds = [*lengths.argmax(axis=0), *lengths.argmin(axis=0)]
+        kinds += [(first - second).argmax() for first, second in permutations(lengths.T, 2)]
+        examples = self._locate(np.array(kinds), np.zeros(len(kinds), np.int64))[0].tolist()
+        if self.order is None:  # There are no lengths to go by.
+            examples += range(examples[0], examples[0] + min(int(self.items.count[0]), 8))
+        return list(dict.fromkeys(examples))
+
+    def fitted_arrays(self) -> list[NDArray[Any]]:
+        items = self.items
+        kinds = [items.first, items.skip, items.count, items.start, items.lengths]
+        patterns = [self.row_edges, self.segment_edges, self.segment_pool, self.segment_seat]
+        return [*kinds, self.pool_edges, *patterns, self.stream_edges]
 
 
 def _plain(values: Ints) -> int | Ints:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from agnoload.planning.ordering.interleave import NestedTurns, Turns
+from agnoload.planning.ordering.group_turns import NestedTurns, Turns
 
 STEPS = [[5], [1, 1, 1], [0, 7, 0, 0, 300, 2], [40] * 16, [3000, 1, 29, 700, 0, 88, 13]]
 

@@ -1,29 +1,36 @@
-"""Even interleaving, with random access: of groups over an epoch, and of sources within a group."""
+"""The order in which shape groups take the steps of an epoch: evenly, and with random access."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from agnoload.planning.ordering.hashing import keys_for
+from agnoload.planning.ordering.hashing import Purpose, keys_for
 from agnoload.ragged import Ints, offsets_of, ranges
 
 _BITS = 32
 _BLOCK = 2048
-_TURN_TAG, _CUT_TAG = 1, 5
 
 
 @dataclass(frozen=True, eq=False)
 class Turns:
     """The order in which groups take their steps.
 
-    Turn k of a group with n steps falls at time (k + jitter) / n. Only the block of steps that is
-    asked about gets sorted, so the cost does not grow with the epoch.
+    Think of an epoch as the time from 0 to 1. Turn k of a group with n steps falls at the time
+    (k + jitter) / n, and steps are taken in order of time. Only the block of steps that is asked
+    about gets sorted, so the cost does not grow with the epoch.
+
+    Attributes:
+        steps: how many steps each group takes.
+        seed: selects the jitter. None puts every turn in the middle of its interval.
+        epoch: selects the jitter too.
+
+    >>> [Turns(np.array([4, 2]), None, 0)[step][0] for step in range(6)]
+    [0, 1, 0, 0, 1, 0]
     """
 
-    steps: Ints  # [groups]
-    seed: int | None  # None puts every turn in the middle of its interval
+    steps: Ints
+    seed: int | None
     epoch: int
     _recent: dict[int, tuple[Ints, Ints, Ints]] = field(default_factory=dict, repr=False)
 
@@ -51,6 +58,7 @@ class Turns:
         return block
 
     def _sort(self, first: int) -> tuple[Ints, Ints, Ints]:
+        """Each group's turns before step `first`, and the group and turn of each step from it."""
         # By time t a group has had within one of t * n turns, so a margin of one step for each
         # group makes the window [early, late) hold the whole block.
         total, margin = int(self.steps.sum()), len(self.steps) + 1
@@ -62,7 +70,7 @@ class Turns:
         turns = ranges(skipped, counts)
         jitter = np.array([1 << (_BITS - 1)])
         if self.seed is not None:
-            keys = keys_for(self.seed, _TURN_TAG, self.epoch, groups, turns)
+            keys = keys_for(self.seed, Purpose.GROUP_TURN, self.epoch, groups, turns)
             jitter = (keys >> np.uint64(64 - _BITS)).view(np.int64)
         order = np.argsort(((turns << _BITS) + jitter) // self.steps[groups], kind="stable")
         ahead = first - int(skipped.sum())
@@ -72,30 +80,30 @@ class Turns:
 
 
 class NestedTurns:
-    """The same for a mixture, whose sources differ in length and so in their groups.
+    """`Turns` for a mixture, whose sources differ in length and so favour different groups.
 
     `Turns` lets each group run early or late by itself, and the errors of a source's groups add
-    up. Here the groups, in `order` of length, are cut in two again and again, and two parts share
-    their steps as evenly as whole numbers allow. So neighbours make up for each other.
+    up. Here the groups, in `order` of length, are split in two again and again, and the two parts
+    share their steps as evenly as whole numbers allow. So neighbours make up for each other.
     """
 
     def __init__(self, steps: Ints, rows: Ints, order: Ints, seed: int | None) -> None:
         self.steps, self._order = steps, order
         self._steps_below: list[int] = offsets_of(steps[order]).tolist()
         self._rows_below: list[int] = offsets_of(rows[order]).tolist()
-        # The same in every epoch, so that the spacing holds across an epoch's end.
-        self._phases: list[int] = [1 << 63] * len(steps)
+        # Where each split rounds. It is the same in every epoch, which keeps the spacing even.
+        self._roundings: list[int] = [1 << 63] * len(steps)
         if seed is not None:
-            self._phases = keys_for(seed, _CUT_TAG, np.arange(len(steps))).tolist()
+            self._roundings = keys_for(seed, Purpose.GROUP_SPLIT, np.arange(len(steps))).tolist()
 
     def __getitem__(self, step: int) -> tuple[int, int]:
         low, high = 0, len(self.steps)
         while high - low > 1:
-            cut, lower = self._divide(low, high, step)
+            split, lower = self._divide(low, high, step)
             if self._divide(low, high, step + 1)[1] > lower:
-                high, step = cut, lower
+                high, step = split, lower
             else:
-                low, step = cut, step - lower
+                low, step = split, step - lower
         return int(self._order[low]), step
 
     def taken_before(self, step: int) -> Ints:
@@ -104,36 +112,17 @@ class NestedTurns:
             if high - low == 1:
                 taken[self._order[low]] = count
             elif count:
-                cut, lower = self._divide(low, high, count)
-                parts += [(low, cut, lower), (cut, high, count - lower)]
+                split, lower = self._divide(low, high, count)
+                parts += [(low, split, lower), (split, high, count - lower)]
         return taken
 
     def _divide(self, low: int, high: int, count: int) -> tuple[int, int]:
-        """Where these groups are cut, and how many of their first `count` steps go below that."""
-        # Each cut above a group adds to its error, so those with many rows a step get few cuts.
+        """Where these groups are split, and how many of their first `count` steps go below it."""
+        # Each split above a group adds to its error, so groups with many rows a step get few.
         rows, steps = self._rows_below, self._steps_below
         ends = rows[low] + rows[high]
-        cut = bisect_left(rows, ends, low + 1, high - 1, key=lambda below: 2 * below)
-        if cut > low + 1 and rows[cut - 1] + rows[cut] >= ends:
-            cut -= 1
-        lower, total = steps[cut] - steps[low], steps[high] - steps[low]
-        return cut, (count * lower + (self._phases[cut] * total >> 64)) // total
-
-
-SHARE_ONE = 1 << 62
-
-
-def share_out(rows: int, shares: Sequence[int], phases: Sequence[int]) -> list[int]:
-    """How many of a group's first `rows` rows come from each of its streams.
-
-    Each stream in turn takes `share / SHARE_ONE` of the rows that those before it left, rounded
-    at `phase / SHARE_ONE`. Counts never fall as `rows` grows, and any positive share is served.
-
-    >>> share_out(10, [SHARE_ONE // 4, SHARE_ONE], [0, 0])
-    [2, 8]
-    """
-    counts = []
-    for share, phase in zip(shares, phases, strict=True):
-        counts.append((rows * share + phase) // SHARE_ONE)
-        rows -= counts[-1]
-    return counts
+        split = bisect_left(rows, ends, low + 1, high - 1, key=lambda below: 2 * below)
+        if split > low + 1 and rows[split - 1] + rows[split] >= ends:
+            split -= 1
+        lower, total = steps[split] - steps[low], steps[high] - steps[low]
+        return split, (count * lower + (self._roundings[split] * total >> 64)) // total

@@ -1,0 +1,151 @@
+"""Buckets with given boundaries and batch sizes, as in tf.data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from itertools import pairwise
+
+import numpy as np
+
+from agnoload.checks import per_feature, whole_number
+from agnoload.planning.inputs.histogram import LengthHistogram, measure
+from agnoload.planning.inputs.items import (
+    ItemTable,
+    LengthLosses,
+    Limits,
+    TooLong,
+    apply_limits,
+    check_too_long,
+)
+from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
+from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.inputs.run import Remainder, Run
+from agnoload.planning.plan import Plan
+from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey, drawn_from, survey_items
+from agnoload.planning.recipe import make_recipe
+from agnoload.planning.shaping.allocation import Allocation
+from agnoload.planning.shaping.streams import lay_out_streams
+
+
+def bucket_by_sequence_length(
+    lengths: LengthsLike | Mixture,
+    *,
+    bucket_boundaries: Sequence[int],
+    bucket_batch_sizes: Sequence[int],
+    row_multiple: int = 1,
+    min_length: int = 0,
+    max_length: int | None = None,
+    too_long: TooLong = "error",
+    remainder: Remainder = "pad",
+    shuffle: bool = True,
+    seed: int = 0,
+    num_epochs: int | None = None,
+    num_steps: int | None = None,
+    ordering: int | None = None,
+    truncate_to: Mapping[str, int] | None = None,
+) -> Plan:
+    """The buckets of `tf.data.Dataset.bucket_by_sequence_length`, as a plan.
+
+    An example's length is that of its longest feature, for `min_length` too. Boundaries are
+    exclusive upper bounds, and every feature is padded to one under its bucket's. The last bucket
+    has no boundary, and is padded to `max_length` or else to the longest example. Batch sizes are
+    of the global step. `truncate_to` cuts some features to a length before all else applies. The
+    other options are those of `bucket`.
+
+    >>> options = {"bucket_boundaries": [4], "bucket_batch_sizes": [2, 1]}
+    >>> bucket_by_sequence_length([1, 3, 4, 6], **options).shapes
+    [{'tokens': (1, 6)}, {'tokens': (2, 3)}]
+    """
+    row_multiple = whole_number("row_multiple", row_multiple)
+    boundaries, sizes = _checked(bucket_boundaries, bucket_batch_sizes, row_multiple)
+    histogram = measure(lengths)
+    features = histogram.features
+    check_too_long(too_long, keep_last=False)
+    if max_length is not None:
+        max_length = whole_number("max_length", max_length, most=LONGEST)
+    options = {
+        "bucket_boundaries": tuple(boundaries),
+        "bucket_batch_sizes": tuple(sizes),
+        "min_length": whole_number("min_length", min_length, 0),
+        "max_length": max_length,
+        "too_long": too_long,
+    }
+    if truncate_to:
+        if too_long in ("split", "truncate_start"):
+            raise ValueError(
+                f"truncate_to keeps the start of an example, but too_long={too_long!r} keeps its "
+                "end too. Pass only one of the two."
+            )
+        unlimited = [LONGEST] * len(features)
+        options["truncate_to"] = per_feature(
+            "truncate_to", truncate_to, features, default=unlimited
+        )
+    # The budget is whatever the largest bucket takes, which is known only after fitting.
+    run = Run.check(
+        "max_tokens",
+        1,
+        features,
+        row_multiple=row_multiple,
+        remainder=remainder,
+        shuffle=shuffle,
+        seed=seed,
+        num_epochs=num_epochs,
+        num_steps=num_steps,
+    )
+    recipe = make_recipe(Boundaries(features, options), lengths, histogram, run, ordering)
+    tokens = int((recipe.tables.max_rows * recipe.tables.widths[:, 0]).max())
+    return Plan(replace(recipe, run=replace(run, budgets=((tokens,) * len(features),))))
+
+
+class Boundaries(Planner[LengthHistogram]):
+    """Each bucket that has examples is a shape group, with the batch size that it was given."""
+
+    name = "boundaries"
+    measure = staticmethod(measure)
+
+    def _items(self, data: LengthHistogram) -> tuple[ItemTable, LengthLosses]:
+        limit, count = self.options["max_length"] or LONGEST, len(self.features)
+        names = (f"max_length={limit}",) * count
+        limits = Limits((limit,) * count, names, "max_length", self.options["too_long"])
+        lengths = np.minimum(data.lengths, self.options.get("truncate_to", LONGEST))
+        return apply_limits(data, limits, lengths.max(axis=1) < self.options["min_length"], lengths)
+
+    def survey(self, data: LengthHistogram, run: Run) -> Survey:
+        return survey_items(*self._items(data), data)
+
+    def fit(
+        self, data: LengthHistogram, passes: Sequence[Fraction], run: Run, in_use: InUse | None
+    ) -> Fit:
+        items = drawn_from(self._items(data)[0], passes)
+        boundaries, limit = self.options["bucket_boundaries"], self.options["max_length"]
+        longest, kinds = items.lengths.max(axis=1), len(items.count)
+        if in_use is not None:
+            longest = np.append(longest, in_use.shapes.widths[:, 0])
+        buckets = np.searchsorted(boundaries, longest, "right")
+        used, groups = np.unique(buckets, return_inverse=True)
+        widths = [*(boundary - 1 for boundary in boundaries), limit or longest.max()]
+        padded = np.clip(widths, 1, limit or LONGEST)[used, None].repeat(len(self.features), axis=1)
+        shapes = Shapes(padded, np.array(self.options["bucket_batch_sizes"])[used])
+        allocation = Allocation(np.arange(kinds), groups[:kinds], items.count)
+        rows, stream_group, sources = lay_out_streams(items, allocation, data.order, run.seed)
+        return Fit(rows, sources, stream_group, shapes, groups[kinds:])
+
+
+def _checked(
+    boundaries: Sequence[int], sizes: Sequence[int], row_multiple: int
+) -> tuple[list[int], list[int]]:
+    boundaries = [whole_number("bucket boundary", n, most=LONGEST) for n in boundaries]
+    sizes = [whole_number("bucket batch size", n, most=LONGEST) for n in sizes]
+    if any(first >= second for first, second in pairwise(boundaries)):
+        raise ValueError(f"bucket_boundaries={boundaries} do not rise. Sort them, each once.")
+    if len(sizes) != len(boundaries) + 1:
+        raise ValueError(
+            f"{len(boundaries)} boundaries make {len(boundaries) + 1} buckets, but there are "
+            f"{len(sizes)} batch sizes. Give one for each bucket, the unbounded last included."
+        )
+    if odd := [size for size in sizes if size % row_multiple]:
+        raise ValueError(
+            f"The batch size {odd[0]} is not a multiple of row_multiple={row_multiple}. "
+            "Batch sizes are global: multiply those of one device by the number of devices."
+        )
+    return boundaries, sizes

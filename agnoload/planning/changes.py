@@ -1,0 +1,198 @@
+"""The changes that can be made to a running plan, and how a state records them."""
+
+import base64
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from agnoload.checks import whole_number
+
+
+@dataclass(frozen=True)
+class Rebudget:
+    """A new budget from `at_step` on. None leaves a value as it was."""
+
+    at_step: int
+    tokens: tuple[int, ...] | None = None
+    row_multiple: int | None = None
+    row_length: tuple[int, ...] | None = None
+
+    def as_json(self) -> Any:
+        tokens = self.tokens and list(self.tokens)
+        if self.row_length is None:  # This is the form of the first release.
+            return [self.at_step, tokens, self.row_multiple]
+        values = {"tokens": tokens, "row_multiple": self.row_multiple}
+        return {"at_step": self.at_step, "row_length": list(self.row_length), **values}
+
+
+@dataclass(frozen=True)
+class AddedSources:
+    """How a state knows sources again: by their names, their sizes and a hash of their lengths."""
+
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]
+    digest: str
+
+
+@dataclass(frozen=True)
+class Remix:
+    """New weights from `at_step` on.
+
+    Attributes:
+        weights: each source's share as a little-endian float32, in base64. That takes under 6
+            bytes a source, so a state can hold a thousand changes of a hundred sources.
+        added: the sources that join the run here, if any.
+    """
+
+    at_step: int
+    weights: str
+    added: AddedSources | None = None
+
+    @classmethod
+    def of(cls, at_step: int, weights: Sequence[Fraction], added: AddedSources | None) -> Self:
+        total, least = sum(weights), np.finfo(np.float32).tiny
+        shares = [max(float(weight / total), least) if weight else 0 for weight in weights]
+        return cls(at_step, base64.b64encode(np.array(shares, "<f4").tobytes()).decode(), added)
+
+    @property
+    def shares(self) -> tuple[Fraction, ...]:
+        weights = np.frombuffer(base64.b64decode(self.weights), "<f4").astype(np.float64)
+        # Every float32 is a whole multiple of 2**-149.
+        whole = [int(weight) for weight in (weights * 2.0**149).tolist()]
+        total = sum(whole)
+        return tuple(Fraction(weight, total) for weight in whole)
+
+    def as_json(self) -> Any:
+        described: dict[str, Any] = {"at_step": self.at_step, "weights": self.weights}
+        if added := self.added:
+            sources = {"names": list(added.names), "examples": list(added.sizes)}
+            described["add"] = {**sources, "lengths": added.digest}
+        return described
+
+
+@dataclass(frozen=True)
+class Skip:
+    """The data of `steps` steps are passed over before step `at_step`."""
+
+    at_step: int
+    steps: int
+
+    def as_json(self) -> Any:
+        return {"at_step": self.at_step, "skip": self.steps}
+
+
+Change = Rebudget | Remix | Skip
+
+
+def from_json(entry: Any) -> Change:
+    """The change that `as_json` wrote.
+
+    >>> from_json([5, [64], None])
+    Rebudget(at_step=5, tokens=(64,), row_multiple=None, row_length=None)
+    """
+    if not isinstance(entry, Mapping):
+        entry = dict(zip(["at_step", "tokens", "row_multiple"], entry, strict=True))
+    at_step = whole_number("at_step", entry["at_step"], 0)
+    if "skip" in entry:
+        return Skip(at_step, whole_number("skip", entry["skip"]))
+    if "weights" in entry:
+        add = entry.get("add")
+        added = add and AddedSources(tuple(add["names"]), tuple(add["examples"]), add["lengths"])
+        return Remix(at_step, entry["weights"], added)
+
+    def numbers(key: str) -> tuple[int, ...] | None:
+        return None if entry.get(key) is None else tuple(whole_number(key, n) for n in entry[key])
+
+    multiple = entry["row_multiple"] and whole_number("row_multiple", entry["row_multiple"])
+    return Rebudget(at_step, numbers("tokens"), multiple, numbers("row_length"))
+
+
+def only_budget(change: Change) -> bool:
+    """Whether a change touches the budget and nothing else."""
+    return isinstance(change, Rebudget) and change.row_length is None
+
+
+def describe(change: Change) -> str:
+    """What a change does, to finish the sentence "This plan ..."."""
+    if isinstance(change, Rebudget):
+        return "changes its budget" if only_budget(change) else "changes its row length"
+    return "skips data" if isinstance(change, Skip) else "changes its weights"
+
+
+def check_not_past(new: Change, changes: Sequence[Change], reached: int) -> None:
+    """Refuse a change to steps that have been trained on.
+
+    `reached` is the step at which the plan was resumed, or -1. A plan that was not resumed knows
+    only that its run gets as far as its last change.
+    """
+    if new.at_step < reached:
+        problem = (
+            f"at_step={new.at_step} is in the past: this plan was resumed at step {reached}, and "
+            f"the steps before that have been trained on. Pass at_step={reached} or later, or "
+            "resume from an earlier state."
+        )
+        if not only_budget(new):
+            raise ValueError(problem)
+        warnings.warn(problem, stacklevel=4)
+    later = [c for c in changes if c.at_step > new.at_step and not only_budget(c)]
+    if later and reached < 0:
+        raise ValueError(
+            f"at_step={new.at_step} is in the past: this plan already {describe(later[-1])} at "
+            f"step {later[-1].at_step}. Make changes in the order of their steps. Or say where the "
+            "run stands with plan.resume(state), after which later changes are kept."
+        )
+
+
+def with_change(changes: Sequence[Change], new: Change) -> tuple[Change, ...]:
+    """The changes in order of steps, with one more.
+
+    A new budget replaces those that were set for later steps. Any other later change stays.
+    """
+    earlier = [change for change in changes if change.at_step <= new.at_step]
+    later = list(changes[len(earlier) :])
+    if only_budget(new):
+        later = [change for change in later if not only_budget(change)]
+    # A second call for one step amends the first, unless it builds on what the first did.
+    last = earlier[-1] if earlier and earlier[-1].at_step == new.at_step else None
+    if isinstance(last, Rebudget) and isinstance(new, Rebudget):
+        given = {name: value for name, value in vars(new).items() if value is not None}
+        new = replace(last, **given)
+        earlier.pop()
+    elif isinstance(last, Remix) and isinstance(new, Remix) and not last.added:
+        earlier.pop()
+    return (*earlier, new, *later)
+
+
+def after_resume(saved: Sequence[Change], own: Sequence[Change], step: int) -> tuple[Change, ...]:
+    """The changes of a state that was saved at `step`, with those scripted in the resuming plan.
+
+    The state decides the past. For the future, a script that has new weights, skips or row lengths
+    replaces those of the same sort that the state had yet to reach.
+    """
+    unmatched = list(saved)
+    known, new = set(saved), []
+    for change in own:
+        if change in known and change in unmatched:
+            unmatched.remove(change)
+        elif not (
+            only_budget(change)
+            and any(only_budget(c) and change.at_step >= c.at_step >= step for c in saved)
+        ):
+            new.append(change)
+    if past := [change for change in new if change.at_step < step]:
+        raise ValueError(
+            f"This plan {describe(past[0])} at step {past[0].at_step}, which the run saved at step "
+            f"{step} did not. Resume first, then make the change from step {step} on."
+        )
+    changes, sorts = list(saved), {describe(change) for change in new if not only_budget(change)}
+    for change in unmatched:
+        if change.at_step >= step and describe(change) in sorts:
+            changes.remove(change)
+    merged = tuple(changes)
+    for change in new:
+        merged = with_change(merged, change)
+    return merged

@@ -1,0 +1,114 @@
+"""An era: the steps of a run under one budget and one course."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from agnoload.planning.course import Course
+from agnoload.planning.inputs.budget import Budget
+from agnoload.planning.ordering.hashing import Purpose, key_for
+from agnoload.planning.ordering.lookahead import Lookahead
+from agnoload.planning.ordering.phase import Leftover, Phase, Place
+from agnoload.planning.ordering.shape_groups import ShapeGroups
+from agnoload.planning.step import Shape, Step, count_tokens
+from agnoload.planning.tables import Tables
+from agnoload.ragged import Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Era:
+    """Steps under one budget and one course. `phase` says which rows each of them takes."""
+
+    course: Course
+    budget: Budget
+    phase: Phase
+
+    def step(self, number: int, position: int, lookahead: Lookahead) -> Step:
+        """Locate a step's rows, draw their entries, and arrange them."""
+        tables, groups = self.course.tables, self.course.groups
+        planner, features = tables.planner, tables.planner.features
+        epoch, group, begin, end = self.phase.locate(position)
+        drawn = lookahead.draw(position, tables.draw, groups, group, begin, end)
+        key = None
+        if groups.shuffles_places:
+            key = key_for(groups.seed or 0, Purpose.PLACE_IN_STEP, position)
+        num_rows = int(self.phase.rows[group])
+        entries, rows = planner.arrange(drawn, num_rows, self.budget.row_multiple, key)
+        lengths = dict(zip(features, entries.lengths, strict=True))
+        source_lengths = dict(zip(features, entries.source_lengths, strict=True))
+        starts = dict.fromkeys(features, entries.starts)
+        if planner.options.get("too_long") == "truncate_start":
+            starts = {name: source_lengths[name] - lengths[name] for name in features}
+        num_tokens, num_next_tokens = count_tokens(lengths)
+        return Step(
+            number=number,
+            epoch=epoch,
+            shape=self.shape(group),
+            indices=entries.examples,
+            rows=rows,
+            starts=starts,
+            lengths=lengths,
+            source_lengths=source_lengths,
+            num_tokens=num_tokens,
+            num_next_tokens=num_next_tokens,
+            num_examples=len(rows),
+            sources=entries.sources,
+            passes=entries.passes,
+        )
+
+    def shape(self, group: int) -> Shape:
+        tables, rows = self.course.tables, int(self.phase.rows[group])
+        widths = zip(tables.planner.features, tables.widths[group].tolist(), strict=True)
+        return {name: (rows, width) for name, width in widths}
+
+    def steps_by_group(self, first: int, end: int) -> Ints:
+        """How many of the steps between two positions each group takes."""
+        return self.phase.taken_before(end) - self.phase.taken_before(first)
+
+    def stream_cursors(self, position: int) -> Ints:
+        """Where every stream stands just before a step."""
+        return self.course.groups.turns.cursors(self.phase.place_before(position).cursors)
+
+
+def start_era(
+    course: Course,
+    budget: Budget,
+    leftover: Leftover,
+    position: int,
+    place: Place,
+    before: Era | None,
+) -> Era:
+    phase = Phase(
+        groups=course.groups,
+        widths=course.tables.widths,
+        rows=step_rows(course.tables, course.groups, budget, leftover, before),
+        leftover=leftover,
+        even_steps=course.tables.planner.even_steps,
+        first_step=position,
+        origin=place,
+    )
+    return Era(course, budget, phase)
+
+
+def step_rows(
+    tables: Tables, groups: ShapeGroups, budget: Budget, leftover: Leftover, before: Era | None
+) -> Ints:
+    """The rows of a step of each group, in an era that follows `before`."""
+    count = groups.most_rows
+    rows = tables.planner.step_rows(tables.shapes, count, budget, leftover)
+    if leftover == "drop" and (count < rows).all():
+        raise ValueError(
+            f"remainder='drop' leaves no steps: there are {count.max()} rows and a step takes "
+            f"{rows[count.argmax()]}. Pass remainder='pad', or make steps smaller."
+        )
+    if before and budget == before.budget and np.array_equal(tables.widths, before.phase.widths):
+        # New weights keep the shapes, since every new one is compiled again. Only a group whose
+        # steps have become far too small changes, and it goes to the full budget for good.
+        most = tables.planner.most_rows(tables.shapes, budget)
+        return np.where(2 * before.phase.rows < rows, most, before.phase.rows)
+    return rows
+
+
+def check_budget(era: Era, budget: Budget) -> None:
+    """Raise ValueError if the era's rows could not be planned under this budget."""
+    step_rows(era.course.tables, era.course.groups, budget, era.phase.leftover, None)

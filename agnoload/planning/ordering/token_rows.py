@@ -1,0 +1,243 @@
+"""Streams whose rows are runs of tokens: the tables behind `chunk`."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agnoload.planning.inputs.documents import Documents
+from agnoload.planning.ordering.hashing import Purpose, keys_for
+from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, rows_in_blocks
+from agnoload.planning.ordering.runs import Runs, cut_at, cut_every
+from agnoload.planning.ordering.tape import Tape
+from agnoload.ragged import Ints, ceil_div, offsets_of, ranges
+
+
+@dataclass(frozen=True, eq=False)
+class TokenRows(RowSupply):
+    """One stream for each source. A row's entries are found in four steps:
+
+    1. The tape gives the row's window.
+    2. Where the window lies in the head, it is traced back to the runs that were left over.
+    3. Each pass starts at another token and wraps round, which moves the cuts between rows.
+    4. A search in the running sum of lengths gives the documents.
+
+    Attributes:
+        documents: the sources' documents.
+        tape: where rows lie.
+        run_edges: the runs that make up all heads, laid end to end: run k is from `run_edges[k]`
+            up to `run_edges[k + 1]`.
+        run_starts: where on its tape each of those runs begins.
+        bound: a number of entries that no row exceeds.
+    """
+
+    documents: Documents
+    tape: Tape
+    run_edges: Ints
+    run_starts: Ints
+    bound: int
+
+    @classmethod
+    def build(
+        cls,
+        documents: Documents,
+        sources: Ints,
+        *,
+        row_length: int,
+        overlap: int,
+        joined: bool,
+        seed: int | None,
+    ) -> Self:
+        # A shuffled pass that ends with a row starts inside a document. It ends with its own first
+        # tokens again, or those would never be predicted.
+        again = overlap if seed is not None and not joined else 0
+        zeros = np.zeros_like(sources)
+        tape = Tape(
+            row_length=row_length,
+            overlap=overlap,
+            joined=joined,
+            seed=seed,
+            period=documents.tokens[sources] + again,
+            next_pass=zeros,
+            head=zeros,
+            source=sources,
+        )
+        most = max(documents.most_in_window(source, row_length) for source in sources.tolist())
+        # A row in which two passes meet has a window in each.
+        bound = min(2 * most if joined else most, row_length)
+        return cls(documents, tape, np.zeros(1, np.int64), zeros[:0], bound)
+
+    def after(self, old: "TokenRows", cursors: Ints) -> tuple[Self, Ints]:
+        """These streams, starting with the runs that `old` has left, and those runs' lengths."""
+        passes, lengths, starts = [], [], []
+        for stream, cursor in enumerate(cursors.tolist()):
+            current, begins, ends = old.tape.unread(stream, cursor)
+            runs = old._traced(Runs(np.zeros_like(begins), begins, ends), np.array([stream]))
+            passes.append(current)
+            starts.append(runs.begins)
+            lengths.append(runs.ends - runs.begins)
+        head = np.array([each.sum() for each in lengths])
+        tape = replace(self.tape, next_pass=np.array(passes) + 1, head=head)
+        joined = np.concatenate(lengths)
+        rows = replace(
+            self, tape=tape, run_edges=offsets_of(joined), run_starts=np.concatenate(starts)
+        )
+        # The rows of a head hold several runs, so they are counted. Without the shuffle, that reads
+        # the documents' edges in order.
+        most, streams = self.bound, np.arange(len(cursors))
+        in_order, counts = replace(tape, seed=None), tape.first_row(streams, tape.next_pass)
+        for block in rows_in_blocks(streams, np.zeros_like(streams), counts):
+            most = max(most, int(rows._entries(block[0], *in_order.windows(*block)).per_row.max()))
+        return replace(rows, bound=most), joined
+
+    @cached_property
+    def _tokens(self) -> Ints:
+        return self.documents.tokens[self.tape.source]
+
+    @cached_property
+    def _first_tokens(self) -> Ints:
+        return self.documents.token_edges[self.documents.source_edges[self.tape.source]]
+
+    @cached_property
+    def _head_edges(self) -> Ints:
+        """Where each stream's head lies among `run_edges`."""
+        return offsets_of(self.tape.head)
+
+    @property
+    def rows_per_pass(self) -> tuple[Ints, Ints]:
+        tape = self.tape
+        if tape.joined:
+            return tape.period, np.full_like(tape.period, tape.stride)
+        return tape.rows_for(tape.period), np.ones_like(tape.period)
+
+    @property
+    def most_entries(self) -> int:
+        return self.bound
+
+    def rows_before_pass(self, number: int) -> Ints:
+        tape, streams = self.tape, np.arange(len(self._tokens))
+        if not tape.joined:
+            return tape.first_row(streams, np.full_like(streams, number))
+        rows = (number * tape.period - tape.start(streams)) // tape.stride
+        return np.where(number < tape.next_pass, 0, rows)
+
+    def draw(self, streams: Ints, cursors: Ints) -> Entries:
+        return self._entries(streams, *self.tape.windows(streams, cursors))
+
+    def _entries(self, streams: Ints, begins: Ints, ends: Ints) -> Entries:
+        streams = np.broadcast_to(streams, begins.shape)
+        runs = self._traced(Runs(np.arange(len(begins)), begins, ends), streams)
+        runs, passes = cut_every(runs, self.tape.period[streams])
+        of_run = streams[runs.rows]
+        # From here on, each run stands in for a row, so that its pieces can look its pass up.
+        pieces = runs._replace(rows=np.arange(len(passes))).moved(self._shifts(of_run, passes))
+        pieces, _ = cut_every(pieces, self._tokens[of_run])
+        edges = self.documents.token_edges
+        pieces, examples = cut_at(pieces.moved(self._first_tokens[of_run][pieces.rows]), edges)
+        by_feature = len(self.documents.features), len(examples)
+        return Entries.of(
+            np.bincount(runs.rows[pieces.rows], minlength=len(begins)),
+            examples=examples,
+            starts=pieces.begins,
+            passes=passes[pieces.rows],
+            lengths=np.broadcast_to(pieces.ends - pieces.begins, by_feature),
+            source_lengths=np.broadcast_to(edges[examples + 1] - edges[examples], by_feature),
+        )
+
+    def _traced(self, runs: Runs, streams: Ints) -> Runs:
+        """Replace what lies in a head by the runs that it stands for. `streams` is by row."""
+        if not len(self.run_starts):
+            return runs
+        tape, of_run = self.tape, streams[runs.rows]
+        head_end = tape.next_pass[of_run] * tape.period[of_run]
+        head = Runs(runs.rows, runs.begins, np.minimum(runs.ends, head_end))
+        head = head.moved(self._head_edges[of_run + 1] - head_end)
+        head, numbers = cut_at(head.select(np.flatnonzero(runs.begins < head_end)), self.run_edges)
+        body = Runs(runs.rows, np.maximum(runs.begins, head_end), runs.ends)
+        parts = (
+            head.moved(self.run_starts[numbers]),
+            body.select(np.flatnonzero(runs.ends > head_end)),
+        )
+        both = Runs(*np.concatenate(parts, axis=1))
+        return both.select(both.rows.argsort(kind="stable"))
+
+    def _shifts(self, streams: Ints, passes: Ints) -> Ints:
+        """The token of its source at which each pass starts."""
+        tape, edges = self.tape, self.documents.token_edges
+        if tape.seed is None:
+            return np.zeros_like(passes)
+        keys = keys_for(tape.seed, Purpose.PASS_START, passes, tape.source[streams])
+        shifts = (keys % self._tokens[streams].view(np.uint64)).view(np.int64)
+        if not tape.joined:
+            return shifts
+        # Joined passes meet inside a row, so they start with a document. But among documents of
+        # one length, that could leave every cut where it was in the last pass.
+        first = self._first_tokens[streams]
+        snapped = edges[edges.searchsorted(first + shifts, "right") - 1] - first
+        return np.where(self._is_regular[streams], shifts, snapped)
+
+    @cached_property
+    def _is_regular(self) -> NDArray[np.bool_]:
+        """For each stream, whether all documents of its source have one length."""
+        edges = self.documents.token_edges
+        longest, shortest = np.diff(edges[self.documents.extremes[..., None] + [0, 1]]).T[0]
+        return np.asarray(longest == shortest)[self.tape.source]
+
+    def count(self, firsts: Ints, ends: Ints) -> Counts:
+        tape, documents = self.tape, self.documents
+        tokens = tape.tokens_between(firsts, ends)
+        filled = (np.diff(documents.source_edges) - documents.empty)[tape.source]
+        passes = np.maximum(tokens - tape.overlap * (ends - firsts), 0) / self._tokens
+        return Counts(passes * filled, tokens[:, None].repeat(len(documents.features), axis=1))
+
+    def count_entries(self, firsts: Ints, ends: Ints) -> int:
+        blocks = rows_in_blocks(np.arange(len(firsts)), firsts, ends - firsts)
+        return sum(len(self.draw(*block).examples) for block in blocks)
+
+    def find(self, example: int, firsts: Ints, ends: Ints) -> tuple[Ints, Ints]:
+        """Undo each step of `draw`, for every pass between the cursors."""
+        tape, documents = self.tape, self.documents
+        stream = np.flatnonzero(
+            tape.source == documents.source_edges.searchsorted(example, "right") - 1
+        )
+        begin, end = documents.token_edges[example : example + 2]
+        if not len(stream) or begin == end:
+            return stream[:0], stream[:0]
+        period, tokens = int(tape.period[stream[0]]), int(self._tokens[stream[0]])
+        first_pass, last_pass = tape.pass_of(stream, np.append(firsts[stream], ends[stream]))
+        passes = np.arange(first_pass, last_pass + 1)
+        # A pass can hold the document in several places: it wraps round, and may overlap itself.
+        places = begin - self._first_tokens[stream] - self._shifts(stream, passes)
+        places = places[:, None] + tokens * np.arange(period // tokens + 2)
+        low, high = places.clip(0, period).ravel(), (places + end - begin).clip(0, period).ravel()
+        passes = passes.repeat(places.shape[1])
+        runs = Runs(passes, low, high).moved(passes * period).select(np.flatnonzero(low < high))
+        in_head = runs.rows < tape.next_pass[stream]
+        parts = [runs.select(np.flatnonzero(~in_head))]
+        parts += [self._in_head(stream[0], *run) for run in np.array(runs).T[in_head].tolist()]
+        passes, low, high = np.concatenate(parts, axis=1)
+        first_row, num_rows, token = tape.lap(stream, passes)
+        first = ceil_div(low - token - tape.row_length + 1, tape.stride)
+        last = (high - 1 - token) // tape.stride
+        if not tape.joined:
+            first, last = np.maximum(first, 0), np.minimum(last, num_rows - 1)
+        rows = np.unique(ranges(first_row + first, np.maximum(last - first + 1, 0)))
+        streams = stream.repeat(np.count_nonzero(rows >= 0))
+        return streams, tape.cursors_of(streams, rows[rows >= 0])
+
+    def _in_head(self, stream: int, number: int, begin: int, end: int) -> Runs:
+        """Where a run of the pass before `next_pass` has gone in a stream's head."""
+        first, stop = self.run_edges.searchsorted(self._head_edges[stream : stream + 2])
+        edges, starts = self.run_edges[first : stop + 1], self.run_starts[first:stop]
+        low, high = np.maximum(begin - starts, 0), np.minimum(end - starts, np.diff(edges))
+        places = edges[:-1] - edges[0] + self.tape.start(np.array([stream]))
+        runs = Runs(np.full_like(low, number), low, high).moved(places)
+        return runs.select(np.flatnonzero(low < high))
+
+    def telling_examples(self) -> list[int]:
+        return list(dict.fromkeys(self.documents.extremes[self.tape.source[0]].tolist()))
+
+    def fitted_arrays(self) -> list[NDArray[Any]]:
+        return [self.tape.period, self.tape.next_pass, self.run_edges, self.run_starts]

@@ -1,0 +1,214 @@
+"""What a planner is. Each of bucket.py, pack.py, chunk.py, fixed.py and boundaries.py has one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+
+from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, row_cost
+from agnoload.planning.inputs.items import ItemTable, LengthLosses
+from agnoload.planning.inputs.run import Run
+from agnoload.planning.ordering.balance import rotate_sources, spread
+from agnoload.planning.ordering.phase import Leftover
+from agnoload.planning.ordering.row_supply import Entries, RowSupply
+from agnoload.planning.report import PackingReport
+from agnoload.ragged import Ints
+
+
+class Measured(Protocol):
+    """All that a planner keeps of some sources' lengths, so that it can fit tables again later."""
+
+    @property
+    def features(self) -> tuple[str, ...]: ...
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of examples in each source."""
+
+    @property
+    def digest(self) -> str:
+        """A hash of the lengths."""
+
+
+Data = TypeVar("Data", bound=Measured)
+
+
+class Survey(NamedTuple):
+    """What the limits on length leave: each source's items and tokens, and what they lost."""
+
+    items: list[int]
+    tokens: list[int]
+    losses: LengthLosses
+
+
+class Shapes(NamedTuple):
+    """For each shape group, its padded lengths as [groups, features] and its most rows a step."""
+
+    widths: Ints
+    max_rows: Ints
+
+
+class Fit(NamedTuple):
+    """What a planner fitted to some sources.
+
+    Attributes:
+        rows: their streams of rows.
+        stream_source: each stream's source.
+        stream_group: each stream's shape group.
+        shapes: the shape groups, including any that were in use before.
+        old_groups: for each group that was in use before, its number now. None leaves them alone.
+    """
+
+    rows: RowSupply
+    stream_source: Ints
+    stream_group: Ints
+    shapes: Shapes
+    old_groups: Ints | None = None
+
+
+class InUse(NamedTuple):
+    """The shapes of a running plan, and how many rows of each an epoch is to have."""
+
+    shapes: Shapes
+    rows: Ints
+
+
+@dataclass(frozen=True)
+class Planner(ABC, Generic[Data]):
+    """A way to turn lengths into rows. `Plan` does all the rest, and never asks which it has.
+
+    Attributes:
+        features: the planned features, sorted.
+        options: the planner's own options as JSON values. They go into the fingerprint.
+        mixture: the options of `mix` as JSON values, or None for a plain data set.
+        name: its name in states, saved plans and reports.
+        budget_name: the name of the option that holds its budget.
+        knows_lengths: False if it plans from a number of examples alone.
+        even_steps: whether the steps of a shape share an epoch's rows evenly.
+        carries: whether `remainder="drop"` leaves rows for the next epoch even without a mixture.
+    """
+
+    features: tuple[str, ...]
+    options: Mapping[str, Any]
+    mixture: Mapping[str, Any] | None = None
+
+    name: ClassVar[str]
+    budget_name: ClassVar[str] = "max_tokens"
+    knows_lengths: ClassVar[bool] = True
+    even_steps: ClassVar[bool] = False
+    carries: ClassVar[bool] = False
+
+    @staticmethod
+    @abstractmethod
+    def measure(lengths: Any) -> Data:
+        """Check and measure the planner's first argument, which may be a mixture."""
+
+    @abstractmethod
+    def survey(self, data: Data, run: Run) -> Survey:
+        """Apply the limits on length. A mixture's shares are of what they leave."""
+
+    @abstractmethod
+    def fit(self, data: Data, passes: Sequence[Fraction], run: Run, in_use: InUse | None) -> Fit:
+        """Fit rows and shapes to the sources that are gone through `passes` times an epoch.
+
+        Sources with 0 passes get no stream. `in_use` is given when sources join in mid-run.
+        """
+
+    @property
+    def one_shape(self) -> Shapes:
+        """The shape of a planner whose options have a `row_length` and a `max_rows`."""
+        max_rows = NO_LIMIT if self.options["max_rows"] is None else self.options["max_rows"]
+        return Shapes(np.array([self.options["row_length"]]), np.array([max_rows]))
+
+    def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, leftover: Leftover) -> Ints:
+        """The rows of a step for each group, given the `count` of its rows in an epoch.
+
+        The result must not depend on where in the run the budget starts, or on the run's length.
+        """
+        return self.most_rows(shapes, budget)
+
+    def most_rows(self, shapes: Shapes, budget: Budget) -> Ints:
+        """The most rows of each group that the budget holds. It is an error if that is none."""
+        widths, multiple = shapes.widths, budget.row_multiple
+        quadratic_length = self.options.get("quadratic_length")
+        most = capacity(widths, budget, quadratic_length, shapes.max_rows)
+        if most.all():
+            return most
+        group = int(np.where(most == 0, widths.sum(axis=1), -1).argmax())
+        if shapes.max_rows[group] < multiple:
+            named = dict(zip(self.features, widths[group].tolist(), strict=True))
+            raise ValueError(
+                f"Only {shapes.max_rows[group]} rows of {named} are allowed, which is under "
+                f"row_multiple={multiple}. Allow more rows, or lower row_multiple or the length."
+            )
+        need = [multiple * cost for cost in row_cost(widths[group], quadratic_length).tolist()]
+        feature = next(k for k, tokens in enumerate(need) if tokens > budget.tokens[k])
+        raise ValueError(
+            f"max_tokens={budget.tokens[feature]} is too small for row_multiple={multiple} rows "
+            f"of length {widths[group, feature]} in {self.features[feature]!r}. Raise "
+            f"max_tokens to {need[feature]}, lower row_multiple, or plan shorter rows."
+        )
+
+    def arrange(
+        self, entries: Entries, num_rows: int, row_multiple: int, key: int | None
+    ) -> tuple[Entries, Ints]:
+        """A step's entries in their final order, in a new array, and the row of each.
+
+        With a `key`, no source may fall to the same shard in step after step.
+        """
+        used = len(entries.per_row)
+        packed = used < len(entries.examples)
+        if key is None:
+            entries = Entries(entries.per_row, entries.table.copy())
+        else:
+            lasts = entries.per_row.cumsum() - 1 if packed else slice(None)
+            entries = entries.in_order(rotate_sources(entries.sources[lasts], key))
+        places = spread(used, num_rows)
+        return entries, places.repeat(entries.per_row) if packed else places
+
+    def max_segments(self, rows: RowSupply) -> int | None:
+        """The width of per-example arrays, or None if every row has one entry."""
+        return None
+
+    def has_pieces(self, losses: LengthLosses) -> bool:
+        """Whether an entry can be one of several pieces of an example."""
+        return bool(losses.split)
+
+    def describe_packing(self, rows: RowSupply) -> PackingReport | None:
+        return None
+
+    def with_row_length(self, row_length: tuple[int, ...]) -> Self:
+        """This planner with another row length, if it has one. `recut` must then work too."""
+        raise ValueError(
+            f"A plan from `{self.name}` has no row_length to change. Plan with `pack` or `chunk`."
+        )
+
+    def recut(
+        self, data: Data, old: Fit, cursors: Ints, run: Run, before: Self
+    ) -> tuple[Fit, Ints]:
+        """Fit the streams of `old` again, to go on where their `cursors` stand.
+
+        `before` is the planner that fitted them. The new streams start at the cursor 0 with what
+        is left of the current pass. The second result gives the lengths of those pieces.
+        """
+        raise NotImplementedError
+
+
+def survey_items(items: ItemTable, losses: LengthLosses, data: Measured) -> Survey:
+    """The survey of a planner that works with an item table."""
+    return Survey(*items.by_source(len(data.sizes)), losses)
+
+
+def drawn_from(items: ItemTable, passes: Sequence[Fraction]) -> ItemTable:
+    """The items without those of sources that have 0 passes."""
+    return items[np.array([bool(count) for count in passes])[items.source]]
+
+
+def planner_named(name: str) -> type[Planner[Any]]:
+    """The planner that a saved plan names."""
+    for kind in Planner.__subclasses__():
+        if kind.name == name:
+            return kind
+    raise ValueError(f"it was made by the unknown planner {name!r}")

@@ -1,0 +1,96 @@
+"""From the arguments of `Plan.remix` to a change: new sources, and weights by source or group."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from agnoload.planning.changes import AddedSources, Change, Remix
+from agnoload.planning.inputs.items import LengthLosses
+from agnoload.planning.inputs.mixture import By, Mixture, check_weights, mix
+from agnoload.planning.tables import Corpus, Tables
+
+
+def to_add(tables: Tables, add: Any) -> Mixture:
+    """The sources in an `add=`, checked."""
+    if not isinstance(add, Mapping) or not add:
+        raise ValueError(f"add={add!r:.60} names no source. Pass {{name: lengths}}.")
+    by: By = "tokens" if tables.by == "tokens" else "examples"
+    return mix(add, by=by)
+
+
+def measure_added(tables: Tables, sources: Mixture) -> tuple[AddedSources, Corpus]:
+    """Measure new sources. The limits on length are applied at the step where they join."""
+    data, names = tables.planner.measure(sources), tuple(sources.sources)
+    if data.features != tables.planner.features:
+        raise ValueError(
+            f"The source {names[0]!r} has the features {list(data.features)}, but the plan has "
+            f"{list(tables.planner.features)}. Rename them to match, with "
+            "open_source(..., features={new: old}), or pass {feature: lengths}."
+        )
+    corpus = Corpus(
+        names=names,
+        sizes=data.sizes,
+        digest=data.digest,
+        measured=data,
+        items=(),
+        amounts=(),
+        group_shares=tuple(sources.shares_within_groups()),
+        losses=LengthLosses(sum(data.sizes)),
+    )
+    return AddedSources(names, data.sizes, data.digest), corpus
+
+
+def added_again(tables: Tables, changes: Sequence[Change], add: Any) -> dict[AddedSources, Corpus]:
+    """Measure the sources in the `add=` of `resume`, grouped as the changes added them."""
+    given, found = to_add(tables, add), {}
+    group_shares = dict(zip(given.sources, given.shares_within_groups(), strict=True))
+    for change in changes:
+        names = change.added.names if isinstance(change, Remix) and change.added else ()
+        if names and all(name in given.sources for name in names):
+            sources = mix({name: given.sources[name] for name in names}, by=given.by)
+            added, corpus = measure_added(tables, sources)
+            found[added] = replace(corpus, group_shares=tuple(group_shares[name] for name in names))
+    return found
+
+
+def weights_by_source(
+    weights: Any, names: Sequence[str], current: Sequence[Fraction], original: Sequence[float]
+) -> list[Fraction]:
+    """One weight for each source, from weights for sources or for whole groups.
+
+    A group's weight is divided as its `current` shares are or, if it has none, as the `original`.
+
+    >>> weights_by_source({"a": 2, "b": 1}, ["a/x", "a/y", "b"], [0, 0, 1], [0.25, 0.75, 1])
+    [Fraction(1, 2), Fraction(3, 2), Fraction(1, 1)]
+    """
+    if not isinstance(weights, Mapping):
+        top = list(dict.fromkeys(name.split("/")[0] for name in names))
+        by_group = hasattr(weights, "__len__") and len(weights) == len(top) != len(names)
+        keys = top if by_group else list(names)
+        weights = dict(zip(keys, check_weights(weights, keys), strict=True))
+    members: dict[str, list[int]] = {key: [] for key in weights}
+    for source, name in enumerate(names):
+        groups = (name[:end] for end in reversed(range(len(name))) if name[end] == "/")
+        keys = [name] if name in members else [g for g in groups if g in members and g not in names]
+        if not keys:
+            raise ValueError(
+                f"weights has none for the source {name!r}. Give one for every source or group, "
+                f"0 to stop drawing from it. The sources are {list(names)}."
+            )
+        members[keys[0]].append(source)
+    if unknown := [key for key, sources in members.items() if not sources]:
+        raise ValueError(
+            f"weights names the unknown source {unknown[0]!r}. The sources are {list(names)}. Pass "
+            "a new one in add={name: lengths} too, and give a group or its sources, not both."
+        )
+    result = [Fraction(0)] * len(names)
+    for sources, weight in zip(
+        members.values(), check_weights(weights, list(members)), strict=True
+    ):
+        choices = ([current[k] for k in sources], [Fraction(original[k]) for k in sources])
+        within = next((each for each in choices if any(each)), [Fraction(1)] * len(sources))
+        total = sum(within)
+        for source, share in zip(sources, within, strict=True):
+            result[source] = weight * share / total
+    return result
