@@ -187,9 +187,12 @@ def _widened(parts: Sequence[Source]) -> dict[str, np.dtype[Any]]:
     each = [dtypes_of(part) for part in parts]
     for part, dtypes in zip(parts, each, strict=True):
         if dtypes.keys() != each[0].keys():
+            advice = "Pass features= to keep those that they share."
+            if not dtypes.keys() & each[0].keys():
+                advice = "They share none: open each by itself, or name only one's files."
             raise ValueError(
                 f"{part!r} has the features {sorted(dtypes)}, but {parts[0]!r} has "
-                f"{sorted(each[0])}. Pass features= to keep those that they share."
+                f"{sorted(each[0])}. {advice}"
             )
     kinds = {name: {d for dtypes in each if (d := dtypes[name]) is not None} for name in each[0]}
     widened = {name: np.result_type(*dtypes) for name, dtypes in kinds.items() if len(dtypes) > 1}

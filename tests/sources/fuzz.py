@@ -10,6 +10,7 @@ import sys
 import zlib
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from agnoload import Plan, bucket
@@ -19,6 +20,9 @@ from agnoload.sources.records import tfrecord
 from agnoload.sources.records.tf_example import iter_examples
 
 PLAN = bucket(range(40), max_tokens=200, max_shapes=3).rebudget(at_step=2, max_tokens=100)
+END = 7
+OPTIONS = {"flat": {"dtype": "uint16", "split_at": END}, "headed": {"split_at": END}}
+RESEALED = ("cache", "tfrecord")
 EXTREMES = [0, 1, 2**27, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**63 - 1, 2**63, 2**64 - 1]
 
 
@@ -66,18 +70,56 @@ def read(path, kind):
             raise ValueError(f"{path}: {error}") from error
     if kind == "stream":
         return list(iter_examples(path))
-    source = open_source(path)
+    source = open_source(path, **OPTIONS.get(kind, {}))
     examples = list(source)
     for name, lengths in source.lengths.items():
         assert lengths.tolist() == [len(example[name]) for example in examples]
     return examples
 
 
+def plain(examples):
+    return [{name: np.asarray(value).tolist() for name, value in e.items()} for e in examples]
+
+
+def check(examples, path, kind, sound):
+    """What was accepted is what the bytes say, going by a reader that shares no code with ours.
+
+    Where the damage was not resealed, checksums allow nothing but the `sound` examples.
+    """
+    data = path.read_bytes()
+    if kind in ("indexed", "legacy", "flat", "headed"):
+        ids = [example["tokens"] for example in examples] or [np.zeros(0, np.uint8)]
+        stored = np.concatenate(ids) + ids[0].dtype.type(kind == "legacy")
+        if kind == "headed" and data.startswith(b"\x93NUMPY"):
+            assert stored.tolist() == np.load(path).ravel().tolist()
+        elif kind in ("headed", "flat"):
+            assert stored.tobytes() == data[1024 * (kind == "headed") :]
+        else:
+            assert stored.tobytes() == path.with_suffix(".bin").read_bytes()
+        if kind in OPTIONS:
+            assert all(END not in some[:-1] for some in ids) and all(i[-1] == END for i in ids[:-1])
+    elif kind == "json":
+        text = data.decode(json.detect_encoding(data))
+        text = text.replace("\v", " ").replace("\f", " ")  # ijson takes these for spaces.
+        lines = [text] if text.startswith("[") else text.split("\n")
+        records = [json.loads(line, strict=False) for line in lines if line.strip()]
+        assert plain(examples) == plain(records[0] if text.startswith("[") else records)
+    elif kind == "parquet":
+        from pyarrow import parquet
+
+        assert plain(examples) == parquet.ParquetFile(path).read(use_threads=False).to_pylist()
+    elif sound is not None and kind in ("tfrecord", "stream", "array_record", "compressed"):
+        assert plain(examples) == plain(sound[: len(examples)])
+    elif sound is not None and kind == "cache":
+        assert examples == sound
+
+
 def main(kind, path, rounds):
     original, dice, refused = path.read_bytes(), random.Random(0), 0
     logging.disable()
     os.fsync = lambda descriptor: None
-    read(path, kind)
+    sound = read(path, kind)
+    check(sound, path, kind, sound)
     cap = psutil.Process().memory_info().vms + tfrecord.MAX_RECORD_BYTES + 2**27
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     for number in range(rounds):
@@ -85,11 +127,13 @@ def main(kind, path, rounds):
         path.unlink()
         path.write_bytes(resealed(data, kind) if number % 2 else data)
         try:
-            read(path, kind)
+            examples = read(path, kind)
         except ValueError as error:
             if type(error) is not ValueError or str(path.parent) not in str(error):
                 raise
             refused += 1
+        else:
+            check(examples, path, kind, None if number % 2 and kind in RESEALED else sound)
     print(refused)
 
 

@@ -253,3 +253,21 @@ def test_what_map_left_beside_a_saved_data_set_is_not_joined_to_it(tmp_path):
         open_source(tmp_path / "saved/*.arrow")
     with pytest.raises(ValueError, match="Name that folder"):
         open_source(tmp_path / "saved/*")
+
+
+def with_total(path, total):
+    """The first count of six rows in a footer is the file's own; the later ones are the group's."""
+    data = path.read_bytes()
+    footer = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    at = data.index(b"\x16\x0c\x19", footer)
+    path.write_bytes(data[: at + 1] + bytes([2 * total]) + data[at + 2 :])
+    assert pa.parquet.read_metadata(path).num_rows == total
+    return path
+
+
+def test_a_parquet_footer_that_says_no_rows_loses_none(tmp_path):
+    with_total(write_parquet(tmp_path / "a", PAIRS[:6]), 0)
+    write_parquet(tmp_path / "b", PAIRS[6:])
+    check_holds(open_source(tmp_path), PAIRS)
+    with pytest.raises(ValueError, match="it has 6 rows, and says that it has 5"):
+        open_source(with_total(write_parquet(tmp_path / "c", PAIRS[:6]), 5))

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from pyarrow import parquet
 
 from agnoload.sources.arrow.table import corrupt_file, naming_damage
@@ -64,10 +66,29 @@ class ParquetReader:
         """These columns of one group, as record batches of at most `rows` rows."""
         count, place = 0, f"in the {group.num_rows:,} rows from row {group.first_row}"
         with naming_damage(self._name, place):
+            unread = self._list_values(group, columns)
             # No threads of pyarrow's own: callers read several files side by side instead.
             for batch in self._file.iter_batches(rows, [group.number], columns, use_threads=False):
                 batch.validate()
                 count += batch.num_rows
+                for name in unread:  # An empty list is stored as one value too.
+                    unread[name] -= np.maximum(np.diff(batch[name].offsets.to_numpy()), 1).sum()
                 yield batch.select(columns)
         if count != group.num_rows:
             raise corrupt_file(self._name, f"only {count:,} are there {place}")
+        for name, values in unread.items():
+            if values:  # pyarrow stops at the last row, whether or not values are left.
+                raise corrupt_file(self._name, f"the lists of {name!r} do not add up {place}")
+
+    def _list_values(self, group: RowGroup, columns: Sequence[str]) -> dict[str, int]:
+        """How many values the group says it has, in each column that holds lists of integers."""
+        stored = self._groups[group.number]
+        chunks = [stored.column(number) for number in range(stored.num_columns)]
+        found = {}
+        for field in self.schema:
+            is_list = isinstance(field.type, pa.ListType | pa.LargeListType)
+            if field.name in columns and is_list and pa.types.is_integer(field.type.value_type):
+                own = [c for c in chunks if c.path_in_schema.startswith(f"{field.name}.")]
+                if len(own) == 1:
+                    found[field.name] = own[0].num_values
+        return found
