@@ -46,7 +46,8 @@ class Positions:
 
 def ending_quietly(iterator: tf.data.Iterator) -> tf.data.Iterator:
     """The same iterator, on which a Python loop ends normally under an earlier ordering too."""
-    iterator.__class__ = _quiet_class(type(iterator))
+    base: Any = type(iterator)
+    iterator.__class__ = _quiet_class(base)
     return iterator
 
 

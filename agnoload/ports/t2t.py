@@ -1,21 +1,96 @@
-"""Tensor2Tensor's batching scheme, from its hparams."""
+"""Tensor2Tensor's input pipeline as a plan, from its hparams."""
 
-import math
-from numbers import Real
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, ParamSpec
 
-from agnoload.checks import whole_number
+from agnoload.checks import flag, one_of, whole_number
 from agnoload.planning.inputs.items import TooLong
 from agnoload.planning.inputs.lengths import LengthsLike
 from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
 from agnoload.ports.boundaries import bucket_by_sequence_length
+from agnoload.ports.t2t_scheme import tensor2tensor_scheme
+from agnoload.ragged import ceil_div
 
-_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
+_Arguments = ParamSpec("_Arguments")
+
+# The hparams that decide batches. All others are about the model, or about buffers.
+_HPARAMS = (
+    *("batch_size", "use_fixed_batch_size", "min_length_bucket", "length_bucket_step"),
+    *("min_length", "max_length", "max_input_seq_length", "max_target_seq_length"),
+    *("split_to_length", "pack_dataset", "eval_drop_long_sequences"),
+)
+_PLAN_OPTIONS = ("remainder", "shuffle", "seed", "num_epochs", "num_steps", "ordering")
+# Hparams that change the examples: the value that turns each off, and what to write instead.
+_NOT_PORTED = {
+    "prepend_mode": (
+        "none",
+        "Plan the sum of the two lengths, and join the features with "
+        "Batches(source, plan, join=['inputs', 'targets']).",
+    ),
+    "split_targets_chunk_length": (
+        0,
+        "A plan does not keep the pieces of an example in consecutive steps. For pieces that need "
+        "no memory of each other, pass split_to_length.",
+    ),
+}
 
 
+def _taking_hparams(port: Callable[_Arguments, Plan]) -> Callable[_Arguments, Plan]:
+    """Fill the keywords that the caller left out, from `hparams` and from each other.
+
+    The port itself cannot tell a keyword that was left out from one that was given its default.
+    """
+
+    @functools.wraps(port)
+    def filled(lengths: Any, hparams: Any = None, **given: Any) -> Plan:
+        values = _as_mapping(hparams)
+        for name, (off, advice) in _NOT_PORTED.items():
+            if (value := given.pop(name, values.get(name, off))) != off:
+                raise ValueError(f"The port does not take {name}={value!r}. {advice}")
+        known = [*inspect.signature(port).parameters, *_PLAN_OPTIONS]
+        if unknown := [name for name in given if name not in known]:
+            raise TypeError(
+                f"tensor2tensor has no option {unknown[0]!r}. Pass a whole set of hparams as "
+                f"hparams=, from which it takes {list(_HPARAMS)}."
+            )
+        keywords = {name: values[name] for name in _HPARAMS if name in values} | given
+        if keywords.get("mode") == "eval":
+            keywords.setdefault("shuffle", False)
+        keywords.setdefault("too_long", _what_t2t_does_with_long_examples(keywords))
+        return port(lengths, **keywords)  # type: ignore[call-arg]
+
+    return filled  # type: ignore[return-value]
+
+
+def _as_mapping(hparams: Any) -> Mapping[str, Any]:
+    if hparams is None or isinstance(hparams, Mapping):
+        return hparams or {}
+    values = hparams.values() if callable(getattr(hparams, "values", None)) else None
+    if not isinstance(values, Mapping):
+        raise ValueError(
+            f"hparams is a {type(hparams).__name__}. Pass a dict, such as the contents of a run's "
+            "hparams.json, or an HParams object."
+        )
+    return values
+
+
+def _what_t2t_does_with_long_examples(keywords: Mapping[str, Any]) -> str:
+    if keywords.get("split_to_length"):
+        return "split"
+    if keywords.get("pack_dataset"):
+        return "truncate"
+    kept = keywords.get("mode") == "eval" and not keywords.get("eval_drop_long_sequences")
+    return "keep" if kept else "drop"
+
+
+@_taking_hparams
 def tensor2tensor(
     lengths: LengthsLike | Mixture,
+    hparams: Any = None,
     *,
     batch_size: int = 4096,
     max_length: int = 0,
@@ -24,15 +99,42 @@ def tensor2tensor(
     length_bucket_step: float = 1.1,
     shard_multiplier: int = 1,
     length_multiplier: int = 1,
-    too_long: TooLong = "drop",
+    too_long: TooLong | Literal["keep"] = "drop",
+    use_fixed_batch_size: bool = False,
+    max_input_seq_length: int = 0,
+    max_target_seq_length: int = 0,
+    split_to_length: int = 0,
+    pack_dataset: bool = False,
+    eval_drop_long_sequences: bool = False,
+    mode: Literal["train", "eval"] = "train",
+    length_multiple: int = 1,
     **options: Any,
 ) -> Plan:
     """A plan with exactly Tensor2Tensor's boundaries and batch sizes.
 
-    `batch_size` is tokens for one device, and `shard_multiplier` the devices of all hosts. Long
-    examples are dropped, as in Tensor2Tensor's training, and counted. `options` are `remainder`,
-    `shuffle`, `seed`, and `num_epochs` or `num_steps`.
+    Args:
+        hparams: a dict or an `HParams` object, of any size. Keywords take precedence over it.
+        batch_size: tokens for one device, or with `use_fixed_batch_size`, its examples.
+        max_length: the longest example. With 0 it is `batch_size`.
+        shard_multiplier: the devices of all hosts.
+        too_long: by default, what Tensor2Tensor does. Training drops long examples, `pack_dataset`
+            cuts them, and evaluation keeps them, here in further buckets with fewer rows.
+        max_input_seq_length: `inputs` are cut to this before `max_length` applies.
+        max_target_seq_length: the same for `targets`, or for the only feature.
+        split_to_length: every example is split into rows of this length.
+        pack_dataset: several examples a row of `max_length`, planned by `pack`.
+        eval_drop_long_sequences: with `mode="eval"`, drop long examples as training does.
+        mode: `"eval"` also turns the shuffle off, unless `shuffle` is given.
+        length_multiple: round padded lengths up to multiples of this, 128 for TPUs. Buckets that
+            round to one length merge, and each takes as many rows as `batch_size` holds.
+        options: `remainder`, `shuffle`, `seed`, `ordering`, and `num_epochs` or `num_steps`.
+
+    >>> hparams = {"batch_size": 32, "max_length": 16, "hidden_size": 512}
+    >>> tensor2tensor([3, 5, 12, 40], hparams, length_multiple=8).shapes
+    [{'tokens': (2, 16)}, {'tokens': (4, 8)}]
     """
+    one_of("mode", mode, ["train", "eval"])
+    flag("eval_drop_long_sequences", eval_drop_long_sequences)
     boundaries, sizes = tensor2tensor_scheme(
         batch_size=batch_size,
         max_length=max_length,
@@ -41,67 +143,92 @@ def tensor2tensor(
         shard_multiplier=shard_multiplier,
         length_multiplier=length_multiplier,
     )
+    split = whole_number("split_to_length", split_to_length, 0)
+    limit = split or (max_length or batch_size) * length_multiplier
+    multiple = whole_number("length_multiple", length_multiple)
+    if limit % multiple:
+        raise ValueError(
+            f"The longest rows have {limit} tokens, which length_multiple={multiple} does not "
+            f"divide. Choose {'split_to_length' if split else 'max_length'} so that it does."
+        )
+    if split and too_long != "split":
+        raise ValueError(f"split_to_length splits long examples. Leave too_long={too_long!r} out.")
+    features = _features_of(lengths)
+    cuts = _cuts(features, max_input_seq_length, max_target_seq_length)
+    fixed = flag("use_fixed_batch_size", use_fixed_batch_size)
+
+    def rows(length: int) -> int:
+        return (batch_size if fixed else max(1, batch_size // length)) * shard_multiplier
+
+    if flag("pack_dataset", pack_dataset):
+        if min_length or too_long == "keep" or (cuts and too_long != "truncate"):
+            raise ValueError(
+                "pack_dataset takes no min_length, keeps no example longer than a row, and with a "
+                "max_input_seq_length or max_target_seq_length cuts all long ones. Leave out "
+                "min_length, too_long and split_to_length, or call agnoload.pack."
+            )
+        widths = {name: _round_up(min(cuts.get(name, limit), limit), multiple) for name in features}
+        if any(widths[name] > cut for name, cut in cuts.items()):
+            raise ValueError(
+                f"pack_dataset makes rows of the lengths {cuts}, which length_multiple={multiple} "
+                "does not divide. Round max_input_seq_length and max_target_seq_length."
+            )
+        return pack(
+            lengths,
+            max_tokens={name: rows(limit) * width for name, width in widths.items()},
+            row_length=widths,
+            row_multiple=shard_multiplier,
+            too_long=too_long,
+            **options,
+        )
+
+    if split or fixed:
+        boundaries, sizes = [], [rows(limit)]
+    elif multiple > 1:
+        # A boundary is one more than the padded length of its bucket.
+        padded = {_round_up(boundary - 1, multiple) for boundary in boundaries} - {0, limit}
+        boundaries = [length + 1 for length in sorted(padded)]
+        sizes = [rows(length) for length in [*sorted(padded), limit]]
+    if too_long == "keep":
+        # Each further bucket doubles the length, so that few shapes are added.
+        for doublings in range(31 - limit.bit_length()):
+            boundaries.append((limit << doublings) + 1)
+            sizes.append(min(sizes[-1], rows(limit << doublings + 1)))
     return bucket_by_sequence_length(
         lengths,
         bucket_boundaries=boundaries,
         bucket_batch_sizes=sizes,
         row_multiple=shard_multiplier,
         min_length=min_length,
-        max_length=(max_length or batch_size) * length_multiplier,
-        too_long=too_long,
+        max_length=None if too_long == "keep" else limit,
+        too_long="error" if too_long == "keep" else too_long,
+        truncate_to=cuts or None,
         **options,
     )
 
 
-def tensor2tensor_scheme(
-    *,
-    batch_size: int = 4096,
-    max_length: int = 0,
-    min_length_bucket: int = 8,
-    length_bucket_step: float = 1.1,
-    shard_multiplier: int = 1,
-    length_multiplier: int = 1,
-) -> tuple[list[int], list[int]]:
-    """The bucket boundaries and batch sizes that Tensor2Tensor derives from these hparams.
+def _round_up(length: int, multiple: int) -> int:
+    return ceil_div(length, multiple) * multiple
 
-    >>> tensor2tensor_scheme(batch_size=64, max_length=32, length_bucket_step=2)
-    ([8, 16], [8, 4, 2])
-    """
-    batch_size = whole_number("batch_size", batch_size, most=2**40)
-    max_length = whole_number("max_length", max_length, 0) or batch_size
-    shards = whole_number("shard_multiplier", shard_multiplier)
-    stretch = whole_number("length_multiplier", length_multiplier)
-    if not isinstance(length_bucket_step, Real) or not 1 < length_bucket_step < math.inf:
+
+def _features_of(lengths: Any) -> list[str]:
+    while isinstance(lengths, Mixture):
+        lengths = next(iter(lengths.sources.values()))
+    return list(lengths) if isinstance(lengths, Mapping) else ["tokens"]
+
+
+def _cuts(features: list[str], max_input: int, max_target: int) -> dict[str, int]:
+    """The length to which each feature is cut, for the features that have one."""
+    cuts = {
+        "inputs": whole_number("max_input_seq_length", max_input, 0),
+        "targets": whole_number("max_target_seq_length", max_target, 0),
+    }
+    if len(features) == 1 and features != ["inputs"]:
+        # A language model has only targets, and Tensor2Tensor then ignores the limit on inputs.
+        cuts = {features[0]: cuts["targets"]}
+    if missing := [name for name, cut in cuts.items() if cut and name not in features]:
         raise ValueError(
-            f"length_bucket_step={length_bucket_step!r} does not make buckets grow. "
-            "Pass a number above 1, such as 1.1."
+            f"There is a limit on the length of {missing[0]!r}, but the features are {features}. "
+            "Name them 'inputs' and 'targets', with open_source(features={new: old})."
         )
-    boundaries, length = [], whole_number("min_length_bucket", min_length_bucket)
-    while length < max_length:
-        boundaries.append(length * stretch)
-        # A float product, as in Tensor2Tensor: exact arithmetic would move some boundaries.
-        length = max(length + 1, int(length * length_bucket_step))
-    sizes = [max(1, batch_size // bound) for bound in [*boundaries, max_length * stretch]]
-    divisors = _divisors_of_window(3 * max(sizes))
-    return boundaries, [max(d for d in divisors if d <= size) * shards for size in sizes]
-
-
-def _divisors_of_window(limit: int) -> list[int]:
-    """The divisors of the largest highly composite number up to `limit`.
-
-    That is the smallest number with the most divisors, and its primes' exponents never rise.
-    """
-
-    def candidates(number: int, powers: tuple[int, ...]) -> list[tuple[int, tuple[int, ...]]]:
-        found = [(number, powers)]
-        for prime in _PRIMES[len(powers) :][:1]:
-            for power in range(1, (powers[-1] if powers else limit.bit_length()) + 1):
-                if number * prime**power <= limit:
-                    found += candidates(number * prime**power, (*powers, power))
-        return found
-
-    _, powers = min(candidates(1, ()), key=lambda c: (-math.prod(p + 1 for p in c[1]), c[0]))
-    divisors = [1]
-    for prime, power in zip(_PRIMES, powers, strict=False):
-        divisors = [divisor * prime**k for divisor in divisors for k in range(power + 1)]
-    return divisors
+    return {name: cut for name, cut in cuts.items() if cut}
