@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from agnoload.batching.batches import Batch, Batches
+from agnoload.planning.plan import check_same_past, with_ordering
 
 Item = TypeVar("Item")
 
@@ -19,21 +20,14 @@ def require_batches(batches: object) -> None:
 
 def require_same_past(old: Batches, new: Batches, step: int) -> None:
     """Refuse batches whose steps before `step` are not those that the loader has given."""
-    new.plan.resume(old.plan.state(step))
-    old.plan.resume(new.plan.state(min(step, len(new))))
-
-
-def ordering_of(batches: Batches) -> int:
-    """The version of the rules that order the plan's examples. It is 1 without a mixture."""
-    return int(batches.plan.state(0)["ordering"])
+    require_batches(new)
+    check_same_past(old.plan, new.plan, step)
 
 
 def under_ordering(batches: Batches, ordering: int) -> Batches:
     """The same batches, in the order that a state from that ordering counts in."""
-    if ordering == ordering_of(batches):
+    if ordering == batches.plan.outline.ordering:
         return batches
-    from agnoload.planning.plan import with_ordering
-
     return batches.with_plan(with_ordering(batches.plan, ordering))
 
 

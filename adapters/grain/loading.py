@@ -118,13 +118,12 @@ class _Iterator(SwappingIterator):
 
     def set_batches(self, batches: Batches) -> None:
         """Go on from `next_step` under a changed plan, whose earlier steps must be the same."""
-        require_batches(batches)
+        require_same_past(self.batches, batches, self.next_step)
         if batches.shard != self.batches.shard:
             raise ValueError(
                 f"These batches have shard={batches.shard}, but the loader has been reading "
                 f"shard={self.batches.shard}. Make them with batches.with_plan(plan)."
             )
-        require_same_past(self.batches, batches, self.next_step)
         batches.check_start(self.next_step)
         self._move(batches, self._get_next_index())
         self._describe_batches()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agnoload.adapters.grain.swapping import Swappable, SwappingIterator
-from agnoload.adapters.prefetch import ordering_of, read_step, require_batches, under_ordering
+from agnoload.adapters.prefetch import read_step, require_batches, under_ordering
 from agnoload.batching.batches import Batch, Batches
 from agnoload.extras import needs_extra
 
@@ -19,7 +19,7 @@ with needs_extra("grain"):
 def dataset(batches: Batches) -> grain.MapDataset:
     """A `MapDataset` whose element i is step i. Unlike Grain's own, it does not wrap at the end."""
     require_batches(batches)
-    return all_steps(batches) if ordering_of(batches) == 1 else _Marked(batches, all_steps)
+    return all_steps(batches) if batches.plan.outline.ordering == 1 else _Marked(batches, all_steps)
 
 
 def all_steps(batches: Batches) -> "Steps":
@@ -101,7 +101,7 @@ class _MarkedStream(Swappable):
 class _MarkedIterator(SwappingIterator):
     def __init__(self, steps: Swappable) -> None:
         super().__init__(steps)
-        self._ordering = ordering_of(self.batches)
+        self._ordering = self.batches.plan.outline.ordering
 
     def get_state(self) -> dict[str, Any]:
         return {"next_index": self._get_next_index(), "ordering": self._ordering}

@@ -8,7 +8,7 @@ from typing import Any, Self
 from agnoload.adapters.jax.agreement import report_failure, require_agreement
 from agnoload.adapters.jax.placement import Placement, Tree, check_ids_fit, row_sharding
 from agnoload.adapters.jax.transfer import Pipeline, placed_steps
-from agnoload.adapters.prefetch import require_batches, require_same_past
+from agnoload.adapters.prefetch import require_same_past
 from agnoload.batching.batches import Batches
 from agnoload.checks import whole_number
 from agnoload.extras import needs_extra
@@ -215,7 +215,6 @@ class Loader(Iterator[Tree]):
         What was read ahead is thrown away. Every process must make this call, at the same step.
         """
         try:
-            require_batches(batches)
             require_same_past(self.batches, batches, self.next_step)
             placement, step = self._checked(batches, self.next_step)
         except ValueError as error:

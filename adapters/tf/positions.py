@@ -8,7 +8,7 @@ itself among that ordering's positions, and reads the batches that were to follo
 import functools
 from typing import Any
 
-from agnoload.adapters.prefetch import ordering_of, read_step, under_ordering
+from agnoload.adapters.prefetch import read_step, under_ordering
 from agnoload.batching.batches import Batch, Batches
 from agnoload.extras import needs_extra
 
@@ -23,7 +23,7 @@ class Positions:
     """Turns the steps of `batches` into positions, and positions into batches."""
 
     def __init__(self, batches: Batches) -> None:
-        self._batches, self._ordering = batches, ordering_of(batches)
+        self._batches, self._ordering = batches, batches.plan.outline.ordering
         self._under = functools.cache(functools.partial(under_ordering, batches))
 
     def from_step(self, step: int) -> tf.data.Dataset:

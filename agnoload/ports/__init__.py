@@ -1,6 +1,6 @@
 """Other libraries' batching, under its own arguments."""
 
-from agnoload.ports.boundaries import bucket_by_sequence_length
+from agnoload.planning.boundaries import bucket_by_sequence_length
 from agnoload.ports.megatron import MegatronPretrainingRandomSampler, MegatronPretrainingSampler
 from agnoload.ports.t2t import tensor2tensor
 from agnoload.ports.t2t_scheme import tensor2tensor_scheme
