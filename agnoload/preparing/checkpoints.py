@@ -7,16 +7,16 @@ broken line near the end keeps the work before it, and any change to the finishe
 import hashlib
 import json
 import logging
-import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
+from agnoload.files.writing import write_atomically
 from agnoload.preparing.encoding import Encoder
 from agnoload.preparing.inputs.lines import Block
 from agnoload.sources.store.arrays import ShardWriter
-from agnoload.sources.store.folder import sync_folder, write_durably
 from agnoload.sources.store.manifest import VERSION
 
 log = logging.getLogger(__name__)
@@ -54,9 +54,8 @@ class Work:
 
     def save(self) -> None:
         state = {"job": self._job, "text": self.text.value(), "store": self.writer.checkpoint()}
-        write_durably(self.folder / "next.json", json.dumps(state).encode())
-        os.replace(self.folder / "next.json", self.folder / CHECKPOINT)
-        sync_folder(self.folder)
+        with write_atomically(self.folder / CHECKPOINT) as file:
+            file.write(json.dumps(state).encode())
 
     def resume(self, read: Callable[[], Iterator[Block]]) -> Iterator[Block]:
         """Go on from the checkpoint if there is one that fits. Returns the text that is left."""
@@ -70,8 +69,11 @@ class Work:
             log.warning("Starting over: the unfinished work is for other text or options.")
             (self.folder / CHECKPOINT).unlink()
         self._forget()
-        for file in self.folder.iterdir():
-            file.unlink()
+        for left in self.folder.iterdir():
+            if left.is_dir():
+                shutil.rmtree(left)
+            else:
+                left.unlink()
         return read()
 
     def _restore(self) -> list[str] | None:

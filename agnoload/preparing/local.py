@@ -3,25 +3,26 @@
 import gc
 import logging
 import shutil
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from agnoload.files.locations import locate
+from agnoload.files.writing import SCRATCH_PREFIX, locked
 from agnoload.preparing.checkpoints import CHECKPOINT, Work
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.encoding import Encoder
 from agnoload.preparing.inputs.blocks import Reading, regroup
 from agnoload.preparing.inputs.lines import Block
-from agnoload.preparing.progress import Progress
 from agnoload.ragged import Column
 from agnoload.sources.store.folder import (
-    SCRATCH_PREFIX,
     check_folder,
     explain_full_disk,
-    locked,
     publish,
 )
 from agnoload.sources.store.reader import Store
@@ -35,6 +36,8 @@ BLOCK_BYTES_PER_CORE = 1 << 18
 # The tokenisers spread a block over all cores themselves. A second block keeps the cores busy
 # while the first one's ids are collected, which needs the GIL.
 THREADS = 2
+# Seconds before and between updates of the progress bar. In a log file each update is a line.
+TERMINAL_PAUSE, LOG_PAUSE = 0.2, 5
 
 
 def prepare(
@@ -66,21 +69,23 @@ def prepare(
         raise ValueError(f"{output} is not on this machine. Write to a folder, or use Beam.")
     path = Path(output).expanduser().absolute()
     check_folder(path, overwrite=overwrite)
-    watched = Progress()
-    reading = Reading.of(corpus, watched)
+    reading = Reading.of(corpus, locate)
     encoder = Encoder.load(corpus, tuple(reading.fields), tokenizer, bos, eos)
     advice = "and run the same job again: it picks up where it stopped"
-    with explain_full_disk(path, advice), _work_folder(path) as folder, closing(watched):
-        if progress:
-            watched.start(file.path for part in reading.parts for file in part)
+    with (
+        explain_full_disk(path, advice),
+        _work_folder(path) as folder,
+        _progress_bar(reading, is_shown=progress) as bar,
+    ):
         work = Work(folder, encoder)
-        blocks = regroup(work.resume(reading.blocks), BLOCK_BYTES_PER_CORE * num_cores())
+        blocks = work.resume(lambda: reading.blocks(lambda done: bar.update(done - bar.n)))
+        blocks = regroup(blocks, BLOCK_BYTES_PER_CORE * num_cores())
         due = time.monotonic() + CHECKPOINT_SECONDS
         with _collecting_seldom(), ThreadPoolExecutor(THREADS, "agnoload-prepare") as pool:
             for block, columns in _in_order(pool, encoder, blocks):
                 work.writer.append(columns)
                 work.text.add(block)
-                watched.show(work.writer.num_examples)
+                bar.set_postfix_str(f"{work.writer.num_examples:,} examples", refresh=False)
                 if (began := time.monotonic()) >= due:
                     work.save()
                     # On a slow disk, checkpoints grow rarer rather than take over the run.
@@ -95,6 +100,23 @@ def prepare(
             f"{work.text.num_blank:,}",
         )
     return Store(path)
+
+
+def _progress_bar(reading: Reading, *, is_shown: bool) -> Any:
+    """A bar over the bytes of the input files, as those are known before they are read."""
+    from tqdm import tqdm
+
+    pause = TERMINAL_PAUSE if sys.stderr and sys.stderr.isatty() else LOG_PAUSE
+    return tqdm(
+        desc="Tokenising",
+        total=sum(file.size for part in reading.parts for file in part) or None,
+        unit="B",
+        unit_scale=True,
+        mininterval=pause,
+        miniters=0,
+        delay=pause,
+        disable=not is_shown,
+    )
 
 
 def _in_order(

@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
+from pathlib import Path
 
 import pytest
+from apache_beam.io.filesystem import FileMetadata, MatchResult
 from apache_beam.io.localfilesystem import LocalFileSystem
 from apache_beam.options.pipeline_options import PipelineOptions
 
@@ -87,10 +90,16 @@ class Bucket(LocalFileSystem):
         return tuple(path.rsplit("/", 1))
 
     def match(self, patterns, limits=None):
-        results = LocalFileSystem(None).match(list(map(here, patterns)))
-        for found in (found for result in results for found in result.metadata_list):
-            found.path = f"bucket://{found.path}{'/' * os.path.isdir(found.path)}"
+        """As an object store does: every name with the prefix, matched by Beam's own rules."""
+        results = []
+        for pattern in patterns:
+            top = Path(re.match(r"[^[*?]*", here(pattern))[0].rpartition("/")[0])
+            files = [FileMetadata(f"bucket://{p}", 1) for p in top.rglob("*") if p.is_file()]
+            results.append(MatchResult(pattern, list(self.match_files(files, pattern))))
         return results
+
+    def exists(self, path):
+        return os.path.isfile(here(path))
 
     def create(self, path, *options):
         return LocalFileSystem(None).create(here(path), *options)

@@ -4,7 +4,7 @@ import pytest
 
 import agnoload as ag
 from agnoload.cli.main import main
-from agnoload.preparing import progress
+from agnoload.preparing import local
 from tests.preparing.texts import command, write
 
 
@@ -85,7 +85,7 @@ def test_help_and_misuse_return_a_status(run):
 
 
 def test_a_missing_extra_is_named_and_bytes_need_none(tmp_path, tokenizer_json):
-    hidden = "import sys; sys.modules.update(tokenizers=None, tqdm=None, apache_beam=None)"
+    hidden = "import sys; sys.modules.update(tokenizers=None, apache_beam=None)"
     job = [write(tmp_path / "t.txt", "a"), "-o", tmp_path / "store", "--overwrite", "--tokenizer"]
     for more, expected in [
         ([tokenizer_json], "agnoload[text]"),
@@ -97,6 +97,6 @@ def test_a_missing_extra_is_named_and_bytes_need_none(tmp_path, tokenizer_json):
 
 
 def test_progress_counts_the_bytes_of_the_files_and_the_examples(run, monkeypatch):
-    monkeypatch.setattr(progress, "LOG_PAUSE", 0)
+    monkeypatch.setattr(local, "LOG_PAUSE", 0)
     shown = run("--parallel t.en t.de")[2]
     assert "100%" in shown and "20.0/20.0" in shown and "2 examples" in shown

@@ -42,7 +42,7 @@ def test_damaged_parquet_is_named(tmp_path):
             pa.table({"text": ["a" * 99]}), path, compression="none", write_page_checksum=True
         )
         damage()
-        with pytest.raises(ValueError, match=r"t.parquet, row 0.*truncated or corrupt"):
+        with pytest.raises(ValueError, match=r"t.parquet is truncated or corrupt"):
             read(tmp_path, path)
 
 

@@ -15,23 +15,23 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 import apache_beam as beam
-from apache_beam.io.filesystem import BeamIOError, CompressionTypes
+from apache_beam.io.filesystem import BeamIOError
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.metrics import Metrics
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
+from agnoload.files.writing import SCRATCH_PREFIX, sync_folder
+from agnoload.preparing.beam.paths import locate_on_beam
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.encoding import Encoder
-from agnoload.preparing.inputs.blocks import Part, Reading, read_part, regroup, size_of
+from agnoload.preparing.inputs.blocks import Reading, read_part, regroup, size_of
+from agnoload.preparing.inputs.finding import Part
 from agnoload.preparing.inputs.lines import READ_BYTES, Block
-from agnoload.preparing.inputs.text_files import SIDE_FILE, Disk
-from agnoload.sources.store.arrays import ShardWriter, join_shards
+from agnoload.sources.store.arrays import ShardWriter, make_manifest
 from agnoload.sources.store.folder import (
-    SCRATCH_PREFIX,
     check_target,
     explain_full_disk,
-    sync_folder,
 )
 from agnoload.sources.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard
 
@@ -41,41 +41,6 @@ ShardKey = tuple[int, int]
 
 def _is_local(path: str) -> bool:
     return FileSystems.get_scheme(path) is None
-
-
-def _match(pattern: str) -> list[str]:
-    return sorted(found.path for found in FileSystems.match([pattern])[0].metadata_list)
-
-
-class BeamDisk(Disk):
-    """Any of Beam's file systems."""
-
-    def open(self, path: str) -> IO[bytes]:
-        return cast(IO[bytes], FileSystems.open(path, "", CompressionTypes.UNCOMPRESSED))
-
-    def find(self, pattern: str) -> list[str]:
-        if _is_local(pattern):  # Workers have another working folder.
-            return [os.path.abspath(path) for path in super().find(pattern)]
-        if found := [path for path in _match(pattern) if not path.endswith("/")]:
-            return found
-        inside = {path: FileSystems.split(path)[1] for path in _match(f"{pattern.rstrip('/')}/*")}
-        if "dataset_info.json" in inside.values():
-            raise ValueError(
-                f"{pattern} is a TFDS folder, and those must be local or mounted. Name the shards "
-                f"of its split instead, as in '{pattern.rstrip('/')}/*-train.*'."
-            )
-        return [path for path, name in inside.items() if name and not SIDE_FILE.fullmatch(name)]
-
-    @contextmanager
-    def local_copy(self, path: str) -> Iterator[str]:
-        if _is_local(path):
-            yield path
-            return
-        with tempfile.TemporaryDirectory() as folder:
-            copy = os.path.join(folder, FileSystems.split(path)[1])
-            with self.open(path) as source, open(copy, "wb") as target:
-                shutil.copyfileobj(source, target)
-            yield copy
 
 
 @dataclass(frozen=True)
@@ -89,12 +54,12 @@ class _Output:
         return str(FileSystems.join(self.path, name))
 
     def open(self, name: str) -> IO[bytes]:
-        return BeamDisk().open(self._join(name))
+        return cast(IO[bytes], locate_on_beam(self._join(name)).open("rb"))
 
     def names(self) -> list[str]:
         if _is_local(self.path):
             return os.listdir(self.path) if os.path.exists(self.path) else []
-        return [name for path in _match(self._join("*")) if (name := FileSystems.split(path)[1])]
+        return [path.name for path in locate_on_beam(self.path).iterdir()]
 
     def check(self, manifest: bytes | None = None) -> None:
         """Refuse to go on if something could be lost. `manifest` is ours, from an earlier try."""
@@ -175,7 +140,7 @@ def _publish(
     if not shards:
         raise ValueError(if_empty)
     with output.scratch() as folder:
-        manifest, lengths = join_shards(shards, aligned, folder, output.open)
+        manifest, lengths = make_manifest(shards, aligned, folder, output.open)
         (folder / MANIFEST).write_bytes(data := manifest.to_bytes())
         output.check(data)
         output.put(lengths)
@@ -198,10 +163,9 @@ def build(
     # Beam's default runner would first try to download a program.
     runner = None if options.view_as(StandardOptions).runner else FnApiRunner()
     pipeline = beam.Pipeline(runner, options)  # This also hands credentials to `FileSystems`.
-    where = os.path.expanduser(path)
-    output = _Output(os.path.abspath(where) if _is_local(where) else where, overwrite)
+    output = _Output(str(locate_on_beam(path)), overwrite)
     output.check()
-    reading = Reading.of(corpus, BeamDisk())
+    reading = Reading.of(corpus, locate_on_beam)
     encoder = Encoder.load(corpus, tuple(reading.fields), tokenizer, bos, eos)
     _ = (
         pipeline

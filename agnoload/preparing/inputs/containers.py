@@ -1,17 +1,21 @@
 """Text in binary files: Parquet, TFRecord, and whatever `open_source` reads, such as TFDS."""
 
-import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from typing import Any
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
 from agnoload.extras import needs_extra
+from agnoload.files.locations import Location, locate
 from agnoload.preparing.inputs.fields import Records, list_fields
+from agnoload.preparing.inputs.input_file import InputFile
 from agnoload.preparing.inputs.lines import READ_BYTES
-from agnoload.preparing.inputs.text_files import InputFile
+from agnoload.sources.listing import ListedPath
 from agnoload.sources.opening import open_source
 from agnoload.sources.records.tf_example import iter_examples
 from agnoload.sources.source import Source
@@ -22,18 +26,38 @@ def read_container(file: InputFile, format: str, fields: Sequence[str]) -> Itera
     if format == "parquet":
         yield from _read_parquet(file, fields)
         return
-    with file.disk.local_copy(file.path) as path:
+    with _readable(file) as path:
         try:
             if format == "tfrecord":
                 yield from _gather(iter_examples(path))
             else:
-                yield from _gather(_open(path, file.corpus.split, fields))
+                # The split of a file was chosen by the file's name.
+                split = file.corpus.split if file.is_data_set else None
+                yield from _gather(_open(path, split, fields))
         except ValueError as error:
-            raise ValueError(str(error).replace(path, file.path)) from None
+            raise ValueError(str(error).replace(str(path), file.path)) from None
 
 
-def _open(path: str, split: str | None, fields: Sequence[str]) -> Source:
-    split = split if os.path.isdir(path) else None  # For a file, it was chosen by its name.
+@contextmanager
+def _readable(file: InputFile) -> Iterator[Location]:
+    """A location for readers that take no open file. Beam's files are copied to this machine."""
+    if file.is_data_set or not isinstance(file.location, ListedPath):
+        yield locate(file.path)
+        return
+    with _copy(file, file.open_raw) as copy:
+        yield Path(copy.name)
+
+
+@contextmanager
+def _copy(file: InputFile, open_file: Callable[[], Any]) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "copy"), "w+b") as copy:
+        with open_file() as source:
+            shutil.copyfileobj(source, copy)
+        copy.seek(0)
+        yield copy
+
+
+def _open(path: Location, split: str | None, fields: Sequence[str]) -> Source:
     names = {re.sub(r"/\d+(/.*)?$", "", field.replace(".", "/")) for field in fields}
     # Naming the features spares decoding images beside the text. If the names are not right,
     # the first record will show that, along with the fields that it has.
@@ -65,28 +89,21 @@ def _size_of(value: Any) -> int:
 
 def _read_parquet(file: InputFile, fields: Sequence[str]) -> Iterator[Records]:
     with needs_extra("arrow"):
-        import pyarrow
-        import pyarrow.parquet
+        from agnoload.sources.arrow.parquet_reader import ParquetReader
 
-    row = 0
-    with file.open() as stream:
-        try:
-            table = pyarrow.parquet.ParquetFile(
-                stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-            )
-            columns = _columns_for(file, table.schema_arrow.names, fields)
-            for group in range(table.num_row_groups):
-                rows = _rows_per_batch(file, table.metadata.row_group(group), columns, row)
-                for batch in table.iter_batches(rows, [group], columns, use_threads=False):
-                    numbers = range(row, row + len(batch))
-                    yield Records("row", numbers, _as_dicts(file, batch, row))
-                    row += len(batch)
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise file.error(
-                f"row {row} or soon after",
-                f"the Parquet file is truncated or corrupt ({str(error).strip()}). "
-                "Download or copy it again.",
-            ) from None
+    # Parquet is read from its end, so a file that was compressed as a whole is unpacked first.
+    with _copy(file, file.open) if file.content.compression else file.open_raw() as stream:
+        reader = ParquetReader(stream, file.path)
+        columns = _columns_for(file, reader.schema.names, fields)
+        for group in reader.row_groups(columns):
+            row = group.first_row
+            if group.row_bytes > file.corpus.max_record_bytes:
+                raise file.too_long(f"row {row} or another of the {group.num_rows} in its group")
+            # A dictionary can make long texts look short, so the count has a cap as well.
+            rows = max(1, min(READ_BYTES // (group.row_bytes + 1), 1024))
+            for batch in reader.batches(group, columns, rows):
+                yield Records("row", range(row, row + len(batch)), _as_dicts(file, batch, row))
+                row += len(batch)
 
 
 def _columns_for(file: InputFile, names: list[str], fields: Sequence[str]) -> list[str]:
@@ -100,19 +117,6 @@ def _columns_for(file: InputFile, names: list[str], fields: Sequence[str]) -> li
             )
         columns += holders
     return list(dict.fromkeys(columns)) or names
-
-
-def _rows_per_batch(file: InputFile, group: Any, columns: list[str], row: int) -> int:
-    chunks = map(group.column, range(group.num_columns))
-    prefixes = tuple(f"{name}." for name in columns)
-    size = sum(
-        c.total_uncompressed_size for c in chunks if f"{c.path_in_schema}.".startswith(prefixes)
-    )
-    row_bytes: int = size // max(group.num_rows, 1)
-    if row_bytes > file.corpus.max_record_bytes:
-        raise file.too_long(f"row {row} or another of the {group.num_rows} in its group")
-    # A dictionary can make long texts look short, so the count has a cap as well.
-    return max(1, min(READ_BYTES // (row_bytes + 1), 1024))
 
 
 def _as_dicts(file: InputFile, batch: Any, first: int) -> list[Any]:

@@ -7,7 +7,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any
 
-from agnoload.preparing.inputs.text_files import InputFile
+from agnoload.preparing.inputs.input_file import InputFile
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from agnoload.preparing.inputs.fields import Records
+from agnoload.preparing.inputs.input_file import InputFile
 from agnoload.preparing.inputs.lines import READ_BYTES, read_lines, read_text
-from agnoload.preparing.inputs.text_files import InputFile
 
 # Not strict: a raw tab inside a string is against the standard, but can mean only one thing.
 DECODER = json.JSONDecoder(strict=False)

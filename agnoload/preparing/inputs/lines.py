@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 
-from agnoload.preparing.inputs.text_files import InputFile
+from agnoload.preparing.inputs.input_file import InputFile
 
 READ_BYTES = 1 << 19
 

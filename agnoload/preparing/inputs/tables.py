@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import chain, islice
 
 from agnoload.preparing.inputs.fields import Records, list_fields
+from agnoload.preparing.inputs.input_file import InputFile
 from agnoload.preparing.inputs.lines import READ_BYTES, read_lines
-from agnoload.preparing.inputs.text_files import InputFile
 
 log = logging.getLogger(__name__)
 

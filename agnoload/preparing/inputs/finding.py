@@ -1,0 +1,114 @@
+"""Which files a corpus stands for, in which order, and which of them are read side by side."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from agnoload.preparing.corpus import Corpus
+from agnoload.preparing.inputs.input_file import TOKENISED, InputFile
+from agnoload.sources.listing import (
+    check_all_shards_are_there,
+    expand,
+    files_below,
+    refuse_unpacked_copies,
+)
+from agnoload.sources.splits import files_of_split
+from agnoload.sources.store.manifest import FILE_NAME
+
+Part = tuple[InputFile, ...]
+"""One file, or one from each side of parallel text."""
+
+# Files that come with a data set and are not part of it.
+SIDE_FILE = re.compile(r"(readme|licen[sc]e)(\..*)?", re.IGNORECASE)
+
+
+def find_parts(corpus: Corpus, locate: Callable[[str], Any]) -> list[Part]:
+    """Find the files. `locate` turns a name into a path on the file system that is to be used."""
+    found = []
+    for pattern in corpus.patterns:
+        # Beam pickles each part by itself, so none may carry the names of all the others.
+        options = corpus if corpus.parallel else replace(corpus, files=pattern)
+        found.append(_files(locate(pattern), options))
+        if not found[-1]:
+            raise FileNotFoundError(f"No file matches {pattern}. Check the path.")
+    if corpus.parallel:
+        if len(set(map(len, found))) > 1:
+            counts = (f"{p} matches {len(f)}" for p, f in zip(corpus.patterns, found, strict=True))
+            raise ValueError(f"Each side needs as many files, but {' and '.join(counts)}.")
+        return list(zip(*found, strict=True))
+    files: dict[str, InputFile] = {}
+    for file in (file for some in found for file in some):
+        if files.setdefault(file.path, file) is not file:
+            raise ValueError(f"{file.path} is given twice, which would repeat its examples.")
+    if corpus.parallel is None:
+        _refuse_possible_sides(list(files.values()), len(corpus.patterns))
+    return [(file,) for file in files.values()]
+
+
+def _files(pattern: Any, corpus: Corpus) -> list[InputFile]:
+    matches = expand(pattern)
+    if matches == [pattern] and pattern.is_dir():
+        return _files_in(pattern, corpus)
+    if corpus.split is not None:
+        raise ValueError(f"--split chooses within a folder, and {pattern} is not one.")
+    return _checked([path for path in matches if not path.is_dir()], corpus)
+
+
+def _files_in(folder: Any, corpus: Corpus) -> list[InputFile]:
+    """As for `open_source`, a folder's training and test files are not joined unless named."""
+    if _is_store(folder):
+        raise ValueError(f"The store {folder} is {TOKENISED}.")
+    if _holds_data_set(folder, depth=2):
+        return [InputFile(folder, corpus, is_data_set=True)]
+    paths = [path for path in files_below(folder, _is_store) if not SIDE_FILE.fullmatch(path.name)]
+    if not paths:
+        return []
+    files = _checked(files_of_split(folder, paths, corpus.split), corpus)
+    check_all_shards_are_there([file.path for file in files])
+    # Notes and checksums beside the data would be read as examples. Empty shards hold none.
+    is_text = {file.format == "text": file.path for file in files if not file.is_empty}
+    if len(is_text) > 1:
+        raise ValueError(
+            f"{is_text[True]} is plain text and {is_text[False]} is not, so it may not be part of "
+            "the data. Name the files that are, or quote a glob such as 'data/*.jsonl'."
+        )
+    return files
+
+
+def _checked(paths: list[Any], corpus: Corpus) -> list[InputFile]:
+    refuse_unpacked_copies(paths)
+    for path in paths:
+        if not path.is_file():
+            raise ValueError(
+                f"{path} is a folder or a pipe, not a file that can be read again after an "
+                "interruption. Name the files, or quote a glob such as 'data/**/*.jsonl'."
+            )
+    return [InputFile(path, corpus) for path in paths]
+
+
+def _is_store(folder: Any) -> bool:
+    return any(FILE_NAME.fullmatch(path.name) for path in folder.iterdir())
+
+
+def _holds_data_set(folder: Any, depth: int) -> bool:
+    """Whether TFDS or Hugging Face wrote this folder, or the versions or splits within it."""
+    return any(expand(folder / ("*/" * n + "dataset_info.json")) for n in range(depth + 1))
+
+
+def _refuse_possible_sides(files: list[InputFile], num_patterns: int) -> None:
+    """Reading train.en and then train.de as one text would be a silent mistake."""
+    suspects = [files] if len(files) == num_patterns == 2 else []
+    stems: dict[str, InputFile] = {}
+    for file in files:
+        stem = re.sub(r"\.[A-Za-z_-]+(\.(txt|gz|bz2|xz|zstd?))*$", "", file.path)
+        if stems.setdefault(stem, file) is not file:
+            suspects.append([stems[stem], file])
+            break
+    for one, other in suspects:
+        if one.format == other.format == "text":
+            raise ValueError(
+                f"{one.path} and {other.path} may be the two sides of parallel text, or two parts "
+                "of one text. Name the sides after --parallel to pair their lines, or pass "
+                "--no-parallel to read one after the other."
+            )
