@@ -1,6 +1,5 @@
 """The `agnoload` command: its subcommands, and how it reports failure."""
 
-import argparse
 import io
 import logging
 import os
@@ -9,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from agnoload.cli import prepare
+from agnoload.cli.parser import Parser
 from agnoload.cli.plan import command as plan
 
 # Each has `add_parser(subparsers)`, which sets the default `run` to a function of the arguments.
@@ -17,7 +17,7 @@ COMMANDS = (prepare, plan)
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its status: 1 for an error, 2 for misuse, 130 for Ctrl-C."""
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="agnoload", description="Token-budget batches for sequences of varying length."
     )
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -14,8 +14,9 @@ EXAMPLES = r"""examples:
   agnoload prepare books/*.txt -o books --tokenizer openai-community/gpt2 --eos
   agnoload prepare --parallel train.en train.de -o wmt --tokenizer spm.model --eos
   agnoload prepare pairs.tsv --text en --text de -o pairs --tokenizer bytes
-  agnoload prepare chat.jsonl.gz --prompt question --answer answer --separator '\n' \
-      -o chat --tokenizer tokenizer.json --eos
+  agnoload prepare alpaca.json --prompt instruction --prompt input --answer output \
+      --separator '\n' -o alpaca --tokenizer tokenizer.json --eos
+  agnoload prepare chats.jsonl --chat messages -o chats --tokenizer Qwen/Qwen2.5-0.5B-Instruct
 """
 
 
@@ -47,9 +48,13 @@ def add_parser(subparsers: Any) -> None:
     add("--parallel", action=either, help="pair the files line by line, as inputs and targets")
     once = "a field to tokenise: once for tokens, twice for inputs and targets"
     add("--text", action="append", metavar="[FEATURE=]FIELD", help=once)
-    add("--prompt", metavar="FIELD", help="joined with --answer into tokens")
-    add("--answer", metavar="FIELD", help="the part of tokens where loss_mask is 1")
+    several = {"action": "append", "metavar": "FIELD"}
+    add("--prompt", **several, help="comes before --answer or --chat; several are joined")
+    add("--answer", **several, help="where loss_mask is 1; several give a feature each")
     add("--separator", default="", type=_unescape, metavar="TEXT", help="put after each prompt")
+    add("--chat", **several, help="a conversation; loss_mask is 1 on the assistant's turns")
+    add("--chat-template", metavar="FILE", help="a Jinja file to use instead of the tokeniser's")
+    add("--last-turn", action="store_true", help="train on the assistant's last turn only")
 
     add = parser.add_argument_group("reading").add_argument
     add("--format", choices=FORMATS, help="if name and content do not tell")
@@ -89,6 +94,9 @@ def run(arguments: argparse.Namespace) -> None:
         prompt=arguments.prompt,
         answer=arguments.answer,
         separator=arguments.separator,
+        chat=arguments.chat,
+        chat_template=arguments.chat_template,
+        last_turn=arguments.last_turn,
         format=arguments.format,
         header=not arguments.no_header,
         delimiter=arguments.delimiter,

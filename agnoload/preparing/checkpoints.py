@@ -8,6 +8,7 @@ import hashlib
 import json
 import logging
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -15,7 +16,8 @@ from pathlib import Path
 
 from agnoload.files.writing import write_atomically
 from agnoload.preparing.encoding import Encoder
-from agnoload.preparing.inputs.lines import Block
+from agnoload.preparing.job import count_oddities
+from agnoload.preparing.texts import Block, spans_of
 from agnoload.sources.store.arrays import ShardWriter
 from agnoload.sources.store.manifest import VERSION
 
@@ -25,16 +27,18 @@ CHECKPOINT = "checkpoint.json"
 
 
 class TextSoFar:
-    """A hash of the texts so far, however they were cut into blocks, and a count of blank ones."""
+    """A hash of the texts so far, however they were cut into blocks, and counts of odd ones."""
 
-    def __init__(self, num_fields: int) -> None:
-        self._hashes = [hashlib.sha256() for _ in range(num_fields)]
-        self.num_blank = 0
+    def __init__(self, encoder: Encoder) -> None:
+        self._has_masks = encoder.has_masks
+        self._hashes = [hashlib.sha256() for _ in encoder.features]
+        self.oddities: Counter[str] = Counter()
 
     def add(self, block: Block) -> None:
+        self.oddities += count_oddities(block)
         for texts, digest in zip(block, self._hashes, strict=True):
+            texts = [f"{spans_of(text)}{text}" for text in texts] if self._has_masks else texts
             digest.update(b"\xff".join([*map(str.encode, texts), b""]))  # UTF-8 has no 0xff.
-            self.num_blank += texts.count("") + sum(map(str.isspace, texts))
 
     def value(self) -> list[str]:
         return [digest.hexdigest() for digest in self._hashes]
@@ -50,7 +54,7 @@ class Work:
 
     def _forget(self) -> None:
         self.writer = ShardWriter(self.folder, self._encoder.aligned)
-        self.text = TextSoFar(len(self._encoder.features))
+        self.text = TextSoFar(self._encoder)
 
     def save(self) -> None:
         state = {"job": self._job, "text": self.text.value(), "store": self.writer.checkpoint()}

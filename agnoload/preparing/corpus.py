@@ -19,8 +19,16 @@ class Corpus:
             line as the fields "1", "2" and so on. Two plain text files need True or False.
         text: The fields to tokenise. One gives the feature `tokens`, two give `inputs` and
             `targets`, and `{feature: field}` gives any. "translation.en" is a nested field.
-        prompt: With `answer`, two fields that are joined into `tokens`, with a `loss_mask`.
+        prompt: With `answer`, fields that are joined into `tokens`, with a `loss_mask`. Several
+            prompts are joined in order, and the empty ones left out.
+        answer: The field that is trained on. Several, such as "chosen" and "rejected", each give
+            a feature of that name, with a mask called "chosen_loss_mask" and so on.
         separator: Text that is put after each prompt, such as a newline.
+        chat: A field that holds a conversation, or several, which give features as answers do.
+            It is rendered by a chat template, after any `prompt`, and the loss mask covers the
+            assistant's turns.
+        chat_template: A Jinja file, to use in place of the tokeniser's own template.
+        last_turn: Whether the loss mask covers only the assistant's last turn.
         format: One of `FORMATS`, for files whose name and content do not tell.
         header: Whether a CSV or TSV file starts with its column names. If not, its columns are
             the fields "1", "2" and so on.
@@ -36,9 +44,12 @@ class Corpus:
     _: KW_ONLY
     parallel: bool | None = None
     text: str | Sequence[str] | Mapping[str, str] | None = None
-    prompt: str | None = None
-    answer: str | None = None
+    prompt: str | Sequence[str] | None = None
+    answer: str | Sequence[str] | None = None
     separator: str = ""
+    chat: str | Sequence[str] | None = None
+    chat_template: PathLike | None = None
+    last_turn: bool = False
     format: str | None = None
     header: bool = True
     delimiter: str | None = None
@@ -52,12 +63,7 @@ class Corpus:
             object.__setattr__(self, "files", sorted(self.files))
         if not self.patterns:
             raise ValueError("No files are given. Name at least one file, folder or glob.")
-        if (self.prompt is None) != (self.answer is None):
-            raise ValueError("--prompt and --answer go together. For one field alone, use --text.")
-        if self.prompt is not None and self.text is not None:
-            raise ValueError("Pass either --text, or --prompt and --answer, and not both.")
-        if self.separator and self.prompt is None:
-            raise ValueError("--separator stands between --prompt and --answer: pass those too.")
+        self._check_features()
         if self.format not in (None, *FORMATS):
             raise ValueError(f"The format {self.format!r} is not one of {', '.join(FORMATS)}.")
         if self.parallel and (len(self.patterns) < 2 or self.format not in (None, "text")):
@@ -77,6 +83,25 @@ class Corpus:
             raise ValueError(f"--max-record-bytes is {self.max_record_bytes!r}. Pass 1 or more.")
         self.fields()
 
+    def _check_features(self) -> None:
+        for name in ("prompt", "answer", "chat"):
+            if getattr(self, name) is not None and not as_list(getattr(self, name)):
+                raise ValueError(f"{name} is an empty list. Name a field, or leave it out.")
+        if self.chat is not None:
+            if self.text is not None or self.answer is not None or self.parallel:
+                raise ValueError("--chat cannot go with --text, --answer or --parallel. Pass one.")
+            if self.separator and not as_list(self.prompt)[1:]:
+                raise ValueError("With --chat, --separator only joins several --prompt fields.")
+            return
+        if self.chat_template is not None or self.last_turn:
+            raise ValueError("--chat-template and --last-turn go with --chat: pass that too.")
+        if (self.prompt is None) != (self.answer is None):
+            raise ValueError("--prompt and --answer go together. For one field alone, use --text.")
+        if self.prompt is not None and self.text is not None:
+            raise ValueError("Pass either --text, or --prompt and --answer, and not both.")
+        if self.separator and self.prompt is None:
+            raise ValueError("--separator stands between --prompt and --answer: pass those too.")
+
     @property
     def patterns(self) -> list[str]:
         files = [self.files] if isinstance(self.files, str | os.PathLike) else self.files
@@ -94,13 +119,24 @@ class Corpus:
         >>> Corpus("wmt.tsv", text=["en", "de"]).fields()
         {'inputs': 'en', 'targets': 'de'}
         """
-        if self.prompt is not None:
-            return {"prompt": str(self.prompt), "answer": str(self.answer)}
+        if self.prompt is not None or self.chat is not None:
+            return {
+                role if number == 1 else f"{role}_{number}": field
+                for role in ("prompt", "answer", "chat")
+                for number, field in enumerate(as_list(getattr(self, role)), 1)
+            }
         if self.text is None:
             return None
         if isinstance(self.text, Mapping) and self.text:
             return {str(feature): str(field) for feature, field in self.text.items()}
-        return name_features([self.text] if isinstance(self.text, str | int) else list(self.text))
+        return name_features([] if isinstance(self.text, Mapping) else as_list(self.text))
+
+
+def as_list(fields: str | Sequence[str] | None) -> list[str]:
+    """No field, one or several, as a list. A column may be given as a number."""
+    if fields is None:
+        return []
+    return [str(fields)] if isinstance(fields, str | int) else list(map(str, fields))
 
 
 def name_features(fields: Sequence[str]) -> dict[str, str]:
@@ -108,6 +144,7 @@ def name_features(fields: Sequence[str]) -> dict[str, str]:
     if names is None:
         raise ValueError(
             f"Features have default names for one or two texts, and there are {len(fields)}. "
-            "Name each, as in --text english=1 --text german=2 --text french=3."
+            "Name each, as in --text english=1 --text german=2 --text french=3. If a "
+            "shell has expanded the glob of each side, put the globs in quotes."
         )
     return dict(zip(names, map(str, fields), strict=True))

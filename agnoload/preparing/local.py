@@ -1,7 +1,6 @@
 """`prepare`: tokenise a corpus into a store, on this machine."""
 
 import gc
-import logging
 import shutil
 import sys
 import time
@@ -17,8 +16,9 @@ from agnoload.files.writing import SCRATCH_PREFIX, locked
 from agnoload.preparing.checkpoints import CHECKPOINT, Work
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.encoding import Encoder
-from agnoload.preparing.inputs.blocks import Reading, regroup
-from agnoload.preparing.inputs.lines import Block
+from agnoload.preparing.inputs.reading import nothing_found
+from agnoload.preparing.job import Job, check_something_is_trained, warn_of
+from agnoload.preparing.texts import Block, regroup
 from agnoload.ragged import Column
 from agnoload.sources.store.folder import (
     check_folder,
@@ -27,8 +27,6 @@ from agnoload.sources.store.folder import (
 )
 from agnoload.sources.store.reader import Store
 from agnoload.sources.workers import num_cores
-
-log = logging.getLogger(__name__)
 
 WORK_FOLDER = f"{SCRATCH_PREFIX}prepare"
 CHECKPOINT_SECONDS = 1.0
@@ -69,20 +67,19 @@ def prepare(
         raise ValueError(f"{output} is not on this machine. Write to a folder, or use Beam.")
     path = Path(output).expanduser().absolute()
     check_folder(path, overwrite=overwrite)
-    reading = Reading.of(corpus, locate)
-    encoder = Encoder.load(corpus, tuple(reading.fields), tokenizer, bos, eos)
+    job = Job.of(corpus, locate, tokenizer, bos, eos)
     advice = "and run the same job again: it picks up where it stopped"
     with (
         explain_full_disk(path, advice),
         _work_folder(path) as folder,
-        _progress_bar(reading, is_shown=progress) as bar,
+        _progress_bar(job, is_shown=progress) as bar,
     ):
-        work = Work(folder, encoder)
-        blocks = work.resume(lambda: reading.blocks(lambda done: bar.update(done - bar.n)))
+        work = Work(folder, job.encoder)
+        blocks = work.resume(lambda: job.blocks(lambda done: bar.update(done - bar.n)))
         blocks = regroup(blocks, BLOCK_BYTES_PER_CORE * num_cores())
         due = time.monotonic() + CHECKPOINT_SECONDS
         with _collecting_seldom(), ThreadPoolExecutor(THREADS, "agnoload-prepare") as pool:
-            for block, columns in _in_order(pool, encoder, blocks):
+            for block, columns in _in_order(pool, job.encoder, blocks):
                 work.writer.append(columns)
                 work.text.add(block)
                 bar.set_postfix_str(f"{work.writer.num_examples:,} examples", refresh=False)
@@ -91,25 +88,22 @@ def prepare(
                     # On a slow disk, checkpoints grow rarer rather than take over the run.
                     due = began + CHECKPOINT_SECONDS * max(1, 20 * (time.monotonic() - began))
         if not work.writer.num_examples:
-            raise reading.nothing_found()
+            raise nothing_found(job.parts)
+        check_something_is_trained(work.text.oddities, work.writer.num_examples)
         publish(path, work.writer, overwrite=overwrite)
         (folder / CHECKPOINT).unlink(missing_ok=True)
-    if work.text.num_blank:
-        log.warning(
-            "Blank texts are kept as examples, and there are %s. A plan's min_length drops them.",
-            f"{work.text.num_blank:,}",
-        )
+    warn_of(work.text.oddities)
     return Store(path)
 
 
-def _progress_bar(reading: Reading, *, is_shown: bool) -> Any:
+def _progress_bar(job: Job, *, is_shown: bool) -> Any:
     """A bar over the bytes of the input files, as those are known before they are read."""
     from tqdm import tqdm
 
     pause = TERMINAL_PAUSE if sys.stderr and sys.stderr.isatty() else LOG_PAUSE
     return tqdm(
         desc="Tokenising",
-        total=sum(file.size for part in reading.parts for file in part) or None,
+        total=sum(file.size for part in job.parts for file in part) or None,
         unit="B",
         unit_scale=True,
         mininterval=pause,

@@ -44,6 +44,32 @@ def tokenizer_json(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def byte_level(tmp_path_factory):
+    """The folder of a BPE on bytes, as GPT-2's is, with the special tokens of a chat model."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    alphabet = [*map(chr, visible), *map(chr, range(256, 324))]
+    merges = ["Ġ B", "ĠB l", "u e", "ĠBl ue", "Ċ Ċ", ". Ċ", "Ġ Ġ", "H i", "Ġ Hi", ": Ġ", "Ã ©"]
+    special = ["<s>", "</s>", "<|turn|>", "<|end|>", "<|last|>"]
+    tokens = [*special, *alphabet, *(merge.replace(" ", "") for merge in merges)]
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    spec = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": n, "content": token, "special": True, **flags} for n, token in enumerate(special)
+        ],
+        "normalizer": None,
+        **dict.fromkeys(["pre_tokenizer", "post_processor", "decoder"], step),
+        "model": {"type": "BPE", "vocab": {t: n for n, t in enumerate(tokens)}, "merges": merges},
+    }
+    folder = tmp_path_factory.mktemp("byte_level")
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    config = {"bos_token": "<s>", "eos_token": {"content": "</s>", "__type": "AddedToken"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="session")
 def sentencepiece_model(tmp_path_factory):
     import sentencepiece
 

@@ -15,7 +15,8 @@ def run(tmp_path, monkeypatch, capsys):
     write(tmp_path / "t.tsv", "q\ta\nab\tc\n")
 
     def run(line):
-        status = main(["prepare", "-o", "store", "--tokenizer", "bytes", *shlex.split(line)])
+        output = [] if " -o " in line else ["-o", "store"]
+        status = main(["prepare", *output, "--tokenizer", "bytes", *shlex.split(line)])
         return status, *capsys.readouterr()
 
     return run
@@ -62,6 +63,16 @@ def test_options_choose_the_features(run, line, first):
         ("t.tsv --text x=q --text x=a", "a feature name of its own"),
         ("t.en --separator x", "between --prompt and --answer"),
         ("t.tsv --delimiter ab", "one character"),
+        ("t.en --no-header", "--no-header cannot apply to"),
+        ("t.en --no-quoting", "--no-quoting cannot apply to"),
+        ("t.en t.de --parallel --delimiter ,", "--delimiter cannot apply to"),
+        ("t.tsv --format json --quoting", "--quoting cannot apply to"),
+        ("t.tsv --chat q --text a", "--chat cannot go with"),
+        ("t.tsv --chat q --separator x", "only joins several --prompt"),
+        ("t.en --last-turn", "go with --chat"),
+        ("t.en --chat-template t.de", "go with --chat"),
+        ("t.tsv --prompt q --answer a --answer a", "Name each once"),
+        ("t.tsv --chat q", "no chat template"),
         ("t.en --split train", "is not one"),
         ("t.en --max-record-bytes 0", "1 or more"),
         ("t.en --shard-bytes 9", "goes with --beam"),
@@ -82,6 +93,26 @@ def test_a_mistake_gets_one_paragraph_and_no_traceback(run, tmp_path, line, mess
 def test_help_and_misuse_return_a_status(run):
     assert run("--help")[0] == 0
     assert run("t.en --no-such-option")[0] == main([]) == 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "prepare t.en -o a -o b --tokenizer bytes",
+        "prepare t.en -o a --tokenizer bytes --tokeniser other",
+        "prepare t.en -o a --tokenizer bytes --parallel --no-parallel",
+        "prepare t.en -o a --tokenizer bytes --beam=--a=1 --beam=--b=2",
+        "plan store --max-tokens 64 --max-tokens 128",
+        "plan store --max-tokens 64 --shuffle --no-shuffle",
+    ],
+)
+def test_a_repeated_flag_is_refused_in_every_command(run, capsys, line):
+    assert main(line.split()) == 2
+    assert "given twice" in capsys.readouterr().err
+
+
+def test_a_flag_may_be_repeated_with_the_same_value(run):
+    assert run("t.en --tokenizer bytes --eos --eos -q") == (0, "", "")
 
 
 def test_a_missing_extra_is_named_and_bytes_need_none(tmp_path, tokenizer_json):

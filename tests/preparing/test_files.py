@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agnoload.preparing import Corpus, prepare
-from agnoload.preparing.inputs import json_files, lines
+from agnoload.preparing.inputs import json_stream, lines
 from tests.preparing.texts import PAIRS, contents, read, write
 from tests.sources.fuzz import damaged
 
@@ -59,7 +59,7 @@ def no_fsync(monkeypatch):
 @pytest.fixture(params=[17, 2**19], ids=["tiny reads", "usual reads"])
 def any_read_size(request, monkeypatch):
     monkeypatch.setattr(lines, "READ_BYTES", request.param)
-    monkeypatch.setattr(json_files, "READ_BYTES", request.param)
+    monkeypatch.setattr(json_stream, "READ_BYTES", request.param)
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -261,7 +261,7 @@ LIMIT = {"max_record_bytes": 50}
         ("t.jsonl", GOOD + GOOD[:-5], FIELDS, "line 2: .* is not valid JSON"),
         ("t.jsonl", GOOD[:-1] + GOOD, FIELDS, "line 1: .*Extra data"),
         ("t.jsonl", GOOD + '{"x": [1\n2]}\n3, 4, 5\n', FIELDS, "line 2: .* is not valid JSON"),
-        ("t.jsonl", '{"a":' * 9999, FIELDS, "line 1: .* is not valid JSON"),
+        ("t.jsonl", '{"a":' * 9999, FIELDS, "line 1: .*nested too deeply"),
         ("t.json", f"[{GOOD},{GOOD}", FIELDS, r"line 3 \(record 2\): .*the end of the file"),
         ("t.json", f"[{GOOD},{GOOD[:-5]}", FIELDS, r"line 2 \(record 2\): not valid JSON"),
         ("t.json", f"[{GOOD}][{GOOD}]", FIELDS, "line 2.*nothing after the array"),
@@ -272,7 +272,7 @@ LIMIT = {"max_record_bytes": 50}
         ("t.tsv", "en\tde\na\tb\nc\td\te\n", FIELDS, "line 3: it has 3 columns"),
         ("t.csv", 'en,de\n"a\nb",c\n"d,e\nf,g\n', FIELDS, "line 4: the quotes do not add up"),
         ("t.csv", 'text\n"' + "a\n" * 99, LIMIT, "line 2: it is longer than"),
-        ("t.csv", "Title\n\nen,de\na,b\n", FIELDS, "header seems to be line 3"),
+        ("t.csv", "Pairs,March\n\nen,de\na,b\n", FIELDS, "header seems to be line 3"),
         ("t.csv", "en,de,en\na,b,c\n", FIELDS, "two columns are called 'en'"),
         ("t.csv", "a,b;c\n", {"header": False}, "--delimiter"),
     ],

@@ -37,9 +37,9 @@ def text(tmp_path, caplog):
     return write(tmp_path / "t.txt", "\n".join(LINES))
 
 
-def stop(text, store, *more, how=signal.SIGKILL, meanwhile=lambda: None):
+def stop(text, store, *more, tokenizer="bytes", how=signal.SIGKILL, meanwhile=lambda: None):
     default = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    arguments = [text, "-o", store, "--tokenizer", "bytes", *more]
+    arguments = [text, "-o", store, "--tokenizer", tokenizer, *more]
     with command(*arguments, setup=default + SMALL_STEPS + PAUSE) as process:
         try:
             assert process.stdout.readline() == "paused\n"
@@ -75,7 +75,7 @@ def test_a_kill_just_after_the_tokens_were_widened_loses_nothing(tmp_path, token
     spec["model"]["vocab"] |= {chr(0x400 + n): 43 + n for n in range(300)}
     wide = write(tmp_path / "wide.json", json.dumps(spec))
     text = write(tmp_path / "t.txt", "\n".join([*LINES[:2000], chr(0x400 + 299), *LINES[2000:]]))
-    stop(text, tmp_path / "store", "--tokenizer", wide)
+    stop(text, tmp_path / "store", tokenizer=wide)
     assert len(list((tmp_path / "store").glob("*/0.values.*"))) == 2
     whole = prepare(text, tmp_path / "whole", tokenizer=wide)
     assert contents(prepare(text, tmp_path / "store", tokenizer=wide).path) == contents(whole.path)

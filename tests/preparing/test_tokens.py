@@ -4,15 +4,18 @@ import json
 import pickle
 import random
 import shutil
+from functools import cache
 
 import pytest
 import sentencepiece
 import tokenizers
 
 from agnoload.preparing import Corpus, prepare
-from agnoload.preparing.joined_texts import MARK
-from agnoload.preparing.tokenisers import load_tokeniser
-from tests.preparing.texts import command, write
+from agnoload.preparing.texts import MaskedText
+from agnoload.preparing.tokenisers.joined_texts import MARK
+from agnoload.preparing.tokenisers.loading import load_tokeniser
+from agnoload.preparing.tokenisers.tokeniser import Tokeniser
+from tests.preparing.texts import command, marked, write, write_lines
 
 TEXTS = ["the cat sat", "", "a 9"]
 IDS = [[40, 42, 21, 41], [], [3, 38]]
@@ -126,3 +129,101 @@ def test_the_loss_mask_is_1_on_the_answer_and_its_eos(tmp_path, ends):
         assert example["tokens"].tolist() == prompt + reply
         assert example["loss_mask"].tolist() == [0] * len(prompt) + [1] * len(reply)
     assert (list(store.lengths), store.aligned) == (["tokens"], {"loss_mask": "tokens"})
+
+
+def joined(tmp_path, tokenizer, records, eos=False, **options):
+    corpus = Corpus(write_lines(tmp_path / "t.jsonl", records), **options)
+    return prepare(corpus, tmp_path / "store", tokenizer=tokenizer, eos=eos, overwrite=True)
+
+
+def test_a_prompt_and_its_answer_are_tokenised_as_one_text(tmp_path, byte_level):
+    options = {"prompt": "q", "answer": "a", "separator": " "}
+    store = joined(tmp_path, byte_level, [{"q": "Colour:", "a": "Blue sky"}], **options)
+    whole = load_tokeniser(byte_level).encode(["Colour: Blue sky"])
+    assert store[0]["tokens"].tolist() == whole.values.tolist()
+    assert marked(store[0], byte_level) == "Colour:« Blue sky»"
+
+
+def test_sentencepiece_puts_no_space_before_an_answer(tmp_path, sentencepiece_model):
+    own = sentencepiece.SentencePieceProcessor(str(sentencepiece_model))
+    for separator, prompt_ids in [("\n", own.encode("the cat")), ("=", own.encode("the cat="))]:
+        options = {"prompt": "q", "answer": "a", "separator": separator}
+        example = joined(tmp_path, sentencepiece_model, [{"q": "the cat", "a": "sat"}], **options)[
+            0
+        ]
+        assert example["tokens"].tolist() == own.encode(f"the cat{separator}sat")
+        assert own.decode(example["tokens"][example["loss_mask"] == 1].tolist()) == "sat"
+        assert example["tokens"][: len(prompt_ids)].tolist() == prompt_ids
+        assert not example["loss_mask"][: len(prompt_ids)].any()
+
+
+def test_spans_are_the_same_with_and_without_the_library_s_offsets(byte_level):
+    tokeniser, dice = load_tokeniser(byte_level), random.Random(0)
+    parts = [" ", "\n", "Blue", "Hi", ".", ":", "é", "中", "<|end|>"]
+    texts, expected = [], []
+    for _ in range(500):
+        pieces = ["".join(dice.choices(parts, k=dice.randrange(4))) for _ in range(5)]
+        cuts = [len("".join(pieces[:n])) for n in range(1, 5)]
+        texts.append(MaskedText.of("".join(pieces), [(cuts[0], cuts[1]), (cuts[2], cuts[3])]))
+        # In this vocabulary, each character of a token's name stands for one byte.
+        ids = tokeniser.encode([texts[-1]]).values.tolist()
+        owners = [n for n, token in enumerate(ids) for _ in names_of(byte_level)[token]]
+        cuts = [len(texts[-1][:cut].encode()) for cut in cuts]
+        spans = [(a, b) for a, b in (cuts[:2], cuts[2:]) if a < b]
+        expected.append([(owners[start], owners[stop - 1] + 1) for start, stop in spans])
+    assert tokeniser.encode_spans(texts)[1] == expected
+    assert Tokeniser.encode_spans(tokeniser, texts)[1] == expected
+
+
+@cache
+def names_of(folder):
+    return list(json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"])
+
+
+def test_several_prompts_are_joined_without_the_empty_ones(tmp_path):
+    records = [{"i": "Add", "x": given, "o": "3"} for given in ("1 2", "", " ", None)]
+    store = joined(tmp_path, "bytes", records, prompt=["i", "x"], answer="o", separator="\n")
+    assert [marked(example, "bytes") for example in store] == ["Add\n1 2\n«3»", *["Add\n«3»"] * 3]
+    with pytest.raises(ValueError, match="line 1: there is no field 'y'"):
+        joined(tmp_path, "bytes", records, prompt=["i", "y"], answer="o")
+
+
+def test_several_answers_give_a_feature_and_a_mask_each(tmp_path):
+    records = [{"prompt": "1+1=", "chosen": "2", "rejected": "11"}]
+    with pytest.raises(ValueError, match="--answer chosen --answer rejected"):
+        joined(tmp_path, "bytes", records)
+    store = joined(tmp_path, "bytes", records, True, prompt="prompt", answer=["chosen", "rejected"])
+    assert store.aligned == {"chosen_loss_mask": "chosen", "rejected_loss_mask": "rejected"}
+    assert marked(store[0], "bytes", "chosen", "chosen_loss_mask") == "1+1=«2<eos>»"
+    assert marked(store[0], "bytes", "rejected", "rejected_loss_mask") == "1+1=«11<eos>»"
+
+
+def test_empty_answers_are_counted_and_none_at_all_is_an_error(tmp_path, caplog):
+    records = [{"q": "a", "a": ""}, {"q": "b", "a": " "}, {"q": "c", "a": "d"}]
+    assert len(joined(tmp_path, "bytes", records, prompt="q", answer="a")) == 3
+    assert "no answer or assistant turn" in caplog.text and "there are 2" in caplog.text
+    with pytest.raises(ValueError, match="None of the 2 examples has an answer"):
+        joined(tmp_path, "bytes", records[:2], prompt="q", answer="a")
+
+
+@pytest.mark.parametrize(
+    ("bos", "eos", "expected"),
+    [
+        (True, True, ["<s>a</s>"] * 4 + ["<s></s>"] * 2),
+        ("<s>", "<s>", ["<s>a<s>", "<s>a<s>", "<s>a</s><s>", "<s>a</s><s>", "<s><s>", "<s><s>"]),
+        (False, "a", ["aa", "<s>aa", "a</s>a", "<s>a</s>a", "<s>a", "a"]),
+    ],
+)
+def test_a_special_token_that_the_text_has_is_not_added_again(
+    tmp_path, byte_level, bos, eos, expected
+):
+    path = write(tmp_path / "t.txt", "a\n<s>a\na</s>\n<s>a</s>\n<s>\n\n")
+    store = prepare(path, tmp_path / "store", tokenizer=byte_level, bos=bos, eos=eos)
+    decode = load_tokeniser(byte_level).decode
+    assert [decode(example["tokens"].tolist()) for example in store] == expected
+
+
+def test_sentencepiece_warns_of_an_end_that_is_spelled_out(tmp_path, sentencepiece_model, caplog):
+    path = write(tmp_path / "t.txt", "the cat</s>")
+    prepare(path, tmp_path / "store", tokenizer=sentencepiece_model, eos=True)
+    assert "'the cat</s>' start or end with </s>" in caplog.text

@@ -1,9 +1,13 @@
 """Text that is hard to read right, and ways to look at what became of it."""
 
+import json
 import subprocess
 import sys
+from itertools import groupby
+from operator import itemgetter
 
 from agnoload.preparing import Corpus, prepare
+from agnoload.preparing.tokenisers.loading import load_tokeniser
 
 PAIRS = [
     ('"Hello," she said; twice', "„Hallo“, sagte sie; zweimal"),
@@ -17,6 +21,20 @@ PAIRS = [
 def decoded(store):
     """The texts in a store of plain bytes, as one tuple an example."""
     return [tuple(bytes(v.tolist()).decode() for v in example.values()) for example in store]
+
+
+def marked(example, tokenizer, feature="tokens", mask="loss_mask"):
+    """The text of an example, with the tokens that carry loss between « and »."""
+    decode, text = load_tokeniser(tokenizer).decode, ""
+    pairs = zip(example[mask].tolist(), example[feature].tolist(), strict=True)
+    for has_loss, run in groupby(pairs, key=itemgetter(0)):
+        part = decode([token for _, token in run])
+        text += f"«{part}»" if has_loss else part
+    return text
+
+
+def write_lines(path, records):
+    return write(path, "".join(json.dumps(record) + "\n" for record in records))
 
 
 def write(path, content):

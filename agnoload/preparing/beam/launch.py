@@ -1,11 +1,14 @@
 """`prepare_on_beam`: the job of `prepare` as an Apache Beam pipeline."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from agnoload.extras import needs_extra
 from agnoload.preparing.corpus import Corpus, PathLike
+from agnoload.preparing.job import warn_of
 
 SHARD_BYTES = 256 << 20
 
@@ -47,6 +50,9 @@ def prepare_on_beam(
         raise _cause_of(error) from error
     if result.state != "DONE":
         raise OSError(f"The pipeline ended as {result.state}, so {output} is as it was before.")
+    with suppress(NotImplementedError):  # Not every runner reports counters.
+        counted = {found.key.metric: found.result for found in result.metrics().query()["counters"]}
+        warn_of(Counter({m.name: n for m, n in counted.items() if m.namespace == "agnoload"}))
 
 
 def _cause_of(error: Exception) -> Exception:

@@ -5,14 +5,23 @@ a folder with subfolders. So Beam only lists names here, and `sources.listing` d
 """
 
 import glob
+import importlib
 import os
 from typing import IO, Any, Self, cast
 
-from apache_beam.io.filesystem import CompressionTypes
+from apache_beam.io.filesystem import CompressionTypes, FileSystem
 from apache_beam.io.filesystems import FileSystems
 
 from agnoload.files.locations import locate
 from agnoload.sources.listing import ListedPath
+
+# For each scheme, Beam's extra and a module that comes with it.
+CLIENTS = {
+    "gs": ("gcp", "apache_beam.io.gcp.gcsio"),
+    "s3": ("aws", "boto3"),
+    "azfs": ("azure", "azure.storage.blob"),
+    "hdfs": ("hadoop", "hdfs"),
+}
 
 
 def files_under(folder: str, limit: int | None = None) -> list[str]:
@@ -69,6 +78,21 @@ class BeamPath(ListedPath):
 
 def locate_on_beam(name: str | os.PathLike[str]) -> Any:
     """A `Path` for a local name, and a `BeamPath` for any other."""
-    if FileSystems.get_scheme(os.fspath(name)) in (None, "file"):
+    scheme = FileSystems.get_scheme(os.fspath(name))
+    if scheme in (None, "file"):
         return locate(name)
+    if scheme == "az":
+        raise ValueError(f"Beam cannot reach {name}. Write it as azfs://ACCOUNT/CONTAINER/PATH.")
+    extra, module = CLIENTS.get(scheme, ("", "apache_beam"))
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise ModuleNotFoundError(
+            f"{name} is on a file system for which Beam needs more libraries. Run "
+            f"pip install 'apache-beam[{extra}]', here and on the workers."
+        ) from error
+    if all(system.scheme() != scheme for system in FileSystem.get_all_subclasses()):
+        raise ValueError(
+            f"Beam has no file system for {name}. Prepare it without Beam, or copy it to a bucket."
+        )
     return BeamPath(os.fspath(name).rstrip("/"), _Listings())

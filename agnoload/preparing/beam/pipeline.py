@@ -6,10 +6,10 @@ read, files are named after their content, and each is put in place by a rename.
 
 import os
 import shutil
-import tempfile
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
@@ -25,9 +25,13 @@ from agnoload.files.writing import SCRATCH_PREFIX, sync_folder
 from agnoload.preparing.beam.paths import locate_on_beam
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.encoding import Encoder
-from agnoload.preparing.inputs.blocks import Reading, read_part, regroup, size_of
 from agnoload.preparing.inputs.finding import Part
-from agnoload.preparing.inputs.lines import READ_BYTES, Block
+from agnoload.preparing.inputs.lines import READ_BYTES
+from agnoload.preparing.inputs.reading import nothing_found
+from agnoload.preparing.job import Job, blocks_of, check_something_is_trained, count_oddities
+from agnoload.preparing.recipes import Recipe
+from agnoload.preparing.temporary import temporary_folder
+from agnoload.preparing.texts import regroup, size_of
 from agnoload.sources.store.arrays import ShardWriter, make_manifest
 from agnoload.sources.store.folder import (
     check_target,
@@ -37,6 +41,8 @@ from agnoload.sources.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard
 
 ShardKey = tuple[int, int]
 """The number of an input file, and of a run of examples within it."""
+Written = tuple[Shard, dict[str, int]]
+"""A finished shard, and the counts of its odd texts."""
 
 
 def _is_local(path: str) -> bool:
@@ -73,6 +79,10 @@ class _Output:
             check_target(self.path, names, holds_store=holds_store, overwrite=self.overwrite)
 
     def put(self, files: dict[str, Path]) -> None:
+        with explain_full_disk(self.path, "and run the pipeline again"):
+            self._put(files)
+
+    def _put(self, files: dict[str, Path]) -> None:
         for name, path in files.items():
             unfinished = self._join(f"{SCRATCH_PREFIX}{uuid.uuid4().hex}.part")
             with (
@@ -99,19 +109,14 @@ class _Output:
             with suppress(BeamIOError):  # Another try may have been quicker.
                 FileSystems.delete(stale)
 
-    @contextmanager
-    def scratch(self) -> Iterator[Path]:
-        advice = "on the workers too, and run the pipeline again"
-        with explain_full_disk(self.path, advice), tempfile.TemporaryDirectory() as folder:
-            yield Path(folder)
-
 
 def _read(
-    numbered: tuple[int, Part], fields: list[str], shard_bytes: int
-) -> Iterator[tuple[ShardKey, tuple[int, Block]]]:
+    numbered: tuple[int, Part], recipe: Recipe, shard_bytes: int
+) -> Iterator[tuple[ShardKey, tuple[int, Any]]]:
+    """Yield numbered blocks. Typed as `Block`, Beam would send a `MaskedText` as a plain string."""
     number, part = numbered
     shard = size = 0
-    for place, block in enumerate(regroup(read_part(part, fields), min(READ_BYTES, shard_bytes))):
+    for place, block in enumerate(regroup(blocks_of(part, recipe), min(READ_BYTES, shard_bytes))):
         yield (number, shard), (place, block)
         size += size_of(block)
         if size >= shard_bytes:
@@ -119,33 +124,40 @@ def _read(
 
 
 def _write_shard(
-    group: tuple[ShardKey, Iterable[tuple[int, Block]]], encoder: Encoder, output: _Output
-) -> tuple[ShardKey, Shard]:
+    group: tuple[ShardKey, Iterable[tuple[int, Any]]], encoder: Encoder, output: _Output
+) -> tuple[ShardKey, Written]:
     key, numbered = group
-    with output.scratch() as folder:
+    oddities: Counter[str] = Counter()
+    with temporary_folder("a worker's shard") as folder:
         writer = ShardWriter(folder, encoder.aligned)
         # The dict also drops a block that an at-least-once runner has delivered twice.
         for _, block in sorted(dict(numbered).items()):
             writer.append(encoder(block))
+            oddities += count_oddities(block)
         shard = writer.finish()
         output.put(writer.files)
     Metrics.counter("agnoload", "examples").inc(shard.num_examples)
-    return key, shard
+    return key, (shard, oddities)
 
 
 def _publish(
-    written: list[tuple[ShardKey, Shard]], aligned: dict[str, str], output: _Output, if_empty: str
+    written: list[tuple[ShardKey, Written]], aligned: dict[str, str], output: _Output, if_empty: str
 ) -> None:
-    shards = [shard for _, shard in sorted(dict(written).items())]
-    if not shards:
+    results = [result for _, result in sorted(dict(written).items())]
+    if not results:
         raise ValueError(if_empty)
-    with output.scratch() as folder:
+    shards = [shard for shard, _ in results]
+    oddities = sum((Counter(counts) for _, counts in results), Counter[str]())
+    check_something_is_trained(oddities, sum(shard.num_examples for shard in shards))
+    with temporary_folder("the store's lengths") as folder:
         manifest, lengths = make_manifest(shards, aligned, folder, output.open)
         (folder / MANIFEST).write_bytes(data := manifest.to_bytes())
         output.check(data)
         output.put(lengths)
         output.put({MANIFEST: folder / MANIFEST})
     output.keep_only({array.file for array in manifest.arrays})
+    for name, count in oddities.items():
+        Metrics.counter("agnoload", name).inc(count)
 
 
 def build(
@@ -165,15 +177,15 @@ def build(
     pipeline = beam.Pipeline(runner, options)  # This also hands credentials to `FileSystems`.
     output = _Output(str(locate_on_beam(path)), overwrite)
     output.check()
-    reading = Reading.of(corpus, locate_on_beam)
-    encoder = Encoder.load(corpus, tuple(reading.fields), tokenizer, bos, eos)
+    job = Job.of(corpus, locate_on_beam, tokenizer, bos, eos)
+    if_empty = str(nothing_found(job.parts))
     _ = (
         pipeline
-        | "Files" >> beam.Create(list(enumerate(reading.parts)))
-        | "Read" >> beam.FlatMap(_read, list(reading.fields.values()), shard_bytes)
+        | "Files" >> beam.Create(list(enumerate(job.parts)))
+        | "Read" >> beam.FlatMap(_read, job.recipe, shard_bytes)
         | "Gather shards" >> beam.GroupByKey()
-        | "Tokenise" >> beam.Map(_write_shard, encoder, output)
+        | "Tokenise" >> beam.Map(_write_shard, job.encoder, output)
         | "Gather all" >> beam.combiners.ToList()
-        | "Publish" >> beam.Map(_publish, encoder.aligned, output, str(reading.nothing_found()))
+        | "Publish" >> beam.Map(_publish, job.encoder.aligned, output, if_empty)
     )
     return pipeline

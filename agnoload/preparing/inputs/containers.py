@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,25 +14,28 @@ from agnoload.files.locations import Location, locate
 from agnoload.preparing.inputs.fields import Records, list_fields
 from agnoload.preparing.inputs.input_file import InputFile
 from agnoload.preparing.inputs.lines import READ_BYTES
+from agnoload.preparing.temporary import temporary_folder
 from agnoload.sources.listing import ListedPath
 from agnoload.sources.opening import open_source
 from agnoload.sources.records.tf_example import iter_examples
 from agnoload.sources.source import Source
 
 
-def read_container(file: InputFile, format: str, fields: Sequence[str]) -> Iterator[Records]:
+def read_container(
+    file: InputFile, fields: Sequence[str], optional: Sequence[str]
+) -> Iterator[Records]:
     """Rows and records count from 0 here, as they do in these formats' own libraries."""
-    if format == "parquet":
-        yield from _read_parquet(file, fields)
+    if file.format == "parquet":
+        yield from _read_parquet(file, fields, optional)
         return
     with _readable(file) as path:
         try:
-            if format == "tfrecord":
-                yield from _gather(iter_examples(path))
+            if file.format == "tfrecord":
+                yield from _gather(file, iter_examples(path))
             else:
                 # The split of a file was chosen by the file's name.
                 split = file.corpus.split if file.is_data_set else None
-                yield from _gather(_open(path, split, fields))
+                yield from _gather(file, _open(path, split, () if optional else fields))
         except ValueError as error:
             raise ValueError(str(error).replace(str(path), file.path)) from None
 
@@ -50,11 +52,11 @@ def _readable(file: InputFile) -> Iterator[Location]:
 
 @contextmanager
 def _copy(file: InputFile, open_file: Callable[[], Any]) -> Iterator[IO[bytes]]:
-    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "copy"), "w+b") as copy:
-        with open_file() as source:
-            shutil.copyfileobj(source, copy)
-        copy.seek(0)
-        yield copy
+    with temporary_folder(f"a copy of {file.path}") as folder:
+        with open_file() as source, open(folder / "copy", "wb") as target:
+            shutil.copyfileobj(source, target)
+        with open(folder / "copy", "rb") as copy:
+            yield copy
 
 
 def _open(path: Location, split: str | None, fields: Sequence[str]) -> Source:
@@ -66,7 +68,7 @@ def _open(path: Location, split: str | None, fields: Sequence[str]) -> Source:
     return open_source(path, split=split)
 
 
-def _gather(examples: Iterable[dict[str, Any]]) -> Iterator[Records]:
+def _gather(file: InputFile, examples: Iterable[dict[str, Any]]) -> Iterator[Records]:
     values: list[Any] = []
     first = size = 0
     for example in examples:
@@ -74,11 +76,13 @@ def _gather(examples: Iterable[dict[str, Any]]) -> Iterator[Records]:
             if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
                 example[name] = value = value.tolist()  # A sequence of texts, as TFDS gives it.
             size += _size_of(value)
+            if isinstance(value, bytes | str) and len(value) > file.corpus.max_record_bytes:
+                raise file.too_long(f"record {first + len(values)}")
         values.append(example)
         if size >= READ_BYTES:
-            yield Records("record", range(first, first + len(values)), values)
+            yield Records(file, "record", range(first, first + len(values)), values)
             first, values, size = first + len(values), [], 0
-    yield Records("record", range(first, first + len(values)), values)
+    yield Records(file, "record", range(first, first + len(values)), values)
 
 
 def _size_of(value: Any) -> int:
@@ -87,7 +91,9 @@ def _size_of(value: Any) -> int:
     return sum(map(_size_of, value)) if isinstance(value, list) else getattr(value, "nbytes", 32)
 
 
-def _read_parquet(file: InputFile, fields: Sequence[str]) -> Iterator[Records]:
+def _read_parquet(
+    file: InputFile, fields: Sequence[str], optional: Sequence[str]
+) -> Iterator[Records]:
     with needs_extra("arrow"):
         from agnoload.sources.arrow.parquet_reader import ParquetReader
 
@@ -95,6 +101,7 @@ def _read_parquet(file: InputFile, fields: Sequence[str]) -> Iterator[Records]:
     with _copy(file, file.open) if file.content.compression else file.open_raw() as stream:
         reader = ParquetReader(stream, file.path)
         columns = _columns_for(file, reader.schema.names, fields)
+        columns += [n for n in optional if n in reader.schema.names and n not in columns]
         for group in reader.row_groups(columns):
             row = group.first_row
             if group.row_bytes > file.corpus.max_record_bytes:
@@ -102,7 +109,9 @@ def _read_parquet(file: InputFile, fields: Sequence[str]) -> Iterator[Records]:
             # A dictionary can make long texts look short, so the count has a cap as well.
             rows = max(1, min(READ_BYTES // (group.row_bytes + 1), 1024))
             for batch in reader.batches(group, columns, rows):
-                yield Records("row", range(row, row + len(batch)), _as_dicts(file, batch, row))
+                yield Records(
+                    file, "row", range(row, row + len(batch)), _as_dicts(file, batch, row)
+                )
                 row += len(batch)
 
 

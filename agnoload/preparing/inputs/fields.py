@@ -1,13 +1,15 @@
 """Records with named fields, whatever file they come from, and the text in those fields."""
 
+import re
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from operator import itemgetter
 from typing import Any
 
-from agnoload.preparing.inputs.input_file import InputFile
+from agnoload.preparing.chat.turns import is_conversation
+from agnoload.preparing.inputs.input_file import TEXT_FORMATS, InputFile
 
 
 @dataclass(frozen=True)
@@ -17,14 +19,87 @@ class Records:
     Attributes:
         unit: What error messages call a record's place: "line", "row" or "record".
         numbers: The number of each record, in that unit.
-        values: The records. A row of a CSV or TSV file is a list of texts.
-        columns: For such rows, the index of each field within a row.
+        values: The records, unless there are `columns`.
+        columns: For plain text and tables, which hold only text: the texts of each field.
     """
 
+    file: InputFile
     unit: str
     numbers: Sequence[int]
-    values: list[Any]
-    columns: Mapping[str, int] | None = None
+    values: Sequence[Any] = ()
+    columns: Mapping[str, list[str]] | None = None
+
+    def error(self, index: int, problem: str) -> ValueError:
+        return self.file.error(f"{self.unit} {self.numbers[index]}", problem)
+
+    def first(self) -> Any:
+        if self.columns is None:
+            return self.values[0]
+        return {name: texts[0] for name, texts in self.columns.items()}
+
+    def column(self, field: str, *, is_optional: bool = False) -> list[Any]:
+        """One field of each record, as JSON would hold it. A missing optional one is None."""
+        if self.columns is not None:
+            return self.columns.get(field) or [None] * len(self.numbers)
+        values = [self._look_up(n, field, is_optional) for n in range(len(self.numbers))]
+        return values if self.file.format in TEXT_FORMATS else list(map(_as_in_json, values))
+
+    def texts(self, field: str, *, may_be_null: bool = False) -> list[str]:
+        """One field of each record, checked to be text. If it may be null, null is ""."""
+        if self.columns is not None:
+            return self.columns[field]
+        with suppress(KeyError, TypeError, UnicodeError):
+            texts = [record[field] for record in self.values]
+            if texts and isinstance(texts[0], bytes):
+                return list(map(bytes.decode, texts))
+            "".join(texts).encode()  # Fails if any of them is not text, and is faster than a loop.
+            return texts
+        return [self._text(index, field, may_be_null) for index in range(len(self.numbers))]
+
+    def _look_up(self, index: int, field: str, is_optional: bool = False) -> Any:
+        record = self.values[index]
+        try:
+            is_bare = field == "text" and not isinstance(record, dict | list)
+            return record if is_bare else look_up(record, field)
+        except KeyError:
+            if is_optional:
+                return None
+        names = [name for name, _ in islice(leaves(record), 21)]
+        raise self.error(
+            index,
+            f"there is no field {field!r}, only {list_fields(names)}. Name another field, or "
+            "mend or remove this record.",
+        )
+
+    def _text(self, index: int, field: str, may_be_null: bool) -> str:
+        value = self._look_up(index, field)
+        if value is None and may_be_null:
+            return ""
+        if not isinstance(value, str | bytes):
+            shown = "null" if value is None else reprlib.repr(value)[:60]
+            nested = [name for name, _ in islice(leaves(value, f"{field}."), 21) if name != field]
+            advice = "Name another field, or mend or remove this record."
+            if is_conversation(value):
+                advice = f"It is a conversation: name it with --chat {field}."
+            elif nested and isinstance(value, list) and isinstance(value[0], int):
+                advice = "If that is tokenised already, it needs no preparing: use open_source."
+            elif nested:
+                advice = f"Name a part of it: {list_fields(nested)}."
+            raise self.error(index, f"{field!r} is {shown}, not text. {advice}")
+        try:
+            return (value.encode() if isinstance(value, str) else value).decode()
+        except UnicodeError as error:
+            problem = f"{field!r} is not valid UTF-8 text ({error}). Mend or remove this record."
+            raise self.error(index, problem) from None
+
+
+def _as_in_json(value: Any) -> Any:
+    """Binary formats hold text as bytes, and give a dict a null for each key that others have."""
+    if isinstance(value, dict):
+        return {key: _as_in_json(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_as_in_json, value))
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
 def leaves(record: Any, prefix: str = "", depth: int = 8) -> Iterator[tuple[str, Any]]:
@@ -52,7 +127,9 @@ def look_up(record: Any, field: str) -> Any:
     'hi'
     """
     if isinstance(record, list):
-        record = {str(number): item for number, item in enumerate(record, 1)}
+        number = re.match(r"[1-9][0-9]{0,9}", field)
+        place = int(number[0]) if number else 0
+        record = {str(place): record[place - 1]} if 0 < place <= len(record) else {}
     if isinstance(record, dict):
         for name in (field, field.replace(".", "/")):  # TFDS flattens names with "/".
             if name in record:
@@ -62,47 +139,3 @@ def look_up(record: Any, field: str) -> Any:
                 with suppress(KeyError):
                     return look_up(record[field[:cut]], field[cut + 1 :])
     raise KeyError(field)
-
-
-def texts_of(file: InputFile, records: Records, field: str) -> list[str]:
-    """One field of each record, checked to be text."""
-    if records.columns is not None:
-        return list(map(itemgetter(records.columns[field]), records.values))
-    with suppress(KeyError, TypeError, UnicodeError):
-        texts = [record[field] for record in records.values]
-        if texts and isinstance(texts[0], bytes):
-            return list(map(bytes.decode, texts))
-        "".join(texts).encode()  # Fails if any of them is not text, and is faster than a loop.
-        return texts
-    return [
-        _text_of(file, f"{records.unit} {number}", record, field)
-        for number, record in zip(records.numbers, records.values, strict=True)
-    ]
-
-
-def _text_of(file: InputFile, place: str, record: Any, field: str) -> str:
-    try:
-        is_bare = field == "text" and not isinstance(record, dict | list)
-        value = record if is_bare else look_up(record, field)
-    except KeyError:
-        names = [name for name, _ in islice(leaves(record), 21)]
-        raise file.error(
-            place,
-            f"there is no field {field!r}, only {list_fields(names)}. Name another field, or "
-            "mend or remove this record.",
-        ) from None
-    if not isinstance(value, str | bytes):
-        shown = "null" if value is None else repr(value)[:60]
-        nested = [name for name, _ in islice(leaves(value, f"{field}."), 21) if name != field]
-        advice = f"Name a part of it: {list_fields(nested)}." if nested else ""
-        raise file.error(
-            place,
-            f"{field!r} is {shown}, not text. "
-            + (advice or "Name another field, or mend or remove this record."),
-        )
-    try:
-        return (value.encode() if isinstance(value, str) else value).decode()
-    except UnicodeError as error:
-        raise file.error(
-            place, f"{field!r} is not valid UTF-8 text ({error}). Mend or remove this record."
-        ) from None

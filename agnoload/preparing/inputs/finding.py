@@ -13,6 +13,7 @@ from agnoload.sources.listing import (
     files_below,
     refuse_unpacked_copies,
 )
+from agnoload.sources.pairing import FileOrder, check_pairing
 from agnoload.sources.splits import files_of_split
 from agnoload.sources.store.manifest import FILE_NAME
 
@@ -36,6 +37,11 @@ def find_parts(corpus: Corpus, locate: Callable[[str], Any]) -> list[Part]:
         if len(set(map(len, found))) > 1:
             counts = (f"{p} matches {len(f)}" for p, f in zip(corpus.patterns, found, strict=True))
             raise ValueError(f"Each side needs as many files, but {' and '.join(counts)}.")
+        sides = zip(corpus.patterns, found, strict=True)
+        check_pairing(
+            {pattern: FileOrder([file.path for file in files]) for pattern, files in sides},
+            "Name the files of each side alike, as in train-01.en and train-01.de.",
+        )
         return list(zip(*found, strict=True))
     files: dict[str, InputFile] = {}
     for file in (file for some in found for file in some):

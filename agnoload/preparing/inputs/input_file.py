@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import IO, Any, cast
 
 from agnoload.files.streams import unpacked
-from agnoload.preparing.corpus import Corpus
+from agnoload.preparing.corpus import MAX_RECORD_BYTES, Corpus
 from agnoload.sources.sniffing import Content, sniff
 
 TOKENISED = "tokenised already, so it needs no preparing. Use open_source"
@@ -84,7 +84,11 @@ class InputFile:
         # A shard that is empty or damaged is left to its own reader, which says what is wrong.
         if binary := re.search(r"\.(parquet|tfrecord)s?(-\d+-of-\d+)?(\.gz)?$", name.lower()):
             return binary[1]
-        return found if found in TEXT_FORMATS else sniff(name, io.BytesIO(b"\n")).format
+        if found not in TEXT_FORMATS:
+            found = sniff(name, io.BytesIO(b"\n")).format  # Only its name can tell.
+        if found == "text" and self.corpus.delimiter is not None and not self.corpus.parallel:
+            return "tsv" if self.corpus.delimiter == "\t" else "csv"
+        return found
 
     @property
     def is_empty(self) -> bool:
@@ -92,6 +96,18 @@ class InputFile:
 
     def error(self, place: str, problem: str) -> ValueError:
         return ValueError(f"{self.path}, {place}: {problem}")
+
+    @property
+    def max_values(self) -> int:
+        """The most values in one record. Each takes far more room in memory than in the file."""
+        return max(self.corpus.max_record_bytes, MAX_RECORD_BYTES) // 32
+
+    def too_many_values(self, place: str) -> ValueError:
+        return self.error(
+            place,
+            f"it holds more than the limit of {self.max_values:,} values. Check the file's format "
+            "and line ends, or raise --max-record-bytes, which allows one value for each 32 bytes.",
+        )
 
     def too_long(self, place: str) -> ValueError:
         return self.error(

@@ -8,11 +8,9 @@ from functools import partial
 from itertools import chain
 
 from agnoload.preparing.inputs.input_file import InputFile
+from agnoload.preparing.texts import Block
 
 READ_BYTES = 1 << 19
-
-Block = list[list[str]]
-"""The texts of some examples, as one list for each field."""
 
 
 @contextmanager

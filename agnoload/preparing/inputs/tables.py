@@ -1,23 +1,28 @@
 """CSV and TSV, as spreadsheets, data frames and `paste` write them."""
 
-import csv
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain
+from operator import itemgetter
 
-from agnoload.preparing.inputs.fields import Records, list_fields
+from agnoload.preparing.inputs.fields import Records
 from agnoload.preparing.inputs.input_file import InputFile
 from agnoload.preparing.inputs.lines import READ_BYTES, read_lines
+from agnoload.preparing.inputs.table_layout import (
+    DELIMITERS,
+    Line,
+    Row,
+    csv,
+    find_columns,
+    find_delimiter,
+    from_header,
+)
 
 log = logging.getLogger(__name__)
 
-DELIMITERS = ("\t", ",", ";", "|")
 SAMPLE_LINES = 2000
 WRAPPED = re.compile(r'"[^"]*(""[^"]*)*"')
-Line = tuple[int, str]
-Row = tuple[int, list[str]]
 # Many at a time, since Python for each line would keep a fast tokeniser waiting.
 Lines = tuple[int, list[str]]
 """Consecutive lines, and the number of the first."""
@@ -25,11 +30,11 @@ Rows = tuple[Sequence[int], list[list[str]]]
 """Rows, and the line on which each begins."""
 
 
-def read_table(file: InputFile, format: str, fields: Sequence[str]) -> Iterator[Records]:
-    """Rows, and the columns that `fields` name; with no fields, all of them."""
-    # The module's own limit is 131,072 characters; `_quoted_rows` applies ours.
-    csv.field_size_limit(2**31 - 1)
-    sample, lines = _sample(_numbered(read_lines(file, allow_cr=True)))
+def read_table(
+    file: InputFile, fields: Sequence[str], optional: Sequence[str]
+) -> Iterator[Records]:
+    """The columns that `fields` and `optional` name. With no fields, all the columns."""
+    sample, lines = _sample(_numbered(file, read_lines(file, allow_cr=True)))
     delimiter = file.corpus.delimiter
     if sample and (declared := re.fullmatch(r"sep=(.)", sample[0][1])):  # Excel's hint.
         delimiter, sample = delimiter or declared[1], sample[1:]
@@ -37,23 +42,28 @@ def read_table(file: InputFile, format: str, fields: Sequence[str]) -> Iterator[
         del sample[0]
     if not sample:
         return
-    delimiter = delimiter or _find_delimiter(file, format, sample, fields)
+    if file.corpus.header:
+        sample = from_header(file, sample, fields, delimiter)
+    delimiter = delimiter or find_delimiter(file, sample, fields)
     rows = _rows(file, _from_line(sample[0][0], lines), delimiter, sample[0][1])
     numbers, values = next(rows)
     number, first = numbers[0], values[0]
+    names = [str(place + 1) for place in range(len(first))]
     if file.corpus.header:
-        columns = _find_columns(file, (number, first), fields, _split_sample(sample, delimiter))
-        numbers, values = numbers[1:], values[1:]
-    else:
-        names = [str(place + 1) for place in range(len(first))]
-        columns = _find_columns(file, (number, names), fields, [])
-    for some in _data_rows(file, chain([(numbers, values)], rows), len(first), delimiter):
-        yield Records("line", *some, columns)
+        names, numbers, values = first, numbers[1:], values[1:]
+    places = find_columns(file, (number, names), fields, optional)
+    rows = chain([(numbers, values)], rows)
+    for numbers, values in _data_rows(file, rows, first, delimiter):
+        columns = {name: list(map(itemgetter(place), values)) for name, place in places.items()}
+        yield Records(file, "line", numbers, columns=columns)
 
 
-def _numbered(pieces: Iterable[list[str]]) -> Iterator[Lines]:
-    number = 1
+def _numbered(file: InputFile, pieces: Iterable[list[str]]) -> Iterator[Lines]:
+    number, delimiters = 1, file.corpus.delimiter or DELIMITERS
     for texts in pieces:
+        # Only a first line can be longer than one read.
+        if len(texts[0]) > file.max_values < max(map(texts[0].count, delimiters)):
+            raise file.too_many_values(f"line {number}")
         yield number, texts
         number += len(texts)
 
@@ -82,66 +92,19 @@ def _sample(lines: Iterator[Lines]) -> tuple[list[Line], Iterator[Lines]]:
     return sample, chain(taken, lines)
 
 
-def _split_sample(sample: list[Line], delimiter: str) -> list[list[str]]:
-    """The first rows, as well as can be told before the quoting is known."""
-    rows = []
-    with suppress(csv.Error):
-        reader = csv.reader((f"{line}\n" for _, line in sample), delimiter=delimiter)
-        for row in islice(reader, 100):
-            rows.append(row)
-    return rows
+def _data_rows(
+    file: InputFile, rows: Iterable[Rows], first: list[str], delimiter: str
+) -> Iterator[Rows]:
+    """The rows that hold examples, each checked to be as wide as the file's `first` row.
 
-
-def _plain(name: str) -> str:
-    return name.strip().strip('"').casefold()
-
-
-def _find_delimiter(file: InputFile, format: str, sample: list[Line], fields: Sequence[str]) -> str:
-    usual = "\t" if format == "tsv" else ","
-    if file.corpus.header:
-        headers = {d: (_split_sample(sample[:1], d) or [[]])[0] for d in (usual, *DELIMITERS)}
-        wanted = set(map(_plain, fields))
-        return max(headers, key=lambda d: (wanted <= {*map(_plain, headers[d])}, len(headers[d])))
-    if usual == "\t" and "\t" in sample[0][1]:
-        return usual
-    widths = {d: {len(row) for row in _split_sample(sample, d) if row} for d in DELIMITERS}
-    even = [d for d in DELIMITERS if len(widths[d]) == 1 and min(widths[d]) > 1]
-    if len(even) > 1:
-        raise ValueError(
-            f"{file.path} could be separated by any of {even}. Say which with --delimiter."
-        )
-    return even[0] if even and format == "csv" else usual
-
-
-def _find_columns(
-    file: InputFile, header: Row, fields: Sequence[str], below: list[list[str]]
-) -> dict[str, int]:
-    number, names = header
-    columns = {}
-    for field in fields:
-        places = [place for place, name in enumerate(names) if name == field]
-        places = places or [p for p, name in enumerate(names) if _plain(name) == _plain(field)]
-        if len(places) > 1:
-            raise file.error(f"line {number}", f"two columns are called {field!r}. Rename one.")
-        if not places:
-            advice = "Name one of those, or pass --no-header and number the columns from 1."
-            if not file.corpus.header:
-                advice = "Name one of those, or say what separates them with --delimiter."
-            for lower, row in enumerate(below[1:], number + 1):
-                if set(map(_plain, fields)) <= set(map(_plain, row)):
-                    advice = f"The header seems to be line {lower}: remove the lines above it."
-                    break
-            problem = f"there is no column {field!r}, only {list_fields(names)}."
-            raise file.error(f"line {number}", f"{problem} {advice}")
-        columns[field] = places[0]
-    return columns or {name.strip(): place for place, name in enumerate(names)}
-
-
-def _data_rows(file: InputFile, rows: Iterable[Rows], width: int, delimiter: str) -> Iterator[Rows]:
-    """Rows of the right width. Spreadsheets leave empty rows, which are not examples."""
-    empty = 0
+    Spreadsheets leave empty rows, and tables that were joined with `cat` repeat their header.
+    """
+    width, empty, repeated = len(first), 0, 0
+    # With one column, a row that equals the header is as likely to be a text.
+    headers = [first, ["\ufeff" + first[0], *first[1:]]] if file.corpus.header and first[1:] else []
     for numbers, values in rows:
-        if set(map(len, values)) == {width} and all(map(any, values)):
+        is_regular = set(map(len, values)) == {width} and all(map(any, values))
+        if is_regular and not any(header in values for header in headers):
             yield numbers, values
             continue
         kept = {}
@@ -155,13 +118,17 @@ def _data_rows(file: InputFile, rows: Iterable[Rows], width: int, delimiter: str
                     f"{delimiter!r} must be in quotes: mend the line, or check --delimiter and "
                     "--quoting.",
                 )
-            if any(row) or width == 1 or not file.corpus.header:
+            if row in headers:
+                repeated += 1
+            elif any(row) or width == 1 or not file.corpus.header:
                 kept[number] = row
             else:
                 empty += 1
         yield list(kept), list(kept.values())
     if empty:
         log.warning("%s: passed over %d rows in which every column is empty.", file.path, empty)
+    if repeated:
+        log.warning("%s: passed over %d rows that repeat the header.", file.path, repeated)
 
 
 def _rows(file: InputFile, lines: Iterator[Lines], delimiter: str, first: str) -> Iterator[Rows]:

@@ -1,0 +1,50 @@
+"""An argument parser that never drops a flag.
+
+argparse keeps only the last value of a flag that is given twice. Here a second, different value
+is refused, unless the flag is declared with `action="append"` and so uses them all.
+"""
+
+import argparse
+from typing import Any
+
+
+class Parser(argparse.ArgumentParser):
+    """The parser of the command. Its subcommands get one of the same class.
+
+    >>> parser = Parser(exit_on_error=False)
+    >>> _ = parser.add_argument("--seed")
+    >>> parser.parse_args(["--seed", "1", "--seed", "2"])
+    Traceback (most recent call last):
+    argparse.ArgumentError: argument --seed: given twice, as --seed 1 and as --seed 2. Give it once.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.register("action", None, _StoreOnce)
+        self.register("action", "store", _StoreOnce)
+        self.register("action", argparse.BooleanOptionalAction, _SwitchOnce)
+        self.seen: dict[argparse.Action, tuple[object, str]] = {}
+
+    def parse_known_args(self, *args: Any, **options: Any) -> Any:
+        self.seen = {}
+        return super().parse_known_args(*args, **options)
+
+
+def _check_once(action: argparse.Action, parser: Any, value: object, written: str) -> None:
+    first, as_written = parser.seen.setdefault(action, (value, written))
+    if first != value:
+        raise argparse.ArgumentError(
+            action, f"given twice, as {as_written} and as {written}. Give it once."
+        )
+
+
+class _StoreOnce(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        _check_once(self, parser, values, f"{option_string} {values}")
+        setattr(namespace, self.dest, values)
+
+
+class _SwitchOnce(argparse.BooleanOptionalAction):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        super().__call__(parser, namespace, values, option_string)
+        _check_once(self, parser, getattr(namespace, self.dest), option_string)

@@ -1,0 +1,99 @@
+"""`Job`: all that is settled before any text is tokenised, on one machine or on Beam."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from agnoload.preparing.choosing import choose_recipe
+from agnoload.preparing.corpus import Corpus, PathLike
+from agnoload.preparing.encoding import Encoder
+from agnoload.preparing.inputs.finding import Part, find_parts
+from agnoload.preparing.inputs.reading import read_part, refuse_unused_options
+from agnoload.preparing.recipes import Recipe
+from agnoload.preparing.texts import Block, MaskedText, spans_of
+from agnoload.preparing.tokenisers.loading import load_tokeniser
+
+log = logging.getLogger(__name__)
+
+# What is counted among the texts, and the warning that each count gets.
+WARNINGS = {
+    "blank": "Blank texts are kept as examples, and there are %s. A plan's min_length drops them.",
+    "untrained": (
+        "Examples with no answer or assistant turn to train on are kept, with a loss mask of 0 on "
+        "their text, and there are %s."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """The files to read, how their records become texts, and how those become columns."""
+
+    parts: list[Part]
+    recipe: Recipe
+    encoder: Encoder
+
+    @classmethod
+    def of(
+        cls,
+        corpus: Corpus,
+        locate: Callable[[str], Any],
+        tokenizer: PathLike,
+        bos: bool | str,
+        eos: bool | str,
+    ) -> Self:
+        parts = find_parts(corpus, locate)
+        refuse_unused_options(parts)
+        tokeniser = load_tokeniser(tokenizer)
+        recipe = choose_recipe(corpus, parts, tokeniser)
+        encoder = Encoder(
+            tokeniser=tokeniser,
+            features=tuple(recipe.features),
+            has_masks=recipe.has_masks,
+            bos=tokeniser.special_id("bos", bos),
+            eos=tokeniser.special_id("eos", eos),
+        )
+        return cls(parts, recipe, encoder)
+
+    def blocks(self, progress: Callable[[int], object]) -> Iterator[Block]:
+        """All the text in order. `progress` is told how many bytes of the files have been read."""
+        done = 0
+        for part in self.parts:
+            size = sum(file.size for file in part)
+            for block in blocks_of(part, self.recipe):
+                progress(done + min(sum(file.bytes_read for file in part), size))
+                yield block
+            progress(done := done + size)
+
+
+def blocks_of(part: Part, recipe: Recipe) -> Iterator[Block]:
+    return map(recipe.texts, read_part(part, recipe.fields, recipe.optional_fields))
+
+
+def count_oddities(block: Block) -> Counter[str]:
+    """Count what `WARNINGS` tells of."""
+    if block[0] and isinstance(block[0][0], MaskedText):
+        examples = zip(*block, strict=True)
+        return Counter(untrained=sum(not all(map(_has_target, texts)) for texts in examples))
+    return Counter(blank=sum(texts.count("") + sum(map(str.isspace, texts)) for texts in block))
+
+
+def _has_target(text: str) -> bool:
+    return any(text[start:stop].strip() for start, stop in spans_of(text))
+
+
+def check_something_is_trained(counts: Counter[str], num_examples: int) -> None:
+    if counts["untrained"] == num_examples:
+        raise ValueError(
+            f"None of the {num_examples:,} examples has an answer or an assistant turn, so there "
+            "would be nothing to train on. Check the fields that --answer or --chat name. For a "
+            "file of preferences, pass --chat chosen --chat rejected."
+        )
+
+
+def warn_of(counts: Counter[str]) -> None:
+    for name, warning in WARNINGS.items():
+        if counts[name]:
+            log.warning(warning, f"{counts[name]:,}")

@@ -1,0 +1,53 @@
+"""Text on its way from the files to the tokeniser: blocks of it, and which parts carry loss."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self, cast
+
+Block = list[list[str]]
+"""The texts of some examples, as one list for each feature."""
+
+Span = tuple[int, int]
+"""Where a part of a text or of a sequence starts, and where it stops."""
+
+
+class MaskedText(str):
+    """A text that is trained on only within `spans`, which count characters and are in order.
+
+    >>> text = MaskedText.of("1+1=2", [(4, 5)])
+    >>> text, text.spans
+    ('1+1=2', ((4, 5),))
+    """
+
+    spans: tuple[Span, ...]
+
+    @classmethod
+    def of(cls, text: str, spans: Sequence[Span]) -> Self:
+        self = cls(text)
+        self.spans = tuple(spans)
+        return self
+
+
+def spans_of(text: str) -> tuple[Span, ...]:
+    """The parts that are trained on, of a text in a block that is known to have masks."""
+    return cast(MaskedText, text).spans
+
+
+def size_of(block: Block) -> int:
+    """Roughly the bytes in a block. An empty text counts as one."""
+    return sum(sum(map(len, texts)) + len(texts) for texts in block)
+
+
+def regroup(blocks: Iterable[Block], size: int) -> Iterator[Block]:
+    """Join small blocks until they have about `size` bytes, and leave out empty ones."""
+    joined: Block = []
+    held = 0
+    for block in blocks:
+        joined = joined or [[] for _ in block]
+        for texts, more in zip(joined, block, strict=True):
+            texts += more
+        held += size_of(block)
+        if held >= size:
+            yield joined
+            joined, held = [], 0
+    if held:
+        yield joined

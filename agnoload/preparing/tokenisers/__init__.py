@@ -1,0 +1,1 @@
+"""Hugging Face tokenisers, SentencePiece models and plain bytes, behind one interface."""

@@ -1,0 +1,318 @@
+"""Conversations get the tokens of `apply_chat_template`, and loss on the assistant's turns."""
+
+import csv
+import json
+import shlex
+import shutil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from agnoload.cli.main import main
+from agnoload.preparing import Corpus, prepare, prepare_on_beam
+from agnoload.sources.opening import open_source
+from tests.preparing.templates import PLAIN, TEMPLATES, each_turn
+from tests.preparing.texts import marked, write, write_lines
+from tests.sources.writers import plain
+
+
+def turns(*pairs):
+    roles = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
+    return [{"role": roles[pair[0]], "content": pair[2:]} for pair in pairs]
+
+
+CHAT = turns("s:Be brief.", "u:Hi", "a:Hi", "u:Sky?", "a:Blue.")
+CHAT_TEXT = (
+    "<|turn|>system\nBe brief.<|end|>\n<|turn|>user\nHi<|end|>\n<|turn|>assistant\n«Hi<|end|>»\n"
+    "<|turn|>user\nSky?<|end|>\n<|turn|>assistant\n«Blue.<|end|>»\n"
+)
+CALL = {"type": "function", "function": {"name": "sky", "arguments": {"at": "é<"}}}
+CALL_TEXT = '<call>{"name": "sky", "arguments": {"at": "é<"}}</call>'
+WITH_CALL = [
+    *turns("u:Sky?"),
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    *turns("t:blue", "a:Blue."),
+]
+
+
+@pytest.fixture
+def run(tmp_path, byte_level):
+    def run(records, template=PLAIN, *, eos=False, **options):
+        path = write_lines(tmp_path / "t.jsonl", records) if isinstance(records, list) else records
+        options = {"chat": "messages", **options}
+        corpus = Corpus(path, chat_template=write(tmp_path / "t.jinja", template), **options)
+        return prepare(corpus, tmp_path / "store", tokenizer=byte_level, eos=eos, overwrite=True)
+
+    return run
+
+
+def trained(example, tokenizer, *names):
+    return [part.partition("»")[0] for part in marked(example, tokenizer, *names).split("«")[1:]]
+
+
+@pytest.fixture(scope="module")
+def reference(byte_level):
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained(byte_level)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_tokens_are_those_of_apply_chat_template(run, reference, name):
+    odd = turns("s:", "u: a <|end|> {{ 1 }}\r\n", "a:  Blue 中\n\n", "u:\ufdd0", "a:")
+    records = [{"messages": CHAT}, {"messages": odd[:3]}, {"messages": CHAT[:2]}]
+    if "tool_calls" in TEMPLATES[name] and "system" not in name:
+        records += [{"messages": WITH_CALL, "tools": [CALL]}, {"messages": odd}]
+    for example, record in zip(run(records, TEMPLATES[name]), records, strict=True):
+        expected = reference.apply_chat_template(
+            record["messages"], tools=record.get("tools"), chat_template=TEMPLATES[name]
+        )
+        assert example["tokens"].tolist() == expected["input_ids"]
+
+
+ENDINGS = {
+    "another last token": ["Hi<|end|>", "Blue.<|last|>"],
+    "two closing tokens": ["Hi<|end|></s>", "Blue.<|end|></s>"],
+    "no special tokens": [" Hi\n", " Blue.\n"],
+    "system goes to the last question": [" Hi </s>", " Blue. </s>"],
+}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_mask_covers_each_answer_and_its_end(run, byte_level, name):
+    expected = ENDINGS.get(name, ["Hi<|end|>", "Blue.<|end|>"])
+    assert trained(run([{"messages": CHAT}], TEMPLATES[name])[0], byte_level) == expected
+    last = run([{"messages": CHAT}], TEMPLATES[name], last_turn=True)[0]
+    assert trained(last, byte_level) == expected[1:]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tools",
+        "no generation prompt",
+        "closes the text",
+        "prompts for thought",
+        "generation blocks",
+        "another last token",
+    ],
+)
+def test_tool_calls_are_trained_on_and_their_results_are_not(run, byte_level, name):
+    example = run([{"messages": WITH_CALL}], TEMPLATES[name])[0]
+    last = ENDINGS.get(name, ["Blue.<|end|>"])[-1]
+    assert trained(example, byte_level) == [f"{CALL_TEXT}<|end|>", last]
+
+
+def test_a_template_that_rewrites_earlier_turns_is_followed(run, byte_level, caplog):
+    inline = turns("u:Hi", "a:<think>greet</think>Hi", "u:Sky?", "a:<think>look</think>Blue.")
+    apart = [
+        {**turn, "reasoning": "look"} if turn["role"] == "assistant" else turn for turn in CHAT
+    ]
+    store = run([{"messages": inline}, {"messages": apart}], TEMPLATES["forgets old thoughts"])
+    for example in store:
+        assert trained(example, byte_level) == ["Hi<|end|>", "<think>look</think>Blue.<|end|>"]
+    assert "leaves out the reasoning_content of assistant turns" in caplog.text
+
+
+def test_any_number_of_turns_takes_few_renderings(run, byte_level):
+    example = run([{"messages": turns("u:a", "a:b") * 2000}])[0]
+    assert trained(example, byte_level) == ["b<|end|>"] * 2000
+
+
+def test_every_way_to_save_a_conversation_gives_the_same_example(run, tmp_path, byte_level):
+    speakers = {"system": "system", "user": "Human", "assistant": "gpt"}
+    share_gpt = [{"from": speakers[turn["role"]], "value": turn["content"]} for turn in CHAT]
+    parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]
+    records = [
+        {"messages": CHAT},
+        {"messages": share_gpt},
+        {"messages": share_gpt[1:], "system": "Be brief."},
+        {"messages": parts},
+        {"messages": json.dumps(CHAT)},
+        {"messages": {key: [turn[key] for turn in CHAT] for key in ("role", "content")}},
+    ]
+    assert [marked(example, byte_level) for example in run(records)] == [CHAT_TEXT] * 6
+    with open(tmp_path / "t.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["System", "messages"], ["Be brief.", json.dumps(CHAT[1:])]])
+    assert marked(run(tmp_path / "t.csv")[0], byte_level) == CHAT_TEXT
+
+
+def test_parquet_and_saved_data_sets_give_what_json_gives(run, tmp_path):
+    from datasets import Dataset
+
+    other = {"type": "function", "function": {"name": "sea", "arguments": {"depth": 3}}}
+    second = [WITH_CALL[0], {**WITH_CALL[1], "tool_calls": [other]}]
+    records = [{"messages": WITH_CALL, "tools": json.dumps([CALL])}, {"messages": second}]
+    expected = plain(run(records, TEMPLATES["tools"]))
+    table = pa.Table.from_pylist(records)
+    pq.write_table(table, tmp_path / "t.parquet")
+    Dataset(table).save_to_disk(tmp_path / "saved")
+    for path in (tmp_path / "t.parquet", tmp_path / "saved"):
+        assert plain(run(path, TEMPLATES["tools"])) == expected
+
+
+def test_share_gpt_s_function_calls_and_weights_are_understood(run, byte_level):
+    said = [("human", "Sky?"), ("function_call", json.dumps(CALL["function"]))]
+    said += [("observation", "blue"), ("gpt", "Blue.")]
+    unwanted = [*CHAT[:2], {**CHAT[2], "weight": 0}, *CHAT[3:]]
+    records = [{"messages": [{"from": a, "value": b} for a, b in said]}, {"messages": unwanted}]
+    first, second = run(records, TEMPLATES["tools"])
+    assert trained(first, byte_level) == [f"{CALL_TEXT}<|end|>", "Blue.<|end|>"]
+    assert trained(second, byte_level) == ["Blue.<|end|>"]
+
+
+GOOD, BAD = turns("a:Blue."), turns("a:Red.")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": CHAT[:4], "chosen": GOOD, "rejected": BAD},
+        {"prompt": CHAT[:4], "chosen": "Blue.", "rejected": "Red."},
+        {"chosen": CHAT[:4] + GOOD, "rejected": CHAT[:4] + BAD},
+        {"prompt": "Sky?", "chosen": CHAT[:4] + GOOD, "rejected": CHAT[:4] + BAD},
+        {"conversations": CHAT[:4], "chosen": GOOD[0], "rejected": BAD[0]},
+    ],
+    ids=["turns", "texts", "no prompt", "repeated prompt", "lone turns"],
+)
+def test_the_advice_for_a_preference_file_gives_two_masked_features(
+    tmp_path, byte_level, capsys, record
+):
+    job = ["prepare", str(write_lines(tmp_path / "t.jsonl", [record])), "-o", str(tmp_path / "s")]
+    job += ["--tokenizer", str(byte_level)]
+    assert main(job) == 1
+    flags = shlex.split(capsys.readouterr().err.partition("Prepare them with")[2].rstrip(".\n"))
+    assert main([*job, *flags, "--chat-template", str(write(tmp_path / "t.jinja", PLAIN))]) == 0
+    store = open_source(tmp_path / "s")
+    assert store.aligned == {"chosen_loss_mask": "chosen", "rejected_loss_mask": "rejected"}
+    start = CHAT_TEXT.replace("«Hi<|end|>»", "Hi<|end|>").partition("«")[0]
+    for name, answer in [("chosen", "Blue."), ("rejected", "Red.")]:
+        text = marked(store[0], byte_level, name, f"{name}_loss_mask")
+        assert text == f"{start}«{answer}<|end|>»\n"
+
+
+def test_plain_fields_can_go_through_a_template(run, byte_level):
+    records = [{"system": "Be brief.", "task": "Name", "about": "the sky", "output": "Blue."}]
+    example = run(records, chat="output", prompt=["task", "about"], separator=" ")[0]
+    assert marked(example, byte_level) == (
+        "<|turn|>system\nBe brief.<|end|>\n<|turn|>user\nName the sky<|end|>\n"
+        "<|turn|>assistant\n«Blue.<|end|>»\n"
+    )
+    completion = [{"prompt": CHAT[:4], "completion": GOOD}]
+    assert trained(run(completion, chat="completion")[0], byte_level) == ["Blue.<|end|>"]
+
+
+def test_an_added_eos_carries_loss_only_straight_after_an_answer(run, byte_level):
+    for name, end in [("plain", "«Blue.<|end|>»\n</s>"), ("trims", "«Blue.<|end|></s>»")]:
+        example = run([{"messages": CHAT}], TEMPLATES[name], eos=True)[0]
+        assert marked(example, byte_level).endswith(end)
+
+
+def test_conversations_with_no_assistant_turn_are_kept_and_counted(run, caplog):
+    store = run([{"messages": CHAT[:2]}, {"messages": []}, {"messages": CHAT}])
+    assert [bool(example["loss_mask"].any()) for example in store] == [False, False, True]
+    assert "assistant turn to train on are kept" in caplog.text and "there are 2" in caplog.text
+    with pytest.raises(ValueError, match="None of the 1 examples"):
+        run([{"messages": CHAT[:2]}])
+
+
+def test_what_a_template_leaves_out_is_told(run, caplog):
+    template = each_turn("{% if m.role != 'system' %}{{ m.content }}<|end|>{% endif %}")
+    run([{"messages": CHAT, "tools": [CALL]}], template)
+    assert "the content of system turns" in caplog.text and "the tools" in caplog.text
+
+
+REWRITES = TEMPLATES["system goes to the last question"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "template", "message"),
+    [
+        ([{"role": "narrator", "content": "a"}], PLAIN, "turn 1 .*unknown role 'narrator'"),
+        ([*CHAT, {"role": "assistant"}], PLAIN, "turn 6 .*should have a 'role' and a 'content'"),
+        ([{"role": "user", "content": [{"type": "image"}]}], PLAIN, "only text can be tokenised"),
+        (["Hi", "Hello"], PLAIN, "turn 1 of 'messages' is 'Hi'"),
+        (None, PLAIN, "'messages' is null, not a list of turns"),
+        (turns("u:a", "a:\ud83d"), PLAIN, "surrogates not allowed"),
+        (WITH_CALL, PLAIN, "leaves out the tool_calls of turn 2"),
+        (CHAT[:1] + WITH_CALL + CHAT[3:], REWRITES, "rewrites earlier turns.*--chat-template"),
+        (CHAT[2:], "{{ raise_exception('Ask first') if messages | length == 3 }}" + PLAIN, "Ask"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_conversation_is_named_with_its_line(run, tmp_path, messages, template, message):
+    with pytest.raises(ValueError, match=f"t.jsonl, line 2: .*{message}"):
+        run([{"messages": CHAT}, {"messages": messages}], template)
+    assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("\n{% for m in messages %}", "not valid Jinja, at its line 2"),
+        ("{{ messages.__class__.__name__ }}", "SecurityError"),
+        ("{{ messages.append(1) }}", "SecurityError"),
+        ("", "holds no template"),
+        ("Just words", "leaves out the content of turn 3"),
+    ],
+)
+def test_a_bad_template_is_refused(run, template, message):
+    with pytest.raises(ValueError, match=message):
+        run([{"messages": CHAT}], template)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("chat_template.jinja", PLAIN),
+        ("chat_template.json", json.dumps({"chat_template": PLAIN})),
+        ("tokenizer_config.json", json.dumps({"chat_template": PLAIN})),
+        (
+            "tokenizer_config.json",
+            json.dumps({"chat_template": [{"name": "default", "template": PLAIN}]}),
+        ),
+    ],
+    ids=range(4),
+)
+def test_the_tokeniser_s_own_template_is_found(tmp_path, byte_level, name, content):
+    folder = shutil.copytree(byte_level, tmp_path / "model")
+    write(folder / name, content)
+    corpus = Corpus(write_lines(tmp_path / "t.jsonl", [{"messages": CHAT}]), chat="messages")
+    store = prepare(corpus, tmp_path / "store", tokenizer=folder)
+    assert marked(store[0], byte_level) == CHAT_TEXT
+    assert store.aligned == {"loss_mask": "tokens"}
+
+
+def test_a_tokeniser_that_cannot_render_the_template_is_refused(tmp_path, sentencepiece_model):
+    path = write_lines(tmp_path / "t.jsonl", [{"messages": CHAT}])
+    template = write(tmp_path / "t.jinja", TEMPLATES["trims"])
+    corpus = Corpus(path, chat="messages", chat_template=template)
+    for tokenizer, message in [
+        (sentencepiece_model, "tokenizer.json"),
+        ("bytes", "uses bos_token"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            prepare(corpus, tmp_path / "store", tokenizer=tokenizer)
+
+
+def test_other_ways_to_read_a_conversation_point_to_chat(tmp_path, caplog):
+    path = write_lines(tmp_path / "t.jsonl", [{"messages": CHAT, "id": "a"}])
+    for options in ({}, {"text": "messages"}):
+        with pytest.raises(ValueError, match="--chat messages") as caught:
+            prepare(Corpus(path, **options), tmp_path / "store", tokenizer="bytes")
+        assert "--answer" not in str(caught.value)
+    corpus = Corpus(path, prompt="messages.2.content", answer="messages.3.content")
+    prepare(corpus, tmp_path / "store", tokenizer="bytes")
+    assert "Only 2 of the 5 turns" in caplog.text and "--chat messages" in caplog.text
+
+
+def test_beam_gives_the_local_store_and_the_same_count(run, tmp_path, byte_level, caplog):
+    records = [{"messages": CHAT}, {"messages": WITH_CALL}, {"messages": CHAT[:2]}] * 5
+    here = run(records, TEMPLATES["tools"])
+    caplog.clear()
+    corpus = Corpus(tmp_path / "t.jsonl", chat="messages", chat_template=tmp_path / "t.jinja")
+    prepare_on_beam(corpus, tmp_path / "beam", tokenizer=byte_level, shard_bytes=200)
+    assert plain(open_source(tmp_path / "beam")) == plain(here)
+    assert open_source(tmp_path / "beam").aligned == {"loss_mask": "tokens"}
+    assert "there are 5" in caplog.text
