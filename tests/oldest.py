@@ -9,6 +9,7 @@ Pass `--torch` a folder that holds a CPU build of its oldest version.
 """
 
 import argparse
+import os
 import shlex
 import subprocess
 import sys
@@ -45,7 +46,6 @@ ROUNDS = {
         "-k 'not tf and not torch'",
         "flax optax",
     ),
-    "tf": Round("tf", "tests/adapters/test_tf.py tests/adapters/test_tf_distribute.py"),
     "torch": Round(
         "torch torchdata",
         "tests/adapters/test_torch_loader.py tests/adapters/test_torch_sampler.py "
@@ -56,14 +56,16 @@ ROUNDS = {
         "accelerate transformers",
         "tests/trainers/test_accelerate.py tests/trainers/test_transformers.py",
     ),
-    "formats": Round(
-        "tfds records arrow cloud",
+    # The tests of formats write their records with TensorFlow, which must go with the old protobuf.
+    "tf": Round(
+        "tf tfds records arrow cloud",
+        "tests/adapters/test_tf.py tests/adapters/test_tf_distribute.py "
         "tests/sources/test_arrow.py tests/sources/test_records.py tests/sources/test_tfds.py "
         "tests/sources/test_every_format.py",
-        "datasets",
+        "datasets jax<0.5 pandas<3",
     ),
     "text": Round("text", "tests/preparing/test_tokens.py"),
-    "beam": Round("beam", "tests/preparing/test_beam.py"),
+    "beam": Round("beam", "tests/preparing/test_beam.py", "tensorflow<2.19 jax<0.5"),
 }
 
 
@@ -105,6 +107,8 @@ def passes(round_: Round, folder: Path, torch: Path | None) -> bool:
     install += ["--constraint", str(folder / "constraints.txt")]
     test = ["pytest", "-q", "--tb=short", "--disable-warnings", *shlex.split(round_.tests)]
     python = folder / "bin" / "python"
+    # Plugins that come with the development versions may not import beside the old ones.
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     return all(subprocess.call([python, "-m", *step], cwd=ROOT) == 0 for step in (install, test))
 
 
