@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from agnoload.adapters.prefetch import require_batches, require_same_past
+from agnoload.adapters.prefetch import require_same_past
 from agnoload.adapters.torch.agreement import Agreement
 from agnoload.adapters.torch.ranks import Group, checked_group, shard_in
 from agnoload.adapters.torch.steps import Steps
@@ -113,7 +113,6 @@ class StepOrder:
 
     def set_batches(self, batches: Batches, *, consumed: int | None = None) -> None:
         """Go on from the step that was reached, under a changed plan."""
-        require_batches(batches)
         old, step = self.steps.batches, self._reached(consumed)
         require_same_past(old, batches, step)
         if batches.shard not in ((0, 1), old.shard):

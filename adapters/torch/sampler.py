@@ -75,15 +75,14 @@ class TokenBatchSampler(Sampler[list[int]]):
         request = Request(lengths, self.world_size, max_tokens, max_rows, options)
         if flag("shared_budget", shared_budget):
             request = request.with_shared_budget()
-        self._whole = RankEpochs(request)
         # One rank of one, asked for by hand, is a process that means to read alone.
         alone = not self._rank_was_found and self.world_size == 1
         self._agreement = Agreement("self" if alone else self._group)
-        self._go_to(EpochStart.of(self._whole, 0), "built")
+        self._go_to(EpochStart.of(RankEpochs(request), 0), "built")
 
     def _go_to(self, start: EpochStart, how: Literal["built", "set", "loaded", "unasked"]) -> None:
         # `_handed_out` counts the batches of the pass. It is None until the pass has started.
-        self._start, self._how, self._finished = start, how, False
+        self._start, self._whole, self._how, self._finished = start, start.whole, how, False
         self._handed_out: int | None = None
 
     def __len__(self) -> int:

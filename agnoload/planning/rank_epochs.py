@@ -11,7 +11,7 @@ from agnoload.checks import PerFeature, whole_number
 from agnoload.planning.bucket import bucket
 from agnoload.planning.inputs.lengths import Columns, check_lengths
 from agnoload.planning.inputs.mixture import Mixture
-from agnoload.planning.plan import Plan
+from agnoload.planning.plan import Plan, fewest_entries
 from agnoload.planning.report import Report
 from agnoload.planning.step import rows_of
 from agnoload.ragged import Ints, ceil_div
@@ -77,7 +77,7 @@ class RankEpochs:
         self._is_mixed = ids is None and isinstance(request.lengths, Mixture)
         self._planned_ranks = 1 if self._is_mixed else ranks
         self.plan = self._plan(num_epochs=NUM_EPOCHS)
-        if self._planned_ranks > 1 and _fewest_examples(self.plan) < ranks:
+        if self._planned_ranks > 1 and fewest_entries(self.plan) < ranks:
             self._planned_ranks = 1
             self.plan = self._plan(num_epochs=NUM_EPOCHS)
         self._is_dealt = self._planned_ranks < ranks
@@ -164,9 +164,8 @@ class RankEpochs:
 
 def _sources(lengths: Any) -> list[Columns]:
     """The lengths of each source, in the order of their example ids."""
-    if not isinstance(lengths, Mixture):
-        return [check_lengths(lengths)]
-    return [columns for source in lengths.sources.values() for columns in _sources(source)]
+    sources = lengths.sources.values() if isinstance(lengths, Mixture) else [lengths]
+    return [check_lengths(source) for source in sources]
 
 
 def _take(lengths: Any, ids: Ints) -> Columns:
@@ -204,10 +203,3 @@ def budget_of_ranks(max_tokens: PerFeature, ranks: int) -> PerFeature:
     if isinstance(max_tokens, Mapping):
         return {f: whole_number(f"max_tokens[{f!r}]", n) * ranks for f, n in max_tokens.items()}
     return whole_number("max_tokens", max_tokens) * ranks
-
-
-def _fewest_examples(plan: Plan) -> int:
-    # Every epoch deals each shape's examples evenly over the same number of steps.
-    epoch = plan._timeline.phase_at(0).stretch(0)
-    used = epoch.turns.steps > 0
-    return int((epoch.shared[used] // epoch.turns.steps[used]).min())

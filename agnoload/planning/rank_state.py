@@ -24,7 +24,7 @@ class EpochStart:
         epoch: the epoch's number.
         step: the first step to read, counted within the present stint.
         epochs: the batches of the present stint, or None if no example is left for it.
-        request: the sampler's options.
+        whole: the batches of whole epochs, which later passes read.
         earlier: the stints of this epoch before the present one.
         origin: the state of the first stint's plan, which tells whether data and options match.
 
@@ -37,14 +37,14 @@ class EpochStart:
     epoch: int
     step: int
     epochs: RankEpochs | None
-    request: Request
+    whole: RankEpochs
     earlier: list[dict[str, Any]]
     origin: dict[str, Any]
 
     @classmethod
     def of(cls, whole: RankEpochs, epoch: int) -> Self:
         """The beginning of an epoch."""
-        return cls(epoch, 0, whole, whole.request, earlier=[], origin=whole.plan.state(0))
+        return cls(epoch, 0, whole, whole, earlier=[], origin=whole.plan.state(0))
 
     @property
     def remaining(self) -> int:
@@ -53,7 +53,7 @@ class EpochStart:
 
     def state(self, step: int) -> dict[str, Any]:
         """Plain JSON from which to go on at this step of the present stint."""
-        stints = [*self.earlier, _stint(self.request, step)]
+        stints = [*self.earlier, _stint(self.whole.request, step)]
         return copy.deepcopy({"epoch": self.epoch, "stints": stints, "plan": self.origin})
 
     @classmethod
@@ -72,10 +72,13 @@ class EpochStart:
                 f"and is now {request.max_tokens}. Build the sampler as the run first did."
             )
         first = whole if len(stints) == 1 else _stint_epochs(stints[0], whole, None)
-        first.plan.resume(origin)
+        ordering = first.plan.resume(origin)[0].outline.ordering
+        if ordering != first.plan.outline.ordering:
+            options = {**request.options, "ordering": ordering}
+            return cls.resume(RankEpochs(replace(request, options=options)), state)
         epochs = _last_stint(first, stints, epoch)
         step = whole_number("steps", stints[-1]["steps"], 0, epochs.num_steps if epochs else 0)
-        return cls(epoch, step, epochs, request, earlier=stints[:-1], origin=dict(origin))
+        return cls(epoch, step, epochs, whole, earlier=stints[:-1], origin=dict(origin))
 
 
 def _stint(request: Request, steps: int) -> dict[str, Any]:

@@ -224,7 +224,7 @@ def test_the_report_counts_a_dropped_remainder_once():
 @pytest.mark.parametrize("mixed", [False, True])
 def test_a_shared_budget_holds_all_features_stacked(mixed):
     pairs = {"chosen": LENGTHS, "rejected": LENGTHS[::-1] + 3}
-    lengths = ag.mix({"a": pairs}) if mixed else pairs
+    lengths = ag.mix({"group": ag.mix({"a": pairs})}) if mixed else pairs
     by_rank = [list(sampler(r, 2, lengths, max_tokens=96, shared_budget=True)) for r in range(2)]
     longest = np.maximum(*pairs.values())
     stacked = [2 * len(batch) * longest[batch].max() for rank in by_rank for batch in rank]
@@ -255,6 +255,15 @@ def test_a_weighted_mixture_has_equal_epochs_and_the_shares_asked_for():
     seen = np.array(seen)
     assert lengths[seen[seen >= 180]].sum() / lengths[seen].sum() == pytest.approx(0.3, abs=0.01)
     assert [source.asked for source in ranks[0].report().sources] == [0.7, 0.3]
+
+
+def test_a_mixture_goes_on_under_the_ordering_of_its_state():
+    old, new = (sampler(0, 2, mixture(4, weights=[7, 3]), **o) for o in ({"ordering": 1}, {}))
+    assert list(islice(old, 9)) != list(islice(new, 9))
+    state = old.state_dict()
+    for each in (old, new):
+        each.load_state_dict(state)
+    assert [list(new), list(new)] == [list(old), list(old)]
 
 
 @pytest.mark.parametrize("repeats", [2, 40])
