@@ -1,28 +1,31 @@
 """Where a file or a folder is: from what a user typed to a location."""
 
-import glob
 import os
+import re
 from pathlib import Path
-from urllib.parse import unquote
+
+from agnoload.files.access import Access, local_path
+from agnoload.files.remote.url import Url
 
 PathLike = str | os.PathLike[str]
-Location = Path
+Location = Path | Url
+"""Code that may meet either uses only the members of `Url`, which a `Path` has too."""
 
 
-def locate(name: PathLike | Location) -> Location:
-    """The absolute location of a path, with `~` expanded. A location stays as it is.
+def locate(name: PathLike | Location, access: Access | None = None) -> Location:
+    """The absolute location of a path or a URL, with `~` expanded. A `Url` stays as it is.
 
-    >>> locate("file:///data/my%20corpus").name
-    'my corpus'
+    >>> locate("file:///data/my%20corpus").name, locate("gs://corpus/web/") / "manifest.json"
+    ('my corpus', Url('gs://corpus/web/manifest.json'))
     """
+    if isinstance(name, Url):
+        return name
     text = os.fspath(name)
-    if text.startswith("file://"):
-        text = unquote(text.removeprefix("file://").removeprefix("localhost"))
-    elif "://" in text[:12]:
-        raise ValueError(f"{text} is not a local path. Mount it, or copy the files to this host.")
-    return Path(os.path.abspath(os.path.expanduser(text)))
-
-
-def matches(pattern: Location) -> list[Location]:
-    """The files and folders that fit a glob, sorted. `**` stands for any number of folders."""
-    return [Path(match) for match in sorted(glob.glob(str(pattern), recursive=True))]
+    if cut := re.match(r"(gs|gcs|s3|s3a|az|abfss?|hf|https?|file):/(?!/)", text):
+        if cut[1] == "file":
+            return locate(f"file:///{text[cut.end() :]}")
+        raise ValueError(
+            f"{text.partition('?')[0]} looks like a URL that has lost a slash, as happens in a "
+            f"pathlib.Path. Pass a string that starts with {cut[1]}://."
+        )
+    return local_path(text) or Url.parse(text, access or Access())

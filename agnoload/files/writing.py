@@ -1,4 +1,4 @@
-"""Writing files so that they appear whole or not at all, and locking out other writers."""
+"""Writing files so that they appear whole or not at all."""
 
 import os
 import shutil
@@ -6,11 +6,12 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from agnoload.files.locations import Location
+from agnoload.files.locks import locked as locked
 
 SCRATCH_PREFIX = ".unfinished-"
 _ABANDONED_SECONDS = 24 * 3600
@@ -28,11 +29,16 @@ def write_atomically(path: Location, *, replace: bool = True) -> Iterator[Binary
             file.flush()
             os.fsync(file.fileno())
         move_into_place(scratch / "draft", path, replace=replace)
-    sync_folder(path.parent)
+    if isinstance(path, Path):
+        sync_folder(path.parent)
 
 
 def move_into_place(finished: Path, path: Location, *, replace: bool = True) -> None:
     """Make a finished file from `scratch_folder(path.parent)` the file `path`, in one step."""
+    if not isinstance(path, Path):
+        if replace or not path.is_file():
+            path.upload(finished)
+        return
     if not replace:
         # Unlike a rename, a link never replaces a file that another host is reading.
         with suppress(OSError):
@@ -47,7 +53,10 @@ def scratch_folder(parent: Location) -> Iterator[Path]:
     """A local folder for files that will be moved into `parent`. It is gone after the block.
 
     It is hidden inside `parent`, so on the same disk. Those of killed writers are cleared first.
+    For a URL it is in the cache folder.
     """
+    if not isinstance(parent, Path):
+        parent = parent.access.cache_folder
     is_new = not parent.exists()
     parent.mkdir(parents=True, exist_ok=True)
     prefix = f"{SCRATCH_PREFIX}{socket.gethostname()[:100]}@"
@@ -67,29 +76,6 @@ def scratch_folder(parent: Location) -> Iterator[Path]:
         if is_new:
             with suppress(OSError):
                 parent.rmdir()
-
-
-@contextmanager
-def locked(path: Path, *, wait: bool) -> Iterator[bool]:
-    """Lock an existing local file or folder until the block or the process ends.
-
-    Yields False where the file system has no locks. Unless it is to `wait`, raises
-    BlockingIOError if another process has the lock.
-    """
-    import filelock
-
-    with ExitStack() as stack:
-        try:
-            descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-            stack.callback(os.close, descriptor)
-            held = filelock.lock_descriptor(descriptor, blocking=wait, poll_interval=0.01)
-        except OSError:
-            held = None
-        if held is False:
-            raise BlockingIOError(f"Another process has locked {path}.")
-        if held:  # Closing is not enough: a child forked meanwhile would go on holding the lock.
-            stack.callback(filelock.unlock_descriptor, descriptor)
-        yield bool(held)
 
 
 def sync_folder(path: Path) -> None:

@@ -9,21 +9,27 @@ import hashlib
 import json
 import logging
 import os
+import shutil
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.files.locations import PathLike, locate
+from agnoload.files.access import Access, default_cache_folder
+from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.open_files import DataFile
+from agnoload.files.remote.failures import RemoteError
+from agnoload.files.remote.sharing import turn_to_write
+from agnoload.files.remote.url import Url
 from agnoload.files.writing import locked, write_atomically
 
 T = TypeVar("T")
+L = TypeVar("L", bound=Location)
 Arrays = Mapping[str, NDArray[Any]]
 
 logger = logging.getLogger("agnoload")
@@ -34,12 +40,17 @@ _HEADER = struct.Struct("<8sII")  # Magic, CRC32 of all that follows the header,
 _SAMPLE_BYTES = 4096
 
 
-def cache_folder(cache_dir: PathLike | None) -> Path:
+def cache_folder(
+    cache_dir: PathLike | Location | None, storage_options: Mapping[str, Any] | None = None
+) -> Location:
     """`cache_dir`, else $AGNOLOAD_CACHE, else the place where this system keeps caches."""
-    import platformdirs
+    chosen = cache_dir or os.environ.get("AGNOLOAD_CACHE") or default_cache_folder()
+    return locate(chosen, Access(storage_options=storage_options))
 
-    chosen = cache_dir or os.environ.get("AGNOLOAD_CACHE")
-    return locate(chosen or platformdirs.user_cache_dir("agnoload", appauthor=False, opinion=False))
+
+def local_folder(folder: Location) -> Path:
+    """The cache folder itself, or for one in a bucket, the local one that stands in for it."""
+    return folder if isinstance(folder, Path) else folder.access.cache_folder
 
 
 def digest(*parts: Any) -> str:
@@ -47,15 +58,18 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps([_VERSION, *parts]).encode()).hexdigest()[:32]
 
 
-def entry(folder: Path, kind: str, *depends_on: Any) -> Path:
+def entry(folder: L, kind: str, *depends_on: Any) -> L:
     """Where something is kept. The underscore hides it from a search of a folder for data."""
-    return folder / f"_{digest(*depends_on)}.{kind}"
+    return cast(L, folder / f"_{digest(*depends_on)}.{kind}")
 
 
-def fingerprint(paths: Iterable[Path]) -> str:
-    """A name for these files as they are now, which costs two small reads a file."""
-    marks = []
+def fingerprint(paths: Iterable[Location]) -> str:
+    """A name for these files as they are now, which costs two small reads a local file."""
+    marks: list[Any] = []
     for path in paths:
+        if isinstance(path, Url):
+            marks.append((str(path), *path.stat()))
+            continue
         with open(path, "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             head = file.read(_SAMPLE_BYTES)
@@ -67,8 +81,15 @@ def fingerprint(paths: Iterable[Path]) -> str:
     return digest(marks)
 
 
-def load_or_write(path: Path, load: Callable[[Path], T], write: Callable[[BinaryIO], None]) -> T:
-    """Load an entry, writing it first if it is missing, or damaged so that `load` refuses it."""
+def load_or_write(
+    path: Location, load: Callable[[Path], T], write: Callable[[BinaryIO], None]
+) -> T:
+    """Load an entry, writing it first if it is missing, or damaged so that `load` refuses it.
+
+    `load` gets a local file. Of an entry in a bucket, each host keeps a copy.
+    """
+    if isinstance(path, Url):
+        return _load_or_share(path, load, write)
     with suppress(FileNotFoundError, ValueError):
         return load(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -83,6 +104,37 @@ def load_or_write(path: Path, load: Callable[[Path], T], write: Callable[[Binary
         with write_atomically(path, replace=False) as file:
             write(file)
         return load(path)
+
+
+def _load_or_share(url: Url, load: Callable[[Path], T], write: Callable[[BinaryIO], None]) -> T:
+    def fetch_or_make(file: BinaryIO) -> None:
+        with turn_to_write(url) as is_our_turn:
+            if not is_our_turn and _download(url, file, load):
+                return
+            write(file)
+            file.flush()
+            try:
+                url.upload(Path(file.name))
+            except OSError as error:
+                logger.warning("Other hosts will have to scan the data too. %s", error)
+
+    copy = entry(local_folder(url), url.suffix[1:], str(url))
+    return load_or_write(copy, load, fetch_or_make)
+
+
+def _download(url: Url, file: BinaryIO, load: Callable[[Path], object]) -> bool:
+    """Fill a file with a shared entry. If that is damaged, leave it empty and return False."""
+    with url.open("rb") as shared:
+        shutil.copyfileobj(shared, file, 2**20)
+    file.flush()
+    try:
+        load(Path(file.name))
+    except ValueError:
+        logger.warning("The cache entry %s is damaged, so it is being made again.", url)
+        file.seek(0)
+        file.truncate()
+        return False
+    return True
 
 
 @contextmanager
@@ -149,7 +201,7 @@ def write_arrays(file: BinaryIO, arrays: Arrays) -> None:
         file.write(piece)
 
 
-def cached_arrays(path: Path, measure: Callable[[], Arrays]) -> Arrays:
+def cached_arrays(path: Location, measure: Callable[[], Arrays]) -> Arrays:
     """The arrays kept at `path`. If no process has kept them yet, `measure` is called for them.
 
     Where the cache cannot be written, they are measured and returned with a warning.
@@ -158,6 +210,8 @@ def cached_arrays(path: Path, measure: Callable[[], Arrays]) -> Arrays:
     try:
         return load_or_write(path, CachedArrays, lambda file: write_arrays(file, measure()))
     except OSError as error:
+        if isinstance(error, RemoteError) and isinstance(path, Path):
+            raise  # A scan of remote data has failed, after all its retries.
         arrays = measure()  # If it was the data that could not be read, this says so.
         logger.warning(
             "Cannot write to the cache in %s (%s), so the next run will scan the data again. "

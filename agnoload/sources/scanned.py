@@ -4,11 +4,11 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from agnoload.files.locations import Location
 from agnoload.ragged import Ints
 from agnoload.sources.cache import cached_arrays, digest, entry
 from agnoload.sources.concatenation import in_range, read_many
@@ -18,6 +18,7 @@ from agnoload.sources.source import Example, Lengths, Source
 from agnoload.sources.workers import num_cores, run_jobs
 
 _PROBES = 32
+_FETCH_AT_ONCE = 2048  # Remote examples that a scan asks for together, so in few requests.
 _READ_AT_ONCE = 32  # Examples may be minutes of audio, so few are held at a time.
 
 
@@ -25,7 +26,7 @@ _READ_AT_ONCE = 32  # Examples may be minutes of audio, so few are held at a tim
 class LengthsKey:
     """Where lengths are kept, and a name for the data and the transform that they came from."""
 
-    folder: Path
+    folder: Location
     name: str
 
 
@@ -54,6 +55,16 @@ class ScannedSource(LazyLengths):
 
     def __len__(self) -> int:
         return self._size
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(getattr(self._items, "is_remote", False))
+
+    @property
+    def identity(self) -> str | None:
+        """That of the items and the chosen features. What a transform does to them is not in it."""
+        inner = getattr(self._items, "identity", None)
+        return digest(inner, self._names) if isinstance(inner, str) else None
 
     def read(self, index: int) -> Example:
         return self._finish(self._items[index], index)
@@ -122,12 +133,18 @@ class ScannedSource(LazyLengths):
     def _probe(self) -> tuple[str, str]:
         """Hashes of the lengths, and of the values, of a few examples from all over the data."""
         lengths, values = [], hashlib.sha256()
-        for index in sorted({(self._size - 1) * k // (_PROBES - 1) for k in range(_PROBES)}):
+        indices = sorted({(self._size - 1) * k // (_PROBES - 1) for k in range(_PROBES)})
+        self._fetch_ahead(indices)
+        for index in indices:
             for name, value in sorted(self.read(index).items()):
                 if is_sequence(value):
                     lengths.append((name, len(value)))
                     values.update(value.tobytes())
         return digest(lengths), values.hexdigest()
+
+    def _fetch_ahead(self, indices: Sequence[int]) -> None:
+        if self.is_remote and len(indices):
+            self.will_read(np.array(indices, np.int64))
 
     def _probe_lengths(self) -> str:
         return self._probe()[0]
@@ -151,7 +168,10 @@ class ScannedSource(LazyLengths):
     def _measure(self, indices: range) -> Lengths:
         first = _sequences(self.read(0))
         lengths: dict[str, list[int]] = {name: [] for name in first}
+        self._fetch_ahead(indices[:_FETCH_AT_ONCE])
         for at in range(0, len(indices), _READ_AT_ONCE):
+            if not at % _FETCH_AT_ONCE:
+                self._fetch_ahead(indices[at + _FETCH_AT_ONCE :][:_FETCH_AT_ONCE])
             some = indices[at : at + _READ_AT_ONCE]
             for index, found in zip(some, map(_sequences, self.__getitems__(some)), strict=True):
                 self._check_alike(found, first, index)

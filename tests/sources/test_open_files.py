@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agnoload.files import memory_map, open_files
-from agnoload.files.open_files import DataFile, OpenFiles
+from agnoload.files.open_files import DataFile
+from agnoload.files.recently_used import OpenFiles
 
 
 def test_the_least_recently_used_is_let_go():

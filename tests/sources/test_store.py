@@ -344,7 +344,11 @@ def test_the_format_of_version_1_is_frozen(tmp_path):
     examples = list(mixed(8))
     assert plain(Store(GOLDEN)) == plain(examples)
     written = write_shards(tmp_path / "new", [examples[:3], examples[3:]], {"loss/mask": "tokens"})
-    assert contents(written.path) == contents(GOLDEN)
+    new, old = contents(written.path), contents(GOLDEN)
+    manifest = json.loads(new.pop("manifest.json"))
+    del manifest["checksum"]  # The first release wrote none, and ignores it.
+    assert json.dumps(manifest, indent=1).encode() + b"\n" == old.pop("manifest.json")
+    assert new == old
 
 
 FUZZ = """

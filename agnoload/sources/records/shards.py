@@ -1,33 +1,41 @@
 """Shards of serialised records, in TFRecord or ArrayRecord files, as one sequence of examples."""
 
 import bisect
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from agnoload.files.memory_map import read_ahead
+from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
+from agnoload.files.remote.ranges import Span
 from agnoload.ragged import Ints, offsets_of
 from agnoload.sources.cache import Arrays, cached_arrays, digest, entry, fingerprint
-from agnoload.sources.concatenation import by_part
 from agnoload.sources.records import arrayrecord, tfrecord
+from agnoload.sources.records.arrayrecord import ChunkIndex
 from agnoload.sources.records.tf_example import decode_example, is_example, keep_raw, undecodable
 from agnoload.sources.workers import run_jobs
 
-Span = tuple[int, int, int]
+_SAMPLED_RECORDS = 16
+
+Slice = tuple[int, int, int]
 """A file's number, the first record that is taken from it, and how many are."""
 
 
 class RecordFiles(ABC):
     """Files that have been walked once, record by record. What was found is in the cache."""
 
-    counts: list[int]
+    counts: list[int]  # The records in each file.
 
-    def __init__(self, paths: Sequence[Path], folder: Path, walk: Callable[[DataFile], Ints]):
+    def __init__(
+        self, paths: Sequence[Location], folder: Location, walk: Callable[[DataFile], Ints]
+    ) -> None:
         self.files = [DataFile(path) for path in paths]
+        self.is_remote = any(file.is_remote for file in self.files)
         self.fingerprint = fingerprint(paths)
 
         def walk_all() -> Arrays:
@@ -38,40 +46,62 @@ class RecordFiles(ABC):
 
         path = entry(folder, "index", type(self).__name__, self.fingerprint)
         self._index = cached_arrays(path, walk_all)
+        self._starts: list[int] = self._index["starts"].tolist()
+
+    def _found(self, file: int) -> Ints:
+        """What the walk of one file returned."""
+        return self._index["found"][self._starts[file] : self._starts[file + 1]]
 
     @abstractmethod
     def read(self, file: int, number: int) -> bytes: ...
 
-    def will_read(self, files: Ints, numbers: Ints) -> None:  # noqa: B027 (a hint)
-        """Hint that record `numbers[i]` of file `files[i]` is needed soon."""
+    @abstractmethod
+    def span_of(self, file: int, number: int) -> Span | None:
+        """The bytes of the file that `read` needs for a record, if they are known."""
+
+    def will_read(self, records: Iterable[tuple[int, int]]) -> None:
+        """Hint that these records, each given by its file and its number, are needed soon."""
+        spans = defaultdict(list)
+        for file, number in records:
+            if span := self.span_of(file, number):
+                spans[file].append(span)
+        for file, some in spans.items():
+            self.files[file].will_read(some)
 
 
 class TFRecordFiles(RecordFiles):
-    def __init__(self, paths: Sequence[Path], folder: Path) -> None:
+    def __init__(self, paths: Sequence[Location], folder: Location) -> None:
         super().__init__(paths, folder, tfrecord.find_records)
-        self._starts = np.array(self._index["starts"])
         self.counts = (np.diff(self._starts) - 1).tolist()
 
-    def read(self, file: int, number: int) -> bytes:
-        offset = int(self._index["found"][self._starts[file] + number])
-        return tfrecord.record_at(self.files[file], offset, number)
+    def span_of(self, file: int, number: int) -> Span:
+        at = self._starts[file] + number
+        begin, end = self._index["found"][at : at + 2].tolist()
+        return begin, end
 
-    def will_read(self, files: Ints, numbers: Ints) -> None:
-        offsets, entries = self._index["found"], self._starts[files] + numbers
-        for file, _, places in by_part(self._starts, entries):
-            starts, ends = offsets[entries[places]], offsets[entries[places] + 1]
-            read_ahead(self.files[file].bytes(), starts, ends - starts)
+    def read(self, file: int, number: int) -> bytes:
+        return tfrecord.record_at(self.files[file], *self.span_of(file, number), number)
 
 
 class ArrayRecordFiles(RecordFiles):
-    def __init__(self, paths: Sequence[Path], folder: Path) -> None:
-        super().__init__(paths, folder, arrayrecord.count_records)
-        counts, groups = self._index["found"].reshape(-1, 2).T
-        self.counts = counts.tolist()
+    def __init__(self, paths: Sequence[Location], folder: Location) -> None:
+        super().__init__(paths, folder, arrayrecord.walk)
+        firsts = np.array(self._starts[:-1])
+        self.counts, groups = (
+            self._index["found"][firsts].tolist(),
+            self._index["found"][firsts + 1],
+        )
         if groups.max() > 1:
             arrayrecord.warn_of_groups(paths[int(groups.argmax())], int(groups.max()))
 
+    def span_of(self, file: int, number: int) -> Span | None:
+        is_remote = self.files[file].is_remote
+        return ChunkIndex(self._found(file)).span_of(number) if is_remote else None
+
     def read(self, file: int, number: int) -> bytes:
+        if self.files[file].is_remote:
+            index = ChunkIndex(self._found(file))
+            return arrayrecord.read_remote_record(self.files[file], index, number)
         return arrayrecord.read_record(self.files[file], number)
 
 
@@ -85,7 +115,7 @@ class Records:
         self,
         files: RecordFiles,
         *,
-        spans: Sequence[Span] | None = None,
+        spans: Sequence[Slice] | None = None,
         decode: Callable[[bytes], Any] | None = None,
     ) -> None:
         if spans is None:
@@ -100,6 +130,19 @@ class Records:
     @property
     def fingerprint(self) -> str:
         return digest(self._files.fingerprint, self._spans)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._files.is_remote
+
+    @cached_property
+    def identity(self) -> str:
+        """A name for the content, from the size of every file and from a few of the records."""
+        steps = range(_SAMPLED_RECORDS if len(self) else 0)
+        places = [self._find((len(self) - 1) * k // (_SAMPLED_RECORDS - 1)) for k in steps]
+        self._files.will_read(places)
+        samples = [zlib.crc32(self._files.read(*place)) for place in places]
+        return digest([file.size for file in self._files.files], self._spans, samples)
 
     def __len__(self) -> int:
         return self._bounds[-1]
@@ -121,6 +164,4 @@ class Records:
             raise undecodable(self.locate(index), error) from error
 
     def will_read(self, indices: Ints) -> None:
-        if len(indices):
-            files, numbers = np.array([self._find(index) for index in indices.tolist()]).T
-            self._files.will_read(files, numbers)
+        self._files.will_read(map(self._find, indices.tolist()))

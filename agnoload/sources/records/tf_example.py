@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from agnoload.extras import needs_extra
-from agnoload.files.open_files import PathLike
+from agnoload.files.locations import Location, PathLike
 from agnoload.sources.records.tfrecord import iter_records
 from agnoload.sources.source import Example
 
@@ -92,7 +92,7 @@ def is_example(record: bytes) -> bool:
         return False
 
 
-def iter_examples(path: PathLike) -> Iterator[Example]:
+def iter_examples(path: PathLike | Location) -> Iterator[Example]:
     """What `open_source` would give for a TFRecord file, in order. It may be compressed."""
     decode = keep_raw
     for number, record in enumerate(iter_records(path)):

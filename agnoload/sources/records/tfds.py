@@ -3,6 +3,7 @@
 That gives TFRecord builds the random access that TFDS offers only for ArrayRecord.
 """
 
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from agnoload.extras import needs_extra
-from agnoload.sources.cache import digest, fingerprint
+from agnoload.files.locations import Location, locate
+from agnoload.files.writing import write_atomically
+from agnoload.sources.cache import digest, entry, fingerprint, local_folder
 from agnoload.sources.features import Names, as_example, is_wanted
 from agnoload.sources.records.shards import ArrayRecordFiles, Records, TFRecordFiles
 from agnoload.sources.records.tf_example import decode_example
@@ -18,9 +21,10 @@ from agnoload.sources.source import Example
 from agnoload.sources.splits import only_split
 
 INFO, FEATURES = "dataset_info.json", "features.json"
+_DESCRIPTION = re.compile(r".*\.(json|txt|subwords|tokens)")
 
 
-def is_tfds_folder(path: Path) -> bool:
+def is_tfds_folder(path: Location) -> bool:
     return (path / INFO).is_file() and (path / FEATURES).is_file()
 
 
@@ -38,21 +42,37 @@ def is_data_source(data: Any) -> bool:
     return _is_a(data, "data_sources.base", "BaseDataSource")
 
 
-def folder_behind(source: Any) -> Path | None:
+def folder_behind(source: Any) -> Location | None:
     """The prepared folder of a data source, if reading that gives just what the source gives."""
     info = source.dataset_info
     method = getattr(source, "deserialize_method", None)
     plain = not source.decoders and (method is None or method.name == "DESERIALIZE_AND_DECODE")
     formats = info.file_format is not None and info.file_format.value == "array_record"
-    local = "://" not in str(info.data_dir) and is_tfds_folder(Path(info.data_dir))
-    return Path(info.data_dir) if plain and formats and local else None
+    folder = locate(str(info.data_dir))
+    return folder if plain and formats and is_tfds_folder(folder) else None
 
 
-def _builder(folder: Path) -> Any:
+def _described_locally(folder: Location, cache: Location) -> Path:
+    """A local folder with the files that describe a data set, so that TFDS makes no request."""
+    if isinstance(folder, Path):
+        return folder
+    files = [folder / INFO, folder / FEATURES]
+    if folder.is_dir():  # Labels and vocabularies too, where the server can list them.
+        files = [file for file in folder.iterdir() if _DESCRIPTION.fullmatch(file.name)]
+    copy = entry(local_folder(cache), "tfds", fingerprint(files))
+    for file in files:
+        if not (copy / file.name).exists():
+            with write_atomically(copy / file.name, replace=False) as draft:
+                draft.write(file.read_bytes())
+    return copy
+
+
+def _builder(folder: Location, cache: Location) -> Any:
+    described = _described_locally(folder, cache)
     with needs_extra("tfds"):
         from tensorflow_datasets.core.read_only_builder import builder_from_directory
     try:
-        return builder_from_directory(folder)
+        return builder_from_directory(described)
     except ImportError:
         raise
     except Exception as error:
@@ -86,15 +106,15 @@ def _decode_texts(names: list[str], record: bytes) -> Example:
 class _Decoder:
     """Pickles as the folder, since TFDS features are not made to be pickled."""
 
-    def __init__(self, folder: Path, names: Names | None) -> None:
-        self._folder, self._names = folder, names
+    def __init__(self, folder: Location, names: Names | None, cache: Location) -> None:
+        self._folder, self._names, self._cache = folder, names, cache
         self._decode: Callable[[bytes], Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Decoder, (self._folder, self._names)
+        return _Decoder, (self._folder, self._names, self._cache)
 
     def _load(self) -> Callable[[bytes], Any]:
-        features = _builder(self._folder).info.features
+        features = _builder(self._folder, self._cache).info.features
         from tensorflow_datasets.core.example_parser import ExampleParserNp
         from tensorflow_datasets.core.features.features_dict import FeaturesDict
 
@@ -124,15 +144,17 @@ class _Decoder:
             raise ValueError(f"{type(error).__name__}: {error}") from error
 
 
-def open_tfds(folder: Path, split: Any, names: Names | None, cache: Path) -> tuple[Records, str]:
+def open_tfds(
+    folder: Location, split: Any, names: Names | None, cache: Location
+) -> tuple[Records, str]:
     """The examples of a split, such as "train[:5%]", and a fingerprint of them."""
-    folder = folder.absolute()
+    folder = locate(folder)
     if not is_tfds_folder(folder):
         raise ValueError(
             f"There is no prepared TFDS data set in {folder}. Call download_and_prepare() on the "
-            "builder first; the folder must be local or mounted."
+            "builder first."
         )
-    info = _builder(folder).info
+    info = _builder(folder, cache).info
     split = split or only_split(list(info.splits), str(folder))
     try:
         instructions = info.splits[split].file_instructions
@@ -149,7 +171,7 @@ def open_tfds(folder: Path, split: Any, names: Names | None, cache: Path) -> tup
             f"{folder} is in the {file_format} format. Pass its tfds.data_source(...) instead, or "
             "prepare it with file_format='array_record'."
         )
-    expected = {Path(part.filename): part.examples_in_shard for part in instructions}
+    expected = {folder / Path(part.filename).name: part.examples_in_shard for part in instructions}
     for path in expected:
         if not path.is_file():
             raise FileNotFoundError(f"The shard {path} is missing. Copy or prepare it again.")
@@ -163,7 +185,8 @@ def open_tfds(folder: Path, split: Any, names: Names | None, cache: Path) -> tup
             )
     numbers = {path: number for number, path in enumerate(expected)}
     spans = [
-        (numbers[Path(part.filename)], int(part.skip), int(part.take)) for part in instructions
+        (numbers[folder / Path(part.filename).name], int(part.skip), int(part.take))
+        for part in instructions
     ]
-    records = Records(files, spans=spans, decode=_Decoder(folder, names))
+    records = Records(files, spans=spans, decode=_Decoder(folder, names, cache))
     return records, digest(records.fingerprint, fingerprint([folder / FEATURES]))

@@ -6,14 +6,16 @@ import io
 import struct
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cache
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
 from agnoload.extras import needs_extra
-from agnoload.files.locations import PathLike, locate
+from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.open_files import DataFile
+from agnoload.files.streams import unpacked
 from agnoload.ragged import Ints
 
 MAX_RECORD_BYTES = 256 * 2**20
@@ -54,18 +56,18 @@ def compression_of(head: bytes) -> Compression | None:
     return kind if not inside or starts_a_record(inside) else None
 
 
-def no_random_access(path: PathLike, compression: str) -> ValueError:
+def no_random_access(path: PathLike | Location, compression: str) -> ValueError:
     return ValueError(
         f"{path} holds TFRecords compressed with {compression}, which can only be read in order. "
         "Decompress the file, or copy it into a store with `agnoload prepare`."
     )
 
 
-def _damaged(path: PathLike, number: int, what: str) -> ValueError:
+def _damaged(path: PathLike | Location, number: int, what: str) -> ValueError:
     return ValueError(f"Record {number} of {path} is {what}. Copy the file or write it again.")
 
 
-def _length(header: bytes, path: PathLike, number: int) -> int:
+def _length(header: bytes, path: PathLike | Location, number: int) -> int:
     if len(header) < _HEADER.size:
         raise _damaged(path, number, "truncated")
     length, checksum = _HEADER.unpack(header)
@@ -79,7 +81,7 @@ def _length(header: bytes, path: PathLike, number: int) -> int:
     return int(length)
 
 
-def _verified(record: bytes, footer: bytes, path: PathLike, number: int) -> bytes:
+def _verified(record: bytes, footer: bytes, path: PathLike | Location, number: int) -> bytes:
     if len(footer) < 4:
         raise _damaged(path, number, "truncated")
     if int.from_bytes(footer, "little") != masked_crc(record):
@@ -89,24 +91,25 @@ def _verified(record: bytes, footer: bytes, path: PathLike, number: int) -> byte
 
 def find_records(file: DataFile) -> Ints:
     """The byte at which each record starts, and then the size of the file."""
-    data, size, path = file.bytes().data, file.size, file.path
-    offsets, at = array.array("q", [0]), 0
-    if size and (compression := compression_of(bytes(data[:4096]))):
-        raise no_random_access(path, compression)
-    while at < size:
-        number = len(offsets) - 1
-        at += _OVERHEAD + _length(bytes(data[at : at + _HEADER.size]), path, number)
-        if at > size:
-            raise _damaged(path, number, "truncated")
-        offsets.append(at)
+    offsets, at, path = array.array("q", [0]), 0, file.path
+    with file.scan() as read:
+        if file.size and (compression := compression_of(read(0, 4096))):
+            raise no_random_access(path, compression)
+        while at < file.size:
+            number = len(offsets) - 1
+            at += _OVERHEAD + _length(read(at, _HEADER.size), path, number)
+            if at > file.size:
+                raise _damaged(path, number, "truncated")
+            offsets.append(at)
     return np.frombuffer(offsets, np.int64)
 
 
-def record_at(file: DataFile, offset: int, number: int) -> bytes:
-    """The record that starts at this byte, with both of its checksums verified."""
-    data, start = file.bytes().data, offset + _HEADER.size
-    end = start + _length(bytes(data[offset:start]), file.path, number)
-    return _verified(bytes(data[start:end]), bytes(data[end : end + 4]), file.path, number)
+def record_at(file: DataFile, begin: int, end: int, number: int) -> bytes:
+    """The record that is framed by these bytes, with both of its checksums verified."""
+    data = file.piece(begin, end)
+    size = _length(bytes(data[: _HEADER.size]), file.path, number)
+    record, footer = data[_HEADER.size :][:size], data[_HEADER.size + size :][:4]
+    return _verified(bytes(record), bytes(footer), file.path, number)
 
 
 class _Inflated(io.RawIOBase):
@@ -131,16 +134,19 @@ class _Inflated(io.RawIOBase):
         return 0
 
 
-def iter_records(path: PathLike) -> Iterator[bytes]:
-    """Every record of a TFRecord file in order, verified, be it plain, gzip or zlib."""
-    with locate(path).open("rb") as file:
-        compression = compression_of(file.read(4096))
+def iter_records(path: PathLike | Location) -> Iterator[bytes]:
+    """Every record of a TFRecord file in order, verified, through any compression."""
+    with locate(path).open("rb") as file, ExitStack() as stack:
+        head = file.read(4096)
+        compression = compression_of(head)
         file.seek(0)
         stream: Any = file
         if compression == "gzip":
             stream = gzip.GzipFile(fileobj=file)
         elif compression == "zlib":
             stream = io.BufferedReader(_Inflated(file))
+        elif not starts_a_record(head):
+            stream = stack.enter_context(unpacked(file, path))
         number = 0
         try:
             while header := stream.read(_HEADER.size):

@@ -218,6 +218,3 @@ def make_manifest(
                     last = offsets[-1:]
     files: dict[str, Path] = {}
     return Manifest(dict(aligned), _finish(writers, files), tuple(shards)), files
-
-
-join_shards = make_manifest

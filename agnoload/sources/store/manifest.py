@@ -1,10 +1,12 @@
 """The store's manifest and .npy headers, as docs/store.md describes them."""
 
+import hashlib
 import json
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -112,9 +114,15 @@ class Manifest:
         """The dtype that holds this feature in every shard."""
         return np.result_type(*{shard.values[feature].dtype for shard in self.shards})
 
+    @cached_property
+    def identity(self) -> str:
+        """A name for the content, since the name of each file holds the hash of its own."""
+        return _checksum(asdict(self))
+
     def to_bytes(self) -> bytes:
         head = {"format": FORMAT, "version": VERSION, "num_examples": self.num_examples}
-        return json.dumps(head | asdict(self), indent=1).encode() + b"\n"
+        entry = head | asdict(self)
+        return json.dumps(entry | {"checksum": _checksum(entry)}, indent=1).encode() + b"\n"
 
     @classmethod
     def from_bytes(cls, data: bytes, path: object) -> Self:
@@ -126,7 +134,9 @@ class Manifest:
             version = _field(entry, "version", int)
             _require(version >= 1, f"its version is {version}")
             if version <= VERSION:
-                return cls._parse(entry)
+                manifest, checksum = cls._parse(entry), entry.pop("checksum", None)
+                _require(checksum in (None, _checksum(entry)), "it does not match its checksum")
+                return manifest
         except (ValueError, RecursionError) as error:
             raise damaged(path, f"{MANIFEST} cannot be used ({error})") from None
         raise ValueError(
@@ -162,6 +172,10 @@ class Manifest:
 
 def damaged(path: object, cause: str) -> ValueError:
     return ValueError(f"The store {path} is damaged: {cause}. Copy it again, or write it again.")
+
+
+def _checksum(entry: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(entry).encode()).hexdigest()[:32]
 
 
 def _require(holds: bool, problem: str) -> None:

@@ -1,13 +1,13 @@
 """`write_store`: any stream of examples, checked and gathered into columns for a store."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.files.locations import locate
+from agnoload.files.access import Access
+from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.writing import scratch_folder
 from agnoload.ragged import Column, Ragged, offsets_of
 from agnoload.sources.source import Source
@@ -20,11 +20,12 @@ BLOCK_EXAMPLES = 4096
 
 
 def write_store(
-    path: str | os.PathLike[str],
+    path: PathLike | Location,
     examples: Iterable[Mapping[str, Any]],
     *,
     aligned: Mapping[str, str] | None = None,
     overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Store:
     """Write examples to the folder `path` in bounded memory, and return the opened store.
 
@@ -36,6 +37,9 @@ def write_store(
 
     The store appears whole or not at all. One that is there already is replaced only with
     `overwrite=True`, and stays as it is if writing fails.
+
+    `path` may be a URL, for which `storage_options` are as in `open_source`. The store is then
+    written in the local cache folder, and uploaded.
     """
     if isinstance(examples, Mapping):
         raise ValueError(
@@ -46,7 +50,7 @@ def write_store(
         aligned = examples.aligned if isinstance(examples, Source) else {}
     if not isinstance(aligned, Mapping):
         raise ValueError(f"aligned={aligned!r} should be a dict like {{'loss_mask': 'tokens'}}.")
-    folder = locate(path)
+    folder = locate(path, Access(storage_options=storage_options))
     check_folder(folder, overwrite=overwrite)
     with explain_full_disk(folder, "and write it again"), scratch_folder(folder) as scratch:
         writer = ShardWriter(scratch, aligned)

@@ -1,0 +1,142 @@
+"""The process that makes the requests to S3, GCS, Azure and web servers, through obstore.
+
+obstore hangs in a child that was forked after its parent used it, and data loaders fork. So no
+training process uses it: each starts this file as a script, and sends it requests. It imports
+nothing of agnoload, so that it starts quickly, and it ends when its connection closes.
+"""
+
+import asyncio
+import os
+import pickle
+import sys
+import threading
+from datetime import timedelta
+from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+IN_FLIGHT = 256
+RETRY_SECONDS = 180
+# The variables from which obstore takes credentials and endpoints.
+VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "STORAGE_EMULATOR_HOST")
+
+_RETRIES = {
+    "max_retries": 200,
+    "retry_timeout": timedelta(seconds=RETRY_SECONDS),
+    "backoff": {
+        "init_backoff": timedelta(milliseconds=100),
+        "max_backoff": timedelta(seconds=5),
+        "base": 3,
+    },
+}
+# What fsspec calls the options that people pass most often.
+_ALIASES = {"anon": "skip_signature", "key": "access_key_id", "secret": "secret_access_key"}
+_PART_BYTES = 16 * 2**20
+_MAX_PARTS = 9000
+
+
+@cache
+def _store(settings: bytes, *, uploads: bool = False) -> Any:
+    from obstore import store
+
+    root, given, variables = pickle.loads(settings)
+    for name in [name for name in os.environ if name.startswith(VARIABLES)]:
+        if name not in variables:
+            del os.environ[name]
+    os.environ.update({k: v for k, v in variables.items() if os.environ.get(k) != v})
+    options = {_ALIASES.get(name, name): value for name, value in given.items()}
+    if root.startswith("gs:") and (emulator := variables.get("STORAGE_EMULATOR_HOST")):
+        options = {"base_url": emulator, "skip_signature": True} | options
+    # A read that is silent for 10 s has stalled, and is tried again. An upload is silent all along.
+    client = {"allow_http": True, "timeout": "600s"} | ({} if uploads else {"read_timeout": "10s"})
+    options["client_options"] = client | options.get("client_options", {})
+    options["retry_config"] = _RETRIES | options.get("retry_config", {})
+    if root.startswith("http"):
+        return store.HTTPStore.from_url(root, **options)
+    return store.from_url(root, **options)
+
+
+def _status(meta: Any) -> tuple[int, str]:
+    tag = (meta["e_tag"] or "").strip('"')
+    return meta["size"], tag or f"W/{meta['last_modified'].timestamp()}"
+
+
+async def _answer(settings: bytes, verb: str, key: str, *arguments: Any) -> Any:
+    """Carry out one of the requests that `clients.Request` describes."""
+    store = _store(settings, uploads=True) if verb == "put" else _store(settings)
+    if verb == "get":
+        begin, end, (size, version) = arguments
+        options: dict[str, Any] = {} if end - begin == size else {"range": (begin, end)}
+        if not version.startswith("W/"):  # Servers never match a weak tag.
+            options["if_match"] = f'"{version}"'
+        result = await store.get_async(key, options=options)
+        status = _status(result.meta)
+        return bytes(await result.bytes_async()) if status == (size, version) else None
+    if verb == "stat":
+        return _status(await store.head_async(key))
+    if verb == "list":
+        found = await store.list_with_delimiter_async(key)
+        files = {meta["path"]: _status(meta) for meta in found["objects"]}
+        return files | dict.fromkeys(found["common_prefixes"])
+    if verb == "delete":
+        return await store.delete_async(key)
+    content, replace = arguments
+    size = content.stat().st_size if isinstance(content, Path) else len(content)
+    await store.put_async(
+        key,
+        content,
+        mode="overwrite" if replace else "create",
+        chunk_size=max(_PART_BYTES, size // _MAX_PARTS),
+        max_concurrency=8,
+    )
+    return None
+
+
+async def _serve(connection: Any) -> None:
+    loop, turns = asyncio.get_running_loop(), asyncio.Semaphore(IN_FLIGHT)
+    replies: list[tuple[int, Any, tuple[str, str] | None]] = []
+    running: set[asyncio.Task[None]] = set()
+
+    def send_replies() -> None:
+        try:
+            connection.send(replies)
+        except OSError:
+            pass  # The other process has ended, which `receive` is about to see.
+        finally:
+            replies.clear()
+
+    async def reply(number: int, settings: bytes, request: tuple[Any, ...]) -> None:
+        value, failure = None, None
+        async with turns:
+            try:
+                value = await _answer(settings, *request)
+            except Exception as error:
+                failure = type(error).__name__, str(error)
+        if not replies:  # All that finish in one turn of the loop go back in one message.
+            loop.call_soon(send_replies)
+        replies.append((number, value, failure))
+
+    def start(first: int, settings: bytes, requests: list[tuple[Any, ...]]) -> None:
+        for number, request in enumerate(requests, first):
+            running.add(task := loop.create_task(reply(number, settings, request)))
+            task.add_done_callback(running.discard)
+
+    def receive() -> None:
+        try:
+            while True:
+                loop.call_soon_threadsafe(start, *connection.recv())
+        except (EOFError, OSError):
+            if __name__ == "__main__":
+                os._exit(0)
+
+    threading.Thread(target=receive, daemon=True).start()
+    await asyncio.Event().wait()
+
+
+def serve(connection: Any) -> None:
+    asyncio.run(_serve(connection))
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,213 @@
+"""A file or a folder in a bucket, with the members of `pathlib.Path` that formats need."""
+
+import errno
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO, Literal, NamedTuple, Self
+from urllib.parse import unquote, urlsplit
+
+from agnoload.files.access import Access
+from agnoload.files.remote import clients, failures
+from agnoload.files.remote.seekable import Pending, seekable_file
+
+_VERBS = {"stat": "read", "get": "read", "put": "write"}
+
+
+class Status(NamedTuple):
+    st_size: int
+    version: str  # As a rule the ETag. It changes when the object is replaced.
+
+
+@dataclass(frozen=True, order=True)
+class Url:
+    """What a server has said of it is remembered, for as long as its `access` lives.
+
+    >>> url = Url.parse("https://me:secret@host/data/a.bin?signature=secret", Access())
+    >>> url.with_suffix(".idx"), url.parent.name
+    (Url('https://host/data/a.idx'), 'data')
+    """
+
+    root: str  # The scheme and the bucket or host, such as "gs://corpus".
+    key: str  # The path within that, with no slash at either end.
+    access: Access = field(compare=False)
+    signed_root: str = field(compare=False)  # The root with any password and query of the URL.
+
+    @classmethod
+    def parse(cls, text: str, access: Access) -> Self:
+        scheme, _, rest = text.partition("://")
+        scheme = {"gcs": "gs"}.get(scheme.lower(), scheme.lower())
+        host, _, key = rest.partition("/")
+        query = ""
+        if scheme in ("http", "https"):
+            parts = urlsplit(text)
+            host, key, query = parts.netloc, unquote(parts.path), parts.query and f"?{parts.query}"
+        # For Azure, what stands before an @ is the container.
+        shown = host if scheme.startswith("abfs") else host.rpartition("@")[2]
+        if not shown and scheme in clients.OBSTORE_SCHEMES:
+            raise ValueError(f"The URL names no bucket or host. Write {scheme}://bucket/path.")
+        key = "/".join(filter(None, key.split("/")))
+        return cls(f"{scheme}://{shown}", key, access, f"{scheme}://{host}{query}")
+
+    def __str__(self) -> str:
+        return f"{self.root}/{self.key}" if self.key else self.root
+
+    def __repr__(self) -> str:
+        return f"Url({str(self)!r})"
+
+    def __truediv__(self, name: str | PurePosixPath | Path) -> Self:
+        return replace(self, key=f"{self.key}/{name}".strip("/"))
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.name).stem
+
+    @property
+    def parent(self) -> Self:
+        return replace(self, key=self.key.rpartition("/")[0])
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (self.root, *PurePosixPath(self.key).parts)
+
+    def with_name(self, name: str) -> Self:
+        return self.parent / name
+
+    def with_suffix(self, suffix: str) -> Self:
+        return self.with_name(self.stem + suffix)
+
+    def relative_to(self, folder: object) -> PurePosixPath:
+        return PurePosixPath(str(self)).relative_to(str(folder))
+
+    def resolve(self) -> Self:
+        return self
+
+    def stat(self) -> Status:
+        statuses, siblings = self.access.statuses, self.access.listings.get(str(self.parent))
+        if str(self) not in statuses and self.key and siblings is None:
+            try:
+                statuses[str(self)] = Status(*self.request("stat"))
+            except FileNotFoundError:
+                statuses[str(self)] = None
+        status: Status | None = statuses.get(str(self))
+        if status is None:
+            raise failures.explain(self, "read", "FileNotFoundError", "", {})
+        return status
+
+    def is_file(self) -> bool:
+        with suppress(FileNotFoundError):
+            return bool(self.stat())
+        return False
+
+    def is_dir(self) -> bool:
+        """Whether any object lies below this. A web server does not say, so there it is False."""
+        if self._is_on_the_web or self.access.statuses.get(str(self)):
+            return False
+        siblings = self.access.listings.get(str(self.parent)) if self.key else None
+        if siblings is not None:
+            return siblings.get(self.name, False)
+        try:
+            return bool(self._children())
+        except PermissionError:  # Public data can often be read but not listed.
+            if self.is_file():
+                return False
+            raise
+
+    def exists(self) -> bool:
+        return bool(self.access.listings.get(str(self))) or self.is_file() or self.is_dir()
+
+    def iterdir(self) -> Iterator[Self]:
+        if self._is_on_the_web:
+            raise failures.MissingError(
+                errno.ENOENT, f"A web server does not list {self}. Name each of its files."
+            )
+        return (self / name for name in list(self._children()))
+
+    def open(self, mode: Literal["rb"], buffering: int = -1) -> BinaryIO:
+        status = self.stat()
+
+        def start(begin: int, end: int) -> Pending:
+            (future,) = self.start_gets(status, [(begin, end)])
+            return lambda: self.received(future)
+
+        return seekable_file(status.st_size, start)
+
+    def read_bytes(self) -> bytes:
+        with self.open("rb") as file:
+            return file.read()
+
+    def unlink(self, missing_ok: bool = False) -> None:
+        try:
+            self.request("delete")
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
+        self.refresh()
+
+    def upload(self, content: bytes | Path, *, replace: bool = True) -> None:
+        """Write the object whole. Without `replace`, raises FileExistsError if it is there."""
+        self.request("put", content, replace)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Forget what the server has said, since something here may have changed."""
+        self.access.statuses.clear()
+        self.access.listings.clear()
+
+    def start_gets(self, status: Status, spans: Sequence[tuple[int, int]]) -> list[Future[Any]]:
+        """Ask for these ranges of this version of the object. `received` waits for one."""
+        return self._submit([("get", self.key, *span, tuple(status)) for span in spans])
+
+    def received(self, future: Future[Any]) -> memoryview:
+        data = self._result(future, "get")
+        if data is None:
+            raise failures.replaced(self)
+        return memoryview(data)
+
+    def request(self, verb: str, *arguments: Any) -> Any:
+        """Make one of the requests of `clients.Request`, and wait for its answer."""
+        return self._result(self._submit([(verb, self.key, *arguments)])[0], verb)
+
+    @property
+    def _is_on_the_web(self) -> bool:
+        return self.root.startswith(("http:", "https:"))
+
+    def _submit(self, requests: Sequence[clients.Request]) -> list[Future[Any]]:
+        options = self.access.storage_options
+        if options and all(name in clients.OBSTORE_SCHEMES or name == "hf" for name in options):
+            options = options.get(self.root.partition(":")[0], {})
+        return clients.submit(self.signed_root, options, requests)
+
+    def _result(self, future: Future[Any], verb: str) -> Any:
+        error = future.exception()
+        if error is None:
+            return future.result()
+        # Raised outside any `except`, so that the client's own text is in no traceback.
+        kind, text = error.args
+        options = self.access.storage_options
+        raise failures.explain(self, _VERBS.get(verb, verb), kind, text, options)
+
+    def _children(self) -> dict[str, bool]:
+        """Whether each name in this folder is a folder."""
+        children = self.access.listings.get(str(self))
+        if children is None:
+            children, found = {}, {}
+            with suppress(FileNotFoundError):
+                found = self.request("list")
+            for key, status in found.items():
+                if key != self.key:  # Consoles make an empty object that stands for the folder.
+                    name = key.rstrip("/").rpartition("/")[2]
+                    children[name] = status is None
+                    self.access.statuses[str(self / name)] = status and Status(*status)
+            self.access.listings[str(self)] = children
+        return children

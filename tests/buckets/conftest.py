@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+from tests.buckets.server import Server, variables
+
+
+def point_clients_at(port, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "STORAGE_EMULATOR")):
+            monkeypatch.delenv(name)
+    for name, value in variables(port).items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A server with the empty bucket "corpus", to which every client is pointed."""
+    (tmp_path / "buckets/corpus").mkdir(parents=True)
+    server = Server(tmp_path / "buckets")
+    point_clients_at(server.port, monkeypatch)
+    monkeypatch.setenv("AGNOLOAD_CACHE", str(tmp_path / "cache"))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def bucket(server):
+    """The folder that holds the objects of "corpus"."""
+    return server.root / "corpus"
