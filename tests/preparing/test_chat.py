@@ -185,7 +185,7 @@ def test_the_advice_for_a_preference_file_gives_two_masked_features(
     flags = shlex.split(capsys.readouterr().err.partition("Prepare them with")[2].rstrip(".\n"))
     assert main([*job, *flags, "--chat-template", str(write(tmp_path / "t.jinja", PLAIN))]) == 0
     store = open_source(tmp_path / "s")
-    assert store.aligned == {"chosen_loss_mask": "chosen", "rejected_loss_mask": "rejected"}
+    assert store.loss_masks == {"chosen_loss_mask": "chosen", "rejected_loss_mask": "rejected"}
     start = CHAT_TEXT.replace("«Hi<|end|>»", "Hi<|end|>").partition("«")[0]
     for name, answer in [("chosen", "Blue."), ("rejected", "Red.")]:
         text = marked(store[0], byte_level, name, f"{name}_loss_mask")
@@ -281,7 +281,7 @@ def test_the_tokeniser_s_own_template_is_found(tmp_path, byte_level, name, conte
     corpus = Corpus(write_lines(tmp_path / "t.jsonl", [{"messages": CHAT}]), chat="messages")
     store = prepare(corpus, tmp_path / "store", tokenizer=folder)
     assert marked(store[0], byte_level) == CHAT_TEXT
-    assert store.aligned == {"loss_mask": "tokens"}
+    assert store.loss_masks == {"loss_mask": "tokens"}
 
 
 def test_a_tokeniser_that_cannot_render_the_template_is_refused(tmp_path, sentencepiece_model):
@@ -314,5 +314,5 @@ def test_beam_gives_the_local_store_and_the_same_count(run, tmp_path, byte_level
     corpus = Corpus(tmp_path / "t.jsonl", chat="messages", chat_template=tmp_path / "t.jinja")
     prepare_on_beam(corpus, tmp_path / "beam", tokenizer=byte_level, shard_bytes=200)
     assert plain(open_source(tmp_path / "beam")) == plain(here)
-    assert open_source(tmp_path / "beam").aligned == {"loss_mask": "tokens"}
+    assert open_source(tmp_path / "beam").loss_masks == {"loss_mask": "tokens"}
     assert "there are 5" in caplog.text

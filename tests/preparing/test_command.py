@@ -80,7 +80,6 @@ def test_options_choose_the_features(run, line, first):
         ("t.en -o t.de", "is a file"),
         ("t.en -o t.de/store", "t.de/store/.unfinished-prepare: Not a directory."),
         ("t.en -o .", "holds other files"),
-        ("t.en -o gs://bucket/store", "not on this machine"),
     ],
 )
 def test_a_mistake_gets_one_paragraph_and_no_traceback(run, tmp_path, line, message):

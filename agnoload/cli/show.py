@@ -1,0 +1,171 @@
+"""`agnoload show`: print examples, or the rows of a step, as the text that is trained on."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from agnoload.batching.batches import Batches
+from agnoload.cli.marking import Marker
+from agnoload.planning.bucket import bucket
+from agnoload.planning.pack import pack
+from agnoload.planning.plan import Plan
+from agnoload.preparing.tokenisers.loading import load_tokeniser
+from agnoload.sources.opening import open_source
+from agnoload.sources.source import Source
+
+NUM_EXAMPLES = 3
+# What a tokenised Hugging Face data set keeps beside its `input_ids`.
+NOT_TOKENS = ("attention_mask", "labels", "position_ids", "token_type_ids")
+PLAN_OPTIONS = ("max_tokens", "row_length", "too_long", "seed")
+EXAMPLES = """examples:
+  agnoload show chats --tokenizer tokenizer.json --examples 0:5,70
+  agnoload show chats --tokenizer tokenizer.json --step 0 --max-tokens 4096 --row-length 1024
+  agnoload show web=web code=code --tokenizer tokenizer.json --step 81300 --plan run.plan
+"""
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "show",
+        help="print examples or a step's rows as text",
+        description="Print tokens as text, with loss tokens, example edges and padding marked.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="[NAME=]STORE", help="any source; several for a mixture's plan")
+    add("--tokenizer", "--tokeniser", required=True, metavar="NAME", help="as for prepare")
+    add("--split", help="of a folder or data set")
+    numbers = f"numbers and ranges, from 0, such as 0:5,70 (default: 0:{NUM_EXAMPLES})"
+    add("--examples", metavar="N,N:N", help=numbers)
+
+    add = parser.add_argument_group("the rows of a step").add_argument
+    add("--step", type=int, metavar="K", help="default: 0, if a plan is given")
+    add("--plan", metavar="FILE", help="a saved plan, for exactly the rows of a run")
+    add("--max-tokens", type=int, metavar="N", help="or plan here, with this budget")
+    add("--row-length", type=int, metavar="N", help="and pack into rows of this length")
+    add("--too-long", choices=["error", "drop", "truncate", "split"], help="default: error")
+    add("--seed", type=int, metavar="K", help="default: 0")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = {name: v for name in PLAN_OPTIONS if (v := getattr(arguments, name)) is not None}
+    is_step = bool(options) or arguments.plan is not None or arguments.step is not None
+    if is_step and arguments.examples is not None:
+        raise ValueError("--examples cannot go with the options for a step. Pass one or the other.")
+    if arguments.plan is not None and options:
+        raise ValueError("A saved plan has its own options. Pass --plan or --max-tokens, not both.")
+    if is_step and arguments.plan is None and "max_tokens" not in options:
+        raise ValueError("A step needs a plan. Pass --plan FILE, or --max-tokens to make one.")
+    if arguments.paths[1:] and arguments.plan is None:
+        raise ValueError("Several stores need the --plan that mixes them. Or name only one.")
+    sources = _open(arguments.paths, arguments.split)
+    first = next(iter(sources.values()))
+    marker = Marker.for_stream(load_tokeniser(arguments.tokenizer), sys.stdout)
+    if not is_step:
+        lines = _examples(first, _numbers(arguments.examples, len(first)), marker)
+    else:
+        if arguments.plan is not None:
+            plan = Plan.load(arguments.plan)
+        else:
+            planner: Any = pack if "row_length" in options else bucket
+            plan = planner(first.lengths, **options)
+        lines = _rows(sources, plan, arguments.step or 0, marker)
+    for line in lines:
+        print(line)
+
+
+def _open(paths: list[str], split: str | None) -> dict[str, Source]:
+    sources = {}
+    for path in paths:
+        named = None if os.path.exists(path) else re.fullmatch(r"([\w.-]+)=(.+)", path)
+        name, path = named.groups() if named else (f"#{len(sources)}", path)
+        if name in sources:
+            raise ValueError(f"Two stores are called {name!r}. Give each its own name.")
+        sources[name] = open_source(path, split=split)
+    return sources
+
+
+def _numbers(given: str | None, size: int) -> list[int]:
+    """The example numbers that `--examples` names.
+
+    >>> _numbers("0:2,7", size=10)
+    [0, 1, 7]
+    """
+    numbers: list[int] = []
+    for item in (given or f":{NUM_EXAMPLES}").split(","):
+        found = re.fullmatch(r"(\d+)|(\d*):(\d*)", item.strip())
+        start = int(found[1] or found[2] or 0) if found else size
+        stop = start + 1 if not found or found[1] else min(int(found[3] or size), size)
+        if not start < stop <= size:
+            raise ValueError(
+                f"--examples has {item!r}, and there are {size:,} examples, counted from 0. Pass "
+                "numbers or ranges, such as 0:5,70."
+            )
+        numbers += range(start, stop)
+    return numbers
+
+
+def _losses(source: Source, values: Mapping[str, Any], ndim: int) -> dict[str, Any]:
+    """For each feature of tokens, where it carries loss. None if the data do not say."""
+    masks = {feature: values[mask] != 0 for mask, feature in source.loss_masks.items()}
+    if np.shape(values.get("labels")) == np.shape(values.get("input_ids")) != ():
+        masks.setdefault("input_ids", np.asarray(values["labels"]) != -100)
+    skipped = {*source.loss_masks, *source.aligned}
+    if "input_ids" in values:
+        skipped |= {*NOT_TOKENS} if "input_ids" in masks else {*NOT_TOKENS} - {"labels"}
+    losses = {
+        name: masks.get(name)
+        for name in source[0]
+        if name not in skipped
+        and np.ndim(values[name]) == ndim
+        and np.asarray(values[name]).dtype.kind in "iu"
+    }
+    if not losses:
+        raise ValueError(
+            f"None of the features {list(source[0])} holds token ids. If they are text, tokenise "
+            "them first with agnoload prepare."
+        )
+    return losses
+
+
+def _examples(source: Source, numbers: list[int], marker: Marker) -> Iterator[str]:
+    for number in numbers:
+        example = source[number]
+        losses = _losses(source, example, ndim=1)
+        if number == numbers[0]:
+            yield marker.legend(has_masks=any(loss is not None for loss in losses.values()))
+        for name, loss in losses.items():
+            yield f"\nexample {number}, {name}: {_counts(len(example[name]), loss)}"
+            yield marker.sequence(np.asarray(example[name]), loss)
+
+
+def _rows(sources: dict[str, Source], plan: Plan, step: int, marker: Marker) -> Iterator[str]:
+    if not 0 <= step < len(plan):
+        raise ValueError(f"--step is {step}, and the plan has the steps 0 to {len(plan) - 1}.")
+    first, *others = sources.values()
+    is_named = not any(name.startswith("#") for name in sources)
+    batch = Batches((sources if is_named else [first, *others]) if others else first, plan)[step]
+    losses = _losses(first, batch, ndim=2)
+    losses = {name: loss for name, loss in losses.items() if f"{name}_segment_ids" in batch}
+    yield marker.legend(has_masks=any(loss is not None for loss in losses.values()), has_rows=True)
+    for row, ids in enumerate(batch["example_ids"]):
+        held = [str(number) for number in np.atleast_1d(ids) if number >= 0]
+        examples = f"example{'s' * (len(held) > 1)} {', '.join(held)}" if held else "filler"
+        for name, loss in losses.items():
+            segments = batch[f"{name}_segment_ids"][row]
+            row_loss = None if loss is None else loss[row] & (segments > 0)
+            counts = _counts(np.count_nonzero(segments), row_loss)
+            yield f"\nstep {step}, row {row}, {name}: {examples}; {counts}"
+            yield marker.row(batch[name][row], row_loss, segments)
+
+
+def _counts(num_tokens: object, loss: Any) -> str:
+    return f"{num_tokens:,} tokens" + ("" if loss is None else f", {loss.sum():,} with loss")
