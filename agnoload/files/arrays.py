@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from agnoload.files.memory_map import read_ahead
 from agnoload.files.open_files import DataFile
 from agnoload.files.remote.ranges import Span
+from agnoload.files.remote.seekable import Pending
 from agnoload.ragged import Ints, Ragged, offsets_of
 
 
@@ -55,7 +56,7 @@ def take_from(
 ) -> Ragged:
     """Copy run i from `arrays[numbers[i]]`, for every i. Remote runs are all fetched at once."""
     pieces: list[Any] = [b""] * len(numbers)
-    waiting = []
+    waiting: list[tuple[int, Pending]] = []
     by_array = _spans(arrays, numbers, starts, lengths)
     for number, (places, spans) in by_array.items():
         file = arrays[number].file

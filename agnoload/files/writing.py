@@ -59,15 +59,8 @@ def scratch_folder(parent: Location) -> Iterator[Path]:
         parent = parent.access.cache_folder
     is_new = not parent.exists()
     parent.mkdir(parents=True, exist_ok=True)
-    prefix = f"{SCRATCH_PREFIX}{socket.gethostname()[:100]}@"
-    for left in parent.glob(f"{SCRATCH_PREFIX}*@*"):
-        with suppress(OSError), locked(left, wait=False) as held:
-            times = [file.stat().st_mtime for file in (left, *left.iterdir())]
-            # Locks may not reach across hosts, and an empty folder may be about to be locked.
-            is_dead = held and left.name.startswith(prefix) and len(times) > 1
-            if is_dead or time.time() - max(times) > _ABANDONED_SECONDS:
-                shutil.rmtree(left)
-    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    clear_leftovers(parent)
+    folder = Path(tempfile.mkdtemp(prefix=_own_prefix(), dir=parent))
     try:
         with locked(folder, wait=True):
             yield folder
@@ -76,6 +69,26 @@ def scratch_folder(parent: Location) -> Iterator[Path]:
         if is_new:
             with suppress(OSError):
                 parent.rmdir()
+
+
+def _own_prefix() -> str:
+    return f"{SCRATCH_PREFIX}{socket.gethostname()[:100]}@"
+
+
+def clear_leftovers(parent: Path) -> None:
+    """Remove the scratch folders of writers that were killed.
+
+    A free lock proves that only for this host, since locks may not reach across hosts. Any other
+    folder goes once nothing in it has changed for a day.
+    """
+    for left in parent.glob(f"{SCRATCH_PREFIX}*@*"):
+        with suppress(OSError), locked(left, wait=False) as held:
+            times = [file.stat().st_mtime for file in (left, *left.iterdir())]
+            idle = time.time() - max(times)
+            # An empty folder that is only moments old may be about to be locked.
+            is_dead = held and left.name.startswith(_own_prefix()) and (len(times) > 1 or idle > 2)
+            if is_dead or idle > _ABANDONED_SECONDS:
+                shutil.rmtree(left)
 
 
 def sync_folder(path: Path) -> None:

@@ -1,0 +1,100 @@
+"""`agnoload cache`: show what the cache folder holds, or clear it."""
+
+import argparse
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from agnoload.files.locks import locked
+from agnoload.files.remote import copies
+from agnoload.files.writing import clear_leftovers
+from agnoload.sources.cache import cache_folder, local_folder
+
+_ENTRY = re.compile(r"_[0-9a-f]{32}\.(\w+)")
+_KINDS = {
+    "lengths": "measured lengths",
+    "index": "indexes of files",
+    "arrow": "Arrow copies of Parquet and compressed files",
+    "tfds": "descriptions of remote TFDS data sets",
+}
+
+
+class _Item(NamedTuple):
+    path: Path
+    group: str  # The line under which it is counted: a kind of entry, or a remote folder.
+    size: int  # The bytes that it takes now. A copy grows as its blocks are fetched.
+    is_in_use: bool
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "cache",
+        help="show or clear the local cache",
+        description="Show what the cache holds: copies of remote data, lengths and indexes.",
+    )
+    parser.add_argument(
+        "--cache-dir", metavar="FOLDER", help="by default $AGNOLOAD_CACHE, or the user's cache"
+    )
+    parser.add_argument(
+        "--clear",
+        action="store_true",
+        help="remove all that agnoload put there, but for remote data that a process is reading",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder = local_folder(cache_folder(arguments.cache_dir))
+    if arguments.clear and folder.is_dir():
+        with locked(folder / copies.FOLDER, wait=True):  # No process starts on a copy meanwhile.
+            removed = [item for item in _items(folder) if not item.is_in_use]
+            for item in removed:
+                shutil.rmtree(item.path) if item.path.is_dir() else item.path.unlink(True)
+        clear_leftovers(folder)
+        print(f"Removed {_size(sum(item.size for item in removed))}.")
+    groups = defaultdict(list)
+    for item in _items(folder):
+        if item.path.suffix != ".lock":
+            groups[item.group].append(item)
+    total = sum(item.size for items in groups.values() for item in items)
+    print(f"The cache in {folder} " + (f"holds {_size(total)}:" if groups else "is empty."))
+    for group, items in sorted(groups.items()):
+        note = " (in use)" if any(item.is_in_use for item in items) else ""
+        files = f"{len(items):,} file{'s' * (len(items) != 1)}"
+        print(f"{_size(sum(item.size for item in items)):>12} {files:>12}  {group}{note}")
+    return 0
+
+
+def _items(folder: Path) -> Iterator[_Item]:
+    """What agnoload made in the folder, known by its name. Any other file is the user's."""
+    for path, _ in copies.copies_in(folder):
+        address = "an unfinished copy"
+        with suppress(OSError, ValueError):
+            address = (path / copies.ADDRESS).read_text("utf-8").rpartition("/")[0]
+        yield _Item(path, address, _bytes_on_disk(path), copies.is_in_use(path))
+    for path in sorted(folder.glob("_*")):
+        match = _ENTRY.fullmatch(path.name)
+        if match and not path.is_symlink() and (path.is_file() or match[1] in _KINDS):
+            yield _Item(path, _KINDS.get(match[1], match[1]), _bytes_on_disk(path), False)
+
+
+def _bytes_on_disk(path: Path) -> int:
+    total = 0
+    for file in path.iterdir() if path.is_dir() else [path]:
+        with suppress(OSError):
+            status = file.stat()
+            total += min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
+    return total
+
+
+def _size(count: int) -> str:
+    """
+    >>> _size(999), _size(3 * 2**29)
+    ('999 B', '1.5 GiB')
+    """
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
