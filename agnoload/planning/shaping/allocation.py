@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.planning.inputs.budget import shrunk
 from agnoload.planning.inputs.items import distinct
-from agnoload.planning.ordering.shape_groups import shrunk
 from agnoload.planning.shaping.grid import Price, search_boxes
 from agnoload.planning.shaping.halving import Capacity, halve
 from agnoload.planning.shaping.one_feature import best_widths

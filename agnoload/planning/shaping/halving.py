@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agnoload.planning.ordering.shape_groups import shrunk
+from agnoload.planning.inputs.budget import shrunk
 from agnoload.ragged import Ints
 
 Capacity = Callable[[Ints], Ints]
