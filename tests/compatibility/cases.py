@@ -320,17 +320,15 @@ SAVED = {
 
 # On 8 ranks, some step of these would have only 7, so batches are planned for one rank and dealt.
 LONG_AND_SHORT = np.append(even(42, "long", 90, 100), even(13, "short", 5, 12))
+LONG_AND_MIDDLING = np.append(even(17, "long", 90, 100), even(22, "short", 18, 50))
 SAMPLERS = {
     "at the end of an epoch": (np.full(16, 10), {"max_tokens": 40}, [2, 4]),
     "one rank": (ONE, {"max_tokens": 512}, [1]),
     "pairs": (PAIRS, {"max_tokens": {"inputs": 400, "targets": 300}, "max_rows": 9}, [3]),
     "in order": (ONE, {"max_tokens": 512, "shuffle": False, "max_shapes": 4}, [2]),
     "dealt": (LONG_AND_SHORT, {"max_tokens": 100, "seed": 5}, [8]),
-    "dealt in many parts": (
-        np.append(even(17, "long", 90, 100), even(22, "short", 18, 50)),
-        {"max_tokens": 100},
-        [16],
-    ),
+    "dealt in many parts": (LONG_AND_MIDDLING, {"max_tokens": 100}, [16]),
+    "dealt with close ties": (LONG_AND_MIDDLING, {"max_tokens": 100, "seed": 4}, [16]),
     "new world sizes": (PAIRS, {"max_tokens": 512, "seed": 1}, [4, 3, 5]),
     "new world size, dealt": (LONG_AND_SHORT, {"max_tokens": 100}, [8, 5]),
     "new world size, dropping": (ONE, {"max_tokens": 512, "remainder": "drop"}, [2, 4]),
