@@ -47,7 +47,10 @@ def bucket_options(fit: Fit) -> dict[str, Any]:
 
 
 def pack_options(fit: Fit, *, row_length: PerFeature | None = None) -> dict[str, Any]:
-    """`max_tokens`, `row_length` and `max_rows`, for `pack`. By default rows are the longest."""
+    """`max_tokens`, `row_length` and `max_rows`, for `pack` or `chunk`.
+
+    By default rows are the longest that fit. For `chunk`, `row_length` includes the overlap.
+    """
     shapes, lengths = _shapes(fit), dict(fit["max_length"])
     if row_length is not None:
         asked = per_feature("row_length", row_length, list(lengths))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import agnoload as ag
 from agnoload.memory import bucket_options, fit_budget, pack_options
+from agnoload.memory.draft import search_options
 
 LENGTHS = np.random.default_rng(0).lognormal(3.5, 0.9, (2, 500)).astype(int).clip(0, 600)
 ONE, TWO = {"tokens": LENGTHS[0]}, {"inputs": LENGTHS[0], "targets": LENGTHS[1] // 3}
@@ -144,3 +145,18 @@ def test_a_dummy_of_any_shape_is_like_those_of_the_plan():
     for shape in ({"tokens": (5, 9)}, {"other": (2, 9)}, {"tokens": 2}, {"tokens": (2, 0)}, (2, 9)):
         with pytest.raises(ValueError, match=r"shape|row_multiple|length"):
             batches.dummy(shape)
+
+
+def test_a_draft_of_chunks_gives_a_fit_for_rows_that_lengthen():
+    source = [{"tokens": np.ones(n, np.int32)} for n in LENGTHS[0]]
+    rows = {"overlap": 1, "row_multiple": 4, "num_steps": 20}
+    draft = ag.Batches(source, ag.chunk(ONE, max_tokens=516, row_length=129, **rows))
+    options = search_options(draft, {"max_length": 513})
+    assert (options["start_length"], options["row_multiple"]) == (129, 4)
+    fit = fit_budget(transformer, limit=10**7, headroom=0, **options)
+    plan = ag.chunk(ONE, **pack_options(fit, row_length=129), **rows)
+    longer = pack_options(fit, row_length=513)
+    del longer["max_rows"]
+    plan = plan.rebudget(at_step=10, **longer)
+    assert sorted(shape["tokens"][1] for shape in plan.shapes) == [129, 513]
+    assert all(0.7 * 10**7 < transformer(shape) <= 10**7 for shape in plan.shapes)

@@ -1,172 +1,157 @@
-"""`agnoload plan`: see a plan before training on it."""
+"""`agnoload plan`: see a plan before training on it, or look into a run that has begun."""
 
 import argparse
 import json
-from collections.abc import Callable
-from dataclasses import asdict
+import logging
+import sys
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
-from agnoload.checks import PerFeature
-from agnoload.cli.plan import text as plan_text
+from agnoload.cli.plan import cost, data, flags, text
 from agnoload.cli.plan.compare import compare, fitted
-from agnoload.cli.plan.facts import cuts, length_facts, shard_balance
-from agnoload.cli.plan.request import Request, load_lengths
+from agnoload.cli.plan.facts import cuts, documents, length_facts, shard_balance
+from agnoload.cli.plan.flags import chosen, flag
+from agnoload.cli.plan.request import Request, mixed, planner_and_options
+from agnoload.cli.plan.states import read_state, resumed
 from agnoload.extras import needs_extra
-from agnoload.planning.inputs.mixture import mix
-from agnoload.planning.inputs.schedule import Schedule
+from agnoload.files.access import Access
+from agnoload.files.locations import Location, locate
+from agnoload.planning.plan import Plan
+from agnoload.planning.state import added_sources
 
-EXAMPLES = """N is one number, or one for each feature: inputs=4096,targets=2048.
+logger = logging.getLogger("agnoload")
 
-examples:
-  agnoload plan wmt --max-tokens 25000 --row-multiple 8 --compare --plot plan.png
-  agnoload plan lengths.npy --max-tokens 65536 --row-length 2048 --too-long split --json
-  agnoload plan web='web/*.parquet' books=books.idx --weights 3,1 --max-tokens 65536
-"""
-
-_SHARED = (
-    *("max_tokens", "row_multiple", "max_rows", "too_long", "keep_last", "remainder"),
-    *("shuffle", "seed", "num_epochs", "num_steps"),
-)
-_BUCKET_ONLY = ("max_shapes", "length_multiple", "quadratic_length", "min_length", "max_length")
-_PACK_ONLY = ("row_length", "max_segments")
+_NEED_LENGTHS = (*flags.PLANNING, *flags.MIXTURE, *flags.COST, "chunk", "schedule_unit")
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "plan",
         help="show the steps that a budget gives",
-        description="Plan steps from lengths, and show their shapes, density and balance.",
-        epilog=EXAMPLES,
+        description="Plan steps from lengths, and show their shapes, density, balance and cost.",
+        epilog=flags.EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.set_defaults(run=run)
-
-    def planner_group(title: str) -> Any:
-        # An option that is not given is not passed on, so the defaults are the planners' own.
-        return parser.add_argument_group(title, argument_default=argparse.SUPPRESS).add_argument
-
-    add = parser.add_argument
-    add("paths", nargs="+", metavar="[NAME=]PATH", help="a source or .npy lengths; several mix")
-    add("--features", metavar="A,B", help="the features to plan, or names for a .npy's columns")
-    add("--split", help="of a folder or data set")
-
-    add = planner_group("all plans")
-    budget = "padded slots of one global step, or a schedule such as '0:4096 1000:8192'"
-    add("--max-tokens", type=_budget, required=True, metavar="N", help=budget)
-    units = ["steps", "examples", "tokens"]
-    add("--schedule-unit", choices=units, default="steps", help="what a schedule counts")
-    add("--row-multiple", type=int, metavar="K", help="devices times microbatches")
-    add("--max-rows", type=int, metavar="K", help="the most rows of a global step")
-    add("--too-long", choices=["error", "drop", "truncate", "split"], help="default: error")
-    add("--keep-last", action="store_true", help="a truncated example keeps its last token")
-    add("--remainder", choices=["pad", "drop"], help="default: pad")
-    add("--shuffle", action=argparse.BooleanOptionalAction, help="default: shuffle")
-    add("--seed", type=int, metavar="K", help="default: 0")
-    add("--num-epochs", type=int, metavar="K", help="default: 1")
-    add("--num-steps", type=int, metavar="K", help="the length of the run, instead of epochs")
-
-    add = planner_group("one example a row (bucket)")
-    add("--max-shapes", type=_count_or_none, metavar="K", help="default: 16; 'none' for no cap")
-    add("--length-multiple", type=_per_feature, metavar="N", help="pad to multiples of this")
-    add("--quadratic-length", type=int, metavar="K", help="a row of length n costs n + n * n / K")
-    add("--min-length", type=_per_feature, metavar="N", help="drop shorter examples")
-    add("--max-length", type=_per_feature, metavar="N", help="default: the most the budget holds")
-
-    add = planner_group("several examples a row (pack)")
-    add("--row-length", type=_per_feature, metavar="N", help="pack into rows of this length")
-    add("--max-segments", type=int, metavar="K", help="the most examples in a row")
-
-    add = parser.add_argument_group("mixtures").add_argument
-    add("--weights", type=_weights, metavar="W,W", help="shares, in order or as NAME=W")
-    add("--temperature", type=float, metavar="T", help="shares in proportion to size ** (1 / T)")
-    add("--by", choices=["tokens", "examples"], help="what the shares are of (default: tokens)")
-
-    add = parser.add_argument_group("output").add_argument
-    add("--shards", type=int, metavar="K", help="show this many shards' balance only")
-    add("--compare", action="store_true", help="set other ways to batch beside this one")
-    add("--plot", metavar="FILE", help="draw the plan into a .png, .svg or .pdf")
-    add("--json", action="store_true", help="print one JSON object instead of text")
+    flags.add_flags(parser)
+    parser.set_defaults(run=partial(run, parser))
 
 
-def _numbers(text: str, kind: Callable[[str], Any]) -> Any:
-    """From "1,2" a list, and from "a=1,b=2" a dict."""
-    parts = [part.strip().rpartition("=") for part in text.split(",")]
-    names = [name for name, _, _ in parts]
-    try:
-        numbers = [kind(number) for _, _, number in parts]
-    except ValueError:
-        numbers = []
-    if not numbers or (any(names) and len(set(names) - {""}) < len(names)):
-        what = "whole numbers" if kind is int else "numbers"
-        raise argparse.ArgumentTypeError(f"{text!r} is not {what}, each with its own NAME= or none")
-    return dict(zip(names, numbers, strict=True)) if any(names) else numbers
+@dataclass
+class _Output:
+    """Prints each section as it is ready, or with `as_json` collects the figures for the end."""
 
+    as_json: bool
+    facts: dict[str, Any] = field(default_factory=dict)
 
-def _per_feature(text: str) -> PerFeature:
-    numbers: dict[str, int] | list[int] = _numbers(text, int)
-    if isinstance(numbers, list) and len(numbers) > 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one number, nor like inputs=8,targets=4")
-    return numbers[0] if isinstance(numbers, list) else numbers
-
-
-def _budget(text: str) -> PerFeature | str:
-    return text if ":" in text and "=" not in text else _per_feature(text)
-
-
-def _weights(text: str) -> Any:
-    return _numbers(text, float)
-
-
-def _count_or_none(text: str) -> int | None:
-    if text.lower() != "none" and not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor 'none'")
-    return int(text) if text.isdecimal() else None
-
-
-def _request(arguments: argparse.Namespace) -> Request:
-    given = vars(arguments)
-    options = {name: given[name] for name in _SHARED + _BUCKET_ONLY + _PACK_ONLY if name in given}
-    packed = "row_length" in options
-    if wrong := [name for name in (_BUCKET_ONLY if packed else _PACK_ONLY) if name in options]:
-        cause = "--row-length packs into one shape" if packed else "only --row-length packs"
-        raise ValueError(f"--{wrong[0].replace('_', '-')} does not apply: {cause}. Leave it out.")
-    if isinstance(options["max_tokens"], str):
-        options["max_tokens"] = Schedule(options["max_tokens"], unit=arguments.schedule_unit)
-    shares = {name: given[name] for name in ("weights", "temperature", "by")}
-    if len(arguments.paths) == 1 and (wrong := [k for k, v in shares.items() if v is not None]):
-        raise ValueError(f"--{wrong[0]} is for a mixture, but there is one path. Pass several.")
-    features = None if arguments.features is None else arguments.features.split(",")
-    sources = load_lengths(arguments.paths, features, arguments.split)
-    lengths = mix(sources, **shares) if len(sources) > 1 else next(iter(sources.values()))
-    return Request(sources, lengths, options)
-
-
-def run(arguments: argparse.Namespace) -> None:
-    if arguments.plot:
-        with needs_extra("plot"):
-            from agnoload.cli.plan import plot as plan_plot
-        plan_plot.check_path(arguments.plot)
-
-    def show(lines: list[str]) -> None:
-        if not arguments.json:
+    def add(self, lines: list[str], **facts: Any) -> None:
+        self.facts.update(facts)
+        if not self.as_json and lines:
             print("\n".join(lines), flush=True)
 
-    request = _request(arguments)
-    facts: dict[str, Any] = {"lengths": length_facts(request), "cuts": cuts(request)}
-    # Before planning, which may refuse long examples: these tables help to choose the limit.
-    show(plan_text.lengths(facts["lengths"]) + plan_text.cuts(facts["cuts"]))
-    plan = request.plan()
-    report = plan.report()
-    facts["balance"] = shard_balance(plan, request.row_multiple, arguments.shards)
-    show(["", repr(report), *plan_text.balance(facts["balance"])])
-    schemes = compare(request, plan) if arguments.compare else []
-    if schemes:
-        facts["compare"] = [asdict(scheme) for scheme in schemes]
-        show(plan_text.comparison(schemes))
+
+def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    if "load" not in arguments and not (arguments.paths and "max_tokens" in arguments):
+        parser.print_usage(sys.stderr)
+        print(f"{parser.prog}: error: pass a PATH and --max-tokens, or --load", file=sys.stderr)
+        return 2
     if arguments.plot:
-        schemes = schemes or compare(request, plan)
-        curve = [fitted(request, count) for count in (1, 2, 3, 6, 12)]
-        plan_plot.draw(arguments.plot, request, plan, schemes + curve)
+        with needs_extra("plot"):
+            from agnoload.cli.plan import plot
+        plot.check_path(arguments.plot)
+    output, request = _Output(arguments.json), None
+    state = read_state(_file(arguments, "state")) if "state" in arguments else None
+    if "load" in arguments:
+        sources, unchanged = _saved_plan(arguments, state, output)
+    else:
+        sources, request = _request(arguments, state, output)
+        unchanged = request.plan()
+    plan = unchanged
+    if state is not None:
+        plan, step = resumed(unchanged, state, sources)
+        output.add(["", f"The state was saved at step {step:,}."], state_step=step)
+
+    report = plan.report()
+    output.add(["", repr(report)])
+    balance = shard_balance(plan, arguments.shards)
+    output.add(text.balance(balance), balance=balance)
+    if request and (costs := cost.estimate(plan, sources, chosen(arguments, flags.COST))):
+        output.add(text.cost(costs), cost=costs)
+    schemes = (
+        compare(request, unchanged) if request and (arguments.compare or arguments.plot) else []
+    )
+    if arguments.compare:
+        note = ["  All are without the changes in the state."] * (plan != unchanged)
+        output.add(text.comparison(schemes) + note, compare=[asdict(each) for each in schemes])
+    if arguments.step:
+        names = plan.outline.source_names or list(sources) or ["data"]
+        steps = [documents(plan, number, names) for number in arguments.step]
+        output.add([line for each in steps for line in text.documents(each)], documents=steps)
+    if arguments.plot:
+        curve = [fitted(request, count) for count in (1, 2, 3, 6, 12)] if request else []
+        plot.draw(_file(arguments, "plot"), request, plan, schemes + curve)
     if arguments.json:
-        print(json.dumps({**asdict(report), **facts}, indent=2))
+        print(json.dumps({**asdict(report), **output.facts}, indent=2))
+    return 0
+
+
+def _file(arguments: argparse.Namespace, name: str) -> Location:
+    options = getattr(arguments, "storage_option", None)
+    return locate(getattr(arguments, name), Access(storage_options=options))
+
+
+def _sources(arguments: argparse.Namespace, output: _Output) -> dict[str, data.Data]:
+    """Open the paths, and say what each was taken for."""
+    options = chosen(arguments, (*flags.DATA, "cache_limit"))
+    if "storage_option" in arguments:
+        files = chosen(arguments, ("load", "state", "plot")).values()
+        if all("://" not in str(path) for path in (*arguments.paths, *files)):
+            raise ValueError("--storage-option is for a URL, but no path is one. Leave it out.")
+        options["storage_options"] = arguments.storage_option
+    sources = data.load(arguments.paths, options)
+    lines = [source.description for source in sources.values()]
+    if len(lines) > 1:
+        lines = [f"  {name} is {line}" for name, line in zip(sources, lines, strict=True)]
+        lines.insert(0, f"A mixture of {len(sources)} sources:")
+    if lines and output.as_json:
+        logger.info("\n".join(lines))
+    output.add([*lines, ""] if lines else [])
+    return sources
+
+
+def _request(
+    arguments: argparse.Namespace, state: Any, output: _Output
+) -> tuple[dict[str, data.Data], Request]:
+    planner, options = planner_and_options(arguments)
+    sources = _sources(arguments, output)
+    later = added_sources(state) if state else []
+    first = {name: source.lengths for name, source in sources.items() if name not in later}
+    if not first:
+        raise ValueError(f"The run added {later} later. Pass the sources that it began with too.")
+    is_mixture = state is not None and "mixture" in state["options"]
+    request = Request(first, mixed(first, arguments, named=is_mixture), options, planner)
+    # These come before planning, which may refuse long examples: they help to choose the limit.
+    lengths, limits = length_facts(request), cuts(request)
+    output.add(text.lengths(lengths) + text.cuts(limits), lengths=lengths, cuts=limits)
+    return sources, request
+
+
+def _saved_plan(
+    arguments: argparse.Namespace, state: Any, output: _Output
+) -> tuple[dict[str, data.Data], Plan]:
+    """The plan in a file. Paths are needed only for sources that a state added since."""
+    wrong = [*chosen(arguments, _NEED_LENGTHS), *["compare"] * arguments.compare]
+    if not arguments.paths:
+        wrong += chosen(arguments, flags.DATA)
+    if wrong:
+        raise ValueError(
+            f"{flag(wrong[0])} does not apply to a saved plan, which has its own options and no "
+            "data. Leave it out, or pass the paths and options in place of --load."
+        )
+    sources, plan = _sources(arguments, output), Plan.load(_file(arguments, "load"))
+    if sources.keys() - (added_sources(state) if state else []):
+        raise ValueError(
+            "With --load, a path can only be a source that --state adds. Leave it out."
+        )
+    return sources, plan

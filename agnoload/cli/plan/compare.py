@@ -1,26 +1,29 @@
 """Other ways to batch the same lengths under the same budget."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from agnoload.cli.plan.facts import MOST_STEPS, sample_steps
-from agnoload.cli.plan.request import Request
+from agnoload.cli.plan.request import Request, taken_by
 from agnoload.planning.bucket import bucket
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
 from agnoload.ports import tensor2tensor
 
 SHAPE_COUNTS = (4, 8, 16, 32)
-_RUN_OPTIONS = ("remainder", "shuffle", "seed", "num_epochs", "num_steps")
+_RUN_OPTIONS = ("remainder", "shuffle", "seed", "ordering", "num_epochs", "num_steps")
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """A way to batch, and its figures, or the `error` that says why it has none.
+    """A way to batch, and its figures.
 
-    `sampled` says that `shapes` (then a lower bound) and `density` are from a sample of the steps.
+    Attributes:
+        kind: which mark it gets in the plot.
+        sampled: whether `shapes` and `density` are from a sample of the steps. There may then be
+            more shapes.
+        error: why it is not possible. It then has no figures.
     """
 
     kind: str
@@ -36,6 +39,7 @@ class Scheme:
 
 
 def compare(request: Request, plan: Plan) -> list[Scheme]:
+    """The figures of each scheme, and last those of `plan`, which `request` made."""
     widest = {name: max(shape[name][1] for shape in plan.shapes) for name in plan.features}
     # Rows of one length for each feature, which hold every example that the plan keeps whole.
     packing = {"row_length": widest, **_options_for(pack, request)}
@@ -49,12 +53,14 @@ def compare(request: Request, plan: Plan) -> list[Scheme]:
 
 
 def fitted(request: Request, count: int) -> Scheme:
+    """The figures of `bucket` with at most `count` shapes."""
     return _try("fitted", f"{count} fitted shapes", lambda: _bucket(request, count))
 
 
 def _options_for(planner: Callable[..., Plan], request: Request) -> dict[str, Any]:
-    known = inspect.signature(planner).parameters
-    return {name: value for name, value in request.options.items() if name in known}
+    """Where the request loses no tokens of long documents, the other schemes must not either."""
+    splitting = {"too_long": "split"} if request.cuts_anywhere else {}
+    return taken_by(planner, {**request.options, **splitting})
 
 
 def _bucket(request: Request, count: int) -> Plan:
@@ -89,14 +95,14 @@ def _padded(request: Request) -> list[Scheme]:
 
 
 def _tensor2tensor(request: Request, plan: Plan) -> Plan:
-    """It has one budget, for one device, and one limit on length. A schedule gives its last."""
-    run, options = plan._recipe.run, request.options
+    """Its scheme has one budget and one limit on length. A schedule's last budget is used."""
+    options, devices = _options_for(bucket, request), plan.outline.row_multiple
     longest = max(width for shape in plan.shapes for _, width in shape.values())
     shortest = options.get("min_length", 0)
     return tensor2tensor(
         request.lengths,
-        batch_size=min(run.budgets[-1]) // run.row_multiple,
-        shard_multiplier=run.row_multiple,
+        batch_size=min(plan.outline.max_tokens) // devices,
+        shard_multiplier=devices,
         max_length=longest,
         min_length=min(shortest.values()) if isinstance(shortest, dict) else shortest,
         too_long=options.get("too_long", "drop"),

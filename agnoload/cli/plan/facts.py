@@ -1,7 +1,7 @@
-"""Figures for `agnoload plan` that a plan's report lacks: lengths, cuts and balance."""
+"""Figures for `agnoload plan` that a plan's report lacks: lengths, cuts, balance, documents."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -11,23 +11,26 @@ from agnoload.checks import per_feature
 from agnoload.cli.plan.request import Request
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step, check_shard, rows_of
+from agnoload.ragged import offsets_of
 
 PERCENTILES = ("50", "90", "99", "99.9")
 MOST_STEPS = 1000
 _MOST_CUTS = 4
 
 
-def sample_steps(plan: Plan, stop: int | None = None, most: int = MOST_STEPS) -> Iterator[Step]:
-    """The steps before `stop`, or where there are too many, one from each of `most` stretches."""
+def sample_steps(
+    plan: Plan, stop: int | None = None, most: int = MOST_STEPS, start: int = 0
+) -> Iterator[Step]:
+    """The steps from `start` to `stop`. If they are over `most`, that many, spread evenly."""
     stop = len(plan) if stop is None else stop
-    count = min(stop, most)
-    edges = np.array([k * stop // count for k in range(count + 1)])
-    # At random, since a fixed stride could fall in with the even spread of the shapes.
+    count = min(stop - start, most)
+    edges = np.array([start + k * (stop - start) // count for k in range(count + 1)])
+    # Each is drawn at random, since shapes come at even intervals that a fixed stride could match.
     return (plan[number] for number in np.random.default_rng(0).integers(edges[:-1], edges[1:]))
 
 
 def length_facts(request: Request) -> dict[str, dict[str, Any]]:
-    """By feature. A percentile is the least length that so many examples do not exceed."""
+    """Each feature's lengths in figures. At least 90% of the examples are no longer than p90."""
     facts = {}
     for feature, (values, counts) in request.histograms.items():
         ends, tokens = np.cumsum(counts), int(values @ counts)
@@ -47,6 +50,8 @@ def length_facts(request: Request) -> dict[str, dict[str, Any]]:
 
 def cuts(request: Request) -> list[dict[str, Any]]:
     """What the given limit, and the powers of two just under the longest example, would cut."""
+    if request.cuts_anywhere:
+        return []
     features = request.features
     longest = [int(values[-1]) for values, _ in request.histograms.values()]
     powers = [2**k for k in range(max(max(longest) - 1, 0).bit_length())][-_MOST_CUTS:]
@@ -79,12 +84,13 @@ def _cut(request: Request, limit: dict[str, int]) -> dict[str, Any]:
     }
 
 
-def shard_balance(plan: Plan, row_multiple: int, shards: int | None) -> list[dict[str, Any]]:
+def shard_balance(plan: Plan, shards: int | None) -> list[dict[str, Any]]:
     """How far a step's busiest shard is above its mean, in real tokens and in squared lengths."""
+    rows = [rows_of(shape) for shape in plan.shapes]
+    row_multiple = math.gcd(plan.outline.row_multiple, *rows)  # It may have changed in mid-run.
     counts = [2**k for k in range(1, row_multiple.bit_length()) if row_multiple % 2**k == 0]
     counts = sorted({*counts[-3:], row_multiple})
     if shards is not None:
-        rows = [rows_of(shape) for shape in plan.shapes]
         counts = [check_shard(0, shards, rows)[1]]
     loads = [_row_loads(step) for step in sample_steps(plan)]
     return [_balance(loads, count, len(plan)) for count in counts]
@@ -112,3 +118,29 @@ def _balance(loads: list[Any], count: int, steps: int) -> dict[str, Any]:
         "attention_excess_worst": float(excess[:, 2].max()),
         "steps_with_empty_shard": int((by_shard[:, 0] == 0).any(axis=1).sum()),
     }
+
+
+def documents(plan: Plan, number: int, names: Sequence[str]) -> dict[str, Any]:
+    """What one step holds, by source. `example` counts within a source, and `id` through all."""
+    if not 0 <= number < len(plan):
+        raise ValueError(
+            f"--step {number} is not in this plan, whose steps are 0 to {len(plan) - 1:,}. For a "
+            "later one, raise --num-epochs or --num-steps."
+        )
+    step, firsts = plan[number], offsets_of(np.array(plan.outline.source_sizes))
+    sources: dict[str, list[Any]] = {names[source]: [] for source in np.unique(step.sources)}
+    ranges = {
+        name: np.column_stack([starts, starts + step.lengths[name], step.source_lengths[name]])
+        for name, starts in step.starts.items()
+    }
+    for k in np.lexsort((step.starts[plan.features[0]], step.indices)):
+        sources[names[step.sources[k]]].append(
+            {
+                "example": int(step.indices[k] - firsts[step.sources[k]]),
+                "id": int(step.indices[k]),
+                "pass": int(step.passes[k]),
+                "row": int(step.rows[k]),
+                "ranges": {name: table[k].tolist() for name, table in ranges.items()},
+            }
+        )
+    return {"step": number, "epoch": step.epoch, "shape": step.shape, "sources": sources}

@@ -1,6 +1,7 @@
 """The picture that `agnoload plan --plot` draws."""
 
 from bisect import bisect_right
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,47 +14,56 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFor
 from agnoload.cli.plan.compare import Scheme
 from agnoload.cli.plan.facts import sample_steps
 from agnoload.cli.plan.request import Request
+from agnoload.files.locations import Location, locate
+from agnoload.files.writing import write_atomically
 from agnoload.planning.plan import Plan
-from agnoload.planning.step import Step
+from agnoload.ragged import Ints, ceil_div
 
 _MOST_STEPS = 3000
 _MOST_POINTS = 10**6
+_MOST_SOURCES = 10
+_MOST_MARKS = 12
+_MOST_BINS = 100
 _BLUE, _RED, _GREY = "#2a6fb0", "#d1492e", "#666666"
 _MARKS = {"t2t": ("s", "#e39a1c"), "packed": ("D", "#2f8f5b"), "dynamic": ("^", _GREY)}
 
 
 def check_path(path: str) -> None:
     """Refuse a file that cannot be written before the work is done."""
-    if Path(path).suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"--plot {path} names no image format. End it in .png, .svg or .pdf.")
-    if not Path(path).parent.is_dir():
-        raise ValueError(f"--plot {path} is in a folder that does not exist. Make it first.")
+    file = locate(path)
+    if file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"--plot {file} names no image format. End it in .png, .svg or .pdf.")
+    if isinstance(file, Path) and not file.parent.is_dir():
+        raise ValueError(f"--plot {file} is in a folder that does not exist. Make it first.")
 
 
-def draw(path: str, request: Request, plan: Plan, schemes: list[Scheme]) -> None:
-    figure(request, plan, schemes).savefig(path, dpi=100)
+def draw(path: Location, request: Request | None, plan: Plan, schemes: list[Scheme]) -> None:
+    drawing = figure(request, plan, schemes)
+    with write_atomically(path) as file:
+        drawing.savefig(file, format=path.suffix[1:].lower(), dpi=100)
 
 
-def figure(request: Request, plan: Plan, schemes: list[Scheme]) -> Figure:
-    mixed = len(request.sources) > 1
-    drawing = Figure(figsize=(10, 6.6 + 1.8 * mixed), layout="constrained")
-    layout: Any = [["lengths", "density"], ["shapes"] * 2] + [["sources"] * 2] * mixed
-    axes = drawing.subplot_mosaic(layout, height_ratios=[2, 1] + [1] * mixed)
+def figure(request: Request | None, plan: Plan, schemes: list[Scheme]) -> Figure:
+    """A saved plan comes with no request, and so gets only the panels of its steps."""
+    layout: Any = [["lengths", "density"]] * bool(request) + [["shapes"] * 2]
+    layout += [["sources"] * 2] * (len(plan.outline.source_names) > 1)
+    heights = [4.4 if "lengths" in row else 2.2 for row in layout]
+    drawing = Figure(figsize=(10, sum(heights)), layout="constrained")
+    axes = drawing.subplot_mosaic(layout, height_ratios=heights)
     report = plan.report()
     drawing.suptitle(
         f"{report.kept:,} examples in {report.steps:,} steps, {report.density:.1%} real tokens"
     )
-    (_joint_lengths if len(plan.features) == 2 else _lengths)(axes["lengths"], request, plan)
-    _density(axes["density"], schemes)
-    stop = bisect_right(range(len(plan)), 0, key=lambda number: plan[number].epoch) or len(plan)
-    steps = list(sample_steps(plan, stop, _MOST_STEPS))
-    note = f" ({len(steps):,} of {stop:,} steps)" if len(steps) < stop else ""
-    _shape_order(axes["shapes"], steps, f"Order of shapes in the first epoch{note}")
-    if mixed:
-        _source_order(axes["sources"], request, steps)
-        axes["sources"].sharex(axes["shapes"])
-    axes["shapes"].set_xlim(-0.5, stop - 0.5)
-    axes["shapes"].xaxis.set_major_locator(MaxNLocator(integer=True))
+    if request:
+        (_joint_lengths if len(plan.features) == 2 else _lengths)(axes["lengths"], request, plan)
+        _density(axes["density"], schemes)
+    changes = [(each.at_step, each.what) for each in report.changes if each.at_step < len(plan)]
+    _shape_order(axes["shapes"], plan, whole_run=bool(changes))
+    if "sources" in axes:
+        _shares(axes["sources"], plan, [at for at, _ in changes])
+    for name in axes.keys() & {"shapes", "sources"}:
+        axes[name].xaxis.set_major_locator(MaxNLocator(integer=True))
+        _mark_changes(axes[name], changes, labelled=name == "shapes")
     for panel in axes.values():
         panel.spines[["top", "right"]].set_visible(False)
     return drawing
@@ -93,7 +103,7 @@ def _lengths(axes: Any, request: Request, plan: Plan) -> None:
 
 def _joint_lengths(axes: Any, request: Request, plan: Plan) -> None:
     edges = [_bins(request, plan, (name,), 50) for name in plan.features]
-    stride = -(-plan.num_examples // _MOST_POINTS)
+    stride = ceil_div(plan.num_examples, _MOST_POINTS)
     points = [
         np.concatenate([np.maximum(s[name][::stride], 1) for s in request.sources.values()])
         for name in plan.features
@@ -132,31 +142,63 @@ def _density(axes: Any, schemes: list[Scheme]) -> None:
     axes.legend(fontsize="small", loc="lower center")
 
 
-def _shape_order(axes: Any, steps: list[Step], title: str) -> None:
-    widths = [sum(width for _, width in step.shape.values()) for step in steps]
-    size = float(np.clip(3000 / len(steps), 3, 20))
-    axes.scatter([step.number for step in steps], widths, s=size, color=_BLUE, linewidths=0)
-    label = "padded length" + ", summed" * (len(steps[0].shape) > 1)
-    axes.set(yscale="log", ylim=(min(widths) / 1.5, max(widths) * 1.5))
+def _shape_order(axes: Any, plan: Plan, *, whole_run: bool) -> None:
+    stop = 0 if whole_run else bisect_right(range(len(plan)), 0, key=lambda n: plan[n].epoch)
+    stop = stop or len(plan)
+    shapes = {step.number: step.shape for step in sample_steps(plan, stop, _MOST_STEPS)}
+    widths = [sum(width for _, width in shape.values()) for shape in shapes.values()]
+    size = float(np.clip(3000 / len(shapes), 3, 20))
+    axes.scatter(list(shapes), widths, s=size, color=_BLUE, linewidths=0)
+    title = "Order of shapes in the " + ("run" if whole_run else "first epoch")
+    title += f" ({len(shapes):,} of {stop:,} steps)" * (len(shapes) < stop)
+    label = "padded length" + ", summed" * (len(plan.features) > 1)
+    axes.set(yscale="log", ylim=(min(widths) / 1.5, max(widths) * 1.5), xlim=(-0.5, stop - 0.5))
     axes.set(title=title, xlabel="step", ylabel=label)
     _plain_log(axes.yaxis, min(widths), max(widths) * 4)
 
 
-def _source_order(axes: Any, request: Request, steps: list[Step]) -> None:
-    ends = np.cumsum([len(next(iter(source.values()))) for source in request.sources.values()])
-    tokens = np.array(
-        [
-            np.bincount(ends.searchsorted(s.indices, "right"), sum(s.lengths.values()), len(ends))
-            for s in steps
-        ]
-    )
-    firsts = np.arange(0, len(steps), -(-len(steps) // 100))
-    tokens = np.add.reduceat(tokens, firsts)
+def _shares(axes: Any, plan: Plan, change_steps: list[int]) -> None:
+    names = list(plan.outline.source_names)
+    edges, tokens = source_tokens(plan, change_steps if len(change_steps) <= _MOST_BINS else [])
+    if len(names) > _MOST_SOURCES:
+        shown = np.sort(np.argsort(-tokens.sum(axis=0))[: _MOST_SOURCES - 1])
+        tokens = np.column_stack([tokens[:, shown], np.delete(tokens, shown, 1).sum(axis=1)])
+        names = [*(names[k] for k in shown), f"{len(names) - len(shown)} others"]
     tops = np.cumsum(tokens / np.maximum(tokens.sum(axis=1, keepdims=True), 1), axis=1)
-    edges = np.array([*(steps[first].number for first in firsts), steps[-1].number + 1]) - 0.5
-    for place, name in enumerate(request.sources):
-        below = tops[:, place - 1] if place else 0
-        axes.stairs(tops[:, place], edges, baseline=below, fill=True, alpha=0.8, label=name)
-    axes.set(title="Order of sources", xlabel="step", ylabel="share of tokens", ylim=(0, 1))
+    areas = [
+        axes.stairs(top, edges - 0.5, baseline=tops[:, k - 1] if k else 0, fill=True, alpha=0.8)
+        for k, top in enumerate(tops.T)
+    ]
+    axes.set(title="Shares of the sources over the run", xlabel="step", ylabel="share of tokens")
+    axes.set(xlim=(-0.5, len(plan) - 0.5), ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(fontsize="small", loc="upper right", ncols=min(len(ends), 6))
+    # A name is no formula, whatever dollar signs it has.
+    names = [name.replace("$", r"\$") for name in names]
+    axes.legend(areas, names, fontsize="small", loc="upper right", ncols=min(len(names), 5))
+
+
+def source_tokens(plan: Plan, change_steps: list[int]) -> tuple[Ints, Any]:
+    """The edges of about 100 bins of steps, and each source's tokens in a sample of each bin.
+
+    Every change is an edge, so that no bin blends the shares before and after it.
+    """
+    edges = np.unique(
+        [*(k * len(plan) // _MOST_BINS for k in range(_MOST_BINS + 1)), *change_steps]
+    )
+    tokens = np.zeros((len(edges) - 1, len(plan.outline.source_names)))
+    for total, (start, stop) in zip(tokens, pairwise(edges.tolist()), strict=True):
+        for step in sample_steps(plan, stop, _MOST_STEPS // _MOST_BINS, start):
+            total += np.bincount(step.sources, sum(step.lengths.values()), len(total))
+    return edges, tokens
+
+
+def _mark_changes(axes: Any, changes: list[tuple[int, str]], *, labelled: bool) -> None:
+    """A line at each change. Where they are many, as in reweighting by loss, a short tick."""
+    few, along = len(changes) <= _MOST_MARKS, axes.get_xaxis_transform()
+    steps = sorted({at for at, _ in changes})
+    if steps:
+        top = 1 if few else 0.05
+        axes.vlines(np.array(steps) - 0.5, 0, top, "black", linewidth=0.7, transform=along)
+    for at in steps if few and labelled else ():
+        words = "\n".join(f" {what}" for step, what in changes if step == at)
+        axes.text(at - 0.5, 0.5, words, fontsize="x-small", va="center", transform=along)

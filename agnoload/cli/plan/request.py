@@ -1,50 +1,63 @@
-"""What `agnoload plan` was asked for: the lengths, and the planner's options."""
+"""What `agnoload plan` was asked for: the lengths, the planner and its options."""
 
-import os
-from collections.abc import Sequence
+import argparse
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from agnoload.checks import whole_number
+from agnoload.cli.plan.flags import MIXTURE, PLANNING, chosen, flag
 from agnoload.planning.bucket import bucket
+from agnoload.planning.chunk import chunk
 from agnoload.planning.inputs.histogram import merge_counts
-from agnoload.planning.inputs.lengths import Columns, check_lengths
-from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.inputs.lengths import Columns
+from agnoload.planning.inputs.mixture import Mixture, mix
+from agnoload.planning.inputs.schedule import Schedule
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
 from agnoload.ragged import Ints
-from agnoload.sources.opening import open_source
-from agnoload.sources.splits import refuse_split
 
-_COLUMN_NAMES = {1: ["tokens"], 2: ["inputs", "targets"]}
-_CHUNK = 2**22
+logger = logging.getLogger("agnoload")
+
+Planner = Callable[..., Plan]
+_PART = 2**22
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """A call of a planner.
+
+    Attributes:
+        sources: the lengths of each source that the run starts with.
+        lengths: the planner's first argument, which is a mixture if there are several sources.
+        options: its other arguments.
+    """
+
     sources: dict[str, Columns]
     lengths: Columns | Mixture
     options: dict[str, Any]
+    planner: Planner = bucket
 
     def plan(self) -> Plan:
-        return (pack if "row_length" in self.options else bucket)(self.lengths, **self.options)
+        return self.planner(self.lengths, **self.options)
 
     @property
     def features(self) -> list[str]:
         return list(next(iter(self.sources.values())))
 
     @property
-    def row_multiple(self) -> int:
-        return whole_number("row_multiple", self.options.get("row_multiple", 1))
-
-    @property
     def limit(self) -> Any:
         """The limit on length that was given, if any."""
         return self.options.get("row_length", self.options.get("max_length"))
+
+    @property
+    def cuts_anywhere(self) -> bool:
+        """Whether documents are cut wherever a row ends, so that none is too long."""
+        return self.planner is chunk
 
     @cached_property
     def histograms(self) -> dict[str, tuple[Ints, Ints]]:
@@ -56,74 +69,55 @@ class Request:
 
 
 def histogram(columns: Sequence[Any]) -> tuple[Ints, Ints]:
-    # In chunks, since a column may be a memory map that is larger than memory.
+    """It counts in parts, since a column may be a memory map that is larger than memory."""
     parts = [
-        np.unique(column[start : start + _CHUNK].astype(np.int64), return_counts=True)
+        np.unique(column[start : start + _PART].astype(np.int64), return_counts=True)
         for column in columns
-        for start in range(0, len(column), _CHUNK)
+        for start in range(0, len(column), _PART)
     ]
     return merge_counts(parts)
 
 
-def load_lengths(
-    paths: Sequence[str], features: list[str] | None, split: str | None
-) -> dict[str, Columns]:
-    """The lengths behind each `[NAME=]PATH`, by name."""
-    named = [_named(text) for text in paths]
-    stems = [name or Path(path).stem for name, path in named]
-    names = [
-        name or (stem if stem and stems.count(stem) == 1 else path)
-        for (name, path), stem in zip(named, stems, strict=True)
-    ]
-    if len(set(names)) < len(names):
-        raise ValueError(f"The sources {names} do not differ in name. Write each as NAME=PATH.")
-    return {
-        name: _lengths(path, features, split) for name, (_, path) in zip(names, named, strict=True)
-    }
+def taken_by(planner: Planner, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the options that the planner has."""
+    known = inspect.signature(planner).parameters
+    return {name: value for name, value in options.items() if name in known}
 
 
-def _named(text: str) -> tuple[str, str]:
-    name, _, path = text.partition("=")
-    # Partitioned data sets have folders such as lang=en.
-    if not path or os.sep in name or os.path.exists(text.split(os.sep)[0]):
-        return "", text
-    return name, os.path.expanduser(path)
-
-
-def _lengths(path: str, features: list[str] | None, split: str | None) -> Columns:
-    if path.endswith(".npy"):
-        refuse_split(split, path)
-        lengths = _columns(path, features)
-    else:
-        source = open_source(path, features=features, split=split)
-        lengths = dict(source.lengths)
-        if not lengths:
-            raise ValueError(
-                f"{path} has no sequences of numbers to plan. Tokenise text with `agnoload "
-                "prepare`, or choose other --features."
-            )
-    try:
-        return check_lengths(lengths)
-    except ValueError as error:
-        raise ValueError(f"In {path}: {error}") from None
-
-
-def _columns(path: str, features: list[str] | None) -> dict[str, Any]:
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call, unused-ignore]
-    except ValueError as error:
-        raise ValueError(
-            f"{path} is not a whole .npy file of numbers ({error}). Write it with numpy.save."
-        ) from None
-    if array.ndim not in (1, 2):
-        raise ValueError(
-            f"{path} has shape {array.shape}, but lengths are [examples] or [examples, features]."
+def planner_and_options(arguments: argparse.Namespace) -> tuple[Planner, dict[str, Any]]:
+    """The planner that the flags select, and its options. It refuses those of other planners."""
+    options = chosen(arguments, PLANNING)
+    if "chunk" in arguments and "row_length" not in options:
+        raise ValueError("--chunk cuts documents into rows of one length. Pass --row-length.")
+    planner: Planner = (
+        chunk if "chunk" in arguments else pack if "row_length" in options else bucket
+    )
+    for name in sorted(options.keys() - taken_by(planner, options)):
+        cause = (
+            "--row-length packs into one shape" if planner is pack else "only --row-length packs"
         )
-    columns = [array] if array.ndim == 1 else list(array.T)
-    names = features or _COLUMN_NAMES.get(len(columns), [])
-    if not len(names) == len(set(names)) == len(columns):
+        if planner is chunk or name == "overlap":
+            cause = "--chunk fills every row" if planner is chunk else "only --chunk overlaps rows"
+        raise ValueError(f"{flag(name)} does not apply: {cause}. Leave it out.")
+    if isinstance(options["max_tokens"], str):
+        unit: Any = getattr(arguments, "schedule_unit", "steps")
+        options["max_tokens"] = Schedule(options["max_tokens"], unit=unit)
+    elif "schedule_unit" in arguments:
+        logger.warning("--schedule-unit has no effect, since --max-tokens is not a schedule.")
+    if "seed" in options and not options.get("shuffle", True):
+        logger.warning("--seed has no effect with --no-shuffle.")
+    return planner, options
+
+
+def mixed(
+    sources: dict[str, Columns], arguments: argparse.Namespace, *, named: bool
+) -> Columns | Mixture:
+    """What the planner is given. With `named`, even one source makes a mixture."""
+    shares = chosen(arguments, MIXTURE)
+    if len(sources) > 1 or named:
+        return mix(sources, **shares)
+    if shares:
         raise ValueError(
-            f"{path} has shape {array.shape}, so it holds the lengths of {len(columns)} "
-            f"feature{'s' * (len(columns) != 1)}. Give each a name of its own with --features."
+            f"{flag(next(iter(shares)))} is for a mixture, but there is one source. Pass several."
         )
-    return dict(zip(names, columns, strict=True))
+    return next(iter(sources.values()))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from agnoload.cli.plan.compare import Scheme
+from agnoload.memory.sizes import format_bytes
 from agnoload.planning.report import table
 
 
@@ -76,3 +77,42 @@ def comparison(schemes: list[Scheme]) -> list[str]:
     header = ["scheme", "shapes", "steps", "density", "tokens a step", "dropped", "cut"]
     refused = [f"  {s.name}: not possible. {s.error}" for s in schemes if s.error]
     return _section("compared under the same budget", header, rows) + refused
+
+
+def documents(step: dict[str, Any]) -> list[str]:
+    shape = ", ".join(
+        f"{rows:,} x {length:,} {name}" for name, (rows, length) in step["shape"].items()
+    )
+    lines = ["", f"step {step['step']:,}: epoch {step['epoch']:,}, {shape}"]
+    for name, entries in step["sources"].items():
+        rows = [
+            [str(entry["example"]), str(entry["pass"]), str(entry["row"])]
+            + [f"{start}:{stop} of {whole}" for start, stop, whole in entry["ranges"].values()]
+            for entry in entries
+        ]
+        tokens = sum(stop - start for e in entries for start, stop, _ in e["ranges"].values())
+        examples = len({entry["example"] for entry in entries})
+        title = f"{name}: {tokens:,} tokens from {examples:,} document{'s' * (examples != 1)}"
+        lines += _section(title, ["example", "pass", "row", *step["shape"]], rows)
+    return lines
+
+
+def cost(facts: dict[str, Any]) -> list[str]:
+    def row(name: str, figures: dict[str, float]) -> list[str]:
+        requests = figures["requests"]
+        return [name, f"{requests:,.{int(requests < 100)}f}", format_bytes(round(figures["bytes"]))]
+
+    rows = [row("a step, each host", facts["host_step"]), row("a step, all hosts", facts["step"])]
+    if "second" in facts:
+        rows.append(row("a second, all hosts", facts["second"]))
+    rows += [row("once, all hosts", facts["once"]), row("the run", facts["run"])]
+    hosts = f"{facts['hosts']:,} host{'s' * (facts['hosts'] != 1)}"
+    lines = _section(f"reading from a bucket, on {hosts}", ["", "requests", "bytes"], rows)
+    for way, words in [("ranges", "read by range"), ("cached", "fetched once by each host")]:
+        if names := [name for name, source in facts["sources"].items() if source["read"] == way]:
+            lines.append(f"  {words}: {', '.join(names)}")
+    lines.append(
+        f"  The requests cost ${facts['dollars']:,.2f}, at ${facts['dollars_per_million']:.2f} a "
+        "million. Bytes are free within one region."
+    )
+    return lines + [f"  {note}" for note in facts["notes"]]

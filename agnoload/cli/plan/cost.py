@@ -1,0 +1,155 @@
+"""What reading a plan's steps from a bucket takes: requests, bytes and money.
+
+A source that fits in a host's cache is fetched once by each host, in large blocks. Any other is
+read by exact ranges, with one request for each run of neighbouring tokens in each stored feature.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from agnoload.checks import whole_number
+from agnoload.cli.plan.data import Data
+from agnoload.cli.plan.facts import sample_steps
+from agnoload.files.access import DEFAULT_CACHE_LIMIT
+from agnoload.files.remote.blocks import BLOCK_BYTES
+from agnoload.files.remote.cost import BUCKET_REQUESTS_PER_SECOND, DOLLARS_PER_MILLION_REQUESTS
+from agnoload.memory.sizes import format_bytes
+from agnoload.planning.plan import Plan
+from agnoload.planning.step import Step
+from agnoload.ragged import ceil_div
+from agnoload.sources.features import is_sequence
+from agnoload.sources.source import ColumnSource
+
+_MOST_STEPS = 200
+# With no --step-time, the warning comes if the limit binds at steps of this many seconds, or if a
+# request brings fewer bytes than this.
+_USUAL_STEP_TIME = 1.0
+_FEW_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """How one source lies in its files.
+
+    Attributes:
+        size: the bytes of all that is read from it.
+        arrays: how many arrays an entry is read from.
+        token_bytes: for each planned feature, the bytes of a token with all that is aligned to it.
+        entry_bytes: the bytes of an entry that do not depend on its length.
+        by_record: whether each example is a record, which is fetched whole and by itself.
+    """
+
+    size: int
+    arrays: int
+    token_bytes: dict[str, int]
+    entry_bytes: float
+    by_record: bool = False
+
+    def reads(self, step: Step, own: Any) -> tuple[float, float]:
+        """The requests and the bytes for those entries of a step that `own` marks."""
+        tokens = sum(
+            size * step.lengths[name][own].sum() for name, size in self.token_bytes.items()
+        )
+        runs = own.sum() if self.by_record else (own & ~_continues(step)).sum()
+        return runs * self.arrays, tokens + own.sum() * self.entry_bytes
+
+
+def _continues(step: Step) -> Any:
+    """Whether each entry starts in the files where the one before it in its row ends."""
+    name = next(iter(step.starts))
+    starts, ends = step.starts[name], step.starts[name] + step.lengths[name]
+    follows = (np.diff(step.indices) == 1) & (np.diff(step.rows) == 0) & (starts[1:] == 0)
+    return np.append(False, follows & (ends == step.source_lengths[name])[:-1])
+
+
+def _stored(name: str, data: Data) -> _Stored:
+    if data.source is None:
+        raise ValueError(
+            f"The cost depends on the bytes of the data, and {name!r} is only a file of lengths. "
+            "Pass the data themselves, or leave out the flags for cost."
+        )
+    source = data.source
+    if not isinstance(source, ColumnSource) and (size := data.record_bytes()):
+        return _Stored(size, len(data.paths), {}, size / len(source), by_record=True)
+    example = {k: v for k, v in source.sample().items() if isinstance(v, np.ndarray | np.generic)}
+    token_bytes, entry_bytes = dict.fromkeys(data.lengths, 0), 0
+    for feature, value in example.items():
+        planned = source.aligned.get(feature, feature)
+        if planned in token_bytes and is_sequence(value):
+            token_bytes[planned] += value.itemsize * int(np.prod(value.shape[1:]))
+        else:
+            entry_bytes += value.nbytes
+    size = len(source) * entry_bytes
+    size += sum(n * int(data.lengths[f].sum(dtype=np.int64)) for f, n in token_bytes.items())
+    by_record = not isinstance(source, ColumnSource)
+    return _Stored(
+        size, len(data.paths) if by_record else len(example), token_bytes, entry_bytes, by_record
+    )
+
+
+def estimate(
+    plan: Plan, sources: Mapping[str, Data], options: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """The figures for the sources that are in a bucket, or None if there is nothing to say.
+
+    If none is, but a flag for cost was given, they are for all sources, as if they were uploaded.
+    """
+    remote = {name: data for name, data in sources.items() if data.is_remote}
+    if not remote and not options:
+        return None
+    hosts = whole_number("hosts", options.get("hosts", 1))
+    limit = options.get("cache_limit", DEFAULT_CACHE_LIMIT)
+    stored = {name: _stored(name, data) for name, data in (remote or sources).items()}
+    ranged = {name: each for name, each in stored.items() if each.size > limit}
+    names = list(plan.outline.source_names or sources)
+    per_step, steps = np.zeros(2), 0
+    for step in sample_steps(plan, most=_MOST_STEPS) if ranged else ():
+        steps += 1
+        for name, each in ranged.items():
+            per_step += each.reads(step, step.sources == names.index(name))
+    per_step /= max(steps, 1)
+    cached = [each.size for name, each in stored.items() if name not in ranged]
+    once = hosts * np.array([sum(ceil_div(size, BLOCK_BYTES) for size in cached), sum(cached)])
+    figures = {"host_step": per_step / hosts, "step": per_step}
+    if "step_time" in options:
+        figures["second"] = per_step / options["step_time"]
+    figures |= {"once": once, "run": once + per_step * len(plan)}
+    price = options.get("request_price", DOLLARS_PER_MILLION_REQUESTS)
+    return {
+        "hosts": hosts,
+        "sources": {
+            name: {"bytes": each.size, "read": "ranges" if name in ranged else "cached"}
+            for name, each in stored.items()
+        },
+        **{k: {"requests": float(v[0]), "bytes": float(v[1])} for k, v in figures.items()},
+        "dollars_per_million": price,
+        "dollars": float(figures["run"][0]) * price / 1e6,
+        "least_step_time": float(per_step[0]) / BUCKET_REQUESTS_PER_SECOND,
+        "notes": _notes(per_step[0], per_step[1], options.get("step_time"), ranged),
+    }
+
+
+def _notes(
+    requests: float, size: float, step_time: float | None, ranged: Mapping[str, _Stored]
+) -> list[str]:
+    if not requests:
+        return []
+    least = requests / BUCKET_REQUESTS_PER_SECOND
+    notes = [
+        f"A bucket starts at about {BUCKET_REQUESTS_PER_SECOND:,} requests a second, which allows "
+        f"a step every {least:.3g} s."
+    ]
+    short = size / requests < _FEW_BYTES
+    if least > step_time if step_time else least > _USUAL_STEP_TIME or short:
+        cause = "the examples are so short that a" if short else "a"
+        largest = format_bytes(max(each.size for each in ranged.values()))
+        notes += [
+            f"Warning: {cause} request brings {format_bytes(int(size / requests))}, and "
+            f"that limit {'will' if step_time else 'may'} hold training back.",
+            f"Raise cache_limit above {largest}, so that each host fetches the data once, or copy "
+            "them to a local disk. For documents, chunk takes one request a row.",
+        ]
+    return notes

@@ -1,0 +1,193 @@
+"""From the paths on the command line to named sources and their lengths."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agnoload.cli.plan import fields
+from agnoload.cli.plan.flags import flag
+from agnoload.cli.plan.lengths_file import is_npy, read_lengths
+from agnoload.files.access import Access
+from agnoload.files.locations import Location, locate
+from agnoload.planning.inputs.lengths import Columns, check_lengths
+from agnoload.sources.finding import find_data
+from agnoload.sources.opening import open_source
+from agnoload.sources.source import Source
+
+logger = logging.getLogger("agnoload")
+
+_BY_SOURCE = ("dtype", "split_at", "bos", "eos")
+_OPENING = ("split", *_BY_SOURCE, "cache_dir", "cache_limit", "storage_options")
+_SIDES = re.compile(r"(inputs?|targets?|src|tgt|trg|source|labels|prompt|answer)")
+_ARGUMENT = re.compile(r"(?<![\w(-])(dtype|split_at|split|bos|eos|cache_limit|cache_dir)=")
+
+
+@dataclass(frozen=True)
+class Data:
+    """One source of the plan.
+
+    Attributes:
+        lengths: what is planned.
+        source: the opened data, or None if the path holds only lengths.
+        description: what the path was taken for, as a sentence.
+        paths: where it is. Paired data have one for each side.
+        split: the split that was asked for, if any.
+    """
+
+    lengths: Columns
+    source: Source | None
+    description: str
+    paths: list[Location]
+    split: str | None
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether there are data to read from a bucket, and not only their lengths."""
+        return self.source is not None and not all(isinstance(p, Path) for p in self.paths)
+
+    def record_bytes(self) -> int:
+        """The size of its files of records. It is 0 for other formats, and for TFDS folders."""
+        found = [find_data([path], self.split, wants_flat=False) for path in self.paths]
+        if any(each.kind not in ("TFRecord", "ArrayRecord", "JSON") for each in found):
+            return 0
+        return sum(path.stat().st_size for each in found for path in each.contents)
+
+
+def load(paths: Sequence[str], options: Mapping[str, Any]) -> dict[str, Data]:
+    """The data behind each `[NAME=]PATH`, by name. `options` are the flags that were given."""
+    named = [_named(text) for text in paths]
+    wanted = _paired(named) if "pair" in options else _by_name(named)
+    if "length_scale" in options and "length_field" not in options:
+        raise ValueError("--length-scale multiplies a field's values. Pass --length-field too.")
+    if "tokens" in options and not any(is_npy(_shown(path)) for _, path in named):
+        raise ValueError("--tokens says what a .npy file holds, but no path is one. Leave it out.")
+    for name in ("dtype", "split_at"):
+        if isinstance(by_source := options.get(name), dict) and by_source.keys() - wanted.keys():
+            raise ValueError(
+                f"{flag(name)} names {list(by_source)}, but the sources are {list(wanted)}. "
+                "Name a source by writing it as NAME=PATH."
+            )
+    if "pair" not in options and len(wanted) > 1 and all(map(_SIDES.fullmatch, wanted)):
+        logger.warning(
+            "%s are planned as a mixture of separate examples. If they are the sides of the same "
+            "examples, pass --pair.",
+            " and ".join(wanted),
+        )
+    return {name: _load(path, _own(options, name, wanted)) for name, path in wanted.items()}
+
+
+def _named(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    # Partitioned data sets have folders such as lang=en.
+    if not path or os.sep in name or os.path.exists(text.split(os.sep)[0]):
+        return "", text
+    return name, os.path.expanduser(path)
+
+
+def _shown(path: str) -> str:
+    """A path as it was typed, but a URL without any password or signature."""
+    return str(locate(path)) if "://" in path else path
+
+
+def _by_name(named: list[tuple[str, str]]) -> dict[str, Any]:
+    """Each path by its name. That is its stem unless it has one, or two stems are the same."""
+    stems = [name or Path(_shown(path)).stem for name, path in named]
+    names = [
+        name or (stem if stem and stems.count(stem) == 1 else _shown(path))
+        for (name, path), stem in zip(named, stems, strict=True)
+    ]
+    if len(set(names)) < len(names):
+        raise ValueError(f"The sources {names} do not differ in name. Write each as NAME=PATH.")
+    return {name: path for name, (_, path) in zip(names, named, strict=True)}
+
+
+def _paired(named: list[tuple[str, str]]) -> dict[str, Any]:
+    """By source, the path of each side."""
+    sources: dict[str, dict[str, str]] = {}
+    for name, path in named:
+        source, _, feature = name.rpartition(":")
+        sides = sources.setdefault(source or "pairs", {})
+        if not feature or feature in sides:
+            raise ValueError(
+                f"With --pair each path is a side, and {_shown(path)} has no feature of its own. "
+                "Write inputs=PATH targets=PATH, or to mix several pairs SOURCE:inputs=PATH."
+            )
+        sides[feature] = path
+    if alone := [sides for sides in sources.values() if len(sides) == 1]:
+        raise ValueError(f"--pair finds no other side for {list(alone[0])}. Pass one for each.")
+    return sources
+
+
+def _own(options: Mapping[str, Any], name: str, sources: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of one source. A value by name is for sources, unless it names features."""
+    own = dict(options)
+    for key in _BY_SOURCE:
+        if isinstance(by_name := own.get(key), dict) and by_name.keys() <= sources.keys():
+            own[key] = by_name.get(name)
+    return {key: value for key, value in own.items() if value is not None}
+
+
+def _load(path: str | dict[str, str], options: Mapping[str, Any]) -> Data:
+    paths = list(path.values()) if isinstance(path, dict) else [path]
+    shown = " with ".join(map(_shown, paths))
+    holds_ids = not options.keys().isdisjoint(["tokens", "dtype", "split_at"])
+    source = None
+    if holds_ids or not any(is_npy(_shown(each)) for each in paths):
+        try:
+            source, lengths, taken = _from_source(path, shown, options)
+        except ValueError as error:
+            raise ValueError(_in_flags(str(error))) from None
+    else:
+        lengths = read_lengths(path, options)
+        taken = "whose numbers are taken as their lengths. If they are token ids, pass --tokens"
+    try:
+        columns = check_lengths(lengths)
+    except ValueError as error:
+        raise ValueError(f"In {shown}: {error}") from None
+    count = len(next(iter(columns.values())))
+    return Data(
+        lengths=columns,
+        source=source,
+        description=f"{shown}: {count:,} example{'s' * (count != 1)}, {taken}.",
+        paths=[
+            locate(each, Access(storage_options=options.get("storage_options"))) for each in paths
+        ],
+        split=options.get("split"),
+    )
+
+
+def _in_flags(message: str) -> str:
+    """A message of `open_source`, with its advice in terms of this command."""
+    if "transform=" in message:
+        message += " If a number in each example gives its length, pass --length-field FIELD."
+    return _ARGUMENT.sub(lambda found: f"{flag(found[1])}=", message)
+
+
+def _from_source(
+    path: str | dict[str, str], shown: str, options: Mapping[str, Any]
+) -> tuple[Source, dict[str, Any], str]:
+    """The source, its lengths, and the end of a sentence that says where those came from."""
+    opening = {name: options[name] for name in _OPENING if name in options}
+    numbers, lengths, parts = options.get("length_field", {}), {}, []
+    if "features" in options or not numbers:
+        source = open_source(path, features=options.get("features"), **opening)
+        fields.require_sequences(source, shown)
+        lengths = dict(source.lengths)
+        if "features" not in options:
+            fields.check_choice(source, shown)
+        parts.append(f"the lengths of {', '.join(lengths)}")
+        opening = {name: value for name, value in opening.items() if name not in ("bos", "eos")}
+    elif wrong := [name for name in ("bos", "eos") if name in options]:
+        raise ValueError(f"{flag(wrong[0])} needs a sequence. Name one with --features.")
+    if numbers:
+        if twice := lengths.keys() & numbers:
+            raise ValueError(f"--features and --length-field both give {sorted(twice)}. Pass one.")
+        of_numbers = open_source(path, features=numbers, **opening)
+        source = source if lengths else of_numbers
+        lengths |= fields.as_lengths(of_numbers, numbers, options.get("length_scale"), shown)
+        parts.append(f"the number in {', '.join(numbers.values())}")
+    return source, lengths, f"planned by {' and '.join(parts)}"

@@ -1,0 +1,125 @@
+"""Which fields of a source are planned: sequences that look like data, or numbers as lengths."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from agnoload.ragged import Ints
+from agnoload.sources.features import is_sequence
+from agnoload.sources.source import ColumnSource, Source
+
+logger = logging.getLogger("agnoload")
+
+_PLACES = re.compile(
+    r"(^|[/_])(start|end|offset|span|bbox|box)(s|es)?($|_(idx|index|char|pos))", re.I
+)
+# Text has at most this many characters for each of its tokens, on any tokeniser.
+_MOST_CHARACTERS = 16
+_FEW = 4
+_EXAMPLES_AT_ONCE = 2**20
+
+
+def check_choice(source: Source, shown: str) -> None:
+    """Where no field was named, ask before planning numbers that only annotate a text.
+
+    SQuAD, say, has texts and the offsets of its answers, and only the offsets have lengths.
+    """
+    example = source.sample()
+    texts = {name: len(value) for name, value in example.items() if isinstance(value, str)}
+    if not texts or not source.lengths:
+        return
+    doubts = {}
+    for name, lengths in source.lengths.items():
+        mean = float(lengths.mean())
+        if _PLACES.search(name):
+            doubts[name] = "is named like positions"
+        elif mean < _FEW and max(mean, 1) * _MOST_CHARACTERS < max(texts.values()):
+            doubts[name] = f"has {mean:.1f} numbers an example, too few to be the text's tokens"
+        elif example[name].dtype.kind == "f" and example[name].ndim == 1 and not np.ptp(lengths):
+            doubts[name] = "has as many floats in every example, as an embedding does"
+    why = "; ".join(f"{name!r} {doubt}" for name, doubt in doubts.items())
+    if len(doubts) == len(source.lengths):
+        raise ValueError(
+            f"{shown} has the texts {list(texts)}, and no field that looks like their tokens: "
+            f"{why}. Tokenise the text with `agnoload prepare`, and plan its store. To plan those "
+            f"numbers after all, pass --features {','.join(doubts)}."
+        )
+    if doubts:
+        rest = ",".join(name for name in source.lengths if name not in doubts)
+        logger.warning("In %s, %s. To leave that out, pass --features %s.", shown, why, rest)
+
+
+def require_sequences(source: Source, shown: str) -> None:
+    """Refuse a source that has nothing with a length, and say what else could be planned."""
+    if not len(source):
+        raise ValueError(f"{shown} holds no examples. A plan needs at least one.")
+    if any(map(is_sequence, (example := source.sample()).values())):
+        return
+    numbers = [name for name, value in example.items() if _is_number(value)]
+    hint = "".join(f" If {n!r} gives the length, pass --length-field {n}." for n in numbers[:3])
+    raise ValueError(
+        f"{shown} has no sequences of numbers to plan. Tokenise text with `agnoload prepare`, or "
+        f"choose other --features.{hint}"
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, np.integer | np.floating)
+
+
+def as_lengths(
+    source: Source, fields: Mapping[str, str], scale: Any, shown: str
+) -> dict[str, Ints]:
+    """Each field's numbers, times `scale` and rounded up. `scale` may be None, or by feature."""
+    scales = scale if isinstance(scale, dict) else dict.fromkeys(fields, scale)
+    if scales.keys() - fields.keys():
+        raise ValueError(f"--length-scale names {list(scales)}. Name some of {list(fields)}.")
+    lengths = {}
+    for name, values in _numbers(source, fields, shown).items():
+        # Rounding first keeps 1.1 * 100, which is a little over 110 in floats, at 110.
+        scaled = np.round(values * (1 if scales.get(name) is None else scales[name]), 6)
+        if (bad := ~((scaled >= 0) & (scaled < 2**31))).any():
+            raise ValueError(
+                f"In {shown}, example {bad.argmax()} has {values[bad.argmax()]} in "
+                f"{fields[name]!r}, which gives no length. Check the field and --length-scale."
+            )
+        if scales.get(name) is None and (fraction := scaled % 1 > 0).any():
+            raise ValueError(
+                f"In {shown}, {fields[name]!r} has fractions such as {values[fraction.argmax()]}. "
+                "Pass --length-scale with the frames or tokens in one unit, such as 100 for "
+                "seconds of audio in frames of 10 ms."
+            )
+        lengths[name] = np.ceil(scaled).astype(np.int64)
+    return lengths
+
+
+def _numbers(source: Source, fields: Mapping[str, str], shown: str) -> dict[str, Any]:
+    def checked(name: str, index: int, value: Any) -> Any:
+        if not _is_number(value):
+            sequence = " A sequence is planned by --features." * is_sequence(value)
+            raise ValueError(
+                f"--length-field needs a number, but in {shown} example {index} has {value!r:.60} "
+                f"in {fields[name]!r}.{sequence}"
+            )
+        return value
+
+    def row(index: int, example: Mapping[str, Any]) -> list[Any]:
+        return [checked(name, index, example.get(name)) for name in fields]
+
+    if not len(source):
+        raise ValueError(f"{shown} holds no examples. A plan needs at least one.")
+    row(0, source.sample())
+    if isinstance(source, ColumnSource):
+        starts = range(0, len(source), _EXAMPLES_AT_ONCE)
+        ids = (np.arange(at, min(at + _EXAMPLES_AT_ONCE, len(source))) for at in starts)
+        parts: list[Any] = [source.read_columns(some, list(fields)) for some in ids]
+        columns = [np.concatenate([part[name] for part in parts]) for name in fields]
+    else:
+        rows = (row(index, example) for index, example in enumerate(source))
+        columns = list(np.fromiter(rows, np.dtype((np.float64, (len(fields),)))).T)
+    # A float32 is read as the decimal that it was written from.
+    exact = [c.astype(str) if c.dtype == np.float32 else c for c in columns]
+    return {name: column.astype(np.float64) for name, column in zip(fields, exact, strict=True)}
