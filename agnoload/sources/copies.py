@@ -8,7 +8,8 @@ from typing import Any, BinaryIO, TypeVar
 
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
-from agnoload.sources.cache import entry, fingerprint, load_or_write
+from agnoload.files.remote.failures import RemoteError
+from agnoload.sources.cache import entry, fingerprint, load_or_write, local_folder
 
 T = TypeVar("T")
 
@@ -24,17 +25,18 @@ def cached_copy(
     write: Callable[[BinaryIO], None],
 ) -> T:
     """Load the copy of `file` in the cache, writing it first if need be."""
-    path = entry(folder, suffix, fingerprint([file.path]), depends_on)
+    path = entry(local_folder(folder), suffix, fingerprint([file.path]), depends_on)
 
     def announce_and_write(copy: BinaryIO) -> None:
+        file.check_fits("Parquet, JSON arrays and compressed files")
         _announce(path.parent)
         write(copy)
 
     try:
         return load_or_write(path, load, announce_and_write)
     except OSError as error:
-        if not error.errno or str(error.filename) == str(file.path):  # It is not the cache's fault.
-            raise
+        if isinstance(error, RemoteError) or str(error.filename) == str(file.path):
+            raise  # It is the data that cannot be read.
         raise OSError(
             error.errno,
             f"Cannot keep a copy of {file.path} in {path.parent}: {error.strerror}. "

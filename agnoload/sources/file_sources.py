@@ -21,6 +21,7 @@ from agnoload.sources.records.shards import ArrayRecordFiles, Records, TFRecordF
 from agnoload.sources.selection import selected
 from agnoload.sources.source import Source
 from agnoload.sources.store.reader import Store
+from agnoload.sources.token_file import join_token_files
 from agnoload.sources.workers import map_files
 
 
@@ -90,16 +91,16 @@ def open_files(
         return opened(concatenate(parts), list(map(len, parts)), lambda: _files_in(paths))
     if data.kind in ("Parquet", "Arrow"):
         with needs_extra("arrow"):
-            from agnoload.sources.arrow.parquet import join_tables, open_table
-        is_parquet = data.kind == "Parquet"
-        parts = map_files(lambda p: open_table(p, is_parquet, names, cache), paths, remote=remote)
+            from agnoload.sources.arrow.parquet import join_tables, open_tables
+        parts = open_tables(paths, data.kind == "Parquet", names, cache)
         return opened(join_tables(parts), list(map(len, parts)), lambda: paths)
     if data.kind == "indexed":
-        parts = map_files(open_indexed, paths, remote=remote)
+        files_of_tokens = map_files(open_indexed, paths, remote=remote)
         files = [*paths, *(path.with_suffix(".bin") for path in paths)]
     else:
-        parts, files = open_flat(data.contents, flat, cache), paths
-    return opened(selected(concatenate(parts), names), list(map(len, parts)), lambda: files)
+        files_of_tokens, files = open_flat(data.contents, flat, cache), paths
+    source = selected(join_token_files(files_of_tokens), names)
+    return opened(source, list(map(len, files_of_tokens)), lambda: files)
 
 
 def _files_in(folders: Sequence[Location]) -> list[Location]:

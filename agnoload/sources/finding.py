@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.sources.folders import data_in, is_data_set
 from agnoload.sources.kinds import Found, Kind, examine, index_for, unreadable
-from agnoload.sources.listing import check_all_shards_are_there as check_all_shards_are_there
 from agnoload.sources.listing import expand, refuse_unpacked_copies
 from agnoload.sources.sniffing import Content
 from agnoload.sources.splits import refuse_split
 
-LFS_POINTER = b"version https://git-lfs"
-NOT_PULLED = "a Git LFS pointer, and not the data. Fetch those with: git lfs pull"
 _MAP_RESULT = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 
 
@@ -34,14 +32,16 @@ class DataFiles:
     is_as_given: bool
 
 
-def find_data(named: Sequence[PathLike], split: str | None, wants_flat: bool) -> DataFiles:
+def find_data(
+    named: Sequence[PathLike | Location], access: Access, split: str | None, wants_flat: bool
+) -> DataFiles:
     """Find the files. `wants_flat` says that a dtype was given for files that have no header."""
     found: dict[Location, Found] = {}
     files: list[Location] = []
     given: dict[Location, None] = {}
     for name in named:
         more: list[Location] = []
-        for path in _matches(name):
+        for path in _matches(name, access):
             if path.is_dir() or (not path.exists() and is_data_set(path)):
                 inside = data_in(path, split, wants_flat)
                 found.update(inside)
@@ -70,11 +70,11 @@ def find_data(named: Sequence[PathLike], split: str | None, wants_flat: bool) ->
     return DataFiles(kind, contents, is_as_given=list(given) == list(found))
 
 
-def _matches(name: PathLike) -> list[Location]:
-    text = os.fspath(name)
+def _matches(name: PathLike | Location, access: Access) -> list[Location]:
+    text = str(name) if isinstance(name, Location) else os.fspath(name)
     if not text:
         raise ValueError("The path is empty. Name a file, a folder or a glob.")
-    path = locate(text)
+    path = locate(name, access)
     if path.exists():
         return [path]
     if path.name and (index := path.with_name(f"{path.name}.idx")).exists():

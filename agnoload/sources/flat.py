@@ -1,7 +1,6 @@
 """Flat files of token ids, as nanoGPT, llm.c and OLMo write them, read where they are."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -77,7 +76,7 @@ def open_flat(
     found = map_files(
         lambda file: token_array(file, contents[file.path].format, options),
         files,
-        remote=not isinstance(files[0].path, Path),
+        remote=files[0].is_remote,
     )
     arrays = [array for array, _ in found]
     if options.split_at is None:
@@ -105,7 +104,7 @@ def _scan(arrays: Sequence[FileArray], split_at: int) -> Arrays:
             advance(len(data))
             return at + 1 + np.flatnonzero(np.frombuffer(data, array.dtype) == split_at)
 
-        ends = map_files(ends_in, blocks, remote=not isinstance(arrays[0].file.path, Path))
+        ends = map_files(ends_in, blocks, remote=arrays[0].file.is_remote)
     by_file: list[list[Ints]] = [[np.zeros(1, np.int64)] for _ in arrays]
     for (number, _), some in zip(blocks, ends, strict=True):
         by_file[number].append(some)

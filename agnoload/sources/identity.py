@@ -1,19 +1,32 @@
-"""A cheap name for the content of files, which does not depend on where they are."""
+"""A cheap name for some content, which does not depend on where it is kept."""
 
 import zlib
 from collections.abc import Iterable
 
+import numpy as np
+
 from agnoload.files.open_files import DataFile
 from agnoload.sources.cache import digest
+from agnoload.sources.source import Source
 
-_SAMPLE_BYTES = 4096
+_SAMPLED_ROWS = 4
 
 
 def identity_of(files: Iterable[DataFile]) -> str:
-    """Hash each file's size and its first, middle and last 4 KiB."""
-    marks = []
-    for file in files:
-        last = max(file.size - _SAMPLE_BYTES, 0)
-        samples = [file.read(at, _SAMPLE_BYTES) for at in sorted({0, last // 2, last})]
-        marks.append((file.size, zlib.crc32(b"".join(samples))))
-    return digest(marks)
+    """Hash each file's size and both its ends."""
+    return digest([file.content_mark() for file in files])
+
+
+def identity_of_rows(source: Source) -> str:
+    """Hash the number of examples, and the numbers and texts in a few of them."""
+    count, checksum = min(_SAMPLED_ROWS, len(source)), 0
+    indices = np.linspace(0, len(source) - 1, count).astype(np.int64)
+    if source.is_remote:
+        source.will_read(indices)
+    for index in indices.tolist():
+        for value in source.read(index).values():
+            if isinstance(value, np.ndarray | np.generic):
+                checksum = zlib.crc32(value.tobytes(), checksum)
+            elif isinstance(value, str | bytes):
+                checksum = zlib.crc32(value.encode() if isinstance(value, str) else value, checksum)
+    return digest(len(source), checksum)

@@ -1,6 +1,9 @@
 """Features chosen from sources, renamed, and put side by side."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import logging
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from agnoload.ragged import Column, Ints
@@ -8,6 +11,8 @@ from agnoload.sources.cache import digest
 from agnoload.sources.concatenation import dtypes_of, read_many
 from agnoload.sources.features import Names, no_sequences, resolve
 from agnoload.sources.source import ByFeature, ColumnSource, Example, Lengths, Source
+
+logger = logging.getLogger("agnoload")
 
 
 class Selection(Source):
@@ -41,23 +46,26 @@ class Selection(Source):
     def sample(self) -> Example:
         return self._join(*[source.sample() for source, _ in self._parts])
 
-    def _renamed(self, pairs_of: Callable[[Source], Mapping[str, str]]) -> dict[str, str]:
-        """Each source's pairs of features under their new names, where both were chosen."""
-        pairs = {}
-        for source, names in self._parts:
-            found, renamed = pairs_of(source), {old: new for new, old in reversed(names.items())}
-            for new, old in names.items():
-                if found.get(old) in renamed:
-                    pairs[new] = renamed[found[old]]
-        return pairs
-
     @property
     def aligned(self) -> Mapping[str, str]:
-        return self._renamed(lambda source: source.aligned)
+        aligned = {}
+        for source, names in self._parts:
+            aligned.update(_renamed(source.aligned, names))
+        return aligned
 
     @property
     def loss_masks(self) -> Mapping[str, str]:
-        return self._renamed(lambda source: source.loss_masks)
+        masks = {}
+        for source, _ in self._parts:
+            if source.loss_masks:
+                # A mask and its tokens may have been chosen as two sides, from the same data.
+                same = [
+                    names
+                    for other, names in self._parts
+                    if other is source or (source.identity and other.identity == source.identity)
+                ]
+                masks.update(_renamed(source.loss_masks, dict(ChainMap(*same))))
+        return masks
 
     @property
     def identity(self) -> str | None:
@@ -109,6 +117,16 @@ class Selection(Source):
                 left = {new: old for new, old in left.items() if new not in read}
 
 
+def _renamed(pairs: Mapping[str, str], names: Names) -> dict[str, str]:
+    """Pairs of features under their new names, where both of a pair were chosen.
+
+    >>> _renamed({"mask": "tokens"}, {"m": "mask", "ids": "tokens"})
+    {'m': 'ids'}
+    """
+    new_names = {old: new for new, old in reversed(names.items())}
+    return {new: new_names[pairs[old]] for new, old in names.items() if pairs.get(old) in new_names}
+
+
 class ColumnSelection(Selection, ColumnSource):
     """A selection from sources that all read by column."""
 
@@ -134,6 +152,21 @@ def selected(source: Source, names: Names | None) -> Source:
 
 def select(parts: Sequence[tuple[Source, Names]]) -> Source:
     """Put features of equally long sources side by side. The result reads by column if all do."""
-    if all(isinstance(source, ColumnSource) for source, _ in parts):
-        return ColumnSelection(parts)
-    return Selection(parts)
+    by_column = all(isinstance(source, ColumnSource) for source, _ in parts)
+    selection = (ColumnSelection if by_column else Selection)(parts)
+    for source, names in parts:
+        for mask, feature in source.loss_masks.items():
+            kept = {new for new, old in names.items() if old == feature}
+            if kept and not kept & set(selection.loss_masks.values()):
+                _warn_of_lost_mask(mask, feature)
+    return selection
+
+
+@cache
+def _warn_of_lost_mask(mask: str, feature: str) -> None:
+    logger.warning(
+        "%r was chosen without its loss mask %r, so all its tokens will carry a loss, prompts "
+        "included. Choose the mask too, unless that is meant.",
+        feature,
+        mask,
+    )

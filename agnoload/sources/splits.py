@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from typing import TypeVar
+
+AnyFile = TypeVar("AnyFile")
 
 USUAL = frozenset({"train", "dev", "valid", "validation", "val", "eval", "test"})
 
@@ -26,13 +28,13 @@ def refuse_split(split: str | None, where: str) -> None:
         raise ValueError(f"split={split!r} was given, but {where} has no splits. Leave it out.")
 
 
-def files_of_split(folder: Path, paths: Sequence[Path], split: str | None) -> list[Path]:
+def files_of_split(folder: object, paths: Sequence[AnyFile], split: str | None) -> list[AnyFile]:
     """The files whose name or subfolder has the split as a word.
 
-    >>> files_of_split(Path("d"), [Path("d/wmt-train-0"), Path("d/wmt-dev-0")], "dev")[0].name
-    'wmt-dev-0'
+    >>> files_of_split("d", ["d/wmt-train-0", "d/wmt-dev-0"], "dev")
+    ['d/wmt-dev-0']
     """
-    names = {path: str(path.relative_to(folder)) for path in paths}
+    names = {path: str(path).removeprefix(str(folder)) for path in paths}
     usual = {path: USUAL.intersection(re.findall("[a-z]+", names[path].lower())) for path in paths}
     found = sorted(frozenset().union(*usual.values()))
     if split is None:

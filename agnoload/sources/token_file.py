@@ -2,16 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from agnoload.files.arrays import FileArray
+from agnoload.files.arrays import FileArray, take_from, will_take_from
 from agnoload.ragged import Column, Ints, Ragged, offsets_of
+from agnoload.sources.concatenation import ColumnConcatenation, by_part, concatenate
 from agnoload.sources.features import resolve
 from agnoload.sources.identity import identity_of
-from agnoload.sources.source import ByFeature, ColumnSource, Example, check_ranges
+from agnoload.sources.source import ByFeature, ColumnSource, Example, Source, check_ranges
 
 LONGEST = 2**31 - 1  # Plans hold lengths as int32.
 _SAMPLE_TOKENS = 8
@@ -43,7 +43,7 @@ class TokenFile(ColumnSource):
 
     @property
     def is_remote(self) -> bool:
-        return not isinstance(self.tokens.file.path, Path)
+        return self.tokens.file.is_remote
 
     @property
     def dtypes(self) -> Mapping[str, np.dtype[Any]]:
@@ -66,7 +66,9 @@ class TokenFile(ColumnSource):
     ) -> dict[str, Column]:
         if list(features) != ["tokens"]:
             resolve({name: name for name in features}, ["tokens"], repr(self))
-        return dict.fromkeys(features, self._take(*self._ranges(indices, starts, lengths)))
+        return dict.fromkeys(
+            features, self._take(*_narrowed(*self.spans(indices), starts, lengths))
+        )
 
     def will_read(self, indices: Ints) -> None:
         self.tokens.will_take(*self.spans(indices))
@@ -74,14 +76,7 @@ class TokenFile(ColumnSource):
     def will_read_ranges(
         self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
     ) -> None:
-        self.tokens.will_take(*self._ranges(indices, starts, lengths))
-
-    def _ranges(self, indices: Ints, starts: ByFeature, lengths: ByFeature) -> tuple[Ints, Ints]:
-        firsts, whole = self.spans(indices)
-        if "tokens" not in starts:
-            return firsts, whole
-        check_ranges(whole, starts["tokens"], lengths["tokens"], "tokens")
-        return firsts + starts["tokens"], lengths["tokens"]
+        self.tokens.will_take(*_narrowed(*self.spans(indices), starts, lengths))
 
     def _take(self, starts: Ints, lengths: Ints) -> Ragged:
         column = self.tokens.take(starts, lengths)
@@ -90,3 +85,51 @@ class TokenFile(ColumnSource):
         values = column.flatten().astype(self.dtypes["tokens"])
         values -= self.stored_above
         return Ragged(values, offsets_of(lengths)[:-1], lengths)
+
+
+def _narrowed(
+    firsts: Ints, whole: Ints, starts: ByFeature, lengths: ByFeature
+) -> tuple[Ints, Ints]:
+    """From where examples start and their lengths, the same of the ranges that were asked for."""
+    if "tokens" not in starts:
+        return firsts, whole
+    check_ranges(whole, starts["tokens"], lengths["tokens"], "tokens")
+    return firsts + starts["tokens"], lengths["tokens"]
+
+
+class _JoinedTokenFiles(ColumnConcatenation):
+    """Copies a batch from all its files at once, where a gather from each would be slow."""
+
+    def __init__(self, files: Sequence[TokenFile]) -> None:
+        super().__init__(files)
+        self._files = [file for file in files if len(file)]
+        self._arrays = [file.tokens for file in self._files]
+        self._dtype = self.dtypes["tokens"]
+
+    def _runs(self, indices: Ints, starts: ByFeature, lengths: ByFeature) -> tuple[Ints, ...]:
+        """For each example: the number of its file, and the start and length of its range there."""
+        numbers, firsts, whole = np.empty((3, len(indices)), np.int64)
+        for number, local, places in by_part(self._offsets, indices):
+            numbers[places] = number
+            firsts[places], whole[places] = self._files[number].spans(local)
+        return numbers, *_narrowed(firsts, whole, starts, lengths)
+
+    def read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> dict[str, Column]:
+        resolve({name: name for name in features}, ["tokens"], repr(self))
+        numbers, firsts, counts = self._runs(indices, starts, lengths)
+        return dict.fromkeys(
+            features, take_from(self._arrays, numbers, firsts, counts, self._dtype)
+        )
+
+    def will_read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> None:
+        will_take_from(self._arrays, *self._runs(indices, starts, lengths))
+
+
+def join_token_files(files: Sequence[TokenFile]) -> Source:
+    if sum(map(bool, map(len, files))) < 2 or any(file.stored_above for file in files):
+        return concatenate(files)
+    return _JoinedTokenFiles(files)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -25,8 +26,12 @@ WRITERS = {
     "arrow_stream": lambda path, examples: writers.write_arrow(path, examples, stream=True),
     "arrow_lz4": lambda path, examples: writers.write_arrow(path, examples, compression="lz4"),
     "megatron": lambda path, examples: writers.write_indexed(path, [e["tokens"] for e in examples]),
+    "legacy": lambda path, rows: writers.write_legacy_indexed(path, [e["tokens"] for e in rows]),
+    "json": writers.write_json_lines,
     "store": write_store,
 }
+# Their own tests cut these short, as each notices it in its own way.
+UNSEALED = ("store", "megatron", "legacy", "json")
 EXAMPLES = [{"tokens": tokens} for tokens in writers.sequences(60, longest=200)]
 
 
@@ -87,6 +92,19 @@ def test_the_data_folder_is_never_written_to(pattern):
     before = listing()
     check_holds(open_source(pattern), EXAMPLES)
     assert listing() == before
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_the_identity_follows_the_content_and_not_the_place(globs, kind, tmp_path):
+    pattern = globs[kind]
+    shutil.copytree(Path(pattern).parent, tmp_path / "copy")
+    assert open_source(tmp_path / "copy/part*").identity == open_source(pattern).identity
+    blocks = [[{"tokens": np.full(8, 3 * corpus + n)} for n in range(3)] for corpus in range(2)]
+    for corpus, examples in enumerate(blocks):
+        WRITERS[kind](tmp_path / f"corpus{corpus}", examples)
+    found = [open_source(tmp_path / f"corpus{corpus}") for corpus in range(2)]
+    found += [open_source(found[0], eos=9), open_source(found), open_source(found[::-1])]
+    assert len({source.identity for source in found} - {None}) == 5
 
 
 def test_a_used_source_pickles_without_its_data(pattern):
@@ -183,11 +201,11 @@ def test_a_worker_refuses_a_file_that_changed_since_it_was_opened(tmp_path, kind
     WRITERS[kind](tmp_path / "data", EXAMPLES[:5])
     pickled = pickle.dumps(open_source(tmp_path / "data"))
     WRITERS[kind](tmp_path / "data", EXAMPLES[5:11])
-    with pytest.raises(ValueError, match="has changed since it was opened"):
+    with pytest.raises(ValueError, match=r"has changed since it was opened|was cut from"):
         pickle.loads(pickled)[0]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in WRITERS if kind not in ("store", "megatron")])
+@pytest.mark.parametrize("kind", [kind for kind in WRITERS if kind not in UNSEALED])
 @pytest.mark.parametrize("missing", [1, 8, 900])
 def test_a_truncated_shard_is_named(tmp_path, kind, missing):
     for shard in range(2):

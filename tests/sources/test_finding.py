@@ -77,11 +77,9 @@ def test_text_is_sent_to_prepare(tmp_path, text):
             open_source(path)
 
 
-def test_what_is_not_a_local_file_is_refused(tmp_path):
+def test_what_is_not_a_regular_file_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"No file or folder matches .*nothing"):
         open_source(tmp_path / "nothing*")
-    with pytest.raises(ValueError, match="is not a local path"):
-        open_source("scheme://bucket/data")
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ValueError, match="is not a regular file"):
         open_source(tmp_path / "pipe")

@@ -15,6 +15,7 @@ import pyarrow as pa
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.sources.arrow.parquet_reader import ParquetReader
+from agnoload.sources.arrow.remote import NeedsWholeFileError, RemoteArrowFile
 from agnoload.sources.arrow.table import (
     ArrowFile,
     ArrowSource,
@@ -29,7 +30,7 @@ from agnoload.sources.copies import cached_copy
 from agnoload.sources.features import Names
 from agnoload.sources.identity import identity_of
 from agnoload.sources.source import Example, Lengths, Source
-from agnoload.sources.workers import num_cores, progress
+from agnoload.sources.workers import map_files, num_cores, progress
 
 _BATCH_BYTES = 16 * 2**20
 _MAX_THREADS = 8
@@ -78,15 +79,12 @@ class ConvertedFile(ArrowSource):
             self._file, self._folder, "arrow", self._wanted, self._load_copy, self._write_copy
         )
 
-    @property
-    def identity(self) -> str:
-        self._identity = self._identity or digest(identity_of([self._file]), self.chosen)
-        return self._identity
+    def _find_identity(self) -> str:
+        return digest(identity_of([self._file]), list(self._paths.values()))
 
 
 class ParquetFile(ConvertedFile):
-    def __init__(self, path: Location, names: Names | None, folder: Location) -> None:
-        file = DataFile(path)
+    def __init__(self, file: DataFile, names: Names | None, folder: Location) -> None:
         reader = _open_parquet(file)
         super().__init__(file, reader.schema, reader.num_rows, names, folder)
 
@@ -99,23 +97,28 @@ class ParquetFile(ConvertedFile):
 
 def _open_parquet(file: DataFile) -> ParquetReader:
     return ParquetReader(
-        file.open()
-        if not isinstance(file.path, Path)
-        else pa.BufferReader(pa.py_buffer(file.bytes())),
+        file.open() if file.is_remote else pa.BufferReader(pa.py_buffer(file.bytes())),
         file.path,
     )
 
 
-def open_arrow_file(path: Location, names: Names | None, folder: Location) -> ArrowSource:
+def _open_arrow(file: DataFile, names: Names | None, folder: Location) -> ArrowSource:
     """Map an Arrow file, or convert it if it is compressed and would be unpacked into memory."""
-    file = DataFile(path)
+    try:
+        file.check_fits("Arrow")
+    except ValueError:
+        try:
+            return RemoteArrowFile(file, names, folder)
+        except NeedsWholeFileError as cause:
+            reason = str(cause)
+        file.check_fits(f"An Arrow file with {reason}")
     with naming_damage(file.path):
         schema, batches = open_batches(file)
         first = next((batch for batch in batches if batch.num_rows), None)
         start = file.bytes().ctypes.data
         buffers = [b for column in first.columns for b in column.buffers() if b] if first else []
         if all(start <= buffer.address < start + file.size for buffer in buffers):
-            return ArrowFile(path, names)
+            return ArrowFile(file, names)
         size = sum(batch.num_rows for batch in open_batches(file)[1])
     return ConvertedFile(file, schema, size, names, folder)
 
@@ -135,8 +138,13 @@ class ConvertedFiles(ColumnConcatenation):
         return super()._find_lengths()
 
 
-def open_table(path: Location, is_parquet: bool, names: Names | None, folder: Location) -> Source:
-    return (ParquetFile if is_parquet else open_arrow_file)(path, names, folder)
+def open_tables(
+    paths: Sequence[Location], is_parquet: bool, names: Names | None, folder: Location
+) -> Sequence[Source]:
+    """One source for each Parquet file, or else for each Arrow file."""
+    files = [DataFile(path) for path in paths]  # All first: their total size decides how to read.
+    opener = ParquetFile if is_parquet else _open_arrow
+    return map_files(lambda file: opener(file, names, folder), files, remote=files[0].is_remote)
 
 
 def join_tables(parts: Sequence[Source]) -> Source:

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.ragged import Column, Ints, Ragged
 from agnoload.sources.arrow.column import NumericColumn, OffsetError, UnevenError, element_type
-from agnoload.sources.cache import digest
 from agnoload.sources.features import Names, no_sequences, resolve
-from agnoload.sources.identity import identity_of
+from agnoload.sources.identity import identity_of_rows
 from agnoload.sources.lazy_lengths import LazyLengths
 from agnoload.sources.source import ColumnSource, Example, Lengths
 
@@ -112,9 +110,13 @@ class ArrowSource(LazyLengths, ColumnSource):
         return {name: dtype for name, (dtype, _) in self._types.items()}
 
     @property
-    def chosen(self) -> list[tuple[str, ...]]:
-        """The chosen columns, by their names in the data."""
-        return list(self._paths.values())
+    def identity(self) -> str | None:
+        self._identity = self._identity or self._find_identity()
+        return self._identity
+
+    def _find_identity(self) -> str | None:
+        # Samples of an Arrow file's bytes might all fall within a mask, so rows are sampled.
+        return identity_of_rows(self)
 
     def columns_of(self, table: Any) -> dict[str, Any]:
         """The chosen columns of a table, under their new names."""
@@ -261,15 +263,10 @@ class TableSource(ArrowSource):
 class ArrowFile(ArrowSource):
     """An uncompressed Arrow file or stream, memory-mapped."""
 
-    def __init__(self, path: Location, names: Names | None) -> None:
-        self._file = DataFile(path)
+    def __init__(self, file: DataFile, names: Names | None) -> None:
+        self._file = file
         table = self.load()
-        super().__init__(str(self._file.path), table.schema, table.num_rows, names)
+        super().__init__(str(file.path), table.schema, table.num_rows, names)
 
     def load(self) -> Any:
         return map_table(self._file)
-
-    @property
-    def identity(self) -> str:
-        self._identity = self._identity or digest(identity_of([self._file]), self.chosen)
-        return self._identity

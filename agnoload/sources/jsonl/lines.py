@@ -7,7 +7,6 @@ records is first copied into the cache as such lines.
 import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -50,7 +49,7 @@ class JsonLines:
                 if needs_numbers:
                     refuse_text(first, file.path)
                 break
-        remote = not isinstance(self._originals[0].path, Path)
+        remote = self._originals[0].is_remote
         self._files = map_files(
             lambda file: _as_lines(file, contents[file.path], cache), self._originals, remote=remote
         )
@@ -58,14 +57,14 @@ class JsonLines:
         self._index = cached_arrays(name, self._find_lines)
         self._bounds = np.array(self._index["files"])
         self.counts: list[int] = np.diff(self._bounds).tolist()
-        self.is_remote = any(not isinstance(file.path, Path) for file in self._files)
+        self.is_remote = any(file.is_remote for file in self._files)
 
     def _find_lines(self) -> Arrays:
         with progress("Indexing lines", sum(file.size for file in self._files), "B") as advance:
             found = map_files(
                 lambda pair: _lines_of(*pair, advance),
                 [(file, of.path) for file, of in zip(self._files, self._originals, strict=True)],
-                remote=not isinstance(self._files[0].path, Path),
+                remote=self._files[0].is_remote,
             )
         starts, sizes, numbers = np.concatenate(found).T
         files = offsets_of(np.array([len(lines) for lines in found]))

@@ -119,8 +119,9 @@ def is_blank(line: bytes) -> bool:
 
 def refuse_text(first: Example, path: Location) -> None:
     if not any(is_sequence(value) or "duration" in name for name, value in first.items()):
+        chats = [name for name in ("messages", "conversations") if name in first]
+        command = " --chat ".join(["agnoload prepare", *chats[:1]])
         raise ValueError(
             f"{path} is JSON with no token ids: its first record has {list(first)[:20]}. "
-            "Tokenise it with `agnoload prepare`, or pass transform= or features= to read it as "
-            "it is."
+            f"Tokenise it with `{command}`, or pass transform= or features= to read it as it is."
         )
