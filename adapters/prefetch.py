@@ -6,7 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from agnoload.batching.batches import Batch, Batches
+from agnoload.checks import whole_number
 from agnoload.planning.plan import check_same_past, with_ordering
+from agnoload.planning.recipe import NEWEST_ORDERING
 
 Item = TypeVar("Item")
 
@@ -28,6 +30,7 @@ def under_ordering(batches: Batches, ordering: int) -> Batches:
     """The same batches, in the order that a state from that ordering counts in."""
     if ordering == batches.plan.outline.ordering:
         return batches
+    whole_number("ordering", ordering, most=NEWEST_ORDERING)
     return batches.with_plan(with_ordering(batches.plan, ordering))
 
 

@@ -59,23 +59,31 @@ class Transformer(nnx.Module):
         self.output = nnx.Linear(width, vocab_size, rngs=rngs)
 
     def embed(self, tokens, positions):
-        x = self.embedding(tokens)
+        # On an Explicit mesh, a lookup must be told how to shard its result: as the tokens are.
+        layout = jax.typeof(tokens).sharding
+        explicit = any(layout.spec)
+        x = self.embedding(tokens, out_sharding=layout if explicit else None)
         width = x.shape[-1]
         angles = positions[..., None] / 10_000 ** (jnp.arange(0, width, 2) / width)
         return x * width**0.5 + jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
-    def __call__(self, batch, decoder_inputs):
-        """Logits of shape [rows, target length, vocabulary]."""
+    def encode(self, batch):
         memory = self.embed(batch["inputs"], batch["inputs_positions"])
         for layer in self.encoder:
             memory = layer(memory, views.self_mask(batch, "inputs"))
-        memory = self.encoder_norm(memory)
+        return self.encoder_norm(memory)
+
+    def decode(self, batch, memory, decoder_inputs):
         causal = views.causal_mask(batch, "targets")
         cross = views.cross_mask(batch, queries="targets", keys="inputs")
         x = self.embed(decoder_inputs, batch["targets_positions"])
         for layer in self.decoder:
             x = layer(x, causal, memory, cross)
-        return self.output(self.decoder_norm(x))
+        return self.decoder_norm(x)
+
+    def __call__(self, batch, decoder_inputs):
+        """Logits of shape [rows, target length, vocabulary]."""
+        return self.output(self.decode(batch, self.encode(batch), decoder_inputs))
 
 
 def token_losses(model, batch):
@@ -83,6 +91,27 @@ def token_losses(model, batch):
     view = views.shift_right(batch, "targets", bos=BOS)
     logits = model(batch, view.inputs)
     return optax.softmax_cross_entropy_with_integer_labels(logits, view.targets) * view.weights
+
+
+def translate(model, batch, length, *, eos, banned):
+    """Greedy outputs, [rows, length], for a batch with one example a row. Its targets are not read.
+
+    The decoder runs over its whole output again for each token. A larger model would keep a cache.
+    """
+    memory, real = model.encode(batch), batch["example_ids"] >= 0
+    slots = jnp.where(real[:, None], jnp.arange(length), 0)
+    rows = {**batch, "targets_segment_ids": jnp.ones_like(slots), "targets_positions": slots}
+    allowed = ~jnp.isin(jnp.arange(model.output.out_features), jnp.array(banned))
+
+    def add_token(carry):
+        slot, tokens, ended = carry
+        states = model.decode(rows, memory, jnp.where(slots > 0, jnp.roll(tokens, 1, 1), BOS))
+        best = jnp.where(allowed, model.output(states[:, slot]), -jnp.inf).argmax(axis=-1)
+        tokens = jnp.where((slots == slot) & ~ended[:, None], best[:, None], tokens)
+        return slot + 1, tokens, ended | (best == eos)
+
+    start = (0, jnp.full_like(slots, eos), ~real)
+    return jax.lax.while_loop(lambda c: (c[0] < length) & ~c[2].all(), add_token, start)[1]
 
 
 def loss_fn(model, batch):

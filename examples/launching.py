@@ -1,7 +1,9 @@
 """Run the current script in several processes on this machine, as a cluster's launcher would."""
 
+import functools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -31,3 +33,40 @@ def launch(count, *options):
         for child in children:
             child.kill()
             child.wait()
+
+
+def add_cluster_options(parser):
+    add = parser.add_argument
+    add("--processes", type=int, default=2)
+    add("--cpu-devices", type=int, default=2, help="in each process")
+    add("--coordinator", help="HOST:PORT of process 0")
+    add("--process-id", type=int)
+
+
+def start_jax(parser, args):
+    """Join the job's other processes. Without a coordinator, run the whole job and return False."""
+    if (args.coordinator is None) != (args.process_id is None):
+        parser.error("pass --coordinator and --process-id together")
+    if args.coordinator is None and args.processes != 1:
+        os.environ["JAX_PLATFORMS"] = "cpu"  # The processes would compete for an accelerator.
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        launch(args.processes, f"--coordinator=127.0.0.1:{port}")
+        return False
+
+    import jax
+    from jaxlib import _jax
+
+    jax.config.update("jax_num_cpu_devices", args.cpu_devices)
+    if args.coordinator is None:
+        return True
+    if args.coordinator.startswith("127.0.0.1:"):
+        # JAX has no setting for this, and would listen on the address of the host's name.
+        gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+        _jax.make_gloo_tcp_collectives = gloo
+    jax.distributed.initialize(
+        *(args.coordinator, args.processes, args.process_id),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=args.coordinator,
+    )
+    return True

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import itertools
 import re
 import sysconfig
 from collections import Counter
@@ -32,6 +33,10 @@ def make_parser(description):
 def load(args):
     """The examples, each `{"inputs": ids, "targets": ids}`, and their plan."""
     source = encode(read_pairs(args.files) if args.files else library_pairs(), args.vocab_size)
+    return source, make_plan(source, args)
+
+
+def make_plan(source, args):
     lengths = {name: [len(example[name]) for example in source] for name in ("inputs", "targets")}
     options = {
         "max_tokens": args.max_tokens,
@@ -41,9 +46,8 @@ def load(args):
         "num_steps": args.steps,
     }
     if args.pack:
-        return source, ag.pack(lengths, row_length=args.max_length, **options)
-    plan = ag.bucket(lengths, max_length=args.max_length, max_shapes=args.max_shapes, **options)
-    return source, plan
+        return ag.pack(lengths, row_length=args.max_length, **options)
+    return ag.bucket(lengths, max_length=args.max_length, max_shapes=args.max_shapes, **options)
 
 
 def read_pairs(files):
@@ -80,18 +84,33 @@ def library_pairs():
     return pairs
 
 
+class Vocabulary:
+    """Numbers the commonest words. For real work, use a subword tokeniser: `agnoload prepare`."""
+
+    def __init__(self, pairs, size):
+        counts = Counter(word for pair in pairs for text in pair for word in words_of(text))
+        common = counts.most_common(size - UNKNOWN - 1)
+        self.ids = {word: number for number, (word, _) in enumerate(common, UNKNOWN + 1)}
+        self.words = {number: word for word, number in self.ids.items()}
+
+    def encode(self, pairs):
+        def numbered(text):
+            return [*(self.ids.get(word, UNKNOWN) for word in words_of(text)), EOS]
+
+        return [{"inputs": numbered(left), "targets": numbered(right)} for left, right in pairs]
+
+    def decode(self, tokens):
+        """The text up to the first EOS."""
+        said = itertools.takewhile(lambda token: token != EOS, tokens)
+        return " ".join(self.words.get(token, "<unk>") for token in said)
+
+
+def words_of(text):
+    return re.findall(r"[^\W_]+|[^\w\s]", text.lower())
+
+
 def encode(pairs, vocab_size):
-    """Number the commonest words. For real work, use a subword tokeniser: `agnoload prepare`."""
-    split = re.compile(r"[^\W_]+|[^\w\s]").findall
-    words = [[split(text.lower()) for text in pair] for pair in pairs]
-    counts = Counter(word for pair in words for text in pair for word in text)
-    common = counts.most_common(vocab_size - UNKNOWN - 1)
-    ids = {word: number for number, (word, _) in enumerate(common, UNKNOWN + 1)}
-
-    def numbered(text):
-        return [*(ids.get(word, UNKNOWN) for word in text), EOS]
-
-    return [{"inputs": numbered(left), "targets": numbered(right)} for left, right in words]
+    return Vocabulary(pairs, vocab_size).encode(pairs)
 
 
 def is_shown(step, plan):

@@ -68,13 +68,11 @@ class _Iterator(SwappingIterator):
     def __init__(self, steps: _Loader) -> None:
         super().__init__(steps)
         self._loader, self._start = steps, steps.start_step
-        self._describe_batches()
+        self._numbers = steps.numbers(self.batches)
 
-    def _describe_batches(self) -> None:
-        """Work out what `get_state` needs. Grain's prefetchers ask for a state at every step."""
-        self._numbers = self._loader.numbers(self.batches)
-        # As text, so that a state has the same structure whatever changes the plan has had.
-        self._plan = json.dumps(self.batches.state(self._start))
+    def _move(self, batches: Batches, index: int) -> None:
+        super()._move(batches, index)
+        self._numbers = self._loader.numbers(batches)
 
     @property
     def next_step(self) -> int:
@@ -87,8 +85,8 @@ class _Iterator(SwappingIterator):
             "next_index": self._get_next_index(),
             "fingerprint": self.batches.plan.fingerprint,
             "start_step": self._start,
-            "step": self.next_step,
-            "plan": self._plan,
+            # As text, so that a state has the same structure whatever changes the plan has had.
+            "plan": json.dumps(self.batches.state(self.next_step)),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -100,18 +98,16 @@ class _Iterator(SwappingIterator):
                 "plan.state(step) fits any loader: pass the step from plan.resume as start_step."
             ) from error
         self._move(batches, state["next_index"])
-        self._describe_batches()
 
     def _batches_of(self, state: dict[str, Any]) -> Batches:
         if (start := state.get("start_step")) != self._start:
             raise ValueError(f"It has start_step={start}, and the loader {self._start}.")
         if "plan" in state:
-            saved = {**json.loads(state["plan"]), "step": state["step"]}
-            batches, step = self._loader.batches.resume(saved)
+            batches, step = self.batches.resume(json.loads(state["plan"]))
             batches.check_start(step)
             return batches
         # A state without the plan's is of the first release, which had only ordering 1.
-        batches = under_ordering(self._loader.batches, 1)
+        batches = under_ordering(self.batches, 1)
         if (found := state.get("fingerprint")) != batches.plan.fingerprint:
             raise ValueError(f"It is of plan {found}, and the loader {batches.plan.fingerprint}.")
         return batches
@@ -126,4 +122,3 @@ class _Iterator(SwappingIterator):
             )
         batches.check_start(self.next_step)
         self._move(batches, self._get_next_index())
-        self._describe_batches()

@@ -4,7 +4,6 @@ The variables RECORD_EXAMPLE and RECORD_FOLDER say which and where. After step R
 set, the processes wait to be killed.
 """
 
-import functools
 import os
 import threading
 from pathlib import Path
@@ -25,11 +24,7 @@ def record_flax():
     import jax
     import train_flax
     from flax import nnx
-    from jaxlib import _jax
 
-    # JAX has no setting for this, and would listen on the address of the host's name.
-    gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-    _jax.make_gloo_tcp_collectives = gloo
     real_step, compiled = train_flax.train_step, []
 
     def listen(event, _, fun_name=None, **__):
@@ -40,18 +35,21 @@ def record_flax():
         shards = sorted(array.addressable_shards, key=lambda shard: shard.index)
         if array.is_fully_replicated:
             return np.asarray(shards[0].data)
-        return np.concatenate([shard.data for shard in shards])
+        return np.concatenate([shard.data for shard in shards], axis=1)
 
     def momentum(optimizer):
         leaves = jax.tree.leaves(nnx.state(optimizer.opt_state[0].mu))
         return np.concatenate([local(leaf).ravel() for leaf in leaves])
 
     def train_step(model, optimizer, batch):
-        before = momentum(optimizer)
+        before, weight = momentum(optimizer), model.output.kernel[...]
         loss = real_step(model, optimizer, batch)
         # Adam's running mean gives away the very gradient that the compiled step applied.
         gradient = (momentum(optimizer) - 0.9 * before) / 0.1
-        rows = {key: local(value) for key, value in batch.items()}
+        assert weight.is_deleted() and jax.typeof(batch["inputs"]).sharding.spec[1] == "data"
+        # Rows go first, so that the processes' parts join. Scalars are the same in each microbatch.
+        parts = {key: local(value) for key, value in batch.items()}
+        rows = {k: v.swapaxes(0, 1) if v.ndim > 1 else v[0] for k, v in parts.items()}
         save(jax.process_index(), rows, loss=local(loss), gradient=gradient, compiled=len(compiled))
         return loss
 

@@ -4,6 +4,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+import sacrebleu
 
 from tests.examples.scripts import (
     RECORDER,
@@ -70,6 +71,23 @@ def test_a_killed_run_resumes_on_one_process_as_if_never_stopped(killed, uninter
     assert list(resumed) == list(range(SAVED_AT, STEPS))
     assert_same_training([resumed], uninterrupted)
     assert resumed[STEPS - 1]["compiled"] == 2
+
+
+def test_one_checkpoint_gives_the_same_translations_on_1_and_2_processes(files, tmp_path):
+    options = [*files, *SMALL, "--steps=150", "--max-shapes=1", f"--checkpoints={tmp_path / 'run'}"]
+    options += ["--test", *files, "--width=32"]
+    one = run("train_flax.py", *options, "--processes=1", f"--output={tmp_path / 'one'}")
+    two = run("train_flax.py", *options, f"--output={tmp_path / 'two'}")
+    assert "resuming at step 150" in two and not printed_losses(two)
+    translations = (tmp_path / "one").read_text().splitlines()
+    assert (tmp_path / "two").read_text().splitlines() == translations
+    references = files[1].read_text().splitlines()
+    score, shifted = (
+        sacrebleu.corpus_bleu(lines, [references]).score
+        for lines in (translations, translations[1:] + translations[:1])
+    )
+    assert len(translations) == 70 and score > 2 * shifted
+    assert f"BLEU = {score:.2f}" in one and f"BLEU = {score:.2f}" in two
 
 
 def test_it_learns_from_the_standard_library_packed():
