@@ -38,6 +38,7 @@ ROUNDS = {
         "tests/planning/test_golden.py tests/planning/test_saved_plan.py tests/batching tests/cli "
         "tests/sources/test_store.py tests/sources/test_cache.py tests/sources/test_workers.py "
         "tests/preparing/test_files.py tests/preparing/test_command.py",
+        "ml-dtypes<0.6 pyarrow<20",
     ),
     "jax": Round(
         "jax orbax grain",

@@ -6,7 +6,7 @@ from typing import Any
 
 from agnoload.adapters.prefetch import require_same_past
 from agnoload.adapters.torch.agreement import Agreement
-from agnoload.adapters.torch.ranks import Group, checked_group, shard_in
+from agnoload.adapters.torch.ranks import Group, checked_group, ranks_are_threads, shard_in
 from agnoload.adapters.torch.steps import Steps
 from agnoload.batching.batches import Batches
 from agnoload.planning.step import rows_of
@@ -18,6 +18,8 @@ class StepOrder:
     def __init__(self, steps: Steps, start_step: int, group: Group) -> None:
         self.steps, self._group = steps, checked_group(group)
         self._agreement = Agreement(self._group)
+        if ranks_are_threads():
+            steps.batches = self._own(steps.batches)
         # `_start` is where every pass starts, `_first` is where the present one does, and
         # `_position` is the step after the last one handed out.
         self._start = self._first = self._position = steps.batches.check_start(start_step)
@@ -69,6 +71,11 @@ class StepOrder:
         # This waits for the first pass, since trainers start their ranks and load their checkpoint
         # after the loader is built.
         batches = self._own(self.steps.batches)
+        if batches.shard != self.steps.batches.shard and ranks_are_threads():
+            raise ValueError(
+                "This process runs several ranks as threads, and the loader was built before they "
+                "started. Build one in each rank; in Lightning, in train_dataloader."
+            )
         batches.check_start(self._first)
         facts = {
             "the fingerprint": batches.plan.fingerprint,

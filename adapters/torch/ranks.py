@@ -40,17 +40,30 @@ def world() -> tuple[int, int]:
     state = accelerate_state()
     if state is not None and state.backend in (None, "xla") and state.num_processes > 1:
         return state.process_index, state.num_processes
-    if (xla := sys.modules.get("torch_xla")) is not None and _has_started(xla):
-        runtime = getattr(xla, "runtime", None) or importlib.import_module("torch_xla.runtime")
+    if (runtime := _xla_runtime()) is not None:
         return runtime.global_ordinal(), runtime.world_size()
     return 0, 1
 
 
-def _has_started(xla: Any) -> bool:
-    # Asking for the rank would start XLA's runtime, after which a launcher cannot spawn its ranks.
+def ranks_are_threads() -> bool:
+    """Whether this process runs several ranks, as on TPU v2 and v3.
+
+    Only a rank's own thread then knows which rank it is. One that reads ahead for it does not.
+    """
+    count_devices = getattr(_xla_runtime(), "addressable_device_count", None)
+    return count_devices is not None and world()[1] > 1 and int(count_devices()) > 1
+
+
+def _xla_runtime() -> Any:
+    """`torch_xla.runtime`, or None if the program has not started it."""
+    if (xla := sys.modules.get("torch_xla")) is None:
+        return None
+    # Asking for the rank would start the runtime, after which a launcher cannot spawn its ranks.
     # Should this private function go, we ask all the same, and the launcher's error says so.
-    ask = getattr(getattr(xla, "_XLAC", None), "_xla_runtime_is_initialized", None)
-    return ask is None or bool(ask())
+    has_started = getattr(getattr(xla, "_XLAC", None), "_xla_runtime_is_initialized", None)
+    if has_started is not None and not has_started():
+        return None
+    return getattr(xla, "runtime", None) or importlib.import_module("torch_xla.runtime")
 
 
 def accelerate_state() -> Any:

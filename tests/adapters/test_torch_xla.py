@@ -11,13 +11,15 @@ from agnoload.adapters.torch import TokenBatchSampler, loader
 from tests.trainers.ranks import EVERY_EXAMPLE, LENGTHS, flat, ids, joined, make_batches
 
 
-def stand_in(monkeypatch, rank, *, started=True):
+def stand_in(monkeypatch, rank, *, started=True, threads=1):
     def ordinal():
         assert started, "This would start the runtime, and no ranks could then be spawned."
         return rank
 
     xla = SimpleNamespace(
-        runtime=SimpleNamespace(global_ordinal=ordinal, world_size=lambda: 2),
+        runtime=SimpleNamespace(
+            global_ordinal=ordinal, world_size=lambda: 2, addressable_device_count=lambda: threads
+        ),
         _XLAC=SimpleNamespace(_xla_runtime_is_initialized=lambda: started),
     )
     monkeypatch.setitem(sys.modules, "torch_xla", xla)
@@ -68,6 +70,16 @@ def test_a_look_that_could_move_one_core_on_is_not_silent(become):
 def test_a_look_before_the_ranks_are_spawned_leaves_the_runtime_alone(monkeypatch):
     stand_in(monkeypatch, 0, started=False)
     assert ids(next(iter(loader(make_batches(), group="world")))) == ids(make_batches()[0])
+
+
+def test_ranks_that_are_threads_take_their_shard_where_the_loader_is_built(monkeypatch):
+    early = loader(make_batches(), group="world")
+    stand_in(monkeypatch, 1, threads=2)
+    steps = loader(make_batches(), group="world")
+    stand_in(monkeypatch, 0, threads=2)  # what a thread that reads ahead is told
+    assert list(map(ids, steps)) == list(map(ids, make_batches((1, 2))))
+    with pytest.raises(ValueError, match="Build one in each rank"):
+        list(early)
 
 
 def test_a_process_group_that_was_shut_down_leaves_one_rank(tell_accelerate):
