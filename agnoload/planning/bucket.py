@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -118,7 +119,7 @@ def bucket(
         fitting = _longest_that_fit(run, features, multiples, quadratic_length)
         longest = per_feature("max_length", max_length, features, default=fitting)
     row_limit = RowLimit(max_rows, features)
-    options = {
+    options: dict[str, Any] = {
         "max_shapes": max_shapes,
         "length_multiple": multiples,
         "max_rows": row_limit.number,

@@ -1,6 +1,7 @@
 """The changes that can be made to a running plan, and how a state records them."""
 
 import base64
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -53,9 +54,9 @@ class Remix:
     added: AddedSources | None = None
 
     @classmethod
-    def of(cls, at_step: int, weights: Sequence[Fraction], added: AddedSources | None) -> Self:
-        total, least = sum(weights), np.finfo(np.float32).tiny
-        shares = [max(float(weight / total), least) if weight else 0 for weight in weights]
+    def of(cls, at_step: int, weights: Sequence[float], added: AddedSources | None) -> Self:
+        total, least = math.fsum(weights), float(np.finfo(np.float32).tiny)
+        shares = [max(weight / total, least) if weight else 0 for weight in weights]
         return cls(at_step, base64.b64encode(np.array(shares, "<f4").tobytes()).decode(), added)
 
     @property

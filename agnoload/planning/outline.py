@@ -91,7 +91,7 @@ def shapes_from(timeline: Timeline, start: int) -> list[Shape]:
     found = {}
     for era, first, end, number in timeline.spans(start):
         for group in np.flatnonzero(era.steps_by_group(first, end)) if number is not None else ():
-            shape = era.shape(group)
+            shape = era.shape(int(group))
             found[tuple(shape.values())] = shape
     order = sorted(found, key=lambda key: (sum(r * w for r, w in key), [w for _, w in key]))
     return [found[key] for key in reversed(order)]

@@ -4,7 +4,6 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any, SupportsIndex, overload
@@ -238,7 +237,7 @@ class Plan(Sequence[Step]):
                 corpora.append(corpus)
             new[added] = corpus
         names = [name for corpus in corpora for name in corpus.names]
-        current = [*course.shares, *[Fraction(0)] * (len(names) - len(course.shares))]
+        current = [*map(float, course.shares), *[0.0] * (len(names) - len(course.shares))]
         original = [share for corpus in corpora for share in corpus.group_shares]
         change = Remix.of(at_step, weights_by_source(weights, names, current, original), added)
         # A script that makes its changes after every resume repeats those that the state has.

@@ -140,7 +140,7 @@ def _decode(node: Any, data: memoryview, seen: dict[int, Any]) -> Any:
     else:
         record, stored = RECORDS[node["record"]], node["fields"]
         fields = {own: _decode(stored[name], data, seen) for name, own in record.attributes.items()}
-        value = (record.build or record.kind or dict)(**fields)  # type: ignore[assignment]
+        value = (record.build or record.kind or dict)(**fields)
     seen[node.get("number", -1)] = value
     return value
 

@@ -52,7 +52,7 @@ def make_recipe(
     ordering = NEWEST_ORDERING if ordering is None else ordering
     ordering = whole_number("ordering", ordering, most=NEWEST_ORDERING)
     mixture = given if isinstance(given, Mixture) else None
-    planner = replace(planner, mixture=mixture and mixture.describe())
+    planner = replace(planner, mixture=mixture.describe() if mixture else None)
     by = mixture.by if mixture else "tokens"
     names, within = (mixture.sources, mixture.shares_within_groups()) if mixture else ((), [1.0])
     corpus = survey(planner, data, run, by, tuple(names), tuple(within))

@@ -1,13 +1,13 @@
 """From the arguments of `Plan.remix` to a change: new sources, and weights by source or group."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 from agnoload.planning.changes import AddedSources, Change, Remix
 from agnoload.planning.inputs.items import LengthLosses
-from agnoload.planning.inputs.mixture import By, Mixture, check_weights, mix
+from agnoload.planning.inputs.mixture import By, Mixture, check_weights, mix, weights_by_name
 from agnoload.planning.tables import Corpus, Tables
 
 
@@ -55,20 +55,20 @@ def added_again(tables: Tables, changes: Sequence[Change], add: Any) -> dict[Add
 
 
 def weights_by_source(
-    weights: Any, names: Sequence[str], current: Sequence[Fraction], original: Sequence[float]
-) -> list[Fraction]:
+    weights: Any, names: Sequence[str], current: Sequence[float], original: Sequence[float]
+) -> list[float]:
     """One weight for each source, from weights for sources or for whole groups.
 
     A group's weight is divided as its `current` shares are or, if it has none, as the `original`.
 
     >>> weights_by_source({"a": 2, "b": 1}, ["a/x", "a/y", "b"], [0, 0, 1], [0.25, 0.75, 1])
-    [Fraction(1, 2), Fraction(3, 2), Fraction(1, 1)]
+    [0.5, 1.5, 1.0]
     """
     if not isinstance(weights, Mapping):
         top = list(dict.fromkeys(name.split("/")[0] for name in names))
         by_group = hasattr(weights, "__len__") and len(weights) == len(top) != len(names)
         keys = top if by_group else list(names)
-        weights = dict(zip(keys, check_weights(weights, keys), strict=True))
+        weights = weights_by_name(weights, keys)
     members: dict[str, list[int]] = {key: [] for key in weights}
     for source, name in enumerate(names):
         groups = (name[:end] for end in reversed(range(len(name))) if name[end] == "/")
@@ -84,13 +84,13 @@ def weights_by_source(
             f"weights names the unknown source {unknown[0]!r}. The sources are {list(names)}. Pass "
             "a new one in add={name: lengths} too, and give a group or its sources, not both."
         )
-    result = [Fraction(0)] * len(names)
+    result = [0.0] * len(names)
     for sources, weight in zip(
         members.values(), check_weights(weights, list(members)), strict=True
     ):
-        choices = ([current[k] for k in sources], [Fraction(original[k]) for k in sources])
-        within = next((each for each in choices if any(each)), [Fraction(1)] * len(sources))
-        total = sum(within)
+        choices = ([current[k] for k in sources], [original[k] for k in sources])
+        within = next((each for each in choices if any(each)), [1.0] * len(sources))
+        total = math.fsum(within)
         for source, share in zip(sources, within, strict=True):
-            result[source] = weight * share / total
+            result[source] = float(weight) * (share / total)
     return result

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +62,7 @@ class _Totals:
             self.shape_tokens[tuple(key)] += tokens
         count = len(tables.sizes)
         passes = np.bincount(tables.stream_source, held.entries, count) / _items(tables)
-        amounts = passes * tables.amounts
+        amounts: NDArray[Any] = passes * tables.amounts
         if tables.by == "tokens" and tables.planner.knows_lengths:
             amounts = np.bincount(tables.stream_source, held.tokens.sum(axis=1), count)
         self.passes[:count] += passes
@@ -176,7 +177,7 @@ def _swings(timeline: Timeline, num_sources: int) -> tuple[Floats, Floats]:
             step = timeline.step(number, lookahead)
             amounts = per_item[step.sources]
             if tables.planner.knows_lengths and tables.by == "tokens":
-                amounts = sum(step.lengths.values(), np.zeros(1))
+                amounts = np.sum(list(step.lengths.values()), axis=0)
             drawn[number] = np.bincount(step.sources, amounts, num_sources)
             asked[number, : len(shares)] = shares * amounts.sum()
     errors = np.cumsum(np.vstack([np.zeros(num_sources), drawn - asked]), axis=0)

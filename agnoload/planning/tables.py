@@ -194,7 +194,8 @@ def passes_for(
         if share and not amount:
             raise ValueError(nothing_left(name, by))
     total = sum(amount for amount, share in zip(amounts, shares, strict=True) if share)
-    return [share * total / max(n, 1) for share, n in zip(shares, amounts, strict=True)]
+    pairs = zip(shares, amounts, strict=True)
+    return [Fraction(s.numerator * total, s.denominator * max(n, 1)) for s, n in pairs]
 
 
 def each_once(passes: Sequence[Fraction]) -> bool:

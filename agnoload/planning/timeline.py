@@ -196,7 +196,7 @@ class Timeline:
 
     def _stop(self, last: _Mark | None, position: int, spent: int) -> _Mark:
         """Apply the changes and the stage of the schedule that are due at a position."""
-        run, before = self.recipe.run, last and last.era
+        run, before = self.recipe.run, last.era if last else None
         applied, skipped, tokens = (
             (last.applied, last.skipped, last.tokens) if last else (0, 0, None)
         )

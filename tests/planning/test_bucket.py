@@ -124,3 +124,11 @@ def test_the_report_says_how_to_fill_the_steps_of_a_small_data_set():
 
     assert "a lower max_shapes" in printed()
     assert "a lower max_shapes" not in printed(max_shapes=1)
+
+
+def test_truncating_the_start_keeps_the_end_of_each_feature():
+    lengths = {"inputs": [9, 2], "targets": [3, 7]}
+    plan = ag.bucket(lengths, max_tokens=8, max_length=4, too_long="truncate_start", max_shapes=1)
+    starts = {name: column[plan[0].indices.argsort()] for name, column in plan[0].starts.items()}
+    assert (starts["inputs"].tolist(), starts["targets"].tolist()) == ([5, 0], [0, 3])
+    assert plan.report().truncated == 2

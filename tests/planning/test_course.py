@@ -173,7 +173,7 @@ def test_longer_rows_join_unread_neighbours_and_the_report_says_how_long_they_ar
 
 
 def test_examples_that_short_rows_dropped_come_once_the_rows_hold_them():
-    plan = ag.pack(LONG, max_tokens=1200, row_length=50, too_long="drop")
+    plan = ag.pack(LONG, max_tokens=300, row_length=50, too_long="drop")
     for at_step, width in [(1, 300), (9, 50), (10, 300)]:
         plan = plan.rebudget(at_step=at_step, row_length=width)
     assert np.array_equal(np.sort(np.concatenate([step.indices for step in plan])), np.arange(400))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from agnoload.planning.ordering.hashing import keys_for, permute
+from agnoload.planning.ordering.hashing import keys_for, permute, unpermute
 
 
 def test_every_size_gives_a_permutation_alone_or_among_others():
@@ -24,3 +24,9 @@ def test_two_slots_land_on_every_pair_of_places_equally_often(size, other):
     counts = counts[~np.eye(size, dtype=bool).ravel()]
     chi_square, freedom = ((counts - counts.mean()) ** 2).sum() / counts.mean(), len(counts) - 1
     assert chi_square < freedom + 4 * (2 * freedom) ** 0.5 + 4
+
+
+def test_unpermute_undoes_permute_at_every_size():
+    sizes = np.repeat([*range(1, 70), 1000, 2**40], 20)
+    slots, keys = np.random.default_rng(0).integers(sizes), keys_for(np.arange(len(sizes)))
+    assert np.array_equal(unpermute(permute(slots, sizes, keys), sizes, keys), slots)

@@ -113,3 +113,88 @@ def test_temperature_flattens_the_shares():
         [0.75, 0.25], abs=1e-3
     )
     assert "75.00%" in str(plan.report())
+
+
+def many_small(count, planner, **options):
+    """One source at 90%, and `count` that share the rest, in steps of 32 rows."""
+    lengths = np.arange(400) % 120 + 1
+    sources = {f"s{k}": lengths for k in range(count + 1)}
+    mixture = ag.mix(sources, weights=[9 * count] + [1] * count)
+    return build(planner, mixture, 32, num_steps=300, **options)
+
+
+@pytest.mark.parametrize("planner", ["bucket", "pack", "fixed"])
+def test_small_sources_never_come_in_a_block(planner):
+    plan = many_small(100, planner)
+    large = np.array([np.average(s.sources == 0, weights=[*s.lengths.values()][0]) for s in plan])
+    assert large.min() > 0.8 and large.max() < 0.95
+    source = plan.report().sources[0]
+    assert source.step_swing == pytest.approx(abs(large - 0.9).max())
+    assert source.hundred_swing < 0.003
+    assert many_small(100, planner, ordering=1).report().sources[0].step_swing > 0.3
+
+
+@pytest.mark.parametrize("planner", ["bucket", "pack", "fixed"])
+def test_the_orderings_agree_on_each_sources_own_order(planner):
+    def own_orders(ordering):
+        plan = build(planner, ag.mix(SOURCES, weights=WEIGHTS), 16, ordering=ordering)
+        found = defaultdict(list)
+        for step in plan:
+            for row in np.unique(step.rows):
+                key = step.sources[step.rows == row][0], str([w for _, w in step.shape.values()])
+                found[key].append(sorted(step.indices[step.rows == row].tolist()))
+        return found
+
+    first, second = own_orders(1), own_orders(2)
+    for key, rows in first.items():
+        count = min(len(rows), len(second[key]))
+        if planner == "pack":  # The rows of a step are placed by their cost.
+            assert all(
+                row in second[key][max(k - 16, 0) : k + 16] for k, row in enumerate(rows[:-16])
+            )
+        else:
+            assert rows[:count] == second[key][:count]
+
+
+@pytest.mark.parametrize("planner", ["fixed", "pack"])
+def test_a_rare_source_reaches_every_host_alike(planner):
+    sources = {"a": np.full(999, 16), "b": np.full(999, 32), "rare": np.full(999, 128)}
+    mixture = ag.mix(sources, weights=[94, 5, 1], by="examples" if planner == "fixed" else "tokens")
+    plan = build(planner, mixture, 64, row_multiple=8, num_steps=1500)
+    by_host = np.bincount(np.concatenate([s.rows[s.sources == 2] for s in plan]) // 8, minlength=8)
+    assert np.abs(by_host / by_host.mean() - 1).max() < 0.3
+
+
+def test_only_a_mixture_has_a_second_ordering():
+    plain, mixed = SOURCES["web"], ag.mix(SOURCES)
+    assert build("pack", plain, 8, ordering=2) == build("pack", plain, 8, ordering=1)
+    old, new = build("pack", mixed, 8, ordering=1), build("pack", mixed, 8)
+    assert (old.state(0)["ordering"], new.state(0)["ordering"]) == (1, 2) and old[0] != new[0]
+    assert new.resume(old.state(3))[0] == old and old.resume(new.state(3))[0] == new
+
+
+def test_rows_carried_past_the_last_epoch_count_as_left_out():
+    plan = ag.fixed(ag.mix({"a": 100, "b": 27}), batch_size=64, remainder="drop")
+    assert len(plan) == 1 and plan.report().left_out == 63
+    plan = ag.bucket(ag.mix(SOURCES), max_tokens=1024, remainder="drop", num_epochs=2)
+    report = plan.report()
+    assert report.left_out == 2 * 4050 - len(ids(plan)) > 0
+    for name, column in JOINED.items():
+        assert report.tokens[name] + report.tokens_left_out[name] == 2 * column.sum()
+
+
+def test_a_source_that_never_comes_is_counted():
+    with pytest.warns(UserWarning, match="'b' has no tokens"):
+        report = ag.bucket(ag.mix({"a": [3, 4], "b": [0, 0]}), max_tokens=8).report()
+    assert (report.kept, report.dropped, report.no_weight) == (2, 2, 2)
+    assert "2 of 4 kept, 2 dropped (0 short, 0 long, 2 in sources with no weight)" in str(report)
+    paused = ag.fixed(ag.mix({"a": 5, "b": 3}, weights=[1, 0]), batch_size=2)
+    assert paused.report().kept == 5 and paused.remix(at_step=1, weights=[1, 1]).report().kept == 8
+
+
+def test_a_group_needs_the_same_unit_and_names_of_its_own():
+    inner = ag.mix({"x": [3], "y": [4]})
+    with pytest.raises(ValueError, match="same by="):
+        ag.mix({"g": inner, "b": [5]}, by="examples")
+    with pytest.raises(ValueError, match="both be named 'g/x'"):
+        ag.mix({"g": inner, "g/x": [5]})

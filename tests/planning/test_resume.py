@@ -96,3 +96,18 @@ def test_plans_compare_by_value():
 
     assert plan() == plan() and len({plan(), plan()}) == 1
     assert plan() not in (plan(seed=1), plan(num_epochs=2), None)
+
+
+def test_a_state_notices_tables_that_were_fitted_in_another_way(monkeypatch):
+    state = ag.bucket(PAIRS, max_tokens=512).state(3)
+    monkeypatch.setattr("agnoload.planning.bucket._SLOTS_TO_STEPS", 0)
+    refitted = ag.bucket(PAIRS, max_tokens=512)
+    with pytest.raises(ValueError, match="other tables were fitted"):
+        refitted.resume(state)
+    assert refitted.resume({key: state[key] for key in state.keys() - {"tables"}})[1] == 3
+
+
+def test_a_new_budget_before_the_resumed_step_is_warned_of():
+    plan = ag.fixed(100, batch_size=8)
+    with pytest.warns(UserWarning, match="resumed at step 6"):
+        plan.resume(plan.state(6))[0].rebudget(at_step=2, batch_size=4)

@@ -61,7 +61,7 @@ class Mixture:
 
     def shares_within_groups(self) -> list[float]:
         """Each source's share of the inner mixture that holds it, or 1 if none does."""
-        shares = []
+        shares: list[Fraction | int] = []
         for inner in self.members.values():
             amounts = inner.amounts() if inner else [0]
             shares += inner.shares(amounts) if inner and any(amounts) else [1] * len(amounts)
@@ -195,12 +195,17 @@ def _source(name: str, source: Any) -> Columns | int:
         raise ValueError(f"In the source {name!r}: {error}") from None
 
 
-def check_weights(weights: Any, names: list[str]) -> tuple[Fraction, ...]:
+def weights_by_name(weights: Any, names: list[str]) -> Mapping[str, Any]:
     """One weight for each name, from a dict or from a sequence in the same order."""
     if not isinstance(weights, Mapping) and hasattr(weights, "__len__"):
         weights = dict(zip(names, weights, strict=True)) if len(weights) == len(names) else weights
     if not isinstance(weights, Mapping) or set(weights) != set(names):
         raise ValueError(f"weights={weights} does not match the sources. Give one each: {names}.")
+    return weights
+
+
+def check_weights(given: Any, names: list[str]) -> tuple[Fraction, ...]:
+    weights = weights_by_name(given, names)
     checked = tuple(_fraction(f"weights[{name!r}]", weights[name]) for name in names)
     if not any(checked):
         raise ValueError(f"weights={weights} are all 0. Make at least one positive.")

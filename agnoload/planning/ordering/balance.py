@@ -13,7 +13,7 @@ def spread(used: int, rows: int) -> Ints:
     >>> spread(3, 8)
     array([0, 2, 5])
     """
-    return np.arange(used) * rows // used
+    return np.arange(rows) if used == rows else np.arange(0, used * rows, rows) // used
 
 
 def balance(costs: Ints, rows: int, row_multiple: int) -> Ints:

@@ -72,8 +72,9 @@ class LeftoverRows(RowSupply):
         in_head, in_body = self._divide(firsts, ends)
         counts = self.body.count(*in_body)
         if self.head:
-            for total, more in zip(counts, self.head.count(*in_head), strict=True):
-                total[self.head_stream >= 0] += more
+            more = self.head.count(*in_head)
+            counts.entries[self.head_stream >= 0] += more.entries
+            counts.tokens[self.head_stream >= 0] += more.tokens
         return counts
 
     def find(self, example: int, firsts: Ints, ends: Ints) -> tuple[Ints, Ints]:

@@ -147,15 +147,18 @@ class RowStreams(RowSupply):
 
     def draw(self, streams: Ints, cursors: Ints) -> Entries:
         per_row, kinds, numbers, passes = self._draw_items(streams, cursors)
-        examples, starts = self._locate(kinds, numbers)
-        return Entries.of(
-            per_row,
-            examples=examples,
-            starts=starts,
-            passes=passes,
-            lengths=self.items.lengths.take(kinds, axis=0).T,
-            source_lengths=self.items.source_lengths.take(kinds, axis=0).T,
-        )
+        items, features = self.items, self.items.lengths.shape[1]
+        entries = Entries.blank(per_row, len(kinds), features)
+        entries.examples[:], entries.starts[:] = self._locate(kinds, numbers)
+        entries.passes[:] = passes
+        # Taking each feature straight into its line spares a transposed copy.
+        cells = kinds * features if features > 1 else kinds
+        for feature, (taken, total) in enumerate(
+            zip(entries.lengths, entries.source_lengths, strict=True)
+        ):
+            items.lengths.ravel()[feature:].take(cells, out=taken, mode="clip")
+            items.source_lengths.ravel()[feature:].take(cells, out=total, mode="clip")
+        return entries
 
     def _draw_items(self, streams: Ints, cursors: Ints) -> _Items:
         first, size = self.stream_edges[streams], self.stream_rows[streams]
@@ -209,16 +212,22 @@ class RowStreams(RowSupply):
 
     @cached_property
     def _has_pieces(self) -> bool:
-        return bool((self.items.skip + self.items.count > self.items.members).any())
+        items = self.items
+        return bool((items.skip + items.count > items.members).any() or items.start.any())
+
+    @cached_property
+    def _first_places(self) -> Ints:
+        return self.items.first + self.items.skip
 
     def _locate(self, kinds: Ints, numbers: Ints) -> tuple[ExampleIds, Ints]:
-        """The example id and the first token of each item."""
-        items = self.items
-        member, starts = items.skip.take(kinds) + numbers, items.start.take(kinds)
+        """The example id of each item, and its first token. One first token may stand for all."""
+        items, starts = self.items, np.zeros(1, np.int64)
         if self._has_pieces:
-            piece, member = np.divmod(member, items.members[kinds])
-            starts += piece * items.lengths[:, 0][kinds]
-        places = items.first.take(kinds) + member
+            piece, member = np.divmod(items.skip.take(kinds) + numbers, items.members.take(kinds))
+            starts = items.start.take(kinds) + piece * items.lengths[:, 0][kinds]
+            places = items.first.take(kinds) + member
+        else:
+            places = self._first_places.take(kinds) + numbers
         return places if self.order is None else self.order.take(places), starts
 
     def _rows_by_first_example(self) -> Ints:

@@ -30,20 +30,10 @@ class Entries(NamedTuple):
     table: Ints
 
     @classmethod
-    def of(
-        cls,
-        per_row: Ints,
-        *,
-        examples: NDArray[np.integer[Any]],
-        starts: Ints,
-        passes: Ints,
-        lengths: Ints,
-        source_lengths: Ints,
-    ) -> Self:
-        """`lengths` and `source_lengths` are [features, entries]. Sources are set to 0."""
-        table = np.empty((4 + 2 * len(lengths), len(examples)), np.int64)
-        table[0], table[1], table[2], table[3] = examples, starts, passes, 0
-        table[4 : 4 + len(lengths)], table[4 + len(lengths) :] = lengths, source_lengths
+    def blank(cls, per_row: Ints, count: int, num_features: int) -> Self:
+        """Room for `count` entries of source 0, which the caller fills through the properties."""
+        table = np.empty((4 + 2 * num_features, count), np.int64)
+        table[3] = 0
         return cls(per_row, table)
 
     @property

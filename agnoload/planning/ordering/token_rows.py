@@ -136,15 +136,12 @@ class TokenRows(RowSupply):
         pieces, _ = cut_every(pieces, self._tokens[of_run])
         edges = self.documents.token_edges
         pieces, examples = cut_at(pieces.moved(self._first_tokens[of_run][pieces.rows]), edges)
-        by_feature = len(self.documents.features), len(examples)
-        return Entries.of(
-            np.bincount(runs.rows[pieces.rows], minlength=len(begins)),
-            examples=examples,
-            starts=pieces.begins,
-            passes=passes[pieces.rows],
-            lengths=np.broadcast_to(pieces.ends - pieces.begins, by_feature),
-            source_lengths=np.broadcast_to(edges[examples + 1] - edges[examples], by_feature),
-        )
+        per_row = np.bincount(runs.rows[pieces.rows], minlength=len(begins))
+        entries = Entries.blank(per_row, len(examples), len(self.documents.features))
+        entries.examples[:], entries.passes[:] = examples, passes[pieces.rows]
+        entries.starts[:], entries.lengths[:] = pieces.begins, pieces.ends - pieces.begins
+        entries.source_lengths[:] = edges[examples + 1] - edges[examples]
+        return entries
 
     def _traced(self, runs: Runs, streams: Ints) -> Runs:
         """Replace what lies in a head by the runs that it stands for. `streams` is by row."""
@@ -181,8 +178,8 @@ class TokenRows(RowSupply):
     @cached_property
     def _is_regular(self) -> NDArray[np.bool_]:
         """For each stream, whether all documents of its source have one length."""
-        edges = self.documents.token_edges
-        longest, shortest = np.diff(edges[self.documents.extremes[..., None] + [0, 1]]).T[0]
+        edges, extremes = self.documents.token_edges, self.documents.extremes
+        longest, shortest = (edges[extremes + 1] - edges[extremes]).T
         return np.asarray(longest == shortest)[self.tape.source]
 
     def count(self, firsts: Ints, ends: Ints) -> Counts:
