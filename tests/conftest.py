@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.buckets.server import variables
+
 # Set before any framework is imported, and inherited by child processes: no probing of cloud
 # metadata, no model hub, and process groups on loopback.
 os.environ.update(
@@ -12,6 +14,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     TF_CPP_MIN_LOG_LEVEL="2",
 )
+# Any cloud client that a test builds by mistake has dummy credentials and a loopback endpoint.
+os.environ.update(variables(9))
 # Only `make test-gpu` names a device. All other tests stay on the CPU.
 if not os.environ.get("AGNOLOAD_TEST_DEVICE"):
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")

@@ -274,18 +274,25 @@ class Plan(Sequence[Step]):
             timeline, self._file if plan_file.holds(self._file, timeline) else None, reached
         )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan to one file, atomically, for `Plan.load`."""
-        plan_file.save(self._timeline, path)
+    def save(
+        self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        """Write the plan to one file or URL, atomically, for `Plan.load`."""
+        plan_file.save(self._timeline, path, storage_options)
 
     @staticmethod
-    def load(path: str | os.PathLike[str], *, verify: bool = False) -> "Plan":
+    def load(
+        path: str | os.PathLike[str],
+        *,
+        verify: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Plan":
         """Map a saved plan into memory. It pickles as its path, and processes share its pages.
 
         Checksums cover the whole file. So that opening takes no time at any size, those of a plan
         over 16 MiB are sampled unless `verify` is set.
         """
-        return Plan(*plan_file.load(path, verify=verify))
+        return Plan(*plan_file.load(path, verify, storage_options))
 
     def __reduce__(self) -> tuple[Callable[..., "Plan"], tuple[Any, ...]]:
         timeline = self._timeline

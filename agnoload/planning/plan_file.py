@@ -13,13 +13,14 @@ import tempfile
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.open_files import DataFile
 from agnoload.files.writing import write_atomically
@@ -152,8 +153,8 @@ def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
-def save(timeline: Timeline, path: PathLike) -> None:
-    target = locate(path)
+def save(timeline: Timeline, path: PathLike, storage_options: Mapping[str, Any] | None) -> None:
+    target = locate(path, Access(storage_options=storage_options))
     try:
         with write_atomically(target) as file:
             _Encoder(timeline).write(file)
@@ -162,8 +163,10 @@ def save(timeline: Timeline, path: PathLike) -> None:
         raise
 
 
-def load(name: PathLike | Location, *, verify: bool = False) -> tuple[Timeline, Kept]:
-    path = locate(name)
+def load(
+    name: PathLike | Location, verify: bool, storage_options: Mapping[str, Any] | None
+) -> tuple[Timeline, Kept]:
+    path = locate(name, Access(storage_options=storage_options))
     header, data = _open(path)
     try:
         blocks = len(header["checksums"])

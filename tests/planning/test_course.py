@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -125,7 +126,7 @@ def test_random_changes_keep_every_promise_and_resume_at_every_step(planner, mix
             assert own[:started].all()
             by_step = [step.passes[step.sources == source] for step in steps]
             by_step = [passes for passes in by_step if len(passes)]
-            assert all(a.max() <= b.min() for a, b in zip(by_step, by_step[1:], strict=False))
+            assert all(a.max() <= b.min() for a, b in pairwise(by_step))
 
     for example in rng.integers(len(lengths), size=6).tolist():
         holding = [step.number for step in steps if example in step.indices]

@@ -126,7 +126,7 @@ def many_small(count, planner, **options):
 @pytest.mark.parametrize("planner", ["bucket", "pack", "fixed"])
 def test_small_sources_never_come_in_a_block(planner):
     plan = many_small(100, planner)
-    large = np.array([np.average(s.sources == 0, weights=[*s.lengths.values()][0]) for s in plan])
+    large = np.array([np.average(s.sources == 0, weights=sum(s.lengths.values())) for s in plan])
     assert large.min() > 0.8 and large.max() < 0.95
     source = plan.report().sources[0]
     assert source.step_swing == pytest.approx(abs(large - 0.9).max())
@@ -176,7 +176,9 @@ def test_only_a_mixture_has_a_second_ordering():
 def test_rows_carried_past_the_last_epoch_count_as_left_out():
     plan = ag.fixed(ag.mix({"a": 100, "b": 27}), batch_size=64, remainder="drop")
     assert len(plan) == 1 and plan.report().left_out == 63
-    plan = ag.bucket(ag.mix(SOURCES), max_tokens=1024, remainder="drop", num_epochs=2)
+    plan = ag.bucket(
+        ag.mix(SOURCES), max_tokens=1024, row_multiple=8, remainder="drop", num_epochs=2
+    )
     report = plan.report()
     assert report.left_out == 2 * 4050 - len(ids(plan)) > 0
     for name, column in JOINED.items():

@@ -1,1 +1,0 @@
-from agnoload.planning.boundaries import bucket_by_sequence_length as bucket_by_sequence_length
