@@ -3,27 +3,59 @@
 They take NumPy, JAX or torch arrays, packed or not. Only NumPy is imported.
 """
 
-from agnoload.views.accumulation import microbatches
-from agnoload.views.attention import causal_mask, cross_mask, cu_seqlens, self_mask
-from agnoload.views.conventions import hf_padded, hf_padding_free, maxtext, t2t
+from agnoload.views.attention import (
+    causal_mask,
+    cross_mask,
+    cu_seqlens,
+    max_sequences,
+    prefix_mask,
+    self_mask,
+    splash_segment_ids,
+)
+from agnoload.views.conventions import maxtext, t2t
+from agnoload.views.huggingface import (
+    hf_classification,
+    hf_generation,
+    hf_packed,
+    hf_padded,
+    hf_padding_free,
+    hf_seq2seq,
+)
+from agnoload.views.loss import add_counts
 from agnoload.views.outputs import Piece, in_dataset_order, unpack, unpack_examples
-from agnoload.views.shifting import Shifted, next_tokens, shift_right
+from agnoload.views.reordering import pad_left, zigzag
+from agnoload.views.rows import microbatches, stack_microbatches, without_filler
+from agnoload.views.shifting import Shifted, ShiftedRows, next_tokens, shift_right, shift_rows
 
 __all__ = [
     "Piece",
     "Shifted",
+    "ShiftedRows",
+    "add_counts",
     "causal_mask",
     "cross_mask",
     "cu_seqlens",
+    "hf_classification",
+    "hf_generation",
+    "hf_packed",
     "hf_padded",
     "hf_padding_free",
+    "hf_seq2seq",
     "in_dataset_order",
+    "max_sequences",
     "maxtext",
     "microbatches",
     "next_tokens",
+    "pad_left",
+    "prefix_mask",
     "self_mask",
     "shift_right",
+    "shift_rows",
+    "splash_segment_ids",
+    "stack_microbatches",
     "t2t",
     "unpack",
     "unpack_examples",
+    "without_filler",
+    "zigzag",
 ]

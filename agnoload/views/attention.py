@@ -1,27 +1,76 @@
-"""Which tokens may attend to which, as dense masks or as offsets for variable-length kernels."""
+"""Which tokens may attend to which, as dense masks or in the forms that kernels take."""
 
-from agnoload.views.arrays import Array, arange, cast, library
+from typing import Any
+
+import numpy as np
+
+from agnoload.checks import whole_number
+from agnoload.extras import needs_extra
+from agnoload.planning.plan import Plan
+from agnoload.planning.step import check_shard
+from agnoload.views.arrays import Array, arange, cast, checked, library, sharded_like, whole_rows
 from agnoload.views.keys import AnyBatch, is_packed, planned
+from agnoload.views.loss import loss_slots, masks_of
+from agnoload.views.neighbours import OUT_OF_ORDER, is_in_order, roll
+from agnoload.views.shifting import ShiftedRows
 
 
-def self_mask(batch: AnyBatch, feature: str | None = None) -> Array:
+def _as_batch(batch: AnyBatch | ShiftedRows) -> AnyBatch:
+    if isinstance(batch, ShiftedRows):
+        return {"tokens_segment_ids": batch.segment_ids, "tokens_positions": batch.positions}
+    return batch
+
+
+def _pairs(queries: Array, keys: Array) -> tuple[Array, Array]:
+    """Two [rows, length] arrays, shaped to broadcast to [rows, 1, query length, key length]."""
+    return queries[:, None, :, None], whole_rows(keys)[:, None, None, :]
+
+
+def self_mask(batch: AnyBatch | ShiftedRows, feature: str | None = None) -> Array:
     """[rows, 1, length, length], True where a query may see a key: within its segment.
 
     Padding sees padding, so that no softmax is over nothing.
     """
+    batch = _as_batch(batch)
     feature = planned(batch, feature)
     return cross_mask(batch, queries=feature, keys=feature)
 
 
-def causal_mask(batch: AnyBatch, feature: str | None = None) -> Array:
-    """`self_mask`, without the keys that come after the query.
+def causal_mask(batch: AnyBatch | ShiftedRows, feature: str | None = None) -> Array:
+    """`self_mask`, without the keys whose position is after the query's.
 
-    >>> import numpy as np
     >>> causal_mask({"tokens_segment_ids": np.array([[1, 1, 2]])})[0, 0].astype(int).tolist()
     [[1, 0, 0], [1, 1, 0], [0, 0, 1]]
     """
-    mask = self_mask(batch, feature)
-    return library(mask).tril(mask)
+    batch = _as_batch(batch)
+    feature = planned(batch, feature)
+    segments = batch[f"{feature}_segment_ids"]
+    slots = arange(segments.shape[1], segments)
+    # Padding has no positions, so its slots stand in for them.
+    order = batch.get(f"{feature}_positions", slots) * (segments > 0) + slots * (segments == 0)
+    query, key = _pairs(order, order)
+    return self_mask(batch, feature) & (key <= query)
+
+
+def prefix_mask(batch: AnyBatch, feature: str | None = None) -> Array:
+    """`causal_mask` for a prefix language model, in which the prefix also sees all of itself.
+
+    An example's prefix is what comes before its first token that carries a loss.
+
+    >>> from agnoload import Batches, bucket
+    >>> source = [{"tokens": [7, 8, 9], "loss_mask": [0, 0, 1]}]
+    >>> prefix_mask(Batches(source, bucket([3], max_tokens=3))[0])[0, 0].astype(int).tolist()
+    [[1, 1, 0], [1, 1, 0], [1, 1, 1]]
+    """
+    feature = planned(batch, feature)
+    if not (masks := masks_of(batch, feature)):
+        raise ValueError(
+            f"{feature!r} has no loss mask to tell where each prefix ends. Make the batches with "
+            "join=[inputs, targets], or with loss_mask=."
+        )
+    causal, on = causal_mask(batch, feature), loss_slots(batch, feature, masks, "num_tokens")
+    is_prefix = ~(causal & _pairs(on, on)[1]).any(3)[:, 0]
+    return causal | (self_mask(batch, feature) & _pairs(is_prefix, is_prefix)[1])
 
 
 def cross_mask(batch: AnyBatch, *, queries: str, keys: str) -> Array:
@@ -30,26 +79,79 @@ def cross_mask(batch: AnyBatch, *, queries: str, keys: str) -> Array:
     A query has no key if its example is empty in `keys`, or if it is padding and `keys` has none.
     Some libraries then attend to the whole row, so zero the result where `mask.any(-1)` is False.
     """
-    asking, asked = (batch[f"{planned(batch, name)}_segment_ids"] for name in (queries, keys))
-    return asking[:, None, :, None] == asked[:, None, None, :]
+    query, key = _pairs(*(batch[f"{planned(batch, f)}_segment_ids"] for f in (queries, keys)))
+    return query == key
 
 
-def cu_seqlens(batch: AnyBatch, feature: str | None = None) -> Array:
+def splash_segment_ids(
+    batch: AnyBatch | ShiftedRows, feature: str | None = None, *, keys: str | None = None
+) -> Any:
+    """The `SegmentIds(q, kv)` of JAX's splash attention, each [rows, length], for `vmap` over rows.
+
+    Args:
+        keys: for cross attention, the feature that `feature` attends to.
+    """
+    with needs_extra("jax"):
+        from jax.experimental.pallas.ops.tpu.splash_attention import SegmentIds
+    batch = _as_batch(batch)
+    feature = planned(batch, feature)
+    query, key = (
+        batch[f"{name}_segment_ids"] for name in (feature, planned(batch, keys or feature))
+    )
+    return SegmentIds(q=query, kv=whole_rows(key))
+
+
+def cu_seqlens(batch: AnyBatch, feature: str | None = None, *, size: int | None = None) -> Array:
     """int32 offsets of the segments in the flattened [rows * length] tokens.
 
     Each row gives `max_segments` sequences (1 if not packed), some of them empty, and then its
     padding as one more. So the size depends on the shape alone, every slot is in a sequence, and
     the offsets of two features pair up for cross attention. No sequence is longer than the row.
 
+    Args:
+        size: the number of sequences, such as `max_sequences(plan)`. Each row then gives only the
+            examples that it has and its padding, and the empty sequences come last.
+
     >>> from agnoload import Batches, pack
     >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5, 6]}]
     >>> cu_seqlens(Batches(source, pack([3, 2], max_tokens=6, row_length=6))[0]).tolist()
     [0, 3, 5, 6]
     """
-    segments = batch[f"{planned(batch, feature)}_segment_ids"]
-    xp, rows = library(segments), segments.shape[0]
-    per_row = 1 + (batch["example_ids"].shape[1] if is_packed(batch) else 1)
-    within_row = xp.where(segments > 0, segments, per_row) - 1
-    sequence = arange(rows, segments)[:, None] * per_row + within_row
-    offsets = xp.searchsorted(sequence.reshape(-1), arange(rows * per_row + 1, sequence))
-    return cast(offsets, "int32")
+    feature = planned(batch, feature)
+    keys = f"{feature}_segment_ids", f"{feature}_positions", "example_ids"
+    segments, positions, ids = (sharded_like(batch[key], batch[key], []) for key in keys)
+    xp, (rows, length) = library(segments), segments.shape
+    ids = ids if is_packed(batch) else ids[:, None]
+    if size is None:
+        size, examples = rows * (ids.shape[1] + 1), xp.full_like(segments[:, 0], ids.shape[1])
+    else:
+        size = whole_number("size", size)
+        examples = xp.maximum((ids >= 0).sum(1), xp.amax(segments, 1))
+    padding = (examples + 1).cumsum(0)[:, None] - 1
+    by_example = xp.where(segments > 0, padding - examples[:, None] + segments - 1, padding)
+    # With padding ahead of a token, as after `pad_left`, each run of slots is a sequence instead.
+    starts = (segments != roll(segments, -1)) | (arange(length, segments) == 0)
+    by_run = starts.reshape(-1).cumsum(0) - 1
+    ends_rows = (by_example[:, 1:] >= by_example[:, :-1]).all()
+    sequences = xp.where(ends_rows, by_example.reshape(-1), by_run)
+    offsets = cast(xp.searchsorted(sequences, arange(size + 1, sequences)), "int32")
+    too_few = f"The rows hold more than {size} sequences. Pass a larger size=."
+    offsets = checked(offsets, sequences[-1] < size, too_few)
+    return checked(offsets, is_in_order(segments, positions), OUT_OF_ORDER)
+
+
+def max_sequences(plan: Plan, shards: int = 1) -> int:
+    """The least `size` for `cu_seqlens` that holds every step. It goes through the plan once.
+
+    Args:
+        shards: the number of parts that a step's rows are split into: ranks times microbatches.
+
+    >>> from agnoload import pack
+    >>> max_sequences(pack([4, 1, 1, 1, 1], max_tokens=8, row_length=4))
+    7
+    """
+    most = 0
+    for step in plan:
+        each = step.num_rows // check_shard(0, shards, [step.num_rows])[1]
+        most = max(most, int(np.bincount(step.rows // each, minlength=1).max()) + each)
+    return most

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from agnoload.checks import whole_number
 from agnoload.views.arrays import Array, to_numpy
 from agnoload.views.keys import AnyBatch, planned
+from agnoload.views.rows import without_filler
 
 
 class Piece(NamedTuple):
@@ -29,28 +30,36 @@ class Piece(NamedTuple):
 def unpack(batch: AnyBatch, outputs: Array, feature: str | None = None) -> list[Piece]:
     """Cut outputs of shape [rows, length, ...] into examples, empty ones included, in row order.
 
+    Tokens come back in the order of their positions, also after `zigzag` or `pad_left`. Outputs
+    may lack the filler rows, or the last slot of rows that overlap, as after `shift_rows`.
+
     >>> from agnoload import Batches, pack
     >>> source = [{"tokens": [5, 6]}, {"tokens": [7, 8, 9]}]
     >>> batch = Batches(source, pack([2, 3], max_tokens=6, row_length=6))[0]
     >>> [(piece.example, piece.values.tolist()) for piece in unpack(batch, batch["tokens"] * 10)]
     [(1, [70, 80, 90]), (0, [50, 60])]
     """
-    feature = planned(batch, feature)
-    segments = to_numpy(batch[f"{feature}_segment_ids"])
+    feature, batch = planned(batch, feature), _rows_for(batch, outputs)
+    segments, positions = (to_numpy(batch[feature + k]) for k in ("_segment_ids", "_positions"))
+    is_shifted = f"{feature}_num_row_targets" in batch
+    is_shifted &= np.shape(outputs)[1:2] == (segments.shape[1] - 1,)
+    if is_shifted:
+        segments, positions = segments[:, :-1], positions[:, :-1]
     values = _checked(outputs, segments.shape, f"each slot of {feature!r}")
     ids, starts = _entries(batch)
     real, per_row = segments > 0, ids.size // len(segments)
     entry = (np.arange(len(segments))[:, None] * per_row + segments - 1)[real]
     lengths = np.bincount(entry, minlength=ids.size)
-    ends, tokens = lengths.cumsum(), values[real]
+    ends, tokens = lengths.cumsum(), values[real][np.lexsort((positions[real], entry))]
     return [
         Piece(int(ids[k]), int(starts[k]), tokens[ends[k] - lengths[k] : ends[k]])
-        for k in np.flatnonzero(ids >= 0)
+        for k in np.flatnonzero((ids >= 0) & ((lengths > 0) | (not is_shifted)))
     ]
 
 
 def unpack_examples(batch: AnyBatch, outputs: Array) -> list[Piece]:
     """The same for one output an example: [rows, ...], or [rows, max_segments, ...] if packed."""
+    batch = _rows_for(batch, outputs)
     shape = tuple(batch["example_ids"].shape)
     values = _checked(outputs, shape, "each of example_ids")
     ids, starts = _entries(batch)
@@ -67,7 +76,7 @@ def in_dataset_order(
     Anything repeated or missing is an error.
 
     Args:
-        examples: how many the source has or, if the plan drops some, the indices to expect.
+        examples: how many the source has or, if the plan drops some, `plan.kept_examples()`.
         lengths: the tokens to expect of each example of the source. Only with them can a lost
             last piece of a split example be noticed.
 
@@ -97,7 +106,7 @@ def in_dataset_order(
         raise ValueError(
             f"{len(missing):,} of {len(found):,} examples have no output (first: example "
             f"{missing[0]}). Gather every step from every host. If the plan drops examples, pass "
-            "the indices of those that it keeps."
+            "plan.kept_examples()."
         )
     return [
         _joined(parts, None if sizes is None else int(sizes[example]))
@@ -140,6 +149,15 @@ def _joined(parts: list[Piece], length: int | None) -> NDArray[Any]:
             "one plan from every host."
         )
     return np.concatenate([piece.values for piece in parts])
+
+
+def _rows_for(batch: AnyBatch, outputs: Array) -> AnyBatch:
+    """The batch, without its filler rows if the outputs have none for them."""
+    rows = np.shape(outputs)[:1]
+    if rows == batch["example_ids"].shape[:1]:
+        return batch
+    smaller = without_filler({key: to_numpy(value) for key, value in batch.items()})
+    return smaller if rows == smaller["example_ids"].shape[:1] else batch
 
 
 def _entries(batch: AnyBatch) -> tuple[NDArray[Any], NDArray[Any]]:

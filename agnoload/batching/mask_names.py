@@ -1,0 +1,54 @@
+"""How the keys of a batch say which tokens carry a loss. `Batches` writes them; views read them.
+
+A batch holds only arrays, so that it can pass through `jit`, workers and tf.data. A feature `m` is
+a loss mask if the batch has the count `m_num_tokens`, or the scalar `m_masks_f`. That *marker* is
+there only when it is needed: if the counts are absent, or if `usual_feature` would not find `f`.
+"""
+
+from collections.abc import Sequence
+
+IGNORED = -100
+"""The label of a token that carries no loss, as in PyTorch and Hugging Face."""
+
+COUNTS = ("num_tokens", "num_next_tokens", "num_row_targets")
+"""The global counts of a feature's or a mask's tokens: all of them, those that do not start a
+segment, and those that do not start a row.
+"""
+
+
+def is_labels(mask: str) -> bool:
+    """Whether a mask holds labels, of which 0 is one, and not flags."""
+    return mask == "labels" or mask.endswith("_labels")
+
+
+def marker(mask: str, feature: str) -> str:
+    return f"{mask}_masks_{feature}"
+
+
+def stem(feature: str) -> str:
+    """What the names of a feature's masks start with.
+
+    >>> stem("chosen_input_ids"), stem("chosen")
+    ('chosen_', 'chosen_')
+    """
+    return feature.removesuffix("input_ids") if feature.endswith("input_ids") else f"{feature}_"
+
+
+def usual_feature(mask: str, planned: Sequence[str]) -> str | None:
+    """The planned feature that a mask belongs to, as far as names can tell.
+
+    >>> usual_feature("chosen_mask", ["chosen", "rejected"]), usual_feature("m", ["a", "b"])
+    ('chosen', None)
+    """
+    if len(planned) == 1:
+        return planned[0]
+    if alike := [feature for feature in planned if mask.startswith(stem(feature))]:
+        return max(alike, key=len)
+    return "targets" if "targets" in planned else None
+
+
+def is_companion(name: str, planned: Sequence[str]) -> bool:
+    """Whether a tokeniser made this feature beside another, and not as a sequence of its own."""
+    kinds = ("attention_mask", "token_type_ids", "special_tokens_mask", "position_ids")
+    stems = ["", "decoder_", *map(stem, planned)]
+    return len(planned) > 1 and any(name == start + kind for start in stems for kind in kinds)

@@ -1,0 +1,225 @@
+"""A batch as the arguments of a Hugging Face model. Token ids and labels are int64."""
+
+from typing import Any
+
+from agnoload.batching.mask_names import IGNORED, is_labels
+from agnoload.views.arrays import (
+    Array,
+    arange,
+    cast,
+    checked,
+    is_traced,
+    library,
+    take_slots,
+    where,
+    whole_rows,
+)
+from agnoload.views.keys import AnyBatch, is_packed, planned, planned_features
+from agnoload.views.loss import LossMask, global_count, loss_slots, masks_of
+from agnoload.views.neighbours import OUT_OF_ORDER, is_in_order
+from agnoload.views.reordering import tokens_last
+from agnoload.views.rows import used_rows, without_filler
+
+
+def hf_padded(
+    batch: AnyBatch, feature: str | None = None, *, loss_mask: LossMask = None
+) -> dict[str, Array]:
+    """For a causal language model, with one example a row.
+
+    It gives `input_ids`, `attention_mask` and `labels` (not shifted; -100 where ignored), and
+    `position_ids` if a row starts with padding. `num_items_in_batch` makes the model's loss these
+    rows' share of the global mean.
+    """
+    feature = planned(batch, feature)
+    inputs = _padded_inputs(
+        batch, feature, "Use hf_packed or hf_padding_free, or plan with bucket."
+    )
+    return {**inputs, **_causal_labels(batch, feature, loss_mask)}
+
+
+def hf_packed(
+    batch: AnyBatch, feature: str | None = None, *, loss_mask: LossMask = None
+) -> dict[str, Any]:
+    """For a causal language model with eager or SDPA attention, with the rows as they are.
+
+    The model finds the edges of examples from `position_ids`, so there is no `attention_mask`.
+
+    >>> from agnoload import Batches, pack
+    >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5, 6]}]
+    >>> inputs = hf_packed(Batches(source, pack([3, 2], max_tokens=7, row_length=7))[0])
+    >>> inputs["position_ids"].tolist(), inputs["labels"].tolist()
+    ([[0, 1, 2, 0, 1, 0, 1]], [[-100, 8, 9, -100, 6, -100, -100]])
+    """
+    feature = planned(batch, feature)
+    positions, is_padding = batch[f"{feature}_positions"], batch[f"{feature}_segment_ids"] == 0
+    # Padding makes sequences of its own, none of them longer than the model is known to take.
+    padding = (whole_rows(is_padding).cumsum(1) - 1) % (positions.max() + 1)
+    return {
+        "input_ids": _input_ids(batch, feature),
+        "position_ids": cast(positions + padding * is_padding, "int64"),
+        **_causal_labels(batch, feature, loss_mask),
+        # With a cache, which is the default, eager and SDPA attention ignore where examples end.
+        "use_cache": False,
+    }
+
+
+def hf_padding_free(
+    batch: AnyBatch, feature: str | None = None, *, loss_mask: LossMask = None
+) -> dict[str, Any]:
+    """For a causal language model with flash attention, with all tokens in one row.
+
+    `input_ids`, `labels` and `position_ids` are [1, tokens], so the shape varies by step. Rows
+    that are all filler give one ignored token, so that their rank still runs a backward pass.
+    """
+    feature = planned(batch, feature)
+    real = batch[f"{feature}_segment_ids"].reshape(-1) > 0
+    slots = arange(len(real), cast(real[:1], "int32"))
+    kept = slots[real] if real.any() else slots[:1]
+
+    def one_row(values: Array) -> Array:
+        return cast(values, "int64").reshape(-1)[kept][None]
+
+    segments, positions = (one_row(batch[feature + end]) for end in ("_segment_ids", "_positions"))
+    labelled = _causal_labels(batch, feature, loss_mask)
+    edges = arange(len(kept) + 1, slots)
+    offsets = library(real).concatenate([edges[:-1][positions[0] == 0], edges[-1:]])
+    longest = int(positions.max()) + 1
+    return {
+        "input_ids": checked(
+            one_row(batch[feature]), is_in_order(segments, positions), OUT_OF_ORDER
+        ),
+        "labels": one_row(labelled["labels"]),
+        "position_ids": positions,
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "num_items_in_batch": labelled["num_items_in_batch"],
+        "use_cache": False,
+    }
+
+
+def hf_seq2seq(
+    batch: AnyBatch, inputs: str | None = None, targets: str | None = None
+) -> dict[str, Array]:
+    """For an encoder-decoder model, such as T5: `input_ids`, `attention_mask` and `labels`.
+
+    The features are found by the names `inputs` and `targets`, or `input_ids` and `labels`. A
+    batch with one sequence gives no `labels`. The model's loss is the mean over these rows' labels.
+    """
+    inputs = _input_feature(batch, inputs)
+    found = _padded_inputs(batch, inputs, "Plan with bucket.")
+    others = [name for name in planned_features(batch) if name != inputs]
+    if targets is None and not others and "labels_segment_ids" not in batch:
+        if "labels" in batch:
+            raise ValueError(
+                "'labels' is not planned, so the batch does not say where each ends. Plan by the "
+                f"lengths of both {inputs!r} and 'labels'."
+            )
+        return found
+    usual = [name for name in ("labels", "targets") if f"{name}_segment_ids" in batch]
+    targets = planned(
+        batch, targets or (others[0] if len(others) == 1 else next(iter(usual), None))
+    )
+    on = loss_slots(batch, targets, masks_of(batch, targets), "num_tokens")
+    labels = where(on, _input_ids(batch, targets), IGNORED)
+    # The model feeds its decoder the labels, so a token that is hidden from the loss would be lost.
+    problem = (
+        f"Some of {targets!r} are masked or padded on the left, and the model would not read the "
+        "rest as it is. Make its decoder_input_ids and labels with views.shift_right."
+    )
+    return {**found, "labels": checked(labels, _start_their_rows(on), problem)}
+
+
+def hf_classification(
+    batch: AnyBatch, feature: str | None = None, *, labels: str | None = None
+) -> dict[str, Array]:
+    """For classification, regression, tagging and masked language models. Filler rows are left out.
+
+    `labels` names a value for each example or for each token, by default `labels` or `label`. The
+    model's loss is the mean over these rows' labels. If all rows are filler, one stays, with -100.
+    """
+    feature, batch = _input_feature(batch, feature), without_filler(batch)
+    found = _padded_inputs(batch, feature, "Plan with bucket.")
+    if "token_type_ids" in batch:
+        found["token_type_ids"] = cast(batch["token_type_ids"], "int64")
+    if labels is not None and labels not in batch:
+        raise ValueError(f"labels={labels!r} is not in the batch, which has {list(batch)}.")
+    if (labels := labels or next((k for k in ("labels", "label") if k in batch), None)) is None:
+        return found
+    values, masks = batch[labels], masks_of(batch, feature)
+    is_float = "float" in str(values.dtype)
+    # Floats with one value a slot may be several labels an example, as many as the row is long.
+    if labels in masks or (not is_float and values.shape == batch[feature].shape):
+        on = loss_slots(batch, feature, masks, "num_tokens")
+        return {**found, "labels": where(on, cast(values, "int64"), IGNORED)}
+    values = cast(values, "float32" if is_float else "int64")
+    used = used_rows(batch)[(..., *[None] * (values.ndim - 1))]
+    return {**found, "labels": library(values).where(used, values, IGNORED)}
+
+
+def hf_generation(batch: AnyBatch, feature: str | None = None) -> dict[str, Array]:
+    """For `generate` of a causal language model: `input_ids` and `attention_mask`, padded left."""
+    feature = _input_feature(batch, feature)
+    _refuse_packed(batch, "Plan with bucket.")
+    segments = batch[f"{feature}_segment_ids"]
+    order = tokens_last(segments)
+    return {
+        "input_ids": take_slots(_input_ids(batch, feature), order),
+        "attention_mask": _attention_mask(take_slots(segments, order), segments.shape[1] - 1),
+    }
+
+
+def _input_feature(batch: AnyBatch, feature: str | None) -> str:
+    usual = (name for name in ("input_ids", "inputs") if name in planned_features(batch))
+    return planned(batch, feature or next(usual, None))
+
+
+def _refuse_packed(batch: AnyBatch, advice: str) -> None:
+    if is_packed(batch):
+        raise ValueError(
+            "The batch is packed, and an attention_mask of [rows, length] would let the examples "
+            f"of a row see each other. {advice}"
+        )
+
+
+def _padded_inputs(batch: AnyBatch, feature: str, advice: str) -> dict[str, Array]:
+    _refuse_packed(batch, advice)
+    segments = batch[f"{feature}_segment_ids"]
+    found = {
+        "input_ids": _input_ids(batch, feature),
+        "attention_mask": _attention_mask(segments, 0),
+    }
+    # Only where they are needed, since not every model takes them.
+    if "attention_mask" in batch if is_traced(segments) else not _start_their_rows(segments > 0):
+        found["position_ids"] = cast(batch[f"{feature}_positions"], "int64")
+    return found
+
+
+def _start_their_rows(on: Array) -> Array:
+    """A scalar: whether the slots that are on come first in every row."""
+    return (on == (on.sum(1)[:, None] > arange(on.shape[1], cast(on, "int32")))).all()
+
+
+def _input_ids(batch: AnyBatch, feature: str) -> Array:
+    in_order = is_in_order(batch[f"{feature}_segment_ids"], batch[f"{feature}_positions"])
+    return checked(cast(batch[feature], "int64"), in_order, OUT_OF_ORDER)
+
+
+def _attention_mask(segments: Array, spare_slot: int) -> Array:
+    """A row without tokens attends to `spare_slot`, since a softmax over nothing is NaN."""
+    real = segments > 0
+    spare = ~real.any(1)[:, None] & (arange(segments.shape[1], segments) == spare_slot)
+    return cast(real | spare, "int64")
+
+
+def _causal_labels(batch: AnyBatch, feature: str, loss_mask: LossMask) -> dict[str, Array]:
+    masks = masks_of(batch, feature, loss_mask)
+    on = loss_slots(batch, feature, masks, "num_next_tokens")
+    count = global_count(batch, feature, masks, "num_next_tokens")
+    values = batch[next(filter(is_labels, masks), feature)]
+    return {
+        "labels": where(on, cast(values, "int64"), IGNORED),
+        # A step without targets has the loss 0 / 1, where 0 / 0 would ruin the weights.
+        "num_items_in_batch": library(on).where(count > 0, count, 1),
+    }

@@ -1,0 +1,112 @@
+"""Which tokens of a batch carry a loss, and how many of them the global step has."""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+from agnoload.batching.mask_names import COUNTS, IGNORED, is_labels, marker, usual_feature
+from agnoload.views.arrays import Array, arange, cast, checked
+from agnoload.views.keys import AnyBatch, planned_features, segmented_features
+
+LossMask: TypeAlias = str | Literal[False] | None
+"""None for the masks that `Batches` settled on, the name of one of them, or False for none."""
+
+
+def masks_of(batch: AnyBatch, feature: str, loss_mask: LossMask = None) -> list[str]:
+    """The keys of the masks that apply to `feature`. A token needs all of them to be on."""
+    if loss_mask is False:
+        return []
+    if not any(key in batch for key in ("num_examples", f"{feature}_num_tokens")):
+        raise ValueError(
+            "The batch has lost its scalars, which say which tokens carry a loss and how many "
+            "there are. Keep them, or apply this view before they are left out."
+        )
+    owners = mask_owners(batch)
+    masks = sorted(mask for mask, owner in owners.items() if owner == feature)
+    if loss_mask is None or loss_mask in masks:
+        return masks
+    if loss_mask not in owners:
+        raise ValueError(
+            f"The batch has no global count for loss_mask={loss_mask!r}. "
+            f"Make it with Batches(..., loss_mask={loss_mask!r})."
+        )
+    shape = batch[f"{feature}_segment_ids"].shape
+    if owners[loss_mask] is not None or batch[loss_mask].shape != shape:
+        raise ValueError(
+            f"loss_mask={loss_mask!r} is not a mask of {feature!r}. Pass the feature that the mask "
+            "is aligned with."
+        )
+    return [loss_mask]
+
+
+def mask_owners(batch: AnyBatch) -> dict[str, str | None]:
+    """Every loss mask of the batch, with the feature that it belongs to."""
+    sequences, segmented = planned_features(batch), segmented_features(batch)
+    owners = {
+        key: usual_feature(key, sequences)
+        for key in batch
+        if f"{key}_num_tokens" in batch and key not in segmented and f"{key}_lengths" not in batch
+    }
+    return owners | {key: f for key in batch for f in segmented if marker(key, f) in batch}
+
+
+def loss_slots(batch: AnyBatch, feature: str, masks: list[str], count: str) -> Array:
+    """[rows, length]: True in the slots that `count`, one of `COUNTS`, counts."""
+    segments = batch[f"{feature}_segment_ids"]
+    on = batch[f"{feature}_positions"] > 0 if count == "num_next_tokens" else segments > 0
+    if count == "num_row_targets":
+        on = on & (arange(segments.shape[1], segments) > 0)
+    for mask in masks:
+        values = cast(batch[mask], "float32")  # No unsigned type can be compared with -100.
+        on = on & (values != IGNORED) & (is_labels(mask) or values != 0)
+    return on
+
+
+def global_count(batch: AnyBatch, feature: str, masks: list[str], count: str) -> Array:
+    key = f"{masks[0] if masks else feature}_{count}"
+    if key not in batch:
+        raise ValueError(
+            f"The batch has no {key!r}, since it could not be known before all hosts had read "
+            "their rows. Call views.add_counts(batch) first, on the arrays of the whole step, or "
+            "with total= to add up over ranks."
+        )
+    return batch[key]
+
+
+def add_counts(batch: AnyBatch, total: Callable[[Array], Array] | None = None) -> dict[str, Array]:
+    """The batch with the global counts that it lacks, as under `exact_lengths=False`.
+
+    Call it before `microbatches`. It is an error if some of the step's rows are not counted.
+
+    Args:
+        total: adds a scalar up over all shards, as an all-reduce does. It is not needed for global
+            `jax.Array`s, or on a single host.
+
+    >>> from agnoload import Batches, bucket
+    >>> batch = Batches([{"tokens": [7, 8]}], bucket([3], max_tokens=3), exact_lengths=False)[0]
+    >>> "tokens_num_tokens" in batch, int(add_counts(batch)["tokens_num_tokens"])
+    (False, 2)
+    """
+    own = {}
+    for feature in planned_features(batch):
+        masks = masks_of(batch, feature)
+        for name, applied in [(feature, []), *((mask, masks) for mask in masks)]:
+            for count in COUNTS:
+                if f"{name}_{count}" not in batch:
+                    own[f"{name}_{count}"] = loss_slots(batch, feature, applied, count)
+    for key in batch:
+        name = key.removesuffix("_lengths")
+        if name != key and name in batch and f"{name}_num_tokens" not in batch:
+            own.setdefault(f"{name}_num_tokens", batch[key])
+
+    def add_up(values: Array) -> Array:
+        local = cast(values.sum(), "int32")
+        return local if total is None else total(local)
+
+    is_made_up = batch["step"] < 0  # The examples of a dummy batch have no ids.
+    is_whole = (add_up(batch["example_ids"] >= 0) == batch["num_examples"]) | is_made_up
+    problem = (
+        "The rows that were counted are not those of one whole step. Call add_counts before "
+        "microbatches, and for one rank's rows pass total=, a function that sums over all ranks."
+    )
+    # In sorted order, so that all ranks make the same calls to `total`.
+    return {**batch, **{key: checked(add_up(own[key]), is_whole, problem) for key in sorted(own)}}
