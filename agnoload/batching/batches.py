@@ -22,8 +22,7 @@ from agnoload.batching.schema import Feature, Samples, Schema, find_features
 from agnoload.batching.shards import Shard, checked_shard, local_shape
 from agnoload.batching.unplanned import SourceLengths
 from agnoload.checks import whole_number
-from agnoload.planning.plan import Plan
-from agnoload.planning.plan_file import shareable
+from agnoload.planning.plan import Plan, shareable
 from agnoload.planning.state import digest
 from agnoload.planning.step import Shape, Step, check_shard, join_shards, rows_of
 from agnoload.ragged import Column, Ragged

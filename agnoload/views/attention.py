@@ -58,8 +58,9 @@ def prefix_mask(batch: AnyBatch, feature: str | None = None) -> Array:
     An example's prefix is what comes before its first token that carries a loss.
 
     >>> from agnoload import Batches, bucket
-    >>> source = [{"tokens": [7, 8, 9], "loss_mask": [0, 0, 1]}]
-    >>> prefix_mask(Batches(source, bucket([3], max_tokens=3))[0])[0, 0].astype(int).tolist()
+    >>> source = [{"tokens": [7, 8, 9], "mask": [0, 0, 1]}]
+    >>> batch = Batches(source, bucket([3], max_tokens=3), loss_mask="mask")[0]
+    >>> prefix_mask(batch)[0, 0].astype(int).tolist()
     [[1, 1, 0], [1, 1, 0], [1, 1, 1]]
     """
     feature = planned(batch, feature)

@@ -82,9 +82,10 @@ def add_counts(batch: AnyBatch, total: Callable[[Array], Array] | None = None) -
             `jax.Array`s, or on a single host.
 
     >>> from agnoload import Batches, bucket
-    >>> batch = Batches([{"tokens": [7, 8]}], bucket([3], max_tokens=3), exact_lengths=False)[0]
-    >>> "tokens_num_tokens" in batch, int(add_counts(batch)["tokens_num_tokens"])
-    (False, 2)
+    >>> batch = Batches([{"tokens": [7, 8]}], bucket([2], max_tokens=2))[0]
+    >>> del batch["tokens_num_tokens"]
+    >>> int(add_counts(batch)["tokens_num_tokens"])
+    2
     """
     own = {}
     for feature in planned_features(batch):

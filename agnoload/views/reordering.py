@@ -17,7 +17,7 @@ from agnoload.views.arrays import (
 from agnoload.views.keys import AnyBatch, planned, planned_features, segmented_features
 from agnoload.views.loss import mask_owners
 
-_PER_EXAMPLE_KEYS = ("example_ids", "example_starts", "source_ids", "epoch")
+_PER_EXAMPLE_KEYS = ("example_ids", "example_starts", "source_ids")
 
 
 def zigzag(batch: Any, count: int, *, per_example: Collection[str] = ()) -> Any:

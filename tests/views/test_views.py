@@ -45,11 +45,11 @@ def test_targets_never_cross_a_segment_and_match_the_global_count(batches):
     for batch in batches:
         pieces = [piece.values for piece in views.unpack(batch, batch["tokens"])]
         masks = [piece.values != 0 for piece in views.unpack(batch, batch["mask"])]
-        for loss_mask in (None, "mask"):
+        for loss_mask in (False, None, "mask"):
             ahead, behind = [], []
             for tokens, mask in zip(pieces, masks, strict=True):
                 for at, token in enumerate(tokens):
-                    if mask[at] or not loss_mask:
+                    if mask[at] or loss_mask is False:
                         ahead += [(tokens[at - 1], token)] if at else []
                         behind += [(tokens[at - 1] if at else 1, token)]
             for view, expected in [
@@ -157,7 +157,7 @@ def test_other_code_bases_get_their_keys():
     found = views.maxtext(batch, loss_mask="mask")
     assert found["targets"].tolist() == [[201, 0, 203, 0, 101, 102, 0, 0]]
     assert found["targets_segmentation"].tolist() == [[1, 0, 1, 0, 2, 2, 0, 0]]
-    padded = views.hf_padded(make_batches([2, 3], packed=False, row_multiple=1, shuffle=False)[0])
+    padded = views.hf_padded(make_batches([2, 3], packed=False, row_multiple=1)[0], loss_mask=False)
     assert padded["labels"].dtype == padded["input_ids"].dtype == np.int64
     real = padded["attention_mask"] == 1
     assert (padded["labels"][~real] == -100).all() and (padded["input_ids"][real] >= 100).all()
@@ -169,7 +169,7 @@ def test_padding_free_is_what_the_collator_of_transformers_gives(batch):
     pieces = views.unpack(batch, batch["tokens"])
     examples = [{"input_ids": piece.values.tolist()} for piece in pieces if len(piece.values)]
     collate = DataCollatorWithFlattening(return_tensors="np", return_flash_attn_kwargs=True)
-    found = views.hf_padding_free(batch)
+    found = views.hf_padding_free(batch, loss_mask=False)
     assert "attention_mask" not in found
     for key, expected in collate(examples).items():
         np.testing.assert_array_equal(found[key], expected, strict=True)
