@@ -11,6 +11,7 @@ test: $(VENV)/.dev $(VENV)/.tokenizers-1
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -q -n 2 --dist loadfile
 	PYTHONPATH=$(abspath $(VENV))/tokenizers-1 $(BIN)/pytest -q tests/preparing/test_tokens.py
 
@@ -28,7 +29,7 @@ benchmark: $(VENV)/.dev
 NUMPY ?= numpy
 golden:
 	$(PYTHON) -m venv --clear $(VENV)-golden
-	$(VENV)-golden/bin/pip install -q "$(NUMPY)" pytest hypothesis
+	$(VENV)-golden/bin/pip install -q "$(NUMPY)" filelock pytest hypothesis
 	$(VENV)-golden/bin/pytest -q tests/planning/test_golden.py tests/compatibility/test_orders.py
 
 $(BIN)/python:

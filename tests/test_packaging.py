@@ -1,14 +1,16 @@
-"""The package as users get it: a wheel built from the sdist, with NumPy and nothing else."""
+"""The package as users get it: a wheel built from the sdist, with no extra."""
 
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
-import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
 
@@ -26,9 +28,21 @@ def site(tmp_path_factory):
     )
     with zipfile.ZipFile(next((tree / "dist").glob("*.whl"))) as wheel:
         wheel.extractall(site)
-    for library in Path(np.__file__).parent.parent.glob("numpy*"):
-        (site / library.name).symlink_to(library)
+    link_libraries(
+        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"], site
+    )
     return site
+
+
+def link_libraries(requirements, site):
+    """Make the installed copies of these requirements, and of theirs, importable from `site`."""
+    for requirement in map(Requirement, requirements):
+        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
+            library = metadata.distribution(requirement.name)
+            for top in {file.parts[0] for file in library.files} - {".."}:
+                if not (site / top).exists():
+                    (site / top).symlink_to(library.locate_file(top))
+            link_libraries(library.requires or [], site)
 
 
 def python(site, *arguments):
@@ -49,7 +63,7 @@ def test_the_wheel_holds_every_module(site):
     assert (site / "agnoload/py.typed").exists() and not (site / "adapters").exists()
 
 
-def test_it_plans_and_batches_with_numpy_alone(site):
+def test_it_plans_and_batches_with_no_extra(site):
     code = (
         "import agnoload as ag, agnoload.views;"
         "store = ag.write_store('store', [{'tokens': [4, 5]}] * 3);"

@@ -256,9 +256,3 @@ def _remove(path: str, creator: int) -> None:
     if os.getpid() == creator:  # A forked worker must leave it alone.
         with suppress(OSError):
             os.remove(path)
-
-
-def shareable(plan: Any) -> Any:
-    from agnoload.planning.plan import shareable
-
-    return shareable(plan)
