@@ -161,7 +161,7 @@ def _paths_among(items: Iterator[Any]) -> Any:
     if hasattr(items, "__getitem__") or hasattr(items, "__arrow_c_stream__"):
         return items
     first = next(items, None)
-    return [first, *items] if isinstance(first, os.PathLike) else items
+    return sorted([first, *items], key=str) if isinstance(first, os.PathLike) else items
 
 
 def _feature_for(name: str, source: Source) -> str:

@@ -104,5 +104,7 @@ def open_files(
 
 
 def _files_in(folders: Sequence[Location]) -> list[Location]:
-    inside = (sorted(folder.iterdir(), key=str) for folder in folders)
-    return [path for paths in inside for path in paths if path.is_file()]
+    files: list[Location] = []
+    for folder in folders:
+        files += (path for path in folder.iterdir() if path.is_file())
+    return sorted(files, key=str)

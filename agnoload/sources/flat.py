@@ -10,6 +10,7 @@ from agnoload.files.open_files import DataFile
 from agnoload.ragged import Ints, offsets_of
 from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
 from agnoload.sources.flat_layout import FlatOptions, token_array
+from agnoload.sources.lazy_lengths import LazyLengths
 from agnoload.sources.sniffing import Content
 from agnoload.sources.source import Lengths
 from agnoload.sources.token_file import LONGEST, TokenFile
@@ -18,7 +19,7 @@ from agnoload.sources.workers import map_files, progress
 _SCAN_BYTES = 2**23
 
 
-class FlatRows(TokenFile):
+class FlatRows(LazyLengths, TokenFile):
     """A file whose examples are equally long: the rows of an array, or else all of it as one."""
 
     def __init__(self, tokens: FileArray, count: int) -> None:
@@ -32,8 +33,7 @@ class FlatRows(TokenFile):
     def __len__(self) -> int:
         return self._count
 
-    @property
-    def lengths(self) -> Lengths:
+    def _find_lengths(self) -> Lengths:
         return {"tokens": np.full(self._count, self._length, np.int32)}
 
     def spans(self, indices: Ints) -> tuple[Ints, Ints]:
@@ -58,9 +58,7 @@ class FlatDocuments(TokenFile):
 
     @property
     def lengths(self) -> Lengths:
-        edges, lengths = self._edges(), np.empty(len(self), np.int32)
-        np.subtract(edges[1:], edges[:-1], out=lengths, casting="unsafe")
-        return {"tokens": lengths}
+        return {"tokens": self._index["lengths"][self._first : self._stop - 1]}
 
     def spans(self, indices: Ints) -> tuple[Ints, Ints]:
         edges = self._edges()
@@ -82,7 +80,7 @@ def open_flat(
     if options.split_at is None:
         return [FlatRows(array, rows) for array, rows in found]
     layouts = [(array.dtype.str, array.offset) for array in arrays]
-    name = entry(cache, "index", "flat", fingerprint(paths), layouts, options.split_at)
+    name = entry(cache, "index", "flat documents", fingerprint(paths), layouts, options.split_at)
     split_at = options.split_at
     index = cached_arrays(name, lambda: _scan(arrays, split_at))
     return [FlatDocuments(array, index, number) for number, array in enumerate(arrays)]
@@ -121,7 +119,13 @@ def _scan(arrays: Sequence[FileArray], split_at: int) -> Arrays:
         if (longest := int(np.diff(edges[number]).max(initial=0))) > LONGEST:
             raise _too_long(array, longest)
     counts = np.array([len(found) for found in edges])
-    return {"files": offsets_of(counts), "edges": np.concatenate(edges)}
+    # Each file's lengths end in a spare 0, so that they stand at the same places as its edges.
+    lengths = [np.diff(found, append=found[-1]).astype(np.int32) for found in edges]
+    return {
+        "files": offsets_of(counts),
+        "edges": np.concatenate(edges),
+        "lengths": np.concatenate(lengths),
+    }
 
 
 def _too_long(array: FileArray, length: int) -> ValueError:

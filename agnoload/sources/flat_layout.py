@@ -103,7 +103,7 @@ def _npy_header(head: bytes, path: Location) -> tuple[np.dtype[Any], tuple[int, 
     if dtype.hasobject:
         raise ValueError(
             f"{path} is a NumPy array of pickled objects, and pickles are never loaded. If you "
-            "trust it, pass list(numpy.load(path, allow_pickle=True)) to write_store."
+            "trust it, pass list(numpy.load(path, allow_pickle=True)) to open_source."
         )
     raise ValueError(
         f"{path} is a NumPy array of {dtype}{list(shape)}, and not token ids laid out as [tokens] "

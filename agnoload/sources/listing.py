@@ -72,8 +72,10 @@ def expand(pattern: AnyPath) -> list[AnyPath]:
         return [pattern]
     if not glob.has_magic(str(pattern)) or pattern.parent == pattern:
         return []
-    name, found = pattern.name, []
-    for folder in expand(pattern.parent):
+    name = pattern.name
+    found: list[AnyPath] = []
+    folders: list[AnyPath] = expand(pattern.parent)
+    for folder in folders:
         if not folder.is_dir():
             continue
         if name == "**":

@@ -4,10 +4,13 @@ Files are read in the order of their names, in which `src_10` comes before `src_
 source that does no harm, but beside a side that is in another order it makes wrong pairs.
 """
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations, takewhile
+
+logger = logging.getLogger("agnoload")
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,11 @@ def _doubt(side: FileOrder, other: FileOrder) -> str | None:
         if name != meant:
             return f"{name} is read before {meant}, as files are sorted by name"
     if not side.is_as_given:
-        return f"the list with {side.names[0]} is sorted by name, and was given in another order"
+        doubt = f"the list with {side.names[0]} was given in another order than that of its names"
+        if not all(word.isdigit() or not word for mark in marks for word in mark):
+            return doubt
+        # `glob.glob` gives numbered files in any order, and there sorting is what was meant.
+        logger.warning("Files are paired in the order of their numbers, but %s.", doubt)
     if marks != other_marks:  # Do the names, or else the sizes, match in another order?
         for these, those in (marks, other_marks), (counts, other_counts):
             if these != those and sorted(these) == sorted(those):

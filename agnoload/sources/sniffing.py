@@ -55,7 +55,7 @@ _NOT_READ = {
     ),
     rb"PK\x03\x04.{26}[^/]*/data\.pkl|\x80\x02\x8a\x0a": (
         "a file from torch.save, which is a pickle, and those are never loaded. If you trust it, "
-        "load it yourself and pass its examples to write_store"
+        "load it yourself and pass the list of its examples to open_source"
     ),
     rb"PK\x03\x04.{26}[\w./-]+\.npy": (
         "a zip archive of NumPy arrays. Unpack it, and name the .npy files"

@@ -98,13 +98,13 @@ def _narrowed(
 
 
 class _JoinedTokenFiles(ColumnConcatenation):
-    """Copies a batch from all its files at once, where a gather from each would be slow."""
+    """Copies a batch from all its files in one go, so that remote ones are fetched together."""
 
     def __init__(self, files: Sequence[TokenFile]) -> None:
         super().__init__(files)
         self._files = [file for file in files if len(file)]
         self._arrays = [file.tokens for file in self._files]
-        self._dtype = self.dtypes["tokens"]
+        self._dtype = np.dtype(self.dtypes["tokens"])
 
     def _runs(self, indices: Ints, starts: ByFeature, lengths: ByFeature) -> tuple[Ints, ...]:
         """For each example: the number of its file, and the start and length of its range there."""

@@ -100,7 +100,6 @@ def check(examples, path, kind, sound):
             assert all(END not in some[:-1] for some in ids) and all(i[-1] == END for i in ids[:-1])
     elif kind == "json":
         text = data.decode(json.detect_encoding(data))
-        text = text.replace("\v", " ").replace("\f", " ")  # ijson takes these for spaces.
         lines = [text] if text.startswith("[") else text.split("\n")
         records = [json.loads(line, strict=False) for line in lines if line.strip()]
         assert plain(examples) == plain(records[0] if text.startswith("[") else records)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 import agnoload as ag
+from agnoload.sources.jsonl import text
 from agnoload.sources.opening import open_source
 from tests.sources.writers import check_holds, plain, sequences, write_json_lines
 
@@ -44,7 +45,8 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("name", SAVED_AS)
-def test_a_file_as_people_save_it_gives_its_records(tmp_path, name):
+def test_a_file_as_people_save_it_gives_its_records(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(text, "_READ_CHARACTERS", 7)
     (tmp_path / name).write_bytes(SAVED_AS[name])
     source = open_source(tmp_path / name)
     check_holds(source, EXAMPLES)
@@ -142,6 +144,21 @@ def test_a_truncated_file_is_refused(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED_AS[name][:-5])
     with pytest.raises(ValueError, match=rf"{name} is (a truncated|not valid JSON)"):
         open_source(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        (',{"ids": ' + "[" * 200_000, "Record 2 of .* nested too deeply"),
+        (',{"ids": [1 2]}' + " " * 99 + "]", "Record 2 of .* not valid JSON"),
+        ('][{"ids": [2]}]', "goes on after its array"),
+    ],
+    ids=range(3),
+)
+def test_a_broken_array_is_named_by_its_record(tmp_path, rest, message):
+    (tmp_path / "a.json").write_text('[{"ids": [1]}' + rest)
+    with pytest.raises(ValueError, match=message):
+        open_source(tmp_path / "a.json")
 
 
 def test_records_past_the_limits_are_refused_under_a_memory_cap(tmp_path):

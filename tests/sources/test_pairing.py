@@ -70,3 +70,9 @@ def test_a_glob_is_refused_beside_one_file_or_a_list_in_memory(tmp_path):
 def test_sides_in_one_order_are_paired(tmp_path, inputs, targets):
     sides = {"inputs": write(tmp_path, inputs), "targets": write(tmp_path, targets)}
     assert are_right(open_source(sides))
+
+
+def test_a_shuffled_list_of_numbered_files_is_sorted_with_a_warning(tmp_path, caplog):
+    inputs = write(tmp_path, {"src_2": [2], "src_0": [0], "src_1": [1]})
+    assert are_right(open_source({"inputs": inputs, "targets": write(tmp_path, {"t": range(3)})}))
+    assert "paired in the order of their numbers" in caplog.text

@@ -153,3 +153,22 @@ def test_tokens_beside_a_manifest_are_not_chosen_for_the_user(tmp_path):
     with pytest.raises(ValueError, match=r"both a.npy and manifest.jsonl.* with a glob"):
         open_source(tmp_path)
     check_holds(open_source(tmp_path / "*.jsonl"), PAIRS)
+
+
+def test_an_hdf5_array_is_read_through_h5py(tmp_path):
+    import h5py
+
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["ids"] = rows = np.arange(12).reshape(4, 3)
+    with pytest.raises(ValueError, match=r"an HDF5 file.* h5py.File\(path\)\[name\]"):
+        open_source(path)
+    with h5py.File(path) as file:
+        check_holds(open_source(file["ids"]), [{"tokens": row} for row in rows])
+
+
+def test_pickled_arrays_are_read_by_whoever_trusts_them(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.array([[1], [2, 3]], object))
+    with pytest.raises(ValueError, match=r"list\(numpy.load\(path, allow_pickle=True\)\) to open"):
+        open_source(path)
+    source = open_source(list(np.load(path, allow_pickle=True)))
+    assert source.lengths["tokens"].tolist() == [1, 2]

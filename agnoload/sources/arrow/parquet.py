@@ -14,16 +14,11 @@ import pyarrow as pa
 
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
+from agnoload.sources.arrow.chosen import ChosenColumns
+from agnoload.sources.arrow.ipc import corrupt_file, map_table, naming_damage, open_batches
 from agnoload.sources.arrow.parquet_reader import ParquetReader
 from agnoload.sources.arrow.remote import NeedsWholeFileError, RemoteArrowFile
-from agnoload.sources.arrow.table import (
-    ArrowFile,
-    ArrowSource,
-    corrupt_file,
-    map_table,
-    naming_damage,
-    open_batches,
-)
+from agnoload.sources.arrow.table import ArrowFile, ArrowSource
 from agnoload.sources.cache import digest
 from agnoload.sources.concatenation import ColumnConcatenation, concatenate
 from agnoload.sources.copies import cached_copy
@@ -44,7 +39,7 @@ class ConvertedFile(ArrowSource):
     ) -> None:
         super().__init__(str(file.path), schema, size, names)
         self._file = file
-        self._wanted = sorted({path[0] for path in self._paths.values()})
+        self._wanted = sorted({path[0] for path in self.paths.values()})
         self._schema = pa.schema([schema.field(name) for name in self._wanted])
         self._folder = folder
 
@@ -80,7 +75,7 @@ class ConvertedFile(ArrowSource):
         )
 
     def _find_identity(self) -> str:
-        return digest(identity_of([self._file]), list(self._paths.values()))
+        return digest(identity_of([self._file]), list(self.paths.values()))
 
 
 class ParquetFile(ConvertedFile):
@@ -102,7 +97,7 @@ def _open_parquet(file: DataFile) -> ParquetReader:
     )
 
 
-def _open_arrow(file: DataFile, names: Names | None, folder: Location) -> ArrowSource:
+def _open_arrow(file: DataFile, names: Names | None, folder: Location) -> ChosenColumns:
     """Map an Arrow file, or convert it if it is compressed and would be unpacked into memory."""
     try:
         file.check_fits("Arrow")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from agnoload.sources.arrow.table import corrupt_file, naming_damage
+from agnoload.sources.arrow.ipc import corrupt_file, naming_damage
 
 
 @dataclass(frozen=True)

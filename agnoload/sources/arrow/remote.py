@@ -17,7 +17,8 @@ from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.ragged import Column, Ints
-from agnoload.sources.arrow.table import ArrowSource, corrupt_file, naming_damage
+from agnoload.sources.arrow.chosen import ChosenColumns
+from agnoload.sources.arrow.ipc import corrupt_file, naming_damage, unfinished_stream
 from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
 from agnoload.sources.features import Names, no_sequences, resolve
 from agnoload.sources.source import ByFeature, Example, Lengths, check_ranges
@@ -29,18 +30,20 @@ class NeedsWholeFileError(Exception):
     """The chosen columns cannot be read by range. The argument says why."""
 
 
-class RemoteArrowFile(ArrowSource):
+class RemoteArrowFile(ChosenColumns):
     """Numbers, and lists of numbers, of an uncompressed Arrow file or stream."""
 
     def __init__(self, file: DataFile, names: Names | None, folder: Location) -> None:
         self._file = file
         with naming_damage(file.path):
-            schema = pa.ipc.read_schema(next(_Outline(file).messages()))
+            if (first := next(_Outline(file).messages(), None)) is None:
+                raise corrupt_file(file.path, "it has no schema")
+            schema = pa.ipc.read_schema(first)
         super().__init__(str(file.path), schema, 0, names)
-        for name, (dtype, depth) in self._types.items():
+        for name, (dtype, depth) in self.types.items():
             if dtype is None or dtype.kind == "b" or depth > 1:
                 raise NeedsWholeFileError(f"the column {name!r}, which features= could leave out")
-        key = entry(folder, "index", "Arrow rows", fingerprint([file.path]), self._paths)
+        key = entry(folder, "index", "Arrow rows", fingerprint([file.path]), self.paths)
         self._index = cached_arrays(key, self._find_rows)
         self._size = int(self._index["rows"][0])
 
@@ -58,24 +61,21 @@ class RemoteArrowFile(ArrowSource):
             index |= {f"starts/{name}": starts, f"lengths/{name}": lengths.astype(np.int32)}
         return index
 
-    def load(self) -> Any:
-        raise NotImplementedError("A remote Arrow file is never loaded as a table.")
-
     @property
     def is_remote(self) -> bool:
         return True
 
     def _find_lengths(self) -> Lengths:
-        sequences = [name for name, (_, depth) in self._types.items() if depth]
+        sequences = [name for name, (_, depth) in self.types.items() if depth]
         if not sequences:
-            raise no_sequences(self.where, self._types)
+            raise no_sequences(self.where, self.types)
         return {name: self._index[f"lengths/{name}"] for name in sequences}
 
     def _spans(
         self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
     ) -> Iterator[tuple[str, FileArray, Ints, Ints]]:
-        for name in resolve({name: name for name in features}, self._types, self.where):
-            dtype = np.dtype(self._types[name][0])
+        for name in resolve({name: name for name in features}, self.types, self.where):
+            dtype = np.dtype(self.types[name][0])
             array = FileArray(self._file, dtype, (self._file.size // dtype.itemsize,))
             firsts = self._index[f"starts/{name}"][indices]
             whole = self._index[f"lengths/{name}"][indices].astype(np.int64)
@@ -86,9 +86,9 @@ class RemoteArrowFile(ArrowSource):
 
     def read(self, index: int) -> Example:
         example = {}
-        for name, array, starts, lengths in self._spans(np.array([index]), {}, {}, [*self._types]):
+        for name, array, starts, lengths in self._spans(np.array([index]), {}, {}, [*self.types]):
             values = array.take(starts, lengths).flatten()
-            example[name] = values if self._types[name][1] else values[0]
+            example[name] = values if self.types[name][1] else values[0]
         return example
 
     def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
@@ -100,11 +100,11 @@ class RemoteArrowFile(ArrowSource):
         columns: dict[str, Column] = {}
         for name, array, firsts, counts in self._spans(indices, starts, lengths, features):
             column = array.take(firsts, counts)
-            columns[name] = column if self._types[name][1] else column.flatten()
+            columns[name] = column if self.types[name][1] else column.flatten()
         return columns
 
     def will_read(self, indices: Ints) -> None:
-        self.will_read_ranges(indices, {}, {}, list(self._types))
+        self.will_read_ranges(indices, {}, {}, list(self.types))
 
     def will_read_ranges(
         self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
@@ -141,7 +141,7 @@ class _Outline:
             if len(prefix) < 8 or prefix[:4] != b"\xff" * 4:
                 if self._first:
                     raise NeedsWholeFileError("a layout that only its footer describes")
-                raise corrupt_file(self._file.path, "it is a stream with no end marker")
+                raise unfinished_stream(self._file.path)
             if not (size := int.from_bytes(prefix[4:], "little")):
                 return
             self._fill(at + _MESSAGE_BYTES, min(8 + size - _MESSAGE_BYTES, 2**26))

@@ -1,8 +1,8 @@
 """Arrow tables as sources: lengths from the list offsets, and batches by gathering."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,82 +10,17 @@ import pyarrow as pa
 
 from agnoload.files.open_files import DataFile
 from agnoload.ragged import Column, Ints, Ragged
-from agnoload.sources.arrow.column import NumericColumn, OffsetError, UnevenError, element_type
-from agnoload.sources.features import Names, no_sequences, resolve
-from agnoload.sources.identity import identity_of_rows
-from agnoload.sources.lazy_lengths import LazyLengths
-from agnoload.sources.source import ColumnSource, Example, Lengths
-
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+from agnoload.sources.arrow.chosen import ChosenColumns
+from agnoload.sources.arrow.column import NumericColumn, OffsetError, UnevenError
+from agnoload.sources.arrow.ipc import corrupt_file, map_table
+from agnoload.sources.features import Names, no_sequences
+from agnoload.sources.source import Example, Lengths
 
 
-def _leaf_columns(fields: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """The path and the type of each column, with structs opened up."""
-    for field in fields:
-        if pa.types.is_struct(field.type):
-            yield from _leaf_columns(field.type, (*path, field.name))
-        else:
-            yield (*path, field.name), field.type
-
-
-def corrupt_file(path: object, reason: object) -> ValueError:
-    return ValueError(f"{path} is truncated or corrupt: {reason}. Copy it or write it again.")
-
-
-def unfinished_stream(path: object) -> ValueError:
-    return ValueError(
-        f"{path} is an Arrow stream with no end marker. Either it is truncated, so copy it again, "
-        "or its writer was never closed. To read the rows that are there, pass "
-        "pyarrow.ipc.open_stream(path).read_all() to open_source."
-    )
-
-
-@contextmanager
-def naming_damage(path: object, place: str = "") -> Iterator[None]:
-    """Turn what pyarrow raises about a file's content into an error that names the file."""
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if getattr(error, "errno", None):  # The system's fault, not the file's.
-            raise
-        raise corrupt_file(path, f"{str(error).strip().rstrip('.')} {place}".strip()) from None
-
-
-def open_batches(file: DataFile) -> tuple[Any, Iterator[Any]]:
-    """The schema and the record batches of an Arrow file or stream, as views of its map."""
-    data = file.bytes()
-    if data[:6].tobytes() == b"ARROW1":
-        reader = pa.ipc.open_file(pa.py_buffer(data))
-        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
-    if data[-8:].tobytes() != _END_OF_STREAM:  # Arrow would read what there is, and say nothing.
-        raise unfinished_stream(file.path)
-    reader = pa.ipc.open_stream(pa.py_buffer(data))
-    return reader.schema, iter(reader)
-
-
-def map_table(file: DataFile) -> Any:
-    with naming_damage(file.path):
-        schema, batches = open_batches(file)
-        table = pa.Table.from_batches(batches, schema)
-        table.validate()
-    return table
-
-
-class ArrowSource(LazyLengths, ColumnSource):
+class ArrowSource(ChosenColumns):
     """The chosen columns of a table, which is loaded in each process when it is first needed."""
 
     _loaded: tuple[dict[str, Any], dict[str, NumericColumn]] | None = None
-    _identity: str | None = None
-
-    def __init__(self, where: str, schema: Any, size: int, names: Names | None) -> None:
-        self.where, self._size = where, size
-        found = list(_leaf_columns(schema))
-        columns = {"/".join(path): (path, kind) for path, kind in found}
-        if len(columns) != len(found):
-            raise ValueError(f"Two columns of {where} have the same name. Rename one.")
-        names = resolve(names, columns, where) if names else {name: name for name in columns}
-        self._paths = {new: columns[old][0] for new, old in names.items()}
-        self._types = {new: element_type(columns[old][1]) for new, old in names.items()}
 
     @abstractmethod
     def load(self) -> Any:
@@ -97,36 +32,6 @@ class ArrowSource(LazyLengths, ColumnSource):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_loaded": None}
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.where!r})"
-
-    def __len__(self) -> int:
-        return self._size
-
-    @property
-    def dtypes(self) -> Mapping[str, np.dtype[Any] | None]:
-        """The dtype of each feature, or None if it is not numeric, without reading an example."""
-        return {name: dtype for name, (dtype, _) in self._types.items()}
-
-    @property
-    def identity(self) -> str | None:
-        self._identity = self._identity or self._find_identity()
-        return self._identity
-
-    def _find_identity(self) -> str | None:
-        # Samples of an Arrow file's bytes might all fall within a mask, so rows are sampled.
-        return identity_of_rows(self)
-
-    def columns_of(self, table: Any) -> dict[str, Any]:
-        """The chosen columns of a table, under their new names."""
-        columns = {}
-        for name, (top, *within) in self._paths.items():
-            column = table.column(top)
-            for field in within:
-                column = column.flatten()[column.type.get_field_index(field)]
-            columns[name] = column
-        return columns
 
     def _columns(self) -> tuple[dict[str, Any], dict[str, NumericColumn]]:
         if self._loaded is None:
@@ -141,7 +46,7 @@ class ArrowSource(LazyLengths, ColumnSource):
     def numeric_among(self, columns: Mapping[str, Any]) -> dict[str, NumericColumn]:
         """Those of the columns that NumPy can hold as arrays."""
         numeric = {}
-        for name, (dtype, _) in self._types.items():
+        for name, (dtype, _) in self.types.items():
             if dtype is not None:
                 try:
                     numeric[name] = NumericColumn(columns[name])
@@ -204,8 +109,8 @@ class ArrowSource(LazyLengths, ColumnSource):
 
     def _find_lengths(self) -> Lengths:
         # The schema is asked first, so that a file of text is not converted only to be refused.
-        if not any(dtype is not None and depth for dtype, depth in self._types.values()):
-            raise no_sequences(self.where, self._types)
+        if not any(dtype is not None and depth for dtype, depth in self.types.values()):
+            raise no_sequences(self.where, self.types)
         lengths = {}
         for name, column in self._numeric.items():
             if len(column.null_rows):
@@ -218,7 +123,7 @@ class ArrowSource(LazyLengths, ColumnSource):
                     )
                 lengths[name] = self.reordered(found)
         if not lengths:
-            raise no_sequences(self.where, self._types)
+            raise no_sequences(self.where, self.types)
         return lengths
 
     def reordered(self, by_row: Any) -> Any:

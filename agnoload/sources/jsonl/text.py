@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import IO
 
 from agnoload.files.locations import Location
@@ -12,11 +13,14 @@ from agnoload.files.open_files import DataFile
 from agnoload.files.streams import open_stream
 from agnoload.sources.features import is_sequence
 from agnoload.sources.jsonl import record as limits
-from agnoload.sources.jsonl.record import check_size, parse_record, refuse_one_object, too_large
+from agnoload.sources.jsonl.record import check_size, parse_record, refuse_one_object
 from agnoload.sources.sniffing import HEAD_BYTES, Content
 from agnoload.sources.source import Example
 
 _ARRAY_START = re.compile(r"\s*\[\s*[][{]")
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_DECODER = json.JSONDecoder(strict=False)
+_READ_CHARACTERS = 2**20
 
 
 def parsed(line: bytes, place: Callable[[], str]) -> Example:
@@ -61,34 +65,47 @@ def utf8_lines(file: DataFile) -> Iterator[bytes]:
             raise ValueError(f"{file.path} is not valid {encoding} ({error}). Mend it.") from None
 
 
-class _Metered:
-    """Gives text to ijson, and stops it once a single record has taken too much."""
-
-    def __init__(self, text: IO[str], path: Location) -> None:
-        self._text, self._path = text, path
-        self.record, self.size, self.values = 1, 0, 0
-
-    def read(self, size: int) -> bytes:
-        if self.size > limits.MAX_RECORD_BYTES or self.values > limits.MAX_RECORD_VALUES:
-            raise too_large(f"Record {self.record} of {self._path}")
-        data = self._text.read(size).encode(errors="surrogateescape")
-        self.size, self.values = self.size + len(data), self.values + limits.count_values(data)
-        return data
-
-
 def _array_items(text: IO[str], path: Location) -> Iterator[bytes]:
-    import ijson
+    """Each record of an array as one line. Only the text around one record is in memory.
 
-    metered = _Metered(text, path)
-    try:
-        for item in ijson.items(metered, "item", use_float=True):
-            yield json.dumps(item, separators=(",", ":")).encode() + b"\n"
-            metered.record, metered.size, metered.values = metered.record + 1, 0, 0
-    except (ijson.JSONError, RecursionError, UnicodeError) as error:
-        raise ValueError(
-            f"Record {metered.record} of {path} is not valid JSON, or is nested too deeply "
-            f"({str(error).splitlines()[0]}). Mend it, or save the records as JSON lines."
-        ) from None
+    ijson is not used, since its memory grows with the square of a record's nesting.
+    """
+    held = text.read(_READ_CHARACTERS)
+    at, number = held.index("[") + 1, 1
+    while True:
+        try:
+            start = _skip_space(held, at)
+            record, end = _DECODER.raw_decode(held, start)
+            after = _skip_space(held, end)
+            if not held.startswith((",", "]"), after):
+                raise json.JSONDecodeError("Expecting ',' or ']'", held, after)
+        except (ValueError, RecursionError) as error:
+            # A record that is only cut off fails near the end of the text, or within a string.
+            is_cut = getattr(error, "pos", 0) > len(held) - 16 or "Unterminated" in str(error)
+            held, at = held[at:], 0
+            check_size(held.encode(errors="surrogateescape"), f"Record {number} of {path}")
+            if is_cut and (more := text.read(max(len(held), _READ_CHARACTERS))):
+                held += more
+                continue
+            raise ValueError(
+                f"Record {number} of {path} is not valid JSON, or is nested too deeply "
+                f"({getattr(error, 'msg', error)}). Mend it, or copy a cut-off file again."
+            ) from None
+        line = held[start:end]
+        if "\n" in line:
+            line.encode()  # Bytes that were not UTF-8 must not come out as escapes.
+            line = json.dumps(record, separators=(",", ":"))
+        yield line.encode(errors="surrogateescape") + b"\n"
+        at, number = after + 1, number + 1
+        if held[after] == "]":
+            break
+    if any(rest.strip() for rest in chain([held[at:]], iter(partial(text.read, 2**16), ""))):
+        raise ValueError(f"{path} goes on after its array of records. Remove the rest, or join it.")
+
+
+def _skip_space(text: str, at: int) -> int:
+    found = _NOT_SPACE.search(text, at)
+    return found.start() if found else len(text)
 
 
 def first_record(file: DataFile, content: Content) -> Example | None:
@@ -106,7 +123,7 @@ def first_record(file: DataFile, content: Content) -> Example | None:
             if is_whole or len(text) > limits.MAX_RECORD_BYTES:
                 break
         if len(text) <= limits.MAX_RECORD_BYTES:
-            check_size(text, f"The JSON object in {file.path}")
+            check_size(bytes(text), f"The JSON object in {file.path}")
             refuse_one_object(bytes(text), file.path)
     return parsed(
         first, lambda: f"{'Record' if is_array(head) else 'Line'} {number} of {file.path}"
