@@ -38,4 +38,6 @@ def full_step(shape: Shape) -> Step:
         num_tokens=tokens,
         num_next_tokens=next_tokens,
         num_examples=rows,
+        sources=np.zeros(rows, np.int64),
+        passes=np.zeros(rows, np.int64),
     )

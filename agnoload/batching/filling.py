@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.batching.reading import shape_mismatch
+from agnoload.batching.examples import shape_mismatch
 from agnoload.batching.schema import Feature
 from agnoload.planning.step import Step
-from agnoload.ragged import Ints, Ragged, offsets_of, ranges
+from agnoload.ragged import Column, Ints, Ragged, offsets_of
 
 # Rows up to this long are copied from tables, since NumPy spends longer on a row than on its slots.
 _NARROW = 128
+# From this mean length on, a slice for each entry is faster than an index for each token.
+_LONG = 128
 
 
 class Slots:
@@ -27,6 +29,27 @@ class Slots:
         self._per_row: tuple[int, ...] = ()
         self._ones: dict[str, NDArray[np.int32]] = {}
         self._lengths: dict[str, Ints] = {}
+
+    def fill(self, name: str, feature: Feature, column: Column | None) -> NDArray[Any]:
+        """One feature's array, from a column with one element an entry. None gives padding."""
+        step, planned = self.step, feature.follows
+        if planned is None:
+            if isinstance(column, np.ndarray):
+                return self.per_example(_converted(column, name, feature, step), feature)
+            return self.per_example(None, feature)
+        if not isinstance(column, Ragged):
+            return self._padding(feature, planned)
+        out = self._copy_unchanged(column, feature, planned)
+        if out is None:
+            out = self._padding(feature, planned)
+            tokens = _converted(column.flatten(), name, feature, step, column.lengths)
+            if len(tokens):
+                out[self.ones(planned) > 0] = tokens
+        return out
+
+    def _padding(self, feature: Feature, planned: str) -> NDArray[Any]:
+        shape = (*self.step.shape[planned], *feature.trailing)
+        return np.full(shape, feature.pad, feature.dtype)
 
     def ones(self, planned: str) -> NDArray[np.int32]:
         """[rows, length], with 1 in the slots that hold tokens and 0 in the padding."""
@@ -72,17 +95,44 @@ class Slots:
             return None
         return _windows(values, width, self._by_row(starts))
 
-    def copy_tokens(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any] | None:
-        """The fast way to lay out plain integers: fill every slot, and then blank the padding.
+    def _first_slots(self, planned: str) -> Ints:
+        """Each entry's first slot, counted through all rows."""
+        return self.step.rows * self.step.shape[planned][1]
 
-        Returns None for any other column, which `per_token` lays out.
+    def _copy_slices(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any]:
+        """Copy entry by entry, or several at once if they are neighbours at both ends."""
+        shape, starts, lengths = self.step.shape[planned], column.starts, column.lengths
+        is_full = lengths.sum() == shape[0] * shape[1]
+        size = (*shape, *feature.trailing)
+        out = np.empty(size, feature.dtype) if is_full else self._padding(feature, planned)
+        slots, values = out.reshape(-1, *feature.trailing), np.asarray(column.values)
+        firsts = self._first_slots(planned)
+        is_new = np.ones(len(starts) + 1, bool)
+        is_new[1:-1] = (starts[1:] != (starts + lengths)[:-1]) | (
+            firsts[1:] != (firsts + lengths)[:-1]
+        )
+        spans = firsts[is_new[:-1]], starts[is_new[:-1]], (firsts + lengths)[is_new[1:]]
+        for first, start, end in zip(*(span.tolist() for span in spans), strict=True):
+            slots[first:end] = values[start : start + end - first]
+        return out
+
+    def _copy_unchanged(
+        self, column: Ragged, feature: Feature, planned: str
+    ) -> NDArray[Any] | None:
+        """The fast ways, for values that need no check. Returns None if neither of them applies.
+
+        Long entries are copied as slices. Short ones, if they are plain integers, fill every slot
+        at once, and then the padding is blanked.
         """
         values = column.values
-        plain = values.ndim == 1 and not feature.trailing and values.flags.c_contiguous
-        exact = feature.dtype.kind == "i" and np.can_cast(values.dtype, feature.dtype)
-        if not (plain and exact and len(values)):
+        fits = np.can_cast(values.dtype, feature.dtype) and values.shape[1:] == feature.trailing
+        if not fits or not len(values):
             return None
-        copied = self._copy_with_overrun(values, column.starts + self.step.starts[planned], planned)
+        is_plain = values.ndim == 1 and feature.dtype.kind == "i" and values.flags.c_contiguous
+        # With one entry a row, plain integers are copied a row at a time anyway.
+        if (self._per_row or not is_plain) and column.lengths.sum() >= _LONG * len(column.lengths):
+            return self._copy_slices(column, feature, planned)
+        copied = self._copy_with_overrun(values, column.starts, planned) if is_plain else None
         if copied is None:
             return None
         out = copied.astype(feature.dtype, copy=False)
@@ -97,14 +147,6 @@ class Slots:
         )
         if values is not None:
             out[self._place] = values
-        return out
-
-    def per_token(
-        self, values: NDArray[Any] | None, feature: Feature, planned: str
-    ) -> NDArray[Any]:
-        out = np.full((*self.step.shape[planned], *feature.trailing), feature.pad, feature.dtype)
-        if values is not None and len(values):
-            out[self.ones(planned) > 0] = values
         return out
 
 
@@ -129,6 +171,9 @@ class PackedSlots(Slots):
     def _used(self, planned: str) -> Ints:
         used: Ints = self.step.shape[planned][1] - self._runs_of(planned)[0][self._padding_runs]
         return used
+
+    def _first_slots(self, planned: str) -> Ints:
+        return self._runs_of(planned)[1][self._entry_runs]
 
     def _runs_of(self, planned: str) -> tuple[Ints, Ints]:
         """The size of each run, and its first slot, counted through all rows."""
@@ -157,7 +202,8 @@ class PackedSlots(Slots):
 
     def segments_and_positions(self, planned: str) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         positions = self._spread(np.zeros_like(self._segments), planned, counting=True)
-        positions *= self.ones(planned)
+        if np.count_nonzero(self._runs_of(planned)[0][self._padding_runs]):
+            positions *= self.ones(planned)
         return self._spread(self._segments, planned, counting=False), positions
 
     def _copy_with_overrun(self, values: NDArray[Any], starts: Ints, planned: str) -> NDArray[Any]:
@@ -197,32 +243,21 @@ def _windows(values: NDArray[Any], width: int, starts: Ints) -> NDArray[Any]:
     return rows[starts].view(values.dtype).reshape(len(starts), width)
 
 
-def check_planned_lengths(column: Ragged, name: str, planned: str, step: Step) -> None:
-    expected = step.source_lengths[planned]
-    if np.count_nonzero(column.lengths != expected):
-        odd = (column.lengths != expected).argmax()
-        advice = (
-            "Plan from the lengths of this very source, in its order, after any transform."
-            if name == planned
-            else f"It follows {planned!r}; if it is not meant to, say so in aligned={{...}}."
-        )
-        raise ValueError(
-            f"Example {step.indices[odd]} has length {column.lengths[odd]} in {name!r}, "
-            f"but the plan has {expected[odd]}. {advice}"
-        )
+def without_padding(
+    segments: NDArray[np.int32], positions: NDArray[np.int32], is_real: NDArray[np.bool_]
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Make padding of the slots that a source had padded itself. Positions count real tokens.
+
+    >>> without_padding(np.array([[1, 1, 1]]), np.array([[0, 1, 2]]), np.array([[0, 1, 1]]) > 0)
+    (array([[0, 1, 1]]), array([[0, 0, 1]], dtype=int32))
+    """
+    real_before = is_real.cumsum(axis=1, dtype=np.int32) - is_real
+    first_slots = np.arange(positions.shape[1]) - positions
+    positions = real_before - np.take_along_axis(real_before, first_slots, axis=1)
+    return segments * is_real, positions * is_real
 
 
-def take_tokens(column: Ragged, planned: str, step: Step, keep_last: bool) -> NDArray[Any]:
-    """The tokens that the step's entries take from their examples, end to end."""
-    expected, lengths = step.source_lengths[planned], step.lengths[planned]
-    places = ranges(column.starts + step.starts[planned], lengths)
-    if keep_last:
-        cut = np.flatnonzero(lengths < expected)
-        places[offsets_of(lengths)[cut + 1] - 1] = (column.starts + expected - 1)[cut]
-    return column.values.take(places, axis=0)
-
-
-def converted(
+def _converted(
     values: NDArray[Any], name: str, feature: Feature, step: Step, lengths: Ints | None = None
 ) -> NDArray[Any]:
     """`values` in the feature's dtype, if that changes no integer. `lengths` is for sequences."""

@@ -1,102 +1,166 @@
-"""How many tokens of a global step count towards the loss, when a mask leaves some out."""
+"""Counting the tokens of a global step, where masks leave some out that the plan has counted."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from agnoload.batching.filling import check_planned_lengths, take_tokens
-from agnoload.batching.reading import Reader
-from agnoload.planning.plan import Plan
+from agnoload.batching.examples import as_kind, read_examples, stack
+from agnoload.batching.mask_names import FLAG_MASKS, is_on, usual_names
+from agnoload.batching.masks import Masks
 from agnoload.planning.step import Step
-from agnoload.ragged import Ints, Ragged, offsets_of
+from agnoload.ragged import Ints, offsets_of
 
-_CHUNK = 1024
+_EXAMPLES_AT_ONCE = 1024
 
 
 def count_loss_tokens(source: Any, loss_mask: str) -> NDArray[np.int32]:
     """Read a mask once, for `Batches(loss_counts=...)`. Save the result with `np.save`.
 
-    Returns [examples, 2]: the tokens that the mask has on, and whether the first token is one.
+    Returns [examples, 2]: the tokens that the mask has on, and whether the first token is one. As
+    in batches, those that the source's `attention_mask` or `labels` leave out are not counted.
 
     >>> count_loss_tokens([{"mask": [0, 1, 1]}, {"mask": [1]}], "mask").tolist()
     [[2, 0], [1, 1]]
     """
-    reader = Reader(source, (), [len(source)])
     counts = np.empty((len(source), 2), np.int32)
-    for first in range(0, len(source), _CHUNK):
-        ids = np.arange(first, min(first + _CHUNK, len(source)))
-        masks = _masks(reader, ids, loss_mask)
-        counts[ids] = _count(masks.flatten(), masks.lengths)
+    features = list(source[0]) if len(source) else []
+    start = loss_mask.rpartition("_")[0].removesuffix("loss").removesuffix("attention")
+    padding, labels = (
+        [name for name in usual_names([kind], start.rstrip("_")) if name in features][:1]
+        for kind in ("attention_mask", "labels")
+    )
+    # Labels stand for all that the source says about the loss, and an attention mask for none.
+    others = (
+        [name for name in FLAG_MASKS if name in features][:1] if labels == [loss_mask] else labels
+    )
+    others = [] if loss_mask.endswith("attention_mask") else others
+    names = list(dict.fromkeys([loss_mask, *others, *padding]))
+    for first in range(0, len(source), _EXAMPLES_AT_ONCE):
+        ids = np.arange(first, min(first + _EXAMPLES_AT_ONCE, len(source)))
+        columns = _whole_columns(source, ids, names)
+        lengths = columns[loss_mask].lengths
+        alike = [name for name in columns if np.array_equal(columns[name].lengths, lengths)]
+        masks = Masks(next((name for name in padding if name in alike), None), tuple(alike))
+        counts[ids] = count_entries(masks, columns)[1][:, :2]
     return counts
 
 
-def _masks(reader: Reader, ids: Ints, name: str) -> Ragged:
-    column = reader.columns(ids, {name: True})[name]
-    assert isinstance(column, Ragged)  # as asked for
-    return column
+def _whole_columns(source: Any, ids: Ints, names: list[str]) -> dict[str, Any]:
+    """The first of `names`, and those of the others that are sequences too."""
+    if getattr(source, "is_remote", False):
+        source.will_read_ranges(ids, {}, {}, names)
+    names = [names[0], *(name for name in names[1:] if np.ndim(source[0][name]) == 1)]
+    if hasattr(source, "read_columns"):
+        found = source.read_columns(ids, names)
+        return {name: as_kind(found[name], name, True, ids) for name in names}
+    examples = read_examples(source, ids, ids)
+    return {name: stack(examples, ids, name, True) for name in names}
 
 
-def _count(mask: NDArray[Any], lengths: Ints) -> Ints:
-    """For masks that lie end to end: the tokens that each has on, and whether its first is."""
-    on, edges = offsets_of(mask != 0), offsets_of(lengths)
-    firsts = on[np.minimum(edges[:-1] + 1, edges[1:])] - on[edges[:-1]]
-    return np.column_stack([np.diff(on[edges]), firsts])
+def count_entries(masks: Masks, columns: Mapping[str, Any]) -> tuple[Ints, Ints]:
+    """Two tables of [entries, 3]: one for the real tokens, and one for those that carry a loss.
+
+    The columns are the number of such tokens, whether the entry's first real token is one, and
+    whether the token in its first slot is one.
+    """
+    lengths = columns[masks.names[0]].lengths
+    if odd := [name for name in masks.names if not np.array_equal(columns[name].lengths, lengths)]:
+        raise ValueError(
+            f"{odd[0]!r} and {masks.names[0]!r} are masks of one feature, but are cut to different "
+            "lengths. Plan by the lengths of that feature alone."
+        )
+    edges = offsets_of(lengths)
+    real = np.ones(edges[-1], bool)
+    if masks.padding:
+        real = is_on(masks.padding, columns[masks.padding].flatten())
+    on = real
+    for name in masks.loss:
+        on = on & is_on(name, columns[name].flatten())
+    real_before = offsets_of(real)
+    first_real = real_before.searchsorted(real_before[edges[:-1]], "right") - 1
+
+    def table(before: Ints) -> Ints:
+        def is_counted(slots: Ints) -> Ints:
+            return before[np.minimum(slots + 1, edges[1:])] - before[np.minimum(slots, edges[1:])]
+
+        return np.column_stack([np.diff(before[edges]), *map(is_counted, (first_real, edges[:-1]))])
+
+    return table(real_before), table(offsets_of(on))
 
 
-class LossTokens:
-    """Counts the tokens that the mask `name` has on, in the feature `planned` that it follows."""
+def totals(table: Ints, rows: Ints, lengths: Ints) -> Ints:
+    """The three `COUNTS` of the entries with this table, which lie in `rows` with `lengths`."""
+    filled = np.flatnonzero(lengths)
+    starts_row = filled[np.diff(rows[filled], prepend=-1) != 0]
+    count = table[:, 0].sum()
+    return np.array([count, count - table[:, 1].sum(), count - table[starts_row, 2].sum()])
 
-    def __init__(self, name: str, planned: str, counts: ArrayLike | None, plan: Plan) -> None:
-        self.name, self.planned, self.keep_last = name, planned, plan.outline.keep_last
-        size = plan.num_examples
-        self.counts = None if counts is None else np.asarray(counts)
-        if self.counts is not None and (
-            self.counts.shape not in ((size,), (size, 2)) or self.counts.dtype.kind not in "iu"
-        ):
-            raise ValueError(
-                f"loss_counts is {self.counts.dtype} of shape {self.counts.shape}, for {size:,} "
-                f"examples. Pass an integer for each, or count_loss_tokens(source, {name!r})."
-            )
 
-    def _given(self, step: Step) -> tuple[Ints, NDArray[np.bool_]]:
-        """The given counts of the step's entries, and which of them can be used.
+def plain_table(lengths: Ints) -> Ints:
+    """The table of entries that have no mask."""
+    return np.column_stack([lengths, lengths > 0, lengths > 0])
+
+
+class GivenCounts:
+    """The counts by example that `Batches` was given, so that it need not read others' masks."""
+
+    def __init__(self, counts: Any, masks: Mapping[str, Masks], size: int) -> None:
+        names = [name for each in masks.values() for name in each.names]
+        if counts is None or counts is False:
+            counts = {}
+        elif not isinstance(counts, Mapping):
+            firsts = [each.loss[0] for each in masks.values() if each.loss] or names
+            if len(firsts) != 1:
+                raise ValueError(
+                    f"loss_counts is for one mask, but the batches have {firsts}. Name a sequence "
+                    "feature in loss_mask=, and for several pass loss_counts={mask: counts}."
+                )
+            counts = {firsts[0]: counts}
+        self._counts = {name: np.asarray(values) for name, values in counts.items()}
+        for name, values in self._counts.items():
+            if name not in names:
+                raise ValueError(f"loss_counts names {name!r}, but the masks are {names}.")
+            if values.shape not in ((size,), (size, 2)) or values.dtype.kind not in "iu":
+                raise ValueError(
+                    f"loss_counts is {values.dtype} of shape {values.shape}, for {size:,} "
+                    f"examples. Pass an integer for each, or count_loss_tokens(source, {name!r})."
+                )
+
+    def _name(self, masks: Masks) -> str | None:
+        return next((name for name in masks.loss if name in self._counts), None)
+
+    def cover(self, masks: Masks) -> bool:
+        has_padding = not masks.padding or masks.padding in self._counts
+        return has_padding and (not masks.loss or self._name(masks) is not None)
+
+    def tables(self, masks: Masks, step: Step, planned: str) -> tuple[Ints, Ints, Any]:
+        """As from `count_entries`, and which entries they hold for.
 
         A count is of a whole example, so it says nothing about one that is truncated or split.
         """
-        counts = np.zeros((len(step.indices), 2), np.int64)
-        if self.counts is None:
-            return counts, np.zeros(len(counts), bool)
-        counts[:, slice(2) if self.counts.ndim == 2 else 0] = self.counts[step.indices]
-        return counts, step.lengths[self.planned] == step.source_lengths[self.planned]
+        lengths, name = step.lengths[planned], self._name(masks)
+        known = (lengths == step.source_lengths[planned]) & self.cover(masks)
+        real = plain_table(lengths)
+        if masks.padding in self._counts:
+            real = plain_table(self._table(masks.padding, step)[:, 0])
+        return real, real if name is None else self._table(name, step), known
 
-    def totals(self, step: Step, reader: Reader) -> tuple[int, int]:
-        """The loss tokens of a global step, and those among them that have one before them."""
-        counts, known = self._given(step)
-        if not known.all():
-            rest = replace(
-                step,
-                indices=step.indices[~known],
-                starts={self.planned: step.starts[self.planned][~known]},
-                lengths={self.planned: step.lengths[self.planned][~known]},
-                source_lengths={self.planned: step.source_lengths[self.planned][~known]},
-            )
-            masks = _masks(reader, rest.indices, self.name)
-            check_planned_lengths(masks, self.name, self.planned, rest)
-            mask = take_tokens(masks, self.planned, rest, self.keep_last)
-            counts[~known] = _count(mask, rest.lengths[self.planned])
-        total, firsts = counts.sum(axis=0).tolist()
-        return total, total - firsts
+    def _table(self, name: str, step: Step) -> Ints:
+        given = self._counts[name][step.indices].astype(np.int64)
+        counts, firsts = given.T if given.ndim == 2 else (given, np.zeros_like(given))
+        return np.column_stack([counts, firsts, firsts])
 
-    def check(self, step: Step, mask: NDArray[Any]) -> None:
+    def check(self, masks: Masks, step: Step, planned: str, found: tuple[Ints, Ints]) -> None:
         """Stale counts would scale the loss wrongly, so each host checks those of its own rows."""
-        given, known = self._given(step)
-        if known.any():
-            found = _count(mask, step.lengths[self.planned])
-            for odd in np.flatnonzero(known & (given != found).any(axis=1))[:1]:
+        if not self._counts:
+            return
+        *tables, known = self.tables(masks, step, planned)
+        for name, given, own in zip((masks.padding, self._name(masks)), tables, found, strict=True):
+            for odd in np.flatnonzero(known & (given != own)[:, :2].any(axis=1))[:1]:
                 raise ValueError(
-                    f"{self.name!r} has {found[odd, 0]} tokens on in example {step.indices[odd]}, "
-                    f"{found[odd, 1]} of them the first, but loss_counts has {given[odd, 0]} and "
-                    f"{given[odd, 1]}. Pass count_loss_tokens(source, {self.name!r})."
+                    f"{name!r} has {own[odd, 0]} tokens on in example {step.indices[odd]}, "
+                    f"{own[odd, 1]} of them the first, but loss_counts has {given[odd, 0]} and "
+                    f"{given[odd, 1]}. Pass count_loss_tokens(source, {name!r})."
                 )

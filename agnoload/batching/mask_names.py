@@ -6,9 +6,16 @@ there only when it is needed: if the counts are absent, or if `usual_feature` wo
 """
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 IGNORED = -100
 """The label of a token that carries no loss, as in PyTorch and Hugging Face."""
+
+FLAG_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+"""The names under which a source is taken to hold a loss mask: our own, and those of TRL."""
 
 COUNTS = ("num_tokens", "num_next_tokens", "num_row_targets")
 """The global counts of a feature's or a mask's tokens: all of them, those that do not start a
@@ -42,9 +49,14 @@ def usual_feature(mask: str, planned: Sequence[str]) -> str | None:
     """
     if len(planned) == 1:
         return planned[0]
-    if alike := [feature for feature in planned if mask.startswith(stem(feature))]:
-        return max(alike, key=len)
-    return "targets" if "targets" in planned else None
+    return named_feature(mask, planned) or ("targets" if "targets" in planned else None)
+
+
+def named_feature(name: str, planned: Sequence[str]) -> str | None:
+    """The planned feature that `name` starts like, if there is one."""
+    if name.startswith("decoder_") and "labels" in planned:
+        return "labels"
+    return max((f for f in planned if name.startswith(stem(f))), key=len, default=None)
 
 
 def is_companion(name: str, planned: Sequence[str]) -> bool:
@@ -52,3 +64,25 @@ def is_companion(name: str, planned: Sequence[str]) -> bool:
     kinds = ("attention_mask", "token_type_ids", "special_tokens_mask", "position_ids")
     stems = ["", "decoder_", *map(stem, planned)]
     return len(planned) > 1 and any(name == start + kind for start in stems for kind in kinds)
+
+
+def usual_names(kinds: Sequence[str], feature: str) -> list[str]:
+    """What a tokeniser or trainer would call these kinds of mask of a feature, best first.
+
+    >>> usual_names(["labels"], "chosen_input_ids")
+    ['chosen_labels', 'labels']
+    """
+    decoder = ["decoder_"] if feature in ("labels", "targets") else []
+    return [start + kind for start in (stem(feature), *decoder, "") for kind in kinds]
+
+
+def is_usual_mask(name: str, planned: Sequence[str]) -> bool:
+    kinds = ["attention_mask", "labels", *FLAG_MASKS]
+    return any(name in usual_names(kinds, feature) for feature in planned)
+
+
+def is_on(mask: str, values: NDArray[Any]) -> NDArray[np.bool_]:
+    on: NDArray[np.bool_] = np.ones(values.shape, bool) if is_labels(mask) else values != 0
+    if values.dtype.kind in "if":
+        on &= values != IGNORED
+    return on

@@ -1,12 +1,29 @@
-"""Reading examples from any source, or from the several sources of a mixture."""
+"""Reading the entries of a step from any source, or from the several sources of a mixture."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.batching.cutting import Cutter
+from agnoload.batching.examples import (
+    Augment,
+    Augmenter,
+    Example,
+    as_kind,
+    read_examples,
+    stack,
+)
+from agnoload.batching.made_features import MadeFeature, joined_features, missing_masks
+from agnoload.batching.parts import checked_parts
+from agnoload.planning.plan import Plan
+from agnoload.planning.step import Step
 from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
+
+Follows = Mapping[str, str | None]
+"""The features to read, each with the planned one whose lengths it has, or None if it has none."""
 
 
 class Reader:
@@ -14,172 +31,179 @@ class Reader:
 
     Attributes:
         parts: the sources, in the order of the plan.
-        edges: the id of each source's first example, and then the number of all examples.
+        made: for each source, the features that are made from others as it is read.
+        is_remote: whether reading from some source waits for a network.
+        is_augmented: whether examples can differ from those that the sources hold.
     """
 
-    def __init__(self, source: Any, names: Sequence[str], sizes: Sequence[int]) -> None:
-        self.parts = _parts(source, names)
-        self.edges = offsets_of(np.array([len(part) for part in self.parts]))
-        sizes = sizes if len(self.parts) > 1 else [sum(sizes)]
-        for number, (part, size) in enumerate(zip(self.parts, sizes, strict=True)):
-            if len(part) != size:
-                name = f" {names[number]!r}" if len(self.parts) > 1 else ""
-                raise ValueError(
-                    f"The source{name} has {len(part):,} examples, but the plan was made for "
-                    f"{size:,}: example {min(len(part), size)} is in only one of them. "
-                    "Plan from the lengths of this very source."
-                )
+    def __init__(
+        self, source: Any, plan: Plan, augment: Augment | None, join: Sequence[str] | None
+    ) -> None:
+        outline = plan.outline
+        self.parts = checked_parts(source, outline)
+        self._edges = offsets_of(np.array([len(part) for part in self.parts]))
+        self._source_edges = offsets_of(np.array(outline.source_sizes))
+        self.is_remote = any(getattr(part, "is_remote", False) for part in self.parts)
+        self.is_augmented = augment is not None
+        self._augmenter = (
+            None if augment is None else Augmenter(augment, outline.seed, outline.source_names)
+        )
+        self.made: list[dict[str, MadeFeature]] = [{}] * len(self.parts)
+        if join is not None:
+            self.made = [joined_features(join, plan)] * len(self.parts)
+        elif len(self.parts) > 1 and augment is None:
+            self.made = missing_masks(self.parts, plan.features)
+        self._join = join or ()
 
-    def _by_part(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+    def by_part(self, indices: Ints) -> Iterator[tuple[int, Any, Ints]]:
         """For each source that has some of `indices`: its number, their places in `indices`, and
         their ids within the source.
         """
         if len(self.parts) == 1:
-            yield 0, np.arange(len(indices)), indices
+            yield 0, slice(None), indices
             return
-        owners = self.edges.searchsorted(indices, "right") - 1
-        for owner in np.unique(owners).tolist():
-            places = np.flatnonzero(owners == owner)
-            yield owner, places, indices[places] - self.edges[owner]
-
-    def example(self, index: int) -> Mapping[str, Any]:
-        owner, _, local = next(self._by_part(np.array([index])))
-        return _examples(self.parts[owner], local, np.array([index]))[0]
-
-    def columns(self, indices: Ints, sequences: Mapping[str, bool]) -> dict[str, Column]:
-        """These features of one or more examples. `sequences` says which vary in length."""
-        found: list[dict[str, Column]] = []
-        places = []
-        for owner, at, local in self._by_part(indices):
-            part, ids = self.parts[owner], indices[at]
-            if hasattr(part, "read_columns"):
-                found.append(part.read_columns(local, list(sequences)))
-            else:
-                examples = _examples(part, local, ids)
-                found.append(
-                    {
-                        name: _column(examples, ids, name, is_sequence)
-                        for name, is_sequence in sequences.items()
-                    }
-                )
-            found[-1] = {n: _as_kind(found[-1][n], n, sequences[n], ids) for n in sequences}
-            places.append(at)
-        if len(found) == 1:
-            return found[0]
-        return {name: merge_columns([part[name] for part in found], places) for name in sequences}
-
-    def will_read(self, indices: Ints) -> None:
-        for owner, _, local in self._by_part(indices):
-            if len(local) and hasattr(self.parts[owner], "will_read"):
-                self.parts[owner].will_read(local)
+        owners = self._edges.searchsorted(indices, "right") - 1
+        order = owners.argsort(kind="stable")
+        local = (indices - self._edges[owners])[order]
+        numbers, firsts = (found.tolist() for found in np.unique(owners[order], return_index=True))
+        for owner, first, end in zip(numbers, firsts, [*firsts[1:], len(order)], strict=False):
+            yield owner, order[first:end], local[first:end]
 
     def look_up(self, tables: Sequence[NDArray[Any]], indices: Ints) -> Ints:
         """From one array for each source, the values of these examples."""
         values = np.empty(len(indices), np.int64)
-        for owner, places, local in self._by_part(indices):
+        for owner, places, local in self.by_part(indices):
             values[places] = np.asarray(tables[owner])[local]
         return values
 
+    def example(self, index: int) -> Example:
+        """One whole example, as it is in the first pass."""
+        ids = np.array([index])
+        owner, _, local = next(self.by_part(ids))
+        example = self._examples(owner, local, ids, np.zeros_like(ids))[0]
+        return self.with_made_features(example, owner, index)
 
-def _parts(source: Any, names: Sequence[str]) -> list[Any]:
-    parts = [source]
-    if isinstance(source, Mapping):
-        if set(source) != set(names):
-            wanted = f"mixes {list(names)}" if names else "is no mixture"
-            raise ValueError(
-                f"Got a dict of {list(source)} as the source, but the plan {wanted}. Pass a "
-                "sequence of examples, or for a mixture {name: source} with the same names."
-            )
-        parts = [source[name] for name in names]
-    elif isinstance(source, list | tuple) and 0 < len(source) == len(names):
-        parts = parts if isinstance(source[0], Mapping) else list(source)
-    for part in parts:
-        if isinstance(part, str) or not (hasattr(part, "__len__") and hasattr(part, "__getitem__")):
-            raise ValueError(
-                f"A {type(part).__name__} is no source: batches need len() and random access. "
-                "Pass open_source(path) or a list, or save a stream with write_store."
-            )
-    return parts
+    def with_made_features(self, example: Example, owner: int, index: int) -> Example:
+        made = {}
+        for name, feature in self.made[owner].items():
+            if name in example and name not in self._join:
+                raise ValueError(
+                    f"The source has a feature {name!r}, which join would replace. Leave it out "
+                    "with open_source(features=[...])."
+                )
+            inputs = (stack([example], np.array([index]), n, True) for n in feature.inputs)
+            made[name] = feature.make(*inputs).flatten()
+        return {name: value for name, value in example.items() if name not in self._join} | made
 
+    def read(self, step: Step, follows: Follows, cutter: Cutter) -> tuple[Step, dict[str, Column]]:
+        """The step with the lengths that its entries turn out to have, and just their tokens."""
+        found, places = [], []
+        for owner, at, local in self.by_part(step.indices):
+            if self._reads_ranges(owner, cutter):
+                found.append(self._ranges(owner, local, step, at, follows))
+            else:
+                found.append(self._whole(owner, local, step.indices[at], step.passes[at], follows))
+            places.append(at)
+        columns: dict[str, Column] = {}
+        lengths = dict(step.lengths)
+        for name, planned in follows.items():
+            parts: list[Any] = [part[name] for part in found]
+            if planned is None:
+                columns[name] = merge_columns(parts, places) if len(parts) > 1 else parts[0]
+            else:
+                columns[name] = column = cutter.cut(name, planned, parts, places, step)
+                if name == planned:
+                    lengths[name] = column.lengths
+        if not cutter.bounded:
+            return step, columns
+        step = replace(step, lengths=lengths)
+        cutter.check_found(step, follows, columns)
+        return step, columns
 
-def _examples(part: Any, local: Ints, ids: Ints) -> list[Mapping[str, Any]]:
-    examples: list[Any] = []
-    together = hasattr(part, "__getitems__")
-    try:
-        if together:
-            examples = list(part.__getitems__(local.tolist()))
+    def will_read(self, step: Step, follows: Follows, cutter: Cutter) -> None:
+        """Tell the sources, without waiting, of a `read` that is to come."""
+        for owner, at, local in self.by_part(step.indices) if len(step.indices) else ():
+            part = self.parts[owner]
+            if self._reads_ranges(owner, cutter) and hasattr(part, "will_read_ranges"):
+                stored = self._stored(owner, follows)
+                part.will_read_ranges(local, *_ranges_of(step, at, stored), list(stored))
+            elif hasattr(part, "will_read"):
+                part.will_read(local)
+
+    def _reads_ranges(self, owner: int, cutter: Cutter) -> bool:
+        """Whether to ask for just the tokens that entries take, and not for whole examples."""
+        part = self.parts[owner]
+        is_worth_it = cutter.has_pieces or getattr(part, "is_remote", False)
+        needs_whole = self.is_augmented or cutter.bounded or cutter.keep_last or self._join
+        return is_worth_it and not needs_whole and hasattr(part, "read_ranges")
+
+    def _ranges(
+        self, owner: int, local: Ints, step: Step, at: Any, follows: Follows
+    ) -> dict[str, Column]:
+        """Columns that look like those of whole examples, but hold only the entries' tokens."""
+        part, stored = self.parts[owner], self._stored(owner, follows)
+        starts, lengths = _ranges_of(step, at, stored)
+        columns = part.read_ranges(local, starts, lengths, list(stored))
+        for name, planned in stored.items():
+            columns[name] = as_kind(columns[name], name, planned is not None, step.indices[at])
+        self._add_made(columns, owner, follows)
+        for name, planned in follows.items():
+            if planned is not None:
+                table = part.lengths.get(name)
+                whole = step.source_lengths[planned][at] if table is None else table[local]
+                first = columns[name].starts - step.starts[planned][at]
+                columns[name] = Ragged(columns[name].values, first, whole)
+        return dict(columns)
+
+    def _whole(
+        self, owner: int, local: Ints, ids: Ints, passes: Ints, follows: Follows
+    ) -> dict[str, Column]:
+        part = self.parts[owner]
+        kinds = {
+            name: planned is not None for name, planned in self._stored(owner, follows).items()
+        }
+        if hasattr(part, "read_columns") and not self.is_augmented:
+            found = part.read_columns(local, list(kinds))
+            columns = {name: as_kind(found[name], name, kind, ids) for name, kind in kinds.items()}
         else:
-            for index in local.tolist():
-                examples.append(part[index])
-    except Exception as error:
-        which = f"one of {ids.tolist()[:20]}" if together else ids[len(examples)]
-        error.add_note(f"The source raised this while reading example {which}.")
-        raise
-    for example, number in zip(examples, ids, strict=True):
-        if not isinstance(example, Mapping):
-            raise ValueError(
-                f"Example {number} is a {type(example).__name__}, not a dict. "
-                'Give each example as {feature: values}, such as {"tokens": [5, 2, 7]}.'
-            )
-    return examples
+            examples = self._examples(owner, local, ids, passes)
+            columns = {name: stack(examples, ids, name, kind) for name, kind in kinds.items()}
+        self._add_made(columns, owner, follows)
+        return columns
+
+    def _stored(self, owner: int, follows: Follows) -> Follows:
+        """What to read from a source: in place of a made feature, those that it is made from."""
+        if not (made := self.made[owner]):
+            return follows
+        stored = {name: planned for name, planned in follows.items() if name not in made}
+        return stored | {n: follows[k] for k in made if k in follows for n in made[k].inputs}
+
+    def _add_made(self, columns: dict[str, Column], owner: int, follows: Follows) -> None:
+        wanted = ((name, feature) for name, feature in self.made[owner].items() if name in follows)
+        columns |= {name: f.make(*(columns[n] for n in f.inputs)) for name, f in wanted}
+
+    def _examples(self, owner: int, local: Ints, ids: Ints, passes: Ints) -> list[Example]:
+        examples = read_examples(self.parts[owner], local, ids)
+        if self._augmenter is None:
+            return examples
+        sources = self._source_edges.searchsorted(ids, "right") - 1
+        places = ids - self._source_edges[sources]
+        return self._augmenter.apply(examples, ids, sources, places, passes)
 
 
-def as_array(example: Mapping[str, Any], number: int, name: str) -> NDArray[Any]:
-    if name not in example:
-        raise ValueError(
-            f"Example {number} has no feature {name!r}, only {list(example)}. "
-            "Use the same names in the plan and in every example."
-        )
-    try:
-        array = np.asarray(example[name])
-    except ValueError:
-        array = np.array(None)
-    if array.dtype.kind not in "biufcV":
-        raise ValueError(
-            f"{name!r} of example {number} is {example[name]!r:.60}, which is not an even array of "
-            "numbers. Tokenise it, or leave it out with Batches(..., features=[...])."
-        )
-    return array
+def _ranges_of(step: Step, at: Any, follows: Follows) -> tuple[dict[str, Ints], dict[str, Ints]]:
+    """The starts and lengths, by sequence, of the step's entries `at`."""
+    sequences = {name: planned for name, planned in follows.items() if planned is not None}
+    starts = {name: step.starts[planned][at] for name, planned in sequences.items()}
+    return starts, {name: step.lengths[planned][at] for name, planned in sequences.items()}
 
 
-def _column(examples: list[Mapping[str, Any]], ids: Ints, name: str, is_sequence: bool) -> Column:
-    arrays = [as_array(example, n, name) for example, n in zip(examples, ids.tolist(), strict=True)]
-    # An empty list has no dtype or trailing shape of its own, and would turn integers into floats.
-    filled = [k for k, a in enumerate(arrays) if not (is_sequence and a.ndim and not len(a))]
-    for k in filled:
-        shape, first = arrays[k].shape, arrays[filled[0]].shape
-        if shape[is_sequence:] != first[is_sequence:] or (is_sequence and not shape):
-            raise ValueError(shape_mismatch(name, ids[k], shape, first, is_sequence))
-    if not is_sequence:
-        return np.stack(arrays)
-    lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
-    values = np.concatenate([arrays[k] for k in filled]) if filled else np.empty(0, bool)
-    return Ragged(values, offsets_of(lengths)[:-1], lengths)
-
-
-def _as_kind(column: Column, name: str, is_sequence: bool, ids: Ints) -> Column:
-    """A source may hold a per-example vector as a sequence, or equal sequences as a table."""
-    if isinstance(column, Ragged) == is_sequence:
-        return column
-    if not isinstance(column, Ragged):
-        count, length = column.shape[:2]
-        values = column.reshape(count * length, *column.shape[2:])
-        return Ragged(values, np.arange(count) * length, np.full(count, length))
-    length = int(column.lengths[0])
-    for odd in np.flatnonzero(column.lengths != length)[:1]:
-        raise ValueError(
-            shape_mismatch(name, ids[odd], (int(column.lengths[odd]),), (length,), False)
-        )
-    return column.flatten().reshape(len(ids), length, *column.values.shape[1:])
-
-
-def shape_mismatch(
-    name: str, number: Any, shape: tuple[int, ...], usual: tuple[int, ...], is_sequence: bool
-) -> str:
-    advice = (
-        "Only the first dimension of a sequence may vary."
-        if is_sequence
-        else "Plan a feature that varies in length with bucket or pack, name the one that it "
-        "follows in aligned={...}, or leave it out with features=[...]."
-    )
-    return f"{name!r} has shape {shape} in example {number}, but {usual} in others. {advice}"
+def some_entries(step: Step, keep: NDArray[Any]) -> Step:
+    """The step with only the entries that `keep` selects."""
+    by_feature = ("starts", "lengths", "source_lengths")
+    changes: dict[str, Any] = {
+        field: {name: values[keep] for name, values in getattr(step, field).items()}
+        for field in by_feature
+    }
+    changes |= {f: getattr(step, f)[keep] for f in ("indices", "rows", "sources", "passes")}
+    return replace(step, **changes)

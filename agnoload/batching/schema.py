@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
-from agnoload.batching.reading import Reader, as_array, shape_mismatch
+from agnoload.batching.examples import shape_mismatch
+from agnoload.batching.made_features import JOIN_MASK, declared_masks
+from agnoload.batching.mask_names import named_feature
+from agnoload.batching.options import Options, require_among
+from agnoload.batching.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -39,55 +42,41 @@ class Schema:
         features: the features that are read from the source, in sorted order.
         planned: the features whose padded lengths are in `batches.shapes`.
         id_type: the type of `example_ids`.
+        with_segments: the planned features that have segment ids and positions.
+        with_lengths: the planned features `f` that have `f_lengths`.
+        missing_counts: the keys of the global counts that cannot be known, and are absent.
     """
 
     features: Mapping[str, Feature]
     planned: tuple[str, ...]
     id_type: np.dtype[Any]
+    with_segments: tuple[str, ...]
+    with_lengths: tuple[str, ...]
+    missing_counts: tuple[str, ...] = ()
 
     @property
     def per_example_keys(self) -> set[str]:
         """The keys whose arrays have no axis of tokens, so that only their rows can be sharded."""
         values = (name for name, feature in self.features.items() if feature.follows is None)
-        return {"example_ids", "example_starts", *values}
-
-
-class Samples:
-    """A few examples that the plan picks for their different lengths. Each is read when needed."""
-
-    def __init__(self, reader: Reader, ids: Sequence[int]) -> None:
-        self.ids, self._reader = ids, reader
-        self._read = {ids[0]: reader.example(ids[0])}
-        self.names = list(self._read[ids[0]])
-
-    def array(self, name: str, number: int) -> NDArray[Any]:
-        if number not in self._read:
-            self._read[number] = self._reader.example(number)
-        return as_array(self._read[number], number, name)
-
-    def first(self, name: str) -> NDArray[Any]:
-        """A value with something in it, if there is one: an empty list does not tell its dtype."""
-        arrays = (self.array(name, number) for number in self.ids)
-        return next((array for array in arrays if array.size), self.array(name, self.ids[0]))
-
-    def shapes(self, name: str) -> list[tuple[int, ...]]:
-        return [self.array(name, number).shape for number in self.ids]
+        lengths = (f"{name}_lengths" for name in self.with_lengths)
+        added = {"example_ids", "example_starts", "source_ids", *lengths} - set(self.features)
+        return {*added, *values}
 
 
 def find_features(
     samples: Samples,
+    parts: Sequence[Any],
     planned: Sequence[str],
     names: Sequence[str],
-    aligned: Mapping[str, str | None],
-    pad_value: float | Mapping[str, float],
-    dtypes: Mapping[str, DTypeLike],
+    options: Options,
 ) -> dict[str, Feature]:
+    pad_value, dtypes = options.pad_value, options.dtypes
     pads = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(names, pad_value)
-    for option, given in (("aligned", aligned), ("pad_value", pads), ("dtypes", dtypes)):
-        if unknown := [name for name in given if name not in names]:
-            raise ValueError(
-                f"{option} names the unknown feature {unknown[0]!r}. Batches hold {list(names)}."
-            )
+    for option, given in (("aligned", options.aligned), ("pad_value", pads), ("dtypes", dtypes)):
+        require_among(option, list(given), names, "feature")
+    known = {**declared_masks(parts), **getattr(parts[0], "aligned", {})}
+    known |= {JOIN_MASK: planned[0]} if options.join else {}
+    aligned = {**{k: v for k, v in known.items() if v in planned}, **options.aligned}
     features = {}
     for name in names:
         sample = samples.first(name)
@@ -102,7 +91,7 @@ def find_features(
         dtype = np.dtype(
             dtypes.get(name, np.int32 if is_tokens else sample.dtype.newbyteorder("="))
         )
-        trailing = sample.shape[1:] if follows else sample.shape
+        trailing = sample.shape[1:] if follows or not sample.ndim else samples.whole_shape(name)
         features[name] = Feature(follows, dtype, trailing, _pad(name, pads.get(name, 0), dtype))
     return features
 
@@ -119,10 +108,9 @@ def _follows(
         return aligned[name]
     if not samples.first(name).ndim:
         return None
+    if alike := [other for other in planned if samples.are_as_long(name, other)]:
+        return named_feature(name, alike) or alike[0]
     shapes = samples.shapes(name)
-    for other in planned:
-        if [shape[:1] for shape in samples.shapes(other)] == [shape[:1] for shape in shapes]:
-            return other
     for number, shape in zip(samples.ids, shapes, strict=True):
         if shape != shapes[0]:
             raise ValueError(shape_mismatch(name, number, shape, shapes[0], False))

@@ -26,7 +26,9 @@ def make_batches(lengths, *, packed=True, loss_mask="mask", **options):
         plan = ag.pack(lengths, row_length=ROW, **options)
     else:
         plan = ag.bucket(lengths, max_length=ROW, max_shapes=2, **options)
-    return ag.Batches(source, plan, loss_mask=loss_mask, aligned={"mask": "tokens"})
+    # With augment, examples that have no target are not looked for.
+    options = {"aligned": {"mask": "tokens"}, "augment": lambda example, rng: example}
+    return ag.Batches(source, plan, loss_mask=loss_mask, **options)
 
 
 def any_batches(test):

@@ -1,0 +1,90 @@
+"""Features that a source does not hold, and that are made from those it does."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from agnoload.batching.mask_names import is_labels, is_usual_mask, usual_feature
+from agnoload.planning.plan import Plan
+from agnoload.ragged import Ragged, merge_columns, offsets_of
+
+JOIN_MASK = "loss_mask"
+
+
+@dataclass(frozen=True)
+class MadeFeature:
+    """`make` takes the columns of the sequences named in `inputs`, and gives the feature's."""
+
+    inputs: tuple[str, ...]
+    make: Callable[..., Ragged]
+
+
+def joined_features(join: Sequence[str], plan: Plan) -> dict[str, MadeFeature]:
+    """The planned feature as the sequences of `join` end to end, and a mask of the last of them."""
+    if isinstance(join, str) or len(join) < 2:
+        raise ValueError(f"join={join!r} joins nothing. Pass names, such as ['inputs', 'targets'].")
+    if len(plan.features) > 1 or not plan.outline.knows_lengths:
+        raise ValueError(
+            f"join makes one sequence, but the plan has {list(plan.features)}. Plan with bucket, "
+            f"pack or chunk, by the sum of the lengths of {list(join)}."
+        )
+    return {
+        plan.features[0]: MadeFeature(tuple(join), _end_to_end),
+        JOIN_MASK: MadeFeature(tuple(join), _mask_of_last),
+    }
+
+
+def missing_masks(parts: Sequence[Any], planned: Sequence[str]) -> list[dict[str, MadeFeature]]:
+    """For each source of a mixture, the masks that only others have. They have every token on."""
+    names = [_sequence_names(part) for part in parts]
+    masks = {n: usual_feature(n, planned) for n in set().union(*names) if is_usual_mask(n, planned)}
+    masks |= declared_masks(parts)
+    return [
+        {
+            mask: MadeFeature((feature,), _end_to_end if is_labels(mask) else partial(_filled, 1))
+            for mask, feature in masks.items()
+            if feature and feature in own and mask not in own
+        }
+        for own in names
+    ]
+
+
+def declared_masks(parts: Sequence[Any]) -> dict[str, str]:
+    found = (getattr(part, "loss_masks", None) for part in parts)
+    return {k: v for masks in found if isinstance(masks, Mapping) for k, v in masks.items()}
+
+
+def _sequence_names(part: Any) -> set[str]:
+    if getattr(part, "is_remote", False):
+        return {*part.lengths, *part.aligned}
+    first = (part.sample() if hasattr(part, "loss_masks") else part[0]) if len(part) else {}
+    return set(first) if isinstance(first, Mapping) else set()
+
+
+def _end_to_end(*columns: Ragged) -> Ragged:
+    """Each example's sequences, joined.
+
+    >>> first, second = Ragged.of([[1, 2], [3]]), Ragged.of([[8], [9]])
+    >>> _end_to_end(first, second).flatten().tolist()
+    [1, 2, 8, 3, 9]
+    """
+    if len(columns) == 1:
+        return columns[0]
+    count, size = len(columns), len(columns[0].lengths)
+    merged = merge_columns(columns, [np.arange(size) * count + k for k in range(count)])
+    assert isinstance(merged, Ragged)  # as its parts are
+    lengths = merged.lengths.reshape(size, count).sum(axis=1)
+    return Ragged(merged.flatten(), offsets_of(lengths)[:-1], lengths)
+
+
+def _mask_of_last(*columns: Ragged) -> Ragged:
+    return _end_to_end(*(_filled(0, column) for column in columns[:-1]), _filled(1, columns[-1]))
+
+
+def _filled(value: int, like: Ragged) -> Ragged:
+    """Sequences as long as those of `like`. They all share one run of values."""
+    values = np.full(like.lengths.max(initial=0), value, np.int32)
+    return Ragged(values, np.zeros_like(like.lengths), like.lengths)
