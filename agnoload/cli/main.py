@@ -7,12 +7,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from agnoload.cli import prepare, show
+from agnoload.cli import cache, prepare, show, verify
 from agnoload.cli.parser import Parser
 from agnoload.cli.plan import command as plan
 
 # Each has `add_parser(subparsers)`, which sets the default `run` to a function of the arguments.
-COMMANDS = (prepare, show, plan)
+COMMANDS = (prepare, show, plan, verify, cache)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,6 +5,7 @@ import logging
 import shlex
 from typing import Any
 
+from agnoload.files.access import local_path
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
 from agnoload.preparing.beam.launch import SHARD_BYTES
 from agnoload.preparing.corpus import FORMATS, MAX_RECORD_BYTES
@@ -32,8 +33,19 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(run=run)
     either = argparse.BooleanOptionalAction
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="files, globs, folders or a TFDS data set")
-    add("-o", "--output", required=True, metavar="STORE", help="the folder to write")
+    add(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="files, globs, folders or a data set, local or as URLs",
+    )
+    add(
+        "-o",
+        "--output",
+        required=True,
+        metavar="STORE",
+        help="the folder to write, local or as a URL",
+    )
     add("--overwrite", action="store_true", help="replace a store that is already there")
     add("-q", "--quiet", action="store_true", help="show no progress and no summary")
 
@@ -107,24 +119,27 @@ def run(arguments: argparse.Namespace) -> None:
     )
     job = {
         "tokenizer": arguments.tokenizer,
-        "bos": arguments.bos_token or arguments.bos,
-        "eos": arguments.eos_token or arguments.eos,
+        "bos": arguments.bos if arguments.bos_token is None else arguments.bos_token,
+        "eos": arguments.eos if arguments.eos_token is None else arguments.eos_token,
         "overwrite": arguments.overwrite,
     }
     if arguments.beam is not None:
         _run_on_beam(corpus, job, arguments)
+        # Only Beam's options may hold the credentials for a bucket, so that is not read back.
+        is_local = local_path(arguments.output) is not None
+        summary = _summary(Store(arguments.output)) if is_local else f"Wrote {arguments.output}"
     elif arguments.shard_bytes is not None:
         raise ValueError("--shard-bytes goes with --beam. One machine writes one shard.")
     else:
         try:
-            prepare(corpus, arguments.output, progress=not arguments.quiet, **job)
+            store = prepare(corpus, arguments.output, progress=not arguments.quiet, **job)
         except KeyboardInterrupt:
             raise KeyboardInterrupt("Run the same command to pick up where it stopped.") from None
         except ValueError as error:  # Errors about splits come from `open_source`, in its terms.
             raise ValueError(str(error).replace("with split=", "with --split")) from error
+        summary = _summary(store)
     if not arguments.quiet:
-        is_remote = "://" in arguments.output
-        print(f"Wrote {arguments.output}" if is_remote else _summary(Store(arguments.output)))
+        print(summary)
 
 
 def _run_on_beam(corpus: Corpus, job: dict[str, Any], arguments: argparse.Namespace) -> None:

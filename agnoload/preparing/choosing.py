@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.preparing.chat.answers import AnswerFinder
 from agnoload.preparing.chat.template import MAX_TEMPLATE_BYTES, ChatTemplate
@@ -27,9 +28,11 @@ ONE_OBJECT = (
 )
 
 
-def choose_recipe(corpus: Corpus, parts: Sequence[Part], tokeniser: Tokeniser) -> Recipe:
+def choose_recipe(
+    corpus: Corpus, parts: Sequence[Part], tokeniser: Tokeniser, access: Access | None
+) -> Recipe:
     if corpus.chat is not None:
-        return _chats(corpus, parts, tokeniser)
+        return _chats(corpus, parts, tokeniser, access)
     recipe: Recipe
     if corpus.prompt is not None:
         features = features_for(as_list(corpus.answer))
@@ -42,17 +45,24 @@ def choose_recipe(corpus: Corpus, parts: Sequence[Part], tokeniser: Tokeniser) -
     return recipe
 
 
-def _chats(corpus: Corpus, parts: Sequence[Part], tokeniser: Tokeniser) -> Chats:
+def _chats(
+    corpus: Corpus, parts: Sequence[Part], tokeniser: Tokeniser, access: Access | None
+) -> Chats:
     if isinstance(tokeniser, SentencePiece):
         raise ValueError(
             "A SentencePiece model takes the special tokens of a chat template for ordinary "
             "characters. Pass the model's tokenizer.json, or its folder or name, instead."
         )
-    content = None
+    content, name = None, ""
     if corpus.chat_template is not None:
-        with locate(corpus.chat_template).open("rb") as file:
-            content = file.read(MAX_TEMPLATE_BYTES + 1)
-    template = ChatTemplate.load(tokeniser, content, str(corpus.chat_template))
+        if "{{" in str(corpus.chat_template):
+            raise ValueError(
+                "--chat-template takes a file, not a template. Save it, and name that."
+            )
+        path = locate(corpus.chat_template, access)
+        with path.open("rb") as file:
+            content, name = file.read(MAX_TEMPLATE_BYTES + 1), str(path)
+    template = ChatTemplate.load(tokeniser, content, name)
     fields, prompts = as_list(corpus.chat), as_list(corpus.prompt)
     if not prompts and "prompt" not in fields:
         # Preference and completion files keep the question apart, and call it `prompt`.

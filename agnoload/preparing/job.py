@@ -4,8 +4,11 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
+from agnoload.files.access import Access
+from agnoload.files.locations import locate
 from agnoload.preparing.choosing import choose_recipe
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.encoding import Encoder
@@ -39,15 +42,18 @@ class Job:
     def of(
         cls,
         corpus: Corpus,
-        locate: Callable[[str], Any],
         tokenizer: PathLike,
+        *,
         bos: bool | str,
         eos: bool | str,
+        access: Access | None = None,
+        locate_input: Callable[[str], Any] | None = None,
     ) -> Self:
-        parts = find_parts(corpus, locate)
+        """Check and settle a job. `locate_input` is for input files that Beam is to read."""
+        parts = find_parts(corpus, locate_input or partial(locate, access=access))
         refuse_unused_options(parts)
-        tokeniser = load_tokeniser(tokenizer)
-        recipe = choose_recipe(corpus, parts, tokeniser)
+        tokeniser = load_tokeniser(tokenizer, access)
+        recipe = choose_recipe(corpus, parts, tokeniser, access)
         encoder = Encoder(
             tokeniser=tokeniser,
             features=tuple(recipe.features),

@@ -5,13 +5,14 @@ import shutil
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from agnoload.files.locations import locate
+from agnoload.files.access import Access
+from agnoload.files.locations import Location, locate
 from agnoload.files.writing import SCRATCH_PREFIX, locked
 from agnoload.preparing.checkpoints import CHECKPOINT, Work
 from agnoload.preparing.corpus import Corpus, PathLike
@@ -20,6 +21,7 @@ from agnoload.preparing.inputs.reading import nothing_found
 from agnoload.preparing.job import Job, check_something_is_trained, warn_of
 from agnoload.preparing.texts import Block, regroup
 from agnoload.ragged import Column
+from agnoload.sources.cache import digest
 from agnoload.sources.store.folder import (
     check_folder,
     explain_full_disk,
@@ -47,6 +49,7 @@ def prepare(
     eos: bool | str = False,
     overwrite: bool = False,
     progress: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Store:
     """Tokenise text into a store at `output`, in bounded memory and on all cores.
 
@@ -55,23 +58,29 @@ def prepare(
 
     Args:
         corpus: A `Corpus`, or just its files.
-        output: The folder of the store.
+        output: The folder of the store. Like the files, it may be a URL. The store is then written
+            in the local cache folder, and uploaded.
         tokenizer: A Hugging Face name, a tokenizer.json, a SentencePiece model, or "bytes".
         bos: True to start each sequence with the tokeniser's BOS token, or the token to use.
         eos: The same for the end. The tokeniser adds no special tokens of its own.
         overwrite: Whether to replace a store that is already at `output`.
         progress: Whether to show a progress bar on standard error.
+        storage_options: For URLs, as in `open_source`.
     """
     corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
-    if "://" in str(output):
-        raise ValueError(f"{output} is not on this machine. Write to a folder, or use Beam.")
-    path = Path(output).expanduser().absolute()
+    access = Access(storage_options=storage_options)
+    path = locate(output, access)
     check_folder(path, overwrite=overwrite)
-    job = Job.of(corpus, locate, tokenizer, bos, eos)
+    job = Job.of(corpus, tokenizer, bos=bos, eos=eos, access=access)
+    if isinstance(path, Path):
+        place, name = path, str(path)
+    else:
+        place = access.cache_folder / f"{WORK_FOLDER}-{digest(str(path))}"
+        name = f"{path} in the cache folder {access.cache_folder}"
     advice = "and run the same job again: it picks up where it stopped"
     with (
-        explain_full_disk(path, advice),
-        _work_folder(path) as folder,
+        explain_full_disk(name, advice),
+        _work_folder(place, path) as folder,
         _progress_bar(job, is_shown=progress) as bar,
     ):
         work = Work(folder, job.encoder)
@@ -90,6 +99,8 @@ def prepare(
         if not work.writer.num_examples:
             raise nothing_found(job.parts)
         check_something_is_trained(work.text.oddities, work.writer.num_examples)
+        if not isinstance(path, Path):
+            work.save()  # An upload that fails must not cost the tokenising.
         publish(path, work.writer, overwrite=overwrite)
         (folder / CHECKPOINT).unlink(missing_ok=True)
     warn_of(work.text.oddities)
@@ -140,16 +151,16 @@ def _collecting_seldom() -> Iterator[None]:
 
 
 @contextmanager
-def _work_folder(path: Path) -> Iterator[Path]:
-    """Lock the folder of the unfinished store. Afterwards, keep it only if it has a checkpoint."""
-    is_new, folder = not path.exists(), path / WORK_FOLDER
+def _work_folder(place: Path, store: Location) -> Iterator[Path]:
+    """Lock a folder for unfinished work in `place`. Keep it afterwards if it has a checkpoint."""
+    is_new, folder = not place.exists() or place != store, place / WORK_FOLDER
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(folder, wait=False))
         except BlockingIOError:
             raise FileExistsError(
-                f"Another process is preparing {path}. Wait for it, or choose another folder."
+                f"Another process is preparing {store}. Wait for it, or choose another folder."
             ) from None
         try:
             yield folder
@@ -158,4 +169,4 @@ def _work_folder(path: Path) -> Iterator[Path]:
                 shutil.rmtree(folder, ignore_errors=True)
                 if is_new:
                     with suppress(OSError):
-                        path.rmdir()
+                        place.rmdir()

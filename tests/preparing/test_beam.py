@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from agnoload.cli.main import main
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
+from agnoload.preparing.beam.paths import locate_on_beam
 from agnoload.sources.opening import open_source
 from agnoload.sources.store.reader import Store
 from tests.preparing.texts import PAIRS, command, contents, decoded, write
@@ -128,3 +130,27 @@ def test_input_and_output_may_be_on_any_of_beam_s_file_systems(tmp_path):
     prepare_on_beam(corpus, f"bucket://{tmp_path}/store", tokenizer="bytes", overwrite=True)
     assert decoded(Store(tmp_path / "store")) == PAIRS * 3
     assert not list((tmp_path / "store").glob("tokens.*"))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "module", "extra"),
+    [("gs", "apache_beam.io.gcp.gcsio", "gcp"), ("s3", "boto3", "aws")],
+)
+def test_a_file_system_that_beam_lacks_is_named_with_its_extra(monkeypatch, scheme, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=rf"pip install 'apache-beam\[{extra}\]'"):
+        locate_on_beam(f"{scheme}://corpus/store")
+    with pytest.raises(ValueError, match=r"Beam cannot reach other://.*without Beam"):
+        locate_on_beam("other://corpus/store")
+
+
+def test_a_mistyped_pipeline_option_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="Beam has no option --runer"):
+        prepare_on_beam("t.txt", tmp_path / "store", tokenizer="bytes", options=["--runer=Flink"])
+
+
+def test_a_full_temporary_folder_is_named(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (90_000, 90_000))"
+    job = [write(tmp_path / "t.txt", "a" * 99_999), "-o", tmp_path / "s", "--tokenizer", "bytes"]
+    message = command(*job, "--beam", setup=limit).communicate()[1].splitlines()[-1]
+    assert "no room for a worker's shard in the temporary folder" in message and "TMPDIR" in message

@@ -81,18 +81,17 @@ def locate_on_beam(name: str | os.PathLike[str]) -> Any:
     scheme = FileSystems.get_scheme(os.fspath(name))
     if scheme in (None, "file"):
         return locate(name)
-    if scheme == "az":
-        raise ValueError(f"Beam cannot reach {name}. Write it as azfs://ACCOUNT/CONTAINER/PATH.")
     extra, module = CLIENTS.get(scheme, ("", "apache_beam"))
     try:
         importlib.import_module(module)
     except ImportError as error:
         raise ModuleNotFoundError(
-            f"{name} is on a file system for which Beam needs more libraries. Run "
+            f"Beam needs more libraries to reach {scheme}://. Run "
             f"pip install 'apache-beam[{extra}]', here and on the workers."
         ) from error
     if all(system.scheme() != scheme for system in FileSystem.get_all_subclasses()):
         raise ValueError(
-            f"Beam has no file system for {name}. Prepare it without Beam, or copy it to a bucket."
+            f"Beam cannot reach {scheme}://, only {', '.join(f'{s}://' for s in CLIENTS)}. Use "
+            "one of those, or prepare without Beam."
         )
     return BeamPath(os.fspath(name).rstrip("/"), _Listings())

@@ -174,10 +174,14 @@ def build(
     options = options if isinstance(options, PipelineOptions) else PipelineOptions(list(options))
     # Beam's default runner would first try to download a program.
     runner = None if options.view_as(StandardOptions).runner else FnApiRunner()
+    if runner:  # Other runners have options of their own, which only they know.
+        given = options.get_all_options(retain_unknown_options=True)
+        if unknown := given.keys() - PipelineOptions([]).get_all_options().keys():
+            raise ValueError(f"Beam has no option --{min(unknown)}. Mend it, or name a --runner.")
     pipeline = beam.Pipeline(runner, options)  # This also hands credentials to `FileSystems`.
     output = _Output(str(locate_on_beam(path)), overwrite)
     output.check()
-    job = Job.of(corpus, locate_on_beam, tokenizer, bos, eos)
+    job = Job.of(corpus, tokenizer, bos=bos, eos=eos, locate_input=locate_on_beam)
     if_empty = str(nothing_found(job.parts))
     _ = (
         pipeline

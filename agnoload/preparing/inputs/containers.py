@@ -43,11 +43,13 @@ def read_container(
 @contextmanager
 def _readable(file: InputFile) -> Iterator[Location]:
     """A location for readers that take no open file. Beam's files are copied to this machine."""
-    if file.is_data_set or not isinstance(file.location, ListedPath):
+    if not isinstance(file.location, ListedPath):
+        yield file.location
+    elif file.is_data_set:
         yield locate(file.path)
-        return
-    with _copy(file, file.open_raw) as copy:
-        yield Path(copy.name)
+    else:
+        with _copy(file, file.open_raw) as copy:
+            yield Path(copy.name)
 
 
 @contextmanager

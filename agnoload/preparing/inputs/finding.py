@@ -1,5 +1,6 @@
 """Which files a corpus stands for, in which order, and which of them are read side by side."""
 
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +18,8 @@ from agnoload.sources.pairing import FileOrder, check_pairing
 from agnoload.sources.splits import files_of_split
 from agnoload.sources.store.manifest import FILE_NAME
 
+log = logging.getLogger(__name__)
+
 Part = tuple[InputFile, ...]
 """One file, or one from each side of parallel text."""
 
@@ -26,20 +29,23 @@ SIDE_FILE = re.compile(r"(readme|licen[sc]e)(\..*)?", re.IGNORECASE)
 
 def find_parts(corpus: Corpus, locate: Callable[[str], Any]) -> list[Part]:
     """Find the files. `locate` turns a name into a path on the file system that is to be used."""
-    found = []
+    found, names = [], []
     for pattern in corpus.patterns:
+        location = locate(pattern)
+        names.append(str(location) if "://" in pattern else pattern)  # A URL may hold a password.
         # Beam pickles each part by itself, so none may carry the names of all the others.
-        options = corpus if corpus.parallel else replace(corpus, files=pattern)
-        found.append(_files(locate(pattern), options))
+        found.append(
+            _files(location, corpus if corpus.parallel else replace(corpus, files=pattern))
+        )
         if not found[-1]:
-            raise FileNotFoundError(f"No file matches {pattern}. Check the path.")
+            raise FileNotFoundError(f"No file matches {names[-1]}. Check the path.")
     if corpus.parallel:
+        sides = dict(zip(names, found, strict=True))
         if len(set(map(len, found))) > 1:
-            counts = (f"{p} matches {len(f)}" for p, f in zip(corpus.patterns, found, strict=True))
+            counts = (f"{name} matches {len(some)}" for name, some in sides.items())
             raise ValueError(f"Each side needs as many files, but {' and '.join(counts)}.")
-        sides = zip(corpus.patterns, found, strict=True)
         check_pairing(
-            {pattern: FileOrder([file.path for file in files]) for pattern, files in sides},
+            {name: FileOrder([file.path for file in some]) for name, some in sides.items()},
             "Name the files of each side alike, as in train-01.en and train-01.de.",
         )
         return list(zip(*found, strict=True))
@@ -54,11 +60,34 @@ def find_parts(corpus: Corpus, locate: Callable[[str], Any]) -> list[Part]:
 
 def _files(pattern: Any, corpus: Corpus) -> list[InputFile]:
     matches = expand(pattern)
-    if matches == [pattern] and pattern.is_dir():
-        return _files_in(pattern, corpus)
-    if corpus.split is not None:
+    folders = [path for path in matches if path.is_dir()]
+    is_recursive = "**" in str(pattern)  # Then what is within the folders is matched by itself.
+    if folders and len(folders) == len(matches) and not is_recursive:
+        return [file for folder in folders for file in _files_in(folder, corpus)]
+    if corpus.split is not None and matches:
         raise ValueError(f"--split chooses within a folder, and {pattern} is not one.")
-    return _checked([path for path in matches if not path.is_dir()], corpus)
+    if folders and not is_recursive:
+        log.warning(
+            "%s also matches the folder %s, whose files are not read. A glob with ** reads them.",
+            *(pattern, folders[0]),
+        )
+    files = _checked([path for path in matches if not path.is_dir()], corpus)
+    # Opening every file here would be slow in a bucket, and notes seldom share the data's ending.
+    kinds = {re.sub(r"\d", "", file.location.name.rpartition(".")[2]): file for file in files}
+    if not corpus.parallel and (doubt := _notes_among(list(kinds.values()))):
+        log.warning("%s Each of its lines is taken for an example.", doubt)
+    return files
+
+
+def _notes_among(files: list[InputFile]) -> str | None:
+    """Notes and checksums beside the data would be read as examples. Empty shards hold none."""
+    is_text = {file.format == "text": file.path for file in files if not file.is_empty}
+    if len(is_text) < 2:
+        return None
+    return (
+        f"{is_text[True]} is plain text and {is_text[False]} is not, so it may not be part of the "
+        "data."
+    )
 
 
 def _files_in(folder: Any, corpus: Corpus) -> list[InputFile]:
@@ -72,12 +101,9 @@ def _files_in(folder: Any, corpus: Corpus) -> list[InputFile]:
         return []
     files = _checked(files_of_split(folder, paths, corpus.split), corpus)
     check_all_shards_are_there([file.path for file in files])
-    # Notes and checksums beside the data would be read as examples. Empty shards hold none.
-    is_text = {file.format == "text": file.path for file in files if not file.is_empty}
-    if len(is_text) > 1:
+    if doubt := _notes_among(files):
         raise ValueError(
-            f"{is_text[True]} is plain text and {is_text[False]} is not, so it may not be part of "
-            "the data. Name the files that are, or quote a glob such as 'data/*.jsonl'."
+            f"{doubt} Name the files that are, or quote a glob such as 'data/*.jsonl'."
         )
     return files
 
@@ -99,7 +125,10 @@ def _is_store(folder: Any) -> bool:
 
 def _holds_data_set(folder: Any, depth: int) -> bool:
     """Whether TFDS or Hugging Face wrote this folder, or the versions or splits within it."""
-    return any(expand(folder / ("*/" * n + "dataset_info.json")) for n in range(depth + 1))
+    inside = [path for path in folder.iterdir() if not path.name.startswith((".", "lost+found"))]
+    return any(path.name == "dataset_info.json" for path in inside) or any(
+        _holds_data_set(path, depth - 1) for path in inside if depth and path.is_dir()
+    )
 
 
 def _refuse_possible_sides(files: list[InputFile], num_patterns: int) -> None:

@@ -95,8 +95,10 @@ def _parse(file: InputFile, number: int, line: str) -> Any:
         raise file.error(f"line {number}", TOO_DEEP) from None
     except ValueError as error:
         cause = re.sub(r"line 1 (column \d+).*", r"\1", str(error))
+        at = getattr(error, "pos", 0)
+        shown = repr(line[:40]) if at < 40 else f"the part that ends {line[at - 30 : at + 1]!r}"
         raise file.error(
             f"line {number}",
-            f"{line[:40]!r} is not valid JSON ({cause}). The file should hold one whole record on "
+            f"{shown} is not valid JSON ({cause}). The file should hold one whole record on "
             "each line, or one array of records and nothing else. Mend or remove the line.",
         ) from None

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from agnoload.extras import needs_extra
+from agnoload.files.locations import Location
 from agnoload.preparing.texts import Span
 from agnoload.preparing.tokenisers.joined_texts import JoinedTexts
 from agnoload.preparing.tokenisers.tokeniser import Tokeniser, filled_spans, ragged_of
@@ -28,7 +28,7 @@ _START, _STOP = itemgetter(0), itemgetter(1)  # Of a token's offsets.
 
 
 class HuggingFace(Tokeniser):
-    def __init__(self, model: bytes, find: Callable[[str], Path] | None = None) -> None:
+    def __init__(self, model: bytes, find: Callable[[str], Location] | None = None) -> None:
         super().__init__(model, find)
         with needs_extra("text"):
             from tokenizers import Tokenizer

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agnoload.extras import needs_extra
+from agnoload.files.access import Access
+from agnoload.files.locations import Location, locate
 from agnoload.preparing.tokenisers.hugging_face import HuggingFace
 from agnoload.preparing.tokenisers.sentence_piece import SentencePiece
 from agnoload.preparing.tokenisers.tokeniser import Bytes, Tokeniser
 
 
-def load_tokeniser(name: str | os.PathLike[str]) -> Tokeniser:
+def load_tokeniser(name: str | os.PathLike[str], access: Access | None = None) -> Tokeniser:
     """Load "bytes", a tokenizer.json, a SentencePiece model, a folder with one, or a Hub name."""
     if not isinstance(name, str | os.PathLike):
         raise ValueError(
@@ -20,10 +22,12 @@ def load_tokeniser(name: str | os.PathLike[str]) -> Tokeniser:
         )
     if name == "bytes":
         return Bytes(b"")
-    path = Path(name).expanduser()
+    path = locate(name, access)
     if path.is_dir():
-        found = [*path.glob("tokenizer.json"), *sorted(path.glob("*.model"))]
-        if not found or (found[0].suffix == ".model" and found[1:]):
+        inside = sorted(path.iterdir(), key=str)
+        found = [file for file in inside if file.name == "tokenizer.json"]
+        found = found or [file for file in inside if file.suffix == ".model"]
+        if len(found) != 1:
             raise ValueError(f"{path} has no tokenizer.json or single .model file. Name the file.")
         path = found[0]
     if path.exists():
@@ -34,7 +38,7 @@ def load_tokeniser(name: str | os.PathLike[str]) -> Tokeniser:
     return _from_hub(name)
 
 
-def _from_file(path: Path, find: Callable[[str], Path] | None) -> Tokeniser:
+def _from_file(path: Location, find: Callable[[str], Location] | None) -> Tokeniser:
     model = path.read_bytes()
     try:
         is_json = re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"', model)

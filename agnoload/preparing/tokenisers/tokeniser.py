@@ -4,12 +4,12 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.files.locations import Location
 from agnoload.preparing.texts import Span, spans_of
 from agnoload.ragged import Ragged, offsets_of
 
@@ -21,7 +21,7 @@ class Tokeniser(ABC):
         added_tokens: The id of each token that is recognised where a text spells it out.
     """
 
-    def __init__(self, model: bytes, find: Callable[[str], Path] | None = None) -> None:
+    def __init__(self, model: bytes, find: Callable[[str], Location] | None = None) -> None:
         """`find` gives the path of a file that came with the model, or raises OSError."""
         self.model, self._find = model, find
         self.added_tokens: dict[str, int] = {}
