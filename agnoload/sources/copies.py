@@ -9,11 +9,14 @@ from typing import Any, BinaryIO, TypeVar
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.files.remote.failures import RemoteError
+from agnoload.files.remote.url import Url
 from agnoload.sources.cache import entry, fingerprint, load_or_write, local_folder
 
 T = TypeVar("T")
 
 logger = logging.getLogger("agnoload")
+
+_COPIED = "Parquet, JSON arrays and compressed files"
 
 
 def cached_copy(
@@ -27,13 +30,21 @@ def cached_copy(
     """Load the copy of `file` in the cache, writing it first if need be."""
     path = entry(local_folder(folder), suffix, fingerprint([file.path]), depends_on)
 
+    def count(size: int) -> None:
+        if isinstance(file.path, Url):  # The copy of a remote file counts towards cache_limit.
+            file.path.access.count(str(path), size)
+
     def announce_and_write(copy: BinaryIO) -> None:
-        file.check_fits("Parquet, JSON arrays and compressed files")
+        file.check_fits(_COPIED)
         _announce(path.parent)
         write(copy)
+        count(copy.tell())
+        file.check_fits(_COPIED)
 
     try:
-        return load_or_write(path, load, announce_and_write)
+        loaded = load_or_write(path, load, announce_and_write)
+        count(path.stat().st_size)
+        return loaded
     except OSError as error:
         if isinstance(error, RemoteError) or str(error.filename) == str(file.path):
             raise  # It is the data that cannot be read.
@@ -47,7 +58,7 @@ def cached_copy(
 @cache
 def _announce(folder: Location) -> None:
     logger.warning(
-        "Parquet, JSON arrays and compressed files are slow to read at random, so a plain copy "
-        "is being made, once, in %s.",
+        "%s are slow to read at random, so a plain copy is being made, once, in %s.",
+        _COPIED,
         folder,
     )

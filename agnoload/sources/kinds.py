@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from agnoload.files.locations import Location
-from agnoload.sources.sniffing import Content, Format, sniff
+from agnoload.sources.sniffing import NUMBERS_AS_TEXT, Content, Format, sniff
 from agnoload.sources.workers import map_files
 
 Kind = Literal[
@@ -80,6 +80,11 @@ def unreadable(path: Location, content: Content) -> ValueError:
         cause = (
             f"is {what} compressed with {content.compression}, which has no random access. "
             "Decompress it"
+        )
+    elif content.description == NUMBERS_AS_TEXT:
+        cause = (
+            f"is {NUMBERS_AS_TEXT}. If each line holds the ids of an example, pass "
+            "[list(map(int, re.findall('[0-9]+', line))) for line in file] to open_source"
         )
     elif path.suffix == ".bin":
         cause = (

@@ -74,8 +74,8 @@ def expand(pattern: AnyPath) -> list[AnyPath]:
         return []
     name = pattern.name
     found: list[AnyPath] = []
-    folders: list[AnyPath] = expand(pattern.parent)
-    for folder in folders:
+    folder: AnyPath
+    for folder in expand(pattern.parent):
         if not folder.is_dir():
             continue
         if name == "**":

@@ -19,6 +19,7 @@ Format = Literal[
 ]  # fmt: skip
 
 HEAD_BYTES = 4096
+NUMBERS_AS_TEXT = "text that holds only numbers"
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ _EXTENSIONS: dict[str, Format] = {
     ".txt": "text",
 }
 _JSON_START = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_ONLY_NUMBERS = re.compile(rb"[][\s]*\d[][\d\s,]*")
 _UNKNOWN = (
     "binary data that does not begin as any format that is read here. If it should be one of "
     "those, it is corrupt: copy it again. If not, leave it out"
@@ -177,6 +179,8 @@ def _content(name: str, head: bytes, compression: str | None) -> Content:
     # Without its zeros, the start of UTF-16 and UTF-32 looks like that of UTF-8.
     looks_like_json = _JSON_START.match(head.replace(b"\0", b""))
     text_format = text_format or ("json" if looks_like_json else "text")
+    if text_format in ("text", "csv", "tsv") and _ONLY_NUMBERS.fullmatch(head):
+        return Content(text_format, NUMBERS_AS_TEXT, compression)
     return Content(text_format, _TEXT_NAMES[text_format], compression)
 
 

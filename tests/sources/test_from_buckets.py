@@ -101,6 +101,15 @@ def test_formats_that_need_a_copy_say_so(bucket, kind):
         _ = ag.open_source("s3://corpus/data/part*", cache_limit=0).lengths
 
 
+def test_the_copy_of_a_remote_file_counts_towards_the_limit(bucket, tmp_path):
+    upload(bucket, "parquet")
+    packed = sum(path.stat().st_size for path in (bucket / "data").iterdir())
+    with pytest.raises(ValueError, match="Raise cache_limit"):
+        _ = ag.open_source("s3://corpus/data", cache_limit=packed).lengths
+    assert not list((tmp_path / "cache").rglob("*.arrow"))
+    check_holds(ag.open_source("s3://corpus/data", cache_limit=100 * packed), EXAMPLES)
+
+
 def test_parquet_past_the_limit_can_be_streamed_into_a_store(bucket, tmp_path):
     upload(bucket, "parquet")
     source = ag.open_source("s3://corpus/data", cache_limit=0)

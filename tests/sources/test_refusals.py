@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import pickle
+import re
 import sqlite3
 import tarfile
 import zipfile
@@ -172,3 +173,13 @@ def test_pickled_arrays_are_read_by_whoever_trusts_them(tmp_path):
         open_source(path)
     source = open_source(list(np.load(path, allow_pickle=True)))
     assert source.lengths["tokens"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("text", ["5 6 7\n8\n", "5,6,7\n8\n", "[5, 6, 7]\n[8]\n"])
+def test_ids_written_as_text_are_not_sent_to_a_tokeniser(tmp_path, text):
+    (path := tmp_path / "ids.txt").write_text(text)
+    with pytest.raises(ValueError, match="text that holds only numbers") as raised:
+        open_source(path)
+    code = str(raised.value).rpartition("pass ")[2].removesuffix(" to open_source.")
+    source = open_source(eval(code, {"re": re, "file": text.splitlines()}))
+    assert plain(source) == [{"tokens": [5, 6, 7]}, {"tokens": [8]}]

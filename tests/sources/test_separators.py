@@ -122,6 +122,14 @@ def test_batches_of_pieces_hold_every_token_once(tmp_path):
     assert sorted(served) == sorted([*np.concatenate(TOKENS), *[101, 102] * 50])
 
 
+def test_chunks_are_the_documents_end_to_end_with_their_ids(tmp_path):
+    source = open_source(writers.write_indexed(tmp_path / "a", TOKENS), bos=101, eos=102)
+    plan = ag.chunk(source.lengths, max_tokens=14, row_length=7, shuffle=False)
+    batches = list(ag.Batches(source, plan))
+    served = np.concatenate([batch["tokens"][batch["tokens_segment_ids"] > 0] for batch in batches])
+    assert served.tolist() == [n for tokens in TOKENS for n in [101, *tokens, 102]]
+
+
 def test_ids_that_are_there_already_are_warned_of(caplog):
     open_source([{"tokens": [5, 2]}, {"tokens": [6, 2]}], bos=1)
     assert not caplog.text
