@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.planning.inputs.budget import shrunk as shrunk
 from agnoload.planning.ordering.source_turns import SourceTurns
 from agnoload.ragged import Ints
 

@@ -84,12 +84,12 @@ class TokenRows(RowSupply):
         rows = replace(
             self, tape=tape, run_edges=offsets_of(joined), run_starts=np.concatenate(starts)
         )
-        # The rows of a head hold several runs, so they are counted. Without the shuffle, that reads
-        # the documents' edges in order.
+        # A row of a head can hold several runs, so these rows are looked at one by one.
         most, streams = self.bound, np.arange(len(cursors))
         in_order, counts = replace(tape, seed=None), tape.first_row(streams, tape.next_pass)
         for block in rows_in_blocks(streams, np.zeros_like(streams), counts):
-            most = max(most, int(rows._entries(block[0], *in_order.windows(*block)).per_row.max()))
+            runs, _ = rows._runs(block[0], *in_order.windows(*block))
+            most = max(most, self._most_documents(runs))
         return replace(rows, bound=most), joined
 
     @cached_property
@@ -124,24 +124,35 @@ class TokenRows(RowSupply):
         return np.where(number < tape.next_pass, 0, rows)
 
     def draw(self, streams: Ints, cursors: Ints) -> Entries:
-        return self._entries(streams, *self.tape.windows(streams, cursors))
+        runs, passes = self._runs(streams, *self.tape.windows(streams, cursors))
+        # Each run stands in for a row here, so that its pieces can look up their row and pass.
+        edges = self.documents.token_edges
+        pieces, examples = cut_at(runs._replace(rows=np.arange(len(passes))), edges)
+        per_row = np.bincount(runs.rows.take(pieces.rows), minlength=len(cursors))
+        entries = Entries.blank(per_row, len(examples), len(self.documents.features))
+        entries.examples[:], entries.passes[:] = examples, passes.take(pieces.rows)
+        entries.starts[:], entries.lengths[:] = pieces.begins, pieces.ends - pieces.begins
+        entries.source_lengths[:] = edges.take(examples + 1) - edges.take(examples)
+        return entries
 
-    def _entries(self, streams: Ints, begins: Ints, ends: Ints) -> Entries:
+    def _runs(self, streams: Ints, begins: Ints, ends: Ints) -> tuple[Runs, Ints]:
+        """The unbroken runs of stored tokens in windows on the tape, and the pass of each."""
         streams = np.broadcast_to(streams, begins.shape)
         runs = self._traced(Runs(np.arange(len(begins)), begins, ends), streams)
         runs, passes = cut_every(runs, self.tape.period[streams])
         of_run = streams[runs.rows]
-        # From here on, each run stands in for a row, so that its pieces can look its pass up.
-        pieces = runs._replace(rows=np.arange(len(passes))).moved(self._shifts(of_run, passes))
-        pieces, _ = cut_every(pieces, self._tokens[of_run])
+        numbered = runs._replace(rows=np.arange(len(passes))).moved(self._shifts(of_run, passes))
+        parts, _ = cut_every(numbered, self._tokens[of_run])
+        parts = parts.moved(self._first_tokens[of_run][parts.rows])
+        return parts._replace(rows=runs.rows[parts.rows]), passes[parts.rows]
+
+    def _most_documents(self, runs: Runs) -> int:
+        """The most documents that the runs of one row touch."""
         edges = self.documents.token_edges
-        pieces, examples = cut_at(pieces.moved(self._first_tokens[of_run][pieces.rows]), edges)
-        per_row = np.bincount(runs.rows[pieces.rows], minlength=len(begins))
-        entries = Entries.blank(per_row, len(examples), len(self.documents.features))
-        entries.examples[:], entries.passes[:] = examples, passes[pieces.rows]
-        entries.starts[:], entries.lengths[:] = pieces.begins, pieces.ends - pieces.begins
-        entries.source_lengths[:] = edges[examples + 1] - edges[examples]
-        return entries
+        if self.documents.empty.any():  # Only cutting the runs leaves the empty ones out.
+            return int(np.bincount(cut_at(runs, edges)[0].rows).max())
+        touched = edges.searchsorted(runs.ends) - edges.searchsorted(runs.begins, "right") + 1
+        return int(np.bincount(runs.rows, touched).max())
 
     def _traced(self, runs: Runs, streams: Ints) -> Runs:
         """Replace what lies in a head by the runs that it stands for. `streams` is by row."""
