@@ -82,7 +82,11 @@ class Augmenter:
 
 
 def _copied(value: Any) -> Any:
-    return value.copy() if isinstance(value, np.ndarray | list) else value
+    """Tokens become int32, as in batches. In a store's uint16, -100 would silently wrap round."""
+    if not isinstance(value, np.ndarray):
+        return value.copy() if isinstance(value, list) else value
+    is_tokens = value.ndim == 1 and value.dtype.kind in "iu" and value.itemsize < 8
+    return value.astype(np.promote_types(value.dtype, np.int32)) if is_tokens else value.copy()
 
 
 def is_text(value: Any) -> bool:

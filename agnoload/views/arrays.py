@@ -64,7 +64,7 @@ def argsort_rows(keys: Array) -> Array:
     """The order that sorts each row. Equal keys keep their order."""
     if isinstance(keys, np.ndarray):
         return keys.argsort(1, kind="stable")
-    return library(keys).argsort(keys, 1, stable=True)
+    return keys.argsort(**{"dim" if _is_tensor(keys) else "axis": 1}, stable=True)
 
 
 def take_slots(values: Array, slots: Array) -> Array:

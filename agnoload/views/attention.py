@@ -137,8 +137,8 @@ def cu_seqlens(batch: AnyBatch, feature: str | None = None, *, size: int | None 
     sequences = xp.where(ends_rows, by_example.reshape(-1), by_run)
     offsets = cast(xp.searchsorted(sequences, arange(size + 1, sequences)), "int32")
     too_few = f"The rows hold more than {size} sequences. Pass a larger size=."
-    offsets = checked(offsets, sequences[-1] < size, too_few)
-    return checked(offsets, is_in_order(segments, positions), OUT_OF_ORDER)
+    offsets = checked(offsets, is_in_order(segments, positions), OUT_OF_ORDER)
+    return checked(offsets, sequences[-1] < size, too_few)
 
 
 def max_sequences(plan: Plan, shards: int = 1) -> int:

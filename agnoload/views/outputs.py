@@ -44,7 +44,8 @@ def unpack(batch: AnyBatch, outputs: Array, feature: str | None = None) -> list[
     is_shifted = f"{feature}_num_row_targets" in batch
     is_shifted &= np.shape(outputs)[1:2] == (segments.shape[1] - 1,)
     if is_shifted:
-        segments, positions = segments[:, :-1], positions[:, :-1]
+        # A row's last token is only a target there. Its output comes from the row that it starts.
+        segments, positions = segments[:, :-1] * (segments[:, 1:] > 0), positions[:, :-1]
     values = _checked(outputs, segments.shape, f"each slot of {feature!r}")
     ids, starts = _entries(batch)
     real, per_row = segments > 0, ids.size // len(segments)

@@ -1,0 +1,103 @@
+"""Views of rows whose slots have moved: for context parallelism, and for generation."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import agnoload as ag
+from agnoload import views
+from tests.views.test_views import any_batches, make_batches
+
+
+@any_batches
+def test_after_any_reordering_targets_masks_and_outputs_follow_positions(batches):
+    for batch in batches:
+        order = np.random.default_rng(0).permutation(batch["tokens"].shape[1])
+        keys = ("tokens", "tokens_segment_ids", "tokens_positions", "mask")
+        moved = {**batch, **{key: batch[key][:, order] for key in keys}}
+        for view in (views.next_tokens, lambda b: views.shift_right(b, bos=1)):
+            for found, expected in zip(view(moved), view(batch), strict=True):
+                np.testing.assert_equal(found, expected[:, order] if expected.ndim else expected)
+        real = moved["tokens_segment_ids"] > 0
+        for mask in (views.causal_mask, views.prefix_mask):
+            expected = mask(batch)[:, 0][:, order][:, :, order]
+            assert np.array_equal(mask(moved)[:, 0][real], expected[real])
+            assert mask(moved).any(-1).all()
+        np.testing.assert_equal(*(views.unpack(b, b["tokens"]) for b in (moved, batch)))
+
+
+def test_zigzag_moves_every_array_of_slots_and_evens_out_causal_attention():
+    batch, order = make_batches([8, 5, 3])[0], [0, 1, 6, 7, 2, 3, 4, 5]
+    moved = views.zigzag(batch, 2)
+    for key, value in batch.items():
+        assert np.array_equal(moved[key], value[:, order] if value.shape[1:] == (8,) else value)
+    for view in (views.next_tokens, views.maxtext):
+        np.testing.assert_equal(views.zigzag(view(batch), 2), view(moved))
+    full = batch["tokens_positions"].max(axis=1).argmax()
+    assert views.causal_mask(moved)[full].reshape(2, -1).sum(axis=1).tolist() == [18, 18]
+    for view in (views.cu_seqlens, views.hf_packed, views.hf_padding_free, views.shift_rows):
+        with pytest.raises(ValueError, match="before zigzag"):
+            view(moved)
+    compiled = jax.jit(views.shift_rows)(moved)
+    assert not np.isfinite(compiled.loss(compiled.weights))
+    with pytest.raises(ValueError, match="Rows of 8 do not divide into 6 parts"):
+        views.zigzag(batch, 3)
+
+
+def test_zigzag_does_not_guess_between_slots_and_examples():
+    batch = make_batches([1] * 8, max_tokens=8, row_multiple=1)[0]
+    with pytest.raises(ValueError, match=r"\['label'\] may hold a value for either"):
+        views.zigzag(batch, 2)
+    assert views.zigzag(batch, 2, per_example=["label"])["label"] is batch["label"]
+
+
+def test_pad_left_moves_each_feature_with_what_follows_it():
+    source = [{"inputs": [1], "targets": [2, 3], "mask": [0, 1]}]
+    plan = ag.bucket({"inputs": [1], "targets": [2]}, max_tokens=4, length_multiple=4)
+    batch = ag.Batches(source, plan, loss_mask="mask")[0]
+    for arrays in (batch, {key: torch.from_numpy(value) for key, value in batch.items()}):
+        both, one = views.pad_left(arrays), views.pad_left(arrays, "inputs")
+        assert both["inputs"].tolist() == one["inputs"].tolist() == [[0, 0, 0, 1]]
+        assert (both["mask"].tolist(), one["mask"].tolist()) == ([[0, 0, 0, 1]], [[0, 1, 0, 0]])
+        assert views.next_tokens(both, "targets").targets.tolist() == [[0, 0, 3, 0]]
+
+
+@any_batches
+def test_the_least_size_holds_every_step_with_the_same_sequences(batches):
+    size, needed = views.max_sequences(batches.plan, shards=2), []
+    for batch in (batch for k in range(2) for batch in batches.with_shard(k, 2)):
+        offsets = views.cu_seqlens(batch, size=size)
+        assert len(offsets) == size + 1 and set(offsets) == set(views.cu_seqlens(batch))
+        needed.append((batch["example_ids"] >= 0).sum() + len(batch["tokens"]))
+    assert size == max(needed)
+
+
+def test_too_small_a_size_is_refused():
+    with pytest.raises(ValueError, match="more than 2 sequences"):
+        views.cu_seqlens(make_batches([5, 3, 8])[0], size=2)
+
+
+def test_splash_attention_on_zigzag_rows_gives_what_the_dense_mask_gives():
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    lengths = [100, 90, 40, 200, 30]
+    source = [{"tokens": np.arange(n)} for n in lengths]
+    batch = ag.Batches(source, ag.pack(lengths, max_tokens=512, row_length=256))[0]
+    q, k, v = np.random.default_rng(0).normal(size=(3, 2, 256, 1, 128)).astype(np.float32) / 4
+    expected = jax.nn.dot_product_attention(q, k, v, mask=views.causal_mask(batch), scale=1.0)
+
+    slots = views.zigzag(np.arange(256)[None], 2)[0]
+    mask = splash.MultiHeadMask([splash.NumpyMask(slots[:, None] >= slots)])
+    kernel = splash.make_splash_mha(mask, head_shards=1, q_seq_shards=1, interpret=True)
+    heads_first = (views.zigzag(each, 2).swapaxes(1, 2) for each in (q, k, v))
+    found = jax.vmap(kernel)(*heads_first, views.splash_segment_ids(views.zigzag(batch, 2)))
+    np.testing.assert_allclose(found.swapaxes(1, 2), views.zigzag(expected, 2), atol=1e-5)
+
+
+def test_every_view_gives_numpys_values_on_any_mesh():
+    subprocess.run([sys.executable, Path(__file__).with_name("meshes.py")], check=True)
