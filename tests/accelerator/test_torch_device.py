@@ -13,7 +13,7 @@ from agnoload.adapters import torchdata
 from agnoload.adapters.torch import TokenBatchSampler, loader
 from agnoload.adapters.torch_memory import check_memory, fit_budget
 from agnoload.memory import bucket_options
-from agnoload.views import causal_mask, cu_seqlens, microbatches
+from agnoload.views import causal_mask, cu_seqlens, max_sequences, microbatches
 from tests.memory.runs import bucketed
 from tests.trainers.ranks import EVERY_EXAMPLE, LENGTHS, SOURCE, flat, ids, make_batches
 
@@ -129,17 +129,18 @@ def by_offsets(query, key, value, offsets, longest):
     return torch.cat(attended, dim=1).transpose(0, 1)
 
 
-@pytest.mark.parametrize("packed", [True, False])
-def test_cu_seqlens_give_the_attention_and_gradients_of_the_dense_mask(device, packed):
+@pytest.mark.parametrize(("packed", "least"), [(True, False), (True, True), (False, False)])
+def test_cu_seqlens_give_the_attention_and_gradients_of_the_dense_mask(device, packed, least):
     plan = ag.pack(LENGTHS, max_tokens=128, row_length=32, row_multiple=4)
     batches = ag.Batches(SOURCE, plan) if packed else make_batches()
+    size = max_sequences(batches.plan) if least else None
     tolerance = 0.06 if device == "cuda" else 1e-5
     for batch in loader(batches, len(batches) - 2):
         batch = {key: value.to(device) for key, value in batch.items()}
         rows, length = batch["tokens"].shape
         drawn = np.random.default_rng(0).normal(size=(3, rows * length, 2, 64))
         inputs = torch.tensor(drawn, device=device).bfloat16().float().requires_grad_()
-        found = by_offsets(*inputs, cu_seqlens(batch), length)
+        found = by_offsets(*inputs, cu_seqlens(batch, size=size), length)
         in_rows = inputs.view(3, rows, length, 2, 64).transpose(2, 3)
         dense = scaled_dot_product_attention(*in_rows, attn_mask=causal_mask(batch))
         expected = dense.transpose(1, 2).flatten(0, 1)
