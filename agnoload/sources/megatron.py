@@ -173,7 +173,8 @@ class LegacyIndexedTokens(_Indexed):
         code, width, self._count, num_sizes = fields
         tables, at = 16 * (self._count + 1) + 8 * num_sizes, self._HEADER.size
         is_fairseq = self._index.size == at + tables
-        if not is_fairseq and self._index.size != at + 8 + tables + 8 * documents:
+        is_megatron = documents > 0 and self._index.size == at + 8 + tables + 8 * documents
+        if not (is_fairseq or is_megatron):
             raise self._wrong_size()
         if num_sizes != self._count:
             raise self._corrupt("it holds arrays of several dimensions, and not lists of tokens")

@@ -14,7 +14,8 @@ import numpy as np
 import psutil
 
 from agnoload import Plan, bucket
-from agnoload.sources.cache import CachedArrays
+from agnoload.files.open_files import DataFile
+from agnoload.sources.cache import CachedArrays, cache_folder
 from agnoload.sources.opening import open_source
 from agnoload.sources.records import tfrecord
 from agnoload.sources.records.tf_example import iter_examples
@@ -70,6 +71,13 @@ def read(path, kind):
             raise ValueError(f"{path}: {error}") from error
     if kind == "stream":
         return list(iter_examples(path))
+    if kind == "arrow ranges":  # The reader for buckets, which takes a local file too.
+        from agnoload.sources.arrow.remote import NeedsWholeFileError, RemoteArrowFile
+
+        try:
+            return list(RemoteArrowFile(DataFile(path), None, cache_folder(None)))
+        except NeedsWholeFileError as cause:
+            raise ValueError(f"{path}: {cause}") from None
     source = open_source(path, **OPTIONS.get(kind, {}))
     examples = list(source)
     for name, lengths in source.lengths.items():
@@ -103,6 +111,10 @@ def check(examples, path, kind, sound):
         lines = [text] if text.startswith("[") else text.split("\n")
         records = [json.loads(line, strict=False) for line in lines if line.strip()]
         assert plain(examples) == plain(records[0] if text.startswith("[") else records)
+    elif kind == "arrow ranges":
+        from pyarrow import ipc
+
+        assert plain(examples) == ipc.open_stream(data).read_all().to_pylist()
     elif kind == "parquet":
         from pyarrow import parquet
 

@@ -25,6 +25,7 @@ CASES = {
     "json lines": ("json", lambda path: path.write_bytes(LINES)),
     "json array": ("json", lambda path: path.write_text(json.dumps(RECORDS))),
     "json gzip": ("compressed", lambda path: path.write_bytes(gzip.compress(LINES))),
+    "arrow ranges": ("arrow ranges", lambda path: writers.write_arrow(path, PAIRS, stream=True)),
     "parquet": ("parquet", lambda path: writers.write_parquet(path, PAIRS, compression=None)),
     "megatron": ("indexed", lambda path: writers.write_indexed(path.with_suffix(""), TOKENS)),
     "fairseq": ("indexed", lambda p: writers.write_indexed(p.with_suffix(""), TOKENS, "fairseq")),

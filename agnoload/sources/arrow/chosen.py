@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from agnoload.sources.arrow.column import element_type
+from agnoload.sources.arrow.ipc import naming_damage
 from agnoload.sources.features import Names, resolve
 from agnoload.sources.identity import identity_of_rows
 from agnoload.sources.lazy_lengths import LazyLengths
@@ -35,7 +36,8 @@ class ChosenColumns(LazyLengths, ColumnSource):
 
     def __init__(self, where: str, schema: Any, size: int, names: Names | None) -> None:
         self.where, self._size = where, size
-        found = list(_leaf_columns(schema))
+        with naming_damage(where):
+            found = list(_leaf_columns(schema))
         columns = {"/".join(path): (path, kind) for path, kind in found}
         if len(columns) != len(found):
             raise ValueError(f"Two columns of {where} have the same name. Rename one.")

@@ -36,9 +36,7 @@ class RemoteArrowFile(ChosenColumns):
     def __init__(self, file: DataFile, names: Names | None, folder: Location) -> None:
         self._file = file
         with naming_damage(file.path):
-            if (first := next(_Outline(file).messages(), None)) is None:
-                raise corrupt_file(file.path, "it has no schema")
-            schema = pa.ipc.read_schema(first)
+            schema = _Outline(file).schema()
         super().__init__(str(file.path), schema, 0, names)
         for name, (dtype, depth) in self.types.items():
             if dtype is None or dtype.kind == "b" or depth > 1:
@@ -121,7 +119,7 @@ class _Outline:
     """Memory as large as a file, in which only the parts that were fetched take up room."""
 
     def __init__(self, file: DataFile) -> None:
-        self._file, self._memory = file, mmap.mmap(-1, file.size)
+        self._file, self._memory = file, mmap.mmap(-1, max(file.size, 1))
         self._buffer = pa.py_buffer(self._memory)
         self._fill(0, 8)
         self._first = 8 if self._memory[:6] == b"ARROW1" else 0  # A file has a stream inside.
@@ -130,7 +128,7 @@ class _Outline:
         data = self._file.read(offset, size)
         self._memory[offset : offset + len(data)] = data
 
-    def messages(self) -> Iterator[Any]:
+    def _messages(self) -> Iterator[Any]:
         """Fetch each message in turn, but not the data that follow it."""
         reader = pa.BufferReader(self._buffer)
         reader.seek(self._first)
@@ -147,9 +145,14 @@ class _Outline:
             self._fill(at + _MESSAGE_BYTES, min(8 + size - _MESSAGE_BYTES, 2**26))
             yield pa.ipc.read_message(reader)
 
+    def schema(self) -> Any:
+        next(self._messages(), None)
+        # Not `read_schema`, which crashes on a message of another kind.
+        return pa.ipc.open_stream(self._buffer[self._first :]).schema
+
     def table(self) -> Any:
         """The table with all its buffers in place, and zeros in them."""
-        for _ in self.messages():
+        for _ in self._messages():
             pass
         try:
             table = pa.ipc.open_stream(self._buffer[self._first :]).read_all()
