@@ -1,7 +1,9 @@
 import os
 
+import numpy as np
 import pytest
 
+from agnoload import write_store
 from tests.buckets.server import Server, variables
 
 
@@ -28,3 +30,12 @@ def server(tmp_path, monkeypatch):
 def bucket(server):
     """The folder that holds the objects of "corpus"."""
     return server.root / "corpus"
+
+
+@pytest.fixture
+def documents(bucket):
+    """Examples of 1 to 399 tokens, 160 kB in all, which are the store s3://corpus/web."""
+    random = np.random.default_rng(0)
+    examples = [{"tokens": random.integers(300, 50_000, n)} for n in random.integers(1, 400, 400)]
+    write_store(bucket / "web", examples)
+    return examples

@@ -7,6 +7,7 @@ it prints its port, and `GET /_counts` gives the requests and bytes since the la
 import asyncio
 import json
 import os
+import re
 import sys
 import threading
 from email.utils import formatdate
@@ -14,7 +15,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote
-from xml.sax.saxutils import escape
+from xml.sax.saxutils import escape, unescape
 
 SECRET = "dummy-secret-4f9a"
 
@@ -122,6 +123,14 @@ class Server:
         if method in ("GET", "HEAD"):
             return self._read(method, key, headers)
         self.served.append(Served(method, key, 0, len(body)))
+        if "delete" in query:
+            names = re.findall("<Key>(.*?)</Key>", body.decode())
+            for name in names:
+                (self.root / key / unescape(name)).unlink(missing_ok=True)
+            deleted = "".join(f"<Deleted><Key>{name}</Key></Deleted>" for name in names)
+            return 200, {}, f"<DeleteResult>{deleted}</DeleteResult>".encode()
+        if "/" not in key:  # Such as Azure's batches.
+            return 400, {}, b"<Error><Code>NotImplemented</Code></Error>"
         if method == "DELETE":
             (self.root / key).unlink(missing_ok=True)
             return 204, {}, b""

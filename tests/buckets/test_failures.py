@@ -1,0 +1,159 @@
+"""What clouds do to a run, and what the user is told."""
+
+import importlib.util
+import itertools
+import os
+import pickle
+import time
+import traceback
+from datetime import timedelta
+
+import numpy as np
+import psutil
+import pytest
+
+import agnoload as ag
+from agnoload.files.remote import clients
+from tests.buckets.server import SECRET
+from tests.sources.writers import plain
+
+SOON = timedelta(milliseconds=5)
+QUICK = {
+    "client_options": {"read_timeout": "1s"},
+    "retry_config": {"max_retries": 4, "backoff": {"init_backoff": SOON, "max_backoff": 2 * SOON}},
+}
+LIMITS = pytest.mark.parametrize("limit", [0, None])
+
+
+@pytest.mark.parametrize(("scheme", "limit"), [("s3", 0), ("gs", None)])
+@pytest.mark.parametrize("fault", [429, 500, 503, "cut", "drop", "stall"])
+def test_a_passing_fault_changes_nothing(server, documents, scheme, limit, fault):
+    source = ag.open_source(f"{scheme}://corpus/web", cache_limit=limit, storage_options=QUICK)
+    faults = iter([fault] * (1 if fault == "stall" else 2))
+    server.fault = lambda method, key: next(faults, None) if "values" in key else None
+    assert plain(source) == plain(documents)
+    assert next(faults, None) is None
+
+
+def test_an_outage_is_waited_out(server, documents):
+    source = ag.open_source("s3://corpus/web", cache_limit=0)
+    ends = time.monotonic() + 1.5
+    server.fault = lambda method, key: "drop" if time.monotonic() < ends else None
+    assert plain([source[7]]) == plain([documents[7]])
+
+
+@LIMITS
+@pytest.mark.parametrize("fault", [503, "drop"])
+def test_retries_end_in_an_error_that_names_the_object(server, documents, limit, fault):
+    source = ag.open_source("s3://corpus/web", cache_limit=limit, storage_options=QUICK)
+    tries = itertools.count(1)
+    server.fault = lambda method, key: fault if "values" in key and next(tries) else None
+    with pytest.raises(
+        OSError, match=r"Cannot read s3://corpus/web/tokens.values.*no more retries"
+    ):
+        source[7]
+    assert next(tries) == 6
+    server.fault = lambda method, key: None
+    assert plain([source[7]]) == plain([documents[7]])
+
+
+@LIMITS
+@pytest.mark.parametrize("honours_conditions", [True, False])
+@pytest.mark.parametrize("size", [None, 200])
+def test_a_replaced_object_is_never_mixed_in(
+    server, bucket, documents, limit, honours_conditions, size
+):
+    source = ag.open_source("s3://corpus/web", cache_limit=limit)
+    pickled, server.honours_conditions = pickle.dumps(source), honours_conditions
+    (values,) = bucket.glob("web/*.values.*")
+    values.write_bytes(values.read_bytes()[::-1][:size])
+    with pytest.raises(ValueError, match=f"{values.name} has changed since it was opened"):
+        source[300]
+    with pytest.raises(ValueError, match=r"was replaced|bytes instead of"):
+        pickle.loads(pickled)
+
+
+def test_a_store_that_is_written_over_says_so(documents):
+    source = ag.open_source("s3://corpus/web", cache_limit=0)
+    ag.write_store("s3://corpus/web", [{"tokens": [1]}], overwrite=True)
+    with pytest.raises(ValueError, match="s3://corpus/web was replaced by another"):
+        source[3]
+
+
+def test_what_is_missing_is_named(bucket, documents):
+    with pytest.raises(FileNotFoundError, match="s3://corpus/wbe"):
+        ag.open_source("s3://corpus/wbe")
+    with pytest.raises(FileNotFoundError, match=r"no bucket.*gs://corpse"):
+        ag.open_source("gs://corpse/web")
+    (values,) = bucket.glob("web/*.values.*")
+    values.unlink()
+    with pytest.raises(ValueError, match=f"s3://corpus/web is damaged: {values.name} is missing"):
+        ag.open_source("s3://corpus/web")
+
+
+@pytest.mark.parametrize("code", [400, 401, 403, 503])
+@pytest.mark.parametrize("scheme", ["s3", "gs", "http"])
+def test_no_credential_reaches_a_message(server, documents, scheme, code, caplog):
+    signed = f"http://me:{SECRET}@127.0.0.1:{server.port}/corpus/web?signature=signed-4f9a"
+    source = ag.open_source(
+        signed if scheme == "http" else f"{scheme}://corpus/web",
+        cache_limit=0,
+        storage_options=QUICK,
+    )
+    server.fault = lambda method, key: code
+    refused = code in (401, 403)
+    message = "Access to .*corpus/web.* was refused" if refused else f"Cannot read .*{code}"
+    with pytest.raises(PermissionError if refused else OSError, match=message) as caught:
+        source[0]
+    shown = "".join(traceback.format_exception(caught.value)) + repr(source) + caplog.text
+    assert "4f9a" not in shown
+
+
+def test_no_credential_reaches_a_state_or_the_cache(server, documents, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+    options = {"endpoint": f"http://127.0.0.1:{server.port}", "key": "id-4f9a", "secret": SECRET}
+    signed = f"http://127.0.0.1:{server.port}/corpus/web?signature={SECRET}"
+    for url in ("s3://corpus/web", signed):
+        source = ag.open_source(url, storage_options={"s3": options})
+        batches = ag.Batches(source, ag.pack(source.lengths, max_tokens=512, row_length=512))
+        assert batches[0]["tokens"].any()
+        assert "4f9a" not in repr(batches.state(1)) + repr(batches)
+    for file in (tmp_path / "cache").rglob("*"):
+        assert b"4f9a" not in os.fsencode(file.name) + (
+            file.read_bytes() if file.is_file() else b""
+        )
+
+
+def test_a_missing_extra_is_named(server, monkeypatch):
+    monkeypatch.setattr(clients, "_FETCHER", clients.PerProcess(clients._Fetcher))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ModuleNotFoundError, match=r"'obstore' is not installed.*agnoload\[cloud\]"):
+        ag.open_source("s3://corpus/web")
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "message"),
+    [
+        ("s3://corpus/web", {"storage_options": {"regoin": "x"}}, "regoin"),
+        ("s3://corpus/web", {"storage_options": SECRET}, "is a str, and should be a dict"),
+        ("s3://corpus/web", {"cache_limit": "20GB"}, "not a number of bytes"),
+        ("s3://corpus/web", {"cache_limit": -1}, "not a number of bytes"),
+        ("s3:///web", {}, "names no bucket"),
+        ("s3:/corpus/web", {}, "lost a slash"),
+        ("s4://corpus/web", {}, "needs a package for its scheme"),
+    ],
+)
+def test_bad_input_is_explained(documents, url, options, message):
+    with pytest.raises((ValueError, ImportError), match=message):
+        ag.open_source(url, **options)
+
+
+def test_a_fetcher_that_is_killed_is_an_error_once_and_is_started_again(server, documents):
+    source = ag.open_source("s3://corpus/web", cache_limit=0)
+    assert source.lengths
+    fetcher = psutil.Process(clients._FETCHER.get()._process.pid)
+    server.fault = lambda method, key: fetcher.kill() or "drop"
+    with pytest.raises(OSError, match="the process that fetches data ended"):
+        source.read_columns(np.array([1]), ["tokens"])
+    server.fault = lambda method, key: None
+    assert plain([source[1]]) == plain([documents[1]])
