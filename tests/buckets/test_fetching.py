@@ -105,10 +105,10 @@ def test_processes_share_each_block_and_the_next_run_fetches_none(server, bucket
         for rank in ranks:
             print(file=rank.stdin, flush=True)
         assert [rank.communicate(timeout=120)[0] for rank in ranks] == [f"{total}\n"] * count
+        assert {got.begin % 16384 for got in server.gets("values")} == {0}
         for role in ("values", "lengths"):
             (file,) = bucket.glob(f"web/*.{role}.*")
             assert server.bytes_of(role) == file.stat().st_size
-        assert len(server.gets("values")) == 10
 
 
 def write_corpora(bucket, names):

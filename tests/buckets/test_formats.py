@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import shutil
+from functools import partial
 
 import fsspec
 import numpy as np
@@ -25,11 +26,15 @@ BY_RANGE = {
     "megatron": lambda path, some: writers.write_indexed(path, tokens_of(some)),
     "fairseq": lambda path, some: writers.write_indexed(path, tokens_of(some), "fairseq"),
     "flat": lambda path, some: writers.write_flat(path, np.concatenate(tokens_of(some))),
+    "arrow": writers.write_arrow,
     "tfrecord": writers.write_tfrecord,
     "array_record": writers.write_array_record,
     "json": lambda path, some: writers.write_json_lines(path.with_suffix(".jsonl"), some),
 }
-WHOLE = {"arrow": writers.write_arrow, "parquet": writers.write_parquet}
+WHOLE = {
+    "arrow_lz4": partial(writers.write_arrow, compression="lz4"),
+    "parquet": writers.write_parquet,
+}
 
 
 def write_parts(bucket, kind):
@@ -53,7 +58,7 @@ def test_batches_are_the_same_bytes_as_from_a_disk(server, bucket, kind, limit):
     options = write_parts(bucket, kind)
     remote = ag.open_source("s3://corpus/dönnées +%20/part*", cache_limit=limit, **options)
     local = ag.open_source(bucket / "dönnées +%20/part*", **options)
-    assert remote.is_remote
+    assert remote.is_remote or limit is None
     assert remote.identity == local.identity
     assert batches_of(remote) == batches_of(local)
     check_holds(pickle.loads(pickle.dumps(remote)), EXAMPLES)

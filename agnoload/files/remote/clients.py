@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -131,7 +132,9 @@ def _through_fsspec(root: str, options: Mapping[str, Any], request: Request) -> 
 
 
 def _status(info: Mapping[str, Any]) -> tuple[int, str]:
-    return int(info["size"]), str(next((info[key] for key in _VERSION_KEYS if info.get(key)), ""))
+    version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
+    # One file system may give a time as a number in a listing, and as a datetime elsewhere.
+    return int(info["size"]), str(version.timestamp() if isinstance(version, datetime) else version)
 
 
 def _answer(system: Any, path: str, verb: str, *arguments: Any) -> Any:

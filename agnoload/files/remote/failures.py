@@ -13,10 +13,14 @@ class RemoteError(OSError):
     """A request failed. Like the system's errors it has an `errno`, which is not shown."""
 
     def __str__(self) -> str:
-        return str(self.strerror)
+        return f"{self.filename}: {self.strerror}." if self.filename else str(self.strerror)
 
 
 class MissingError(RemoteError, FileNotFoundError):
+    pass
+
+
+class NoBucketError(MissingError):
     pass
 
 
@@ -36,9 +40,10 @@ def explain(url: object, verb: str, kind: str, text: str, options: Mapping[str, 
     status = re.search(r"(?:^|status code: |status: )([45]\d\d)\b", text)
     code = int(status[1]) if status else 0
     cause = _without_secrets(text, options)
+    if re.search("NoSuchBucket|ContainerNotFound", text):
+        return NoBucketError(errno.ENOENT, f"There is no bucket for {url}. Check the URL.")
     if "FileNotFoundError" in kind or code == 404:
-        missing = "bucket for" if "NoSuchBucket" in text else "object"
-        return MissingError(errno.ENOENT, f"There is no {missing} {url}. Check the URL.", str(url))
+        return MissingError(errno.ENOENT, "There is no such object. Check the URL", str(url))
     if "Exists" in kind:
         return FileExistsError(errno.EEXIST, "The object is there already", str(url))
     if "Precondition" in kind or code in (412, 416):

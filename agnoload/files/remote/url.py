@@ -201,9 +201,13 @@ class Url:
         """Whether each name in this folder is a folder."""
         children = self.access.listings.get(str(self))
         if children is None:
-            children, found = {}, {}
-            with suppress(FileNotFoundError):
+            children = {}
+            try:
                 found = self.request("list")
+            except failures.NoBucketError:
+                raise
+            except FileNotFoundError:
+                found = {}
             for key, status in found.items():
                 if key != self.key:  # Consoles make an empty object that stands for the folder.
                     name = key.rstrip("/").rpartition("/")[2]
