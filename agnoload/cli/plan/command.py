@@ -149,9 +149,10 @@ def _saved_plan(
             f"{flag(wrong[0])} does not apply to a saved plan, which has its own options and no "
             "data. Leave it out, or pass the paths and options in place of --load."
         )
-    sources, plan = _sources(arguments, output), Plan.load(_file(arguments, "load"))
+    sources = _sources(arguments, output)
     if sources.keys() - (added_sources(state) if state else []):
         raise ValueError(
             "With --load, a path can only be a source that --state adds. Leave it out."
         )
-    return sources, plan
+    options = getattr(arguments, "storage_option", None)
+    return sources, Plan.load(arguments.load, storage_options=options)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from agnoload.batching.mask_names import FLAG_MASKS, is_labels
 from agnoload.checks import whole_number
 from agnoload.cli.plan.data import Data
 from agnoload.cli.plan.facts import sample_steps
@@ -28,6 +29,7 @@ _MOST_STEPS = 200
 # request brings fewer bytes than this.
 _USUAL_STEP_TIME = 1.0
 _FEW_BYTES = 1024
+_MASKS = (*FLAG_MASKS, "attention_mask")
 
 
 @dataclass(frozen=True)
@@ -65,18 +67,27 @@ def _continues(step: Step) -> Any:
     return np.append(False, follows & (ends == step.source_lengths[name])[:-1])
 
 
-def _stored(name: str, data: Data) -> _Stored:
-    if data.source is None:
+def _stored(name: str, data: Data, *, only_masks: bool = False) -> _Stored:
+    source = data.source
+    if source is None:
         raise ValueError(
             f"The cost depends on the bytes of the data, and {name!r} is only a file of lengths. "
             "Pass the data themselves, or leave out the flags for cost."
         )
-    source = data.source
-    if not isinstance(source, ColumnSource) and (size := data.record_bytes()):
-        return _Stored(size, len(data.paths), {}, size / len(source), by_record=True)
     example = {k: v for k, v in source.sample().items() if isinstance(v, np.ndarray | np.generic)}
+    masks = {
+        k: v
+        for k, v in example.items()
+        if is_sequence(v) and (k in source.loss_masks or k.endswith(_MASKS) or is_labels(k))
+    }
+    if only_masks and not masks:
+        return _Stored(size=0, arrays=0, token_bytes={}, entry_bytes=0)
+    by_record, sides = not isinstance(source, ColumnSource), len(data.paths)
+    if by_record and (size := data.record_bytes()):
+        return _Stored(size, sides, token_bytes={}, entry_bytes=size / len(source), by_record=True)
+    read = masks if only_masks and not by_record else example
     token_bytes, entry_bytes = dict.fromkeys(data.lengths, 0), 0
-    for feature, value in example.items():
+    for feature, value in read.items():
         planned = source.aligned.get(feature, feature)
         if planned in token_bytes and is_sequence(value):
             token_bytes[planned] += value.itemsize * int(np.prod(value.shape[1:]))
@@ -84,10 +95,18 @@ def _stored(name: str, data: Data) -> _Stored:
             entry_bytes += value.nbytes
     size = len(source) * entry_bytes
     size += sum(n * int(data.lengths[f].sum(dtype=np.int64)) for f, n in token_bytes.items())
-    by_record = not isinstance(source, ColumnSource)
-    return _Stored(
-        size, len(data.paths) if by_record else len(example), token_bytes, entry_bytes, by_record
-    )
+    return _Stored(size, sides if by_record else len(read), token_bytes, entry_bytes, by_record)
+
+
+def _mean_reads(plan: Plan, names: list[str], stored: Mapping[str, _Stored]) -> Any:
+    """The requests and the bytes with which a mean step reads these sources once."""
+    if not any(each.arrays for each in stored.values()):
+        return np.zeros(2)
+    by_step = [
+        [each.reads(step, step.sources == names.index(name)) for name, each in stored.items()]
+        for step in sample_steps(plan, most=_MOST_STEPS)
+    ]
+    return np.sum(by_step, axis=1).mean(axis=0)
 
 
 def estimate(
@@ -105,12 +124,10 @@ def estimate(
     stored = {name: _stored(name, data) for name, data in (remote or sources).items()}
     ranged = {name: each for name, each in stored.items() if each.size > limit}
     names = list(plan.outline.source_names or sources)
-    per_step, steps = np.zeros(2), 0
-    for step in sample_steps(plan, most=_MOST_STEPS) if ranged else ():
-        steps += 1
-        for name, each in ranged.items():
-            per_step += each.reads(step, step.sources == names.index(name))
-    per_step /= max(steps, 1)
+    # To count a step's loss tokens, each host also reads the masks of the other hosts' rows.
+    masks = {name: _stored(name, sources[name], only_masks=True) for name in ranged}
+    for_masks = (hosts - 1) * _mean_reads(plan, names, masks)
+    per_step = _mean_reads(plan, names, ranged) + for_masks
     cached = [each.size for name, each in stored.items() if name not in ranged]
     once = hosts * np.array([sum(ceil_div(size, BLOCK_BYTES) for size in cached), sum(cached)])
     figures = {"host_step": per_step / hosts, "step": per_step}
@@ -128,13 +145,14 @@ def estimate(
         "dollars_per_million": price,
         "dollars": float(figures["run"][0]) * price / 1e6,
         "least_step_time": float(per_step[0]) / BUCKET_REQUESTS_PER_SECOND,
-        "notes": _notes(per_step[0], per_step[1], options.get("step_time"), ranged),
+        "notes": _notes(per_step, for_masks, options.get("step_time"), ranged),
     }
 
 
 def _notes(
-    requests: float, size: float, step_time: float | None, ranged: Mapping[str, _Stored]
+    per_step: Any, for_masks: Any, step_time: float | None, ranged: Mapping[str, _Stored]
 ) -> list[str]:
+    requests, size = per_step
     if not requests:
         return []
     least = requests / BUCKET_REQUESTS_PER_SECOND
@@ -142,6 +160,11 @@ def _notes(
         f"A bucket starts at about {BUCKET_REQUESTS_PER_SECOND:,} requests a second, which allows "
         f"a step every {least:.3g} s."
     ]
+    if for_masks[0]:
+        notes.append(
+            f"{for_masks[0] / requests:.0%} of the requests are for the loss masks of other hosts' "
+            "rows. Batches(loss_counts=...) spares them."
+        )
     short = size / requests < _FEW_BYTES
     if least > step_time if step_time else least > _USUAL_STEP_TIME or short:
         cause = "the examples are so short that a" if short else "a"
@@ -150,6 +173,7 @@ def _notes(
             f"Warning: {cause} request brings {format_bytes(int(size / requests))}, and "
             f"that limit {'will' if step_time else 'may'} hold training back.",
             f"Raise cache_limit above {largest}, so that each host fetches the data once, or copy "
-            "them to a local disk. For documents, chunk takes one request a row.",
+            "them to a local disk. Or join documents by chunk, which takes one request a row, "
+            "and so fewer the longer its rows are.",
         ]
     return notes

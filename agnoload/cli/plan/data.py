@@ -23,7 +23,10 @@ logger = logging.getLogger("agnoload")
 _BY_SOURCE = ("dtype", "split_at", "bos", "eos")
 _OPENING = ("split", *_BY_SOURCE, "cache_dir", "cache_limit", "storage_options")
 _SIDES = re.compile(r"(inputs?|targets?|src|tgt|trg|source|labels|prompt|answer)")
-_ARGUMENT = re.compile(r"(?<![\w(-])(dtype|split_at|split|bos|eos|cache_limit|cache_dir)=")
+# An argument of `open_source` in its advice, unless that is a piece of Python.
+_ARGUMENT = re.compile(
+    r"(?<![\w(-])(dtype|split_at|split|features|bos|eos|cache_limit|cache_dir)=(?![\[{])([\w'])?"
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Data:
 
     def record_bytes(self) -> int:
         """The size of its files of records. It is 0 for other formats, and for TFDS folders."""
-        found = [find_data([path], self.split, wants_flat=False) for path in self.paths]
+        found = [find_data([path], Access(), self.split, wants_flat=False) for path in self.paths]
         if any(each.kind not in ("TFRecord", "ArrayRecord", "JSON") for each in found):
             return 0
         return sum(path.stat().st_size for each in found for path in each.contents)
@@ -162,9 +165,9 @@ def _load(path: str | dict[str, str], options: Mapping[str, Any]) -> Data:
 
 def _in_flags(message: str) -> str:
     """A message of `open_source`, with its advice in terms of this command."""
-    if "transform=" in message:
+    if "transform=" in message and "agnoload prepare" in message:
         message += " If a number in each example gives its length, pass --length-field FIELD."
-    return _ARGUMENT.sub(lambda found: f"{flag(found[1])}=", message)
+    return _ARGUMENT.sub(lambda m: flag(m[1]) + (f"={m[2]}" if m[2] else ""), message)
 
 
 def _from_source(
@@ -175,8 +178,7 @@ def _from_source(
     numbers, lengths, parts = options.get("length_field", {}), {}, []
     if "features" in options or not numbers:
         source = open_source(path, features=options.get("features"), **opening)
-        fields.require_sequences(source, shown)
-        lengths = dict(source.lengths)
+        lengths = fields.sequence_lengths(source, shown)
         if "features" not in options:
             fields.check_choice(source, shown)
         parts.append(f"the lengths of {', '.join(lengths)}")

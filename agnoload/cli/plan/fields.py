@@ -52,12 +52,17 @@ def check_choice(source: Source, shown: str) -> None:
         logger.warning("In %s, %s. To leave that out, pass --features %s.", shown, why, rest)
 
 
-def require_sequences(source: Source, shown: str) -> None:
-    """Refuse a source that has nothing with a length, and say what else could be planned."""
+def sequence_lengths(source: Source, shown: str) -> dict[str, Any]:
+    """The source's lengths. If it has none, the error says what else could be planned."""
     if not len(source):
         raise ValueError(f"{shown} holds no examples. A plan needs at least one.")
-    if any(map(is_sequence, (example := source.sample()).values())):
-        return
+    try:
+        if lengths := dict(source.lengths):
+            return lengths
+    except ValueError:
+        if any(map(is_sequence, source.sample().values())):
+            raise
+    example = source.sample()
     numbers = [name for name, value in example.items() if _is_number(value)]
     hint = "".join(f" If {n!r} gives the length, pass --length-field {n}." for n in numbers[:3])
     raise ValueError(

@@ -2,10 +2,11 @@
 
 import argparse
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from agnoload.cli.plan import values
 from agnoload.files.remote.cost import DOLLARS_PER_MILLION_REQUESTS
+from agnoload.planning.inputs.items import TooLong
 
 EXAMPLES = """N is one number, or one for each feature: inputs=4096,targets=2048.
 --dtype, --split-at, --bos and --eos can name sources in the same way: web=2,code=0.
@@ -68,7 +69,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--schedule-unit", choices=units, help="what a schedule counts (default: steps)")
     add("--row-multiple", type=int, metavar="K", help="devices times microbatches")
     add("--max-rows", type=int, metavar="K", help="the most rows of a global step")
-    add("--too-long", choices=["error", "drop", "truncate", "split"], help="default: error")
+    add("--too-long", choices=get_args(TooLong), help="default: error")
     add("--keep-last", action="store_true", help="a truncated example keeps its last token")
     add("--remainder", choices=["pad", "drop"], help="default: pad")
     add("--shuffle", action=argparse.BooleanOptionalAction, help="default: shuffle")
