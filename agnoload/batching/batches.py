@@ -9,12 +9,13 @@ from typing import Any, Literal, Self, SupportsIndex, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from agnoload.batching.augmenting import Augment
 from agnoload.batching.building import Batch, Builder
 from agnoload.batching.dummy import checked_shape
-from agnoload.batching.examples import Augment
 from agnoload.batching.options import Options, PadTo
 from agnoload.batching.parts import identities, warn_of_other_data
 from agnoload.batching.read_ahead import ReadAhead
+from agnoload.batching.schema import Schema
 from agnoload.batching.shards import Shard, checked_shard, local_shape
 from agnoload.batching.targets import check_targets
 from agnoload.checks import whole_number
@@ -112,16 +113,15 @@ class Batches(Sequence[Batch]):
             lengths_only=lengths_only,
             join=join,
         )
-        self._set_plan(plan, shard)
+        self.plan, self._builder = plan, Builder(source, _checked_plan(plan), self._options)
+        self._set_shard(shard)
         if augment is None:  # Masks that are drawn at random may well be empty.
             check_targets(plan, self._builder.shapes, self._builder.reader, self._builder.counter)
 
-    def _set_plan(self, plan: Plan, shard: Shard) -> None:
-        if not isinstance(plan, Plan):
-            raise ValueError(f"A {type(plan).__name__} is no plan. Call Batches(source, plan).")
-        self.plan, self._builder = plan, Builder(self.source, plan, self._options)
-        self.schema = self._builder.schema
-        self._set_shard(shard)
+    @property
+    def schema(self) -> Schema:
+        """What the batches hold, for adapters."""
+        return self._builder.schema
 
     def _set_shard(self, shard: Shard) -> None:
         self.shard, self._ahead = checked_shard(self.plan, shard), ReadAhead()
@@ -188,8 +188,8 @@ class Batches(Sequence[Batch]):
     def with_plan(self, plan: Plan) -> Self:
         """The same source, options and shard under another plan, such as one from `rebudget`."""
         other = copy.copy(self)
-        if plan is not self.plan:
-            other._set_plan(plan, self.shard)
+        other.plan, other._builder = plan, self._builder.for_plan(self.source, _checked_plan(plan))
+        other._set_shard(self.shard)
         return other
 
     def state(self, step: int) -> dict[str, Any]:
@@ -260,3 +260,9 @@ class Batches(Sequence[Batch]):
 
     def __repr__(self) -> str:
         return f"<Batches: shard {self.shard[0]} of {self.shard[1]} of {self.plan!r}>"
+
+
+def _checked_plan(plan: Any) -> Plan:
+    if not isinstance(plan, Plan):
+        raise ValueError(f"A {type(plan).__name__} is no plan. Call Batches(source, plan).")
+    return plan

@@ -1,5 +1,6 @@
 """One step of a plan to one batch: read its entries, lay them out, and add the other keys."""
 
+import copy
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -11,12 +12,13 @@ from agnoload.batching.counting import Counter
 from agnoload.batching.cutting import Cutter
 from agnoload.batching.dummy import full_step
 from agnoload.batching.examples import is_text
-from agnoload.batching.filling import PackedSlots, Slots, without_padding
+from agnoload.batching.filling import Slots, without_padding
 from agnoload.batching.loss_tokens import count_entries
-from agnoload.batching.made_features import declared_masks
+from agnoload.batching.made_features import JOIN_MASK, declared_masks
 from agnoload.batching.mask_names import COUNTS, is_companion, is_on, marker, usual_feature
 from agnoload.batching.masks import settle_masks
 from agnoload.batching.options import Options, require_among
+from agnoload.batching.packed_slots import PackedSlots
 from agnoload.batching.padded_shapes import PaddedShapes
 from agnoload.batching.reading import Reader, some_entries
 from agnoload.batching.samples import Samples
@@ -35,7 +37,7 @@ class Builder:
     """All that the batches of a run have in common, worked out once and alike on all hosts."""
 
     def __init__(self, source: Any, plan: Plan, options: Options) -> None:
-        self._outline, self._extra_keys = plan.outline, options.extra_keys
+        self._options, self._data = options, _data_of(plan)
         self.reader = Reader(source, plan, options.augment, options.join)
         samples = Samples(self.reader, plan.outline.telling_examples)
         names = _chosen_features(samples, plan, options)
@@ -50,32 +52,43 @@ class Builder:
         bounded = ([] if inexact else planned) if isinstance(inexact, bool) else inexact
         require_among("exact_lengths", bounded, planned, "planned feature")
         require_among("lengths_only", options.lengths_only, planned, "planned feature")
-        self._cutter = Cutter(
-            bounded=frozenset([*bounded, *options.pad_to]),
-            has_pieces=plan.outline.has_pieces,
-            keep_last=plan.outline.keep_last,
-        )
-        schema = Schema(
+        self._bounded = frozenset([*bounded, *options.pad_to])
+        self.schema = Schema(
             features=features,
             planned=planned,
             id_type=_index_type(plan.num_examples),
             with_segments=tuple(name for name in planned if name not in options.lengths_only),
             with_lengths=planned if "lengths" in options.extra_keys else (*options.lengths_only,),
         )
-        masks = settle_masks(
-            features, samples, options.loss_mask, declared_masks(self.reader.parts)
+        declared = declared_masks(self.reader.parts)
+        self._masks = settle_masks(features, samples, options.loss_mask, declared)
+        self._follow(plan)
+        self._check_names()
+
+    def for_plan(self, source: Any, plan: Plan) -> "Builder":
+        """A builder for another plan. If that is of the same data, nothing is read again."""
+        if _data_of(plan) != self._data:
+            return Builder(source, plan, self._options)
+        other = copy.copy(self)
+        other._follow(plan)
+        return other
+
+    def _follow(self, plan: Plan) -> None:
+        """Set all that can change when a run changes its course."""
+        self._outline = outline = plan.outline
+        self._cutter = Cutter(self._bounded, outline.has_pieces, outline.keep_last)
+        self.counter = Counter(
+            plan, self.reader, self._cutter, self.schema, self._masks, self._options.loss_counts
         )
-        self.counter = Counter(plan, self.reader, self._cutter, schema, masks, options.loss_counts)
-        self.schema = replace(schema, missing_counts=self.counter.missing)
+        self.schema = replace(self.schema, missing_counts=self.counter.missing)
         self._markers = self._needed_markers()
         padded = (self.shapes.shape(shape).values() for shape in plan.shapes)
         self.most_slots = max(rows * width for shape in padded for rows, width in shape)
         self._count_type = _index_type(max(len(plan), self.most_slots))
-        self._check_names()
 
     def _needed_markers(self) -> list[str]:
         """The keys that tie a loss mask to its feature, where views could not tell by its name."""
-        owners = {mask: name for name, masks in self.counter.masks.items() for mask in masks.loss}
+        owners = {mask: name for name, masks in self._masks.items() for mask in masks.loss}
         segmented = self.schema.with_segments
         sequences = [n for n in segmented if n not in owners and not is_companion(n, segmented)]
         return [
@@ -89,11 +102,14 @@ class Builder:
     def _check_names(self) -> None:
         stems = [
             *self.schema.planned,
-            *(m for each in self.counter.masks.values() for m in each.loss),
+            *(m for each in self._masks.values() for m in each.loss),
         ]
         added = {f"{stem}_{end}" for stem in stems for end in ("segment_ids", "positions", *COUNTS)}
         added |= {"step", "num_examples", "example_ids", "example_starts", *self._markers}
-        added |= {*self._extra_keys, *(f"{name}_lengths" for name in self.schema.with_lengths)}
+        added |= {
+            *self._options.extra_keys,
+            *(f"{name}_lengths" for name in self.schema.with_lengths),
+        }
         if taken := sorted((added - {"lengths"}) & set(self._follows)):
             raise ValueError(
                 f"The source has a feature {taken[0]!r}, but batches use that key too. Leave "
@@ -119,7 +135,7 @@ class Builder:
         whole = full_step(self.shapes.shape(shape))
         step = join_shards(whole, *shard)
         batch = self._lay_out(step, {}, self.counter.counts(whole, step, None, None))
-        masks = {name for each in self.counter.masks.values() for name in each.names}
+        masks = {name for each in self._masks.values() for name in each.names}
         for name in self._follows:
             batch[name][...] = name in masks
         return batch
@@ -137,7 +153,7 @@ class Builder:
         batch = {
             name: slots.fill(name, f, columns.get(name)) for name, f in schema.features.items()
         }
-        masks = self.counter.masks if columns else {}
+        masks = self._masks if columns else {}
         padded = {name: each for name, each in masks.items() if each.padding}
         for name in schema.with_segments:
             places = slots.segments_and_positions(name)
@@ -154,10 +170,10 @@ class Builder:
         )
         if self._outline.has_pieces:
             batch["example_starts"] = slots.per_example(step.starts[schema.planned[0]], _COUNT)
-        if "source_ids" in self._extra_keys:
+        if "source_ids" in self._options.extra_keys:
             batch["source_ids"] = slots.per_example(step.sources, replace(_COUNT, pad=-1))
         scalars = {**counts, **dict.fromkeys(self._markers, 1)}
-        scalars |= {"epoch": step.epoch} if "epoch" in self._extra_keys else {}
+        scalars |= {"epoch": step.epoch} if "epoch" in self._options.extra_keys else {}
         scalars |= {"num_examples": step.num_examples, "step": step.number}
         return batch | {key: np.array(value, self._count_type) for key, value in scalars.items()}
 
@@ -167,9 +183,15 @@ class Builder:
         return self._outline.segments_for(dict(list(shape.items())[:count]))
 
 
+def _data_of(plan: Plan) -> tuple[Any, ...]:
+    """All of a plan that decides how examples are read and augmented."""
+    outline = plan.outline
+    return plan.features, outline.source_names, outline.source_sizes, outline.seed
+
+
 def _chosen_features(samples: Samples, plan: Plan, options: Options) -> list[str]:
     if options.features is not None:
-        return [*options.features, *([] if options.join is None else ["loss_mask"])]
+        return [*options.features, *([] if options.join is None else [JOIN_MASK])]
     needed = (*plan.features, *options.pad_to)
     text = [name for name, value in samples.head.items() if name not in needed and is_text(value)]
     if text:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from agnoload.batching.cutting import Cutter
-from agnoload.batching.loss_tokens import GivenCounts, count_entries, plain_table, totals
+from agnoload.batching.loss_tokens import GivenCounts, count_entries, totals
 from agnoload.batching.mask_names import COUNTS
 from agnoload.batching.masks import Masks
 from agnoload.batching.reading import Follows, Reader, some_entries
@@ -87,9 +87,11 @@ class Counter:
         }
 
     def _from_plan(self, step: Step, name: str) -> Any:
-        if len(self._kinds) == 2:
-            return step.num_tokens[name], step.num_next_tokens[name]
-        return totals(plain_table(step.lengths[name]), step.rows, step.lengths[name])
+        counts = [step.num_tokens[name], step.num_next_tokens[name]]
+        if len(self._kinds) > 2:
+            filled_rows = np.count_nonzero(np.bincount(step.rows, step.lengths[name]))
+            counts.append(counts[0] - int(filled_rows))
+        return counts
 
     @property
     def needs_others(self) -> bool:

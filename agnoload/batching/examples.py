@@ -1,16 +1,14 @@
-"""Reading a source one example at a time, augmenting the examples, and stacking them to columns."""
+"""Reading a source one example at a time, and stacking the examples to columns."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.planning.state import digest
 from agnoload.ragged import Column, Ints, Ragged, offsets_of
 
 Example = Mapping[str, Any]
-Augment = Callable[[dict[str, Any], np.random.Generator], Example]
 
 
 def read_examples(part: Any, local: Ints, ids: Ints) -> list[Example]:
@@ -28,65 +26,16 @@ def read_examples(part: Any, local: Ints, ids: Ints) -> list[Example]:
         error.add_note(f"The source raised this while reading example {which}.")
         raise
     for example, number in zip(examples, ids.tolist(), strict=True):
-        _require_dict(example, number, "is")
+        require_dict(example, number, "is")
     return examples
 
 
-def _require_dict(example: Any, number: int, verb: str) -> None:
+def require_dict(example: Any, number: int, verb: str) -> None:
     if type(example) is not dict and not isinstance(example, Mapping):
         raise ValueError(
             f"Example {number} {verb} a {type(example).__name__}, not a dict. "
             'Give each example as {feature: values}, such as {"tokens": [5, 2, 7]}.'
         )
-
-
-class Augmenter:
-    """Calls `augment` with a generator that depends only on the seed, source, pass and example."""
-
-    def __init__(self, augment: Augment, seed: int | None, names: Sequence[str]) -> None:
-        if not callable(augment):
-            raise ValueError(f"augment={augment!r} is no function. Pass f(example, rng).")
-        self._augment, self._seed = augment, seed or 0
-        self._source_keys = [int(digest(name), 16) for name in names] or [0]
-
-    def apply(
-        self, examples: list[Example], ids: Ints, sources: Ints, places: Ints, passes: Ints
-    ) -> list[Example]:
-        """Augment examples whose `places` are counted within their `sources`.
-
-        The pieces of a document get the same result, since it is augmented whole.
-        """
-        keys = list(zip(sources.tolist(), places.tolist(), passes.tolist(), strict=True))
-        wanted = dict(zip(keys, zip(examples, ids.tolist(), strict=True), strict=True))
-        done = {}
-        for key, rng in zip(wanted, self._generators(list(wanted)), strict=True):
-            example, number = wanted[key]
-            try:
-                # A copy, so that changing it in place cannot alter the source for later passes.
-                done[key] = self._augment({k: _copied(v) for k, v in example.items()}, rng)
-            except Exception as error:
-                error.add_note(f"augment raised this for example {number}.")
-                raise
-            _require_dict(done[key], number, "was augmented to")
-        return [done[key] for key in keys]
-
-    def _generators(self, keys: list[tuple[int, int, int]]) -> Iterator[np.random.Generator]:
-        """Philox gives an unrelated stream for every key and counter, and is quick to set."""
-        bits = np.random.Philox(key=0)
-        rng, state = np.random.Generator(bits), dict(bits.state)
-        for source, place, epoch in keys:
-            key = self._seed, self._source_keys[source]
-            state["state"] = {"counter": (0, 0, epoch, place), "key": key}
-            bits.state = state  # type: ignore[assignment]
-            yield rng
-
-
-def _copied(value: Any) -> Any:
-    """Tokens become int32, as in batches. In a store's uint16, -100 would silently wrap round."""
-    if not isinstance(value, np.ndarray):
-        return value.copy() if isinstance(value, list) else value
-    is_tokens = value.ndim == 1 and value.dtype.kind in "iu" and value.itemsize < 8
-    return value.astype(np.promote_types(value.dtype, np.int32)) if is_tokens else value.copy()
 
 
 def is_text(value: Any) -> bool:
@@ -95,7 +44,9 @@ def is_text(value: Any) -> bool:
     >>> is_text([{"role": "user"}]), is_text([4, 2])
     (True, False)
     """
-    if isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1) and len(value):
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "SUT" or (value.dtype.kind == "O" and is_text(value.tolist()))
+    if isinstance(value, list | tuple) and value:
         return is_text(value[0])
     return value is None or isinstance(value, str | bytes | Mapping)
 
@@ -120,6 +71,10 @@ def as_array(example: Example, number: int, name: str) -> NDArray[Any]:
 
 def stack(examples: list[Example], ids: Ints, name: str, is_sequence: bool) -> Column:
     """One feature of several examples."""
+    found: list[Any] = [example.get(name) for example in examples]
+    kinds = {(v.dtype.kind, v.ndim) if type(v) is np.ndarray else None for v in found}
+    if is_sequence and kinds in ({("i", 1)}, {("u", 1)}, {("f", 1)}, {("b", 1)}):
+        return Ragged.of(found)
     arrays = [as_array(example, n, name) for example, n in zip(examples, ids.tolist(), strict=True)]
     # An empty list has no dtype or trailing shape of its own, and would turn integers into floats.
     filled = [k for k, a in enumerate(arrays) if not (is_sequence and a.ndim and not len(a))]

@@ -1,6 +1,7 @@
 """Counting the tokens of a global step, where masks leave some out that the plan has counted."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -72,22 +73,24 @@ def count_entries(masks: Masks, columns: Mapping[str, Any]) -> tuple[Ints, Ints]
             "lengths. Plan by the lengths of that feature alone."
         )
     edges = offsets_of(lengths)
-    real = np.ones(edges[-1], bool)
-    if masks.padding:
-        real = is_on(masks.padding, columns[masks.padding].flatten())
-    on = real
-    for name in masks.loss:
-        on = on & is_on(name, columns[name].flatten())
-    real_before = offsets_of(real)
-    first_real = real_before.searchsorted(real_before[edges[:-1]], "right") - 1
+    starts, ends = edges[:-1], edges[1:]
 
-    def table(before: Ints) -> Ints:
-        def is_counted(slots: Ints) -> Ints:
-            return before[np.minimum(slots + 1, edges[1:])] - before[np.minimum(slots, edges[1:])]
+    def on_before(names: Sequence[str]) -> Ints:
+        """For each token, how many before it have all of these masks on."""
+        return offsets_of(reduce(np.logical_and, (is_on(n, columns[n].flatten()) for n in names)))
 
-        return np.column_stack([np.diff(before[edges]), *map(is_counted, (first_real, edges[:-1]))])
+    def table(before: Ints, first_real: Ints) -> Ints:
+        firsts = (np.minimum(slots, ends) for slots in (first_real, starts))
+        is_counted = (before[np.minimum(slots + 1, ends)] - before[slots] for slots in firsts)
+        return np.column_stack([before[ends] - before[starts], *is_counted])
 
-    return table(real_before), table(offsets_of(on))
+    if not masks.padding:
+        return plain_table(lengths), table(on_before(masks.loss), starts)
+    real = on_before([masks.padding])
+    first_real = real.searchsorted(real[starts], "right") - 1
+    return table(real, first_real), table(
+        on_before(masks.names) if masks.loss else real, first_real
+    )
 
 
 def totals(table: Ints, rows: Ints, lengths: Ints) -> Ints:
@@ -143,7 +146,7 @@ class GivenCounts:
         lengths, name = step.lengths[planned], self._name(masks)
         known = (lengths == step.source_lengths[planned]) & self.cover(masks)
         real = plain_table(lengths)
-        if masks.padding in self._counts:
+        if masks.padding and masks.padding in self._counts:
             real = plain_table(self._table(masks.padding, step)[:, 0])
         return real, real if name is None else self._table(name, step), known
 

@@ -7,15 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.batching.augmenting import Augment, Augmenter
 from agnoload.batching.cutting import Cutter
-from agnoload.batching.examples import (
-    Augment,
-    Augmenter,
-    Example,
-    as_kind,
-    read_examples,
-    stack,
-)
+from agnoload.batching.examples import Example, as_kind, read_examples, stack
 from agnoload.batching.made_features import MadeFeature, joined_features, missing_masks
 from agnoload.batching.parts import checked_parts
 from agnoload.planning.plan import Plan
@@ -42,12 +36,9 @@ class Reader:
         outline = plan.outline
         self.parts = checked_parts(source, outline)
         self._edges = offsets_of(np.array([len(part) for part in self.parts]))
-        self._source_edges = offsets_of(np.array(outline.source_sizes))
         self.is_remote = any(getattr(part, "is_remote", False) for part in self.parts)
         self.is_augmented = augment is not None
-        self._augmenter = (
-            None if augment is None else Augmenter(augment, outline.seed, outline.source_names)
-        )
+        self._augmenter = None if augment is None else Augmenter(augment, outline)
         self.made: list[dict[str, MadeFeature]] = [{}] * len(self.parts)
         if join is not None:
             self.made = [joined_features(join, plan)] * len(self.parts)
@@ -179,16 +170,14 @@ class Reader:
         return stored | {n: follows[k] for k in made if k in follows for n in made[k].inputs}
 
     def _add_made(self, columns: dict[str, Column], owner: int, follows: Follows) -> None:
-        wanted = ((name, feature) for name, feature in self.made[owner].items() if name in follows)
-        columns |= {name: f.make(*(columns[n] for n in f.inputs)) for name, f in wanted}
+        if made := self.made[owner]:
+            wanted = ((name, feature) for name, feature in made.items() if name in follows)
+            columns |= {name: f.make(*(columns[n] for n in f.inputs)) for name, f in wanted}
 
     def _examples(self, owner: int, local: Ints, ids: Ints, passes: Ints) -> list[Example]:
-        examples = read_examples(self.parts[owner], local, ids)
         if self._augmenter is None:
-            return examples
-        sources = self._source_edges.searchsorted(ids, "right") - 1
-        places = ids - self._source_edges[sources]
-        return self._augmenter.apply(examples, ids, sources, places, passes)
+            return read_examples(self.parts[owner], local, ids)
+        return self._augmenter.read(owner, self.parts[owner], local, ids, passes)
 
 
 def _ranges_of(step: Step, at: Any, follows: Follows) -> tuple[dict[str, Ints], dict[str, Ints]]:

@@ -109,6 +109,7 @@ def hf_seq2seq(
     """
     inputs = _input_feature(batch, inputs)
     found = _padded_inputs(batch, inputs, "Plan with bucket.")
+    found.pop("position_ids", None)  # These models take none.
     others = [name for name in planned_features(batch) if name != inputs]
     if targets is None and not others and "labels_segment_ids" not in batch:
         if "labels" in batch:

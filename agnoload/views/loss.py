@@ -44,7 +44,9 @@ def mask_owners(batch: AnyBatch) -> dict[str, str | None]:
     owners = {
         key: usual_feature(key, sequences)
         for key in batch
-        if f"{key}_num_tokens" in batch and key not in segmented and f"{key}_lengths" not in batch
+        if getattr(batch.get(f"{key}_num_tokens"), "ndim", None) == 0
+        and key not in segmented
+        and f"{key}_lengths" not in batch
     }
     return owners | {key: f for key in batch for f in segmented if marker(key, f) in batch}
 

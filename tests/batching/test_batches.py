@@ -255,9 +255,11 @@ def test_a_source_that_stops_does_not_pass_for_the_end_of_the_plan():
 
 def test_batches_resume_with_the_changes_in_their_state():
     plan = build("pack", LENGTHS, 4, row_multiple=2)
-    first = ag.Batches(EXAMPLES, plan, shard=(1, 2), loss_mask="mask")
+    spy = Spy(EXAMPLES)
+    first = ag.Batches(spy, plan, shard=(1, 2), loss_mask="mask")
+    spy.read.clear()
     changed = first.with_plan(plan.rebudget(at_step=2, max_tokens=1024))
     resumed, step = first.resume(changed.state(3))
-    assert step == 3 and resumed.shapes == changed.shapes != first.shapes
+    assert step == 3 and not spy.read and resumed.shapes == changed.shapes != first.shapes
     assert resumed.fingerprint == changed.with_shard(0, 2).fingerprint != first.fingerprint
     np.testing.assert_equal(list(resumed), list(changed))
