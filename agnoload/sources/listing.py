@@ -79,7 +79,8 @@ def expand(pattern: AnyPath) -> list[AnyPath]:
         if not folder.is_dir():
             continue
         if name == "**":
-            found += [folder, *_below(folder, ".", lambda _: False, ())]
+            found.append(folder)
+            found.extend(_below(folder, ".", lambda _: False, ()))
         elif glob.has_magic(name):
             inside = _visible(folder, () if name.startswith(".") else ".")
             found += [path for path in inside if fnmatchcase(path.name, name)]
