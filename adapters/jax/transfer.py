@@ -17,7 +17,7 @@ with needs_extra("jax"):
 Pipeline = Callable[[Batches, int], Iterable[Tree]]
 
 # Before JAX 0.8, this context manager was in jax.experimental.
-_enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
+enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
 
 
 def placed_steps(
@@ -68,7 +68,7 @@ def _transferred(
     def place(number: int) -> tuple[Tree, Any, Tree]:
         batch, setting, arrays = next(local), x64, None
         # The loop tries a batch that is refused once more, under its own setting, and then raises.
-        with _enable_x64(setting), contextlib.suppress(ValueError):
+        with enable_x64(setting), contextlib.suppress(ValueError):
             arrays = placement.put(batch)
         return batch, setting, arrays
 

@@ -1,6 +1,5 @@
 """Batches as `tf.data` data sets, for one device or under `tf.distribute`."""
 
-import json
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,6 @@ from agnoload.adapters.tf.positions import Positions
 from agnoload.batching.batches import Batches
 from agnoload.checks import whole_number
 from agnoload.extras import needs_extra
-from agnoload.planning.plan import Plan
 from agnoload.planning.step import rows_of
 
 with needs_extra("tf"):
@@ -96,27 +94,6 @@ def distributed_loader(
             stacklevel=2,
         )
     return distributed
-
-
-class PlanState(tf.train.experimental.PythonState):  # type: ignore[misc]
-    """Keeps `plan.state(step)` in a `tf.train.Checkpoint`. A restore onto another plan fails.
-
-    Attributes:
-        plan: after a restore, the plan with the changes and the ordering that were saved.
-        step: the first step not yet trained on. Set it before saving, and read it after a restore.
-    """
-
-    def __init__(self, plan: Plan, step: int = 0) -> None:
-        if not isinstance(plan, Plan):
-            raise ValueError(f"A {type(plan).__name__} is no plan. Call PlanState(batches.plan).")
-        self.plan, self.step = plan, step
-
-    def serialize(self) -> str:
-        step = self.step.numpy() if tf.is_tensor(self.step) else self.step  # type: ignore[attr-defined]
-        return json.dumps(self.plan.state(step))
-
-    def deserialize(self, string_value: str | bytes) -> None:
-        self.plan, self.step = self.plan.resume(json.loads(string_value))
 
 
 def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -> tf.data.Dataset:

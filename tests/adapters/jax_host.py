@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import agnoload as ag
 from agnoload.adapters.jax import loader
+from tests.adapters import context_parallel
 from tests.adapters.runs import KINDS, batches_of
 
 # Devices 0 and 1 are in the first process. Name: (grid of devices, spec, each process's quarters).
@@ -100,7 +101,8 @@ def with_specs():
         real = (batch["targets_segment_ids"] > 0).sum(axis=(1, 2))
         return (jax.lax.psum(real, mesh.axis_names) / batch["targets_num_tokens"]).sum()
 
-    with jax.set_mesh(mesh):
+    # JAX 0.7.0 has only the second name.
+    with (jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh)(mesh):
         sharding = NamedSharding(mesh, PartitionSpec("data", "model"))
         steps = loader(batches_of("pack"), sharding=sharding, microbatches=2)
         mapped = jax.shard_map(share, in_specs=(steps.partition_specs,), out_specs=PartitionSpec())
@@ -151,6 +153,7 @@ def main(rank):
         },
         "pmap": [through_pmap(), through_pmap(microbatches=1, scalars=False)],
         "specs": with_specs(),
+        "context": context_parallel.on_two_processes(),
         "alone": len(list(loader(bucket, 2, sharding=own))) if rank else None,
         "runs": {f"{layout}/{kind}": observe(kind, layout) for layout in LAYOUTS for kind in KINDS},
         "grain": observe("bucket", "rows not contiguous", pipeline=grain.loader),

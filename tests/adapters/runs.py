@@ -10,6 +10,14 @@ import numpy as np
 import agnoload as ag
 
 KINDS = ["bucket", "pack", "fixed", "schedule", "mixture", "rebudgeted"]
+CHANGES = {
+    "rebudgeted": lambda plan: plan.rebudget(at_step=3, max_tokens=64),
+    "remixed": lambda plan: plan.remix(at_step=3, weights={"web": 5, "books": 1}),
+    "skipped": lambda plan: plan.skip(at_step=3, steps=1),
+    "lengthened": lambda plan: plan.rebudget(at_step=3, row_length=20),
+}
+# Tests that start processes take only `KINDS`.
+ALL_KINDS = [*KINDS, "chunk", "remixed", "skipped", "lengthened"]
 
 
 def pairs(count=60, seed=0):
@@ -46,26 +54,33 @@ class Watched:
         return self.examples[index]
 
 
-def batches_of(kind, *, reverse=False, shard=(0, 1)):
-    """Batches whose rows divide by 4 and whose lengths are even."""
+def batches_of(kind, *, reverse=False, shard=(0, 1), changed=True):
+    """Batches whose rows divide by 4 and whose lengths are even.
+
+    The kinds in `CHANGES` change at step 3. With `changed=False` they are as the run began.
+    """
     source = Watched(pairs()[:: -1 if reverse else 1])
     options = {"max_tokens": 128, "max_shapes": 2, "row_multiple": 4, "length_multiple": 2}
-    if kind == "pack":
+    reading = {"aligned": {"weights": "targets"}, "dtypes": {"label": np.int32}}
+    if kind in ("pack", "skipped"):
         plan = ag.pack(source.lengths, max_tokens=96, row_length=24, max_segments=5, row_multiple=4)
+    elif kind in ("chunk", "lengthened"):
+        targets = {"targets": source.lengths["targets"]}
+        plan = ag.chunk(targets, max_tokens=80, row_length=10, overlap=1, row_multiple=4)
+        reading["features"] = ["targets", "weights", "label"]
     elif kind == "fixed":
         plan = ag.fixed(len(source), batch_size=8, row_multiple=4)
     elif kind == "schedule":
         plan = ag.bucket(source.lengths, **{**options, "max_tokens": ag.Schedule({0: 64, 3: 192})})
-    elif kind == "mixture":
+    elif kind in ("mixture", "remixed"):
         source = {"web": source, "books": Watched(pairs(20, seed=1))}
         mixture = ag.mix({name: part.lengths for name, part in source.items()}, weights=[1, 2])
         plan = ag.bucket(mixture, **options)
     else:
         plan = ag.bucket(source.lengths, **options)
-        if kind == "rebudgeted":
-            plan = plan.rebudget(at_step=3, max_tokens=64)
-    aligned = {"weights": "targets"}
-    return ag.Batches(source, plan, shard=shard, aligned=aligned, dtypes={"label": np.int32})
+    if changed and kind in CHANGES:
+        plan = CHANGES[kind](plan)
+    return ag.Batches(source, plan, shard=shard, **reading)
 
 
 def assert_same(found, expected):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.adapters import context_parallel
 from tests.adapters.jax_host import LAYOUTS, TWO_PARTS_AT_MOST
 from tests.adapters.ranks import free_ports, run_ranks
 from tests.adapters.runs import KINDS, batches_of
@@ -67,6 +68,15 @@ def test_pmap_gets_an_axis_of_the_local_devices(hosts):
 def test_the_loaders_shardings_and_specs_fit_jit_and_shard_map(hosts):
     for host in hosts:
         assert host["specs"] == pytest.approx([1] * len(batches_of("pack")))
+
+
+def test_the_loss_and_its_derivative_are_the_same_with_and_without_context_parallelism(hosts):
+    expected = context_parallel.on_one_device()
+    assert np.abs(expected).min() > 0.1
+    for host in hosts:
+        assert len(host["context"]) == 4
+        for layout, found in host["context"].items():
+            np.testing.assert_allclose(found, expected, rtol=1e-5, err_msg=layout)
 
 
 def test_the_arrays_that_a_pipeline_gives_decide_whether_a_sequence_axis_fits(hosts):

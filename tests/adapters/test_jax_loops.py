@@ -11,6 +11,7 @@ import pytest
 import agnoload as ag
 from agnoload.adapters.jax import loader
 from agnoload.adapters.jax.checkpoint import CheckpointRestore, CheckpointSave
+from agnoload.adapters.jax.transfer import enable_x64
 from agnoload.adapters.jax_memory import precompile
 from tests.adapters.runs import assert_same, batches_of, survivors, workers
 
@@ -185,10 +186,10 @@ def test_batches_follow_the_x64_setting_of_the_loop(sharding, prefetch):
     ]
     batches = ag.Batches(source, ag.fixed(5, batch_size=1, shuffle=False))
     steps = loader(batches, sharding=sharding, prefetch=prefetch)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert next(steps)["weight"].tolist() == [1 / 3]
     assert [next(steps)["weight"].dtype for _ in range(2)] == [np.float32] * 2
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert [batch["key"].tolist() for batch in steps] == [[2**40], [1]]
 
 

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import agnoload as ag
-from tests.adapters.runs import KINDS, assert_same, batches_of, survivors, workers
+from tests.adapters.runs import ALL_KINDS, CHANGES, assert_same, batches_of, survivors, workers
 
 FRAMEWORKS = ["grain", "tf", "torch", "jax"]
+STATE_METHODS = ("get_state", "set_state")
 
 
 def load(framework, batches, start_step=0, **options):
@@ -49,7 +50,7 @@ def over(loaders):
 
 
 every_loader = over(DEFAULT | PARALLEL | INLINE)
-every_kind = pytest.mark.parametrize("kind", KINDS)
+every_kind = pytest.mark.parametrize("kind", ALL_KINDS)
 
 
 @every_kind
@@ -91,18 +92,37 @@ def test_a_run_resumes_in_another_framework_and_reads_no_earlier_data(number, ki
     before = [next(steps) for _ in range(4)]
     saved = json.dumps(batches.plan.state(int(before[-1]["step"]) + 1))
 
-    # The budget change comes back with the state.
-    fresh = batches_of("bucket" if kind == "rebudgeted" else kind)
-    plan, start = fresh.plan.resume(json.loads(saved))
-    resumed = ag.Batches(
-        fresh.source, plan, aligned={"weights": "targets"}, dtypes={"label": np.int32}
-    )
-    parts = list(fresh.source.values()) if kind == "mixture" else [fresh.source]
+    # A change comes back with the state.
+    fresh = batches_of(kind, changed=False)
+    resumed, start = fresh.resume(json.loads(saved))
+    plan = resumed.plan
+    parts = list(fresh.source.values()) if isinstance(fresh.source, dict) else [fresh.source]
     for part in parts:
         part.read.clear()
     assert_same([*before, *load(FRAMEWORKS[number], resumed, start)], list(batches))
     read = {index + len(parts[0]) * k for k, part in enumerate(parts) for index in part.read}
     assert read == {index for step in plan[start:] for index in step.indices.tolist()}
+
+
+@pytest.mark.parametrize("kind", CHANGES)
+@pytest.mark.parametrize("framework", ["grain", "torch", "jax"])
+def test_a_running_loader_takes_a_change_and_its_own_state_brings_it_back(framework, kind):
+    def start():
+        """What holds the position, and its iterator."""
+        steps = load(framework, batches_of(kind, changed=False))
+        iterator = iter(steps)
+        return steps if framework == "torch" else iterator, iterator
+
+    save, restore = ("state_dict", "load_state_dict") if framework == "torch" else STATE_METHODS
+    expected, (holder, steps) = list(batches_of(kind)), start()
+    seen = [next(steps) for _ in range(3)]
+    holder.set_batches(batches_of(kind))
+    seen.append(next(steps))
+    state = json.dumps(getattr(holder, save)())
+    assert_same([*seen, *steps], expected)
+    holder, _ = start()
+    getattr(holder, restore)(json.loads(state))
+    assert_same(holder, expected[4:])
 
 
 @every_loader

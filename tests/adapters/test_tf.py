@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import agnoload as ag
-from agnoload.adapters.tf import PlanState, distributed_loader, guard, loader
+from agnoload.adapters.tf import BatchesState, PlanState, distributed_loader, guard, loader
 from tests.adapters.runs import assert_same, batches_of
 from tests.adapters.tf_worker import fit_and_count, for_keras
 
@@ -90,6 +90,28 @@ def test_a_checkpoint_brings_back_the_step_and_budget_and_refuses_other_data(tmp
     assert (restored.plan.fingerprint, restored.step) == (batches.plan.fingerprint, 5)
     with pytest.raises(ValueError, match="lengths differ"):
         tf.train.Checkpoint(data=PlanState(batches_of("bucket", reverse=True).plan)).restore(path)
+
+
+def test_a_checkpoint_brings_back_an_added_source_if_given_its_lengths(tmp_path):
+    plan, add = batches_of("mixture").plan, {"maths": {"inputs": [3, 4], "targets": [5, 6]}}
+    changed = plan.remix(at_step=2, weights={"web": 1, "books": 1, "maths": 1}, add=add)
+    path = tf.train.Checkpoint(data=PlanState(changed, 3)).write(str(tmp_path / "saved"))
+    with pytest.raises(ValueError, match="maths"):
+        tf.train.Checkpoint(data=PlanState(plan)).read(path)
+    restored = PlanState(plan, add=add)
+    tf.train.Checkpoint(data=restored).read(path).assert_consumed()
+    assert (restored.plan, restored.step) == (changed, 3)
+
+
+def test_a_checkpoint_of_batches_notices_other_data_of_the_same_lengths(tmp_path):
+    stores = [ag.write_store(tmp_path / str(n), [{"tokens": [n] * 4}] * 4) for n in (1, 2)]
+    first, other = (ag.Batches(store, ag.bucket([4] * 4, max_tokens=4)) for store in stores)
+    path = tf.train.Checkpoint(data=BatchesState(first, 2)).write(str(tmp_path / "saved"))
+    restored, plain = BatchesState(other), PlanState(first.plan)
+    with pytest.warns(UserWarning, match="other"):
+        tf.train.Checkpoint(data=restored).read(path)
+    tf.train.Checkpoint(data=plain).read(path)
+    assert restored.step == plain.step == 2
 
 
 def test_keras_fits_on_every_example_once():

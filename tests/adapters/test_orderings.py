@@ -1,0 +1,84 @@
+"""States that hold only a count must not move a mixture from one ordering to another.
+
+tests/compatibility has the states that the first release itself wrote.
+"""
+
+import grain
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from agnoload.adapters import grain as ag_grain
+from agnoload.adapters import tf as ag_tf
+from agnoload.adapters.prefetch import under_ordering
+from tests.adapters.runs import assert_same, batches_of
+
+NEW = batches_of("mixture")
+OLD = under_ordering(NEW, 1)
+BY_ORDERING = pytest.mark.parametrize("saved", [OLD, NEW], ids=["ordering 1", "ordering 2"])
+
+
+def test_the_two_orderings_differ():
+    assert (OLD.plan.outline.ordering, NEW.plan.outline.ordering) == (1, 2)
+    assert OLD.plan[3:] != NEW.plan[3:]
+
+
+def noisy(batches):
+    def add_noise(batch, rng):
+        return {**batch, "noise": np.asarray(rng.random())}
+
+    steps = ag_grain.dataset(batches).seed(3)[1:].random_map(add_noise).map(dict)
+    return iter(steps.to_iter_dataset(grain.ReadOptions(1, 2)))
+
+
+@pytest.mark.filterwarnings("ignore:.*names no ordering")
+@BY_ORDERING
+@pytest.mark.parametrize("start", [noisy, lambda batches: iter(ag_grain.loader(batches, 1))])
+def test_a_grain_iterator_goes_on_under_the_ordering_of_its_state(saved, start):
+    steps, restored = start(saved), start(NEW)
+    next(steps), next(steps)
+    restored.set_state(steps.get_state())
+    rest = list(steps)
+    assert_same(restored, rest)
+    assert_same([{key: batch[key] for key in saved[0]} for batch in rest], saved[3:])
+
+
+def test_a_grain_state_without_an_ordering_warns_and_an_unknown_one_is_refused():
+    steps = iter(ag_grain.dataset(NEW))
+    with pytest.raises(ValueError, match="ordering=3"):
+        steps.set_state({"next_index": 1, "ordering": 3})
+    assert_same([next(steps)], [NEW[0]])
+    with pytest.warns(UserWarning, match=r"under ordering 1.*dataset\(batches\)\[step:\]"):
+        steps.set_state({"next_index": 3})
+    assert_same(steps, OLD[3:])
+
+
+def test_a_mixture_as_a_map_data_set_is_like_any_other():
+    steps = ag_grain.dataset(NEW)
+    assert_same([steps[2], steps[1::2][1], steps.pipe(lambda s: s[4])], [NEW[2], NEW[3], NEW[4]])
+    odd = steps.filter(lambda batch: batch["step"] % 2).map(lambda batch: int(batch["step"]))
+    assert list(odd) == list(range(1, len(NEW), 2))
+    with pytest.raises(IndexError, match="num_epochs"):
+        steps.repeat(2)[len(NEW)]
+
+
+@BY_ORDERING
+@pytest.mark.parametrize("options", [{}, {"num_threads": 2}])
+def test_a_tf_iterator_goes_on_under_the_ordering_of_its_checkpoint(saved, options, tmp_path):
+    steps = iter(ag_tf.loader(saved, **options).map(dict))
+    next(steps)
+    for number in (1, 2):  # The second checkpoint is of the restored iterator.
+        path = tf.train.Checkpoint(steps=steps).write(str(tmp_path / "saved"))
+        steps = iter(ag_tf.loader(NEW, **options).map(dict))
+        tf.train.Checkpoint(steps=steps).read(path).assert_consumed()
+        assert_same([next(steps)], [saved[number]])
+    assert_same(steps, saved[3:])
+
+
+def test_where_a_restored_tf_iterator_cannot_end_quietly_it_names_the_way(tmp_path):
+    steps, restored = iter(ag_tf.loader(OLD, len(OLD) - 1)), iter(ag_tf.loader(NEW))
+    path = tf.train.Checkpoint(steps=steps).write(str(tmp_path / "saved"))
+    tf.train.Checkpoint(steps=restored).read(path)
+    assert_same([restored.get_next()], [OLD[-1]])
+    with pytest.raises(tf.errors.OpError, match=r"last step has been read.*ordering=1"):
+        restored.get_next()
