@@ -102,9 +102,9 @@ def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -
     threads = whole_number("num_threads", num_threads, 0)
     depth = whole_number("prefetch", prefetch, 0)
     spec = _element_spec(batches)
-    # Each value that TensorFlow is handed costs it tens of microseconds, so the counts, which have
-    # one type, cross as one.
-    counts = [name for name, each in spec.items() if not each.shape.rank]
+    # Each value that TensorFlow is handed costs it tens of microseconds, so the scalars that have
+    # the type of `step` cross as one.
+    counts = [name for name, each in spec.items() if each == spec["step"]]
     arrays = [name for name in spec if name not in counts]
     dtypes = [spec[name].dtype for name in (*arrays, counts[0])]
 

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import agnoload as ag
 from agnoload.adapters.jax import loader
 from tests.adapters import context_parallel
-from tests.adapters.runs import KINDS, batches_of
+from tests.adapters.runs import ALL_KINDS, KINDS, batches_of
 
 # Devices 0 and 1 are in the first process. Name: (grid of devices, spec, each process's quarters).
 EVERYTHING = [[0, 1, 2, 3]] * 2
@@ -34,6 +34,7 @@ TWO_PARTS_AT_MOST = {
     "model spans processes": EVERYTHING,
     "replicated": EVERYTHING,
 }
+LATER_KINDS = [kind for kind in ALL_KINDS if kind not in KINDS]
 
 
 def sharding_of(layout):
@@ -50,7 +51,7 @@ def observe(kind, layout, **options):
         )
 
     batches, reference, wrong, count = batches_of(kind), batches_of(kind), [], 0
-    source = batches.source["web"] if kind == "mixture" else batches.source
+    source = batches.source["web"] if isinstance(batches.source, dict) else batches.source
     source.read.clear()
     for count, batch in enumerate(loader(batches, 1, sharding=sharding_of(layout), **options), 1):
         for name, whole in jax.tree.map(stacked, reference[count]).items():
@@ -156,6 +157,7 @@ def main(rank):
         "context": context_parallel.on_two_processes(),
         "alone": len(list(loader(bucket, 2, sharding=own))) if rank else None,
         "runs": {f"{layout}/{kind}": observe(kind, layout) for layout in LAYOUTS for kind in KINDS},
+        "later kinds": {kind: observe(kind, "sequence axis") for kind in LATER_KINDS},
         "grain": observe("bucket", "rows not contiguous", pipeline=grain.loader),
         "sums": {layout: sums(layout) for layout in ("data", "model spans processes")},
     }

@@ -17,7 +17,7 @@ CHANGES = {
     "lengthened": lambda plan: plan.rebudget(at_step=3, row_length=20),
 }
 # Tests that start processes take only `KINDS`.
-ALL_KINDS = [*KINDS, "chunk", "remixed", "skipped", "lengthened"]
+ALL_KINDS = [*KINDS, "chunk", "remixed", "skipped", "lengthened", "augmented", "joined"]
 
 
 def pairs(count=60, seed=0):
@@ -31,6 +31,11 @@ def pairs(count=60, seed=0):
         }
         for number, (inputs, targets) in enumerate(sizes)
     ]
+
+
+def shortened(example, rng):
+    kept = rng.integers(1, len(example["targets"]) + 1)
+    return {**example, "targets": example["targets"][:kept], "weights": example["weights"][:kept]}
 
 
 def lengths_of(examples):
@@ -68,6 +73,14 @@ def batches_of(kind, *, reverse=False, shard=(0, 1), changed=True):
         targets = {"targets": source.lengths["targets"]}
         plan = ag.chunk(targets, max_tokens=80, row_length=10, overlap=1, row_multiple=4)
         reading["features"] = ["targets", "weights", "label"]
+    elif kind == "joined":
+        lengths = {"tokens": source.lengths["inputs"] + source.lengths["targets"]}
+        plan = ag.pack(lengths, max_tokens=128, row_length=32, row_multiple=4)
+        reading = {"join": ["inputs", "targets"], "features": ["tokens", "loss_mask"]}
+    elif kind == "augmented":
+        plan = ag.bucket({"targets": source.lengths["targets"]}, **{**options, "max_tokens": 64})
+        reading |= {"augment": shortened, "exact_lengths": False, "pad_to": {"inputs": 16}}
+        reading |= {"extra_keys": ["source_ids", "epoch", "lengths"], "loss_mask": "weights"}
     elif kind == "fixed":
         plan = ag.fixed(len(source), batch_size=8, row_multiple=4)
     elif kind == "schedule":

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.adapters import context_parallel
-from tests.adapters.jax_host import LAYOUTS, TWO_PARTS_AT_MOST
+from tests.adapters.jax_host import LATER_KINDS, LAYOUTS, TWO_PARTS_AT_MOST
 from tests.adapters.ranks import free_ports, run_ranks
 from tests.adapters.runs import KINDS, batches_of
 
@@ -27,6 +27,15 @@ def test_devices_hold_their_part_of_the_step_and_a_process_reads_no_other(hosts,
     for host, quarters in zip(hosts, LAYOUTS[layout][2], strict=True):
         for kind in KINDS:
             check_run(host["runs"][f"{layout}/{kind}"], kind, quarters)
+
+
+@pytest.mark.parametrize("kind", LATER_KINDS)
+def test_chunks_changed_plans_and_further_keys_are_placed_too(hosts, kind):
+    for host, quarters in zip(hosts, LAYOUTS["sequence axis"][2], strict=True):
+        run = host["later kinds"][kind]
+        assert run["wrong"] == [] and run["last"] == len(batches_of(kind)) - 1
+        if kind != "joined":  # A loss mask without counts has every host read the whole step.
+            check_run(run, kind, quarters)
 
 
 def test_grain_can_sit_in_between(hosts):
