@@ -40,6 +40,9 @@ def tokens_of(batches):
 
 def run(setting):
     os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1", LITDATA_CHECK_UPDATES="0")
+    from litdata.streaming import downloader
+
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # It has no public way to say this.
     with tempfile.TemporaryDirectory() as scratch:
         root, cache = Path(scratch, "buckets"), Path(scratch, "cache")
         with served(root) as bucket:

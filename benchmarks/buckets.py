@@ -60,46 +60,39 @@ def real_tokens(batch):
     return int(np.count_nonzero(batch["tokens"]))
 
 
-def read_as_hosts(source, plan, hosts, start=0):
-    """The tokens that all hosts get from `start` to the plan's end. Each host has a thread."""
+def read_as_hosts(bucket, source, plan, hosts, start=0):
+    """The bytes fetched over those trained on, and the requests, from `start` to the plan's end.
 
-    def host(index):
-        batches = ag.Batches(source, plan, shard=(index, hosts))
+    Each host has a thread. Its one request for a sample of the data, at the start, is left out.
+    """
+
+    def read(batches):
         return sum(real_tokens(batches[step]) for step in range(start, len(plan)))
 
     with ThreadPoolExecutor(8) as pool:
-        return sum(pool.map(host, range(hosts)))
-
-
-def traffic(bucket, source, index_bytes):
-    for hosts in (8, 24, 64):
-        plan = chunks(source.lengths, 192, 384, num_steps=8)
+        shards = list(pool.map(lambda k: ag.Batches(source, plan, shard=(k, hosts)), range(hosts)))
         bucket.counts()
-        tokens = read_as_hosts(source, plan, hosts)
-        requests, fetched = bucket.counts()
+        tokens = sum(pool.map(read, shards))
+    requests, fetched = bucket.counts()
+    return fetched / (2 * tokens), requests
+
+
+def traffic(bucket, source):
+    plan = chunks(source.lengths, 192, 384, num_steps=8)
+    for hosts in (8, 24, 64):
+        ratio, requests = read_as_hosts(bucket, source, plan, hosts)
         show(
             f"chunk on {hosts} hosts",
-            f"{fetched / (2 * tokens):.4f} of the bytes trained on, {requests / (8 * 384):.3f} "
-            f"requests a row. Each host also fetches the lengths once: {index_bytes:.2%} of a pass",
+            f"{ratio:.4f} of the bytes, {requests / 3072:.3f} requests a row",
         )
     resumed, step = chunks(source.lengths, 192, 384, num_steps=16).resume(plan.state(8))
-    tokens = read_as_hosts(source, resumed, 24, step)
-    show("resumed on 24 hosts", f"{bucket.counts()[1] / (2 * tokens):.4f} of the bytes trained on")
-    plan = ag.pack(
-        source.lengths,
-        max_tokens=128 * ROW,
-        row_length=ROW,
-        row_multiple=8,
-        too_long="split",
-        num_steps=8,
-    )
-    tokens = read_as_hosts(source, plan, 8)
-    requests, fetched = bucket.counts()
-    pieces = sum(len(step.examples) for step in plan)
-    show(
-        "pack on 8 hosts",
-        f"{fetched / (2 * tokens):.4f} of the bytes, {requests / pieces:.3f} requests a piece",
-    )
+    ratio, _ = read_as_hosts(bucket, source, resumed, 24, step)
+    show("resumed on 24 hosts", f"{ratio:.4f} of the bytes")
+    options = {"row_length": ROW, "row_multiple": 8, "too_long": "split", "num_steps": 8}
+    plan = ag.pack(source.lengths, max_tokens=128 * ROW, **options)
+    ratio, requests = read_as_hosts(bucket, source, plan, 8)
+    pieces = sum(len(step.indices) for step in plan)
+    show("pack on 8 hosts", f"{ratio:.4f} of the bytes, {requests / pieces:.3f} requests a piece")
 
 
 def speed(bucket, source, setting):
@@ -181,7 +174,9 @@ def run(setting):
         show("store", f"{len(store):,} documents, {size / 1e6:.0f} MB")
         with served(root) as bucket:
             source = ag.open_source(URL, cache_limit=0)
-            traffic(bucket, source, source.lengths["tokens"].nbytes / size)
+            index = source.lengths["tokens"].nbytes / size
+            show("lengths, fetched once by each host", f"{index:.2%} of the bytes of a pass")
+            traffic(bucket, source)
             speed(bucket, source, setting)
             first_batch()
             in_blocks(bucket, size)
