@@ -63,7 +63,7 @@ def run(setting):
                 f"{bucket.counts()[0] / (tokens / ROW):.4f} requests a row",
             )
             batches = loader(cache)
-            waiting(iter(batches), "LitData, waiting for input")
+            waiting(iter(batches), "LitData, waiting for input", ahead=True)
             state, start = batches.state_dict(), time.perf_counter()
             resumed = loader(Path(scratch, "other"))
             resumed.load_state_dict(state)

@@ -9,6 +9,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -105,17 +106,25 @@ def speed(bucket, source, setting):
             f"{tokens / seconds / 1e6:.1f}M tokens a second, "
             f"{tokens / (bucket.cpu_seconds() - cpu) / 1e6:.1f}M a CPU second",
         )
-    plan = chunks(source.lengths, 1, HOST_ROWS, num_steps=41, seed=99)
-    waiting(iter(ag.Batches(source, plan)), "waiting for input, with 200 ms steps")
+    for ahead in (True, False):
+        plan = chunks(source.lengths, 1, HOST_ROWS, num_steps=100, seed=99 + ahead)
+        waiting(iter(ag.Batches(source, plan)), "waiting for input", ahead=ahead)
 
 
-def waiting(batches, label):
+def waiting(batches, label, *, ahead):
+    """The share of the time that a loop of 200 ms steps waits, from its second step on.
+
+    With `ahead`, a thread builds the next batch during the step, as the adapters' loaders do.
+    """
     next(batches)
     waited = 0
-    for _ in range(40):
-        time.sleep(0.2)
-        waited += timed(lambda: next(batches))[0]
-    show(label, f"{waited / (waited + 40 * 0.2):.2%}")
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(50):
+            take = thread.submit(next, batches).result if ahead else partial(next, batches)
+            time.sleep(0.2)
+            waited += timed(take)[0]
+    how = "a thread one step ahead" if ahead else "a plain loop"
+    show(f"{label}, with {how}", f"{waited / (waited + 50 * 0.2):.2%}")
 
 
 RESUME = f"""

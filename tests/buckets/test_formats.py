@@ -1,8 +1,10 @@
 """Every format gives the same examples and batches from a bucket as from a disk."""
 
+import http.server
 import multiprocessing
 import pickle
 import shutil
+import threading
 from functools import partial
 
 import fsspec
@@ -145,3 +147,16 @@ def test_a_child_reads_after_its_parent_has(documents, method, limit):
     assert answers.get(timeout=60) == plain(documents)
     child.join()
     assert plain(source) == plain(documents)
+
+
+def test_a_plain_web_server_is_read_in_whole_files_or_not_at_all(documents, bucket):
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=bucket)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
+        threading.Thread(target=web.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{web.server_port}/web"
+        try:
+            assert plain(ag.open_source(url)) == plain(documents)  # One block is the whole file.
+            with pytest.raises(ValueError, match="does not serve byte ranges"):
+                ag.open_source(url, cache_limit=0)[3]
+        finally:
+            web.shutdown()

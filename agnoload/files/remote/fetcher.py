@@ -74,7 +74,12 @@ async def _answer(settings: bytes, verb: str, key: str, *arguments: Any) -> Any:
         status = _status(result.meta)
         return bytes(await result.bytes_async()) if status == (size, version) else None
     if verb == "stat":
-        return _status(await store.head_async(key))
+        result = await store.get_async(key, options={"head": True})
+        # A web server may answer for a folder with a page that lists it.
+        is_page = result.attributes.get("Content-Type", "").startswith("text/html")
+        if is_page and not Path(key).suffix[1:2].isalpha():
+            raise FileNotFoundError(key)
+        return _status(result.meta)
     if verb == "list":
         found = await store.list_with_delimiter_async(key)
         files = {meta["path"]: _status(meta) for meta in found["objects"]}

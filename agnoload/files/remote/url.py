@@ -189,11 +189,11 @@ class Url:
         return clients.submit(self.signed_root, options, requests)
 
     def _result(self, future: Future[Any], verb: str) -> Any:
-        error = future.exception()
-        if error is None:
+        try:
             return future.result()
-        # Raised outside any `except`, so that the client's own text is in no traceback.
-        kind, text = error.args
+        except clients.RequestError as error:
+            kind, text = error.args
+        # Raised outside the `except`, so that the client's own text is in no traceback.
         options = self.access.storage_options
         raise failures.explain(self, _VERBS.get(verb, verb), kind, text, options)
 
