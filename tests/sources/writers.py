@@ -32,7 +32,7 @@ def serialise(example):
 
     if isinstance(example, bytes):
         return example
-    features = {name: feature(value) for name, value in example.items()}
+    features = {name: tf.train.Feature(**feature(value)) for name, value in example.items()}
     return tf.train.Example(features={"feature": features}).SerializeToString()
 
 
