@@ -24,20 +24,20 @@ class Marker:
         has_colour: Whether loss tokens are green as well.
 
     >>> from agnoload.preparing.tokenisers.tokeniser import Bytes
-    >>> marker = Marker(Bytes(b""), "[]|{}")
+    >>> marker = Marker(Bytes(b""), tuple("[]|{}"))
     >>> print(marker.sequence(np.array([*b"[1]\n2"]), np.array([0, 0, 0, 0, 1])))
     \[1\]\n[2]
     """
 
     tokeniser: Tokeniser
-    marks: str
+    marks: tuple[str, ...]
     has_colour: bool = False
 
     @classmethod
     def for_stream(cls, tokeniser: Tokeniser, stream: IO[str]) -> Self:
         is_unicode = (getattr(stream, "encoding", None) or "utf").lower().startswith("utf")
         has_colour = stream.isatty() and not os.environ.get("NO_COLOR")
-        return cls(tokeniser, "⟦⟧┃⟨⟩" if is_unicode else "[]|{}", has_colour)
+        return cls(tokeniser, tuple("⟦⟧┃⟨⟩" if is_unicode else "[]|{}"), has_colour)
 
     def legend(self, *, has_masks: bool, has_rows: bool = False) -> str:
         start, stop, edge, left, right = self.marks
@@ -73,7 +73,7 @@ class Marker:
         return text[len(before) :] if text.startswith(before) else decode(tokens[start:stop])
 
     def _escape(self, text: str) -> str:
-        own = self.marks + "\\"
+        own = (*self.marks, "\\")
         return "".join(
             f"\\{c}" if c in own else c if c.isprintable() else ascii(c)[1:-1] for c in text
         )

@@ -35,7 +35,6 @@ def add_parser(subparsers: Any) -> None:
         help="print examples or a step's rows as text",
         description="Print tokens as text, with loss tokens, example edges and padding marked.",
         epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.set_defaults(run=run)
@@ -83,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _open(paths: list[str], split: str | None) -> dict[str, Source]:
-    sources = {}
+    sources: dict[str, Source] = {}
     for path in paths:
         named = None if os.path.exists(path) else re.fullmatch(r"([\w.-]+)=(.+)", path)
         name, path = named.groups() if named else (f"#{len(sources)}", path)
@@ -116,7 +115,7 @@ def _numbers(given: str | None, size: int) -> list[int]:
 def _losses(source: Source, values: Mapping[str, Any], ndim: int) -> dict[str, Any]:
     """For each feature of tokens, where it carries loss. None if the data do not say."""
     masks = {feature: values[mask] != 0 for mask, feature in source.loss_masks.items()}
-    if np.shape(values.get("labels")) == np.shape(values.get("input_ids")) != ():
+    if np.shape(values.get("labels", 0)) == np.shape(values.get("input_ids", 0)) != ():
         masks.setdefault("input_ids", np.asarray(values["labels"]) != -100)
     skipped = {*source.loss_masks, *source.aligned}
     if "input_ids" in values:

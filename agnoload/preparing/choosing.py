@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
@@ -128,7 +129,7 @@ def _is_numbers(value: Any) -> bool:
 def _chat_flags(record: Any) -> str:
     """The flags that would prepare the conversations in a record, or "" if it has none."""
     fields = record if isinstance(record, dict) else {}
-    chats = [name for name, value in fields.items() if is_conversation(value)]
+    chats = [shlex.quote(name) for name, value in fields.items() if is_conversation(value)]
     if chats and {"chosen", "rejected"} <= fields.keys():
         prompts = [name for name in chats if name not in ("chosen", "rejected", "messages")]
         return "".join(f"--prompt {name} " for name in prompts) + "--chat chosen --chat rejected"

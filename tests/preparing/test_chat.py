@@ -296,6 +296,19 @@ def test_a_tokeniser_that_cannot_render_the_template_is_refused(tmp_path, senten
             prepare(corpus, tmp_path / "store", tokenizer=tokenizer)
 
 
+def test_the_advice_for_a_token_that_only_the_config_has_works(tmp_path, byte_level, reference):
+    folder = shutil.copytree(byte_level, tmp_path / "model")
+    config = {"bos_token": "<new>", "chat_template": TEMPLATES["trims"]}
+    write(folder / "tokenizer_config.json", json.dumps(config))
+    corpus = Corpus(write_lines(tmp_path / "t.jsonl", [{"messages": CHAT}]), chat="messages")
+    with pytest.raises(ValueError, match=r"uses '<new>'.*save_pretrained"):
+        prepare(corpus, tmp_path / "store", tokenizer=folder)
+    loaded = type(reference).from_pretrained(folder)
+    loaded.save_pretrained(folder)
+    example = prepare(corpus, tmp_path / "store", tokenizer=folder)[0]
+    assert example["tokens"].tolist() == loaded.apply_chat_template(CHAT)["input_ids"]
+
+
 def test_other_ways_to_read_a_conversation_point_to_chat(tmp_path, caplog):
     path = write_lines(tmp_path / "t.jsonl", [{"messages": CHAT, "id": "a"}])
     for options in ({}, {"text": "messages"}):

@@ -105,6 +105,8 @@ def test_another_encoding_can_be_named(tmp_path, any_read_size, encoding):
     for name, content in [("t.txt", text), ("t.csv", f"text\n{text}"), ("t.json", f'["{text}"]')]:
         path = write(tmp_path / name, content.encode(encoding))
         assert read(tmp_path, path, encoding=encoding) == [(text,)]
+    with_mark = write(tmp_path / "t.csv", "text\na".encode("utf-8-sig"))
+    assert read(tmp_path, with_mark, encoding="utf-8") == [("a",)]
     with pytest.raises(ValueError, match="no text encoding 'rot13'"):
         read(tmp_path, path, encoding="rot13")
 

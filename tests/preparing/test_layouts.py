@@ -104,7 +104,7 @@ def tar():
         ("t.warc.gz", gzip.compress(b"WARC/1.0\r\nWARC-Type: warcinfo\r\n\r\n"), "WARC"),
         ("t.tmx", '<?xml version="1.0"?>\n<tmx>\n', "XML"),
         ("t.tar", tar(), "tar archive"),
-        ("t.dat", random.Random(0).randbytes(999), "binary data"),
+        ("t.dat", random.Random(0).randbytes(999), "binary data.*open_source with dtype="),
         ("t.parquet", "", "truncated or corrupt"),
         ("t.parquet", "Access denied", "truncated or corrupt"),
         ("t.jsonl", '{"text": null, "id": "x"}\n{"text": "b"}', "line 1: 'text' is null"),

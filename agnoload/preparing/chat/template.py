@@ -58,6 +58,7 @@ class ChatTemplate:
                 variables[key] = _spelling(tokeniser, role)
         for source in sources.values():
             _compiled(source)
+            _check_special_tokens(source, variables, tokeniser)
         return cls(sources, variables)
 
     def render(self, turns: list[Turn], extras: Mapping[str, Any], **more: Any) -> str:
@@ -122,6 +123,21 @@ def _spelling(tokeniser: Tokeniser, role: str) -> str:
         f"The chat template uses {role}_token, and the tokeniser does not say how that is "
         "written. Keep its tokenizer_config.json beside it, or write the token into the template."
     )
+
+
+def _check_special_tokens(source: str, variables: Mapping[str, str], tokeniser: Tokeniser) -> None:
+    """`transformers` adds the special tokens that only a config has. Here they would be cut up."""
+    listed = tokeniser.config("tokenizer_config.json").get("added_tokens_decoder")
+    entries = listed.values() if isinstance(listed, dict) else ()
+    spelled = [str(entry.get("content")) for entry in entries if isinstance(entry, dict)]
+    used = [token for key, token in variables.items() if key in source]
+    for token in used + [token for token in spelled if token in source]:
+        if token and token not in tokeniser.added_tokens:
+            raise ValueError(
+                f"The chat template uses {token!r}, which the tokeniser's config calls special and "
+                "its tokenizer.json does not. Load the tokeniser with transformers, save it with "
+                "save_pretrained(folder), and pass that folder."
+            )
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -76,7 +76,10 @@ class InputFile:
         if found in ("indexed", "npy", "llm.c") or has_index:
             raise ValueError(f"{self.path} is {TOKENISED}.")
         if found == "other" or (found == "binary" and self.corpus.encoding is None):
-            raise ValueError(f"{self.path} is {self.content.description}.")
+            flat = " If it holds token ids, it needs no preparing: use open_source with dtype=."
+            raise ValueError(
+                f"{self.path} is {self.content.description}.{flat * (found == 'binary')}"
+            )
         if found in ("Arrow", "ArrayRecord"):
             return "source"
         if found in ("Parquet", "TFRecord"):

@@ -25,7 +25,10 @@ def read_text(file: InputFile) -> Iterator[str]:
     """Yield the file's text, a piece at a time."""
     try:
         with _open_text(file) as text:
-            yield from iter(partial(text.read, READ_BYTES), "")
+            pieces = iter(partial(text.read, READ_BYTES), "")
+            if file.corpus.encoding:  # A codec such as "utf-8" leaves a byte-order mark in.
+                yield next(pieces, "").removeprefix("\ufeff")
+            yield from pieces
     except UnicodeDecodeError as error:
         raise file.error(
             f"line {_first_invalid_line(file)}",

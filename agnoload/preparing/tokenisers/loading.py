@@ -24,7 +24,7 @@ def load_tokeniser(name: str | os.PathLike[str], access: Access | None = None) -
         return Bytes(b"")
     path = locate(name, access)
     if path.is_dir():
-        inside = sorted(path.iterdir(), key=str)
+        inside: list[Location] = list(path.iterdir())
         found = [file for file in inside if file.name == "tokenizer.json"]
         found = found or [file for file in inside if file.suffix == ".model"]
         if len(found) != 1:
