@@ -37,8 +37,9 @@ ROUNDS = {
         "core plot",
         "tests/planning/test_golden.py tests/planning/test_saved_plan.py tests/batching tests/cli "
         "tests/sources/test_store.py tests/sources/test_cache.py tests/sources/test_workers.py "
-        "tests/preparing/test_files.py tests/preparing/test_command.py",
-        "ml-dtypes<0.6 pyarrow<20",
+        "tests/sources/test_json_lines.py tests/preparing/test_files.py "
+        "tests/preparing/test_command.py tests/preparing/test_urls.py",
+        "jax<0.5 ml-dtypes<0.6 pandas<3 pyarrow<20",
     ),
     "jax": Round(
         "jax orbax grain",
@@ -50,7 +51,8 @@ ROUNDS = {
     "torch": Round(
         "torch torchdata",
         "tests/adapters/test_torch_loader.py tests/adapters/test_torch_sampler.py "
-        "tests/memory/test_torch_memory.py tests/trainers/test_ranks.py",
+        "tests/adapters/test_torch_changes.py tests/memory/test_torch_memory.py "
+        "tests/trainers/test_ranks.py",
     ),
     # These two need a later torch than our own bound, and run on the installed one.
     "trainers": Round(
@@ -59,13 +61,14 @@ ROUNDS = {
     ),
     # The tests of formats write their records with TensorFlow, which must go with the old protobuf.
     "tf": Round(
-        "tf tfds records arrow cloud",
+        "tf tfds records arrow",
         "tests/adapters/test_tf.py tests/adapters/test_tf_distribute.py "
         "tests/sources/test_arrow.py tests/sources/test_records.py tests/sources/test_tfds.py "
-        "tests/sources/test_every_format.py",
+        "tests/sources/test_every_format.py tests/sources/test_loss_masks.py",
         "datasets jax<0.5 pandas<3",
     ),
-    "text": Round("text", "tests/preparing/test_tokens.py"),
+    "cloud": Round("cloud", "tests/buckets"),
+    "text": Round("text", "tests/preparing/test_tokens.py tests/preparing/test_show.py"),
     "beam": Round("beam", "tests/preparing/test_beam.py", "tensorflow<2.19 jax<0.5"),
 }
 

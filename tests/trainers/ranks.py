@@ -116,4 +116,6 @@ def _rank(rank, size, folder, scenarios, port, tcp, backend):
 def _tcp_store(rank, size, port, timeout):
     # Left to itself, the server would listen on every interface.
     listening = None if rank else socket.create_server(("127.0.0.1", port)).detach()
-    return dist.TCPStore("127.0.0.1", port, size, rank == 0, timeout, master_listen_fd=listening)
+    # In older versions, only the earlier kind of server can take a socket.
+    options = {"master_listen_fd": listening, "use_libuv": torch.__version__ >= "2.13"}
+    return dist.TCPStore("127.0.0.1", port, size, rank == 0, timeout, **options)
