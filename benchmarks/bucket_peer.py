@@ -64,8 +64,10 @@ def run(setting):
             )
             batches = loader(cache)
             waiting(iter(batches), "LitData, waiting for input", ahead=True)
-            state, start = batches.state_dict(), time.perf_counter()
-            resumed = loader(Path(scratch, "other"))
+            state = batches.state_dict()
+            time.sleep(1)  # Its downloads have to end before their folder is emptied.
+            start = time.perf_counter()
+            resumed = loader(cache)
             resumed.load_state_dict(state)
             next(iter(resumed))
             show("LitData, first batch after a resume", f"{time.perf_counter() - start:.2f} s")

@@ -55,18 +55,18 @@ def take_from(
     arrays: Numbered, numbers: Ints, starts: Ints, lengths: Ints, dtype: DTypeLike
 ) -> Ragged:
     """Copy run i from `arrays[numbers[i]]`, for every i. Remote runs are all fetched at once."""
+    needed = {number: arrays[number] for number in set(numbers.tolist())}
+    if not any(array.file.is_remote for array in needed.values()):
+        maps = {number: array.whole() for number, array in needed.items()}
+        runs = zip(numbers.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
+        parts = [maps[number][start:end] for number, start, end in runs]
+        values = np.concatenate(parts or [np.empty((0, *arrays[0].shape[1:]), dtype)], dtype=dtype)
+        return Ragged(values, offsets_of(lengths)[:-1], lengths)
     pieces: list[Any] = [b""] * len(numbers)
     waiting: list[tuple[int, Pending]] = []
     by_array = _spans(arrays, numbers, starts, lengths)
     for number, (places, spans) in by_array.items():
-        file = arrays[number].file
-        if file.is_remote:
-            waiting += zip(places, file.start_reading(spans), strict=True)
-        else:
-            file.check_not_cut()
-            data = file.bytes().data
-            for place, (begin, end) in zip(places, spans, strict=True):
-                pieces[place] = data[begin:end]
+        waiting += zip(places, arrays[number].file.start_reading(spans), strict=True)
     for place, pending in waiting:
         pieces[place] = pending()
     for number, (places, _) in by_array.items():

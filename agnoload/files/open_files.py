@@ -7,6 +7,7 @@ import builtins
 import itertools
 import math
 import os
+import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,7 @@ _VIEWS_KEPT = 8
 _SAMPLE_BYTES = 4096
 _HEADER_BYTES = 2**16  # A read up to this size is not worth a whole block of a remote file.
 _GAP_BYTES = 2**22
+_SOUND_SECONDS = 1e-4  # Reads this close together share one check, so a tight loop stays quick.
 _keys = itertools.count()
 
 
@@ -68,6 +70,7 @@ class DataFile:
 
     def _enrol(self) -> None:
         self._key, self._name = next(_keys), str(self.path)
+        self._sound_until = -math.inf
         if self._remote:
             self._remote.key = self._key
         weakref.finalize(self, _forget, self._key).atexit = False
@@ -186,7 +189,7 @@ class DataFile:
 
     def check_not_cut(self) -> None:
         """Refuse a local file that has shrunk. Reading its map would end the process by SIGBUS."""
-        if self._remote is None:
+        if self._remote is None and (now := time.perf_counter()) > self._sound_until:
             try:
                 status = os.stat(self._name)
             except OSError:
@@ -196,6 +199,7 @@ class DataFile:
                     f"{self.path} was cut from {self.size:,} to {status.st_size:,} bytes while "
                     "it was being read. Copy it or write it again, and resume the run."
                 )
+            self._sound_until = now + _SOUND_SECONDS
 
     def _map(self) -> dict[Any, NDArray[Any]]:
         if self._remote:

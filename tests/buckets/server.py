@@ -94,7 +94,7 @@ class Server:
                     echo = escape(f"{target} {headers.get('authorization')} {SECRET}")
                     answer = fault, {}, f"<Error><Code>Planted</Code>{echo}</Error>".encode()
                 else:
-                    answer = self._answer(method, key, dict(parse_qsl(query, True)), headers, body)
+                    answer = self.answer(method, key, dict(parse_qsl(query, True)), headers, body)
                 code, extra, content = answer
                 fields = {"Content-Length": len(content)} | extra
                 head = [f"HTTP/1.1 {code} {HTTPStatus(code).phrase}"]
@@ -110,7 +110,7 @@ class Server:
         finally:
             writer.close()
 
-    def _answer(self, method, key, query, headers, body):
+    def answer(self, method, key, query, headers, body):
         if key == "_counts":
             counts = {"requests": len(self.served), "bytes": self.bytes_of()}
             self.served = []
@@ -121,7 +121,7 @@ class Server:
             self.served.append(Served("LIST", key, 0, 0))
             return 200, {}, self._listing(key, query.get("prefix", ""), "comp" in query).encode()
         if method in ("GET", "HEAD"):
-            return self._read(method, key, headers)
+            return self.read(method, key, headers)
         self.served.append(Served(method, key, 0, len(body)))
         if "delete" in query:
             names = re.findall("<Key>(.*?)</Key>", body.decode())
@@ -136,7 +136,7 @@ class Server:
             return 204, {}, b""
         return self._write(key, query, headers, body)
 
-    def _read(self, method, key, headers):
+    def read(self, method, key, headers):
         try:
             file = open(f"{self.root}/{key}", "rb", buffering=0)  # noqa: SIM115
         except OSError:

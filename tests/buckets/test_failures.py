@@ -35,11 +35,18 @@ def test_a_passing_fault_changes_nothing(server, documents, scheme, limit, fault
     assert next(faults, None) is None
 
 
-def test_an_outage_is_waited_out(server, documents):
+def test_an_outage_is_waited_out_with_a_warning(server, documents, monkeypatch, caplog):
     source = ag.open_source("s3://corpus/web", cache_limit=0)
+    monkeypatch.setattr("agnoload.files.remote.url.PATIENT_SECONDS", 0.5)
     ends = time.monotonic() + 1.5
     server.fault = lambda method, key: "drop" if time.monotonic() < ends else None
     assert plain([source[7]]) == plain([documents[7]])
+    assert "Still waiting for s3://corpus/web/tokens." in caplog.text
+
+
+def test_leave_to_list_one_folder_is_enough(server, documents):
+    server.fault = lambda method, key: 403 if (method, key) == ("HEAD", "corpus/web") else None
+    assert len(ag.open_source("s3://corpus/web")) == len(documents)
 
 
 @LIMITS
@@ -152,6 +159,8 @@ def test_a_fetcher_that_is_killed_is_an_error_once_and_is_started_again(server, 
     source = ag.open_source("s3://corpus/web", cache_limit=0)
     assert source.lengths
     fetcher = psutil.Process(clients._FETCHER.get()._process.pid)
+    fetcher.terminate()  # As a scheduler does to a whole job, ahead of its end.
+    assert plain([source[2]]) == plain([documents[2]])
     server.fault = lambda method, key: fetcher.kill() or "drop"
     with pytest.raises(OSError, match="the process that fetches data ended"):
         source.read_columns(np.array([1]), ["tokens"])

@@ -51,8 +51,8 @@ def test_the_lists_of_a_sequence_example_are_not_lost(tmp_path):
 
     frames = [{"float_list": {"value": [step, 0.5]}} for step in range(3)]
     record = tf.train.SequenceExample(
-        context={"feature": {"words": {"bytes_list": {"value": [b"a", b"b"]}}}},
-        feature_lists={"feature_list": {"frames": {"feature": frames}}},
+        context={"feature": {"words": tf.train.Feature(bytes_list={"value": [b"a", b"b"]})}},
+        feature_lists={"feature_list": {"frames": tf.train.FeatureList(feature=frames)}},
     ).SerializeToString()
     source = open_source(write_tfrecord(tmp_path / "data", [record]))
     check_holds(

@@ -59,14 +59,13 @@ class _Fetcher:
         self._waiting: dict[int, Future[Any]] = {}
         self._count, self._has_ended, self._lock = 0, False, threading.Lock()
         if hasattr(os, "fork"):
-            # In a session of its own, it outlasts a Ctrl-C for which the program saves its state.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", fetcher.__file__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
+                start_new_session=True,  # A Ctrl-C is for the program to handle.
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,
             )
             theirs.close()
         else:
@@ -140,7 +139,9 @@ def _status(info: Mapping[str, Any]) -> tuple[int, str]:
 def _answer(system: Any, path: str, verb: str, *arguments: Any) -> Any:
     if verb == "get":
         begin, end, status = arguments
-        data = system.cat_file(path, begin, end)
+        with system.open(path, "rb", cache_type="none") as file:  # So that nothing is read ahead.
+            file.seek(begin)
+            data = file.read(end - begin)
         system.invalidate_cache(path)
         return data if _status(system.info(path)) == tuple(status) else None
     system.invalidate_cache(path)

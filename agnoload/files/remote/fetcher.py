@@ -8,6 +8,7 @@ nothing of agnoload, so that it starts quickly, and it ends when its connection 
 import asyncio
 import os
 import pickle
+import signal
 import sys
 import threading
 from datetime import timedelta
@@ -144,4 +145,7 @@ def serve(connection: Any) -> None:
 
 
 if __name__ == "__main__":
+    # A scheduler may signal every process of a job, whose trainer then still needs a few batches.
+    for warning in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(warning, signal.SIG_IGN)
     serve(Connection(int(sys.argv[1])))

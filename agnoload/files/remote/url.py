@@ -1,6 +1,7 @@
 """A file or a folder in a bucket, with the members of `pathlib.Path` that formats need."""
 
 import errno
+import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -13,6 +14,9 @@ from agnoload.files.access import Access
 from agnoload.files.remote import clients, failures
 from agnoload.files.remote.seekable import Pending, seekable_file
 
+logger = logging.getLogger("agnoload")
+
+PATIENT_SECONDS = 20.0
 _VERBS = {"stat": "read", "get": "read", "put": "write"}
 
 
@@ -105,9 +109,15 @@ class Url:
         return status
 
     def is_file(self) -> bool:
-        with suppress(FileNotFoundError):
+        try:
             return bool(self.stat())
-        return False
+        except FileNotFoundError:
+            return False
+        except PermissionError:
+            # S3 refuses a question about a missing object unless the whole bucket may be listed.
+            if self._is_on_the_web or not self._children():
+                raise
+            return False
 
     def is_dir(self) -> bool:
         """Whether any object lies below this. A web server does not say, so there it is False."""
@@ -190,6 +200,15 @@ class Url:
 
     def _result(self, future: Future[Any], verb: str) -> Any:
         try:
+            if verb != "put":
+                with suppress(TimeoutError):
+                    return future.result(PATIENT_SECONDS)
+                logger.warning(
+                    "Still waiting for %s after %g s. If the network, the endpoint or the "
+                    "credentials are at fault, an error follows within minutes.",
+                    self,
+                    PATIENT_SECONDS,
+                )
             return future.result()
         except clients.RequestError as error:
             kind, text = error.args

@@ -48,6 +48,7 @@ class Store(ColumnSource):
         self._offsets = {
             n: ByShard(files, [s.offsets[n] for s in shards]) for n in shards[0].offsets
         }
+        self._is_one_map = len(shards) == 1 and not files.is_remote
         self._sums: dict[str, tuple[RunningSums, Ints]] = {}
         if not self.is_remote:
             # Mapping these now lets a store of one shard be read to the end, even if it is
@@ -121,12 +122,11 @@ class Store(ColumnSource):
     ) -> None:
         indices = self._checked(indices, features)
         for name in features:
-            is_one_map = len(self._bounds) == 2 and not self.is_remote
-            if is_one_map and name in self._offsets and len(indices) > 1:
+            if self._is_one_map and name in self._offsets and len(indices) > 1:
                 # So that the pages of the offsets come together, not in turn.
                 self._offsets[name][0].will_take(indices, np.full(len(indices), 2))
             runs = self._runs(name, indices, starts, lengths)
-            if is_one_map:
+            if self._is_one_map:
                 self._values[name][0].will_take(runs.starts, runs.lengths)
             else:
                 will_take_from(self._values[name], *runs)
@@ -143,31 +143,28 @@ class Store(ColumnSource):
         return indices
 
     def _runs(self, name: str, indices: Ints, starts: ByFeature, lengths: ByFeature) -> _Runs:
-        shards = self._bounds.searchsorted(indices, "right") - 1
-        local = indices - self._bounds[shards]
-        if name not in self._offsets:
-            return _Runs(shards, local, np.ones_like(local))
-        if self.is_remote:
+        if self._is_one_map and name in self._offsets:
+            offsets, shards = self._offsets[name][0].whole(), np.zeros(len(indices), np.int64)
+            first = offsets.take(indices)
+            whole = offsets[1:].take(indices) - first
+            if np.count_nonzero((first | whole | self._values[name].sizes[0] - first - whole) < 0):
+                raise self._bad_offsets(0, name)
+        else:
+            shards = self._bounds.searchsorted(indices, "right") - 1
+            if name not in self._offsets:
+                return _Runs(shards, indices - self._bounds[shards], np.ones_like(indices))
+            # This takes a few NumPy calls, however many shards there are and wherever they lie.
             leader = self._manifest.aligned.get(name, name)
+            whole = self._lengths_of(leader)[indices].astype(np.int64)
             sums, shard_starts = self._running_sums(leader)
             first = sums.before(indices) - shard_starts[shards]
-            end = first + self._lengths_of(leader)[indices].astype(np.int64)
-        elif len(self._bounds) == 2:
-            offsets = self._offsets[name][0].whole()
-            first, end = offsets.take(local), offsets[1:].take(local)
-        else:
-            pairs = take_from(self._offsets[name], shards, local, np.full_like(local, 2), "<i8")
-            first, end = pairs.values.reshape(-1, 2).T
-        outside = (first < 0) | (end < first) | (end > self._values[name].sizes[shards])
-        if np.count_nonzero(outside):
-            raise self._bad_offsets(shards[outside.argmax()], name)
         if name not in starts:
-            return _Runs(shards, first, end - first)
-        check_ranges(end - first, starts[name], lengths[name], name)
+            return _Runs(shards, first, whole)
+        check_ranges(whole, starts[name], lengths[name], name)
         return _Runs(shards, first + starts[name], lengths[name])
 
     def _column(self, name: str, runs: _Runs) -> Column:
-        if len(self._bounds) == 2:
+        if self._is_one_map:
             column = self._values[name][0].take(runs.starts, runs.lengths)
         else:  # A shard may happen to have a narrower dtype than the others.
             column = take_from(self._values[name], *runs, self._dtypes[name])
@@ -188,9 +185,11 @@ class Store(ColumnSource):
     def _running_sums(self, name: str) -> tuple[RunningSums, Ints]:
         """The sums of a feature's lengths, and the tokens before each shard."""
         if name not in self._sums:
-            sums = RunningSums(self._lengths_of(name))
+            lengths = self._lengths_of(name)
+            sums = RunningSums(lengths)
             shard_starts = sums.before(self._bounds)
-            if not np.array_equal(np.diff(shard_starts), self._values[name].sizes):
+            fits = np.array_equal(np.diff(shard_starts), self._values[name].sizes)
+            if not fits or (lengths.dtype.kind == "i" and lengths.min() < 0):
                 file = self._manifest.lengths[name].file
                 raise damaged(self.path, f"{file} does not add up to the tokens of {name!r}")
             self._sums[name] = sums, shard_starts

@@ -1,4 +1,4 @@
-"""Where each example starts, worked out from the lengths, for a store whose offsets are remote."""
+"""Where each example starts, from the lengths alone, for a store in many files or in a bucket."""
 
 from typing import Any
 
