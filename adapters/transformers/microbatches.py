@@ -1,70 +1,156 @@
-"""The loader that the trainer reads: each step of a plan, cut into microbatches."""
+"""The loader that `Trainer` reads: each step of a plan, cut into microbatches."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+from agnoload.batching.batches import Batches
+from agnoload.extras import needs_extra
+
+with needs_extra("transformers"):
+    from transformers import DataCollatorWithPadding, default_data_collator
+
 from agnoload.adapters.torch import loader
-from agnoload.batching.batches import Batch, Batches
-from agnoload.views import hf_padded, hf_padding_free, microbatches
-from agnoload.views.keys import is_packed, planned_features
+from agnoload.adapters.transformers.feeding import (
+    Causal,
+    Collated,
+    Feeding,
+    Transform,
+    as_microbatch,
+    default_transform,
+    has_labels,
+    is_masked_model,
+)
+from agnoload.adapters.transformers.step_loss import (
+    LossKind,
+    Microbatch,
+    balances_experts,
+    expected_kind,
+    inner_model,
+)
+from agnoload.adapters.transformers.trying import try_model
+from agnoload.adapters.transformers.weighing import MicrobatchLoader, data_shard, loader_options
 
-Transform = Callable[[Batch], Mapping[str, Any]]
-COUNT = "num_items_in_batch"
+Tried = dict[tuple[Any, ...], tuple[Feeding, LossKind | None]]
+"""What trying the model found, for each form of batches, so that it is tried once."""
 
 
-@dataclass(frozen=True)
-class Microbatches:
-    """What the trainer takes for its loader: `parts` items for each step of the plan."""
+class Microbatches(MicrobatchLoader):
+    """Gives `gradient_accumulation_steps` microbatches for each step.
 
-    batches: Batches
-    parts: int
-    transform: Transform
-    options: Mapping[str, Any]
-    start_step: int = 0
+    A loader for training goes on from the step that the trainer has reached, whenever it is asked.
+
+    Args:
+        tried: None if the model is not to be tried.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        batches: Batches,
+        transform: Transform | None,
+        tried: Tried | None,
+        *,
+        trains: bool,
+    ) -> None:
+        self._trainer, self._transform, self._tried = trainer, transform, tried
+        self._trains, self._parts = trains, int(trainer.args.gradient_accumulation_steps)
+        self.set_batches(batches)
+
+    def set_batches(self, batches: Batches) -> None:
+        """Read these batches from the next step on. What was read ahead is discarded."""
+        if batches.plan.outline.max_segments and self._trainer.get_cp_size() > 1:
+            raise ValueError(
+                "Context parallelism drops the attention mask, so the examples of a packed row "
+                "would see each other. Plan with bucket, or train without context parallelism."
+            )
+        self.batches = batches.with_shard(*data_shard(self._trainer))
+        self.num_examples = batches.plan.num_examples
+        self._reading: Iterator[Microbatch] | None = None
 
     def __len__(self) -> int:
-        return (len(self.batches) - self.start_step) * self.parts
+        return len(self.batches) * self._parts
 
-    def __iter__(self) -> Iterator[Any]:
-        count = self.batches.shard[1]
-        self.batches.with_shard(0, count * self.parts).check_start(self.start_step)
-        split = partial(_split, parts=self.parts, transform=self.transform)
-        group: Any = "self" if count == 1 else None
-        steps = loader(self.batches, self.start_step, transform=split, group=group, **self.options)
-        return (part for step in steps for part in step)
+    def __iter__(self) -> Iterator[Microbatch]:
+        # The trainer starts anew at each epoch, but one reading serves them all.
+        while True:
+            if self._reading is None:
+                self._reading = self._read(self._trainer.state.global_step * self._trains)
+            if (part := next(self._reading, None)) is None:
+                self._reading = None
+                return
+            yield part
 
+    def close(self) -> None:
+        """End the workers of a reading that was left before its end."""
+        self._reading = None
 
-def _split(batch: Batch, parts: int, transform: Transform) -> list[dict[str, Any]]:
-    return [dict(transform(part)) for part in microbatches(batch, parts)]
+    def _read(self, start: int) -> Iterator[Microbatch]:
+        batches, count = self.batches, self.batches.shard[1]
+        batches.with_shard(0, count * self._parts).check_start(start)
+        feeding, kind = self._feeding(start)
+        options = {**loader_options(self._trainer.args), "group": "self" if count == 1 else None}
+        for number, step in enumerate(loader(batches, start, transform=feeding, **options), start):
+            parts = [None if each is None else as_microbatch(each) for each in step]
+            real = [part for part in parts if part is not None] or self._of_others(feeding, number)
+            self.kind = kind = kind or expected_kind(self._trainer, real[0])
+            donor = next(filter(has_labels, real), real[0])
+            # All copies are made first, since training may change a microbatch in place.
+            yield from [
+                donor.stand_in()
+                if part is None or (self._trains and not has_labels(part))
+                else part
+                for part in parts
+            ]
 
+    def _of_others(self, feeding: Feeding, number: int) -> list[Microbatch]:
+        """Rows of another shard, for a rank that has only filler. It does not count them."""
+        count = self.batches.shard[1] * self._parts
+        others = (self.batches.with_shard(index, count) for index in range(count))
+        return [next(part for each in others if (part := feeding.microbatch(each[number])))]
 
-def for_causal_model(batch: Batch) -> Mapping[str, Any]:
-    feature, *others = planned_features(batch)
-    if others:
-        raise ValueError(
-            f"The batches have the sequences {[feature, *others]}, and a causal language model "
-            "takes one. Plan by the tokens' lengths alone, with bucket or pack, or pass "
-            "transform=, to make the model's arguments."
+    def _feeding(self, start: int) -> tuple[Feeding, LossKind | None]:
+        trainer, batches = self._trainer, self.batches
+        model, transform = inner_model(trainer), self._chosen_transform()
+        # Without filler, shapes vary. A compiler minds that, and only some models mind filler.
+        is_compiled = trainer.args.torch_compile or trainer.args.device.type == "xla"
+        keeps_filler = isinstance(transform, Causal) or (is_compiled and self._tried is not None)
+        feeding = Feeding(
+            transform=transform,
+            keeps_filler=keeps_filler and not balances_experts(model),
+            parts=self._parts,
+            missing_counts=tuple(batches.schema.missing_counts),
         )
-    masks = [
-        name
-        for key in batch
-        if (name := key.removesuffix("_num_next_tokens")) != key
-        and f"{name}_segment_ids" not in batch
-    ]
-    mask = masks[0] if masks else None
-    view = partial(hf_padding_free if is_packed(batch) else hf_padded, loss_mask=mask)
-    inputs = view(batch)
-    if "labels" not in batch or "labels" in (feature, mask):
-        return inputs
-    if batch["labels"].shape != batch[feature].shape:
-        raise ValueError(
-            f"The source's 'labels' have shape {batch['labels'].shape}, and not one for each token "
-            f"of {feature!r}, as a causal language model takes. Pass transform=, to make the "
-            "model's arguments, or leave them out with Batches(features=[...])."
-        )
-    # The source's own may ignore a prompt. The plan cannot count them, so the trainer does.
-    del inputs[COUNT]
-    return {**inputs, "labels": view({**batch, feature: batch["labels"]})["labels"]}
+        if self._tried is None:
+            return feeding, None
+        outline = batches.plan.outline
+        form: tuple[Any, ...] = (*batches.schema.features, *feeding.missing_counts)
+        form += (outline.max_segments is None, outline.overlap)
+        if form not in self._tried:
+            is_split = self._parts * batches.shard[1] > 1
+            self._tried[form] = try_model(trainer, batches, start, feeding, is_split=is_split)
+        feeding, kind = self._tried[form]
+        return replace(feeding, parts=self._parts), kind
+
+    def _chosen_transform(self) -> Transform:
+        trainer, model = self._trainer, inner_model(self._trainer)
+        collator = trainer.data_collator
+        only_pads = collator is default_data_collator or type(collator) is DataCollatorWithPadding
+        if self._transform is None and is_masked_model(model):
+            if not only_pads:
+                return Collated(collator, trainer.args.seed)
+            if self._trains and "labels" not in self.batches.schema.features:
+                raise ValueError(
+                    f"{type(model).__name__} has nothing to predict, since no token is masked. "
+                    "Pass data_collator=DataCollatorForLanguageModeling(tokenizer)."
+                )
+        elif not only_pads:
+            warnings.warn(
+                f"The data_collator, {collator!r:.80}, is not called, since Batches are collated "
+                "already. If it changes tokens or labels, do that in transform=, or keep your data "
+                "set and collator with agnoload.adapters.transformers.TokenBudgetMixin.",
+                stacklevel=1,
+            )
+        overlaps = self.batches.plan.outline.overlap > 0
+        return self._transform or default_transform(model, overlaps=overlaps)

@@ -1,199 +1,205 @@
 """A Hugging Face `Trainer` for which one step of a plan is one step of the optimiser."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+import math
+import sys
+import warnings
 from typing import Any
 
+from agnoload.adapters.prefetch import require_batches
 from agnoload.batching.batches import Batches
+from agnoload.checks import flag
 from agnoload.extras import needs_extra
+from agnoload.planning.plan import check_same_past
 
 with needs_extra("transformers"):
     import torch
     import transformers
-    from transformers.trainer_utils import get_last_checkpoint
 
-from agnoload.adapters.transformers.microbatches import (
-    COUNT,
-    Microbatches,
-    Transform,
-    for_causal_model,
-)
-
-_STATE = "agnoload"
+from agnoload.adapters.transformers import generation
+from agnoload.adapters.transformers.feeding import Transform
+from agnoload.adapters.transformers.microbatches import Microbatches, Tried
+from agnoload.adapters.transformers.plan_epochs import PlanEpochs, count_epochs
+from agnoload.adapters.transformers.step_loss import Microbatch, inner_model
+from agnoload.adapters.transformers.weighing import STATE_KEY, Weighing, saved_state
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """Takes `Batches` as `train_dataset` and `eval_dataset`, and shards them itself.
+class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
+    """Takes `Batches` to train on, evaluate and predict, and shards them itself.
 
     `gradient_accumulation_steps` splits each step into microbatches, so it changes memory use and
-    not the result. The plan takes the place of the batch sizes, the sampler and the collator.
+    not the result. The plan takes the place of the batch sizes, the sampler and the epochs.
 
     Args:
         transform: turns a microbatch of NumPy arrays into the model's arguments, with `labels`.
-            By default `views.hf_padded`, or for packed batches `views.hf_padding_free`, with the
-            source's own `labels` if it has them.
+            By default it is the view for the model: causal, encoder-decoder or classifier.
+        check_model: whether to try the model on a made-up step first, and refuse it if packing,
+            padding or accumulation would change its loss.
     """
 
     train_dataset: Any
+    lr_scheduler: Any
 
-    def __init__(self, *args: Any, transform: Transform | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        transform: Transform | None = None,
+        check_model: bool = True,
+        **options: Any,
+    ) -> None:
         super().__init__(*args, **options)
-        self._transform = transform or for_causal_model
-        self._totals: torch.Tensor | None = None
-        self.loss_is_scaled_for_ga = True
-        self.add_callback(_PlanState())
+        self._transform = transform
+        self._tried: Tried | None = {} if flag("check_model", check_model) else None
+        self._generation: dict[str, Any] | None = None
+        self._steps: Microbatches | None = None
+        self._start_step, self._makes_scheduler = 0, self.lr_scheduler is None
+        # First, so that all other callbacks see the plan's epoch.
+        self.callback_handler.callbacks.insert(0, PlanEpochs())
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        """Go on under the plan that the checkpoint records, before its steps are counted."""
-        folder = resume_from_checkpoint
-        if folder is True:
-            folder = get_last_checkpoint(self.args.output_dir)
-        if folder and isinstance(self.train_dataset, Batches):
-            saved = transformers.TrainerState.load_from_json(f"{folder}/trainer_state.json")
-            if _STATE not in saved.stateful_callbacks:
-                raise ValueError(
-                    "The checkpoint was not written by agnoload's Trainer, so its step says "
-                    "nothing about this plan. Load its weights, and train without "
-                    "resume_from_checkpoint."
-                )
-            self.train_dataset, _ = self.train_dataset.resume(saved.stateful_callbacks[_STATE])
-        return super().train(resume_from_checkpoint, *args, **options)
-
-    def _shard(self) -> tuple[int, int]:
-        if self.get_sp_size() > 1 or self.args.n_gpu > 1:
+        """As in `transformers`. A resumed run takes the plan's changes from its checkpoint."""
+        self._start_step = 0
+        if not isinstance(self.train_dataset, Batches):
             raise ValueError(
-                "Sequence parallelism and DataParallel divide batches in ways of their own. Start "
-                "one process a GPU, with torchrun, and without sequence parallelism."
+                f"train_dataset is a {type(self.train_dataset).__name__}. Pass Batches(source, "
+                "plan), or keep your data set and collator with TokenBudgetMixin."
             )
-        peers = self.get_tp_size() * self.get_cp_size()
-        return self.args.process_index // peers, self.args.world_size // peers
+        if (state := saved_state(self.args, resume_from_checkpoint)) is not None:
+            self.train_dataset, self._start_step = self.train_dataset.resume(state)
+        if self._tried and self.model_init is not None:
+            self._tried.clear()
+        try:
+            return super().train(resume_from_checkpoint, *args, **options)
+        finally:
+            if self._steps is not None:
+                self._steps.close()
+            self._steps = None
 
-    def _microbatches(self, batches: Batches) -> Microbatches:
-        args, (index, count) = self.args, self._shard()
-        if count > 1 and not args.average_tokens_across_devices:
-            raise ValueError(
-                "average_tokens_across_devices=False gives the wrong loss where ranks hold "
-                "different numbers of tokens. Set it to True."
+    def set_batches(self, batches: Batches) -> None:
+        """Train on a changed plan from the step that has been reached, as after `plan.remix`.
+
+        Call it on every rank, from a callback's `on_step_end` or `on_evaluate`. Raises ValueError
+        if the new plan differs in steps that have been trained on.
+        """
+        require_batches(batches)
+        if self._steps is not None:
+            state = self.state
+            check_same_past(self.train_dataset.plan, batches.plan, state.global_step)
+            max_steps = self._max_steps(batches)
+            self._steps.set_batches(batches)
+            state.stateful_callbacks[STATE_KEY] = batches.state(state.global_step)
+            state.num_train_epochs = count_epochs(batches.plan)
+            if max_steps != state.max_steps:
+                state.max_steps = max_steps
+                self.control.should_training_stop = state.global_step >= max_steps
+                self._stretch_schedule(max_steps)
+        self.train_dataset = batches
+
+    def _stretch_schedule(self, max_steps: int) -> None:
+        """Give the learning rate the schedule that a run resumed here would have."""
+        old = self.lr_scheduler
+        if not self._makes_scheduler or not isinstance(old, torch.optim.lr_scheduler.LambdaLR):
+            warnings.warn(
+                f"The run now has {max_steps:,} steps, but its learning rate keeps its schedule.",
+                stacklevel=3,
             )
-        options = {
-            "num_workers": args.dataloader_num_workers,
-            "pin_memory": args.dataloader_pin_memory,
-            "prefetch_factor": args.dataloader_prefetch_factor,
-            "multiprocessing_context": args.dataloader_multiprocessing_context,
-        }
-        parts = args.gradient_accumulation_steps
-        return Microbatches(batches.with_shard(index, count), parts, self._transform, options)
+            return
+        self.lr_scheduler = None
+        old.lr_lambdas = self.create_scheduler(max_steps).lr_lambdas
+        self.lr_scheduler = old
+        old.last_epoch -= 1
+        old.step()
+
+    def _max_steps(self, batches: Batches) -> int:
+        args, epochs = self.args, count_epochs(batches.plan)
+        is_running = self._steps is not None and self.state.global_step > 0
+        is_plans = args.num_train_epochs <= 1 or args.num_train_epochs == epochs or is_running
+        if args.max_steps > len(batches) or (args.max_steps < 0 and not is_plans):
+            raise ValueError(
+                f"max_steps={args.max_steps} with num_train_epochs={args.num_train_epochs} does "
+                f"not fit the plan, which has {len(batches):,} steps in {epochs:,} epoch(s). Pass "
+                "num_train_epochs=1 to run the whole plan, and give the plan num_epochs or "
+                "num_steps."
+            )
+        whole = math.ceil(min(args.num_train_epochs, 1) * len(batches))
+        return int(args.max_steps if args.max_steps >= 0 else whole)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, ...]:
+        """The loops are given no bounds, since the plan ends each epoch and the run."""
+        _, _, examples, _, batch_size, _, _ = super().set_initial_training_values(args, dataloader)
+        batches, endless = self.train_dataset, sys.maxsize
+        max_steps, self._steps = self._max_steps(batches), dataloader
+        epochs = endless if self._start_step < max_steps else 0
+        samples = examples * count_epochs(batches.plan) * max_steps // len(batches)
+        microbatches = endless * args.gradient_accumulation_steps
+        return epochs, endless, examples, samples, batch_size, microbatches, max_steps
 
     def get_train_dataloader(self) -> Microbatches:
-        batches, args = self.train_dataset, self.args
-        if not isinstance(batches, Batches):
-            raise ValueError(
-                f"train_dataset is a {type(batches).__name__}. Pass Batches(source, plan)."
-            )
-        if args.max_steps > len(batches) or (args.max_steps < 0 and args.num_train_epochs > 1):
-            raise ValueError(
-                f"max_steps={args.max_steps} with num_train_epochs={args.num_train_epochs} would "
-                f"repeat the plan's {len(batches):,} steps in the same order. Pass "
-                "num_train_epochs=1, and give the plan num_epochs or num_steps."
-            )
-        if args.ignore_data_skip:
-            raise ValueError(
-                "ignore_data_skip=True would repeat data after a resume. Leave it out: resuming "
-                "a plan reads no earlier data."
-            )
-        return self._microbatches(batches)
+        return Microbatches(self, self.train_dataset, self._transform, self._tried, trains=True)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return replace(dataloader, start_step=num_batches // dataloader.parts)
+        return dataloader  # It starts at the trainer's step by itself.
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
-        if isinstance(data, str):
-            data = self.eval_dataset[data]
-        if not isinstance(data, Batches):
-            return super().get_eval_dataloader(eval_dataset)
-        if self.compute_metrics is not None:
-            raise ValueError(
-                "compute_metrics would be given filler rows and packed examples. Pass an ordinary "
-                "data set as eval_dataset; Batches give the loss alone."
-            )
-        return self._microbatches(data)
+        data = self.eval_dataset[data] if isinstance(data, str) else data
+        return self._loader_of(data) or super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        if isinstance(test_dataset, Batches):
+        return self._loader_of(test_dataset) or super().get_test_dataloader(test_dataset)
+
+    def _loader_of(self, data: Any) -> Microbatches | None:
+        if isinstance(data, Batches):
+            return Microbatches(self, data, self._transform, self._tried, trains=False)
+        if self._generation is not None:
             raise ValueError(
-                "predict would return filler rows, in the plan's order. Pass an ordinary data set, "
-                "or loop over a loader and use views.unpack and views.in_dataset_order."
+                f"This trainer generates only for Batches, and was given a {type(data).__name__}. "
+                "Pass Batches(source, plan), or use Seq2SeqTrainer with TokenBudgetMixin."
             )
-        return super().get_test_dataloader(test_dataset)
+        return None
 
-    def num_examples(self, dataloader: Any) -> int:
-        if isinstance(dataloader, Microbatches):
-            return dataloader.batches.plan.num_examples
-        return int(super().num_examples(dataloader))
-
-    def get_batch_samples(self, iterator: Iterator[Any], count: int, device: Any) -> Any:
-        parts = [next(iterator) for _ in range(count)]
-        given = [part.pop(COUNT, None) for part in parts]
-        if given[0] is not None:
-            return parts, torch.as_tensor(given[0]).to(device)
-        own = torch.stack([self._num_labels(part) for part in parts]).sum().to(device)
-        return parts, self._over_shards(own).clamp(min=1)
-
-    def _over_shards(self, value: torch.Tensor) -> torch.Tensor:
-        peers = self.args.world_size // self._shard()[1]
-        total: torch.Tensor = self.accelerator.reduce(value, "sum") / peers
-        return total
-
-    def _num_labels(self, inputs: Mapping[str, Any]) -> torch.Tensor:
-        if "labels" not in inputs:
-            raise ValueError(
-                f"The transform gave the keys {list(inputs)}. Add 'labels', with -100 for padding "
-                "and for filler rows, since the loss is divided by their number."
-            )
-        labels = inputs["labels"][..., 1:] if self._loss_shifts_labels else inputs["labels"]
-        count: torch.Tensor = inputs.get("shift_labels", labels).ne(-100).sum()
-        return count
-
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
+        **options: Any,
     ) -> Any:
-        divides = self._loss_shifts_labels and self.model_accepts_loss_kwargs
-        if divides or self.compute_loss_func or num_items_in_batch is None:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        # Many other models ignore the count and return their own mean, which is NaN for no labels.
-        own = self._num_labels(inputs)
-        mean, outputs = super().compute_loss(model, inputs, True, None)
-        loss = torch.where(own > 0, mean, 0) * own * self._shard()[1] / num_items_in_batch
-        return (loss, outputs) if return_outputs else loss
+        """As in `transformers`. With `options` for `generate`, metrics are of generated tokens."""
+        run = super().evaluate
+        return self._generating(options, lambda: run(eval_dataset, ignore_keys, metric_key_prefix))
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
-        """For `Batches`, the loss is the mean over all labels, not over the batches' means."""
-        if not isinstance(dataloader, Microbatches):
-            return super().evaluation_loop(dataloader, *args, **options)
-        self._totals = totals = torch.zeros(2, device=self.args.device)
+    def predict(
+        self,
+        test_dataset: Any,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "test",
+        **options: Any,
+    ) -> Any:
+        """The outputs for every example, in the order of the data set and padded with -100.
+
+        With `options` for `generate`, such as `max_new_tokens`, or with `predict_with_generate`
+        among the training arguments, they are generated tokens.
+        """
+        run = super().predict
+        return self._generating(options, lambda: run(test_dataset, ignore_keys, metric_key_prefix))
+
+    def _generating(self, options: dict[str, Any], run: Any) -> Any:
+        # `evaluate` calls itself for each of several data sets, without the options.
+        outer = self._generation
+        self._generation = outer or generation.generation_options(self.args, options)
+        self._pads_left = self._tried is None
         try:
-            output = super().evaluation_loop(dataloader, *args, **options)
+            return run()
         finally:
-            self._totals = None
-        loss, count = self._over_shards(totals).tolist()
-        output.metrics[f"{options.get('metric_key_prefix', 'eval')}_loss"] = loss / max(count, 1)
-        return output
+            self._generation = outer
 
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
-        if self._totals is None:
-            return super().prediction_step(model, inputs, *args, **options)
-        inputs = self._prepare_inputs({k: v for k, v in inputs.items() if k != COUNT})
-        count = self._num_labels(inputs)
-        with torch.no_grad(), self.compute_loss_context_manager():
-            loss = self.compute_loss(model, inputs, num_items_in_batch=torch.ones_like(count))
-        self._totals += torch.stack([loss.float() / self._shard()[1], count.float()])
-        return None, None, None
-
-
-class _PlanState(transformers.TrainerCallback):  # type: ignore[misc]
-    """Keeps the state of the batches in trainer_state.json."""
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        batches = objects["train_dataloader"].batches
-        state.stateful_callbacks[_STATE] = batches.state(state.global_step)
+    def own_predictions(self, model: Any, part: Microbatch, ignore_keys: Any) -> list[Any] | None:
+        if self._generation is None:
+            return None
+        model = self.accelerator.unwrap_model(model)
+        if not self._pads_left:
+            generation.check_left_padding(inner_model(self))
+            self._pads_left = True
+        with self.accelerator.autocast():
+            rows = generation.generate(model, inner_model(self), part, self._generation)
+        return [(tokens,) for tokens in rows]

@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import agnoload as ag
+from agnoload.adapters.model_check import check_model
 from agnoload.adapters.torch import loader
 from agnoload.adapters.transformers import Trainer
-from agnoload.views import hf_padded
+from agnoload.views import hf_packed, hf_padded
 from tests.trainers.ranks import (
     EVERY_EXAMPLE,
     LENGTHS,
@@ -110,7 +113,8 @@ def whole_runs(folder):
 def recorded_runs(folder):
     def run(checkpoint=None, **changes):
         def recording(batch):
-            seen.append((int(batch["step"]), ids(batch)))
+            if batch["step"] >= 0:  # and not the step that is made up to try the model
+                seen.append((int(batch["step"]), ids(batch)))
             return hf_padded(batch)
 
         seen = []
@@ -157,9 +161,28 @@ def mistakes(folder):
     ]
 
 
+def sharded_checks(folder):
+    def sharded():
+        return fully_shard(make_model("pack"), mesh=init_device_mesh("cpu", (2,)))
+
+    def loss(model, batch):
+        return model(**hf_packed(batch)).loss
+
+    def leaking(model, batch):
+        return model(**{**hf_packed(batch), "position_ids": None}).loss
+
+    def gradient(model):
+        loss(model, next(iter(loader(data("pack"), group="world")))).backward()
+        return torch.cat([weight.grad.full_tensor().flatten() for weight in model.parameters()])
+
+    model = sharded()
+    errors = [error_of(check_model, model, each, data("pack")) for each in (loss, leaking)]
+    return errors, torch.equal(gradient(model), gradient(sharded()))
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    scenarios = [whole_runs, recorded_runs, mistakes]
+    scenarios = [whole_runs, recorded_runs, mistakes, sharded_checks]
     return run_scenarios(2, tmp_path_factory.mktemp("transformers"), scenarios)
 
 
@@ -177,6 +200,12 @@ def test_accumulated_steps_on_two_ranks_equal_whole_steps_on_one(results, kind):
     for found in results[whole_runs]:
         np.testing.assert_allclose(found[kind][0], weights(model), atol=1e-6)
         assert found[kind][1] == pytest.approx(total.item() / count, rel=1e-5)
+
+
+def test_a_sharded_model_is_checked_and_trains_as_before(results):
+    for (sound, leaking), same_gradient in results[sharded_checks]:
+        assert (sound, same_gradient) == ("no error", True)
+        assert "see each other" in leaking
 
 
 def test_every_example_is_seen_once(results):

@@ -1,0 +1,172 @@
+"""From a batch of NumPy arrays to the arguments of a model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from agnoload import views
+from agnoload.batching.batches import Batch
+from agnoload.batching.mask_names import IGNORED
+from agnoload.extras import needs_extra
+from agnoload.views.keys import is_packed, planned_features
+
+with needs_extra("transformers"):
+    import transformers
+    from transformers.utils.generic import is_flash_attention_requested
+
+from agnoload.adapters.model_check.torch_runs import seeded
+from agnoload.adapters.torch.steps import Parcel
+from agnoload.adapters.transformers.step_loss import COUNT, Entry, Microbatch, is_causal
+
+Transform = Callable[[Batch], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Causal:
+    """The transform for a causal language model.
+
+    Attributes:
+        packed_view: the view for packed batches.
+        shifts: whether the labels are moved left here, for a model that does not shift them itself.
+        overlaps: whether the last slot of a row is there only to be predicted.
+    """
+
+    packed_view: Callable[[Batch], dict[str, Any]]
+    shifts: bool = False
+    overlaps: bool = False
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        feature, *others = planned_features(batch)
+        if others:
+            raise ValueError(
+                f"The batches have the sequences {[feature, *others]}, and a causal language model "
+                "takes one. Plan by the tokens' lengths alone, with bucket or pack, or pass "
+                "transform=, to make the model's arguments."
+            )
+        if "labels" in batch and batch["labels"].shape != batch[feature].shape:
+            raise ValueError(
+                f"The source's 'labels' have shape {batch['labels'].shape}, and not one for each "
+                f"token of {feature!r}, as a causal language model takes. Pass transform=, to make "
+                "the model's arguments, or leave them out with Batches(features=[...])."
+            )
+        inputs = (self.packed_view if is_packed(batch) else views.hf_padded)(batch)
+        del inputs[COUNT]
+        if self.overlaps and "position_ids" in inputs:
+            # Nothing reads what the model makes of this token, and it may have no position for it.
+            positions = inputs["position_ids"]
+            positions[positions == batch[feature].shape[1] - 1] = 0
+        if self.shifts:
+            # The first label of a row is always -100, so nothing wraps round.
+            inputs["labels"] = np.roll(inputs["labels"], -1, axis=1)
+        return inputs
+
+
+@dataclass(frozen=True)
+class Collated:
+    """The transform that hands the examples of a batch to the trainer's `data_collator`.
+
+    Its random numbers depend only on `seed` and the batch, so that a resumed run masks alike.
+    """
+
+    collator: Callable[[list[dict[str, Any]]], Mapping[str, Any]]
+    seed: int
+
+    def __call__(self, batch: Batch) -> Mapping[str, Any]:
+        inputs = views.hf_classification(batch)
+        kept = {key: inputs.get(key, batch.get(key)) for key in (*inputs, "special_tokens_mask")}
+        examples = [
+            {key: rows[row][real].tolist() for key, rows in kept.items() if rows is not None}
+            for row, real in enumerate(inputs["attention_mask"] > 0)
+        ]
+        place = [self.seed, int(batch["step"]) + 1, int(batch["example_ids"].max()) + 1]
+        with seeded(int(np.random.SeedSequence(place).generate_state(1)[0])):
+            return self.collator(examples)
+
+
+def is_masked_model(model: Any) -> bool:
+    return any(kind.__name__.endswith("MaskedLM") for kind in type(model).__mro__)
+
+
+def default_transform(model: Any, *, overlaps: bool) -> Transform:
+    """The view for this kind of model."""
+    if is_causal(model):
+        # Flash attention finds the edges of examples only if all tokens are in one row.
+        is_known = isinstance(model, transformers.PreTrainedModel)
+        flat = not is_known or is_flash_attention_requested(model.config)
+        return Causal(views.hf_padding_free if flat else views.hf_packed, overlaps=overlaps)
+    if model.main_input_name != "input_ids":
+        raise ValueError(
+            f"{type(model).__name__} reads {model.main_input_name!r}, for which there is no view. "
+            "Pass transform=, a function from a microbatch to the model's arguments."
+        )
+    return views.hf_seq2seq if model.can_generate() else views.hf_classification
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """Cuts a step into microbatches and transforms them. It runs in the loader's workers.
+
+    Attributes:
+        transform: makes the model's arguments.
+        keeps_filler: whether filler rows stay, so that microbatches have the plan's shapes.
+        parts: the microbatches of a step.
+        missing_counts: the global counts that the batches lack. Views need some value for them.
+    """
+
+    transform: Transform
+    keeps_filler: bool
+    parts: int
+    missing_counts: tuple[str, ...]
+
+    def __call__(self, batch: Batch) -> list[dict[str, Any] | None]:
+        return [self.prepared(part) for part in views.microbatches(batch, self.parts)]
+
+    def prepared(self, batch: Batch) -> dict[str, Any] | None:
+        """What `as_microbatch` takes, or None for a batch of filler alone."""
+        if (batch["example_ids"] < 0).all():
+            return None
+        batch = batch if self.keeps_filler else views.without_filler(batch)
+        missing = {key: np.array(1) for key in self.missing_counts if key not in batch}
+        inputs = dict(self.transform({**batch, **missing}))
+        if self.missing_counts:
+            inputs.pop(COUNT, None)
+        return {"inputs": inputs, **_entries(batch)}
+
+    def microbatch(self, batch: Batch) -> Microbatch | None:
+        prepared = self.prepared(batch)
+        return None if prepared is None else as_microbatch(Parcel(prepared).open())
+
+
+def _entries(batch: Batch) -> dict[str, Any]:
+    """The example, first token, row, first slot and end of each entry."""
+    ids = batch["example_ids"].reshape(len(batch["example_ids"]), -1)
+    rows, places = np.nonzero(ids >= 0)
+    starts = batch.get("example_starts", np.zeros_like(ids)).reshape(ids.shape)
+    sequences = planned_features(batch)
+    labelled = [name for name in ("labels", "targets") if name in sequences] or sequences[-1:]
+    first = stop = np.zeros_like(rows)
+    width = None
+    if labelled:
+        segments = batch[f"{labelled[0]}_segment_ids"]
+        own, width = segments[rows] == places[:, None] + 1, segments.shape[1]
+        first = own.argmax(axis=1)
+        stop = first + own.sum(axis=1)
+    table = np.column_stack([ids[rows, places], starts[rows, places], rows, first, stop])
+    return {"entries": table, "width": width}
+
+
+def as_microbatch(prepared: Mapping[str, Any]) -> Microbatch:
+    part = Microbatch(prepared["inputs"])
+    part.width = prepared["width"]
+    part.entries = [
+        Entry(example, start, row, slice(first, stop))
+        for example, start, row, first, stop in prepared["entries"].tolist()
+    ]
+    return part
+
+
+def has_labels(part: Microbatch) -> bool:
+    """False if all labels are -100, so that the model's mean would be NaN."""
+    return not hasattr(part.get("labels"), "ne") or bool(part["labels"].ne(IGNORED).any())

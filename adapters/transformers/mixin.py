@@ -1,0 +1,212 @@
+"""Token-budget batches for any `transformers` trainer, from its own data set and collator."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from agnoload.checks import PerFeature, flag
+from agnoload.extras import needs_extra
+
+with needs_extra("transformers"):
+    import torch
+    import transformers
+    from accelerate.utils import recursively_apply
+
+from agnoload.adapters.torch import TokenBatchSampler
+from agnoload.adapters.transformers.measuring import measure
+from agnoload.adapters.transformers.own_data import Collating, OwnData
+from agnoload.adapters.transformers.results import by_example
+from agnoload.adapters.transformers.step_loss import (
+    LossKind,
+    Microbatch,
+    expected_kind,
+    inner_model,
+)
+from agnoload.adapters.transformers.weighing import STATE_KEY, Weighing, data_shard, saved_state
+
+
+class TokenBudgetMixin(Weighing):
+    """Replaces a trainer's batch sizes by a budget of tokens. Name it before the trainer:
+
+        class Budgeted(TokenBudgetMixin, trl.SFTTrainer): ...
+
+    Each microbatch is weighed by its labels or examples, whichever the loss is a mean over.
+
+    Args:
+        max_tokens: the most slots, padding included, in one microbatch on one rank. For an
+            encoder-decoder model it holds for the inputs and for the labels, or is a dict of both.
+        lengths: of the training examples, or a `mix` of them. By default they are measured.
+        sampler_options: for the training data's `TokenBatchSampler`, such as `max_rows`.
+        check_model: whether to try the loss on three examples first, and refuse it if it depends
+            on what shares a batch.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        max_tokens: PerFeature,
+        lengths: Any = None,
+        sampler_options: Mapping[str, Any] | None = None,
+        check_model: bool = True,
+        **options: Any,
+    ) -> None:
+        self._max_tokens, self._given_lengths = max_tokens, lengths
+        self._sampler_options = dict(sampler_options or {})
+        self._checks_model = flag("check_model", check_model)
+        self._resumed_from: Any = None
+        self._last_loader: OwnData | None = None
+        self._evaluated: dict[int, tuple[Any, Any]] = {}
+        if self._sampler_options.get("too_long") == "truncate":
+            raise ValueError(
+                "too_long='truncate' cannot cut what the collator makes, so batches would go over "
+                "the budget. Truncate the data set, or pass too_long='drop'."
+            )
+        super().__init__(*args, **options)
+        self.add_callback(_Position())
+        # Trainers such as DPO's gather a value for each example, and ranks now hold unlike numbers.
+        self.accelerator.gather = partial(
+            recursively_apply, partial(_gather, self.accelerator.gather)
+        )
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        order = cls.__mro__
+        if transformers.Trainer in order[: order.index(TokenBudgetMixin)]:
+            raise TypeError(
+                f"{cls.__name__} names TokenBudgetMixin after its trainer, where it has no effect. "
+                "Name it first."
+            )
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        self._resumed_from = saved_state(self.args, resume_from_checkpoint)
+        return super().train(resume_from_checkpoint, *args, **options)
+
+    def get_train_dataloader(self) -> OwnData:
+        args, (rank, size) = self.args, data_shard(self)
+        data = self._collating(super().get_train_dataloader())
+        if self._given_lengths is None:
+            lengths = measure(data.dataset, data.collator, inner_model(self))
+        else:
+            lengths = self._given_lengths
+        options = {"seed": data.seed, **self._sampler_options}
+        if args.dataloader_drop_last:
+            options.setdefault("remainder", "drop")
+        sampler = TokenBatchSampler(
+            lengths, max_tokens=self._max_tokens, rank=rank, world_size=size, **options
+        )
+        sampler.loader(data.dataset)  # It raises unless there is one length for each example.
+        if options.get("too_long") == "drop":
+            warnings.warn(f"Long examples may be left out:\n{sampler.report()}", stacklevel=1)
+        self._check_resume(sampler)
+        return self._loader(data, sampler, trains=True)
+
+    def _check_resume(self, sampler: TokenBatchSampler) -> None:
+        if (saved := self._resumed_from) is None:
+            return
+        before = saved.get("ranks"), saved.get("microbatches")
+        now = sampler.world_size, self.args.gradient_accumulation_steps
+        if before != now:
+            raise ValueError(
+                f"The checkpoint's ranks and gradient_accumulation_steps were {before}, and are "
+                f"now {now}. The trainer finds its place from its step, so data would be "
+                "repeated or missed. Resume as the run was started. To change them in mid-run, "
+                "train on Batches with agnoload's Trainer."
+            )
+        sampler.load_state_dict(saved["sampler"])
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        dataloader.first_batch = num_batches
+        return dataloader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        plain = super().get_eval_dataloader(eval_dataset)
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        data = self.eval_dataset[data] if isinstance(data, str) else data
+        return self._evaluating(plain, data, needs_outputs=self.compute_metrics is not None)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        plain = super().get_test_dataloader(test_dataset)
+        return self._evaluating(plain, test_dataset, needs_outputs=True)
+
+    def _evaluating(self, plain: Any, given: Any, *, needs_outputs: bool) -> Any:
+        data, model = self._collating(plain), inner_model(self)
+        pair = data[0, [0, 0]].get(getattr(model, "main_input_name", "input_ids"))
+        if pair is None or (needs_outputs and len(pair) != 2):
+            return plain  # Its examples cannot be measured, or its rows are not examples.
+        if id(given) not in self._evaluated:
+            # The data set is kept with its lengths, so that no other can take its id.
+            self._evaluated[id(given)] = given, measure(data.dataset, data.collator, model)
+        lengths, budget = self._evaluated[id(given)][1], self._max_tokens
+        if isinstance(budget, Mapping) and set(budget) != set(lengths):
+            budget = min(budget.values())
+        # No example may be left out of an evaluation, so one that is over the budget raises it.
+        budgets = {
+            name: max(budget[name] if isinstance(budget, Mapping) else budget, int(each.max()))
+            for name, each in lengths.items()
+        }
+        max_rows = self._sampler_options.get("max_rows")
+        sampler = TokenBatchSampler(
+            lengths, max_tokens=budgets, max_rows=max_rows, rank=0, world_size=1, shuffle=False
+        )
+        return self._loader(data, sampler, trains=False)
+
+    def _collating(self, plain: Any) -> Collating:
+        """The data set and collator of the trainer's own loader, without unused columns."""
+        if not hasattr(plain.dataset, "__getitem__") or isinstance(
+            plain.dataset, torch.utils.data.IterableDataset
+        ):
+            raise ValueError(
+                "A token budget needs every example's length first, and a streamed data set has "
+                "none. Load it without streaming=True."
+            )
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return Collating(plain.dataset, plain.collate_fn, seed)
+
+    def _loader(self, data: Collating, sampler: TokenBatchSampler, *, trains: bool) -> OwnData:
+        example = data.microbatch([0])
+        kind: LossKind | None = None if trains else getattr(self._last_loader, "kind", None)
+        has_loss = trains or any(name in example for name in ("labels", *self.label_names))
+        if kind is None and not (self._checks_model and has_loss):
+            kind = expected_kind(self, example)
+        loader = OwnData(self, data, sampler, kind, trains=trains)
+        if kind is None or trains:
+            self._last_loader = loader
+        return loader
+
+    def own_predictions(self, model: Any, part: Microbatch, ignore_keys: Any) -> list[Any] | None:
+        """What the trainer's own `prediction_step` gives, if it has one, as for generation."""
+        step = super(Weighing, self).prediction_step
+        if step.__func__ is transformers.Trainer.prediction_step:
+            return None
+        _, outputs, _ = step(model, dict(part), False, ignore_keys=ignore_keys)
+        arrays = outputs if isinstance(outputs, tuple) else [outputs]
+        columns = [
+            by_example(part, each, per_token=False) for each in arrays if torch.is_tensor(each)
+        ]
+        return list(zip(*columns, strict=True))
+
+
+def _gather(gather: Callable[[Any], Any], values: torch.Tensor) -> Any:
+    """`Accelerator.gather`, for a tensor whose first dimension may differ from rank to rank."""
+    if not values.ndim:
+        return gather(values)
+    sizes = gather(torch.tensor([len(values)], device=values.device)).tolist()
+    padding = values.new_zeros(max(sizes) - len(values), *values.shape[1:])
+    by_rank = gather(torch.cat([values, padding])).tensor_split(len(sizes))
+    return torch.cat([each[:size] for each, size in zip(by_rank, sizes, strict=True)])
+
+
+class _Position(transformers.TrainerCallback):  # type: ignore[misc]
+    """Keeps in trainer_state.json what a resumed run must share with this one.
+
+    The trainer itself finds the epoch and the batch from its step.
+    """
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        sampler = objects["train_dataloader"].sampler
+        state.stateful_callbacks[STATE_KEY] = {
+            "sampler": sampler.state_dict(consumed=0),
+            "ranks": sampler.world_size,
+            "microbatches": args.gradient_accumulation_steps,
+        }

@@ -1,0 +1,191 @@
+"""The loader of a trainer that keeps its own data set and collator."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from agnoload.extras import needs_extra
+
+with needs_extra("transformers"):
+    import torch
+    from torch.utils.data import DataLoader
+
+from agnoload.adapters.model_check.checking import report
+from agnoload.adapters.model_check.comparisons import COARSE, Fault, Precision, interaction
+from agnoload.adapters.model_check.torch_runs import on_trial, seeded
+from agnoload.adapters.torch import TokenBatchSampler
+from agnoload.adapters.transformers.measuring import Collator
+from agnoload.adapters.transformers.step_loss import (
+    Entry,
+    LossKind,
+    Microbatch,
+    Trial,
+    expected_kind,
+    has_own_loss,
+    inner_model,
+)
+from agnoload.adapters.transformers.trying import WAY_ROUND, WAYS_OUT, could_not_run
+from agnoload.adapters.transformers.weighing import MicrobatchLoader, data_shard, loader_options
+
+_WAYS_OUT = {
+    **WAYS_OUT,
+    "neighbours": "Turn the collator's packing or padding_free off, and let it pad instead.",
+}
+
+
+@dataclass(frozen=True)
+class Collating:
+    """A data set whose items are whole batches. It is indexed by an epoch and a list of examples.
+
+    Random numbers depend only on those and `seed`, so a resumed run masks and augments alike.
+    """
+
+    dataset: Any
+    collator: Collator
+    seed: int
+
+    def __getitem__(self, key: tuple[int, Sequence[int]]) -> dict[str, Any]:
+        epoch, ids = key
+        with seeded(int(np.random.SeedSequence([self.seed, epoch, ids[0]]).generate_state(1)[0])):
+            read = getattr(self.dataset, "__getitems__", None)
+            examples = read(list(ids)) if read else [self.dataset[number] for number in ids]
+            return dict(self.collator(examples))
+
+    def microbatch(self, ids: Sequence[int], inputs: Mapping[str, Any] | None = None) -> Microbatch:
+        part = Microbatch(self[0, ids] if inputs is None else inputs)
+        part.entries = [Entry(example, 0, row, None) for row, example in enumerate(ids)]
+        return part
+
+
+class OwnData(MicrobatchLoader):
+    """Gives the batches of a sampler as microbatches, one epoch a pass.
+
+    Args:
+        sampler: of this rank. For an evaluation it is of one rank alone, and its batches are dealt
+            out, since the examples may be too few for every rank to have some.
+        kind: of the loss, or None to try the model before the first batch.
+
+    Attributes:
+        first_batch: where in its epoch the next pass starts.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        data: Collating,
+        sampler: TokenBatchSampler,
+        kind: LossKind | None,
+        *,
+        trains: bool,
+    ) -> None:
+        self._trainer, self._data, self._trains, self._kind = trainer, data, trains, kind
+        self.sampler, self.dataset = sampler, data.dataset
+        self.num_examples = len(data.dataset)
+        self.epoch = self.first_batch = 0
+        self._index, self._count = (0, 1) if trains else data_shard(trainer)
+
+    def __len__(self) -> int:
+        return len(range(0, len(self.sampler), self._count))
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Microbatch]:
+        if not self._trains:
+            self.sampler.set_epoch(0)
+        whole = list(self.sampler)
+        self.epoch = self.sampler.state_dict(consumed=0)["epoch"]
+        own, self.first_batch = whole[self._index :: self._count][self.first_batch :], 0
+        # All ranks run the model equally often, so one that has no batch left repeats another's.
+        stand_ins = [whole[-1]] * (len(self) - len(whole[self._index :: self._count]))
+        if self._kind is None:
+            self._kind = try_own_data(self._trainer, self._data)
+        self.kind = self._kind
+        collated: DataLoader[Any] = DataLoader(
+            self._data,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=[(self.epoch, ids) for ids in own + stand_ins],
+            generator=torch.Generator(),
+            **loader_options(self._trainer.args),
+        )
+        for number, (ids, inputs) in enumerate(zip(own + stand_ins, collated, strict=True)):
+            part = self._data.microbatch(ids, inputs)
+            _refuse_packing_in_context(self._trainer, part)
+            yield part if number < len(own) else part.stand_in()
+
+
+def _refuse_packing_in_context(trainer: Any, part: Microbatch) -> None:
+    if (
+        trainer.get_cp_size() > 1
+        and "position_ids" in part
+        and not part["position_ids"][:, 1:].all()
+    ):
+        raise ValueError(
+            "Context parallelism drops the attention mask, so the examples that the collator joins "
+            "would see each other. Turn packing and padding_free off, or context parallelism."
+        )
+
+
+def try_own_data(trainer: Any, data: Collating) -> LossKind:
+    """The kind of the trainer's loss, from three short examples together and one at a time."""
+    ids = _short_examples(data)
+    whole, parts = data.microbatch(ids), [data.microbatch([number]) for number in ids]
+    # TRL adds the loss that balances experts, which depends a little on what shares a batch.
+    has_experts = hasattr(getattr(inner_model(trainer), "config", None), "router_aux_loss_coef")
+    precision, faults = Precision(is_coarse=has_experts and has_own_loss(trainer)), []
+    try:
+        with on_trial(trainer.model_wrapped, precision):
+            trial = Trial(trainer, precision)
+            kind = trial.find_kind(whole, parts)
+            together, alone = trial.summed(kind, whole), sum(trial.summed(kind, p) for p in parts)
+            turned = trial.summed(kind, data.microbatch(ids[::-1]))
+            if _neighbours_matter(trial, kind, whole):
+                faults.append(Fault("neighbours", "The examples of a joined row see each other."))
+    except Exception as error:
+        could_not_run(error)
+        return expected_kind(trainer, whole)
+    # A collator that masks at random gives another loss for every order, and cannot be compared.
+    if precision.differ(together, alone) and not precision.differ(together, turned):
+        finding = (
+            f"The loss depends on what shares a batch: summed over three examples it is "
+            f"{together:.6g}, and {alone:.6g} for one at a time."
+        )
+        faults.append(Fault("split", finding, abs(together - alone) > COARSE * abs(alone)))
+    report(faults, _WAYS_OUT, WAY_ROUND)
+    return kind
+
+
+def _neighbours_matter(trial: Trial, kind: LossKind, whole: Microbatch) -> bool:
+    """Whether the first two examples of a joined row affect each other's loss."""
+    if "position_ids" not in whole or "input_ids" not in whole or whole["position_ids"].ndim != 2:
+        return False
+    places = (whole["position_ids"][0] == 0).cumsum(0)
+    if places[-1] < 2:
+        return False
+
+    def loss(*values: int) -> float:
+        tokens = whole["input_ids"].clone()
+        for place, value in enumerate(values, 1):
+            tokens[0, places == place] = value
+        part = copy.copy(whole)
+        part["input_ids"] = tokens
+        return trial.summed(kind, part)
+
+    some = whole["input_ids"].unique()[:3].tolist()
+    grid = np.array([[loss(first, second) for second in some] for first in some])
+    noise = 0.05 * float(grid.std()) if trial.precision.is_coarse else 0
+    return interaction(grid, trial.precision) > noise
+
+
+def _short_examples(data: Collating) -> list[int]:
+    """Up to three of the shortest among a few examples."""
+    sizes: dict[int, list[int]] = {}
+    for number in np.unique(np.linspace(0, len(data.dataset) - 1, 24).astype(int)).tolist():
+        tensors = [each for each in data[0, [number]].values() if isinstance(each, torch.Tensor)]
+        sizes.setdefault(sum(each.numel() for each in tensors), []).append(number)
+    # Examples of unlike lengths come first, since they tell the kinds of means apart.
+    ranked = sorted((place, size, n) for size, ids in sizes.items() for place, n in enumerate(ids))
+    return [number for _, _, number in ranked[:3]]

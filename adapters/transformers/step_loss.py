@@ -1,0 +1,208 @@
+"""How the losses of microbatches on all ranks add up to the loss of one step."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from agnoload.adapters.model_check.comparisons import Precision
+from agnoload.batching.mask_names import IGNORED
+from agnoload.extras import needs_extra
+
+with needs_extra("transformers"):
+    import torch
+    import transformers
+
+from agnoload.adapters.model_check.torch_runs import measured
+
+COUNT = "num_items_in_batch"
+
+
+class Entry(NamedTuple):
+    """Where an example, or a piece of one, lies in a microbatch.
+
+    Attributes:
+        example: its index in the data set.
+        start: the first of its tokens that this piece holds.
+        row: its row.
+        slots: the slots of the row that its labels take, or None if they are not known.
+    """
+
+    example: int
+    start: int
+    row: int
+    slots: slice | None
+
+
+class Microbatch(dict[str, Any]):
+    """The arguments of a model, and what the trainer must know about them.
+
+    Attributes:
+        entries: its examples.
+        width: the slots of a row, to which the entries refer.
+        stands_in: whether it is a copy of another, in the place of one that has nothing to predict.
+            The model must still run on it, since other ranks wait for it, but it has no weight.
+    """
+
+    entries: Sequence[Entry] = ()
+    width: int | None = None
+    stands_in = False
+
+    def stand_in(self) -> "Microbatch":
+        other = Microbatch(copy.deepcopy(dict(self)))
+        other.stands_in = True
+        return other
+
+
+@dataclass(frozen=True)
+class LossKind:
+    """What a trainer's `compute_loss` gives for one microbatch.
+
+    Attributes:
+        unit: what the loss is a mean over. "next labels" are all but the first of each row.
+        reduction: "mean" or "sum" of the microbatch, or "share" if the sum is divided by the
+            `num_items_in_batch` that is passed, and multiplied by the number of ranks.
+    """
+
+    unit: Literal["next labels", "labels", "examples"]
+    reduction: Literal["mean", "sum", "share"]
+
+    def count(self, part: Microbatch) -> int:
+        """How many units the loss of this microbatch is over."""
+        if part.stands_in:
+            return 0
+        if self.unit == "examples" or "labels" not in part:
+            return len(part.entries)
+        labels = part["labels"][..., 1:] if self.unit == "next labels" else part["labels"]
+        return int(part.get("shift_labels", labels).ne(IGNORED).sum())
+
+
+def inner_model(trainer: Any) -> Any:
+    """The `transformers` model, without the wrappers of Accelerate and PEFT."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_causal(model: Any) -> bool:
+    """Whether a model predicts each token from those before it. One of unknown make is taken to."""
+    if not isinstance(model, transformers.PreTrainedModel):
+        return True
+    return model.can_generate() and not model.config.is_encoder_decoder
+
+
+def has_own_loss(trainer: Any) -> bool:
+    """Whether a subclass or a function has a say in the loss, and may expect the step's count."""
+    overrides = type(trainer).compute_loss is not transformers.Trainer.compute_loss
+    overrides |= not type(trainer).training_step.__module__.startswith("agnoload.")
+    return overrides or trainer.compute_loss_func is not None
+
+
+def balances_experts(model: Any) -> bool:
+    """Whether the model adds a loss for balancing its experts, which is no sum over examples."""
+    return bool(getattr(getattr(model, "config", None), "output_router_logits", False))
+
+
+def expected_kind(trainer: Any, part: Microbatch) -> LossKind:
+    """The kind of loss that models like this one have, for when it is not tried."""
+    model, labels = inner_model(trainer), part.get("labels")
+    ctc = getattr(getattr(model, "config", None), "ctc_loss_reduction", None)
+    if ctc and type(model).__name__.endswith("CTC"):
+        return LossKind("examples", "sum" if ctc == "sum" else "mean")
+    if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+        return LossKind("examples", "mean")
+    shifts = is_causal(model) and labels.ndim > 1
+    takes_count = trainer.compute_loss_func or (shifts and trainer.model_accepts_loss_kwargs)
+    # Where there is a choice the model's own mean is weighed, so that auxiliary losses are too.
+    needs_count = has_own_loss(trainer) or trainer.get_cp_size() > 1
+    return LossKind(
+        "next labels" if shifts else "labels", "share" if takes_count and needs_count else "mean"
+    )
+
+
+def compute_loss(
+    trainer: Any, model: Any, part: Mapping[str, Any], count: int | None, *, outputs: bool = False
+) -> Any:
+    """The trainer's own loss, outside a training step."""
+    inputs = {key: value for key, value in part.items() if key != COUNT}
+    # No public method moves inputs to the device and gives floats the type that DeepSpeed needs.
+    inputs = trainer._prepare_inputs(inputs)
+    given = None if count is None else torch.tensor(count, device=trainer.args.device)
+    with trainer.compute_loss_context_manager():
+        return trainer.compute_loss(model, inputs, return_outputs=outputs, num_items_in_batch=given)
+
+
+class Trial:
+    """Runs a trainer's loss on microbatches, to learn its kind. Use it under `on_trial`."""
+
+    def __init__(self, trainer: Any, precision: Precision) -> None:
+        # Trainers such as TRL's collect metrics in dicts of lists whenever they compute a loss.
+        self._trainer = copy.copy(trainer)
+        for name, value in vars(trainer).items():
+            if isinstance(value, dict):
+                setattr(self._trainer, name, _with_own_lists(value))
+        self.precision = precision
+
+    def value(self, part: Microbatch, count: int | None = None) -> float:
+        trainer, model = self._trainer, self._trainer.model_wrapped
+        if balances_experts(inner_model(trainer)):
+            part = Microbatch(part, output_router_logits=False)
+        return measured(lambda: compute_loss(trainer, model, part, count), self.precision)
+
+    def summed(self, kind: LossKind, part: Microbatch) -> float:
+        """The loss summed over the units of a microbatch."""
+        return summed_loss(self._trainer, kind, part, lambda count: self.value(part, count))
+
+    def find_kind(self, whole: Microbatch, parts: Sequence[Microbatch]) -> LossKind:
+        """The kind under which the losses of `parts` come closest to the loss of `whole`."""
+        expected = expected_kind(self._trainer, whole)
+        if has_own_loss(self._trainer) or self._trainer.get_cp_size() > 1:
+            if math.isclose(self.value(whole, 1), 4 * self.value(whole, 4), rel_tol=0.3):
+                return self._share_or_mean(expected, whole)
+            expected = replace(expected, reduction="mean")
+        together, alone = self.value(whole), [self.value(part) for part in parts]
+
+        def error(kind: LossKind) -> float:
+            total = max(kind.count(whole), 1)
+            weights = [1 if kind.reduction == "sum" else kind.count(p) / total for p in parts]
+            added = sum(w * value for w, value in zip(weights, alone, strict=True) if w)
+            return abs(added - together) if math.isfinite(added) else math.inf
+
+        units = ("labels", "next labels") if "labels" in whole else ()
+        others = [LossKind("examples", "sum"), LossKind("examples", "mean")]
+        others += [LossKind(unit, "mean") for unit in units if expected.unit != "examples"]  # type: ignore[arg-type]
+        best = min(others, key=error)
+        # Another kind must fit, and fit better than rounding or a random collator could explain.
+        margin = self.precision.tolerance * abs(together)
+        fits = error(best) <= margin or error(best) < abs(together) / 10 < error(expected) / 3
+        return best if fits and error(expected) > max(margin, 3 * error(best)) else expected
+
+    def _share_or_mean(self, kind: LossKind, whole: Microbatch) -> LossKind:
+        """A share would count the loss that balances experts once for each microbatch and rank."""
+        share, mean = replace(kind, reduction="share"), replace(kind, reduction="mean")
+        if balances_experts(inner_model(self._trainer)) and self._trainer.get_cp_size() == 1:
+            with suppress(TypeError):  # from a loss that cannot do without the count
+                if not self.precision.differ(self.summed(share, whole), self.summed(mean, whole)):
+                    return mean
+        return share
+
+
+def summed_loss(
+    trainer: Any, kind: LossKind, part: Microbatch, loss: Callable[[int | None], float]
+) -> float:
+    """The loss summed over a microbatch's units. `loss` takes `num_items_in_batch`."""
+    value, count = loss(1 if kind.reduction == "share" else None), kind.count(part)
+    if not count:
+        return 0  # and not the NaN that is the mean of nothing
+    if kind.reduction == "share":
+        return value / int(trainer.args.world_size // trainer.get_tp_size())
+    return value * count if kind.reduction == "mean" else value
+
+
+def _with_own_lists(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return list(value) if type(value) is list else value
+    other = copy.copy(value)
+    other.update({key: _with_own_lists(item) for key, item in value.items()})
+    return other

@@ -1,0 +1,244 @@
+"""What both trainers share: steps and evaluations whose loss does not depend on their batches."""
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from agnoload.extras import needs_extra
+
+with needs_extra("transformers"):
+    import torch
+    import transformers
+    from transformers.trainer_utils import get_last_checkpoint
+
+from agnoload.adapters.transformers.results import Results
+from agnoload.adapters.transformers.step_loss import (
+    COUNT,
+    LossKind,
+    Microbatch,
+    compute_loss,
+    summed_loss,
+)
+
+STATE_KEY = "agnoload"
+"""Where the position in the data is kept, among the callbacks' states in trainer_state.json."""
+
+_MOST_EMPTY_STEPS = 20
+_Trainer = transformers.Trainer if TYPE_CHECKING else object
+
+
+class MicrobatchLoader:
+    """What a trainer takes for its loader, if the loader gives `Microbatch`es.
+
+    Attributes:
+        kind: the kind of the trainer's loss on them. It is known once iteration has started.
+        num_examples: the size of the data set.
+    """
+
+    kind: LossKind
+    num_examples: int
+
+    def __iter__(self) -> Iterator[Microbatch]:
+        raise NotImplementedError
+
+
+def data_shard(trainer: Any) -> tuple[int, int]:
+    """This rank's place among the trainer's data-parallel ranks, and their number."""
+    args = trainer.args
+    if trainer.get_sp_size() > 1 or args.n_gpu > 1:
+        raise ValueError(
+            "Sequence parallelism and DataParallel divide batches in ways of their own. Start "
+            "one process a GPU, with torchrun, and without sequence parallelism."
+        )
+    peers = trainer.get_tp_size() * trainer.get_cp_size()
+    if args.world_size > peers and not args.average_tokens_across_devices:
+        raise ValueError(
+            "average_tokens_across_devices=False gives the wrong loss where ranks hold "
+            "different numbers of tokens. Set it to True."
+        )
+    return args.process_index // peers, args.world_size // peers
+
+
+def loader_options(args: Any) -> dict[str, Any]:
+    """The training arguments that are passed on to a `DataLoader`."""
+    names = ("num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context")
+    return {name: getattr(args, f"dataloader_{name}") for name in names}
+
+
+def saved_state(args: Any, checkpoint: Any) -> Any:
+    """The position in the data that a checkpoint holds, or None if the run does not resume."""
+    if args.ignore_data_skip:
+        raise ValueError(
+            "ignore_data_skip=True would repeat data after a resume. Leave it out: resuming "
+            "reads no earlier data."
+        )
+    if not (folder := get_last_checkpoint(args.output_dir) if checkpoint is True else checkpoint):
+        return None
+    states = transformers.TrainerState.load_from_json(f"{folder}/trainer_state.json")
+    if STATE_KEY not in states.stateful_callbacks:
+        raise ValueError(
+            "The checkpoint was not written by agnoload's Trainer, so its step says nothing "
+            "about these batches. Load its weights, and train without resume_from_checkpoint."
+        )
+    return states.stateful_callbacks[STATE_KEY]
+
+
+class Weighing(_Trainer):  # type: ignore[misc, valid-type]
+    """Weighs each microbatch by its share of the whole step, on all ranks together.
+
+    The weight is applied outside `compute_loss`, so that it holds for subclasses that replace it.
+    """
+
+    _results: Results | None = None
+    _weights: deque[float]  # of the microbatches that the step still has to run
+    current_gradient_accumulation_steps: float
+    _weighed_step: int | None = None
+    _empty_steps = 0
+
+    def num_examples(self, dataloader: Any) -> int:
+        if isinstance(dataloader, MicrobatchLoader):
+            return dataloader.num_examples
+        return int(super().num_examples(dataloader))
+
+    def get_batch_samples(self, iterator: Iterator[Any], count: int, device: Any) -> Any:
+        parts = list(islice(iterator, count))
+        loader = self.callback_handler.train_dataloader
+        if not isinstance(loader, MicrobatchLoader):
+            raise ValueError(
+                "get_train_dataloader was replaced, so the trainer cannot tell what a microbatch "
+                "holds. Leave it as it is, or subclass transformers.Trainer."
+            )
+        kind, shards = loader.kind, data_shard(self)[1]
+        own = [kind.count(part) for part in parts]
+        (total,) = self._over_shards([sum(own)])
+        self._note_targets(total)
+        given = [part.pop(COUNT) for part in parts if COUNT in part]
+        if given and kind.unit != "examples" and float(given[0]) != max(total, 1):
+            total = float(given[0])
+            warnings.warn(
+                f"The transform's {COUNT} is not the number of labels in the step, and the loss is "
+                "divided by it. If the transform changes labels, leave that key out.",
+                stacklevel=1,
+            )
+        total = max(total, 1)
+        # Gradients are averaged over the shards, and added up over microbatches.
+        weights: dict[str, list[float]] = {
+            "mean": [shards * units / total for units in own],
+            "sum": [shards * (units > 0) for units in own],
+            "share": [not part.stands_in for part in parts],
+        }
+        is_next_step = self._weighed_step == self.state.global_step - 1
+        if is_next_step and any(weight != 1 for weight in self._weights):
+            raise ValueError(
+                "training_step was replaced, so microbatches are not weighed by their labels. Call "
+                "super().training_step in it, or replace compute_loss instead."
+            )
+        self._weights, self._weighed_step = deque(weights[kind.reduction]), self.state.global_step
+        if kind.reduction != "share":
+            return [dict(part) for part in parts], None
+        return [dict(part) for part in parts], torch.tensor(total, device=device)
+
+    def _note_targets(self, total: float) -> None:
+        self._empty_steps = 0 if total else self._empty_steps + 1
+        if self._empty_steps >= min(_MOST_EMPTY_STEPS, self.state.max_steps):
+            raise ValueError(
+                f"{self._empty_steps} steps in a row have no label other than -100, so nothing is "
+                "learnt. Look for truncation that removes the answers, or a mask that is all 0."
+            )
+        if not total:
+            warnings.warn("A step has no label other than -100, so its loss is 0.", stacklevel=1)
+
+    def _over_shards(self, values: list[float]) -> list[float]:
+        if self.args.world_size == 1:
+            return values
+        peers = self.args.world_size // data_shard(self)[1]
+        own = torch.tensor(values, device=self.args.device)
+        return [value / peers for value in self.accelerator.reduce(own, "sum").tolist()]
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        weight = self._weights.popleft()
+        # A loss that is not yet scaled is divided by this number before the backward pass.
+        microbatches = self.current_gradient_accumulation_steps
+        self.loss_is_scaled_for_ga = weight == 1
+        if weight != 1:
+            self.current_gradient_accumulation_steps = 1 / weight if weight else math.inf
+        try:
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        finally:
+            self.current_gradient_accumulation_steps = microbatches
+        return loss if weight else torch.zeros_like(loss)
+
+    def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **options: Any) -> Any:
+        """The loss is the mean over all labels, and outputs are in the order of the data set."""
+        if not isinstance(dataloader, MicrobatchLoader):
+            return super().evaluation_loop(dataloader, description, *args, **options)
+        self._results = results = Results(self, dataloader.num_examples)
+        try:
+            output = super().evaluation_loop(dataloader, description, *args, **options)
+        finally:
+            self._results = None
+        metrics = results.finish(is_prediction=description == "Prediction")
+        loss, count = self._over_shards([float(results.loss), float(results.count)])
+        if count:
+            metrics["loss"] = loss / count
+        elif description != "Prediction" and not metrics:
+            raise ValueError(
+                "The evaluation data have no label other than -100, so there is no loss. Look for "
+                "truncation that removes the answers, or a mask that is all 0."
+            )
+        prefix = options.get("metric_key_prefix", "eval") + "_"
+        named = {prefix + key.removeprefix(prefix): value for key, value in metrics.items()}
+        return type(output)(
+            predictions=results.predictions,
+            label_ids=results.labels,
+            metrics={**output.metrics, **named},
+            num_samples=output.num_samples,
+        )
+
+    def prediction_step(
+        self,
+        model: Any,
+        inputs: Any,
+        prediction_loss_only: bool,
+        ignore_keys: Any = None,
+        **more: Any,
+    ) -> Any:
+        if (results := self._results) is None:
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **more)
+        kind, outputs = self.callback_handler.eval_dataloader.kind, None
+        names = ("labels", "shift_labels", *self.label_names)
+        has_loss = prediction_loss_only or any(name in inputs for name in names)
+        predicts = (
+            None if prediction_loss_only else self.own_predictions(model, inputs, ignore_keys)
+        )
+        needs_outputs = not prediction_loss_only and predicts is None
+
+        def loss(count: int | None) -> float:
+            nonlocal outputs
+            value = compute_loss(self, model, inputs, count, outputs=needs_outputs)
+            value, outputs = value if needs_outputs else (value, None)
+            return float(value)
+
+        summed = 0.0
+        with torch.no_grad():
+            if has_loss:
+                summed = summed_loss(self, kind, inputs, loss)
+                results.loss, results.count = (
+                    results.loss + summed,
+                    results.count + kind.count(inputs),
+                )
+            elif needs_outputs:
+                with self.compute_loss_context_manager():
+                    outputs = model(**self._prepare_inputs(dict(inputs)))
+        if needs_outputs:
+            predicts = results.outputs_by_example(inputs, outputs, ignore_keys, has_loss)
+        if predicts is not None:
+            results.add(inputs, predicts, summed / max(kind.count(inputs), 1))
+        return None, None, None
+
+    def own_predictions(self, model: Any, part: Microbatch, ignore_keys: Any) -> list[Any] | None:
+        """A prediction for each entry, or None if they are the outputs of the forward pass."""
+        return None
