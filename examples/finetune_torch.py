@@ -1,26 +1,32 @@
-"""Train a Hugging Face causal language model on the answers to prompts, packed, without padding.
+"""Train a Hugging Face causal language model on answers, packed, and compare with no packing.
 
-    python examples/finetune_torch.py chats.jsonl      # lines of {"prompt": ..., "answer": ...}
+    python examples/finetune_torch.py chats.jsonl --chat messages  # conversations
+    python examples/finetune_torch.py chats.jsonl --chat messages --pretrained
+    python examples/finetune_torch.py pairs.jsonl      # lines of {"prompt": ..., "answer": ...}
     python examples/finetune_torch.py gsm8k.jsonl --prompt-key question
 
-The model is a small Llama with random weights and a tokeniser made on the spot, so nothing is
-downloaded. For a pretrained one, replace `make_tokenizer` and `make_model`. Without a file, the
-prompts are functions of Python's standard library and the answers their docstrings.
+Conversations go through the chat template of --model, whose tokeniser is downloaded. For prompts
+and answers a tokeniser is made on the spot. Without --pretrained, the model is a small Llama with
+random weights. Without a file, the prompts are functions of Python's standard library and the
+answers their docstrings.
 """
 
 import argparse
 import json
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
 from parallel_text import is_shown, library_pairs, read_lines
 from tokenizers import ByteLevelBPETokenizer
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import agnoload as ag
 from agnoload import views
+from agnoload.adapters.model_check import check_model
 from agnoload.adapters.torch import loader
+from agnoload.preparing import Corpus, prepare
 
 END = "<end>"
 
@@ -64,23 +70,61 @@ def encode(tokenizer, prompt, answer):
     return {"tokens": prompt + answer, "is_answer": [0] * len(prompt) + [1] * len(answer)}
 
 
-def make_batches(source, args, **options):
-    plan = ag.pack(
-        [len(example["tokens"]) for example in source],
-        max_tokens=args.max_tokens,
-        row_length=args.row_length,
-        row_multiple=args.microbatches,
-        too_long="truncate",
-        **options,
-    )
+def is_chat(path, args):
+    """Whether the file holds `messages`, and not the prompts that were asked for."""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        line = file.readline()
+    return '"messages"' in line and f'"{args.prompt_key}"' not in line
+
+
+def chat_examples(args):
+    """The conversations with the assistant's turns marked, and the size of their vocabulary."""
+    corpus = Corpus(args.file, chat=args.chat or "messages", chat_template=args.chat_template)
+    with tempfile.TemporaryDirectory() as folder:
+        store = prepare(corpus, Path(folder, "store"), tokenizer=args.model, progress=False)
+        examples = [
+            {"tokens": np.array(each["tokens"]), "is_answer": np.array(each["loss_mask"])}
+            for each in store
+        ]
+    return examples, max(int(example["tokens"].max()) for example in examples) + 1
+
+
+def pair_examples(args):
+    keys = [args.prompt_key, args.answer_key]
+    pairs = read_pairs(args.file, keys) if args.file else library_pairs()
+    tokenizer = make_tokenizer(split(pairs, args)[0], args.vocab_size)
+    return [encode(tokenizer, *pair) for pair in pairs], tokenizer.get_vocab_size()
+
+
+def split(examples, args):
+    """Those to train on, and every twentieth to test on."""
+    if len(examples) < 2:
+        raise SystemExit(
+            f"{args.file} has {len(examples)} examples. Training and testing need two."
+        )
+    return [example for n, example in enumerate(examples) if n % 20], examples[::20]
+
+
+def make_batches(source, args, *, packed=True, **options):
+    lengths = [len(example["tokens"]) for example in source]
+    options |= {"max_tokens": args.max_tokens, "row_multiple": args.microbatches}
+    if packed:
+        plan = ag.pack(lengths, row_length=args.row_length, too_long="truncate", **options)
+    else:
+        plan = ag.bucket(lengths, max_length=args.row_length, too_long="truncate", **options)
     counts = ag.count_loss_tokens(source, "is_answer")
     return ag.Batches(source, plan, loss_mask="is_answer", loss_counts=counts)
 
 
 def model_inputs(batch, count):
     """For each microbatch. The model's losses on them add up to the mean over answer tokens."""
-    parts = views.microbatches(batch, count)
-    return [views.hf_padding_free(part, loss_mask="is_answer") for part in parts]
+    # With flash attention, packed batches take views.hf_padding_free.
+    view = views.hf_packed if batch["example_ids"].ndim == 2 else views.hf_padded
+    return [view(part) for part in views.microbatches(batch, count)]
+
+
+def loss_share(model, batch):
+    return model(**model_inputs(batch, 1)[0]).loss
 
 
 def train_step(model, optimizer, batch, microbatches):
@@ -112,6 +156,10 @@ def main():
     add("file", nargs="?", type=Path, help="JSON lines")
     add("--prompt-key", default="prompt")
     add("--answer-key", default="answer")
+    add("--chat", metavar="FIELD", help="that holds conversations; `messages` is found by itself")
+    add("--chat-template", type=Path, help="a Jinja file, in place of the tokeniser's template")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for conversations")
+    add("--pretrained", action="store_true", help="train that model, and not a small random one")
     add("--epochs", type=int, default=3)
     add("--max-tokens", type=int, default=4096, help="of a step")
     add("--row-length", type=int, default=512, help="longer examples are cut, and counted")
@@ -120,19 +168,26 @@ def main():
     add("--width", type=int, default=64, help="of the model")
     args = parser.parse_args()
 
-    keys = [args.prompt_key, args.answer_key]
-    pairs = read_pairs(args.file, keys) if args.file else library_pairs()
-    if len(pairs) < 2:
-        raise SystemExit(f"{args.file} has {len(pairs)} examples. Training and testing need two.")
-    seen, unseen = [pair for n, pair in enumerate(pairs) if n % 20], pairs[::20]
-    tokenizer = make_tokenizer(seen, args.vocab_size)
-    batches = make_batches([encode(tokenizer, *p) for p in seen], args, num_epochs=args.epochs)
-    held_out = make_batches([encode(tokenizer, *p) for p in unseen], args, shuffle=False)
+    chats = args.chat or (args.file and is_chat(args.file, args))
+    if args.pretrained and not chats:
+        parser.error("--pretrained needs conversations, which go through its own tokeniser.")
+    examples, vocab_size = chat_examples(args) if chats else pair_examples(args)
+    seen, unseen = split(examples, args)
+    batches = make_batches(seen, args, num_epochs=args.epochs)
+    held_out = make_batches(unseen, args, shuffle=False)
     print(batches.plan.report(), end="\n\n")
 
     torch.manual_seed(0)
-    model = make_model(tokenizer.get_vocab_size(), args.width)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    if args.pretrained:
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    else:
+        model = make_model(vocab_size, args.width)
+    check_model(model, loss_share, batches)
+    for name, packed in [("packed", True), ("unpacked", False)]:
+        some = make_batches(seen[:100], args, packed=packed)
+        print(f"training loss before, {name}: {evaluate(model, some, args.microbatches):.5f}")
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5 if args.pretrained else 3e-3)
     print(f"held-out loss before: {evaluate(model, held_out, args.microbatches):.4f}")
     for batch in loader(batches):
         loss, step = train_step(model, optimizer, batch, args.microbatches), int(batch["step"])
