@@ -27,6 +27,21 @@ def entries_between(era: Era, first: int, end: int) -> int:
     return era.course.tables.count_entries(begin, finish) - int(dropped.entries.sum())
 
 
+def advance_by_entries(era: Era, position: int, limit: int, wanted: int) -> tuple[int, int]:
+    """The first position up to `limit` by which `wanted` more entries have come, and how many."""
+    # Strides double and then halve. Each counts only new steps, since that can be a scan.
+    gained, stride, overshot = 0, 1, False
+    while position < limit and gained < wanted:
+        stride = min(stride, limit - position)
+        more = entries_between(era, position, position + stride)
+        if gained + more < wanted or stride == 1:
+            position, gained = position + stride, gained + more
+        else:
+            overshot = True
+        stride = max(stride // 2, 1) if overshot else stride * 2
+    return position, gained
+
+
 def _ends(era: Era, first: int, end: int) -> tuple[Ints, Ints, Counts]:
     """The streams' cursors at two positions, and what the dropped rows between them hold."""
     phase, turns = era.phase, era.course.groups.turns

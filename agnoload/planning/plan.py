@@ -3,9 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
-from itertools import zip_longest
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
@@ -16,11 +14,8 @@ from agnoload.planning.changes import (
     AddedSources,
     Change,
     Rebudget,
-    Remix,
     Skip,
-    after_resume,
     check_not_past,
-    describe,
     with_change,
 )
 from agnoload.planning.finding import find_steps, kept_examples
@@ -29,11 +24,13 @@ from agnoload.planning.inputs.run import LONGEST_RUN
 from agnoload.planning.ordering.lookahead import Lookahead
 from agnoload.planning.outline import Outline, make_outline, row_counts, row_length_at, shapes_from
 from agnoload.planning.recipe import Recipe
-from agnoload.planning.refitting import check_new_names
-from agnoload.planning.remixing import added_again, measure_added, to_add, weights_by_source
+from agnoload.planning.remixing import (
+    make_remix,
+)
 from agnoload.planning.report import Report
 from agnoload.planning.reporting import make_report
-from agnoload.planning.state import digest, identity, read_state, state_format, tables_digest
+from agnoload.planning.resuming import check_continues, resumed
+from agnoload.planning.state import digest, identity, state_format, tables_digest
 from agnoload.planning.step import Shape, Step
 from agnoload.planning.tables import Corpus
 from agnoload.planning.timeline import Known, Timeline
@@ -148,23 +145,8 @@ class Plan(Sequence[Step]):
             add: `{name: lengths}` for the sources that the run added, unless this plan has been
                 given them by `remix`. Those that the run has not added yet are not used.
         """
-        recipe = self._timeline.recipe
-        saved = read_state(recipe, state)
-        changes = after_resume(saved.changes, self._timeline.changes, saved.step)
-        new = added_again(recipe.tables, changes, add) if add else {}
-        plan = with_ordering(self, saved.ordering)._with(changes, new, saved.step)
-        if saved.step > len(plan):
-            raise ValueError(
-                f"The state is at step {saved.step}, but this plan has only {len(plan)} steps. "
-                "Raise num_epochs or num_steps."
-            )
-        if saved.tables not in (None, tables_digest(plan._timeline, saved.step)):
-            raise ValueError(
-                "The state has the same lengths and options as this plan, but other tables were "
-                "fitted to them, so the steps would differ. Resume with the version of agnoload "
-                "that wrote the state, or from Plan.load of a plan that it saved."
-            )
-        return plan, saved.step
+        timeline, step = resumed(self._timeline, state, add)
+        return self._with(timeline, step), step
 
     def rebudget(
         self,
@@ -222,26 +204,10 @@ class Plan(Sequence[Step]):
             weights: on any scale, for every source or group of sources. 0 pauses a source.
             add: new sources, as `{name: lengths}`. Their example ids count on after the others.
         """
-        at_step, timeline = whole_number("at_step", at_step, 0, len(self)), self._timeline
-        course = timeline.era_at(timeline.position(at_step)).course
-        if not course.tables.names:
-            raise ValueError(
-                "This plan is of one data set, so it has no weights to change. Plan a mixture from "
-                "the start, as mix({name: lengths}), even if it has only one source at first."
-            )
-        corpora, added, new = list(course.tables.corpora), None, {}
-        if add is not None:
-            added, corpus = measure_added(course.tables, to_add(course.tables, add))
-            if not any(c.at_step == at_step and _adds(c) == added for c in timeline.changes):
-                check_new_names(corpus, course.tables)
-                corpora.append(corpus)
-            new[added] = corpus
-        names = [name for corpus in corpora for name in corpus.names]
-        current = [*map(float, course.shares), *[0.0] * (len(names) - len(course.shares))]
-        original = [share for corpus in corpora for share in corpus.group_shares]
-        change = Remix.of(at_step, weights_by_source(weights, names, current, original), added)
+        at_step = whole_number("at_step", at_step, 0, len(self))
+        change, new = make_remix(self._timeline, at_step, weights, add)
         # A script that makes its changes after every resume repeats those that the state has.
-        if change in timeline.changes and (added or at_step < self._reached):
+        if change in self._timeline.changes and (new or at_step < self._reached):
             return self
         return self._changed(change, new)
 
@@ -262,17 +228,13 @@ class Plan(Sequence[Step]):
     def _changed(self, change: Change, new: Mapping[AddedSources, Corpus] | None = None) -> "Plan":
         changes = self._timeline.changes
         check_not_past(change, changes, self._reached)
-        return self._with(with_change(changes, change), new or {}, self._reached)
+        timeline = self._timeline.changed(with_change(changes, change), new or {})
+        return self._with(timeline, self._reached)
 
-    def _with(
-        self, changes: Sequence[Change], new: Mapping[AddedSources, Corpus], reached: int
-    ) -> "Plan":
-        timeline = self._timeline
-        if tuple(changes) != timeline.changes:
-            timeline = timeline.changed(changes, new)
-        return Plan(
-            timeline, self._file if plan_file.holds(self._file, timeline) else None, reached
-        )
+    def _with(self, timeline: Timeline, reached: int) -> "Plan":
+        """A plan of another timeline, which keeps this plan's file if that has all its tables."""
+        file = self._file if plan_file.holds(self._file, timeline) else None
+        return Plan(timeline, file, reached)
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
@@ -315,10 +277,6 @@ class Plan(Sequence[Step]):
         return f"<Plan {self.fingerprint}: {len(self):,} steps over {self.num_examples:,} examples>"
 
 
-def _adds(change: Change) -> AddedSources | None:
-    return change.added if isinstance(change, Remix) else None
-
-
 def _rebuild(recipe: Recipe, changes: Sequence[Change], known: Known, reached: int) -> Plan:
     return Plan(Timeline(recipe, changes, known), reached=reached)
 
@@ -332,7 +290,8 @@ def _reopen(
         "and build them from Plan.load(path)."
     )
     try:
-        plan = with_ordering(Plan.load(path), ordering)._with(changes, {}, reached)
+        plan = Plan.load(path)
+        plan = plan._with(plan._timeline.with_ordering(ordering).changed(changes, {}), reached)
     except (OSError, ValueError) as error:
         raise ValueError(problem) from error
     if (plan.fingerprint, len(plan)) != expected:
@@ -348,36 +307,13 @@ def shareable(plan: Plan) -> Plan:
 
 def with_ordering(plan: Plan, ordering: int) -> Plan:
     """The same plan under another ordering. Only a mixture has more than one."""
-    old = plan._timeline
-    if ordering == old.recipe.ordering or not old.recipe.tables.names:
-        return plan
-    known = Known(old.known.corpora, {}, {})
-    timeline = Timeline(replace(old.recipe, ordering=ordering), old.changes, known)
-    return Plan(
-        timeline, plan._file if plan_file.holds(plan._file, timeline) else None, plan._reached
-    )
+    timeline = plan._timeline.with_ordering(ordering)
+    return plan if timeline is plan._timeline else plan._with(timeline, plan._reached)
 
 
 def check_same_past(old: Plan, new: Plan, step: int) -> None:
     """Raise ValueError unless `new` has the same steps as `old` before `step`."""
-    read_state(new._timeline.recipe, old.state(0))
-    pasts = [[c for c in plan._timeline.changes if c.at_step < step] for plan in (old, new)]
-    if old.outline.ordering != new.outline.ordering:
-        raise ValueError(
-            f"The run has ordering={old.outline.ordering}, but the new plan has "
-            f"ordering={new.outline.ordering}. Make the change to the plan that is running."
-        )
-    if pasts[0] != pasts[1]:
-        odd = next(a or b for a, b in zip_longest(*pasts[::-1]) if a != b)
-        raise ValueError(
-            f"The run has reached step {step}, but only one of the two plans {describe(odd)} at "
-            f"step {odd.at_step}. Change the plan that is running, with at_step={step} or later."
-        )
-    if step > len(new):
-        raise ValueError(
-            f"The run has reached step {step}, but the new plan has only {len(new)} steps. "
-            "Raise num_epochs or num_steps."
-        )
+    check_continues(old.state(0), new._timeline, step)
 
 
 def row_counts_by_multiple(plan: Plan) -> list[list[int]]:

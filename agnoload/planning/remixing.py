@@ -8,10 +8,36 @@ from typing import Any
 from agnoload.planning.changes import AddedSources, Change, Remix
 from agnoload.planning.inputs.items import LengthLosses
 from agnoload.planning.inputs.mixture import By, Mixture, check_weights, mix, weights_by_name
+from agnoload.planning.refitting import check_new_names
 from agnoload.planning.tables import Corpus, Tables
+from agnoload.planning.timeline import Timeline
 
 
-def to_add(tables: Tables, add: Any) -> Mixture:
+def make_remix(
+    timeline: Timeline, at_step: int, weights: Any, add: Any
+) -> tuple[Remix, dict[AddedSources, Corpus]]:
+    """The change that `Plan.remix` was asked for, and the lengths of any sources that it adds."""
+    course = timeline.era_at(timeline.position(at_step)).course
+    if not course.tables.names:
+        raise ValueError(
+            "This plan is of one data set, so it has no weights to change. Plan a mixture from "
+            "the start, as mix({name: lengths}), even if it has only one source at first."
+        )
+    corpora, added, new = list(course.tables.corpora), None, {}
+    if add is not None:
+        added, corpus = _measure_added(course.tables, _to_add(course.tables, add))
+        remixes = (change for change in timeline.changes if isinstance(change, Remix))
+        if not any((each.at_step, each.added) == (at_step, added) for each in remixes):
+            check_new_names(corpus, course.tables)
+            corpora.append(corpus)
+        new[added] = corpus
+    names = [name for corpus in corpora for name in corpus.names]
+    current = [*map(float, course.shares), *[0.0] * (len(names) - len(course.shares))]
+    original = [share for corpus in corpora for share in corpus.group_shares]
+    return Remix.of(at_step, weights_by_source(weights, names, current, original), added), new
+
+
+def _to_add(tables: Tables, add: Any) -> Mixture:
     """The sources in an `add=`, checked."""
     if not isinstance(add, Mapping) or not add:
         raise ValueError(f"add={add!r:.60} names no source. Pass {{name: lengths}}.")
@@ -19,7 +45,7 @@ def to_add(tables: Tables, add: Any) -> Mixture:
     return mix(add, by=by)
 
 
-def measure_added(tables: Tables, sources: Mixture) -> tuple[AddedSources, Corpus]:
+def _measure_added(tables: Tables, sources: Mixture) -> tuple[AddedSources, Corpus]:
     """Measure new sources. The limits on length are applied at the step where they join."""
     data, names = tables.planner.measure(sources), tuple(sources.sources)
     if data.features != tables.planner.features:
@@ -43,13 +69,13 @@ def measure_added(tables: Tables, sources: Mixture) -> tuple[AddedSources, Corpu
 
 def added_again(tables: Tables, changes: Sequence[Change], add: Any) -> dict[AddedSources, Corpus]:
     """Measure the sources in the `add=` of `resume`, grouped as the changes added them."""
-    given, found = to_add(tables, add), {}
+    given, found = _to_add(tables, add), {}
     group_shares = dict(zip(given.sources, given.shares_within_groups(), strict=True))
     for change in changes:
         names = change.added.names if isinstance(change, Remix) and change.added else ()
         if names and all(name in given.sources for name in names):
             sources = mix({name: given.sources[name] for name in names}, by=given.by)
-            added, corpus = measure_added(tables, sources)
+            added, corpus = _measure_added(tables, sources)
             found[added] = replace(corpus, group_shares=tuple(group_shares[name] for name in names))
     return found
 

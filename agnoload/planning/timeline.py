@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from agnoload.planning.changes import AddedSources, Change, Rebudget, Remix, Skip, only_budget
-from agnoload.planning.counting import entries_between
+from agnoload.planning.counting import advance_by_entries
 from agnoload.planning.course import Course, Crossing
 from agnoload.planning.era import Era, check_budget, start_era, step_rows
 from agnoload.planning.inputs.budget import Budget
@@ -120,6 +120,8 @@ class Timeline:
         self, changes: Sequence[Change], corpora: Mapping[AddedSources, Corpus]
     ) -> "Timeline":
         """The timeline under other changes. What comes before the first difference is reused."""
+        if tuple(changes) == self.changes:
+            return self
         pairs = enumerate(zip(self.changes, changes, strict=False))
         shorter = min(len(changes), len(self.changes))
         same = next((k for k, (old, new) in pairs if old is not new and old != new), shorter)
@@ -129,6 +131,13 @@ class Timeline:
         strides = {k: v for k, v in self._strides.items() if marks and k[0] < marks[-1].position}
         known = Known(self._corpora | dict(corpora), tables, strides)
         return Timeline(self.recipe, changes, known, marks)
+
+    def with_ordering(self, ordering: int) -> "Timeline":
+        """The timeline under another ordering. Only a mixture has more than one."""
+        if ordering == self.recipe.ordering or not self.recipe.tables.names:
+            return self
+        recipe = replace(self.recipe, ordering=ordering)
+        return Timeline(recipe, self.changes, Known(self._corpora, {}, {}))
 
     def position(self, number: int) -> int:
         return number + self._skipped[bisect_right(self._skip_steps, number)]
@@ -282,15 +291,5 @@ class Timeline:
             end = min(limit, position + ceil_div(wanted, each))
             return end, (end - position) * each
         if (key := (position, limit, wanted)) not in self._strides:
-            # Strides double and then halve. Each counts only new steps, since that can be a scan.
-            gained, stride, overshot = 0, 1, False
-            while position < limit and gained < wanted:
-                stride = min(stride, limit - position)
-                more = entries_between(mark.era, position, position + stride)
-                if gained + more < wanted or stride == 1:
-                    position, gained = position + stride, gained + more
-                else:
-                    overshot = True
-                stride = max(stride // 2, 1) if overshot else stride * 2
-            self._strides[key] = position, gained
+            self._strides[key] = advance_by_entries(mark.era, position, limit, wanted)
         return self._strides[key]
