@@ -114,7 +114,7 @@ def test_a_hub_name_is_resolved_by_the_hub_s_own_client(tmp_path, tokenizer_json
 def test_a_file_that_is_no_tokeniser_is_named(tmp_path, content):
     with pytest.raises(ValueError, match=r"broken\.model cannot be loaded"):
         tokens(tmp_path, tokenizer=write(tmp_path / "broken.model", content))
-    with pytest.raises(FileNotFoundError, match=r"no tokeniser at tokenizer\.json"):
+    with pytest.raises(FileNotFoundError, match=r"no tokeniser at .*tokenizer\.json"):
         tokens(tmp_path, tokenizer="tokenizer.json")
 
 
