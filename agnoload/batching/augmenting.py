@@ -61,7 +61,7 @@ class Augmenter:
 
 def _features_by_column(part: Any) -> list[str]:
     """All features of a source, if all of them can be read by column. Otherwise none."""
-    if not hasattr(part, "read_columns") or not hasattr(part, "sample"):
+    if not hasattr(part, "read_columns") or not hasattr(part, "loss_masks"):
         return []
     sample = part.sample()
     kinds = (getattr(getattr(value, "dtype", None), "kind", "O") for value in sample.values())

@@ -48,6 +48,7 @@ class Builder:
         names = sorted({*names, *planned})
         features = find_features(samples, self.reader.parts, planned, names, options)
         self._follows = {name: feature.follows for name, feature in features.items()}
+        self.reader.require(self._follows, plan.outline.source_names)
         inexact = options.exact_lengths
         bounded = ([] if inexact else planned) if isinstance(inexact, bool) else inexact
         require_among("exact_lengths", bounded, planned, "planned feature")

@@ -1,5 +1,6 @@
 """Counting the tokens of a global step, where masks leave some out that the plan has counted."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.batching.examples import as_kind, read_examples, stack
-from agnoload.batching.mask_names import FLAG_MASKS, is_on, usual_names
+from agnoload.batching.made_features import declared_masks
+from agnoload.batching.mask_names import FLAG_MASKS, is_labels, is_on, usual_names
 from agnoload.batching.masks import Masks
 from agnoload.planning.step import Step
 from agnoload.ragged import Ints, offsets_of
@@ -26,33 +28,37 @@ def count_loss_tokens(source: Any, loss_mask: str) -> NDArray[np.int32]:
     [[2, 0], [1, 1]]
     """
     counts = np.empty((len(source), 2), np.int32)
-    features = list(source[0]) if len(source) else []
-    start = loss_mask.rpartition("_")[0].removesuffix("loss").removesuffix("attention")
-    padding, labels = (
-        [name for name in usual_names([kind], start.rstrip("_")) if name in features][:1]
-        for kind in ("attention_mask", "labels")
-    )
-    # Labels stand for all that the source says about the loss, and an attention mask for none.
-    others = (
-        [name for name in FLAG_MASKS if name in features][:1] if labels == [loss_mask] else labels
-    )
-    others = [] if loss_mask.endswith("attention_mask") else others
-    names = list(dict.fromkeys([loss_mask, *others, *padding]))
+    padding, others = _masks_beside(source, loss_mask) if len(source) else (None, [])
+    names = list(dict.fromkeys([loss_mask, *others]))
     for first in range(0, len(source), _EXAMPLES_AT_ONCE):
         ids = np.arange(first, min(first + _EXAMPLES_AT_ONCE, len(source)))
         columns = _whole_columns(source, ids, names)
         lengths = columns[loss_mask].lengths
-        alike = [name for name in columns if np.array_equal(columns[name].lengths, lengths)]
-        masks = Masks(next((name for name in padding if name in alike), None), tuple(alike))
+        alike = tuple(name for name in names if np.array_equal(columns[name].lengths, lengths))
+        masks = Masks(padding if padding in alike else None, alike)
         counts[ids] = count_entries(masks, columns)[1][:, :2]
     return counts
 
 
+def _masks_beside(source: Any, mask: str) -> tuple[str | None, list[str]]:
+    """The attention mask, and all masks, that `settle_masks` would join to this one."""
+    first = source.sample() if hasattr(source, "loss_masks") else source[0]
+    feature = re.sub(r"_?(loss_|attention_)?[^_]+$", "", mask)
+
+    def found(*names: str) -> list[str]:
+        return [name for name in names if name in first and np.ndim(first[name]) == 1][:1]
+
+    padding = found(*usual_names(["attention_mask"], feature))
+    if mask.endswith("attention_mask"):
+        return mask, []
+    labels = found(*usual_names(["labels"], feature))
+    flags = found(*declared_masks([source]), *usual_names(FLAG_MASKS, feature))
+    return next(iter(padding), None), [*padding, *labels, *(flags if is_labels(mask) else [])]
+
+
 def _whole_columns(source: Any, ids: Ints, names: list[str]) -> dict[str, Any]:
-    """The first of `names`, and those of the others that are sequences too."""
     if getattr(source, "is_remote", False):
         source.will_read_ranges(ids, {}, {}, names)
-    names = [names[0], *(name for name in names[1:] if np.ndim(source[0][name]) == 1)]
     if hasattr(source, "read_columns"):
         found = source.read_columns(ids, names)
         return {name: as_kind(found[name], name, True, ids) for name in names}
@@ -77,7 +83,8 @@ def count_entries(masks: Masks, columns: Mapping[str, Any]) -> tuple[Ints, Ints]
 
     def on_before(names: Sequence[str]) -> Ints:
         """For each token, how many before it have all of these masks on."""
-        return offsets_of(reduce(np.logical_and, (is_on(n, columns[n].flatten()) for n in names)))
+        on: Any = reduce(np.logical_and, [is_on(name, columns[name].flatten()) for name in names])
+        return offsets_of(on)
 
     def table(before: Ints, first_real: Ints) -> Ints:
         firsts = (np.minimum(slots, ends) for slots in (first_real, starts))

@@ -37,9 +37,13 @@ def joined_features(join: Sequence[str], plan: Plan) -> dict[str, MadeFeature]:
     }
 
 
-def missing_masks(parts: Sequence[Any], planned: Sequence[str]) -> list[dict[str, MadeFeature]]:
-    """For each source of a mixture, the masks that only others have. They have every token on."""
-    names = [_sequence_names(part) for part in parts]
+def missing_masks(
+    parts: Sequence[Any], names: Sequence[set[str]], planned: Sequence[str]
+) -> list[dict[str, MadeFeature]]:
+    """For each source of a mixture, the masks that only others have. They have every token on.
+
+    `names` are the features that each source has.
+    """
     masks = {n: usual_feature(n, planned) for n in set().union(*names) if is_usual_mask(n, planned)}
     masks |= declared_masks(parts)
     return [
@@ -55,13 +59,6 @@ def missing_masks(parts: Sequence[Any], planned: Sequence[str]) -> list[dict[str
 def declared_masks(parts: Sequence[Any]) -> dict[str, str]:
     found = (getattr(part, "loss_masks", None) for part in parts)
     return {k: v for masks in found if isinstance(masks, Mapping) for k, v in masks.items()}
-
-
-def _sequence_names(part: Any) -> set[str]:
-    if getattr(part, "is_remote", False):
-        return {*part.lengths, *part.aligned}
-    first = (part.sample() if hasattr(part, "loss_masks") else part[0]) if len(part) else {}
-    return set(first) if isinstance(first, Mapping) else set()
 
 
 def _end_to_end(*columns: Ragged) -> Ragged:

@@ -55,14 +55,15 @@ def settle_masks(
     settled = {}
     for planned in (name for name, feature in features.items() if feature.follows == name):
         own = [name for name, owner in owners.items() if owner == planned]
-        given = [name for name in names if name in own]
-        if len([name for name in given if not is_labels(name)]) > 1:
+        given = [name for name in names if name in own and not is_labels(name)]
+        if len(given) > 1:
             raise ValueError(
                 f"loss_mask has {given}, which all follow {planned!r}. Pass one for each feature, "
                 "and say which each follows in aligned={...} if their lengths do not tell."
             )
         flags = [n for n in (*declared, *usual_names(FLAG_MASKS, planned)) if n in own]
-        labels = [n for n in usual_names(["labels"], planned) if n in own and _is_int(features[n])]
+        labels = [name for name in names if name in own and is_labels(name)]
+        labels += [n for n in usual_names(["labels"], planned) if n in own and _is_int(features[n])]
         loss = [*(given or flags[:1]), *labels[:1]] if names or told is None else []
         padding = next((n for n in usual_names(["attention_mask"], planned) if n in own), None)
         if planned == "labels" and planned not in owners and _is_int(features[planned]):

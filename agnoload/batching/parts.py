@@ -60,6 +60,14 @@ def _flattened(sources: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return found
 
 
+def feature_names(part: Any) -> set[str]:
+    """The features of a source's first example. For a remote source, only its sequences."""
+    if getattr(part, "is_remote", False):
+        return {*part.lengths, *part.aligned}
+    first = (part.sample() if hasattr(part, "loss_masks") else part[0]) if len(part) else {}
+    return set(first) if isinstance(first, Mapping) else set()
+
+
 def identities(parts: Sequence[Any]) -> list[str]:
     """A short hash of each source's content, or "" for a source that cannot give one cheaply."""
     found = (getattr(part, "identity", None) for part in parts)

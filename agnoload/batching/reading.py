@@ -11,7 +11,7 @@ from agnoload.batching.augmenting import Augment, Augmenter
 from agnoload.batching.cutting import Cutter
 from agnoload.batching.examples import Example, as_kind, read_examples, stack
 from agnoload.batching.made_features import MadeFeature, joined_features, missing_masks
-from agnoload.batching.parts import checked_parts
+from agnoload.batching.parts import checked_parts, feature_names
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
 from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
@@ -40,11 +40,28 @@ class Reader:
         self.is_augmented = augment is not None
         self._augmenter = None if augment is None else Augmenter(augment, outline)
         self.made: list[dict[str, MadeFeature]] = [{}] * len(self.parts)
+        self._held: list[set[str]] = []
         if join is not None:
             self.made = [joined_features(join, plan)] * len(self.parts)
         elif len(self.parts) > 1 and augment is None:
-            self.made = missing_masks(self.parts, plan.features)
+            self._held = [feature_names(part) for part in self.parts]
+            self.made = missing_masks(self.parts, self._held, plan.features)
         self._join = join or ()
+
+    def require(self, follows: Follows, names: Sequence[str]) -> None:
+        """Refuse now a source that lacks a feature, though its first turn may be far off."""
+        for owner, held in enumerate(self._held):
+            # Only the sequences of a remote source are known without fetching.
+            is_remote = getattr(self.parts[owner], "is_remote", False)
+            wanted = (
+                n for n, planned in self._stored(owner, follows).items() if planned or not is_remote
+            )
+            if held and (missing := [name for name in wanted if name not in held]):
+                raise ValueError(
+                    f"The source {names[owner]!r} has no feature {missing[0]!r}, only "
+                    f"{sorted(held)}. Leave it out with features=[...], or rename another with "
+                    "open_source(features={new: old})."
+                )
 
     def by_part(self, indices: Ints) -> Iterator[tuple[int, Any, Ints]]:
         """For each source that has some of `indices`: its number, their places in `indices`, and
@@ -114,10 +131,11 @@ class Reader:
     def will_read(self, step: Step, follows: Follows, cutter: Cutter) -> None:
         """Tell the sources, without waiting, of a `read` that is to come."""
         for owner, at, local in self.by_part(step.indices) if len(step.indices) else ():
-            part = self.parts[owner]
-            if self._reads_ranges(owner, cutter) and hasattr(part, "will_read_ranges"):
-                stored = self._stored(owner, follows)
+            part, stored = self.parts[owner], self._stored(owner, follows)
+            if self._reads_ranges(owner, cutter):
                 part.will_read_ranges(local, *_ranges_of(step, at, stored), list(stored))
+            elif hasattr(part, "read_ranges") and not self.is_augmented:
+                part.will_read_ranges(local, {}, {}, list(stored))
             elif hasattr(part, "will_read"):
                 part.will_read(local)
 

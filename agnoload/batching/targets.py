@@ -37,8 +37,8 @@ def check_targets(plan: Plan, shapes: PaddedShapes, reader: Reader, counter: Cou
             continue
         found = (
             f"{len(without):,} of {len(seen):,}{' sampled' * is_sample} examples have no target "
-            f"(first: example {without[0]}): {' and '.join(map(repr, masks.loss))} leave no token "
-            f"of {planned!r} on, in the part that the plan keeps. Check the mask or the chat "
+            f"(first: example {without[0]}): under {' and '.join(map(repr, masks.loss))}, no token "
+            f"of {planned!r} that the plan keeps carries a loss. Check the mask or the chat "
             "template. If answers are cut off, plan longer rows or with too_long='truncate_start'."
         )
         if len(without) == len(seen):

@@ -23,7 +23,7 @@ def _is_tensor(array: Array) -> bool:
 
 def library(array: Array) -> Any:
     """`numpy`, `jax.numpy` or `torch`: the module that `array` belongs to."""
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, (np.ndarray, np.generic)):  # torch.compile cannot trace a union.
         return np
     if _is_tensor(array):
         return sys.modules["torch"]

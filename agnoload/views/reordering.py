@@ -84,6 +84,7 @@ def _token_keys(batch: AnyBatch, per_example: Collection[str]) -> list[str]:
     if not shapes:
         planned(batch, None)  # Says that the segment ids are missing.
     others = {*_PER_EXAMPLE_KEYS, *per_example, *(f"{key}_lengths" for key in batch)}
+    others -= set(segmented_features(batch))
     keys = [k for k in batch if k not in others and getattr(batch[k], "shape", ())[:2] in shapes]
     if "example_ids" in batch and batch["example_ids"].shape in shapes and not per_example:
         known = {*_own_keys(batch), *mask_owners(batch)}

@@ -6,6 +6,8 @@ import pytest
 import agnoload as ag
 from tests.plans import build, sentence_pairs
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*have no target")
+
 LENGTHS = sentence_pairs(90, longest=40)
 LENGTHS["inputs"][:3] = LENGTHS["targets"][2:5] = 0
 

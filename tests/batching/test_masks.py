@@ -129,6 +129,7 @@ def test_a_mask_is_used_unless_batches_or_a_view_is_told_otherwise():
     source[0]["labels"] = [5, 6, 7, -100]
     assert targets() == targets(loss_mask="loss_mask") == [7]
     assert targets(loss_counts=ag.count_loss_tokens(source, "loss_mask")) == [7]
+    assert targets(loss_mask="labels", loss_counts=ag.count_loss_tokens(source, "labels")) == [7]
 
 
 @pytest.mark.parametrize("names", [("chosen_mask", "rejected_mask"), ("first", "second")])

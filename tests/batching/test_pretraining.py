@@ -150,3 +150,11 @@ def test_pieces_of_a_source_with_other_lengths_are_refused(tmp_path):
     source = ag.write_store(tmp_path / "s", [{"tokens": [1] * 9}, {"tokens": [2] * 7}])
     with pytest.raises(ValueError, match="Example 0 has length 9 in 'tokens', but the plan has 8"):
         list(ag.Batches(source, ag.chunk([8, 7], max_tokens=4, row_length=4)))
+
+
+def test_an_added_source_without_a_feature_is_refused_before_its_turn():
+    web, maths = corpus(9, 9), [{"tokens": [1, 2]}]
+    plan = ag.chunk(ag.mix({"web": lengths_of(web)}), max_tokens=4, row_length=4, num_steps=9999)
+    plan = plan.remix(at_step=9000, weights={"web": 1, "maths": 1}, add={"maths": [2]})
+    with pytest.raises(ValueError, match="source 'maths' has no feature 'label'"):
+        ag.Batches({"web": web, "maths": maths}, plan)

@@ -1,5 +1,6 @@
 """A remote source is asked early for what this process reads, once, and for nothing else."""
 
+import multiprocessing
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import agnoload as ag
+from tests.buckets.conftest import bucket, server  # noqa: F401
 
 LENGTHS = np.random.default_rng(0).integers(1, 60, 400)
 EXAMPLES = [{"tokens": np.arange(n), "mask": np.ones(n, bool)} for n in LENGTHS]
@@ -98,3 +100,27 @@ def test_other_hosts_masks_are_fetched_only_for_counts_and_with_a_warning(store,
         tokens[feature] += length
     assert tokens["mask"] == (LENGTHS.sum() if counts is None else tokens["tokens"])
     assert any("loss_counts=False" in str(each.message) for each in recwarn) == (counts is None)
+
+
+def read_every_third(batches, first):
+    for number in range(first, len(batches), 3):
+        batches[number]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_worker_processes_fetch_each_token_of_their_host_once(server, bucket):  # noqa: F811
+    ag.write_store(bucket / "web", EXAMPLES, aligned={"mask": "tokens"})
+    source = ag.open_source("s3://corpus/web", cache_limit=0)
+    plan = ag.chunk(source.lengths, max_tokens=256, row_length=64, row_multiple=2)
+    batches = ag.Batches(source, plan, shard=(1, 2), features=["tokens"])
+    batches[0]  # The workers inherit this history, and must not go by it.
+    server.served.clear()
+    fork = multiprocessing.get_context("fork")
+    workers = [fork.Process(target=read_every_third, args=(batches, k)) for k in range(3)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert [worker.exitcode for worker in workers] == [0] * 3
+    own = sum(step.shard(1, 2).lengths["tokens"].sum() for step in plan)
+    assert server.bytes_of("values") == own  # The tokens fit one byte each.

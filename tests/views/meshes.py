@@ -26,18 +26,34 @@ def every_view(batch, padded):
     ]
 
 
-def main():
-    jax.config.update("jax_num_cpu_devices", 4)
+def two_batches():
     lengths = [5, 3, 2, 7, 1, 4]
     source = [
-        {"tokens": 10 * n + np.arange(size), "mask": np.arange(size) > 1}
+        {"tokens": 10 * n + np.arange(size), "mask": np.arange(size) >= size // 2}
         for n, size in enumerate(lengths)
     ]
     plans = [
         ag.pack(lengths, max_tokens=32, row_length=8, row_multiple=4),
         ag.bucket(lengths, max_tokens=64, length_multiple=8, row_multiple=8),
     ]
-    batches = [ag.Batches(source, plan, loss_mask="mask")[0] for plan in plans]
+    return [ag.Batches(source, plan, loss_mask="mask")[0] for plan in plans]
+
+
+def by_rows(batch):
+    """Under shard_map, each device takes the fast or the general way by its own rows."""
+    mesh = jax.make_mesh((4,), ("a",))
+    specs = {key: P("a") if value.ndim else P() for key, value in batch.items()}
+    placed = {key: jax.device_put(batch[key], NamedSharding(mesh, specs[key])) for key in batch}
+    targets = jax.shard_map(
+        lambda rows: views.next_tokens(rows).targets, mesh=mesh, in_specs=(specs,), out_specs=P("a")
+    )
+    np.testing.assert_array_equal(jax.jit(targets)(placed), views.next_tokens(batch).targets)
+
+
+def main():
+    jax.config.update("jax_num_cpu_devices", 4)
+    batches = two_batches()
+    by_rows(views.zigzag(batches[0], 2))
     expected = jax.tree.leaves(every_view(*batches))
     cases = [
         (AxisType.Explicit, P("a", "b"), True),

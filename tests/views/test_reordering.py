@@ -11,6 +11,7 @@ import torch
 
 import agnoload as ag
 from agnoload import views
+from tests.views.meshes import every_view, two_batches
 from tests.views.test_views import any_batches, make_batches
 
 
@@ -101,3 +102,16 @@ def test_splash_attention_on_zigzag_rows_gives_what_the_dense_mask_gives():
 
 def test_every_view_gives_numpys_values_on_any_mesh():
     subprocess.run([sys.executable, Path(__file__).with_name("meshes.py")], check=True)
+
+
+def test_every_view_gives_numpys_values_in_torch():
+    batches = two_batches()
+    tensors = jax.tree.map(torch.from_numpy, batches)
+    found, expected = (jax.tree.leaves(every_view(*each)) for each in (tensors, batches))
+    for one, other in zip(found, expected, strict=True):
+        np.testing.assert_allclose(np.asarray(one), other, rtol=1e-6)
+    moved = views.zigzag(tensors[0], 2)
+    compiled = torch.compile(
+        lambda b: views.next_tokens(b).targets, backend="eager", fullgraph=True
+    )
+    assert torch.equal(compiled(moved), views.next_tokens(moved).targets)
