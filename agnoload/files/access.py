@@ -38,9 +38,16 @@ class Access:
         # What the servers have said, by URL, so that nothing is asked twice.
         self.statuses: dict[str, Any] = {}
         self.listings: dict[str, dict[str, bool]] = {}
+        self.in_use: dict[str, object] = {}  # Maps that keep converted copies from being removed.
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_counted": set(), "_sum": 0, "statuses": {}, "listings": {}}
+        return vars(self) | {
+            "_counted": set(),
+            "_sum": 0,
+            "statuses": {},
+            "listings": {},
+            "in_use": {},
+        }
 
     @property
     def cache_folder(self) -> Path:

@@ -20,8 +20,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from agnoload.files.locations import Location, locate
-from agnoload.files.locations import PathLike as PathLike
+from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.memory_map import map_file, read_ahead
 from agnoload.files.recently_used import OpenFiles
 from agnoload.files.remote.ranges import Span

@@ -22,11 +22,12 @@ from numpy.typing import NDArray
 
 from agnoload.files.access import Access, default_cache_folder
 from agnoload.files.locations import Location, PathLike, locate
+from agnoload.files.locks import locked
 from agnoload.files.open_files import DataFile
 from agnoload.files.remote.failures import RemoteError
 from agnoload.files.remote.sharing import turn_to_write
 from agnoload.files.remote.url import Url
-from agnoload.files.writing import locked, write_atomically
+from agnoload.files.writing import write_atomically
 
 T = TypeVar("T")
 L = TypeVar("L", bound=Location)

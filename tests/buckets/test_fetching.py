@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 import agnoload as ag
 from agnoload.cli.main import main
+from agnoload.files.access import Access
+from agnoload.files.locations import locate
 from agnoload.files.remote import blocks, copies, ranges, sharing
 from agnoload.files.remote.seekable import seekable_file
 from agnoload.sources import cache
@@ -88,7 +90,9 @@ def test_a_remote_file_seeks_and_reads_as_a_local_one(moves):
 CONTENT = np.random.default_rng(0).bytes(3 * 2**20 - 7)
 READ_ALL = """if True:
     import sys, numpy as np, agnoload as ag
-    from agnoload.files.remote import blocks
+    from agnoload.files.access import Access
+from agnoload.files.locations import locate
+from agnoload.files.remote import blocks
     blocks.BLOCK_BYTES = 16384
     source = ag.open_source("s3://corpus/web")
     print("ready", flush=True), input()
@@ -174,7 +178,7 @@ def test_the_cache_command_shows_and_clears_only_its_own(bucket, tmp_path, capsy
 
 
 def shared_entry(tmp_path, host):
-    folder = ag.files.locations.locate("s3://corpus/scans", ag.files.access.Access(tmp_path / host))
+    folder = locate("s3://corpus/scans", Access(tmp_path / host))
     return cache.entry(folder, "lengths", "test")
 
 
@@ -224,3 +228,17 @@ def test_a_host_with_an_empty_disk_takes_the_scan_from_the_bucket(
         assert source.lengths["x"].tolist() == [n % 200 for n in range(3000)]
         assert server.bytes_of("data") < most * path.stat().st_size
         assert len(server.gets("data")) < 200
+
+
+def test_converted_copies_count_towards_the_limit(server, tmp_path):
+    def convert(name):
+        url = locate(f"s3://corpus/{name}.bin", Access(cache_limit=250))
+        with copies.converted_copy(url, name * 32) as path:
+            path.write_bytes(bytes(100))
+        return url
+
+    held = convert("a")
+    for name in "bc":
+        convert(name)
+    assert cached_names(tmp_path / "cache") == ["a", "c"]
+    assert held.access.in_use
