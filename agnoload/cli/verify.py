@@ -25,19 +25,20 @@ def add_parser(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     status = 0
     for name in arguments.paths:
-        for is_sound, line in _findings(locate(name)):
+        for is_sound, line in _findings(name):
             print(line, flush=True)
             status |= not is_sound
     return status
 
 
-def _findings(path: Location) -> Iterator[tuple[bool, str]]:
+def _findings(name: str) -> Iterator[tuple[bool, str]]:
     """Lines to print, each with whether it is good news. One bad path does not stop the rest."""
     try:
+        path = locate(name)
         if is_store(path) or path.is_dir():
             yield from _store_findings(path)
         elif path.exists():
-            plan = Plan.load(path, verify=True)
+            plan = Plan.load(name, verify=True)
             yield True, f"{path}: a sound plan of {len(plan):,} steps."
         else:
             yield False, f"There is no store or saved plan at {path}. Check the path."
