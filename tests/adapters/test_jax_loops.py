@@ -4,6 +4,7 @@ import json
 import typing
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -12,7 +13,7 @@ import agnoload as ag
 from agnoload.adapters.jax import loader
 from agnoload.adapters.jax.checkpoint import CheckpointRestore, CheckpointSave
 from agnoload.adapters.jax.transfer import enable_x64
-from agnoload.adapters.jax_memory import precompile
+from agnoload.adapters.jax_memory import fit_budget, precompile
 from tests.adapters.runs import assert_same, batches_of, survivors, workers
 
 
@@ -207,3 +208,31 @@ def test_batches_follow_the_x64_setting_of_the_loop(sharding, prefetch):
 def test_bad_layouts_are_refused(sharding, options, message):
     with pytest.raises(ValueError, match=message):
         loader(batches_of("bucket"), **{"sharding": sharding, **options})
+
+
+@pytest.mark.parametrize("kind", ["remixed", "lengthened", "augmented"])
+def test_a_step_is_precompiled_for_all_that_a_changed_plan_holds(sharding, kind):
+    batches = batches_of(kind)
+    step = precompile(lambda b: b["targets"].sum(), batches, sharding=sharding, progress=False)
+    sums = [step(batch) for batch in loader(batches, sharding=sharding)]
+    assert sums == [batch["targets"].sum() for batch in batches]
+    assert [entry.shape for entry in step.report.shapes] == batches.plan.shapes
+
+
+def test_a_budget_is_fitted_for_chunks_in_microbatches(sharding):
+    def step(batch):
+        return jax.lax.map(lambda part: jnp.sort(part["targets"][..., None] * np.ones(64)), batch)
+
+    draft, setting = batches_of("chunk"), {"sharding": sharding, "microbatches": 2}
+    setting |= {"limit": "100KiB", "progress": False}
+    fit = fit_budget(step, draft, **setting)
+    lengths = {"targets": draft.source.lengths["targets"]}
+
+    def precompiled(max_tokens):
+        plan = ag.chunk(lengths, max_tokens=max_tokens, row_length=10, overlap=1, row_multiple=4)
+        return precompile(step, draft.with_plan(plan), **setting)
+
+    rows = fit["shapes"][-1]["rows"]
+    assert rows > 8 and precompiled(rows * 10).report.shapes[0].shape == {"targets": (rows, 10)}
+    with pytest.raises(ValueError, match="100"):
+        precompiled((rows + 8) * 10)

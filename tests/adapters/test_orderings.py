@@ -82,3 +82,20 @@ def test_where_a_restored_tf_iterator_cannot_end_quietly_it_names_the_way(tmp_pa
     assert_same([restored.get_next()], [OLD[-1]])
     with pytest.raises(tf.errors.OpError, match=r"last step has been read.*ordering=1"):
         restored.get_next()
+
+
+def test_grains_workers_keep_to_the_ordering_and_the_changes_of_a_state():
+    options = grain.MultiprocessingOptions(num_workers=2)
+    changed = OLD.with_plan(OLD.plan.remix(at_step=3, weights={"web": 5, "books": 1}))
+    steps = iter(ag_grain.loader(changed).mp_prefetch(options))
+    assert_same([next(steps) for _ in range(5)], changed[:5])
+    state = steps.get_state()
+    steps.close()
+    restored = iter(ag_grain.loader(NEW).mp_prefetch(options))
+    restored.set_state(state)
+    assert_same(restored, changed[5:])
+
+
+def test_a_mixture_as_a_map_data_set_goes_to_grains_workers():
+    steps = ag_grain.dataset(NEW)[1:].map(dict).to_iter_dataset(grain.ReadOptions(0, 0))
+    assert_same(steps.mp_prefetch(grain.MultiprocessingOptions(num_workers=2)), NEW[1:])
