@@ -42,8 +42,8 @@ class Layer(nnx.Module):
         self.up = nnx.Linear(width, 4 * width, rngs=rngs)
         self.down = nnx.Linear(4 * width, width, rngs=rngs)
 
-    def __call__(self, x, mask, memory=None, memory_mask=None):
-        x += self.attention(x, mask)
+    def __call__(self, x, mask, memory=None, memory_mask=None, past=None):
+        x += self.attention(x, mask, None if past is None else self.attention.norm(past))
         if self.cross_attention is not None:
             x += self.cross_attention(x, memory_mask, memory)
         return x + self.down(nnx.relu(self.up(self.norm(x))))
@@ -73,17 +73,15 @@ class Transformer(nnx.Module):
             memory = layer(memory, views.self_mask(batch, "inputs"))
         return self.encoder_norm(memory)
 
-    def decode(self, batch, memory, decoder_inputs):
+    def __call__(self, batch, decoder_inputs):
+        """Logits of shape [rows, target length, vocabulary]."""
+        memory = self.encode(batch)
         causal = views.causal_mask(batch, "targets")
         cross = views.cross_mask(batch, queries="targets", keys="inputs")
         x = self.embed(decoder_inputs, batch["targets_positions"])
         for layer in self.decoder:
             x = layer(x, causal, memory, cross)
-        return self.decoder_norm(x)
-
-    def __call__(self, batch, decoder_inputs):
-        """Logits of shape [rows, target length, vocabulary]."""
-        return self.output(self.decode(batch, self.encode(batch), decoder_inputs))
+        return self.output(self.decoder_norm(x))
 
 
 def token_losses(model, batch):
@@ -94,24 +92,26 @@ def token_losses(model, batch):
 
 
 def translate(model, batch, length, *, eos, banned):
-    """Greedy outputs, [rows, length], for a batch with one example a row. Its targets are not read.
-
-    The decoder runs over its whole output again for each token. A larger model would keep a cache.
-    """
-    memory, real = model.encode(batch), batch["example_ids"] >= 0
-    slots = jnp.where(real[:, None], jnp.arange(length), 0)
-    rows = {**batch, "targets_segment_ids": jnp.ones_like(slots), "targets_positions": slots}
+    """Greedy outputs, [rows, length], for a batch with one example a row. Targets are not read."""
+    memory, ids = model.encode(batch), batch["example_ids"][:, None]
+    memory_mask = batch["inputs_segment_ids"][:, None, None, :] > 0
+    slots = jnp.zeros_like(ids) + jnp.arange(length)
     allowed = ~jnp.isin(jnp.arange(model.output.out_features), jnp.array(banned))
 
     def add_token(carry):
-        slot, tokens, ended = carry
-        states = model.decode(rows, memory, jnp.where(slots > 0, jnp.roll(tokens, 1, 1), BOS))
-        best = jnp.where(allowed, model.output(states[:, slot]), -jnp.inf).argmax(axis=-1)
-        tokens = jnp.where((slots == slot) & ~ended[:, None], best[:, None], tokens)
-        return slot + 1, tokens, ended | (best == eos)
+        """`pasts` holds each layer's inputs so far, so that only the newest slot is computed."""
+        slot, last, ended, tokens, pasts = carry
+        x, mask = model.embed(last, jnp.full_like(last, slot)), (slots <= slot)[:, None, None, :]
+        for number, layer in enumerate(model.decoder):
+            pasts[number] = jnp.where((slots == slot)[..., None], x, pasts[number])
+            x = layer(x, mask, memory, memory_mask, pasts[number])
+        best = jnp.where(allowed, model.output(model.decoder_norm(x)), -jnp.inf).argmax(axis=-1)
+        tokens = jnp.where((slots == slot) & ~ended, best, tokens)
+        return slot + 1, best, ended | (best == eos), tokens, pasts
 
-    start = (0, jnp.full_like(slots, eos), ~real)
-    return jax.lax.while_loop(lambda c: (c[0] < length) & ~c[2].all(), add_token, start)[1]
+    pasts = [jnp.zeros_like(model.embed(slots, slots)) for _ in model.decoder]
+    start = (0, jnp.full_like(ids, BOS), ids < 0, jnp.full_like(slots, eos), pasts)
+    return jax.lax.while_loop(lambda c: (c[0] < length) & ~c[2].all(), add_token, start)[3]
 
 
 def loss_fn(model, batch):

@@ -61,7 +61,7 @@ def _taking_hparams(port: Callable[_Arguments, Plan]) -> Callable[_Arguments, Pl
         if keywords.get("mode") == "eval":
             keywords.setdefault("shuffle", False)
         keywords.setdefault("too_long", _what_t2t_does_with_long_examples(keywords))
-        return port(lengths, **keywords)  # type: ignore[call-arg]
+        return port(lengths, **keywords)
 
     return filled  # type: ignore[return-value]
 

@@ -88,6 +88,23 @@ def test_flax_losses_are_the_same_packed_and_unpacked(pairs, transformer):
     np.testing.assert_allclose(np.concatenate(packed), np.concatenate(unpacked), rtol=1e-5)
 
 
+def test_flax_translates_with_the_tokens_that_the_whole_model_finds_likeliest(pairs, transformer):
+    source, lengths = pairs
+    batch = ag.Batches(source, ag.bucket(lengths, max_tokens=84, max_shapes=1))[0]
+    length = batch["targets"].shape[1]
+
+    @nnx.jit
+    def both(model):
+        tokens = flax_model.translate(model, batch, length, eos=-1, banned=[-1])
+        whole = {"targets": tokens, "targets_segment_ids": np.ones_like(batch["targets"])}
+        whole = {**batch, **whole, "targets_positions": np.indices(tokens.shape)[1]}
+        return tokens, model(whole, views.shift_right(whole, "targets", bos=flax_model.BOS).inputs)
+
+    tokens, logits = both(transformer)
+    assert len(np.unique(tokens)) > 2
+    np.testing.assert_array_equal(tokens, logits.argmax(axis=-1))
+
+
 def test_flax_accumulates_the_gradient_of_the_whole_step(pairs, transformer):
     source, lengths = pairs
     batch = ag.Batches(source, ag.pack(lengths, max_tokens=48, row_length=12, row_multiple=4))[0]
