@@ -123,9 +123,11 @@ class Loader(Iterator[Tree]):
             )
 
     def _start(self, batches: Batches, placement: Placement, step: int) -> None:
-        self._steps: Generator[Tree, None, None] = placed_steps(
-            placement, step, self._pipeline, self._threads, self._depth
-        )
+        """Read from `step` on. If the pipeline cannot be built, the loader stays as it was."""
+        steps = placed_steps(placement, step, self._pipeline, self._threads, self._depth)
+        if hasattr(self, "_steps"):
+            self._steps.close()
+        self._steps: Generator[Tree, None, None] = steps
         self.batches, self._placement, self.next_step = batches, placement, step
         self._error: BaseException | None = None
         # Whether the processes have yet to compare the states that they restored.
@@ -205,7 +207,6 @@ class Loader(Iterator[Tree]):
         """
         batches, step = self.batches.resume(state)
         placement, step = self._checked(batches, step)
-        self.close()
         self._start(batches, placement, step)
         self._first_step, self._restored = step, True
 
@@ -221,7 +222,6 @@ class Loader(Iterator[Tree]):
             report_failure(error, self._sharding)
             raise
         self._compare(batches, step)
-        self.close()
         self._start(batches, placement, step)
 
     async def save(self, directory: Any) -> Awaitable[None]:

@@ -67,6 +67,15 @@ def test_a_state_brings_back_the_step_and_the_changes(sharding, pipeline):
     assert not survivors(before)
 
 
+def test_a_pipeline_that_cannot_start_again_leaves_the_loader_as_it_was(sharding):
+    batches = batches_of("bucket")
+    steps = loader(batches, sharding=sharding, pipeline=lambda local, start: {0: local}[start])
+    next(steps)
+    with pytest.raises(KeyError):
+        steps.set_state(batches.state(3))
+    assert_same(steps, batches[1:])
+
+
 def test_a_failed_step_is_tried_again_from_the_state(sharding):
     batches = batches_of("bucket")
     batches.source.spoiled, batches.source.error = {int(batches.plan[1].indices[0])}, OSError
