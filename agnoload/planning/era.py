@@ -6,9 +6,10 @@ import numpy as np
 
 from agnoload.planning.course import Course
 from agnoload.planning.inputs.budget import Budget
-from agnoload.planning.ordering.hashing import Purpose, key_for
+from agnoload.planning.ordering.hashing import Purpose, keys_for
 from agnoload.planning.ordering.lookahead import Lookahead
 from agnoload.planning.ordering.phase import Leftover, Phase, Place
+from agnoload.planning.ordering.row_supply import Entries
 from agnoload.planning.ordering.shape_groups import ShapeGroups
 from agnoload.planning.step import Shape, Step, count_tokens
 from agnoload.planning.tables import Tables
@@ -25,15 +26,12 @@ class Era:
 
     def step(self, number: int, position: int, lookahead: Lookahead) -> Step:
         """Locate a step's rows, draw their entries, and arrange them."""
-        tables, groups = self.course.tables, self.course.groups
-        planner, features = tables.planner, tables.planner.features
+        planner = self.course.tables.planner
         epoch, group, begin, end = self.phase.locate(position)
-        drawn = lookahead.draw(position, tables.draw, groups, group, begin, end)
-        key = None
-        if groups.shuffles_places:
-            key = key_for(groups.seed or 0, Purpose.PLACE_IN_STEP, position)
-        num_rows = int(self.phase.rows[group])
-        entries, rows = planner.arrange(drawn, num_rows, self.budget.row_multiple, key)
+        entries, rows = lookahead.arranged(self.phase, position) or self._arrange(
+            position, group, begin, end, lookahead
+        )
+        features = planner.features
         lengths = dict(zip(features, entries.lengths, strict=True))
         source_lengths = dict(zip(features, entries.source_lengths, strict=True))
         starts = dict.fromkeys(features, entries.starts)
@@ -55,6 +53,25 @@ class Era:
             sources=entries.sources,
             passes=entries.passes,
         )
+
+    def _arrange(
+        self, position: int, group: int, begin: int, end: int, lookahead: Lookahead
+    ) -> tuple[Entries, Ints]:
+        tables, groups, steps = self.course.tables, self.course.groups, 1
+        if tables.planner.arranges_many and groups.turns.by_row:
+            part = self.phase.part_at(position)
+            full_steps = part.first_step + int(part.full_steps[0]) - position
+            steps = max(min(lookahead.steps_to_draw(position, end - begin), full_steps), 1)
+            drawn = tables.draw(*groups.turns.rows(group, begin, begin + steps * (end - begin)))
+        else:
+            drawn = lookahead.draw(position, tables.draw, groups, group, begin, end)
+        keys = None
+        if groups.shuffles_places:
+            positions = np.arange(position, position + steps) if steps > 1 else position
+            keys = keys_for(groups.seed or 0, Purpose.PLACE_IN_STEP, positions)
+        num_rows, multiple = int(self.phase.rows[group]), self.budget.row_multiple
+        entries, rows = tables.planner.arrange(drawn, steps, num_rows, multiple, keys)
+        return lookahead.keep(self.phase, position, steps, entries, rows)
 
     def shape(self, group: int) -> Shape:
         tables, rows = self.course.tables, int(self.phase.rows[group])

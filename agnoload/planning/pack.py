@@ -28,6 +28,7 @@ from agnoload.planning.inputs.run import Remainder, Run
 from agnoload.planning.inputs.schedule import Schedule
 from agnoload.planning.leftovers import examples_of, find_leftovers
 from agnoload.planning.ordering.balance import balance, shuffle_shards
+from agnoload.planning.ordering.hashing import Keys
 from agnoload.planning.ordering.leftover_rows import LeftoverRows
 from agnoload.planning.ordering.phase import Leftover
 from agnoload.planning.ordering.row_streams import RowStreams
@@ -105,6 +106,7 @@ class Pack(Planner[LengthHistogram]):
     """Each source is packed by itself into patterns of rows, and is one stream."""
 
     name = "pack"
+    arranges_many = True
     measure = staticmethod(measure)
 
     @property
@@ -146,17 +148,17 @@ class Pack(Planner[LengthHistogram]):
         return most if leftover == "drop" else np.where(2 * count < most, need, most)
 
     def arrange(
-        self, entries: Entries, num_rows: int, row_multiple: int, key: int | None
+        self, entries: Entries, steps: int, num_rows: int, row_multiple: int, keys: Keys | None
     ) -> tuple[Entries, Ints]:
         """Rows are placed so that all shards have about the same cost of attention."""
         firsts = offsets_of(entries.per_row)[:-1]
-        costs = np.add.reduceat(np.square(entries.lengths).sum(axis=0), firsts)
-        places = balance(costs, num_rows, row_multiple)
-        if key is not None:
-            places = shuffle_shards(places, num_rows, row_multiple, key)
-        order = places.argsort()
+        costs = np.add.reduceat(np.square(entries.lengths), firsts, axis=1).sum(axis=0)
+        places = balance(costs.reshape(steps, -1), num_rows, row_multiple)
+        if keys is not None:
+            places = shuffle_shards(places, num_rows, row_multiple, keys)
+        order = (places + num_rows * np.arange(steps)[:, None]).argsort(axis=None)
         entries = entries.in_order(order)
-        return entries, places[order].repeat(entries.per_row)
+        return entries, places.take(order).repeat(entries.per_row)
 
     def max_segments(self, rows: RowSupply) -> int:
         return self.options["max_segments"] or rows.most_entries

@@ -12,6 +12,7 @@ from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, row_cost
 from agnoload.planning.inputs.items import ItemTable, LengthLosses
 from agnoload.planning.inputs.run import Run
 from agnoload.planning.ordering.balance import rotate_sources, spread
+from agnoload.planning.ordering.hashing import Keys
 from agnoload.planning.ordering.phase import Leftover
 from agnoload.planning.ordering.row_supply import Entries, RowSupply
 from agnoload.planning.report import PackingReport
@@ -87,6 +88,7 @@ class Planner(ABC, Generic[Data]):
         budget_name: the name of the option that holds its budget.
         knows_lengths: False if it plans from a number of examples alone.
         even_steps: whether the steps of a shape share an epoch's rows evenly.
+        arranges_many: whether `arrange` takes several steps at once. It needs a single shape.
         carries: whether `remainder="drop"` leaves rows for the next epoch even without a mixture.
     """
 
@@ -98,6 +100,7 @@ class Planner(ABC, Generic[Data]):
     budget_name: ClassVar[str] = "max_tokens"
     knows_lengths: ClassVar[bool] = True
     even_steps: ClassVar[bool] = False
+    arranges_many: ClassVar[bool] = False
     carries: ClassVar[bool] = False
 
     @staticmethod
@@ -152,19 +155,20 @@ class Planner(ABC, Generic[Data]):
         )
 
     def arrange(
-        self, entries: Entries, num_rows: int, row_multiple: int, key: int | None
+        self, entries: Entries, steps: int, num_rows: int, row_multiple: int, keys: Keys | None
     ) -> tuple[Entries, Ints]:
         """A step's entries in their final order, in a new array, and the row of each.
 
-        With a `key`, no source may fall to the same shard in step after step.
+        With `keys`, one for each step, no source may fall to the same shard in step after step.
+        `steps` is 1 unless the planner `arranges_many`; the steps then have equally many rows.
         """
         used = len(entries.per_row)
         packed = used < len(entries.examples)
-        if key is None:
+        if keys is None:
             entries = Entries(entries.per_row, entries.table.copy())
         else:
             lasts = entries.per_row.cumsum() - 1 if packed else slice(None)
-            entries = entries.in_order(rotate_sources(entries.sources[lasts], key))
+            entries = entries.in_order(rotate_sources(entries.sources[lasts], int(keys[0])))
         places = spread(used, num_rows)
         return entries, places.repeat(entries.per_row) if packed else places
 

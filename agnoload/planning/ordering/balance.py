@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from agnoload.planning.ordering.hashing import Keys
 from agnoload.ragged import Ints
 
 
@@ -21,30 +22,42 @@ def balance(costs: Ints, rows: int, row_multiple: int) -> Ints:
 
     The costliest row is paired with the cheapest, then the pairs with each other, and so on.
     That levels every split into a power of two at once, so the shard count is never needed.
+    `costs` and the result are [steps, used rows], since many steps take no longer than one.
 
-    >>> balance(np.array([1, 9, 2, 8]), 4, 1)
-    array([1, 0, 3, 2])
+    >>> balance(np.array([[1, 9, 2, 8]]), 4, 1)
+    array([[1, 0, 3, 2]])
     """
     # Filler costs 0 and any real row more, so filler is dealt out first and leaves no shard empty.
-    load = np.zeros(rows, np.int64)
-    load[: len(costs)] = costs + 1
-    bundles = np.arange(rows)[:, None]
+    steps, used = costs.shape
+    load = np.zeros((steps, rows), np.int64)
+    load[:, :used] = costs + 1
+    # A bundle is rows that stay together. Rows and bundles are numbered on through the steps.
+    bundles = np.arange(steps * rows)[:, None]
     finest = math.lcm(row_multiple, rows & -rows)
     if 1 < finest < rows:
         bundles, load = _deal(load, finest)
-    while len(load) % 2 == 0:
-        order = (-load).argsort(kind="stable")
-        heavy, light = order[: len(order) // 2], order[::-1][: len(order) // 2]
-        order = np.array([heavy, light]).T
-        bundles = bundles.take(order, axis=0).reshape(len(order), -1)
-        load = load[heavy] + load[light]
-    places = np.empty(rows, np.int64)
-    places[bundles.ravel()] = np.arange(rows)
-    return places[: len(costs)]
+    while (count := load.shape[1]) % 2 == 0:
+        order = _ranked(-load)
+        pairs = np.empty((steps, count // 2, 2), np.int64)
+        pairs[..., 0], pairs[..., 1] = order[:, : count // 2], order[:, : count // 2 - 1 : -1]
+        bundles = bundles.take(pairs, axis=0).reshape(steps * count // 2, -1)
+        both = load.take(pairs)
+        load = both[..., 0] + both[..., 1]
+    places = np.empty((steps, rows), np.int64)
+    places.ravel()[bundles.reshape(steps, rows)] = np.arange(rows)
+    return places[:, :used]
 
 
-def shuffle_shards(places: Ints, rows: int, row_multiple: int, key: int) -> Ints:
-    """Move the places from `balance` by a key, such that shards stay as level as they were.
+def _ranked(values: Ints) -> Ints:
+    """For each step, the places of its values in ascending order, counted on through the steps."""
+    order = values.argsort(axis=1, kind="stable")
+    if len(values) > 1:
+        order += np.arange(0, values.size, values.shape[1])[:, None]
+    return order
+
+
+def shuffle_shards(places: Ints, rows: int, row_multiple: int, keys: Keys) -> Ints:
+    """Move the places from `balance` by each step's key, keeping shards as level.
 
     Without this, the first shard always gets the costliest row.
     """
@@ -52,7 +65,7 @@ def shuffle_shards(places: Ints, rows: int, row_multiple: int, key: int) -> Ints
     finest = math.lcm(row_multiple, halvings)
     bundle, within = np.divmod(places, rows // finest)
     top, path = np.divmod(bundle, halvings)
-    turn, swaps = divmod(key % finest, halvings)
+    turn, swaps = np.divmod((keys % np.uint64(finest)).view(np.int64)[:, None], halvings)
     moved = (top + turn) % (finest // halvings) * halvings + (path ^ swaps)
     shuffled: Ints = moved * (rows // finest) + within
     return shuffled
@@ -76,9 +89,10 @@ def rotate_sources(sources: Ints, key: int) -> Ints:
 
 def _deal(load: Ints, count: int) -> tuple[Ints, Ints]:
     """Deal rows into `count` bundles. In each round, the lightest takes the costliest row."""
-    rounds = np.argsort(-load, kind="stable").reshape(-1, count)
-    bundles, totals = np.empty_like(rounds), np.zeros(count, np.int64)
+    rounds = _ranked(-load).reshape(len(load), -1, count).transpose(1, 0, 2)
+    bundles = np.empty((len(rounds), len(load) * count), np.int64)
+    totals = np.zeros((len(load), count), np.int64)
     for dealt, rows in zip(bundles, rounds, strict=True):
-        dealt[totals.argsort(kind="stable")] = rows
-        totals += load[dealt]
+        dealt[_ranked(totals)] = rows
+        totals += load.take(dealt).reshape(totals.shape)
     return bundles.T, totals

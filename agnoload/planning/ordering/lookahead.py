@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from agnoload.planning.ordering.phase import Phase
 from agnoload.planning.ordering.row_supply import Entries
 from agnoload.planning.ordering.shape_groups import ShapeGroups
 from agnoload.ragged import Ints, offsets_of
@@ -10,6 +11,8 @@ from agnoload.ragged import Ints, offsets_of
 # A draw takes hundreds of NumPy calls whatever its size. At this many entries they cease to matter.
 _ENTRIES = 16_384
 _MOST_GROUPS = 64
+# Those calls take as long as drawing about this many entries.
+_FIXED_COST = 1024
 
 
 class _Drawn(NamedTuple):
@@ -21,12 +24,31 @@ class _Drawn(NamedTuple):
     entries: Entries
 
 
+class _Arranged(NamedTuple):
+    """Whole steps from the position `first` on. `edges` divides the entries into steps."""
+
+    phase: Phase
+    first: int
+    edges: list[int]
+    entries: Entries
+    rows: Ints
+
+
 class Lookahead:
     """Threads may share one, since what it keeps is replaced whole and is always correct."""
 
     def __init__(self) -> None:
-        self._kept: dict[int, _Drawn] = {}
-        self._last_step, self._entries_a_row = -2, 1
+        self._drawn: dict[int, _Drawn] = {}
+        self._arranged: _Arranged | None = None
+        self._last_step, self._entries_a_row = -_ENTRIES, 1
+
+    def steps_to_draw(self, step: int, rows: int) -> int:
+        """How many steps of so many rows are worth drawing at once, from this one on."""
+        # A worker among several reads every few steps, and gains too if those between are small.
+        in_order = step > self._last_step
+        entries = rows * self._entries_a_row
+        wasted = (step - self._last_step - 1) * entries
+        return max(_ENTRIES // entries, 1) if in_order and wasted <= _FIXED_COST else 1
 
     def draw(
         self,
@@ -41,25 +63,50 @@ class Lookahead:
 
         The result may be a view of what is kept, so it must not be changed.
         """
-        in_order, self._last_step = step == self._last_step + 1, step
-        kept, rows = self._kept.get(group), end - begin
+        kept, rows = self._drawn.get(group), end - begin
         if (
             kept is None
             or kept.groups is not groups
             or not kept.first <= begin <= kept.first + len(kept.entries.per_row) - rows
         ):
-            if not (in_order and groups.turns.by_row and len(groups.full_rows) <= _MOST_GROUPS):
-                return self._learn(draw(*groups.turns.rows(group, begin, end)))
+            steps = self.steps_to_draw(step, rows)
+            if steps == 1 or not groups.turns.by_row or len(groups.full_rows) > _MOST_GROUPS:
+                return draw(*groups.turns.rows(group, begin, end))
             # A draw stays within an epoch, since one that spans passes needs a key for every row.
             epoch_rows = max(int(groups.full_rows[group]), 1)
-            steps = _ENTRIES // (rows * self._entries_a_row)
             rows = max(min(rows * steps, epoch_rows - begin % epoch_rows), rows)
-            entries = self._learn(draw(*groups.turns.rows(group, begin, begin + rows)))
-            kept = self._kept[group] = _Drawn(groups, begin, offsets_of(entries.per_row), entries)
+            entries = draw(*groups.turns.rows(group, begin, begin + rows))
+            kept = self._drawn[group] = _Drawn(groups, begin, offsets_of(entries.per_row), entries)
         first, last = begin - kept.first, end - kept.first
         per_row, table = kept.entries
         return Entries(per_row[first:last], table[:, kept.edges[first] : kept.edges[last]])
 
-    def _learn(self, entries: Entries) -> Entries:
-        self._entries_a_row = len(entries.examples) // len(entries.per_row)
-        return entries
+    def keep(
+        self, phase: Phase, step: int, steps: int, entries: Entries, rows: Ints
+    ) -> tuple[Entries, Ints]:
+        """Take note of some steps that have been arranged, and give the first of them."""
+        self._last_step, self._entries_a_row = step, len(rows) // len(entries.per_row)
+        if steps == 1:
+            return entries, rows
+        edges = offsets_of(entries.per_row)[:: len(entries.per_row) // steps].tolist()
+        self._arranged = kept = _Arranged(phase, step, edges, entries, rows)
+        return _one_step(kept, 0)
+
+    def arranged(self, phase: Phase, step: int) -> tuple[Entries, Ints] | None:
+        """A step's entries and their rows, if it was arranged along with an earlier one."""
+        kept = self._arranged
+        if (
+            kept is None
+            or kept.phase is not phase
+            or not 0 <= step - kept.first < len(kept.edges) - 1
+        ):
+            return None
+        self._last_step = step
+        return _one_step(kept, step - kept.first)
+
+
+def _one_step(kept: _Arranged, number: int) -> tuple[Entries, Ints]:
+    """A copy, since the caller may change it."""
+    (per_row, table), own = kept.entries, slice(*kept.edges[number : number + 2])
+    each = len(per_row) // (len(kept.edges) - 1)
+    return Entries(per_row[number * each :][:each], table[:, own].copy()), kept.rows[own].copy()
