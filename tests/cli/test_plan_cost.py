@@ -73,7 +73,7 @@ def test_it_warns_when_short_examples_meet_the_limit_on_requests(capsys):
         assert main(["plan", *line.split(), *flags.split()]) == 0
         text = capsys.readouterr().out
         assert "at $0.40 a million" in text
-        assert text.count("examples are so short") == text.count("Raise cache_limit") == warns
+        assert text.count("are so short") == text.count("Raise cache_limit") == warns
 
 
 def test_local_data_get_a_cost_only_on_request_and_then_the_same(capsys, bucket):  # noqa: F811

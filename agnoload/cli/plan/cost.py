@@ -167,7 +167,7 @@ def _notes(
         )
     short = size / requests < _FEW_BYTES
     if least > step_time if step_time else least > _USUAL_STEP_TIME or short:
-        cause = "the examples are so short that a" if short else "a"
+        cause = "the examples or rows are so short that a" if short else "a"
         largest = format_bytes(max(each.size for each in ranged.values()))
         notes += [
             f"Warning: {cause} request brings {format_bytes(int(size / requests))}, and "
