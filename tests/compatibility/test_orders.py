@@ -49,6 +49,13 @@ def test_a_program_that_makes_its_changes_again_resumes_too(name):
     assert_resumes(cases.changed(name), PLANS[name])
 
 
+@pytest.mark.parametrize("name", [name for name in PLANS if name.endswith("shuffled, rebudgeted")])
+def test_changes_that_the_saved_run_had_not_made_yet_give_the_same_steps(name):
+    # A state's step is not in its fingerprint, so this is what the release saved at step 2.
+    early = {**PLANS[name.removesuffix(", rebudgeted")]["state"], "step": 2}
+    assert cases.digest_of_steps(cases.changed(name).resume(early)[0]) == PLANS[name]["order"]
+
+
 @pytest.mark.parametrize("name", SAVED)
 def test_a_released_plan_file_opens_as_the_same_steps(name):
     golden = SAVED[name]
