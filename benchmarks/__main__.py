@@ -11,9 +11,13 @@ from benchmarks.setting import Setting, run_section
 SECTIONS = [
     "planning",
     "loading",
+    "sources",
+    "peers",
     "scale",
     "workers",
     "storage",
+    "buckets",
+    "bucket_peer",
     "soak",
     "prepare_rate",
     "training",

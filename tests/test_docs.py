@@ -41,6 +41,17 @@ def test_links_lead_to_files(name):
     assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_headings(name):
+    missing = []
+    for target, anchor in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", PAGES[name].read_text()):
+        page = PAGES[name].parent / target if target else PAGES[name]
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        if anchor not in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]:
+            missing.append(f"{target}#{anchor}")
+    assert missing == []
+
+
 def test_the_readme_lists_every_page_and_the_api_page_every_name():
     readme, api = PAGES["README.md"].read_text(), PAGES["docs/api.md"].read_text()
     assert [name for name in PAGES if name != "README.md" and f"({name})" not in readme] == []
