@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
+from agnoload.files.remote.copies import converted_copy
 from agnoload.files.remote.failures import RemoteError
 from agnoload.files.remote.url import Url
 from agnoload.sources.cache import entry, fingerprint, load_or_write, local_folder
@@ -29,6 +31,9 @@ def cached_copy(
 ) -> T:
     """Load the copy of `file` in the cache, writing it first if need be."""
     path = entry(local_folder(folder), suffix, fingerprint([file.path]), depends_on)
+    # The copy of a remote file is kept with its blocks, so that it is evicted as they are.
+    url = file.path
+    place = converted_copy(url, path.stem[1:]) if isinstance(url, Url) else nullcontext(path)
 
     def count(size: int) -> None:
         if isinstance(file.path, Url):  # The copy of a remote file counts towards cache_limit.
@@ -42,8 +47,9 @@ def cached_copy(
         file.check_fits(_COPIED)
 
     try:
-        loaded = load_or_write(path, load, announce_and_write)
-        count(path.stat().st_size)
+        with place as kept:
+            loaded = load_or_write(kept, load, announce_and_write)
+            count(kept.stat().st_size)
         return loaded
     except OSError as error:
         if isinstance(error, RemoteError) or str(error.filename) == str(file.path):
