@@ -5,10 +5,22 @@ from itertools import groupby
 
 import numpy as np
 
+from agnoload.checks import one_of, whole_number
 from agnoload.planning.era import Era
 from agnoload.planning.ordering.lookahead import Lookahead
 from agnoload.planning.timeline import Timeline
 from agnoload.ragged import Ints
+
+
+def example_id(timeline: Timeline, example: int, source: str | None) -> int:
+    """An example's id in the whole plan, given that id or its index within a source."""
+    tables = timeline.last_era.course.tables
+    if source is None:
+        return whole_number("example", example, 0, sum(tables.sizes) - 1)
+    number = tables.names.index(one_of("source", source, tables.names))
+    return sum(tables.sizes[:number]) + whole_number(
+        "example", example, 0, tables.sizes[number] - 1
+    )
 
 
 def find_steps(timeline: Timeline, example: int, start: int, stop: int) -> list[int]:

@@ -18,7 +18,7 @@ from agnoload.planning.changes import (
     check_not_past,
     with_change,
 )
-from agnoload.planning.finding import find_steps, kept_examples
+from agnoload.planning.finding import example_id, find_steps, kept_examples
 from agnoload.planning.inputs.lengths import LONGEST
 from agnoload.planning.inputs.run import LONGEST_RUN
 from agnoload.planning.ordering.lookahead import Lookahead
@@ -109,9 +109,14 @@ class Plan(Sequence[Step]):
         """What the run holds, what it leaves out, and how full its steps are. It prints well."""
         return make_report(self._timeline, self.fingerprint)
 
-    def find(self, example: int, start: int = 0, stop: int | None = None) -> list[int]:
-        """The numbers of the steps from `start` up to `stop` that hold an example, ascending."""
-        example = whole_number("example", example, 0, self.num_examples - 1)
+    def find(
+        self, example: int, start: int = 0, stop: int | None = None, *, source: str | None = None
+    ) -> list[int]:
+        """The numbers of the steps from `start` up to `stop` that hold an example, ascending.
+
+        `example` is its id in the plan, as in `Step.indices`, or else its index within `source`.
+        """
+        example = example_id(self._timeline, example, source)
         start = whole_number("start", start, 0, len(self))
         stop = len(self) if stop is None else min(whole_number("stop", stop, start), len(self))
         return find_steps(self._timeline, example, start, stop)

@@ -246,6 +246,19 @@ def test_a_skip_is_counted_and_follows_the_schedule():
     assert "5 steps, with 32 examples" in str(report)
 
 
+def test_weights_may_be_array_scalars_and_examples_indices_within_a_source():
+    plan = pretraining().remix(at_step=3, weights=[np.array(0.25, np.float32), np.array(3 / 4)])
+    assert plan == pretraining().remix(at_step=3, weights=[1, 3])
+    assert plan.find(7, source="code") == plan.find(407) != plan.find(7)
+
+
+def test_a_source_in_place_of_its_lengths_is_refused_unread(tmp_path):
+    store = ag.write_store(tmp_path / "store", [{"tokens": [1, 2]}])
+    for call in (lambda: planned("chunk", store), lambda: ag.mix({"a": store})):
+        with pytest.raises(ValueError, match=r"is a source, where its lengths belong"):
+            call()
+
+
 def annealed(plan):
     return plan.remix(at_step=60, weights={"web": 1, "code": 1, "new": 2}, add={"new": LONG[:30]})
 

@@ -77,6 +77,11 @@ def digest_lengths(sources: Sequence[Columns]) -> str:
 
 
 def _column(name: str, values: Any) -> NDArray[np.integer[Any]]:
+    if hasattr(type(values), "lengths"):  # Turning a source into an array would read all of it.
+        raise ValueError(
+            f"Got a {type(values).__name__}, which is a source, where its lengths belong. "
+            "Pass source.lengths here, and the source itself to Batches."
+        )
     try:
         column = np.asarray(values)
     except ValueError:

@@ -213,6 +213,8 @@ def check_weights(given: Any, names: list[str]) -> tuple[Fraction, ...]:
 
 
 def _fraction(name: str, value: Any) -> Fraction:
+    if getattr(value, "ndim", None) == 0 and not isinstance(value, Real):
+        value = value.item()  # Weights that follow the loss come as JAX, torch or NumPy scalars.
     if not isinstance(value, Real) or not 0 <= float(value) < float("inf"):
         raise ValueError(f"{name}={value!r} is not usable. Pass a finite, non-negative number.")
     # Going through text makes weights of 0.3 and 0.7 give the very plan of 3 and 7.
