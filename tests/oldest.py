@@ -57,7 +57,8 @@ ROUNDS = {
     # These two need a later torch than our own bound, and run on the installed one.
     "trainers": Round(
         "accelerate transformers",
-        "tests/trainers/test_accelerate.py tests/trainers/test_transformers.py",
+        "tests/trainers/test_accelerate.py tests/trainers/test_transformers.py "
+        "tests/trainers/test_mixin.py",
     ),
     # The tests of formats write their records with TensorFlow, which must go with the old protobuf.
     "tf": Round(

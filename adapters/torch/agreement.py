@@ -1,35 +1,34 @@
-"""The checks that all ranks read one plan, from one place in it.
-
-They go through the process group's store rather than a collective. So they need no device, cannot
-pair up with one of the model's collectives, and can tell when a rank is missing.
-"""
+"""The checks that all ranks read one plan, from one place in it."""
 
 import contextlib
-import json
 import math
-import uuid
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from agnoload.adapters.torch.exchange import (
+    AGREED,
+    MISSED,
+    Facts,
+    ask_first_rank,
+    compare_by_collective,
+    hold_meeting,
+    shared_store,
+)
 from agnoload.adapters.torch.ranks import Group, accelerate_peers, is_distributed, world
 from agnoload.extras import needs_extra
-from agnoload.planning.state import digest
 
 with needs_extra("torch"):
     import torch.distributed as dist
 
 Item = TypeVar("Item")
-Facts = dict[str, Any]
 
 # A pass meets the other ranks at this batch, or at its last. A look at a batch or two on one rank
 # ends sooner, even with workers that read ahead, and so it waits for nobody.
 MEETING_BATCH = 64
 # Ranks that train together are at most a step or so apart.
 PATIENCE = timedelta(seconds=30)
-_AGREED, _MISSED = "agreed", "missed"
 
 
 class Agreement:
@@ -70,10 +69,10 @@ class Agreement:
         if len(ranks) > 1 and is_distributed():
             indices = [index] if isinstance(index, int) else list(index)
             report = {"facts": facts, "indices": indices, "count": count}
-            if (store := _store()) is None:
-                problem = _compare_by_collective(ranks, report, group)
+            if (store := shared_store()) is None:
+                problem = compare_by_collective(ranks, report, group)
             else:
-                problem, self._name = _ask_first_rank(store, ranks, report)
+                problem, self._name = ask_first_rank(store, ranks, report)
             if problem:
                 raise ValueError(problem)
         self._checked_world, self._size = size, len(ranks)
@@ -108,27 +107,26 @@ class Agreement:
 
     def _meet(self, facts: Facts) -> bool:
         """Whether all ranks came. Raises ValueError if those that came disagree."""
-        verdict = _MISSED
+        verdict = MISSED
         # The store may have ended along with a rank that has finished its run.
         with contextlib.suppress(RuntimeError):
             if is_distributed():
-                store = dist.PrefixStore(f"agnoload/{self._name}", _store())  # type: ignore[attr-defined]
-                verdict = _hold_meeting(store, self._size, facts)
-        if verdict == _MISSED:
+                verdict = hold_meeting(self._name, self._size, facts, PATIENCE)
+        if verdict == MISSED:
             warnings.warn(
                 f"Rank {world()[0]} waited {PATIENCE.total_seconds():g} s for the other ranks to "
                 "reach the same batch of this pass, and goes on without comparing its place with "
                 "theirs. To read on one rank alone, build a second loader with group='self'.",
                 stacklevel=2,
             )
-        elif verdict != _AGREED:
+        elif verdict != AGREED:
             raise ValueError(
                 f"The ranks have drifted apart: {verdict}. One of them may have started a pass "
                 "that the others did not, as next(iter(loader)) does. Call set_epoch or "
                 "load_state_dict alike on all ranks before a pass, and to look at a batch on one "
                 "rank, build a second loader with group='self'."
             )
-        return verdict == _AGREED
+        return verdict == AGREED
 
 
 def _check_shard_count(count: int, group: Group) -> None:
@@ -147,106 +145,3 @@ def _check_shard_count(count: int, group: Group) -> None:
             f"{size // peers}) to Batches, or rank=rank // {peers} and world_size={size // peers} "
             f"to a sampler, and multiply the loss by {size // peers}."
         )
-
-
-def _store() -> Any:
-    """The store of all ranks, or None under MPI, which has none."""
-    if dist.get_backend() == "mpi":
-        return None
-    if public := getattr(dist.group.WORLD, "get_group_store", None):
-        return public()
-    return dist.distributed_c10d._get_default_store()  # older versions of PyTorch have only this
-
-
-def _compare_by_collective(ranks: list[int], report: Facts, group: Group) -> str:
-    reports: list[Any] = [None] * len(ranks)
-    dist.all_gather_object(reports, report, group if isinstance(group, dist.ProcessGroup) else None)
-    return _disagreement(dict(zip(ranks, reports, strict=True)))
-
-
-def _ask_first_rank(shared: Any, ranks: list[int], report: Facts) -> tuple[str, str]:
-    """The first rank hears from all. It tells each of any problem, and a name for their meetings.
-
-    Each key is deleted when it is read, which leaves the store clean for the next loader and for
-    an elastic restart.
-    """
-    store = dist.PrefixStore(f"agnoload/{digest(ranks)}", shared)  # type: ignore[attr-defined]
-    rank, (first, *others) = dist.get_rank(), ranks
-
-    def receive(key: str, sender: int) -> Any:
-        try:
-            value = store.get(key)
-        except RuntimeError as error:
-            raise RuntimeError(
-                f"Rank {sender} did not start its loader, so rank {rank} could not compare plans "
-                "with it. Start it on every rank, or pass group='self' to read on one alone."
-            ) from error
-        store.delete_key(key)
-        return json.loads(value)
-
-    if rank != first:
-        store.set(f"report/{rank}", json.dumps(report))
-        problem, name = receive(f"answer/{rank}", first)
-        store.set(f"heard/{rank}", "true")
-        return problem, name
-    reports = {first: report} | {other: receive(f"report/{other}", other) for other in others}
-    answer = _disagreement(reports), uuid.uuid4().hex
-    for other in others:
-        store.set(f"answer/{other}", json.dumps(answer))
-    # The store may live in this process, which must not end before the others have their answer.
-    for other in others:
-        receive(f"heard/{other}", other)
-    return answer
-
-
-def _hold_meeting(store: Any, size: int, facts: Facts) -> str:
-    """Join the open meeting and return its verdict: `_AGREED`, `_MISSED`, or what differs.
-
-    Every rank compares its facts with those of the first to come. The last to come, or the first
-    to lose patience, opens the next meeting and then gives the verdict, which holds for all.
-    """
-    number, rank = store.add("open", 0), dist.get_rank()
-    first, its_facts = json.loads(
-        store.compare_set(f"{number}/first", "", json.dumps([rank, facts]))
-    )
-    if differences := _differences(first, its_facts, rank, facts):
-        store.set(f"{number}/differences", differences)
-    verdict = _AGREED
-    if store.add(f"{number}/count", 1) < size:
-        with contextlib.suppress(RuntimeError):
-            store.wait([f"{number}/verdict"], PATIENCE)
-        verdict = _MISSED
-    verdict = store.compare_set(f"{number}/differences", "", verdict).decode()
-    store.compare_set("open", str(number), str(number + 1))
-    return str(store.compare_set(f"{number}/verdict", "", verdict).decode())
-
-
-def _differences(rank: int, facts: Facts, other: int, others: Facts) -> str:
-    return "; ".join(
-        f"{name} is {value} on rank {rank} and {others.get(name)} on rank {other}"
-        for name, value in facts.items()
-        if others.get(name) != value
-    )
-
-
-def _disagreement(reports: dict[int, Facts]) -> str:
-    (first, expected), *others = reports.items()
-    for rank, report in others:
-        if differences := _differences(first, expected["facts"], rank, report["facts"]):
-            return (
-                f"The ranks disagree: {differences}. Give all ranks the same files in the same "
-                "order, the same options and seed, and the same checkpoint."
-            )
-    counts = {report["count"] for report in reports.values()}
-    held = Counter(index for report in reports.values() for index in report["indices"])
-    if counts == {len(held)} and len(set(held.values())) == 1:
-        return ""
-    shards = [
-        f"rank {rank} has shard {', '.join(map(str, report['indices']))} of {report['count']}"
-        for rank, report in reports.items()
-    ]
-    return (
-        f"The ranks' shards do not cover a step evenly: {'; '.join(shards[:8])}"
-        f"{'; and so on' * (len(shards) > 8)}. Give each its rank among the data-parallel ranks "
-        "(not its local rank) and their number, or leave the shard out and pass group='world'."
-    )

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils.data import DataLoader
 
 import agnoload as ag
-from agnoload.adapters.torch import TokenBatchSampler, agreement, loader
+from agnoload.adapters.torch import TokenBatchSampler, agreement, exchange, loader
 from tests.trainers.bigram import loss_share, make_model, make_optimizer, reference_weights
 from tests.trainers.ranks import (
     EVERY_EXAMPLE,
@@ -184,7 +184,7 @@ def without_a_store(folder):
 def absent_rank(folder):
     if dist.get_rank():
         return None
-    store = agreement._store()
+    store = exchange.shared_store()
     store.set_timeout(timedelta(seconds=0.2))
     return error_of(list, loader(make_batches((0, 2))))
 
