@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -101,7 +102,16 @@ def default_transform(model: Any, *, overlaps: bool) -> Transform:
             f"{type(model).__name__} reads {model.main_input_name!r}, for which there is no view. "
             "Pass transform=, a function from a microbatch to the model's arguments."
         )
-    return views.hf_seq2seq if model.can_generate() else views.hf_classification
+    view = views.hf_seq2seq if model.can_generate() else views.hf_classification
+    return partial(_padded_with, getattr(model.config, "pad_token_id", None), view)
+
+
+def _padded_with(pad: int | None, view: Transform, batch: Batch) -> Mapping[str, Any]:
+    """Some classifiers, as GPT-2's, find an example's last token by its id, and not by the mask."""
+    inputs = dict(view(batch))
+    if pad is not None and pad >= 0:
+        inputs["input_ids"] = np.where(inputs["attention_mask"] > 0, inputs["input_ids"], pad)
+    return inputs
 
 
 @dataclass(frozen=True)

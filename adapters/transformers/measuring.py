@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from agnoload.batching.mask_names import IGNORED
 from agnoload.extras import needs_extra
 from agnoload.ragged import Ints, ceil_div
 
@@ -15,6 +16,7 @@ from agnoload.adapters.model_check.torch_runs import seeded
 
 Collator = Callable[[list[Any]], Mapping[str, Any]]
 _SAMPLES = 8
+_ROWS_AT_ONCE = 1 << 12
 
 
 def measure(dataset: Any, collator: Collator, model: Any) -> dict[str, Ints]:
@@ -54,6 +56,24 @@ def measure(dataset: Any, collator: Collator, model: Any) -> dict[str, Ints]:
     return dict(zip(keys, table.T, strict=True))
 
 
+def count_without_target(dataset: Any) -> int:
+    """How many examples of a Hugging Face data set have a list of `labels` that are all -100."""
+    if not hasattr(dataset, "with_format") or "labels" not in dataset.column_names:
+        return 0
+    import pyarrow.compute
+
+    count = 0
+    for batch in dataset.select_columns(["labels"]).with_format("arrow").iter(_ROWS_AT_ONCE):
+        kind = getattr(batch["labels"].type, "value_type", None)
+        if kind is None or not pyarrow.types.is_signed_integer(kind):
+            return 0
+        lists = batch["labels"].combine_chunks()
+        owners = pyarrow.compute.list_parent_indices(lists).to_numpy()
+        is_target = lists.flatten().to_numpy(zero_copy_only=False) != IGNORED
+        count += len(lists) - np.count_nonzero(np.bincount(owners[is_target]))
+    return int(count)
+
+
 def _from_columns(dataset: Any, collator: Any, keys: list[str]) -> Ints | None:
     """[examples, keys], from the offsets of a Hugging Face data set's lists, if it has them."""
     names, pair = set(getattr(dataset, "column_names", ())), ("chosen_ids", "rejected_ids")
@@ -76,6 +96,6 @@ def _list_lengths(dataset: Any, name: str) -> Ints:
     import pyarrow.compute
 
     column = dataset.select_columns([name]).with_format("arrow")
-    lists = (batch[name] for batch in column.iter(batch_size=1 << 14))
+    lists = (batch[name] for batch in column.iter(_ROWS_AT_ONCE))
     lengths = [pyarrow.compute.list_value_length(each).to_numpy() for each in lists]
     return np.concatenate(lengths).astype(np.int64)

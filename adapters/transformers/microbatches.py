@@ -22,6 +22,7 @@ from agnoload.adapters.transformers.feeding import (
     has_labels,
     is_masked_model,
 )
+from agnoload.adapters.transformers.settings import data_shard, loader_options
 from agnoload.adapters.transformers.step_loss import (
     LossKind,
     Microbatch,
@@ -30,7 +31,7 @@ from agnoload.adapters.transformers.step_loss import (
     inner_model,
 )
 from agnoload.adapters.transformers.trying import try_model
-from agnoload.adapters.transformers.weighing import MicrobatchLoader, data_shard, loader_options
+from agnoload.adapters.transformers.weighing import MicrobatchLoader
 
 Tried = dict[tuple[Any, ...], tuple[Feeding, LossKind | None]]
 """What trying the model found, for each form of batches, so that it is tried once."""
@@ -76,7 +77,8 @@ class Microbatches(MicrobatchLoader):
         # The trainer starts anew at each epoch, but one reading serves them all.
         while True:
             if self._reading is None:
-                self._reading = self._read(self._trainer.state.global_step * self._trains)
+                goes_on = self._trains and self._trainer.is_in_train
+                self._reading = self._read(self._trainer.state.global_step if goes_on else 0)
             if (part := next(self._reading, None)) is None:
                 self._reading = None
                 return

@@ -14,16 +14,17 @@ with needs_extra("transformers"):
     from accelerate.utils import recursively_apply
 
 from agnoload.adapters.torch import TokenBatchSampler
-from agnoload.adapters.transformers.measuring import measure
+from agnoload.adapters.transformers.measuring import count_without_target, measure
 from agnoload.adapters.transformers.own_data import Collating, OwnData
 from agnoload.adapters.transformers.results import by_example
+from agnoload.adapters.transformers.settings import STATE_KEY, data_shard, saved_state
 from agnoload.adapters.transformers.step_loss import (
     LossKind,
     Microbatch,
     expected_kind,
     inner_model,
 )
-from agnoload.adapters.transformers.weighing import STATE_KEY, Weighing, data_shard, saved_state
+from agnoload.adapters.transformers.weighing import Weighing
 
 
 class TokenBudgetMixin(Weighing):
@@ -85,6 +86,7 @@ class TokenBudgetMixin(Weighing):
     def get_train_dataloader(self) -> OwnData:
         args, (rank, size) = self.args, data_shard(self)
         data = self._collating(super().get_train_dataloader())
+        _check_targets(data.dataset)
         if self._given_lengths is None:
             lengths = measure(data.dataset, data.collator, inner_model(self))
         else:
@@ -185,6 +187,17 @@ class TokenBudgetMixin(Weighing):
             by_example(part, each, per_token=False) for each in arrays if torch.is_tensor(each)
         ]
         return list(zip(*columns, strict=True))
+
+
+def _check_targets(dataset: Any) -> None:
+    if count := count_without_target(dataset):
+        message = (
+            f"{count:,} of {len(dataset):,} examples have no label other than -100. Look for "
+            "truncation that removes the answers, or a chat template that marks none."
+        )
+        if count == len(dataset):
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=1)
 
 
 def _gather(gather: Callable[[Any], Any], values: torch.Tensor) -> Any:

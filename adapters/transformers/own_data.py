@@ -18,6 +18,7 @@ from agnoload.adapters.model_check.comparisons import COARSE, Fault, Precision, 
 from agnoload.adapters.model_check.torch_runs import on_trial, seeded
 from agnoload.adapters.torch import TokenBatchSampler
 from agnoload.adapters.transformers.measuring import Collator
+from agnoload.adapters.transformers.settings import data_shard, loader_options
 from agnoload.adapters.transformers.step_loss import (
     Entry,
     LossKind,
@@ -28,7 +29,7 @@ from agnoload.adapters.transformers.step_loss import (
     inner_model,
 )
 from agnoload.adapters.transformers.trying import WAY_ROUND, WAYS_OUT, could_not_run
-from agnoload.adapters.transformers.weighing import MicrobatchLoader, data_shard, loader_options
+from agnoload.adapters.transformers.weighing import MicrobatchLoader
 
 _WAYS_OUT = {
     **WAYS_OUT,

@@ -9,7 +9,7 @@ from agnoload.planning.plan import Plan
 with needs_extra("transformers"):
     import transformers
 
-from agnoload.adapters.transformers.weighing import STATE_KEY
+from agnoload.adapters.transformers.settings import STATE_KEY
 
 
 def count_epochs(plan: Plan) -> int:

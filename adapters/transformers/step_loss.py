@@ -89,7 +89,10 @@ def is_causal(model: Any) -> bool:
     """Whether a model predicts each token from those before it. One of unknown make is taken to."""
     if not isinstance(model, transformers.PreTrainedModel):
         return True
-    return model.can_generate() and not model.config.is_encoder_decoder
+    # The library's own models name their task, as BertForMaskedLM does.
+    tasks = [kind.__name__.partition("For")[2] for kind in type(model).__mro__]
+    has_other_task = any(task[:1].isupper() and task != "CausalLM" for task in tasks)
+    return not model.config.is_encoder_decoder and (model.can_generate() or not has_other_task)
 
 
 def has_own_loss(trainer: Any) -> bool:

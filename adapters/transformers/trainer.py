@@ -19,8 +19,9 @@ from agnoload.adapters.transformers import generation
 from agnoload.adapters.transformers.feeding import Transform
 from agnoload.adapters.transformers.microbatches import Microbatches, Tried
 from agnoload.adapters.transformers.plan_epochs import PlanEpochs, count_epochs
+from agnoload.adapters.transformers.settings import STATE_KEY, saved_state
 from agnoload.adapters.transformers.step_loss import Microbatch, inner_model
-from agnoload.adapters.transformers.weighing import STATE_KEY, Weighing, saved_state
+from agnoload.adapters.transformers.weighing import Weighing
 
 
 class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
@@ -58,13 +59,9 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         """As in `transformers`. A resumed run takes the plan's changes from its checkpoint."""
         self._start_step = 0
-        if not isinstance(self.train_dataset, Batches):
-            raise ValueError(
-                f"train_dataset is a {type(self.train_dataset).__name__}. Pass Batches(source, "
-                "plan), or keep your data set and collator with TokenBudgetMixin."
-            )
+        batches = self._train_batches()
         if (state := saved_state(self.args, resume_from_checkpoint)) is not None:
-            self.train_dataset, self._start_step = self.train_dataset.resume(state)
+            self.train_dataset, self._start_step = batches.resume(state)
         if self._tried and self.model_init is not None:
             self._tried.clear()
         try:
@@ -73,6 +70,14 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
             if self._steps is not None:
                 self._steps.close()
             self._steps = None
+
+    def _train_batches(self) -> Batches:
+        if not isinstance(self.train_dataset, Batches):
+            raise ValueError(
+                f"train_dataset is a {type(self.train_dataset).__name__}. Pass Batches(source, "
+                "plan), or keep your data set and collator with TokenBudgetMixin."
+            )
+        return self.train_dataset
 
     def set_batches(self, batches: Batches) -> None:
         """Train on a changed plan from the step that has been reached, as after `plan.remix`.
@@ -134,7 +139,7 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
         return epochs, endless, examples, samples, batch_size, microbatches, max_steps
 
     def get_train_dataloader(self) -> Microbatches:
-        return Microbatches(self, self.train_dataset, self._transform, self._tried, trains=True)
+        return Microbatches(self, self._train_batches(), self._transform, self._tried, trains=True)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader  # It starts at the trainer's step by itself.

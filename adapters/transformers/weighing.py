@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -12,19 +13,18 @@ from agnoload.extras import needs_extra
 with needs_extra("transformers"):
     import torch
     import transformers
-    from transformers.trainer_utils import get_last_checkpoint
 
 from agnoload.adapters.transformers.results import Results
+from agnoload.adapters.transformers.settings import data_shard
 from agnoload.adapters.transformers.step_loss import (
     COUNT,
     LossKind,
     Microbatch,
     compute_loss,
+    inner_model,
+    is_causal,
     summed_loss,
 )
-
-STATE_KEY = "agnoload"
-"""Where the position in the data is kept, among the callbacks' states in trainer_state.json."""
 
 _MOST_EMPTY_STEPS = 20
 _Trainer = transformers.Trainer if TYPE_CHECKING else object
@@ -45,47 +45,6 @@ class MicrobatchLoader:
         raise NotImplementedError
 
 
-def data_shard(trainer: Any) -> tuple[int, int]:
-    """This rank's place among the trainer's data-parallel ranks, and their number."""
-    args = trainer.args
-    if trainer.get_sp_size() > 1 or args.n_gpu > 1:
-        raise ValueError(
-            "Sequence parallelism and DataParallel divide batches in ways of their own. Start "
-            "one process a GPU, with torchrun, and without sequence parallelism."
-        )
-    peers = trainer.get_tp_size() * trainer.get_cp_size()
-    if args.world_size > peers and not args.average_tokens_across_devices:
-        raise ValueError(
-            "average_tokens_across_devices=False gives the wrong loss where ranks hold "
-            "different numbers of tokens. Set it to True."
-        )
-    return args.process_index // peers, args.world_size // peers
-
-
-def loader_options(args: Any) -> dict[str, Any]:
-    """The training arguments that are passed on to a `DataLoader`."""
-    names = ("num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context")
-    return {name: getattr(args, f"dataloader_{name}") for name in names}
-
-
-def saved_state(args: Any, checkpoint: Any) -> Any:
-    """The position in the data that a checkpoint holds, or None if the run does not resume."""
-    if args.ignore_data_skip:
-        raise ValueError(
-            "ignore_data_skip=True would repeat data after a resume. Leave it out: resuming "
-            "reads no earlier data."
-        )
-    if not (folder := get_last_checkpoint(args.output_dir) if checkpoint is True else checkpoint):
-        return None
-    states = transformers.TrainerState.load_from_json(f"{folder}/trainer_state.json")
-    if STATE_KEY not in states.stateful_callbacks:
-        raise ValueError(
-            "The checkpoint was not written by agnoload's Trainer, so its step says nothing "
-            "about these batches. Load its weights, and train without resume_from_checkpoint."
-        )
-    return states.stateful_callbacks[STATE_KEY]
-
-
 class Weighing(_Trainer):  # type: ignore[misc, valid-type]
     """Weighs each microbatch by its share of the whole step, on all ranks together.
 
@@ -95,6 +54,7 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
     _results: Results | None = None
     _weights: deque[float]  # of the microbatches that the step still has to run
     current_gradient_accumulation_steps: float
+    model_accepts_loss_kwargs: bool
     _weighed_step: int | None = None
     _empty_steps = 0
 
@@ -207,7 +167,9 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         **more: Any,
     ) -> Any:
         if (results := self._results) is None:
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **more)
+            with self._own_means():
+                step = super().prediction_step
+                return step(model, inputs, prediction_loss_only, ignore_keys, **more)
         kind, outputs = self.callback_handler.eval_dataloader.kind, None
         names = ("labels", "shift_labels", *self.label_names)
         has_loss = prediction_loss_only or any(name in inputs for name in names)
@@ -238,6 +200,16 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         if predicts is not None:
             results.add(inputs, predicts, summed / max(kind.count(inputs), 1))
         return None, None, None
+
+    @contextmanager
+    def _own_means(self) -> Iterator[None]:
+        """Keeps the count from a model that may ignore it, whose mean would grow with the ranks."""
+        takes_count = self.model_accepts_loss_kwargs
+        self.model_accepts_loss_kwargs = takes_count and is_causal(inner_model(self))
+        try:
+            yield
+        finally:
+            self.model_accepts_loss_kwargs = takes_count
 
     def own_predictions(self, model: Any, part: Microbatch, ignore_keys: Any) -> list[Any] | None:
         """A prediction for each entry, or None if they are the outputs of the forward pass."""

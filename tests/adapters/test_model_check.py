@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 
 import agnoload as ag
 from agnoload import views
@@ -82,6 +83,18 @@ def test_weights_gradients_modes_and_random_state_stay():
     assert torch.equal(torch.get_rng_state(), state)
     assert (model.training, model.dropout.training, model.tables.grad) == (True, True, None)
     np.testing.assert_array_equal(model.tables.detach(), TABLES)
+
+
+def test_a_module_of_flax_is_checked_too():
+    def loss(module, batch):
+        return loss_with(fault, jnp)(module.embedding[...].reshape(TABLES.shape), batch)
+
+    module = nnx.Embed(64, 16, rngs=nnx.Rngs(0))
+    fault = None
+    assert check_model(module, loss, BATCHES) is None
+    fault = "neighbours"
+    with pytest.raises(ValueError, match="see each other"):
+        check_model(module, lambda *both: loss(*both), BATCHES)
 
 
 def test_a_random_loss_is_warned_of():

@@ -99,6 +99,23 @@ def test_a_tokenised_data_set_with_text_padding_and_labels(tmp_path, packs):
     np.testing.assert_allclose(weights(trainer.model), weights(model), atol=3e-6)
 
 
+def test_a_classifier_that_finds_padding_by_its_id(tmp_path):
+    source = [{"tokens": each["tokens"] - 1, "labels": n % 2} for n, each in enumerate(SOURCE)]
+    assert_exact(
+        tmp_path,
+        "GPT2ForSequenceClassification",
+        ag.Batches(source, PADDED),
+        lambda model, each: cross_entropy(logits_of(model, each), torch.tensor(each["labels"])),
+        config={"pad_token_id": 22},
+    )
+
+
+def test_batches_without_global_counts(tmp_path):
+    plan = ag.bucket(LENGTHS + 2, max_tokens=288, max_shapes=1, row_multiple=8)
+    batches = ag.Batches(SOURCE, plan, exact_lengths=False)
+    assert_exact(tmp_path, "LlamaForCausalLM", batches, next_token_losses)
+
+
 class OwnMean(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs = model(**inputs)

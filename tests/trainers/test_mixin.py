@@ -253,5 +253,11 @@ def test_mistakes_stop_with_the_fix(tmp_path):
         train(lengths=[3, 4])
     with pytest.raises(ValueError, match="cannot cut what the collator makes"):
         train(sampler_options={"too_long": "truncate"})
+    unlabelled = [{"input_ids": [1, 2], "labels": [-100, -100]}] * 2
+    with pytest.raises(ValueError, match="2 of 2 examples have no label"):
+        train(train_dataset=datasets.Dataset.from_list(unlabelled))
+    with pytest.warns(UserWarning, match="2 of 3 examples have no label"):
+        rows = [*unlabelled, {"input_ids": [1, 2], "labels": [1, 2]}]
+        train(train_dataset=datasets.Dataset.from_list(rows))
     with pytest.raises(TypeError, match="Name it first"):
         type("Late", (transformers.Trainer, TokenBudgetMixin), {})

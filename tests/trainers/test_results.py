@@ -152,6 +152,11 @@ def scores(folder):
     return trainer.predict(ag.Batches(CLASSES, PADDED)), trainer.predict(one)
 
 
+def ordinary_evaluation(folder):
+    trainer = trainer_of(folder, model_of("BertForSequenceClassification"), None)
+    return trainer.evaluate([{"input_ids": [1, 2], "labels": 0}] * 16)["eval_loss"]
+
+
 def translations(folder):
     trainer = trainer_of(folder, model_of("T5ForConditionalGeneration"), None)
     plan = ag.bucket(PAIR_LENGTHS, max_tokens=256, max_shapes=2, row_multiple=2)
@@ -160,7 +165,9 @@ def translations(folder):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    return run_scenarios(2, tmp_path_factory.mktemp("results"), [scores, translations])
+    return run_scenarios(
+        2, tmp_path_factory.mktemp("results"), [scores, ordinary_evaluation, translations]
+    )
 
 
 def test_metrics_on_two_ranks_are_of_every_example_once(results):
@@ -171,6 +178,12 @@ def test_metrics_on_two_ranks_are_of_every_example_once(results):
         assert (output.predictions.tolist(), output.label_ids.tolist()) == ([*classes], [*labels])
         assert output.metrics["test_right"] == (classes == labels).mean()
         assert of_one.predictions.tolist() == [classes[0]]
+
+
+def test_the_loss_of_an_ordinary_data_set_does_not_grow_with_the_ranks(results):
+    model = model_of("BertForSequenceClassification")
+    expected = model(torch.tensor([[1, 2]]), labels=torch.tensor([0])).loss.item()
+    assert results[ordinary_evaluation] == pytest.approx([expected] * 2, rel=1e-5)
 
 
 def test_translations_on_two_ranks_come_in_order(results):
