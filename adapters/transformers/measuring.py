@@ -70,8 +70,8 @@ def count_without_target(dataset: Any) -> int:
         lists = batch["labels"].combine_chunks()
         owners = pyarrow.compute.list_parent_indices(lists).to_numpy()
         is_target = lists.flatten().to_numpy(zero_copy_only=False) != IGNORED
-        count += len(lists) - np.count_nonzero(np.bincount(owners[is_target]))
-    return int(count)
+        count += len(lists) - int(np.count_nonzero(np.bincount(owners[is_target])))
+    return count
 
 
 def _from_columns(dataset: Any, collator: Any, keys: list[str]) -> Ints | None:
