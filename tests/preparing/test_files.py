@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agnoload.preparing import Corpus, prepare
-from agnoload.preparing.inputs import json_stream, lines
+from agnoload.preparing.inputs import json_files, lines
 from tests.preparing.texts import PAIRS, contents, read, write
 from tests.sources.fuzz import damaged
 
@@ -59,7 +59,7 @@ def no_fsync(monkeypatch):
 @pytest.fixture(params=[17, 2**19], ids=["tiny reads", "usual reads"])
 def any_read_size(request, monkeypatch):
     monkeypatch.setattr(lines, "READ_BYTES", request.param)
-    monkeypatch.setattr(json_stream, "READ_BYTES", request.param)
+    monkeypatch.setattr(json_files, "READ_BYTES", request.param)
 
 
 @pytest.mark.parametrize("saved", SAVED)

@@ -39,6 +39,7 @@ SAVED_AS = {
     "a.jsonl.xz": lzma.compress(LINES.encode()),
     "a.jsonl.zst": zstd(LINES.encode()),
     "two frames.jsonl.zstd": zstd(LINES.encode()[:99]) + zstd(LINES.encode()[99:]),
+    "jq.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     "array.json": json.dumps(RECORDS).encode(),
     "indented.json.gz": gzip.compress(json.dumps(RECORDS, indent=2).encode("utf-16")),
 }
@@ -142,16 +143,16 @@ def test_a_broken_record_is_named_by_its_line(tmp_path, pack, line, message):
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.zst", "array.json"])
 def test_a_truncated_file_is_refused(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED_AS[name][:-5])
-    with pytest.raises(ValueError, match=rf"{name} is (a truncated|not valid JSON)"):
+    with pytest.raises(ValueError, match=rf"{name}( is a truncated|, .*not valid JSON)"):
         open_source(tmp_path / name)
 
 
 @pytest.mark.parametrize(
     ("rest", "message"),
     [
-        (',{"ids": ' + "[" * 200_000, "Record 2 of .* nested too deeply"),
-        (',{"ids": [1 2]}' + " " * 99 + "]", "Record 2 of .* not valid JSON"),
-        ('][{"ids": [2]}]', "goes on after its array"),
+        (',{"ids": ' + "[" * 200_000, r"a.json, line 1 \(record 2\): .* nested too deeply"),
+        (',{"ids": [1 2]}' + " " * 99 + "]", r"a.json, line 1 \(record 2\): not valid JSON"),
+        ('][{"ids": [2]}]', "Expecting nothing after the array"),
     ],
     ids=range(3),
 )
@@ -181,7 +182,8 @@ def test_records_past_the_limits_are_refused_under_a_memory_cap(tmp_path):
     paths = sorted(tmp_path.glob("?.json*"))
     errors = subprocess.check_output([sys.executable, "-c", script, *paths], text=True)
     for path, error in zip(paths, errors.splitlines(), strict=True):
-        assert f"{path} is past the limit of 67,108,864 bytes and 4,194,304 values" in error
+        assert error.startswith(f"{path}, ")
+        assert "is past the limit of 67,108,864 bytes and 4,194,304 values" in error
 
 
 def test_labels_and_masks_come_as_from_parquet(tmp_path):

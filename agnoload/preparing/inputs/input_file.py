@@ -101,9 +101,13 @@ class InputFile:
         return ValueError(f"{self.path}, {place}: {problem}")
 
     @property
+    def max_bytes(self) -> int:
+        return self.corpus.max_record_bytes
+
+    @property
     def max_values(self) -> int:
         """The most values in one record. Each takes far more room in memory than in the file."""
-        return max(self.corpus.max_record_bytes, MAX_RECORD_BYTES) // 32
+        return max(self.max_bytes, MAX_RECORD_BYTES) // 32
 
     def too_many_values(self, place: str) -> ValueError:
         return self.error(
@@ -115,6 +119,6 @@ class InputFile:
     def too_long(self, place: str) -> ValueError:
         return self.error(
             place,
-            f"it is longer than the limit of {self.corpus.max_record_bytes:,} bytes. Check the "
+            f"it is longer than the limit of {self.max_bytes:,} bytes. Check the "
             "file's format, quotes and line ends, or raise --max-record-bytes.",
         )

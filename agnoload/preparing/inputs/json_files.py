@@ -9,14 +9,16 @@ from typing import Any
 from agnoload.preparing.chat.turns import is_conversation
 from agnoload.preparing.inputs.fields import Records, look_up
 from agnoload.preparing.inputs.input_file import InputFile
-from agnoload.preparing.inputs.json_stream import (
+from agnoload.preparing.inputs.lines import READ_BYTES, read_lines, read_text
+from agnoload.sources.jsonl.stream import (
     DECODER,
+    INDENTED,
+    LINES_OF_LISTS,
     TOO_DEEP,
-    check_size,
+    check_values,
     read_array,
     read_values,
 )
-from agnoload.preparing.inputs.lines import read_lines, read_text
 
 JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 # A number that is not expected to be a line of any file. `_parse_quickly` puts it between lines.
@@ -26,12 +28,24 @@ FENCE = 730_914_682_557_301
 def read_json(file: InputFile, fields: Sequence[str]) -> Iterator[Records]:
     """Read JSON lines or an array. The content says which, as people mix up the extensions."""
     head = next(read_text(file), "").lstrip()
-    lines_of_lists = re.match(r"\[[^\n]*\]\s*\n\s*\[", head) is not None
     one_list = file.format == "jsonl" and re.match(r'\[ *"', head) is not None
-    if head.startswith("[") and not lines_of_lists and not one_list:
-        return read_array(file)
-    is_indented = re.match(r'\{(([^\n]*[\[{])?[ \r]*\n|[^\n]*,[ \r]*\n\s*")', head) is not None
-    return _opening_a_lone_object(read_values(file) if is_indented else _read_lines(file), fields)
+    if head.startswith("[") and not LINES_OF_LISTS.match(head) and not one_list:
+        return _gathered(file, read_array(file, read_text(file)))
+    if INDENTED.match(head):
+        return _opening_a_lone_object(_gathered(file, read_values(file, read_text(file))), fields)
+    return _opening_a_lone_object(_read_lines(file), fields)
+
+
+def _gathered(file: InputFile, items: Iterator[tuple[Any, str]]) -> Iterator[Records]:
+    first, size, values = 1, 0, []
+    for value, text in items:
+        values.append(value)
+        size += len(text)
+        if size >= READ_BYTES:
+            yield Records(file, "record", range(first, first + len(values)), values)
+            first, size, values = first + len(values), 0, []
+    if values:
+        yield Records(file, "record", range(first, first + len(values)), values)
 
 
 def _opening_a_lone_object(some: Iterator[Records], fields: Sequence[str]) -> Iterator[Records]:
@@ -64,7 +78,7 @@ def _read_lines(file: InputFile) -> Iterator[Records]:
     first = 1
     for lines in read_lines(file, allow_cr=True):
         if len(lines[0]) > file.max_values:  # Only a first line can be longer than one read.
-            check_size(file, f"line {first}", lines[0], 0)
+            check_values(file, f"line {first}", lines[0], 0)
         if (values := _parse_quickly(lines)) is not None:
             yield Records(file, "line", range(first, first + len(lines)), values)
         else:

@@ -1,7 +1,7 @@
 """JSON records with random access: an index of the lines, and one line parsed for each read.
 
-A file of UTF-8 lines is read where it is. A compressed file, another encoding or one array of
-records is first copied into the cache as such lines.
+A file of UTF-8 lines is read where it is. A compressed file, another encoding, one array of
+records or indented records are first copied into the cache as such lines.
 """
 
 import array
@@ -19,15 +19,15 @@ from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
 from agnoload.sources.concatenation import by_part
 from agnoload.sources.copies import cached_copy
 from agnoload.sources.identity import identity_of
-from agnoload.sources.jsonl import record as limits
-from agnoload.sources.jsonl.record import check_size
+from agnoload.sources.jsonl.record import lines_within_limits
 from agnoload.sources.jsonl.text import (
     first_record,
     head_of,
-    is_array,
     is_blank,
+    is_lines,
     parsed,
     refuse_text,
+    unit_of,
     utf8_lines,
 )
 from agnoload.sources.sniffing import Content
@@ -80,8 +80,7 @@ class JsonLines:
 
     def locate(self, index: int) -> str:
         file = self._originals[int(self._bounds.searchsorted(index, "right")) - 1]
-        unit = "Record" if is_array(head_of(file)[0]) else "Line"
-        return f"{unit} {self._index['numbers'][index]} of {file.path}"
+        return f"{unit_of(file)} {self._index['numbers'][index]} of {file.path}"
 
     def _spans(self, indices: Ints) -> Iterator[tuple[FileArray, Ints, Ints, Ints]]:
         """For each file: its bytes, where these lines start, their sizes, and their places."""
@@ -111,7 +110,7 @@ def _as_lines(file: DataFile, content: Content, cache: Location) -> DataFile:
     """The file itself if it is plain UTF-8 lines, and else a copy that is."""
     head, encoding = head_of(file)
     ends_with_cr = "\n" not in head and "\r" in head.strip()
-    if not (content.compression or is_array(head) or ends_with_cr or "utf-8" not in encoding):
+    if is_lines(head) and not (content.compression or ends_with_cr or "utf-8" not in encoding):
         return file
 
     def write(copy: BinaryIO) -> None:
@@ -124,10 +123,7 @@ def _lines_of(file: DataFile, path: Location, advance: Callable[[int], object]) 
     """For each line that is not blank: the byte at which it starts, its size and its number."""
     found, at = array.array("q"), 0
     with file.open() as stream:
-        lines = iter(partial(stream.readline, limits.MAX_RECORD_BYTES + 1), b"")
-        for number, line in enumerate(lines, 1):
-            if len(line) > limits.MAX_RECORD_VALUES:
-                check_size(line, f"Line {number} of {path}")
+        for number, line in enumerate(lines_within_limits(stream.readline, path), 1):
             if not is_blank(line):
                 found.extend((at, len(line), number))
             at += len(line)

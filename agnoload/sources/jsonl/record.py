@@ -1,6 +1,9 @@
 """One line of JSON as an example, within limits, and what to say of JSON that is not records."""
 
 import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from agnoload.sources.features import as_example
@@ -11,21 +14,36 @@ MAX_RECORD_BYTES = 64 * 2**20
 MAX_RECORD_VALUES = 4 * 2**20
 
 
-def count_values(text: bytes) -> int:
-    """An upper bound on the values in some JSON, found without parsing it."""
-    return text.count(b",") + text.count(b"[") + text.count(b"{")
+@dataclass(frozen=True)
+class JsonFile:
+    """The limits on the records of the file at `path`, and the errors that name it."""
+
+    path: object
+    max_bytes = MAX_RECORD_BYTES
+    max_values = MAX_RECORD_VALUES
+
+    def error(self, place: str, problem: str) -> ValueError:
+        return ValueError(f"{self.path}, {place}: {problem}")
+
+    def too_long(self, place: str) -> ValueError:
+        return self.error(
+            place,
+            f"it is past the limit of {self.max_bytes:,} bytes and {self.max_values:,} values in a "
+            "record. Check that the file holds one record on each line, or split the record.",
+        )
+
+    too_many_values = too_long
 
 
-def too_large(place: str) -> ValueError:
-    return ValueError(
-        f"{place} is past the limit of {MAX_RECORD_BYTES:,} bytes and {MAX_RECORD_VALUES:,} values "
-        "in a record. Check that the file holds one record on each line, or split the record."
-    )
-
-
-def check_size(line: bytes, place: str) -> None:
-    if len(line) > MAX_RECORD_BYTES or count_values(line) > MAX_RECORD_VALUES:
-        raise too_large(place)
+def lines_within_limits(readline: Callable[[int], bytes], path: object) -> Iterator[bytes]:
+    """The lines that `readline` gives, of which none is read or parsed if it is too large."""
+    for number, line in enumerate(iter(partial(readline, MAX_RECORD_BYTES + 1), b""), 1):
+        is_long = len(line) > MAX_RECORD_VALUES
+        if is_long and (
+            len(line) > MAX_RECORD_BYTES or sum(map(line.count, b",[{")) > MAX_RECORD_VALUES
+        ):
+            raise JsonFile(path).too_long(f"line {number}")
+        yield line
 
 
 def parse_record(line: bytes) -> Example:
@@ -48,13 +66,13 @@ def parse_record(line: bytes) -> Example:
         raise ValueError("nested too deeply, or too large for memory") from None
 
 
-def refuse_one_object(text: bytes, path: object) -> None:
+def refuse_one_object(text: bytes, path: object, *, is_spread: bool) -> None:
     """Refuse a file that is one JSON object with all the examples inside, saying how to read it."""
     try:
         whole = json.loads(text, strict=False)
     except (ValueError, RecursionError):
         return
-    if isinstance(whole, dict) and (found := _layout_of(whole, is_spread=b"\n" in text.strip())):
+    if isinstance(whole, dict) and (found := _layout_of(whole, is_spread)):
         layout, way = found
         raise ValueError(
             f"{path} is one JSON object that holds {layout}, and not a record on each line. With "

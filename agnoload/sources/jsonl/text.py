@@ -5,21 +5,22 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
-from typing import IO
 
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.files.streams import open_stream
 from agnoload.sources.features import is_sequence
-from agnoload.sources.jsonl import record as limits
-from agnoload.sources.jsonl.record import check_size, parse_record, refuse_one_object
+from agnoload.sources.jsonl.record import (
+    JsonFile,
+    lines_within_limits,
+    parse_record,
+    refuse_one_object,
+)
+from agnoload.sources.jsonl.stream import INDENTED, LINES_OF_LISTS, read_array, read_values
 from agnoload.sources.sniffing import HEAD_BYTES, Content
 from agnoload.sources.source import Example
 
 _ARRAY_START = re.compile(r"\s*\[\s*[][{]")
-_NOT_SPACE = re.compile(r"[^ \t\r\n]")
-_DECODER = json.JSONDecoder(strict=False)
 _READ_CHARACTERS = 2**20
 
 
@@ -41,71 +42,37 @@ def head_of(file: DataFile) -> tuple[str, str]:
     return head.decode(encoding, "ignore"), encoding
 
 
-def is_array(head: str) -> bool:
-    """Whether the text starts one array of records. A line of its own may be a list too."""
-    return bool(_ARRAY_START.match(head)) and not re.match(r"\s*\[[^\n]*\]\s*\n\s*\[", head)
+def is_lines(head: str) -> bool:
+    """Whether the text has a record on each line, and not one array or indented records."""
+    is_array = _ARRAY_START.match(head) and not LINES_OF_LISTS.match(head)
+    return not (is_array or INDENTED.match(head))
+
+
+def unit_of(file: DataFile) -> str:
+    """What errors call the place of a record in this file."""
+    return "Line" if is_lines(head_of(file)[0]) else "Record"
 
 
 def utf8_lines(file: DataFile) -> Iterator[bytes]:
-    """Each line of a file in UTF-8, or each record of its array as a line."""
+    """Each line of a file in UTF-8. If its records are not lines, each of those as a line."""
     head, encoding = head_of(file)
     with open_stream(file.path) as stream:
         text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
         try:
-            if is_array(head):
-                yield from _array_items(text, file.path)
+            if is_lines(head):
+                yield from lines_within_limits(
+                    lambda size: text.readline(size).encode(errors="surrogateescape"), file.path
+                )
                 return
-            lines = iter(partial(text.readline, limits.MAX_RECORD_BYTES + 1), "")
-            for number, line in enumerate(lines, 1):
-                data = line.encode(errors="surrogateescape")
-                if len(data) > limits.MAX_RECORD_VALUES:
-                    check_size(data, f"Line {number} of {file.path}")
-                yield data
+            read = read_values if INDENTED.match(head) else read_array
+            pieces = iter(partial(text.read, _READ_CHARACTERS), "")
+            for record, line in read(JsonFile(file.path), pieces):
+                if "\n" in line:
+                    line.encode()  # Bytes that were not UTF-8 must not come out as escapes.
+                    line = json.dumps(record, separators=(",", ":"))
+                yield line.encode(errors="surrogateescape") + b"\n"
         except UnicodeError as error:
             raise ValueError(f"{file.path} is not valid {encoding} ({error}). Mend it.") from None
-
-
-def _array_items(text: IO[str], path: Location) -> Iterator[bytes]:
-    """Each record of an array as one line. Only the text around one record is in memory.
-
-    ijson is not used, since its memory grows with the square of a record's nesting.
-    """
-    held = text.read(_READ_CHARACTERS)
-    at, number = held.index("[") + 1, 1
-    while True:
-        try:
-            start = _skip_space(held, at)
-            record, end = _DECODER.raw_decode(held, start)
-            after = _skip_space(held, end)
-            if not held.startswith((",", "]"), after):
-                raise json.JSONDecodeError("Expecting ',' or ']'", held, after)
-        except (ValueError, RecursionError) as error:
-            # A record that is only cut off fails near the end of the text, or within a string.
-            is_cut = getattr(error, "pos", 0) > len(held) - 16 or "Unterminated" in str(error)
-            held, at = held[at:], 0
-            check_size(held.encode(errors="surrogateescape"), f"Record {number} of {path}")
-            if is_cut and (more := text.read(max(len(held), _READ_CHARACTERS))):
-                held += more
-                continue
-            raise ValueError(
-                f"Record {number} of {path} is not valid JSON, or is nested too deeply "
-                f"({getattr(error, 'msg', error)}). Mend it, or copy a cut-off file again."
-            ) from None
-        line = held[start:end]
-        if "\n" in line:
-            line.encode()  # Bytes that were not UTF-8 must not come out as escapes.
-            line = json.dumps(record, separators=(",", ":"))
-        yield line.encode(errors="surrogateescape") + b"\n"
-        at, number = after + 1, number + 1
-        if held[after] == "]":
-            break
-    if any(rest.strip() for rest in chain([held[at:]], iter(partial(text.read, 2**16), ""))):
-        raise ValueError(f"{path} goes on after its array of records. Remove the rest, or join it.")
-
-
-def _skip_space(text: str, at: int) -> int:
-    found = _NOT_SPACE.search(text, at)
-    return found.start() if found else len(text)
 
 
 def first_record(file: DataFile, content: Content) -> Example | None:
@@ -114,20 +81,12 @@ def first_record(file: DataFile, content: Content) -> Example | None:
     if not first:
         return None
     head = head_of(file)[0]
-    is_whole = first.rstrip().endswith(b"}")
-    if not is_array(head) and (content.format == "json" or not is_whole):
-        # One object, on one line or on many, may be a record or may hold all the records.
-        text = bytearray(first)
-        for _, line in lines:
-            text += line
-            if is_whole or len(text) > limits.MAX_RECORD_BYTES:
-                break
-        if len(text) <= limits.MAX_RECORD_BYTES:
-            check_size(bytes(text), f"The JSON object in {file.path}")
-            refuse_one_object(bytes(text), file.path)
-    return parsed(
-        first, lambda: f"{'Record' if is_array(head) else 'Line'} {number} of {file.path}"
-    )
+    is_spread = bool(INDENTED.match(head))
+    # An object that is alone in its file may be a record, or may hold all the records.
+    may_hold_all = is_spread or (content.format == "json" and is_lines(head))
+    if may_hold_all and not next(lines, None):
+        refuse_one_object(first, file.path, is_spread=is_spread)
+    return parsed(first, lambda: f"{unit_of(file)} {number} of {file.path}")
 
 
 def is_blank(line: bytes) -> bool:

@@ -7,20 +7,36 @@ large number in a field that nobody asked for, and put "?" in a text for half a 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
-
-from agnoload.preparing.inputs.fields import Records
-from agnoload.preparing.inputs.input_file import InputFile
-from agnoload.preparing.inputs.lines import READ_BYTES, read_text
+from typing import Any, Protocol
 
 # Not strict: a raw tab inside a string is against the standard, but can mean only one thing.
 DECODER = json.JSONDecoder(strict=False)
 TOO_DEEP = "its lists and objects are nested too deeply, by hundreds of levels. Mend or remove it."
 CONTENT = re.compile(r"[^ \t\r\n]")
 STRING_OR_PUNCTUATION = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{},]', re.DOTALL)
+# A line of its own may be a list too, and then the file is not one array.
+LINES_OF_LISTS = re.compile(r"\s*\[[^\n]*\]\s*\n\s*\[")
+# The start of an object that goes on over several lines, as `jq .` writes it.
+INDENTED = re.compile(r'\s*\{(([^\n]*[\[{])?[ \r]*\n|[^\n]*,[ \r]*\n\s*")')
 
 
-def check_size(file: InputFile, place: str, text: str, start: int) -> None:
+class LimitedFile(Protocol):
+    """The limits on a file's records, and its errors, which `open_source` and `prepare` word."""
+
+    @property
+    def max_bytes(self) -> int: ...
+
+    @property
+    def max_values(self) -> int: ...
+
+    def error(self, place: str, problem: str) -> ValueError: ...
+
+    def too_long(self, place: str) -> ValueError: ...
+
+    def too_many_values(self, place: str) -> ValueError: ...
+
+
+def check_values(file: LimitedFile, place: str, text: str, start: int) -> None:
     """Refuse the JSON value at `start` if parsing it would make too many objects."""
     depth, left = 0, file.max_values
     for token in STRING_OR_PUNCTUATION.finditer(text, start):
@@ -43,16 +59,16 @@ class _Cursor:
         record: The number of the record at the position, counting from 1.
     """
 
-    def __init__(self, file: InputFile) -> None:
-        self.file, self.pieces = file, read_text(file)
-        self._max_values = file.max_values
+    def __init__(self, file: LimitedFile, pieces: Iterator[str]) -> None:
+        self.file, self.pieces = file, pieces
+        self._max_bytes, self._max_values = file.max_bytes, file.max_values
         self.text, self.at, self.lines_before, self.record = "", 0, 0, 1
 
     def _read_more(self) -> bool:
         """Double the unparsed text, so that a long value takes few tries. False at the end."""
         self.lines_before += self.text.count("\n", 0, self.at)
         pieces, added = [self.text[self.at :]], 0
-        wanted = min(len(pieces[0]), self.file.corpus.max_record_bytes - len(pieces[0]))
+        wanted = min(len(pieces[0]), self._max_bytes - len(pieces[0]))
         for piece in self.pieces:
             pieces.append(piece)
             added += len(piece)
@@ -70,13 +86,13 @@ class _Cursor:
         self.at = found.start()
         return found.group()
 
-    def value(self) -> tuple[Any, int]:
-        """Parse the next value. Returns it and its size."""
-        limit = self.file.corpus.max_record_bytes
+    def value(self) -> tuple[Any, str]:
+        """Parse the next value. Returns it and its text."""
+        limit = self._max_bytes
         self.peek()
         while True:
             if len(self.text) - self.at > self._max_values:
-                check_size(self.file, f"record {self.record}", self.text, self.at)
+                check_values(self.file, f"record {self.record}", self.text, self.at)
             try:
                 value, end = DECODER.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
@@ -93,11 +109,11 @@ class _Cursor:
             except ValueError as error:
                 raise self.error(str(error), self.at) from None
             else:
-                size = end - self.at
-                if 4 * size > limit and len(self.text[self.at : end].encode()) > limit:
+                text = self.text[self.at : end]
+                if 4 * len(text) > limit and len(text.encode(errors="replace")) > limit:
                     raise self.file.too_long(self._place(self.at))
                 self.at = end
-                return value, size
+                return value, text
 
     def _place(self, at: int) -> str:
         line = self.lines_before + self.text.count("\n", 0, at) + 1
@@ -111,38 +127,27 @@ class _Cursor:
         )
 
 
-def read_array(file: InputFile) -> Iterator[Records]:
-    cursor = _Cursor(file)
+def read_array(file: LimitedFile, pieces: Iterator[str]) -> Iterator[tuple[Any, str]]:
+    """Each item of the array that `pieces` spell, with its text."""
+    cursor = _Cursor(file, pieces)
     cursor.peek()
     cursor.at += 1
-    values: list[Any] = []
-    size = 0
     while cursor.peek() != "]":
-        value, used = cursor.value()
-        values.append(value)
-        size += used
+        item = cursor.value()
         following = cursor.peek()
         if following not in (",", "]"):
             raise cursor.error("Expecting ',' or ']'", cursor.at)
         cursor.at += following == ","
         cursor.record += 1
-        if size >= READ_BYTES or cursor.peek() == "]":
-            yield Records(file, "record", range(cursor.record - len(values), cursor.record), values)
-            values, size = [], 0
+        yield item
     cursor.at += 1
     if cursor.peek():
         raise cursor.error("Expecting nothing after the array", cursor.at)
 
 
-def read_values(file: InputFile) -> Iterator[Records]:
-    """Values that follow each other with only white space between them, as `jq .` writes them."""
-    cursor = _Cursor(file)
+def read_values(file: LimitedFile, pieces: Iterator[str]) -> Iterator[tuple[Any, str]]:
+    """Each of the values that follow each other with only white space between, with its text."""
+    cursor = _Cursor(file, pieces)
     while cursor.peek():
-        values: list[Any] = []
-        size = 0
-        while size < READ_BYTES and cursor.peek():
-            value, used = cursor.value()
-            values.append(value)
-            size += used
-            cursor.record += 1
-        yield Records(file, "record", range(cursor.record - len(values), cursor.record), values)
+        yield cursor.value()
+        cursor.record += 1
