@@ -5,6 +5,8 @@ is refused, unless the flag is declared with `action="append"` and so uses them 
 """
 
 import argparse
+import re
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -20,6 +22,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.setdefault("formatter_class", argparse.RawDescriptionHelpFormatter)
+        options.setdefault("allow_abbrev", False)
         super().__init__(*args, **options)
         self.register("action", None, _StoreOnce)
         self.register("action", "store", _StoreOnce)
@@ -29,6 +32,21 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, *args: Any, **options: Any) -> Any:
         self.seen = {}
         return super().parse_known_args(*args, **options)
+
+
+def in_flags(message: str, names: Iterable[str]) -> str:
+    """The library's advice, with those of its arguments that are in `names` written as flags.
+
+    Pieces of Python, such as a call or a list, stay as they are.
+
+    >>> in_flags("Pass split_at=2, or dtype=.", ["dtype", "split_at"])
+    'Pass --split-at=2, or --dtype.'
+    """
+    return re.sub(
+        rf"""(?<![\w(/-])({"|".join(names)})=(?![\[{{])([\w'"])?""",
+        lambda found: f"--{found[1].replace('_', '-')}" + (f"={found[2]}" if found[2] else ""),
+        message,
+    )
 
 
 def _check_once(action: argparse.Action, parser: Any, value: object, written: str) -> None:

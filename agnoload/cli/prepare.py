@@ -27,7 +27,6 @@ def add_parser(subparsers: Any) -> None:
         help="tokenise text into a store",
         description="Tokenise text into a store. If interrupted, it picks up where it stopped.",
         epilog=EXAMPLES,
-        allow_abbrev=False,
     )
     parser.set_defaults(run=run)
     either = argparse.BooleanOptionalAction

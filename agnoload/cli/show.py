@@ -11,6 +11,7 @@ import numpy as np
 
 from agnoload.batching.batches import Batches
 from agnoload.cli.marking import Marker
+from agnoload.cli.parser import in_flags
 from agnoload.planning.bucket import bucket
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
@@ -19,8 +20,11 @@ from agnoload.sources.opening import open_source
 from agnoload.sources.source import Source
 
 NUM_EXAMPLES = 3
+# A flat file may be one example of billions of tokens.
+MAX_TOKENS_SHOWN = 100_000
 # What a tokenised Hugging Face data set keeps beside its `input_ids`.
 NOT_TOKENS = ("attention_mask", "labels", "position_ids", "token_type_ids")
+SOURCE_OPTIONS = ("split", "features", "dtype", "split_at", "bos", "eos")
 PLAN_OPTIONS = ("max_tokens", "row_length", "too_long", "seed")
 EXAMPLES = """examples:
   agnoload show chats --tokenizer tokenizer.json --examples 0:5,70
@@ -35,13 +39,17 @@ def add_parser(subparsers: Any) -> None:
         help="print examples or a step's rows as text",
         description="Print tokens as text, with loss tokens, example edges and padding marked.",
         epilog=EXAMPLES,
-        allow_abbrev=False,
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("paths", nargs="+", metavar="[NAME=]STORE", help="any source; several for a mixture's plan")
     add("--tokenizer", "--tokeniser", required=True, metavar="NAME", help="as for prepare")
     add("--split", help="of a folder or data set")
+    add("--features", metavar="A,B", help="the only ones to read")
+    add("--dtype", help="of flat token files without a header")
+    add("--split-at", type=int, metavar="ID", help="the id that ends a flat file's documents")
+    add("--bos", type=int, metavar="ID", help="start every sequence with this id")
+    add("--eos", type=int, metavar="ID", help="end every sequence with this id")
     numbers = f"numbers and ranges, from 0, such as 0:5,70 (default: 0:{NUM_EXAMPLES})"
     add("--examples", metavar="N,N:N", help=numbers)
 
@@ -55,6 +63,13 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    try:
+        _show(arguments)
+    except ValueError as error:
+        raise ValueError(in_flags(str(error), (*SOURCE_OPTIONS, *PLAN_OPTIONS))) from error
+
+
+def _show(arguments: argparse.Namespace) -> None:
     options = {name: v for name in PLAN_OPTIONS if (v := getattr(arguments, name)) is not None}
     is_step = bool(options) or arguments.plan is not None or arguments.step is not None
     if is_step and arguments.examples is not None:
@@ -65,7 +80,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("A step needs a plan. Pass --plan FILE, or --max-tokens to make one.")
     if arguments.paths[1:] and arguments.plan is None:
         raise ValueError("Several stores need the --plan that mixes them. Or name only one.")
-    sources = _open(arguments.paths, arguments.split)
+    opening = {name: getattr(arguments, name) for name in SOURCE_OPTIONS}
+    opening["features"] = arguments.features and arguments.features.split(",")
+    sources = _open(arguments.paths, opening)
     first = next(iter(sources.values()))
     marker = Marker.for_stream(load_tokeniser(arguments.tokenizer), sys.stdout)
     if not is_step:
@@ -81,14 +98,14 @@ def run(arguments: argparse.Namespace) -> None:
         print(line)
 
 
-def _open(paths: list[str], split: str | None) -> dict[str, Source]:
+def _open(paths: list[str], opening: Mapping[str, Any]) -> dict[str, Source]:
     sources: dict[str, Source] = {}
     for path in paths:
         named = None if os.path.exists(path) else re.fullmatch(r"([\w.-]+)=(.+)", path)
         name, path = named.groups() if named else (f"#{len(sources)}", path)
         if name in sources:
             raise ValueError(f"Two stores are called {name!r}. Give each its own name.")
-        sources[name] = open_source(path, split=split)
+        sources[name] = open_source(path, **opening)
     return sources
 
 
@@ -143,7 +160,12 @@ def _examples(source: Source, numbers: list[int], marker: Marker) -> Iterator[st
             yield marker.legend(has_masks=any(loss is not None for loss in losses.values()))
         for name, loss in losses.items():
             yield f"\nexample {number}, {name}: {_counts(len(example[name]), loss)}"
-            yield marker.sequence(np.asarray(example[name]), loss)
+            shown = slice(MAX_TOKENS_SHOWN)
+            yield marker.sequence(
+                np.asarray(example[name][shown]), None if loss is None else loss[shown]
+            )
+            if len(example[name]) > MAX_TOKENS_SHOWN:
+                yield f"Only its first {MAX_TOKENS_SHOWN:,} tokens are shown."
 
 
 def _rows(sources: dict[str, Source], plan: Plan, step: int, marker: Marker) -> Iterator[str]:

@@ -2,17 +2,16 @@
 
 import logging
 import re
-import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.preparing.chat.answers import AnswerFinder
 from agnoload.preparing.chat.template import MAX_TEMPLATE_BYTES, ChatTemplate
-from agnoload.preparing.chat.turns import is_conversation, turns_of
+from agnoload.preparing.chat.turns import chat_flags, is_conversation, turns_of
 from agnoload.preparing.corpus import Corpus, as_list, name_features
 from agnoload.preparing.inputs.fields import Records, leaves, list_fields
 from agnoload.preparing.inputs.finding import Part
@@ -32,6 +31,8 @@ ONE_OBJECT = (
 def choose_recipe(
     corpus: Corpus, parts: Sequence[Part], tokeniser: Tokeniser, access: Access | None
 ) -> Recipe:
+    if len({*as_list(corpus.prompt)} - {"system"}) > 1 and not corpus.separator:
+        _warn_if_prompts_touch(parts, as_list(corpus.prompt))
     if corpus.chat is not None:
         return _chats(corpus, parts, tokeniser, access)
     recipe: Recipe
@@ -70,6 +71,12 @@ def _chats(
         first = first_records(parts, fields, "prompt")
         if first.column("prompt", is_optional=True)[0] and _is_answer(first.column(fields[0])[0]):
             prompts = ["prompt"]
+        elif all(map(_is_answer_alone, first.column(fields[0]))):
+            flags = chat_flags(first.first())
+            raise ValueError(
+                f"In {first.file.path}, {fields[0]!r} holds only the assistant's turns. Name what "
+                f"they answer too, with {flags if '--prompt' in flags else '--prompt'}."
+            )
     finder = AnswerFinder(template, tokeniser.added_tokens)
     return Chats(features_for(fields), prompts, corpus.separator, corpus.last_turn, finder)
 
@@ -79,6 +86,24 @@ def _is_answer(value: Any) -> bool:
     with suppress(ValueError, IndexError):
         return bool(turns_of(value, "")[0]["role"] == "assistant")
     return isinstance(value, str)
+
+
+def _is_answer_alone(value: Any) -> bool:
+    with suppress(ValueError):
+        return {turn["role"] for turn in turns_of(value, "")} == {"assistant"}
+    return False
+
+
+def _warn_if_prompts_touch(parts: Sequence[Part], prompts: list[str]) -> None:
+    records = first_records(parts, prompts)
+    for values in zip(*map(records.column, prompts), strict=True):
+        for one, other in pairwise(value for value in values if isinstance(value, str)):
+            if one[-1:].strip() and other[:1].strip():
+                log.warning(
+                    r"Nothing stands between the prompts, as in %r. Pass --separator '\n', say.",
+                    one[-20:] + other[:20],
+                )
+                return
 
 
 def _obvious_fields(records: Records) -> dict[str, str]:
@@ -92,7 +117,7 @@ def _obvious_fields(records: Records) -> dict[str, str]:
         return name_features([in_any_case["text"]])
     if {"inputs", "targets"} <= in_any_case.keys():
         return name_features([in_any_case["inputs"], in_any_case["targets"]])
-    if flags := _chat_flags(record):
+    if flags := chat_flags(record):
         raise ValueError(f"{file.path} holds conversations. Prepare them with {flags}.")
     # A table's first line is taken for a header only if it has a name that we know.
     has_header = file.format in ("csv", "tsv") and file.corpus.header
@@ -124,16 +149,6 @@ def _obvious_fields(records: Records) -> dict[str, str]:
 
 def _is_numbers(value: Any) -> bool:
     return isinstance(value, int) or getattr(value, "ndim", 0) > 0
-
-
-def _chat_flags(record: Any) -> str:
-    """The flags that would prepare the conversations in a record, or "" if it has none."""
-    fields = record if isinstance(record, dict) else {}
-    chats = [shlex.quote(name) for name, value in fields.items() if is_conversation(value)]
-    if chats and {"chosen", "rejected"} <= fields.keys():
-        prompts = [name for name in chats if name not in ("chosen", "rejected", "messages")]
-        return "".join(f"--prompt {name} " for name in prompts) + "--chat chosen --chat rejected"
-    return " or ".join(f"--chat {name}" for name in chats if name != "prompt" or not chats[1:])
 
 
 def _warn_of_lost_turns(parts: Sequence[Part], fields: list[str]) -> None:

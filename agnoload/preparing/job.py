@@ -13,7 +13,7 @@ from agnoload.preparing.choosing import choose_recipe
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.encoding import Encoder
 from agnoload.preparing.inputs.finding import Part, find_parts
-from agnoload.preparing.inputs.reading import read_part, refuse_unused_options
+from agnoload.preparing.inputs.reading import first_records, read_part, refuse_unused_options
 from agnoload.preparing.recipes import Recipe
 from agnoload.preparing.texts import Block, MaskedText, spans_of
 from agnoload.preparing.tokenisers.loading import load_tokeniser
@@ -61,6 +61,8 @@ class Job:
             bos=tokeniser.special_id("bos", bos),
             eos=tokeniser.special_id("eos", eos),
         )
+        if corpus.chat is not None and encoder.eos is not None:
+            _warn_of_second_eos(parts, recipe, encoder)
         return cls(parts, recipe, encoder)
 
     def blocks(self, progress: Callable[[int], object]) -> Iterator[Block]:
@@ -72,6 +74,14 @@ class Job:
                 progress(done + min(sum(file.bytes_read for file in part), size))
                 yield block
             progress(done := done + size)
+
+
+def _warn_of_second_eos(parts: list[Part], recipe: Recipe, encoder: Encoder) -> None:
+    """An EOS at the very end of a text is not repeated, but many templates end in a newline."""
+    text = recipe.texts(first_records(parts, recipe.fields, *recipe.optional_fields))[0][0]
+    ids = encoder.tokeniser.encode([text.rstrip()]).values
+    if text[-1:].isspace() and ids[-1:].tolist() == [encoder.eos]:
+        log.warning("The chat template writes EOS itself, so --eos adds a second. Leave it out.")
 
 
 def blocks_of(part: Part, recipe: Recipe) -> Iterator[Block]:

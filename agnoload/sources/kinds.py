@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from agnoload.files.locations import Location
-from agnoload.sources.sniffing import NUMBERS_AS_TEXT, Content, Format, sniff
+from agnoload.sources.sniffing import LISTS_IN_A_TABLE, NUMBERS_AS_TEXT, Content, Format, sniff
 from agnoload.sources.workers import map_files
 
 Kind = Literal[
@@ -85,6 +85,12 @@ def unreadable(path: Location, content: Content) -> ValueError:
         cause = (
             f"is {NUMBERS_AS_TEXT}. If each line holds the ids of an example, pass "
             "[list(map(int, re.findall('[0-9]+', line))) for line in file] to open_source"
+        )
+    elif content.description == LISTS_IN_A_TABLE:
+        cause = (
+            f"is {LISTS_IN_A_TABLE}. If those are token ids, pass [list(map(int, re.findall("
+            "'-?[0-9]+', row[name]))) for row in csv.DictReader(file)] to open_source, with the "
+            "name of their column. To tokenise a column of text, use `agnoload prepare`"
         )
     elif path.suffix == ".bin":
         cause = (

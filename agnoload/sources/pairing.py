@@ -64,7 +64,25 @@ def _doubt(side: FileOrder, other: FileOrder) -> str | None:
             if these != those and sorted(these) == sorted(those):
                 at = [this == that for this, that in zip(these, those, strict=True)].index(False)
                 return f"{side.names[at]} would be paired with {other.names[at]}"
+    if len(marks) == len(other_marks) and same_counts:
+        at = [this == that for this, that in zip(marks, other_marks, strict=True)].index(False)
+        # If some names do match, each side lacks a file that the other has.
+        if {*map(tuple, marks)} & {*map(tuple, other_marks)} and not _is_shift(marks, other_marks):
+            return f"{side.names[at]} would be paired with {other.names[at]}"
+        if side.names[at] < other.names[at]:  # Each two sides come here in both orders.
+            logger.warning(
+                "%s is paired with %s, though their names do not match. Check that they belong "
+                "together.",
+                *(side.names[at], other.names[at]),
+            )
     return None
+
+
+def _is_shift(marks: list[list[str]], others: list[list[str]]) -> bool:
+    """Whether two sides only start to count from different numbers, such as 0 and 1."""
+    if not all(len(mark) == 1 and f"0{mark[0]}".isdecimal() for mark in marks + others):
+        return False
+    return len({int(f"0{a}") - int(f"0{b}") for (a,), (b,) in zip(marks, others, strict=True)}) == 1
 
 
 def _by_number(name: str) -> str:

@@ -20,6 +20,7 @@ Format = Literal[
 
 HEAD_BYTES = 4096
 NUMBERS_AS_TEXT = "text that holds only numbers"
+LISTS_IN_A_TABLE = "a table with lists of numbers in its cells"
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ _EXTENSIONS: dict[str, Format] = {
 }
 _JSON_START = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _ONLY_NUMBERS = re.compile(rb"[][\s]*\d[][\d\s,]*")
+_LIST_IN_A_CELL = re.compile(rb'(^|[\t,;])"?\[ *-?\d+([ ,]+-?\d+)+', re.MULTILINE)
 _UNKNOWN = (
     "binary data that does not begin as any format that is read here. If it should be one of "
     "those, it is corrupt: copy it again. If not, leave it out"
@@ -181,6 +183,8 @@ def _content(name: str, head: bytes, compression: str | None) -> Content:
     text_format = text_format or ("json" if looks_like_json else "text")
     if text_format in ("text", "csv", "tsv") and _ONLY_NUMBERS.fullmatch(head):
         return Content(text_format, NUMBERS_AS_TEXT, compression)
+    if text_format in ("csv", "tsv") and _LIST_IN_A_CELL.search(head):
+        return Content(text_format, LISTS_IN_A_TABLE, compression)
     return Content(text_format, _TEXT_NAMES[text_format], compression)
 
 

@@ -329,3 +329,40 @@ def test_beam_gives_the_local_store_and_the_same_count(run, tmp_path, byte_level
     assert plain(open_source(tmp_path / "beam")) == plain(here)
     assert open_source(tmp_path / "beam").loss_masks == {"loss_mask": "tokens"}
     assert "there are 5" in caplog.text
+
+
+def test_answers_without_their_question_are_refused_and_the_advice_works(run, byte_level):
+    record = {"conversations": CHAT[1:2], "chosen": CHAT[2], "rejected": CHAT[4]}
+    with pytest.raises(ValueError, match=r"only the assistant's turns.*--prompt conversations"):
+        run([record], chat=["chosen", "rejected"])
+    example = run([record], chat=["chosen", "rejected"], prompt="conversations")[0]
+    assert marked(example, byte_level, "rejected", "rejected_loss_mask") == (
+        "<|turn|>user\nHi<|end|>\n<|turn|>assistant\n«Blue.<|end|>»\n"
+    )
+
+
+def test_turns_named_as_prompt_and_answer_lead_to_the_field_of_the_answer(tmp_path):
+    path = write_lines(tmp_path / "t.jsonl", [{"prompt": CHAT[:2], "completion": CHAT[2:3]}])
+    with pytest.raises(ValueError, match="with --chat completion instead"):
+        prepare(
+            Corpus(path, prompt="prompt", answer="completion"), tmp_path / "s", tokenizer="bytes"
+        )
+
+
+def test_a_line_may_be_the_list_of_turns_itself(run, byte_level):
+    assert [marked(example, byte_level) for example in run([CHAT, CHAT])] == [CHAT_TEXT] * 2
+
+
+def test_a_second_eos_gets_a_warning(run, caplog):
+    run([{"messages": CHAT}], eos=True)
+    assert not caplog.text
+    run([{"messages": CHAT}], eos="<|end|>")
+    assert "--eos adds a second" in caplog.text
+
+
+def test_prompts_that_run_together_get_a_warning(run, caplog):
+    records = [{"task": "Add", "input": "1 2", "output": "3"}]
+    run(records, chat="output", prompt=["task", "input"], separator="\n")
+    assert not caplog.text
+    run(records, chat="output", prompt=["task", "input"])
+    assert "Nothing stands between the prompts, as in 'Add1 2'" in caplog.text

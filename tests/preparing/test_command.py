@@ -55,7 +55,7 @@ def test_options_choose_the_features(run, line, first):
     [
         ("none.txt", "No file matches none.txt"),
         ("\x1b[2J.txt", r"No file matches \x1b[2J.txt"),
-        ("/dev/null", "a folder or a pipe"),
+        ("/dev/null", "a pipe or a device"),
         ("t.en --parallel", "two or more plain text files"),
         ("t.en t.tsv --parallel", "t.tsv seems to be tsv"),
         ("t.en t.de t.en --parallel", "Name each"),

@@ -244,3 +244,59 @@ def test_a_damaged_compressed_file_never_gives_other_texts(tmp_path):
             assert path.name in str(error)
         else:
             assert [bytes(example["tokens"]).decode() for example in store] == TEXTS * 3
+
+
+def test_sides_that_each_lack_a_file_of_the_others_are_refused(tmp_path):
+    for name in ("en/europarl", "en/news", "de/news", "de/ted"):
+        write(tmp_path / f"{name}.txt", name)
+    with pytest.raises(ValueError, match=r"europarl.txt would be paired with .*news.txt"):
+        read(tmp_path, [tmp_path / "en", tmp_path / "de"], parallel=True)
+
+
+def test_a_glob_that_ends_in_a_slash_reads_only_folders(tmp_path):
+    for name in ("top", "x/a", "y/deep/b"):
+        write(tmp_path / "in" / f"{name}.txt", name[-1])
+    assert read(tmp_path, f"{tmp_path}/in/*/") == AB
+    assert read(tmp_path, f"{tmp_path}/in/**/") == [("p",), *AB]
+
+
+def test_a_store_among_the_text_is_named(tmp_path):
+    write(tmp_path / "a.txt", "a\nb\n")
+    assert read(tmp_path, tmp_path / "a.txt") == AB
+    write(tmp_path / "in" / "a.txt", "a\nb\n")
+    (tmp_path / "store").rename(tmp_path / "in" / "store")
+    with pytest.raises(ValueError, match=r"store is a store, and lies among the text"):
+        read(tmp_path, tmp_path / "in")
+    assert read(tmp_path, tmp_path / "in/**/*.txt") == AB
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_encoding_that_contradicts_a_byte_order_mark_is_refused(tmp_path, encoding):
+    path = write(tmp_path / "t.txt", "Grüß".encode(encoding))
+    with pytest.raises(ValueError, match="Unicode and not cp1252"):
+        read(tmp_path, path, encoding="cp1252")
+    assert read(tmp_path, path) == read(tmp_path, path, encoding=encoding) == [("Grüß",)]
+
+
+def test_rows_that_end_in_cr_around_cells_with_newlines_get_advice_that_works(tmp_path):
+    text = 'id,text\r1,"a\nb"\r2,c\r'
+    with pytest.raises(ValueError, match=r"rows end with CR alone.*tr '\\r' '\\n'"):
+        read(tmp_path, write(tmp_path / "t.csv", text))
+    assert read(tmp_path, write(tmp_path / "t.csv", text.replace("\r", "\n"))) == [
+        ("a\nb",),
+        ("c",),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ('id\ttext\r\n1\t"a\nb"\r\n2\tc\r\n'.encode("utf-16"), "--format tsv"),
+        ("1 2 3\n4 5\n", "holds only numbers"),
+    ],
+)
+def test_plain_text_that_may_be_something_else_gets_a_warning(tmp_path, caplog, text, warning):
+    read(tmp_path, write(tmp_path / "t.txt", text), format="text")
+    assert not caplog.text
+    read(tmp_path, tmp_path / "t.txt")
+    assert warning in caplog.text

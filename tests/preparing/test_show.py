@@ -112,3 +112,15 @@ def test_the_space_before_an_answer_is_kept(show, tmp_path, sentencepiece_model)
 def test_a_mistake_is_explained(show, line, message):
     (error,) = show(line)
     assert error.startswith("agnoload show: error: ") and message in error
+
+
+def test_a_flat_file_is_shown_by_following_the_advice(show, tmp_path, monkeypatch):
+    write(tmp_path / "train.bin", "ab.cd.".encode("utf-16-le"))
+    assert "pass --dtype, which is never guessed" in show("train.bin")[0]
+    assert show("train.bin --dtype uint16 --split-at 46 --bos 256")[2::2] == [
+        "<bos>ab.",
+        "<bos>cd.",
+    ]
+    assert "--too-long=" in show("train.bin --dtype uint16 --max-tokens 4")[0]
+    monkeypatch.setattr("agnoload.cli.show.MAX_TOKENS_SHOWN", 4)
+    assert show("train.bin --dtype uint16")[2:] == ["ab.c", "Only its first 4 tokens are shown."]

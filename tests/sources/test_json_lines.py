@@ -1,8 +1,10 @@
 import bz2
+import csv
 import gzip
 import json
 import lzma
 import pickle
+import re
 import subprocess
 import sys
 
@@ -191,3 +193,13 @@ def test_labels_and_masks_come_as_from_parquet(tmp_path):
     example = open_source(write_json_lines(tmp_path / "a.jsonl", rows))[0]
     assert plain([example]) == rows
     assert [value.dtype for value in example.values()] == [np.int64, np.int64, bool]
+
+
+def test_ids_in_a_table_are_not_sent_to_be_tokenised(tmp_path):
+    (path := tmp_path / "a.csv").write_text(',labels\n0,"[5, -100]"\n1,[7 8]\n')
+    with pytest.raises(ValueError, match="lists of numbers in its cells") as raised:
+        open_source(path)
+    code = str(raised.value).partition("pass ")[2].partition(" to open_source")[0]
+    with path.open() as file:
+        rows = eval(code, {"file": file, "name": "labels", "re": re, "csv": csv})
+    assert [example["tokens"].tolist() for example in open_source(rows)] == [[5, -100], [7, 8]]

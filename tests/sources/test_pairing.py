@@ -76,3 +76,18 @@ def test_a_shuffled_list_of_numbered_files_is_sorted_with_a_warning(tmp_path, ca
     inputs = write(tmp_path, {"src_2": [2], "src_0": [0], "src_1": [1]})
     assert are_right(open_source({"inputs": inputs, "targets": write(tmp_path, {"t": range(3)})}))
     assert "paired in the order of their numbers" in caplog.text
+
+
+@pytest.mark.parametrize(("these", "those"), [("124", "134"), ("ab", "bc")])
+def test_sides_that_each_lack_a_shard_of_the_others_are_refused(tmp_path, these, those):
+    write(tmp_path, {f"src_{n}": [ord(n)] for n in these} | {f"tgt_{n}": [ord(n)] for n in those})
+    with pytest.raises(ValueError, match=r"src_[2a].idx would be paired with .*tgt_[3b].idx"):
+        open_source({"inputs": tmp_path / "src_*", "targets": tmp_path / "tgt_*"})
+
+
+@pytest.mark.parametrize("names", ["123", "xyz"])
+def test_shards_whose_names_do_not_match_are_paired_with_a_warning(tmp_path, caplog, names):
+    inputs = write(tmp_path, {f"src_{n}": [n] for n in range(3)})
+    targets = write(tmp_path, {f"tgt_{name}": [n] for n, name in enumerate(names)})
+    assert are_right(open_source({"inputs": inputs, "targets": targets}))
+    assert caplog.text.count("though their names do not match") == 1

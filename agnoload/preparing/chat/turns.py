@@ -5,6 +5,7 @@ Errors say what is wrong with a value, and the caller adds the file and the line
 """
 
 import json
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -46,6 +47,16 @@ def is_conversation(value: Any) -> bool:
     return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
 
+def chat_flags(record: Any) -> str:
+    """The flags that would prepare the conversations in a record, or "" if it has none."""
+    fields = record if isinstance(record, dict) else {"messages": record}
+    chats = [shlex.quote(name) for name, value in fields.items() if is_conversation(value)]
+    if chats and {"chosen", "rejected"} <= fields.keys():
+        prompts = [name for name in chats if name not in ("chosen", "rejected", "messages")]
+        return "".join(f"--prompt {name} " for name in prompts) + "--chat chosen --chat rejected"
+    return " or ".join(f"--chat {name}" for name in chats if name != "prompt" or not chats[1:])
+
+
 def turns_of(value: Any, field: str) -> list[Turn]:
     """Check a conversation, and give each of its turns the usual keys and role.
 
@@ -62,7 +73,8 @@ def turns_of(value: Any, field: str) -> list[Turn]:
         shown = "null" if value is None else repr(value)[:60]
         raise ValueError(
             f"{field!r} is {shown}, not a list of turns. Name another field, or mend or remove "
-            "this record. If it is the answer alone, name the question too, with --prompt."
+            "this record. If it is the answer alone, name the question too, with --prompt. If it "
+            "is a whole conversation that needs no template, name it with --text."
         )
     return [_turn(turn, f"turn {number} of {field!r}") for number, turn in enumerate(value, 1)]
 

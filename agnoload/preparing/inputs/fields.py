@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from agnoload.preparing.chat.turns import is_conversation
+from agnoload.preparing.chat.turns import chat_flags, is_conversation
 from agnoload.preparing.inputs.input_file import TEXT_FORMATS, InputFile
 
 
@@ -60,6 +60,7 @@ class Records:
         record = self.values[index]
         try:
             is_bare = field == "text" and not isinstance(record, dict | list)
+            is_bare |= field == "messages" and isinstance(record, list) and is_conversation(record)
             return record if is_bare else look_up(record, field)
         except KeyError:
             if is_optional:
@@ -80,7 +81,8 @@ class Records:
             nested = [name for name, _ in islice(leaves(value, f"{field}."), 21) if name != field]
             advice = "Name another field, or mend or remove this record."
             if is_conversation(value):
-                advice = f"It is a conversation: name it with --chat {field}."
+                flags = chat_flags(self.values[index]) or f"--chat {field}"
+                advice = f"It is a conversation: name the fields with {flags} instead."
             elif nested and isinstance(value, list) and isinstance(value[0], int):
                 advice = "If that is tokenised already, it needs no preparing: use open_source."
             elif nested:

@@ -34,9 +34,8 @@ def find_parts(corpus: Corpus, locate: Callable[[str], Any]) -> list[Part]:
         location = locate(pattern)
         names.append(str(location) if "://" in pattern else pattern)  # A URL may hold a password.
         # Beam pickles each part by itself, so none may carry the names of all the others.
-        found.append(
-            _files(location, corpus if corpus.parallel else replace(corpus, files=pattern))
-        )
+        options = corpus if corpus.parallel else replace(corpus, files=pattern)
+        found.append(_files(location, options, only_folders=pattern.endswith("/")))
         if not found[-1]:
             raise FileNotFoundError(f"No file matches {names[-1]}. Check the path.")
     if corpus.parallel:
@@ -46,7 +45,8 @@ def find_parts(corpus: Corpus, locate: Callable[[str], Any]) -> list[Part]:
             raise ValueError(f"Each side needs as many files, but {' and '.join(counts)}.")
         check_pairing(
             {name: FileOrder([file.path for file in some]) for name, some in sides.items()},
-            "Name the files of each side alike, as in train-01.en and train-01.de.",
+            "Check that no file is missing, and name the files of each side alike, as in "
+            "train-01.en and train-01.de.",
         )
         return list(zip(*found, strict=True))
     files: dict[str, InputFile] = {}
@@ -58,11 +58,13 @@ def find_parts(corpus: Corpus, locate: Callable[[str], Any]) -> list[Part]:
     return [(file,) for file in files.values()]
 
 
-def _files(pattern: Any, corpus: Corpus) -> list[InputFile]:
-    matches = expand(pattern)
+def _files(pattern: Any, corpus: Corpus, *, only_folders: bool) -> list[InputFile]:
+    matches = [path for path in expand(pattern) if not only_folders or path.is_dir()]
     folders = [path for path in matches if path.is_dir()]
     is_recursive = "**" in str(pattern)  # Then what is within the folders is matched by itself.
-    if folders and len(folders) == len(matches) and not is_recursive:
+    if is_recursive and only_folders:
+        matches = [path for folder in folders for path in expand(folder / "*")]
+    elif folders and len(folders) == len(matches) and not is_recursive:
         return [file for folder in folders for file in _files_in(folder, corpus)]
     if corpus.split is not None and matches:
         raise ValueError(f"--split chooses within a folder, and {pattern} is not one.")
@@ -111,10 +113,15 @@ def _files_in(folder: Any, corpus: Corpus) -> list[InputFile]:
 def _checked(paths: list[Any], corpus: Corpus) -> list[InputFile]:
     refuse_unpacked_copies(paths)
     for path in paths:
+        if path.is_dir():
+            raise ValueError(
+                f"{path} is a store, and lies among the text. Keep stores outside the folder that "
+                "is read, or quote a glob such as 'data/**/*.jsonl'."
+            )
         if not path.is_file():
             raise ValueError(
-                f"{path} is a folder or a pipe, not a file that can be read again after an "
-                "interruption. Name the files, or quote a glob such as 'data/**/*.jsonl'."
+                f"{path} is a pipe or a device, not a file that can be read again after an "
+                "interruption. Save its text to a file first."
             )
     return [InputFile(path, corpus) for path in paths]
 

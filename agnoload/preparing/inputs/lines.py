@@ -1,5 +1,6 @@
 """From a file's bytes to its lines, and from the lines of several files to pairs."""
 
+import codecs
 import io
 import json
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,14 @@ READ_BYTES = 1 << 19
 @contextmanager
 def _open_text(file: InputFile) -> Iterator[io.TextIOWrapper]:
     with file.open() as stream:
-        encoding = file.corpus.encoding or json.detect_encoding(stream.peek(4)[:4])
+        head = stream.peek(4)[:4]
+        encoding = file.corpus.encoding or json.detect_encoding(head)
+        is_marked = head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        if is_marked and not codecs.lookup(encoding).name.startswith("utf"):
+            raise ValueError(
+                f"{file.path} starts with a byte-order mark, so it is Unicode and not {encoding}. "
+                "Leave out --encoding, and convert any files that need it to UTF-8."
+            )
         with io.TextIOWrapper(stream, encoding, newline="\n") as text:
             yield text
 

@@ -11,6 +11,7 @@ from agnoload.preparing.inputs.input_file import TEXT_FORMATS, InputFile
 from agnoload.preparing.inputs.json_files import JSON_OBJECT, read_json
 from agnoload.preparing.inputs.lines import read_parallel
 from agnoload.preparing.inputs.tables import read_table
+from agnoload.sources.sniffing import NUMBERS_AS_TEXT
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +84,21 @@ def _warn_if_not_plain(file: InputFile, lines: list[str]) -> None:
     """A file called .txt is plain text by its name, but people save anything under that name."""
     if file.corpus.format is not None:
         return
-    tabs = {line.strip().count("\t") for line in lines if line}
+    tabs = [line.strip().count("\t") for line in lines if line]
+    # A cell in quotes may hold line ends, and then only some lines have all the tabs of a row.
+    is_quoted = any('\t"' in line for line in lines)
+    is_even = any(tabs[:1]) and tabs.count(tabs[0]) > (
+        len(tabs) // 2 if is_quoted else len(tabs) - 1
+    )
+    if file.content.description == NUMBERS_AS_TEXT:
+        log.warning(
+            "%s holds only numbers, which are tokenised as text. If they are token ids already, "
+            "use open_source. If not, pass --format text.",
+            file.path,
+        )
     if all(JSON_OBJECT.match(line) for line in lines[:10]):
         kind, way = "JSON", "--format jsonl"
-    elif len(tabs) == 1 and 0 not in tabs and lines[1:]:
+    elif is_even and lines[1:]:
         kind, way = "columns with tabs between them", "--format tsv"
     else:
         return

@@ -191,10 +191,15 @@ def _quoted_rows(
             yield start, row
             start = size = 0
     except csv.Error as error:
-        cause = "a CR stands outside quotes" if "new-line" in str(error) else error
+        if "new-line" in str(error):
+            raise file.error(
+                f"line {start}",
+                "a CR stands outside quotes. If rows end with CR alone, as on old Macs, convert "
+                r"the file with: tr '\r' '\n'. If the CR is part of a text, pass --no-quoting.",
+            ) from None
         raise file.error(
             f"line {start}",
-            f"the quotes do not add up ({cause}). Mend the line, or pass --no-quoting if quotes "
+            f"the quotes do not add up ({error}). Mend the line, or pass --no-quoting if quotes "
             "in this file are part of the text.",
         ) from None
 
