@@ -23,7 +23,8 @@ test-oldest: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/pip install -r benchmarks/requirements.txt
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/peers -r benchmarks/requirements-no-deps.txt
+	PYTHONPATH=$(VENV)/peers $(BIN)/python -m benchmarks $(ARGS)
 
 # The golden plans in another interpreter or NumPy: make golden PYTHON=python3.13 NUMPY=numpy==2.1.0
 NUMPY ?= numpy

@@ -14,6 +14,7 @@ SECTIONS = [
     "sources",
     "peers",
     "scale",
+    "course",
     "workers",
     "storage",
     "buckets",

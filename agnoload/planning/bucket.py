@@ -26,7 +26,7 @@ from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.inputs.row_limit import MaxRows, RowLimit
 from agnoload.planning.inputs.run import Remainder, Run
 from agnoload.planning.inputs.schedule import Schedule
-from agnoload.planning.ordering.phase import Leftover
+from agnoload.planning.ordering.phase import EpochEnd
 from agnoload.planning.plan import Plan
 from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey, drawn_from, survey_items
 from agnoload.planning.recipe import make_recipe
@@ -231,11 +231,11 @@ class Bucket(Planner[LengthHistogram]):
         known, allowed = in_use.shapes
         return lambda widths: ((widths[:, None] <= known).all(axis=2) * allowed).max(axis=1)
 
-    def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, leftover: Leftover) -> Ints:
+    def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, epoch_end: EpochEnd) -> Ints:
         """The fewest rows that still take no more steps, or that drop the fewest examples."""
         most, multiple = self.most_rows(shapes, budget), budget.row_multiple
         steps, need = shrunk(count, most, multiple)
-        if leftover != "drop":
+        if epoch_end != "drop":
             return need
         fewer = np.maximum(count // (steps * multiple), 1) * multiple
         return np.where(count % fewer < count % most, fewer, most)

@@ -16,7 +16,7 @@ from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.inputs.row_limit import MaxRows, RowLimit
 from agnoload.planning.inputs.run import Remainder, Run
 from agnoload.planning.inputs.schedule import Schedule
-from agnoload.planning.ordering.phase import Leftover
+from agnoload.planning.ordering.phase import EpochEnd
 from agnoload.planning.ordering.row_supply import RowSupply
 from agnoload.planning.ordering.token_rows import TokenRows
 from agnoload.planning.plan import Plan
@@ -125,11 +125,11 @@ class Chunk(Planner[Documents]):
             data, sources, row_length=row_length, overlap=overlap, joined=joined, seed=seed
         )
 
-    def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, leftover: Leftover) -> Ints:
+    def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, epoch_end: EpochEnd) -> Ints:
         """The full budget, unless a whole epoch would leave over half of one step as padding."""
         most = self.most_rows(shapes, budget)
         need = shrunk(count, most, budget.row_multiple)[1]
-        return np.where(2 * count < most, need, most) if leftover == "pad" else most
+        return np.where(2 * count < most, need, most) if epoch_end == "pad" else most
 
     def max_segments(self, rows: RowSupply) -> int:
         return rows.most_entries

@@ -19,7 +19,7 @@ def count_between(era: Era, first: int, end: int) -> tuple[Counts, Counts]:
 
 def entries_between(era: Era, first: int, end: int) -> int:
     """The exact number of entries in the steps between two positions."""
-    if era.course.tables.max_segments is None and era.phase.leftover != "drop":
+    if era.course.tables.max_segments is None and era.phase.epoch_end != "drop":
         # Every row is one entry, so the cursors say it all.
         place = era.phase.place_before
         return int((place(end).cursors - place(first).cursors).sum())

@@ -9,7 +9,7 @@ import numpy as np
 
 from agnoload.planning.inputs.run import LONGEST_RUN
 from agnoload.planning.ordering.hashing import Purpose, key_for, keys_for
-from agnoload.planning.ordering.phase import Leftover, Place
+from agnoload.planning.ordering.phase import EpochEnd, Place
 from agnoload.planning.ordering.shape_groups import RATE_BITS, ShapeGroups
 from agnoload.planning.ordering.source_turns import (
     CascadeTurns,
@@ -119,7 +119,7 @@ class Course:
         # All rounding is by a hash, so that it favours no group however often the weights change.
         below = offsets_of(groups.rows_before(epoch + 1) - begin).astype(object)
         origin = begin + np.diff((below * done + at.key % total) // total).astype(np.int64)
-        if at.leftover == "carry" and len(origin) > 1:
+        if at.epoch_end == "carry" and len(origin) > 1:
             rows = at.step_rows(tables, groups)
             hashes = keys_for(at.key, np.arange(len(rows))) % rows.astype(np.uint64)
             origin += np.where(groups.most_rows > 0, rows // 2 - hashes.view(np.int64), 0)
@@ -136,14 +136,14 @@ class Crossing:
         place: where the run stands under the old course.
         position: the number of steps before it, skipped ones included.
         seed: the plan's seed.
-        leftover: what becomes of rows that do not fill a step.
+        epoch_end: what becomes of rows that do not fill a step.
         step_rows: gives the rows of a step of each group under the new course.
     """
 
     place: Place
     position: int
     seed: int | None
-    leftover: Leftover
+    epoch_end: EpochEnd
     step_rows: Callable[[Tables, ShapeGroups], Ints]
 
     @property

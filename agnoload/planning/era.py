@@ -8,7 +8,7 @@ from agnoload.planning.course import Course
 from agnoload.planning.inputs.budget import Budget
 from agnoload.planning.ordering.hashing import Purpose, keys_for
 from agnoload.planning.ordering.lookahead import Lookahead
-from agnoload.planning.ordering.phase import Leftover, Phase, Place
+from agnoload.planning.ordering.phase import EpochEnd, Phase, Place
 from agnoload.planning.ordering.row_supply import Entries
 from agnoload.planning.ordering.shape_groups import ShapeGroups
 from agnoload.planning.step import Shape, Step, count_tokens
@@ -90,7 +90,7 @@ class Era:
 def start_era(
     course: Course,
     budget: Budget,
-    leftover: Leftover,
+    epoch_end: EpochEnd,
     position: int,
     place: Place,
     before: Era | None,
@@ -98,8 +98,8 @@ def start_era(
     phase = Phase(
         groups=course.groups,
         widths=course.tables.widths,
-        rows=step_rows(course.tables, course.groups, budget, leftover, before),
-        leftover=leftover,
+        rows=step_rows(course.tables, course.groups, budget, epoch_end, before),
+        epoch_end=epoch_end,
         even_steps=course.tables.planner.even_steps,
         first_step=position,
         origin=place,
@@ -108,12 +108,12 @@ def start_era(
 
 
 def step_rows(
-    tables: Tables, groups: ShapeGroups, budget: Budget, leftover: Leftover, before: Era | None
+    tables: Tables, groups: ShapeGroups, budget: Budget, epoch_end: EpochEnd, before: Era | None
 ) -> Ints:
     """The rows of a step of each group, in an era that follows `before`."""
     count = groups.most_rows
-    rows = tables.planner.step_rows(tables.shapes, count, budget, leftover)
-    if leftover == "drop" and (count < rows).all():
+    rows = tables.planner.step_rows(tables.shapes, count, budget, epoch_end)
+    if epoch_end == "drop" and (count < rows).all():
         raise ValueError(
             f"remainder='drop' leaves no steps: there are {count.max()} rows and a step takes "
             f"{rows[count.argmax()]}. Pass remainder='pad', or make steps smaller."
@@ -128,4 +128,4 @@ def step_rows(
 
 def check_budget(era: Era, budget: Budget) -> None:
     """Raise ValueError if the era's rows could not be planned under this budget."""
-    step_rows(era.course.tables, era.course.groups, budget, era.phase.leftover, None)
+    step_rows(era.course.tables, era.course.groups, budget, era.phase.epoch_end, None)

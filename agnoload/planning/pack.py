@@ -30,7 +30,7 @@ from agnoload.planning.leftovers import examples_of, find_leftovers
 from agnoload.planning.ordering.balance import balance, shuffle_shards
 from agnoload.planning.ordering.hashing import Keys
 from agnoload.planning.ordering.leftover_rows import LeftoverRows
-from agnoload.planning.ordering.phase import Leftover
+from agnoload.planning.ordering.phase import EpochEnd
 from agnoload.planning.ordering.row_streams import RowStreams
 from agnoload.planning.ordering.row_supply import Entries, RowSupply
 from agnoload.planning.packing import Patterns, find_patterns
@@ -141,11 +141,11 @@ class Pack(Planner[LengthHistogram]):
             parts[0] = _loosen(parts[0], ceil_div(used, most) * run.row_multiple - used)
         return _lay_out(items, parts, order, run.seed), sources
 
-    def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, leftover: Leftover) -> Ints:
+    def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, epoch_end: EpochEnd) -> Ints:
         """The full budget, unless a whole epoch would fill less than half of one step."""
         most = self.most_rows(shapes, budget)
         need = shrunk(count, most, budget.row_multiple)[1]
-        return most if leftover == "drop" else np.where(2 * count < most, need, most)
+        return most if epoch_end == "drop" else np.where(2 * count < most, need, most)
 
     def arrange(
         self, entries: Entries, steps: int, num_rows: int, row_multiple: int, keys: Keys | None

@@ -168,7 +168,7 @@ class Plan(Sequence[Step]):
         schedule. Budgets that were set earlier for later steps are replaced.
 
         Padded lengths stay, unless `pack` or `chunk` is given a new `row_length`. What each source
-        has left of its pass is then planned again, which takes about as long as planning did.
+        has left of its pass is then planned again.
         """
         name = self._timeline.recipe.tables.planner.budget_name
         budgets = {"max_tokens": max_tokens, "batch_size": batch_size}

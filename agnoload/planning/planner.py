@@ -13,7 +13,7 @@ from agnoload.planning.inputs.items import ItemTable, LengthLosses
 from agnoload.planning.inputs.run import Run
 from agnoload.planning.ordering.balance import rotate_sources, spread
 from agnoload.planning.ordering.hashing import Keys
-from agnoload.planning.ordering.phase import Leftover
+from agnoload.planning.ordering.phase import EpochEnd
 from agnoload.planning.ordering.row_supply import Entries, RowSupply
 from agnoload.planning.report import PackingReport
 from agnoload.ragged import Ints
@@ -125,7 +125,7 @@ class Planner(ABC, Generic[Data]):
         max_rows = NO_LIMIT if self.options["max_rows"] is None else self.options["max_rows"]
         return Shapes(np.array([self.options["row_length"]]), np.array([max_rows]))
 
-    def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, leftover: Leftover) -> Ints:
+    def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, epoch_end: EpochEnd) -> Ints:
         """The rows of a step for each group, given the `count` of its rows in an epoch.
 
         The result must not depend on where in the run the budget starts, or on the run's length.
@@ -212,7 +212,9 @@ def drawn_from(items: ItemTable, passes: Sequence[Fraction]) -> ItemTable:
 
 def planner_named(name: str) -> type[Planner[Any]]:
     """The planner that a saved plan names."""
-    for kind in Planner.__subclasses__():
-        if kind.name == name:
-            return kind
+    planners = Planner.__subclasses__()
+    for planner in planners:  # This also visits the subclasses that it appends.
+        if planner.name == name:
+            return planner
+        planners += planner.__subclasses__()
     raise ValueError(f"it was made by the unknown planner {name!r}")

@@ -8,7 +8,7 @@ from typing import Any
 from agnoload.checks import whole_number
 from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.inputs.run import Run
-from agnoload.planning.ordering.phase import Leftover
+from agnoload.planning.ordering.phase import EpochEnd
 from agnoload.planning.planner import Measured, Planner
 from agnoload.planning.tables import Corpus, Part, Tables, passes_for
 
@@ -35,7 +35,7 @@ class Recipe:
     shares: tuple[Fraction, ...]
 
     @property
-    def leftover(self) -> Leftover:
+    def epoch_end(self) -> EpochEnd:
         planner = self.tables.planner
         if self.run.remainder == "drop" and (planner.mixture or planner.carries):
             return "carry"
@@ -55,7 +55,7 @@ def make_recipe(
     planner = replace(planner, mixture=mixture.describe() if mixture else None)
     by = mixture.by if mixture else "tokens"
     names, within = (mixture.sources, mixture.shares_within_groups()) if mixture else ((), [1.0])
-    corpus = survey(planner, data, run, by, tuple(names), tuple(within))
+    corpus = make_corpus(planner, data, run, by, tuple(names), tuple(within))
     shares = mixture.shares(corpus.amounts) if mixture else [Fraction(1)]
     if mixture and not mixture.weights:
         _warn_of_empty_sources(corpus, by)
@@ -73,7 +73,7 @@ def make_recipe(
     return Recipe(tables=tables, run=run, ordering=ordering if mixture else 1, shares=tuple(shares))
 
 
-def survey(
+def make_corpus(
     planner: Planner[Any],
     data: Measured,
     run: Run,

@@ -10,7 +10,7 @@ from agnoload.planning.inputs.run import Run
 from agnoload.planning.ordering.hashing import Purpose, key_for
 from agnoload.planning.ordering.shape_groups import RATE_BITS
 from agnoload.planning.planner import Fit, InUse, Measured
-from agnoload.planning.recipe import survey
+from agnoload.planning.recipe import make_corpus
 from agnoload.planning.tables import Corpus, Part, Tables, passes_for
 from agnoload.ragged import Ints
 
@@ -89,7 +89,7 @@ def with_row_length(tables: Tables, row_length: tuple[int, ...], cursors: Ints, 
 
 def _surveyed(tables: Tables, corpus: Corpus, run: Run) -> Corpus:
     data = _measured(corpus)
-    return survey(tables.planner, data, run, tables.by, corpus.names, corpus.group_shares)
+    return make_corpus(tables.planner, data, run, tables.by, corpus.names, corpus.group_shares)
 
 
 def _seeded(run: Run, part: int) -> Run:

@@ -39,7 +39,7 @@ class _Totals:
         spans = list(timeline.spans())
         for span in spans:
             self._add(span)
-        if timeline.recipe.leftover == "carry" and (epochs := timeline.recipe.run.num_epochs):
+        if timeline.recipe.epoch_end == "carry" and (epochs := timeline.recipe.run.num_epochs):
             self._leave_out(_never_reached(spans[-1], epochs))
 
     def _add(self, span: Span) -> None:

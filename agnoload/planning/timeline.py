@@ -220,19 +220,19 @@ class Timeline:
             due.append((applied, change))
             applied += 1
         budgets = (tokens,) if tokens else run.budgets[bisect_right(run.thresholds, spent) - 1 :]
-        budget, leftover = Budget(budgets[0], multiple), self.recipe.leftover
+        budget, epoch_end = Budget(budgets[0], multiple), self.recipe.epoch_end
         course = before.course if before else Course.first(self.recipe)
         place = Place(0, np.zeros_like(course.groups.full_rows))
         if before:
             place = before.phase.place_before(position)
-        rows = partial(step_rows, budget=budget, leftover=leftover, before=before)
+        rows = partial(step_rows, budget=budget, epoch_end=epoch_end, before=before)
         for number, change in due:
-            at = Crossing(place, position, run.seed, leftover, rows)
+            at = Crossing(place, position, run.seed, epoch_end, rows)
             now = run.with_budgets(budgets, multiple)
             course, place = self._turn(number, change, course, at, now) or (course, place)
         era = before
         if era is None or course is not era.course or budget != era.budget:
-            era = start_era(course, budget, leftover, position, place, before)
+            era = start_era(course, budget, epoch_end, position, place, before)
         if due and len(budgets) > 1:
             check_budget(era, Budget(budgets[-1], multiple))
         return _Mark(position, era, applied, skipped, spent, tokens, last.length if last else None)

@@ -17,7 +17,7 @@ from agnoload.ragged import Ints, ceil_div
 
 # What becomes of the rows at an epoch's end that do not fill a step. A mixture never drops them: it
 # carries them into the next epoch, or a source's pass would have holes.
-Leftover = Literal["pad", "drop", "carry"]
+EpochEnd = Literal["pad", "drop", "carry"]
 
 
 class Place(NamedTuple):
@@ -73,7 +73,7 @@ class Phase:
         groups: the rows of each epoch.
         widths: [groups, features], the padded lengths of each group.
         rows: the rows of a step of each group, filler included.
-        leftover: what becomes of rows that do not fill a step.
+        epoch_end: what becomes of rows that do not fill a step.
         even_steps: whether all of a group's steps share an epoch's rows evenly. Otherwise only the
             last step falls short, or the last two where one alone would be mostly filler.
         first_step: the step at which it starts.
@@ -83,14 +83,14 @@ class Phase:
     groups: ShapeGroups
     widths: Ints
     rows: Ints
-    leftover: Leftover
+    epoch_end: EpochEnd
     even_steps: bool
     first_step: int
     origin: Place
     _recent: tuple[EpochPart, ...] = field(default=(), repr=False)
 
     def _steps_for(self, rows: Ints) -> Ints:
-        return ceil_div(rows, self.rows) if self.leftover == "pad" else rows // self.rows
+        return ceil_div(rows, self.rows) if self.epoch_end == "pad" else rows // self.rows
 
     def _taken_before_epoch(self, epoch: int) -> Ints:
         """How many steps each group takes from the start of the phase to that of an epoch."""
@@ -98,7 +98,7 @@ class Phase:
         if epoch <= first_epoch:
             return np.zeros_like(self.rows)
         end, usual = self.groups.rows_before(epoch), self.groups.full_rows
-        if self.leftover == "carry":
+        if self.epoch_end == "carry":
             # Always rounding down would leave every group behind, and skew the shares. But without
             # weights, a step that is taken early would repeat examples within their epoch.
             early = self.rows // 2 if self.groups.fraction.any() else 0
@@ -129,7 +129,7 @@ class Phase:
     def _part(self, epoch: int) -> EpochPart:
         groups, before = self.groups, self._taken_before_epoch(epoch)
         steps = self._taken_before_epoch(epoch + 1) - before
-        if self.leftover == "carry":
+        if self.epoch_end == "carry":
             begin, count = self.origin.cursors + before * self.rows, steps * self.rows
         else:
             begin = self.origin.cursors if epoch == self.origin.epoch else groups.rows_before(epoch)
@@ -174,7 +174,7 @@ class Phase:
         """The rows left out at the ends of these epochs, as groups, first cursors and counts."""
         usual, origin = self.groups.full_rows, self.origin.cursors
         uneven = np.flatnonzero((usual % self.rows > 0) | (origin != 0))
-        if self.leftover != "drop" or not len(uneven):
+        if self.epoch_end != "drop" or not len(uneven):
             return uneven[:0], uneven[:0], uneven[:0]
         epochs = np.arange(first_epoch, end_epoch)[:, None]
         ends = (epochs + 1) * usual[uneven]

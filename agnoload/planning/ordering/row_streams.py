@@ -115,7 +115,9 @@ class RowStreams(RowSupply):
     def one_a_row(
         cls, items: ItemTable, order: ExampleIds | None, seed: int | None, *, stream_of: Ints
     ) -> Self:
-        """Rows of one item each, with one pool for each stream. `stream_of` is by kind."""
+        """Rows of one item each, with one pool for each stream. `stream_of` is by kind,
+        and must use every number from 0 to its largest.
+        """
         sizes = np.zeros(stream_of.max() + 1, np.int64)
         np.add.at(sizes, stream_of, items.count)
         edges = np.arange(len(sizes) + 1)

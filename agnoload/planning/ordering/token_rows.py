@@ -84,13 +84,22 @@ class TokenRows(RowSupply):
         rows = replace(
             self, tape=tape, run_edges=offsets_of(joined), run_starts=np.concatenate(starts)
         )
-        # A row of a head can hold several runs, so these rows are looked at one by one.
-        most, streams = self.bound, np.arange(len(cursors))
-        in_order, counts = replace(tape, seed=None), tape.first_row(streams, tape.next_pass)
-        for block in rows_in_blocks(streams, np.zeros_like(streams), counts):
-            runs, _ = rows._runs(block[0], *in_order.windows(*block))
+        return replace(rows, bound=max(self.bound, rows._most_where_runs_meet())), joined
+
+    def _most_where_runs_meet(self) -> int:
+        """The most entries in a row that spans the end of a head's run. Other rows are unbroken."""
+        tape, in_order, most = self.tape, replace(self.tape, seed=None), 0
+        streams = self._head_edges.searchsorted(self.run_edges[1:]) - 1
+        ends = self.run_edges[1:] - self._head_edges[streams]
+        firsts = np.maximum(ceil_div(ends - tape.row_length + 1, tape.stride), 0)
+        counts = np.maximum((ends - 1) // tape.stride - firsts + 1, 0)
+        # Short runs end in the same rows, which need to be looked at only once.
+        seen = np.append(0, np.where(streams[1:] == streams[:-1], (firsts + counts)[:-1], 0))
+        counts, firsts = firsts + counts - np.maximum(firsts, seen), np.maximum(firsts, seen)
+        for of_row, cursors in rows_in_blocks(streams, firsts, np.maximum(counts, 0)):
+            runs, _ = self._runs(of_row, *in_order.windows(of_row, cursors))
             most = max(most, self._most_documents(runs))
-        return replace(rows, bound=most), joined
+        return most
 
     @cached_property
     def _tokens(self) -> Ints:
@@ -125,15 +134,37 @@ class TokenRows(RowSupply):
 
     def draw(self, streams: Ints, cursors: Ints) -> Entries:
         runs, passes = self._runs(streams, *self.tape.windows(streams, cursors))
-        # Each run stands in for a row here, so that its pieces can look up their row and pass.
         edges = self.documents.token_edges
-        pieces, examples = cut_at(runs._replace(rows=np.arange(len(passes))), edges)
-        per_row = np.bincount(runs.rows.take(pieces.rows), minlength=len(cursors))
-        entries = Entries.blank(per_row, len(examples), len(self.documents.features))
-        entries.examples[:], entries.passes[:] = examples, passes.take(pieces.rows)
-        entries.starts[:], entries.lengths[:] = pieces.begins, pieces.ends - pieces.begins
-        entries.source_lengths[:] = edges.take(examples + 1) - edges.take(examples)
+        first, last = self._documents_at_ends(runs)
+        counts = last - first + 1
+        places = offsets_of(counts)
+        per_row = np.bincount(runs.rows, counts, len(cursors)).astype(np.int64)
+        entries = Entries.blank(per_row, int(places[-1]), len(self.documents.features))
+        entries.examples[:], entries.passes[:] = ranges(first, counts), passes.repeat(counts)
+        # Every document of a run is whole, except that its first and its last may be cut.
+        starts, lengths = entries.starts, entries.lengths[0]
+        np.subtract(edges[1:].take(entries.examples), edges.take(entries.examples), out=lengths)
+        entries.source_lengths[:], starts[:] = lengths, 0
+        starts[places[:-1]] = skipped = runs.begins - edges.take(first)
+        lengths[places[1:] - 1] = runs.ends - edges.take(last)
+        lengths[places[:-1]] -= skipped
+        entries.lengths[1:] = lengths
+        if self._has_empty and not lengths.all():
+            per_row = np.add.reduceat(lengths > 0, offsets_of(per_row)[:-1], dtype=np.int64)
+            return Entries(per_row, entries.table.compress(lengths > 0, axis=1))
         return entries
+
+    def _documents_at_ends(self, runs: Runs) -> tuple[Ints, Ints]:
+        """The documents that hold each run's first token, and its last."""
+        # Searching for the two in turn finds the second where the first left the cache warm.
+        tokens = np.empty((len(runs.rows), 2), np.int64)
+        tokens[:, 0], tokens[:, 1] = runs.begins, runs.ends - 1
+        first, last = self.documents.token_edges.searchsorted(tokens, "right").T - 1
+        return first, last
+
+    @cached_property
+    def _has_empty(self) -> bool:
+        return bool(self.documents.empty.any())
 
     def _runs(self, streams: Ints, begins: Ints, ends: Ints) -> tuple[Runs, Ints]:
         """The unbroken runs of stored tokens in windows on the tape, and the pass of each."""
@@ -148,11 +179,10 @@ class TokenRows(RowSupply):
 
     def _most_documents(self, runs: Runs) -> int:
         """The most documents that the runs of one row touch."""
-        edges = self.documents.token_edges
-        if self.documents.empty.any():  # Only cutting the runs leaves the empty ones out.
-            return int(np.bincount(cut_at(runs, edges)[0].rows).max())
-        touched = edges.searchsorted(runs.ends) - edges.searchsorted(runs.begins, "right") + 1
-        return int(np.bincount(runs.rows, touched).max())
+        if self._has_empty:  # Only cutting the runs leaves the empty documents out.
+            return int(np.bincount(cut_at(runs, self.documents.token_edges)[0].rows).max())
+        first, last = self._documents_at_ends(runs)
+        return int(np.bincount(runs.rows, last - first + 1).max())
 
     def _traced(self, runs: Runs, streams: Ints) -> Runs:
         """Replace what lies in a head by the runs that it stands for. `streams` is by row."""
