@@ -8,11 +8,12 @@ from agnoload.planning.outline import Outline
 from agnoload.planning.state import digest
 
 _IDENTITY_DIGITS = 8
+_NAMES_SHOWN = 8
 
 
 def checked_parts(source: Any, outline: Outline) -> list[Any]:
     """The sources in the order of the plan, if they have the sizes that it was made for."""
-    names, parts = outline.source_names, _as_list(source, outline.source_names)
+    names, parts = outline.source_names, _as_list(source, outline)
     sizes = outline.source_sizes if len(parts) > 1 else [sum(outline.source_sizes)]
     for number, (part, size) in enumerate(zip(parts, sizes, strict=True)):
         if isinstance(part, str) or not (hasattr(part, "__len__") and hasattr(part, "__getitem__")):
@@ -30,18 +31,51 @@ def checked_parts(source: Any, outline: Outline) -> list[Any]:
     return parts
 
 
-def _as_list(source: Any, names: Sequence[str]) -> list[Any]:
+def _as_list(source: Any, outline: Outline) -> list[Any]:
+    names = outline.source_names
     if isinstance(source, Mapping):
         by_name = _flattened(source)
         if set(by_name) != set(names):
-            wanted = f"mixes {list(names)}" if names else "is no mixture"
-            raise ValueError(
-                f"Got a dict of {list(by_name)} as the source, but the plan {wanted}. Pass a "
-                "sequence of examples, or for a mixture {name: source} with the same names."
-            )
+            raise ValueError(_other_names(list(by_name), names))
         return [by_name[name] for name in names]
-    is_as_long = isinstance(source, list | tuple) and 0 < len(source) == len(names)
-    return list(source) if is_as_long and not isinstance(source[0], Mapping) else [source]
+    is_list = isinstance(source, list | tuple) and len(source) > 0 and len(names) > 0
+    if not is_list or isinstance(source[0], Mapping):
+        return [source]
+    if len(source) == len(names):
+        return list(source)
+    if len(source) == sum(outline.source_sizes):
+        return [source]  # These are examples, and reading them will say that they are no dicts.
+    raise ValueError(
+        f"Got a list of {len(source):,} sources, but the plan mixes {_some(names)}. Pass one "
+        "for each, added ones too, or {name: source}."
+    )
+
+
+def _other_names(given: Sequence[str], names: Sequence[str]) -> str:
+    """What is wrong with a dict of sources whose names are not those of the plan."""
+    if not names:
+        return (
+            f"Got a dict of {_some(given)} as the source, but the plan is no mixture. Pass a "
+            "sequence of examples, or plan with mix({name: lengths})."
+        )
+    problems = []
+    if missing := sorted(set(names) - set(given)):
+        problems.append(
+            f"The plan mixes {_some(missing)}, which the dict of sources lacks. Pass every source, "
+            "also one with weight 0 or one that remix adds: Batches({name: source}, plan)."
+        )
+    if unknown := sorted(set(given) - set(names)):
+        problems.append(
+            f"The dict of sources has {_some(unknown)}, which the plan does not mix. Leave them "
+            "out, or add them to the plan first, by remix(add=) or resume(state, add=)."
+        )
+    return " ".join(problems)
+
+
+def _some(names: Sequence[str]) -> str:
+    """The first few of what may be thousands of names."""
+    rest = len(names) - _NAMES_SHOWN
+    return f"{list(names[:_NAMES_SHOWN])}" + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def _flattened(sources: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -79,7 +113,9 @@ def warn_of_other_data(saved: Any, own: Sequence[str], names: Sequence[str]) -> 
     if not isinstance(saved, list) or len(saved) > len(own) or (len(own) == 1 < len(names)):
         return
     if changed := [k for k, old in enumerate(saved) if old and own[k] and old != own[k]]:
-        which = f"The sources {[names[k] for k in changed[:8]]} have" if names else "The source has"
+        which = "The source has"
+        if names:
+            which = f"The sources {_some([names[k] for k in changed])} have"
         warnings.warn(
             f"{which} the lengths that the saved run had, but other content. The run goes on at "
             "the same places in the new data. If that is not meant, open the earlier files.",

@@ -158,3 +158,14 @@ def test_an_added_source_without_a_feature_is_refused_before_its_turn():
     plan = plan.remix(at_step=9000, weights={"web": 1, "maths": 1}, add={"maths": [2]})
     with pytest.raises(ValueError, match="source 'maths' has no feature 'label'"):
         ag.Batches({"web": web, "maths": maths}, plan)
+
+
+def test_among_thousands_of_sources_the_wrong_names_are_the_ones_named():
+    sources = {f"s{number}": [{"tokens": [5, 6]}] * 2 for number in range(2000)}
+    plan = ag.chunk(ag.mix(dict.fromkeys(sources, (2, 2))), max_tokens=8, row_length=4)
+    with pytest.raises(ValueError, match=r"list of 1,999 sources.* and 1,992 more"):
+        ag.Batches(list(sources.values())[1:], plan)
+    sources["typo"] = sources.pop("s1234")
+    with pytest.raises(ValueError, match=r"mixes \['s1234'\],.* has \['typo'\],") as error:
+        ag.Batches(sources, plan)
+    assert len(str(error.value)) < 400
