@@ -26,6 +26,7 @@ from agnoload.views.outputs import Piece, in_dataset_order, unpack, unpack_examp
 from agnoload.views.reordering import pad_left, zigzag
 from agnoload.views.rows import microbatches, stack_microbatches, without_filler
 from agnoload.views.shifting import Shifted, ShiftedRows, next_tokens, shift_right, shift_rows
+from agnoload.views.spreading import per_token
 
 __all__ = [
     "Piece",
@@ -47,6 +48,7 @@ __all__ = [
     "microbatches",
     "next_tokens",
     "pad_left",
+    "per_token",
     "prefix_mask",
     "self_mask",
     "shift_right",

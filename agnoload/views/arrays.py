@@ -71,7 +71,7 @@ def take_slots(values: Array, slots: Array) -> Array:
     """`values[row, slots[row, column]]` for every row and column."""
     xp, slots = library(values), slots[(..., *[None] * (values.ndim - 2))]
     if _is_tensor(values):
-        return xp.take_along_dim(values, slots, 1)
+        return xp.take_along_dim(values, slots.long(), 1)
     return sharded_like(xp.take_along_axis(whole_rows(values), slots, 1), values)
 
 

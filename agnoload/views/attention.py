@@ -102,7 +102,9 @@ def splash_segment_ids(
     return SegmentIds(q=query, kv=whole_rows(key))
 
 
-def cu_seqlens(batch: AnyBatch, feature: str | None = None, *, size: int | None = None) -> Array:
+def cu_seqlens(
+    batch: AnyBatch | ShiftedRows, feature: str | None = None, *, size: int | None = None
+) -> Array:
     """int32 offsets of the segments in the flattened [rows * length] tokens.
 
     Each row gives `max_segments` sequences (1 if not packed), some of them empty, and then its
@@ -111,13 +113,23 @@ def cu_seqlens(batch: AnyBatch, feature: str | None = None, *, size: int | None 
 
     Args:
         size: the number of sequences, such as `max_sequences(plan)`. Each row then gives only the
-            examples that it has and its padding, and the empty sequences come last.
+            examples that it has and its padding, and the empty sequences come last. The result
+            of `shift_rows` needs it.
 
     >>> from agnoload import Batches, pack
     >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5, 6]}]
     >>> cu_seqlens(Batches(source, pack([3, 2], max_tokens=6, row_length=6))[0]).tolist()
     [0, 3, 5, 6]
     """
+    if isinstance(batch, ShiftedRows):
+        if size is None:
+            raise ValueError(
+                "Shifted rows do not say how many segments a row can have. Pass "
+                "size=views.max_sequences(plan, shards), or twice the rows across documents."
+            )
+        # Their segment ids alone tell how many sequences each row has.
+        no_ids = library(batch.segment_ids).full_like(whole_rows(batch.segment_ids)[:, :1], -1)
+        batch = {**_as_batch(batch), "example_ids": no_ids}
     feature = planned(batch, feature)
     keys = f"{feature}_segment_ids", f"{feature}_positions", "example_ids"
     segments, positions, ids = (sharded_like(batch[key], batch[key], []) for key in keys)

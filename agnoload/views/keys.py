@@ -10,7 +10,17 @@ AnyBatch: TypeAlias = Mapping[str, Array]
 """A batch from `Batches` or from any adapter."""
 
 
+def require_batch(batch: AnyBatch) -> None:
+    if not hasattr(batch, "keys"):
+        raise ValueError(
+            f"This view takes one batch, a dict of arrays, but got a {type(batch).__name__}. Pass "
+            "the batch as the loader gave it, not what another view made of it. For "
+            "microbatches, split first and then apply the other views to each."
+        )
+
+
 def segmented_features(batch: AnyBatch) -> list[str]:
+    require_batch(batch)
     return [key.removesuffix("_segment_ids") for key in batch if key.endswith("_segment_ids")]
 
 
@@ -47,4 +57,5 @@ def planned(batch: AnyBatch, feature: str | None) -> str:
 
 
 def is_packed(batch: AnyBatch) -> bool:
+    require_batch(batch)
     return len(batch["example_ids"].shape) == 2

@@ -64,7 +64,13 @@ def loss_slots(batch: AnyBatch, feature: str, masks: list[str], count: str) -> A
 
 
 def global_count(batch: AnyBatch, feature: str, masks: list[str], count: str) -> Array:
-    key = f"{masks[0] if masks else feature}_{count}"
+    name = masks[0] if masks else feature
+    key = f"{name}_{count}"
+    if key not in batch and count == "num_row_targets" and f"{name}_num_tokens" in batch:
+        raise ValueError(
+            f"The batch has no {key!r}, since its plan's rows do not overlap. Plan with "
+            "chunk(..., overlap=1), or call views.add_counts(batch) first."
+        )
     if key not in batch:
         raise ValueError(
             f"The batch has no {key!r}, since it could not be known before all hosts had read "

@@ -2,7 +2,7 @@
 
 from agnoload.checks import whole_number
 from agnoload.views.arrays import Array, library, reshape
-from agnoload.views.keys import AnyBatch, segmented_features
+from agnoload.views.keys import AnyBatch, require_batch, segmented_features
 
 
 def microbatches(batch: AnyBatch, count: int, *, shards: int = 1) -> list[dict[str, Array]]:
@@ -40,6 +40,7 @@ def stack_microbatches(batch: AnyBatch, count: int, *, shards: int = 1) -> dict[
 
 def _stack_rows(batch: AnyBatch, count: int, shards: int) -> dict[str, Array]:
     """The arrays that have rows, as [count, rows, ...]."""
+    require_batch(batch)
     count, shards = whole_number("count", count), whole_number("shards", shards)
     rows = {key: value.shape[0] for key, value in batch.items() if getattr(value, "ndim", 0)}
     if len(set(rows.values())) != 1:
@@ -83,6 +84,7 @@ def without_filler(batch: AnyBatch) -> dict[str, Array]:
 
 def used_rows(batch: AnyBatch) -> Array:
     """[rows]: False for filler. The rows of a dummy batch have tokens but no ids, and are used."""
+    require_batch(batch)
     ids = batch["example_ids"]
     used = (ids >= 0).reshape(len(ids), -1).any(1)
     for feature in segmented_features(batch):

@@ -22,7 +22,8 @@ def every_view(batch, padded):
         *(views.cu_seqlens(batch), views.cu_seqlens(views.pad_left(batch), size=20)),
         *(views.microbatches(batch, 2), views.stack_microbatches(batch, 2, shards=2)),
         *(views.hf_padded(padded), views.hf_generation(padded), views.hf_packed(batch)),
-        views.hf_seq2seq(padded),
+        *(views.hf_seq2seq(padded), views.cu_seqlens(rows, size=12)),
+        *(views.per_token(shuffled, "example_ids"), views.per_token(padded, "example_ids")),
     ]
 
 

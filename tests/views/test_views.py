@@ -245,3 +245,50 @@ def test_views_load_no_framework_and_microbatch_rows_stay_on_their_devices():
 def test_bad_input_is_refused_with_the_way_out(batch, call, message):
     with pytest.raises(ValueError, match=message):
         call(batch)
+
+
+@any_batches
+def test_per_token_gives_each_slot_the_value_of_its_example(batches):
+    for batch in batches:
+        expected = np.where(batch["tokens_segment_ids"] > 0, batch["tokens"] // 100 - 1, -5)
+        assert np.array_equal(views.per_token(batch, "label", pad_value=-5), expected)
+        moved = views.per_token(views.pad_left(batch, per_example=["label"]), "label", pad_value=-5)
+        assert np.array_equal(np.sort(moved), np.sort(expected))
+        vectors = torch.tensor(batch["label"])[..., None] * torch.tensor([1.0, 0.5])
+        found = views.per_token({k: torch.tensor(v) for k, v in batch.items()}, vectors)
+        assert np.array_equal(found, expected.clip(0)[..., None] * [1, 0.5])
+
+
+def test_per_token_refuses_what_is_not_by_example(batch):
+    with pytest.raises(ValueError, match=r"no 'source_ids'.*extra_keys"):
+        views.per_token(batch, "source_ids")
+    with pytest.raises(ValueError, match="one for each example"):
+        views.per_token(batch, "tokens")
+
+
+def test_shifted_rows_have_offsets_for_kernels():
+    documents = [{"tokens": np.arange(size)} for size in (3, 1, 3)]
+    plan = ag.chunk([3, 1, 3], max_tokens=10, row_length=5, overlap=1, shuffle=False)
+    batch = ag.Batches(documents, plan)[0]
+    inside, across = views.shift_rows(batch), views.shift_rows(batch, across_documents=True)
+    assert inside.segment_ids.tolist() == [[1, 1, 1, 2], [1, 1, 1, 0]]
+    size = views.max_sequences(plan)
+    assert views.cu_seqlens(inside, size=size).tolist() == [0, 3, 4, 4, 7, 8, 8]
+    assert views.cu_seqlens(across, size=4).tolist() == [0, 4, 4, 7, 8]
+    with pytest.raises(ValueError, match="max_sequences"):
+        views.cu_seqlens(inside)
+
+
+def test_a_view_of_a_view_is_refused_with_the_way_out(batch):
+    rows = views.shift_rows(batch)
+    plain = [views.next_tokens, views.hf_packed, views.without_filler, views.t2t, views.add_counts]
+    for view in [*plain, lambda rows: views.microbatches(rows, 2)]:
+        with pytest.raises(ValueError, match=r"got a ShiftedRows.*as the loader gave it"):
+            view(rows)
+    with pytest.raises(ValueError, match="got a Shifted"):
+        views.causal_mask(views.next_tokens(batch))
+
+
+def test_a_shift_across_documents_says_that_rows_do_not_overlap(batch):
+    with pytest.raises(ValueError, match=r"do not overlap.*overlap=1"):
+        views.shift_rows(batch, across_documents=True)
