@@ -24,8 +24,9 @@ def locate(name: PathLike | Location, access: Access | None = None) -> Location:
     if cut := re.match(r"(gs|gcs|s3|s3a|az|abfss?|hf|https?|file):/(?!/)", text):
         if cut[1] == "file":
             return locate(f"file:///{text[cut.end() :]}")
+        shown = re.sub(r"(?<=:/)[^/]*@|\?.*", "", text)  # A password or a query is a credential.
         raise ValueError(
-            f"{text.partition('?')[0]} looks like a URL that has lost a slash, as happens in a "
+            f"{shown} looks like a URL that has lost a slash, as happens in a "
             f"pathlib.Path. Pass a string that starts with {cut[1]}://."
         )
     return local_path(text) or Url.parse(text, access or Access())

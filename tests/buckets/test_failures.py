@@ -7,6 +7,7 @@ import pickle
 import time
 import traceback
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -33,6 +34,57 @@ def test_a_passing_fault_changes_nothing(server, documents, scheme, limit, fault
     server.fault = lambda method, key: next(faults, None) if "values" in key else None
     assert plain(source) == plain(documents)
     assert next(faults, None) is None
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+def test_a_listing_that_breaks_off_is_tried_again(server, documents, scheme):
+    faults = iter(["cut"] * 2)
+    server.fault = lambda method, key: next(faults, None) if key == "corpus" else None
+    assert len(ag.open_source(f"{scheme}://corpus/web", storage_options=QUICK)) == len(documents)
+    assert next(faults, None) is None
+    tries = itertools.count(1)
+    server.fault = lambda method, key: "cut" if key == "corpus" and next(tries) else None
+    with pytest.raises(OSError, match=f"Cannot list {scheme}://corpus/web, and no more retries"):
+        ag.open_source(f"{scheme}://corpus/web", storage_options=QUICK)
+    assert next(tries) == 6
+
+
+def leave_out_headers(server, *names):
+    def answer(*request, whole=server.answer):
+        code, headers, body = whole(*request)
+        return code, {name: headers[name] for name in headers if name not in names}, body
+
+    server.answer = answer
+
+
+def test_a_cut_body_is_tried_again_without_an_etag(server, documents, caplog):
+    leave_out_headers(server, "ETag")
+    source = ag.open_source(f"http://127.0.0.1:{server.port}/corpus/web", cache_limit=0)
+    faults = iter(["cut"])
+    server.fault = lambda method, key: next(faults, None) if "values" in key else None
+    assert plain([source[7]]) == plain([documents[7]])
+    assert next(faults, None) is None
+    assert not caplog.text
+
+
+def test_a_server_that_tells_no_versions_apart_gets_a_warning(server, documents, caplog):
+    leave_out_headers(server, "ETag", "Last-Modified")
+    source = ag.open_source(f"http://127.0.0.1:{server.port}/corpus/web")
+    assert plain([source[7]]) == plain([documents[7]])
+    assert caplog.text.count("neither an ETag nor a date") == 1
+
+
+@pytest.mark.parametrize("code", [403, 405])
+def test_a_url_that_is_good_for_get_alone_opens(server, bucket, code):
+    np.save(bucket / "rows.npy", np.arange(6).reshape(2, 3))
+    server.fault = lambda method, key: None if (method, key) == ("GET", "corpus/rows.npy") else code
+    source = ag.open_source(f"http://127.0.0.1:{server.port}/corpus/rows.npy?X-Amz-Signature=1")
+    assert source[1]["tokens"].tolist() == [3, 4, 5]
+
+
+def test_a_url_in_a_path_object_shows_no_credential(server):
+    with pytest.raises(ValueError, match=r"^http:/127.0.0.1:\d+/web looks like a URL"):
+        ag.open_source(Path(f"http://me:{SECRET}@127.0.0.1:{server.port}/web?key={SECRET}"))
 
 
 def test_an_outage_is_waited_out_with_a_warning(server, documents, monkeypatch, caplog):

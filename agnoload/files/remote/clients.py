@@ -22,6 +22,7 @@ Request = tuple[Any, ...]
 """A verb, the key of an object within its bucket, and the verb's arguments.
 
 - `("stat", key)` gives the status: the size, and a string that differs between versions.
+  That is empty if the server tells none apart.
 - `("list", key)` gives `{key: status}` for a folder's children, with None for a folder.
 - `("get", key, begin, end, status)` gives the bytes, or None if the status is no longer that.
 - `("put", key, content, replace)` uploads bytes or a local file. It appears whole or not at all.

@@ -8,9 +8,11 @@ nothing of agnoload, so that it starts quickly, and it ends when its connection 
 import asyncio
 import os
 import pickle
+import random
 import signal
 import sys
 import threading
+import time
 from datetime import timedelta
 from functools import cache
 from multiprocessing.connection import Connection
@@ -22,7 +24,7 @@ RETRY_SECONDS = 180
 # The variables from which obstore takes credentials and endpoints.
 VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "STORAGE_EMULATOR_HOST")
 
-_RETRIES = {
+_RETRIES: dict[str, Any] = {
     "max_retries": 200,
     "retry_timeout": timedelta(seconds=RETRY_SECONDS),
     "backoff": {
@@ -59,8 +61,33 @@ def _store(settings: bytes, *, uploads: bool = False) -> Any:
 
 
 def _status(meta: Any) -> tuple[int, str]:
-    tag = (meta["e_tag"] or "").strip('"')
-    return meta["size"], tag or f"W/{meta['last_modified'].timestamp()}"
+    tag, date = (meta["e_tag"] or "").strip('"'), meta["last_modified"].timestamp()
+    return meta["size"], tag or (f"W/{date}" if date else "")  # obstore gives 1970 for no date.
+
+
+def _is_strong(version: str) -> bool:
+    """Whether a server can be asked for just this version. None ever matches a weak tag."""
+    return bool(version) and not version.startswith("W/")
+
+
+async def _answer_whole(settings: bytes, verb: str, key: str, *arguments: Any) -> Any:
+    """Repeat a request whose answer breaks off. obstore only resumes an object with an ETag."""
+    began, attempt = time.monotonic(), 0
+    while True:
+        try:
+            return await _answer(settings, verb, key, *arguments)
+        except Exception as error:
+            was_resumed = verb == "get" and _is_strong(arguments[-1][1])
+            if was_resumed or "response body" not in str(error):
+                raise
+            retries = _RETRIES | pickle.loads(settings)[1].get("retry_config", {})
+            is_late = time.monotonic() - began > retries["retry_timeout"].total_seconds()
+            if is_late or attempt >= retries["max_retries"]:
+                raise
+        first, most = (retries["backoff"][name] for name in ("init_backoff", "max_backoff"))
+        pause = min(first.total_seconds() * 2 ** min(attempt, 20), most.total_seconds())
+        await asyncio.sleep(random.uniform(pause / 2, pause))
+        attempt += 1
 
 
 async def _answer(settings: bytes, verb: str, key: str, *arguments: Any) -> Any:
@@ -69,13 +96,20 @@ async def _answer(settings: bytes, verb: str, key: str, *arguments: Any) -> Any:
     if verb == "get":
         begin, end, (size, version) = arguments
         options: dict[str, Any] = {} if end - begin == size else {"range": (begin, end)}
-        if not version.startswith("W/"):  # Servers never match a weak tag.
+        if _is_strong(version):
             options["if_match"] = f'"{version}"'
         result = await store.get_async(key, options=options)
         status = _status(result.meta)
         return bytes(await result.bytes_async()) if status == (size, version) else None
     if verb == "stat":
-        result = await store.get_async(key, options={"head": True})
+        try:
+            result = await store.get_async(key, options={"head": True})
+        except Exception as error:
+            # A presigned URL is good for GET alone, and some web servers know no HEAD.
+            is_refused = "Permission" in type(error).__name__ or "405 Method" in str(error)
+            if not (is_refused and type(store).__name__ == "HTTPStore"):
+                raise
+            result = await store.get_async(key, options={"range": (0, 1)})
         # A web server may answer for a folder with a page that lists it.
         is_page = result.attributes.get("Content-Type", "").startswith("text/html")
         if is_page and not Path(key).suffix[1:2].isalpha():
@@ -116,7 +150,7 @@ async def _serve(connection: Any) -> None:
         value, failure = None, None
         async with turns:
             try:
-                value = await _answer(settings, *request)
+                value = await _answer_whole(settings, *request)
             except Exception as error:
                 failure = type(error).__name__, str(error)
         if not replies:  # All that finish in one turn of the loop go back in one message.

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
@@ -106,6 +107,8 @@ class Url:
         status: Status | None = statuses.get(str(self))
         if status is None:
             raise failures.explain(self, "read", "FileNotFoundError", "", {})
+        if not status.version:
+            _warn_of_no_versions(self.root)
         return status
 
     def is_file(self) -> bool:
@@ -234,3 +237,12 @@ class Url:
                     self.access.statuses[str(self / name)] = status and Status(*status)
             self.access.listings[str(self)] = children
         return children
+
+
+@cache
+def _warn_of_no_versions(root: str) -> None:
+    logger.warning(
+        "%s gives neither an ETag nor a date for its files. If one is replaced by another of the "
+        "same size, the cache goes on serving the old one: run `agnoload cache --clear` then.",
+        root,
+    )
