@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from agnoload.files.locks import locked
 from agnoload.files.remote import copies
-from agnoload.files.writing import clear_leftovers
+from agnoload.files.writing import SCRATCH_PREFIX, clear_leftovers
 from agnoload.sources.cache import cache_folder, local_folder
 
 _ENTRY = re.compile(r"_[0-9a-f]{32}\.(\w+)")
@@ -54,10 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
             removed = [item for item in _items(folder) if not item.is_in_use]
             for item in removed:
                 shutil.rmtree(item.path) if item.path.is_dir() else item.path.unlink(True)
+            (folder / copies.FOLDER / copies.TOTAL).unlink(missing_ok=True)
+        unfinished = list(_unfinished(folder))
         clear_leftovers(folder)
+        removed += [item for item in unfinished if not item.path.exists()]
         print(f"Removed {_size(sum(item.size for item in removed))}.")
     groups = defaultdict(list)
-    for item in _items(folder):
+    for item in [*_items(folder), *_unfinished(folder)]:
         if item.path.suffix != ".lock":
             groups[item.group].append(item)
     total = sum(item.size for items in groups.values() for item in items)
@@ -80,6 +83,13 @@ def _items(folder: Path) -> Iterator[_Item]:
         match = _ENTRY.fullmatch(path.name)
         if match and not path.is_symlink() and (path.is_file() or match[1] in _KINDS):
             yield _Item(path, _KINDS.get(match[1], match[1]), _bytes_on_disk(path), False)
+
+
+def _unfinished(folder: Path) -> Iterator[_Item]:
+    """The scratch folders of writers, which for a store that goes to a bucket hold all of it."""
+    for path in folder.glob(f"{SCRATCH_PREFIX}*@*"):
+        with suppress(FileNotFoundError):  # Its writer may have just finished.
+            yield _Item(path, "unfinished writes", _bytes_on_disk(path), False)
 
 
 def _bytes_on_disk(path: Path) -> int:

@@ -39,6 +39,7 @@ class Access:
         self.statuses: dict[str, Any] = {}
         self.listings: dict[str, dict[str, bool]] = {}
         self.in_use: dict[str, object] = {}  # Maps that keep converted copies from being removed.
+        self.full_until = 0.0  # The time until which the cache is taken to have no room.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.files.remote import blocks, copies, ranges, sharing
 from agnoload.files.remote.seekable import seekable_file
+from agnoload.files.remote.url import Status
 from agnoload.sources import cache
 from tests.sources.writers import plain, write_indexed
 
@@ -90,9 +92,7 @@ def test_a_remote_file_seeks_and_reads_as_a_local_one(moves):
 CONTENT = np.random.default_rng(0).bytes(3 * 2**20 - 7)
 READ_ALL = """if True:
     import sys, numpy as np, agnoload as ag
-    from agnoload.files.access import Access
-from agnoload.files.locations import locate
-from agnoload.files.remote import blocks
+    from agnoload.files.remote import blocks
     blocks.BLOCK_BYTES = 16384
     source = ag.open_source("s3://corpus/web")
     print("ready", flush=True), input()
@@ -242,3 +242,42 @@ def test_converted_copies_count_towards_the_limit(server, tmp_path):
         convert(name)
     assert cached_names(tmp_path / "cache") == ["a", "c"]
     assert held.access.in_use
+
+
+def test_a_converted_copy_is_not_evicted_before_its_first_use(server, tmp_path):
+    a, b = (locate(f"s3://corpus/{name}.bin", Access(cache_limit=150)) for name in "ab")
+    with copies.converted_copy(a, "a" * 32) as first:
+        first.write_bytes(bytes(100))
+        with copies.converted_copy(b, "b" * 32) as second:
+            second.write_bytes(bytes(100))
+    assert cached_names(tmp_path / "cache") == ["a", "b"]
+
+
+@pytest.mark.parametrize("are_held", [False, True])
+def test_the_cache_is_not_listed_for_each_of_many_shards(server, tmp_path, monkeypatch, are_held):
+    listings, copies_in = [], copies.copies_in
+    monkeypatch.setattr(copies, "copies_in", lambda folder: listings.append(1) or copies_in(folder))
+    monkeypatch.setattr(copies, "_FULL_SECONDS", 3600)
+    folder, opened = locate("s3://corpus", Access(cache_limit=3200)), []
+    for number in range(420):
+        copy = copies.open_copy(folder / str(number), Status(10, "1"), is_limited=True)
+        if copy:
+            opened.append(copy[1])
+            are_held or copy[1].close()
+        if number % 7 == 0:
+            assert sum(size for _, size in copies_in(tmp_path / "cache")) <= 3200
+    assert len(opened) == (320 if are_held else 420)
+    assert len(listings) < 25
+    for data in opened:
+        data.close()
+
+
+def test_the_cache_command_counts_what_a_killed_upload_left(server, tmp_path, capsys):
+    left = tmp_path / f"cache/.unfinished-{socket.gethostname()[:100]}@abc"
+    left.mkdir(parents=True)
+    (left / "values").write_bytes(b"1" * 2048)
+    assert main(["cache"]) == 0
+    assert "2.0 KiB       1 file  unfinished writes" in capsys.readouterr().out
+    assert main(["cache", "--clear"]) == 0
+    assert capsys.readouterr().out.startswith("Removed 2.0 KiB.")
+    assert not left.exists()

@@ -79,9 +79,8 @@ class RemoteFile:
         return None
 
     def _open_copy(self) -> Copy | None:
-        limit = None if self._is_index else self.url.access.cache_limit
         try:
-            opened = open_copy(self.url, self.status, limit=limit)
+            opened = open_copy(self.url, self.status, is_limited=not self._is_index)
             return Copy(self.url, self.status, *opened) if opened else None
         except OSError as error:
             _warn_of_disk(self.url.access.cache_folder, error.strerror)
