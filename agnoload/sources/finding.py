@@ -13,6 +13,7 @@ from agnoload.sources.kinds import Found, Kind, examine, index_for, unreadable
 from agnoload.sources.listing import expand, refuse_unpacked_copies
 from agnoload.sources.sniffing import Content
 from agnoload.sources.splits import refuse_split
+from agnoload.sources.workers import map_files
 
 _MAP_RESULT = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 
@@ -39,11 +40,17 @@ def find_data(
     found: dict[Location, Found] = {}
     files: list[Location] = []
     given: dict[Location, None] = {}
+
+    def data_within(path: Location) -> dict[Location, Found] | None:
+        is_folder = path.is_dir() or (not path.exists() and is_data_set(path))
+        return data_in(path, split, wants_flat) if is_folder else None
+
     for name in named:
         more: list[Location] = []
-        for path in _matches(name, access):
-            if path.is_dir() or (not path.exists() and is_data_set(path)):
-                inside = data_in(path, split, wants_flat)
+        matches = _matches(name, access)
+        insides = map_files(data_within, matches, remote=not isinstance(matches[0], Path))
+        for path, inside in zip(matches, insides, strict=True):
+            if inside is not None:
                 found.update(inside)
                 more += inside
             else:
@@ -84,6 +91,11 @@ def _matches(name: PathLike | Location, access: Access) -> list[Location]:
     matches = [match for match in expand(path) if not text.endswith("/") or match.is_dir()]
     if not matches:
         shown = text if isinstance(path, Path) else str(path)  # A URL may hold credentials.
+        if shown.startswith(("http://", "https://")):
+            raise FileNotFoundError(
+                f"No file or folder matches {shown[:300]!r}. Check the URL. A web server lists no "
+                "folders, so name each file, a store or a TFDS folder."
+            )
         raise FileNotFoundError(
             f"No file or folder matches {shown[:300]!r}. Check the path. If this is an example and "
             "not a path, pass a list of dicts, such as [{'text': ...}]."

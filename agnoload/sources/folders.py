@@ -86,10 +86,12 @@ def _data_among(
     flat = [path for path in found if path.suffix in FLAT_SUFFIXES]
     records = [path for path in found if _JSON_NAME.search(path.name)]
     lines = [path for path in records if found[path].content.format == "jsonl"]
-    if flat and lines and not wants_flat:
+    # Statistics and settings are often kept in a .json beside JSON lines.
+    rivals = flat or [path for path in records if found[path].content.format == "json"]
+    if rivals and lines and not wants_flat:
         raise ValueError(
-            f"{folder} holds both {flat[0].name} and {lines[0].name}, and either may be the data. "
-            "Name the files that are, with a glob."
+            f"{folder} holds both {rivals[0].name} and {lines[0].name}, and either may be the "
+            "data. Name the files that are, with a glob."
         )
     if not any(FILE_NAME.fullmatch(path.name) for path in flat) and (flat or records):
         return with_relatives(flat or records)

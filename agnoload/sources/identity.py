@@ -8,13 +8,16 @@ import numpy as np
 from agnoload.files.open_files import DataFile
 from agnoload.sources.cache import digest
 from agnoload.sources.source import Source
+from agnoload.sources.workers import map_files
 
 _SAMPLED_ROWS = 4
 
 
 def identity_of(files: Iterable[DataFile]) -> str:
     """Hash each file's size and both its ends."""
-    return digest([file.content_mark() for file in files])
+    files = list(files)
+    remote = any(file.is_remote for file in files)
+    return digest(map_files(lambda file: file.content_mark(), files, remote=remote))
 
 
 def identity_of_rows(source: Source) -> str:

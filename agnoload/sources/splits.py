@@ -39,9 +39,11 @@ def files_of_split(folder: object, paths: Sequence[AnyFile], split: str | None) 
     found = sorted(frozenset().union(*usual.values()))
     if split is None:
         if len(set(usual.values())) > 1:
+            others = [f", and {path} names none" for path in paths if not usual[path]]
             raise ValueError(
                 f"Going by their names, the files in {folder} are not all of one split: there are "
-                f"{found}. Choose one with split=, or name the files with a glob."
+                f"{found}{''.join(others[:1])}. Choose one with split=, or name the files with a "
+                "glob."
             )
         return list(paths)
     word = re.compile(f"(?<![A-Za-z]){re.escape(split)}(?![A-Za-z])")

@@ -300,3 +300,12 @@ def test_plain_text_that_may_be_something_else_gets_a_warning(tmp_path, caplog, 
     assert not caplog.text
     read(tmp_path, tmp_path / "t.txt")
     assert warning in caplog.text
+
+
+def test_checksums_and_scripts_in_a_folder_of_text_get_a_warning(tmp_path, caplog):
+    for name in ("MD5SUMS", "a.txt", "get.sh"):
+        write(tmp_path / "in" / name, name[0])
+    assert read(tmp_path, tmp_path / "in/*.txt") == [("a",)]
+    assert not caplog.text
+    assert read(tmp_path, tmp_path / "in") == [("M",), ("a",), ("g",)]
+    assert f"MD5SUMS, {tmp_path}/in/get.sh does not seem to be data" in caplog.text

@@ -203,3 +203,11 @@ def test_ids_in_a_table_are_not_sent_to_be_tokenised(tmp_path):
     with path.open() as file:
         rows = eval(code, {"file": file, "name": "labels", "re": re, "csv": csv})
     assert [example["tokens"].tolist() for example in open_source(rows)] == [[5, -100], [7, 8]]
+
+
+def test_statistics_beside_the_lines_are_not_taken_for_an_example(tmp_path):
+    write_json_lines(tmp_path / "part-0.jsonl", EXAMPLES)
+    (tmp_path / "stats.json").write_text('{"input_ids": [9, 9]}')
+    with pytest.raises(ValueError, match=r"holds both stats.json and part-0.jsonl.* glob"):
+        open_source(tmp_path)
+    check_holds(open_source(tmp_path / "*.jsonl"), EXAMPLES)

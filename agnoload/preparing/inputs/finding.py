@@ -25,6 +25,10 @@ Part = tuple[InputFile, ...]
 
 # Files that come with a data set and are not part of it.
 SIDE_FILE = re.compile(r"(readme|licen[sc]e)(\..*)?", re.IGNORECASE)
+# These mostly are not part of it either, but a corpus of code may hold them.
+SEEMS_NO_DATA = re.compile(
+    r"LICEN[SC]E\W.*|COPYING|NOTICE|Makefile|(MD5|SHA\d+)SUMS?|.*\.(md5|sha\d+|sh|py|log|ya?ml)"
+)
 
 
 def find_parts(corpus: Corpus, locate: Callable[[str], Any]) -> list[Part]:
@@ -106,6 +110,12 @@ def _files_in(folder: Any, corpus: Corpus) -> list[InputFile]:
     if doubt := _notes_among(files):
         raise ValueError(
             f"{doubt} Name the files that are, or quote a glob such as 'data/*.jsonl'."
+        )
+    if odd := [file.path for file in files if SEEMS_NO_DATA.fullmatch(file.location.name)]:
+        log.warning(
+            "%s does not seem to be data, but is read. To leave it out, quote a glob such as "
+            "'data/*.txt'.",
+            ", ".join(odd[:5]),
         )
     return files
 
