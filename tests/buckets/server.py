@@ -51,7 +51,10 @@ def _etag(status):
 
 
 class Server:
-    """`fault(method, key)` may return a status code, "cut", "stall" or "drop" for a request."""
+    """`fault(method, key)` may return a status code for a request, or one of four words.
+
+    "drop" closes the connection and "stall" falls silent. "cut" and "hang" do so in mid-body.
+    """
 
     def __init__(self, root, latency=0.0):
         self.root, self.latency = Path(root), latency
@@ -99,11 +102,13 @@ class Server:
                 fields = {"Content-Length": len(content)} | extra
                 head = [f"HTTP/1.1 {code} {HTTPStatus(code).phrase}"]
                 head += [f"{name}: {value}" for name, value in fields.items()]
-                content = content[: len(content) // 2] if fault == "cut" else content
+                content = content[: len(content) // 2] if fault in ("cut", "hang") else content
                 content = b"" if method == "HEAD" else content
                 writer.write("\r\n".join([*head, "", ""]).encode() + content)
                 await writer.drain()
-                if fault == "cut":
+                if fault == "hang":
+                    await reader.read()
+                if fault in ("cut", "hang"):
                     return
         except (asyncio.IncompleteReadError, ConnectionError):
             pass

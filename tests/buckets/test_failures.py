@@ -1,7 +1,9 @@
 """What clouds do to a run, and what the user is told."""
 
+import gzip
 import importlib.util
 import itertools
+import json
 import os
 import pickle
 import time
@@ -14,7 +16,8 @@ import psutil
 import pytest
 
 import agnoload as ag
-from agnoload.files.remote import clients
+from agnoload.cli.main import main
+from agnoload.files.remote import clients, copies
 from tests.buckets.server import SECRET
 from tests.sources.writers import plain
 
@@ -27,10 +30,10 @@ LIMITS = pytest.mark.parametrize("limit", [0, None])
 
 
 @pytest.mark.parametrize(("scheme", "limit"), [("s3", 0), ("gs", None)])
-@pytest.mark.parametrize("fault", [429, 500, 503, "cut", "drop", "stall"])
+@pytest.mark.parametrize("fault", [429, 500, 503, "cut", "drop", "stall", "hang"])
 def test_a_passing_fault_changes_nothing(server, documents, scheme, limit, fault):
     source = ag.open_source(f"{scheme}://corpus/web", cache_limit=limit, storage_options=QUICK)
-    faults = iter([fault] * (1 if fault == "stall" else 2))
+    faults = iter([fault] * (1 if fault in ("stall", "hang") else 2))
     server.fault = lambda method, key: next(faults, None) if "values" in key else None
     assert plain(source) == plain(documents)
     assert next(faults, None) is None
@@ -38,7 +41,7 @@ def test_a_passing_fault_changes_nothing(server, documents, scheme, limit, fault
 
 @pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 def test_a_listing_that_breaks_off_is_tried_again(server, documents, scheme):
-    faults = iter(["cut"] * 2)
+    faults = iter(["cut", "hang" if scheme == "s3" else "cut"])
     server.fault = lambda method, key: next(faults, None) if key == "corpus" else None
     assert len(ag.open_source(f"{scheme}://corpus/web", storage_options=QUICK)) == len(documents)
     assert next(faults, None) is None
@@ -181,6 +184,26 @@ def test_no_credential_reaches_a_state_or_the_cache(server, documents, tmp_path,
         assert b"4f9a" not in os.fsencode(file.name) + (
             file.read_bytes() if file.is_file() else b""
         )
+
+
+@pytest.mark.parametrize(("scheme", "given"), [("s3a", "s3"), ("s3", "s3a"), ("gs", "gcs")])
+def test_options_hold_for_each_name_of_their_cloud(documents, scheme, given):
+    with pytest.raises(ValueError, match="regoin"):
+        ag.open_source(f"{scheme}://corpus/web", storage_options={given: {"regoin": "x"}})
+    assert len(ag.open_source("az://corpus/web", storage_options={given: {"regoin": "x"}})) == 400
+
+
+def test_compressed_files_past_the_limit_go_into_a_store_as_the_error_says(bucket, tmp_path):
+    examples = [{"tokens": [number] * 1000} for number in range(6)]
+    urls = [f"s3://corpus/{number}.jsonl.gz" for number in range(6)]
+    for number, example in enumerate(examples):
+        (bucket / f"{number}.jsonl.gz").write_bytes(gzip.compress(json.dumps(example).encode()))
+    with pytest.raises(ValueError, match="needs room for one file at a time"):
+        ag.open_source(urls, cache_limit=7000)
+    assert main(["cache", "--clear"]) == 0
+    chained = (example for url in urls for example in ag.open_source(url, cache_limit=7000))
+    assert plain(ag.write_store(tmp_path / "store", chained)) == plain(examples)
+    assert sum(size for _, size in copies.copies_in(tmp_path / "cache")) <= 7000
 
 
 def test_a_missing_extra_is_named(server, monkeypatch):

@@ -69,8 +69,10 @@ class RemoteFile:
             raise ValueError(
                 f"{self.url}: {what} cannot be read by range, so the data need room on the local "
                 f"disk. They take {access.data_bytes:,} bytes or more, and cache_limit is "
-                f"{access.cache_limit:,}. Raise cache_limit, or copy the data into a store with "
-                "write_store or `agnoload prepare`: a store is read by range."
+                f"{access.cache_limit:,}. Raise cache_limit, or copy the data into a store, "
+                "which is read by range. write_store(path, (example for url in urls for example "
+                "in open_source(url))) needs room for one file at a time. For text, use "
+                "`agnoload prepare`."
             )
 
     def _copy(self) -> Copy | None:

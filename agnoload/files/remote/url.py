@@ -19,6 +19,8 @@ logger = logging.getLogger("agnoload")
 
 PATIENT_SECONDS = 20.0
 _VERBS = {"stat": "read", "get": "read", "put": "write"}
+# The storage_options that are given for one of these schemes hold for the others too.
+_SAME_CLOUD = (("s3", "s3a"), ("gs", "gcs"), ("az", "abfs", "abfss"))
 
 
 class Status(NamedTuple):
@@ -197,8 +199,10 @@ class Url:
 
     def _submit(self, requests: Sequence[clients.Request]) -> list[Future[Any]]:
         options = self.access.storage_options
-        if options and all(name in clients.OBSTORE_SCHEMES or name == "hf" for name in options):
-            options = options.get(self.root.partition(":")[0], {})
+        if options and all(name in (*clients.OBSTORE_SCHEMES, "gcs", "hf") for name in options):
+            scheme = self.root.partition(":")[0]
+            names = next((names for names in _SAME_CLOUD if scheme in names), ())
+            options = next((options[name] for name in (scheme, *names) if name in options), {})
         return clients.submit(self.signed_root, options, requests)
 
     def _result(self, future: Future[Any], verb: str) -> Any:
