@@ -1,7 +1,7 @@
 """One training step: which examples it holds, and in which rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -55,8 +55,8 @@ class Step:
     num_tokens: dict[str, int]
     num_next_tokens: dict[str, int]
     num_examples: int
-    sources: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
-    passes: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    sources: Ints
+    passes: Ints
 
     @property
     def num_rows(self) -> int:

@@ -223,7 +223,8 @@ class RowStreams(RowSupply):
 
     def _locate(self, kinds: Ints, numbers: Ints) -> tuple[ExampleIds, Ints]:
         """The example id of each item, and its first token. One first token may stand for all."""
-        items, starts = self.items, np.zeros(1, np.int64)
+        items = self.items
+        starts: NDArray[Any] = np.zeros(1, np.int64)
         if self._has_pieces:
             piece, member = np.divmod(items.skip.take(kinds) + numbers, items.members.take(kinds))
             starts = items.start.take(kinds) + piece * items.lengths[:, 0][kinds]
