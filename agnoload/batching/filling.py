@@ -88,12 +88,20 @@ class Slots:
     ) -> NDArray[Any] | None:
         """Copy each entry's tokens to its slots, and let the padding hold whatever follows them.
 
-        Returns None if that would read past the end of `values`.
+        Returns None if that would read past the end of `values`, and they are too many to pad.
         """
         width = self.step.shape[planned][1]
         if np.count_nonzero(starts > len(values) - width):
-            return None
+            if not self._is_small(values, planned):
+                return None
+            values = np.concatenate([values, np.zeros(width, values.dtype)])
+            starts = starts.clip(0, len(values) - width)  # An empty entry may start anywhere.
         return _windows(values, width, self._by_row(starts))
+
+    def _is_small(self, values: NDArray[Any], planned: str) -> bool:
+        """Whether these values were gathered for this batch, and are not a whole file."""
+        rows, width = self.step.shape[planned]
+        return len(values) <= 2 * rows * width
 
     def _first_slots(self, planned: str) -> Ints:
         """Each entry's first slot, counted through all rows."""
@@ -125,6 +133,11 @@ class Slots:
         at once, and then the padding is blanked.
         """
         values = column.values
+        is_wider = values.dtype.kind == feature.dtype.kind == "i" and values.dtype > feature.dtype
+        if is_wider and self._is_small(values, planned):
+            narrow = values.astype(feature.dtype)
+            values = narrow if np.array_equal(narrow, values) else values
+            column = Ragged(values, column.starts, column.lengths)
         fits = np.can_cast(values.dtype, feature.dtype) and values.shape[1:] == feature.trailing
         if not fits or not len(values):
             return None

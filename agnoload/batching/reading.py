@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from agnoload.batching.augmenting import Augment, Augmenter
 from agnoload.batching.cutting import Cutter
 from agnoload.batching.examples import Example, as_kind, read_examples, stack
+from agnoload.batching.gathering import SourceGroup, SourceGroups
 from agnoload.batching.made_features import MadeFeature, joined_features, missing_masks
 from agnoload.batching.parts import checked_parts, feature_names
 from agnoload.planning.plan import Plan
@@ -47,6 +48,7 @@ class Reader:
             self._held = [feature_names(part) for part in self.parts]
             self.made = missing_masks(self.parts, self._held, plan.features)
         self._join = join or ()
+        self._groups = SourceGroups(self.parts, self.made)
 
     def require(self, follows: Follows, names: Sequence[str]) -> None:
         """Refuse now a source that lacks a feature, though its first turn may be far off."""
@@ -105,8 +107,8 @@ class Reader:
 
     def read(self, step: Step, follows: Follows, cutter: Cutter) -> tuple[Step, dict[str, Column]]:
         """The step with the lengths that its entries turn out to have, and just their tokens."""
-        found, places = [], []
-        for owner, at, local in self.by_part(step.indices):
+        found, places = self._gathered(step, follows, cutter)
+        for owner, at, local in self._by_part_except(step.indices, places):
             if self._reads_ranges(owner, cutter):
                 found.append(self._ranges(owner, local, step, at, follows))
             else:
@@ -128,6 +130,42 @@ class Reader:
         cutter.check_found(step, follows, columns)
         return step, columns
 
+    def _gathered(
+        self, step: Step, follows: Follows, cutter: Cutter
+    ) -> tuple[list[dict[str, Column]], list[Any]]:
+        """Read what can be gathered from many sources at once. Gives columns and their places."""
+        found: list[dict[str, Column]] = []
+        places: list[Any] = []
+        if len(self.parts) > 1 and not self.is_augmented:
+            for group in self._groups.of(follows, lambda owner: self._stored(owner, follows)):
+                at = np.arange(len(step.indices))
+                if not group.includes.all():
+                    at = at[group.includes[self._edges.searchsorted(step.indices, "right") - 1]]
+                if (columns := self._from_group(group, step, at, follows, cutter)) is not None:
+                    found.append(columns)
+                    places.append(at)
+        return found, places
+
+    def _by_part_except(
+        self, indices: Ints, done: Sequence[Ints]
+    ) -> Iterator[tuple[int, Any, Ints]]:
+        if not done:
+            yield from self.by_part(indices)
+        elif sum(map(len, done)) < len(indices):
+            left = np.delete(np.arange(len(indices)), np.concatenate(done))
+            yield from ((k, left[at], local) for k, at, local in self.by_part(indices[left]))
+
+    def _from_group(
+        self, group: SourceGroup, step: Step, at: Ints, follows: Follows, cutter: Cutter
+    ) -> dict[str, Column] | None:
+        stored, ids = self._stored(group.first, follows), step.indices[at]
+        is_ranged = not self._needs_whole(cutter)
+        read = group.take(ids, *(_ranges_of(step, at, stored) if is_ranged else ({}, {})))
+        if read is None:
+            return None
+        columns = self._finished(read[0], group.first, ids, follows)
+        return _as_if_whole(columns, read[1], step, at, follows) if is_ranged else columns
+
     def will_read(self, step: Step, follows: Follows, cutter: Cutter) -> None:
         """Tell the sources, without waiting, of a `read` that is to come."""
         for owner, at, local in self.by_part(step.indices) if len(step.indices) else ():
@@ -143,42 +181,42 @@ class Reader:
         """Whether to ask for just the tokens that entries take, and not for whole examples."""
         part = self.parts[owner]
         is_worth_it = cutter.has_pieces or getattr(part, "is_remote", False)
-        needs_whole = self.is_augmented or cutter.bounded or cutter.keep_last or self._join
-        return is_worth_it and not needs_whole and hasattr(part, "read_ranges")
+        can = hasattr(part, "read_ranges") and not getattr(part, "reads_whole_examples", False)
+        return is_worth_it and can and not self._needs_whole(cutter)
+
+    def _needs_whole(self, cutter: Cutter) -> bool:
+        return bool(self.is_augmented or cutter.bounded or cutter.keep_last or self._join)
 
     def _ranges(
         self, owner: int, local: Ints, step: Step, at: Any, follows: Follows
     ) -> dict[str, Column]:
-        """Columns that look like those of whole examples, but hold only the entries' tokens."""
         part, stored = self.parts[owner], self._stored(owner, follows)
-        starts, lengths = _ranges_of(step, at, stored)
-        columns = part.read_ranges(local, starts, lengths, list(stored))
-        for name, planned in stored.items():
-            columns[name] = as_kind(columns[name], name, planned is not None, step.indices[at])
-        self._add_made(columns, owner, follows)
-        for name, planned in follows.items():
-            if planned is not None:
-                table = part.lengths.get(name)
-                whole = step.source_lengths[planned][at] if table is None else table[local]
-                first = columns[name].starts - step.starts[planned][at]
-                columns[name] = Ragged(columns[name].values, first, whole)
-        return dict(columns)
+        columns = part.read_ranges(local, *_ranges_of(step, at, stored), list(stored))
+        whole = {name: table[local] for name, table in part.lengths.items() if name in follows}
+        columns = self._finished(columns, owner, step.indices[at], follows)
+        return _as_if_whole(columns, whole, step, at, follows)
 
     def _whole(
         self, owner: int, local: Ints, ids: Ints, passes: Ints, follows: Follows
     ) -> dict[str, Column]:
-        part = self.parts[owner]
-        kinds = {
-            name: planned is not None for name, planned in self._stored(owner, follows).items()
-        }
+        part, stored = self.parts[owner], self._stored(owner, follows)
         if hasattr(part, "read_columns") and not self.is_augmented:
-            found = part.read_columns(local, list(kinds))
-            columns = {name: as_kind(found[name], name, kind, ids) for name, kind in kinds.items()}
+            columns = part.read_columns(local, list(stored))
         else:
             examples = self._examples(owner, local, ids, passes)
-            columns = {name: stack(examples, ids, name, kind) for name, kind in kinds.items()}
-        self._add_made(columns, owner, follows)
-        return columns
+            columns = {n: stack(examples, ids, n, stored[n] is not None) for n in stored}
+        return self._finished(columns, owner, ids, follows)
+
+    def _finished(
+        self, found: Mapping[str, Column], owner: int, ids: Ints, follows: Follows
+    ) -> dict[str, Column]:
+        """The columns that were read, as sequences or as tables, and the ones made from them."""
+        stored = self._stored(owner, follows)
+        columns = {
+            name: as_kind(found[name], name, stored[name] is not None, ids) for name in stored
+        }
+        wanted = ((name, each) for name, each in self.made[owner].items() if name in follows)
+        return columns | {name: f.make(*(columns[n] for n in f.inputs)) for name, f in wanted}
 
     def _stored(self, owner: int, follows: Follows) -> Follows:
         """What to read from a source: in place of a made feature, those that it is made from."""
@@ -186,11 +224,6 @@ class Reader:
             return follows
         stored = {name: planned for name, planned in follows.items() if name not in made}
         return stored | {n: follows[k] for k in made if k in follows for n in made[k].inputs}
-
-    def _add_made(self, columns: dict[str, Column], owner: int, follows: Follows) -> None:
-        if made := self.made[owner]:
-            wanted = ((name, feature) for name, feature in made.items() if name in follows)
-            columns |= {name: f.make(*(columns[n] for n in f.inputs)) for name, f in wanted}
 
     def _examples(self, owner: int, local: Ints, ids: Ints, passes: Ints) -> list[Example]:
         if self._augmenter is None:
@@ -203,6 +236,18 @@ def _ranges_of(step: Step, at: Any, follows: Follows) -> tuple[dict[str, Ints], 
     sequences = {name: planned for name, planned in follows.items() if planned is not None}
     starts = {name: step.starts[planned][at] for name, planned in sequences.items()}
     return starts, {name: step.lengths[planned][at] for name, planned in sequences.items()}
+
+
+def _as_if_whole(
+    columns: dict[str, Any], whole: Mapping[str, Ints], step: Step, at: Any, follows: Follows
+) -> dict[str, Column]:
+    """Make columns that hold only the entries' tokens look like those of their whole examples."""
+    for name, planned in follows.items():
+        if planned is not None:
+            lengths = whole[name] if name in whole else step.source_lengths[planned][at]
+            firsts = columns[name].starts - step.starts[planned][at]
+            columns[name] = Ragged(columns[name].values, firsts, lengths)
+    return columns
 
 
 def some_entries(step: Step, keep: NDArray[Any]) -> Step:

@@ -18,6 +18,7 @@ _ENTRY = re.compile(r"_[0-9a-f]{32}\.(\w+)")
 _KINDS = {
     "lengths": "measured lengths",
     "index": "indexes of files",
+    "records": "plain copies of ArrayRecord files",
     "arrow": "Arrow copies of Parquet and compressed files",
     "tfds": "descriptions of remote TFDS data sets",
 }

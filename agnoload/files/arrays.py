@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from agnoload.extents import Layout
 from agnoload.files.memory_map import read_ahead
 from agnoload.files.open_files import DataFile
 from agnoload.files.remote.ranges import Span
@@ -45,6 +46,25 @@ class FileArray:
             will_take_from([self], np.zeros(len(starts), np.int64), starts, lengths)
         else:
             read_ahead(self.whole(), starts, lengths)
+
+
+def pinned_layout(
+    values: FileArray, offsets: FileArray | None = None, *, unit: int = 1, is_sequence: bool = True
+) -> Layout | None:
+    """The layout of arrays in local files, or None if their maps cannot be kept."""
+    files = [values.file, *([offsets.file] if offsets else [])]
+    try:
+        if not all(file.pin() for file in files):
+            return None
+    except FileNotFoundError:  # The format knows better what that means, and will say so.
+        return None
+    return Layout(
+        values=values.whole(),
+        offsets=offsets.whole() if offsets else None,
+        unit=unit,
+        is_sequence=is_sequence,
+        checks=[file.check_not_cut for file in files],
+    )
 
 
 Numbered = Sequence[FileArray] | Mapping[int, FileArray]

@@ -144,6 +144,10 @@ class DataFile:
         """The whole file, as a read-only view of its memory map. A remote one is fetched first."""
         return MAPS.get(self._key, self._map)[None]
 
+    def pin(self) -> bool:
+        """Keep the map for as long as this object lives. False if too many are kept already."""
+        return MAPS.pin(self._key, self._map)
+
     def array(
         self, dtype: DTypeLike, shape: int | tuple[int, ...], *, offset: int = 0
     ) -> NDArray[Any]:

@@ -2,16 +2,25 @@
 
 import bisect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
-from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
+from agnoload.extents import Extent, ExtentTables
+from agnoload.ragged import Column, Ints, merge_columns, offsets_of
 from agnoload.sources.cache import digest
 from agnoload.sources.lazy_lengths import LazyLengths
-from agnoload.sources.source import ByFeature, ColumnSource, Example, Lengths, Source
+from agnoload.sources.source import (
+    ByFeature,
+    ColumnSource,
+    Example,
+    Lengths,
+    Source,
+    as_dtype,
+    examples_in,
+    in_range,
+)
 from agnoload.sources.workers import map_files
 
 
@@ -53,6 +62,7 @@ class Concatenation(LazyLengths):
         self._widened = _widened(self.parts) if len(self.parts) > 1 else {}
         self._is_remote = any(part.is_remote for part in self.parts)
         self._identity: str | None = None
+        self._tables, self._dtypes = ExtentTables(), self.dtypes if len(self) else {}
 
     def __repr__(self) -> str:
         return f"Concatenation({self.parts[0]!r} and {len(self.parts) - 1:,} more)"
@@ -70,6 +80,21 @@ class Concatenation(LazyLengths):
                 example = {**example, name: example[name].astype(dtype, copy=False)}
         return example
 
+    def _gathered(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> dict[str, Column] | None:
+        """Read from all parts at once, if all of them lie in memory."""
+        found = self._tables.take(self.extents, indices, starts, lengths, features)
+        return found and {name: as_dtype(found[0][name], self._dtypes[name]) for name in features}
+
+    def extents(self, feature: str) -> list[Extent] | None:
+        extents = []
+        for part in self.parts:
+            if (more := part.extents(feature)) is None:
+                return None
+            extents += more
+        return extents
+
     def locate(self, index: int) -> str:
         number = bisect.bisect_right(self._offsets, index) - 1
         part, local = self.parts[number], index - int(self._offsets[number])
@@ -79,8 +104,14 @@ class Concatenation(LazyLengths):
         return map(self._widen, chain.from_iterable(self.parts))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Example]:
+        ids = in_range(indices, len(self))
+        # A scan reads neighbours, and should open only the parts that hold them.
+        owners = self._offsets.searchsorted(ids, "right")
+        is_scattered = len(ids) > 0 and np.ptp(owners) > 1
+        if is_scattered and (columns := self._gathered(ids, {}, {}, list(self._dtypes))):
+            return examples_in(columns)
         examples: dict[int, Example] = {}
-        for part, local, places in by_part(self._offsets, in_range(indices, len(self))):
+        for part, local, places in by_part(self._offsets, ids):
             found = read_many(self.parts[part], local.tolist())
             examples.update(zip(places.tolist(), found, strict=True))
         return [self._widen(examples[place]) for place in range(len(examples))]
@@ -151,12 +182,18 @@ class ColumnConcatenation(Concatenation, ColumnSource):
 
     parts: list[ColumnSource]  # type: ignore[assignment]
 
+    def __init__(self, parts: Sequence[Source]) -> None:
+        super().__init__(parts)
+        self.reads_whole_examples = any(part.reads_whole_examples for part in self.parts)
+
     def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
         return self.read_ranges(indices, {}, {}, features)
 
     def read_ranges(
         self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
     ) -> dict[str, Column]:
+        if columns := self._gathered(indices, starts, lengths, features):
+            return columns
         read, places = [], []
         for part, local, place in by_part(self._offsets, indices):
             spans = _at(starts, place), _at(lengths, place)
@@ -165,13 +202,7 @@ class ColumnConcatenation(Concatenation, ColumnSource):
         if len(read) == 1 and not self._widened:
             return read[0]
         columns = {name: merge_columns([part[name] for part in read], places) for name in features}
-        for name in self._widened.keys() & columns.keys():
-            column, dtype = columns[name], self._widened[name]
-            if isinstance(column, Ragged):
-                columns[name] = replace(column, values=column.values.astype(dtype, copy=False))
-            else:
-                columns[name] = column.astype(dtype, copy=False)
-        return columns
+        return {name: as_dtype(column, self._widened.get(name)) for name, column in columns.items()}
 
 
 def dtypes_of(source: Source) -> Mapping[str, np.dtype[Any] | None]:
@@ -204,15 +235,6 @@ def _widened(parts: Sequence[Source]) -> dict[str, np.dtype[Any]]:
                 "the data joined to it, and no integer dtype holds both. Cast it to int64 in all."
             )
     return widened
-
-
-def in_range(indices: Sequence[int], size: int) -> Ints:
-    """Check ids as `source[i]` does, and count negative ones from the end."""
-    ids = np.asarray(indices, np.int64)
-    outside = ids[(ids < -size) | (ids >= size)]
-    if len(outside):
-        raise IndexError(f"Example {outside[0]} is out of range: the source has {size}.")
-    return np.where(ids < 0, ids + size, ids)
 
 
 def concatenate(parts: Sequence[Source]) -> Source:

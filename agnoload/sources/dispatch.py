@@ -18,6 +18,8 @@ from agnoload.sources.finding import find_data
 from agnoload.sources.flat_layout import FlatOptions
 from agnoload.sources.pairing import check_pairing
 from agnoload.sources.records import tfds
+from agnoload.sources.records.columns import open_records
+from agnoload.sources.records.shards import Records
 from agnoload.sources.scanned import LengthsKey, ScannedSource
 from agnoload.sources.selection import select, selected
 from agnoload.sources.source import Source
@@ -55,6 +57,8 @@ class Opener:
             name = digest(files, self.names, users_name, transform is not None)
             key = LengthsKey(self.cache, name)
         names = None if is_source else self.names
+        if isinstance(opened.items, Records) and transform is None:
+            return open_records(opened.items, names, key, self.access.cache_limit)
         return ScannedSource(opened.items, names=names, transform=transform, key=key)
 
     def open(self, data: Any) -> Opened:

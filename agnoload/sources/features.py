@@ -22,6 +22,12 @@ def as_example(item: Any) -> Example:
     >>> as_example([4, 2]), as_example(([4], [2]))
     ({'tokens': array([4, 2])}, {'0': array([4]), '1': array([2])})
     """
+    if type(item) is dict:
+        for name, value in item.items():
+            if type(value) is not np.ndarray or type(name) is not str:
+                break
+        else:  # The usual result of a transform, which is read for every example of every batch.
+            return item.copy()
     if isinstance(item, str | bytes):
         return {"text" if isinstance(item, str) else "record": item}
     if dataclasses.is_dataclass(item):

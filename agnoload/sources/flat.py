@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from agnoload.files.arrays import FileArray
+from agnoload.extents import Layout
+from agnoload.files.arrays import FileArray, pinned_layout
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.ragged import Ints, offsets_of
@@ -39,6 +40,9 @@ class FlatRows(LazyLengths, TokenFile):
     def spans(self, indices: Ints) -> tuple[Ints, Ints]:
         return indices.astype(np.int64) * self._length, np.full(len(indices), self._length)
 
+    def _layout(self) -> Layout | None:
+        return pinned_layout(self.tokens)
+
 
 class FlatDocuments(TokenFile):
     """A file whose documents a scan has found. `index` holds the edges of those of all files."""
@@ -63,6 +67,10 @@ class FlatDocuments(TokenFile):
     def spans(self, indices: Ints) -> tuple[Ints, Ints]:
         edges = self._edges()
         return edges[indices], edges[indices + 1] - edges[indices]
+
+    def _layout(self) -> Layout | None:
+        layout = pinned_layout(self.tokens)
+        return layout and layout._replace(offsets=self._edges())
 
 
 def open_flat(

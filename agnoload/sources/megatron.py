@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.files.arrays import FileArray
+from agnoload.extents import Layout
+from agnoload.files.arrays import FileArray, pinned_layout
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.ragged import Ints
@@ -140,6 +141,11 @@ class IndexedTokens(_Indexed):
         sizes, offsets = self._tables()
         return offsets[indices] // self.tokens.dtype.itemsize, sizes[indices].astype(np.int64)
 
+    def _layout(self) -> Layout | None:
+        count = len(self.lengths["tokens"])  # This checks that each ends where the next starts.
+        offsets = FileArray(self._index, np.dtype("<i8"), (count,), self._tables_at + 4 * count)
+        return pinned_layout(self.tokens, offsets, unit=self.tokens.dtype.itemsize)
+
     @property
     def lengths(self) -> Lengths:
         sizes, offsets = self._tables()
@@ -192,6 +198,10 @@ class LegacyIndexedTokens(_Indexed):
     def _unchecked_spans(self, indices: Ints) -> tuple[Ints, Ints]:
         starts = self._starts()
         return starts[indices], starts[indices + 1] - starts[indices]
+
+    def _layout(self) -> Layout | None:
+        starts = FileArray(self._index, np.dtype("<i8"), (self._count + 1,), self._starts_at)
+        return pinned_layout(self.tokens, starts)
 
     @property
     def lengths(self) -> Lengths:

@@ -11,10 +11,10 @@ import numpy as np
 from agnoload.files.locations import Location
 from agnoload.ragged import Ints
 from agnoload.sources.cache import cached_arrays, digest, entry
-from agnoload.sources.concatenation import in_range, read_many
+from agnoload.sources.concatenation import read_many
 from agnoload.sources.features import Names, as_example, is_sequence, no_sequences, resolve
 from agnoload.sources.lazy_lengths import LazyLengths
-from agnoload.sources.source import Example, Lengths, Source
+from agnoload.sources.source import Example, Lengths, Source, in_range
 from agnoload.sources.workers import num_cores, run_jobs
 
 _PROBES = 32
@@ -33,7 +33,8 @@ class LengthsKey:
 class ScannedSource(LazyLengths):
     """Any sequence, after the choice of features and then the transform.
 
-    `items` may offer `locate(index)`, to name a file and a record in errors.
+    `items` may offer `locate(index)`, to name a file and a record in errors. `names` are the
+    features that were chosen, with each group of them spelt out.
     """
 
     def __init__(
@@ -46,9 +47,9 @@ class ScannedSource(LazyLengths):
     ) -> None:
         self._items, self._size = items, len(items)
         self._transform, self._key = transform, key
-        self._names = names
+        self.names = names
         if names and self._size:
-            self._names = resolve(names, as_example(items[0]), self._locate(0))
+            self.names = resolve(names, as_example(items[0]), self._locate(0))
 
     def __repr__(self) -> str:
         return f"ScannedSource({self._size:,} examples from {type(self._items).__name__})"
@@ -64,7 +65,7 @@ class ScannedSource(LazyLengths):
     def identity(self) -> str | None:
         """That of the items and the chosen features. What a transform does to them is not in it."""
         inner = getattr(self._items, "identity", None)
-        return digest(inner, self._names) if isinstance(inner, str) else None
+        return digest(inner, self.names) if isinstance(inner, str) else None
 
     def read(self, index: int) -> Example:
         return self._finish(self._items[index], index)
@@ -88,11 +89,11 @@ class ScannedSource(LazyLengths):
         return f"Example {index}"
 
     def _finish(self, item: Any, index: int) -> Example:
-        if self._names and item is not None:
+        if self.names and item is not None:
             example = as_example(item)
-            if not all(old in example for old in self._names.values()):
-                resolve(self._names, example, self._locate(index))
-            item = {new: example.get(old) for new, old in self._names.items()}
+            if not all(old in example for old in self.names.values()):
+                resolve(self.names, example, self._locate(index))
+            item = {new: example.get(old) for new, old in self.names.items()}
         if self._transform is not None and item is not None:
             try:
                 item = self._transform(item)
@@ -127,7 +128,7 @@ class ScannedSource(LazyLengths):
         # The user vouches for a transform with cache_key=, and may forget to change it. What it
         # makes of some examples is therefore in the name too; only their lengths, if it is random.
         sample = probes[0] if probes[0] == probes[1] else probes[0][0]
-        path = entry(self._key.folder, "lengths", self._key.name, self._size, self._names, sample)
+        path = entry(self._key.folder, "lengths", self._key.name, self._size, self.names, sample)
         return cached_arrays(path, self._scan)
 
     def _probe(self) -> tuple[str, str]:
@@ -166,21 +167,24 @@ class ScannedSource(LazyLengths):
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _measure(self, indices: range) -> Lengths:
-        first = _sequences(self.read(0))
+        first = sequences_in(self.read(0))
         lengths: dict[str, list[int]] = {name: [] for name in first}
         self._fetch_ahead(indices[:_FETCH_AT_ONCE])
         for at in range(0, len(indices), _READ_AT_ONCE):
             if not at % _FETCH_AT_ONCE:
                 self._fetch_ahead(indices[at + _FETCH_AT_ONCE :][:_FETCH_AT_ONCE])
             some = indices[at : at + _READ_AT_ONCE]
-            for index, found in zip(some, map(_sequences, self.__getitems__(some)), strict=True):
-                self._check_alike(found, first, index)
-                for name, value in found.items():
+            for index, example in zip(some, self.__getitems__(some), strict=True):
+                for name, value in self._check_alike(example, first, index).items():
                     lengths[name].append(len(value))
         return {name: np.array(values, np.int32) for name, values in lengths.items()}
 
-    def _check_alike(self, found: Example, first: Example, index: int) -> None:
-        """Batches take their form from the first example, so a misfit would fail in mid-run."""
+    def _check_alike(self, example: Example, first: Example, index: int) -> Example:
+        """The sequences of an example, if they are like those of the first, which are `first`.
+
+        Batches take their form from the first example, so a misfit would fail in mid-run.
+        """
+        found = sequences_in(example)
         if found.keys() != first.keys():
             raise ValueError(
                 f"{self._locate(index)} has the sequence features {sorted(found)}, but the first "
@@ -196,7 +200,8 @@ class ScannedSource(LazyLengths):
                     f"the first example has {model.dtype}{list(model.shape)}. Give every example "
                     "an array of one dtype, that differs only in its first dimension."
                 )
+        return found
 
 
-def _sequences(example: Example) -> Example:
+def sequences_in(example: Example) -> Example:
     return {name: value for name, value in example.items() if is_sequence(value)}

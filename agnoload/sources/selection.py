@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from agnoload.extents import Extent
 from agnoload.ragged import Column, Ints
 from agnoload.sources.cache import digest
 from agnoload.sources.concatenation import dtypes_of, read_many
@@ -89,6 +90,12 @@ class Selection(Source):
         if not lengths:
             raise no_sequences("The selection", [new for _, names in self._parts for new in names])
         return lengths
+
+    def extents(self, feature: str) -> list[Extent] | None:
+        for source, names in self._parts:
+            if feature in names:
+                return source.extents(names[feature])
+        return None
 
     def will_read(self, indices: Ints) -> None:
         for source, _ in self._parts:

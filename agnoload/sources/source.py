@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.extents import Extent
 from agnoload.ragged import Column, Ints, Ragged
 from agnoload.sources.pairing import FileOrder
 
@@ -67,6 +68,13 @@ class Source(ABC):
         """The first example, to show the features. Its sequences may be cut short."""
         return self[0]
 
+    def extents(self, feature: str) -> list[Extent] | None:
+        """Where a feature of all the examples lies in memory, in order, if it lies there as it is.
+
+        This lets a join or a mixture read from all its sources at once.
+        """
+        return None
+
     def will_read(self, indices: Ints) -> None:  # noqa: B027 (a hint, which a format may ignore)
         """Hint that these examples are needed soon, so that they can be fetched meanwhile."""
 
@@ -92,6 +100,9 @@ class Source(ABC):
 class ColumnSource(Source):
     """A source that reads many examples in a few NumPy calls."""
 
+    # True if `read_ranges` has to decode whole examples, so that asking for ranges saves nothing.
+    reads_whole_examples = False
+
     @abstractmethod
     def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
         """These numeric features of one or more examples, in the order given. Ids may repeat."""
@@ -108,6 +119,45 @@ class ColumnSource(Source):
             if name in starts:
                 columns[name] = part_of(column, starts[name], lengths[name], name)
         return columns
+
+
+def examples_in(columns: Mapping[str, Column]) -> list[Example]:
+    """The examples that these columns hold. Their sequences are read-only views.
+
+    >>> ids = Ragged(np.arange(5), np.array([3, 0]), np.array([2, 1]))
+    >>> examples_in({"ids": ids})
+    [{'ids': array([3, 4])}, {'ids': array([0])}]
+    """
+    examples: list[Example] = []
+    for name, column in columns.items():
+        values: Any = column
+        if isinstance(column, Ragged):
+            tokens = column.values.view()
+            tokens.flags.writeable = False
+            ends = column.starts + column.lengths
+            spans = zip(column.starts.tolist(), ends.tolist(), strict=True)
+            values = [tokens[start:end] for start, end in spans]
+        examples = examples or [{} for _ in range(len(values))]
+        for example, value in zip(examples, values, strict=True):
+            example[name] = value
+    return examples
+
+
+def in_range(indices: Sequence[int] | Ints, size: int) -> Ints:
+    """Check ids as `source[i]` does, and count negative ones from the end."""
+    ids = np.asarray(indices, np.int64)
+    outside = ids[(ids < -size) | (ids >= size)]
+    if len(outside):
+        raise IndexError(f"Example {outside[0]} is out of range: the source has {size}.")
+    return np.where(ids < 0, ids + size, ids)
+
+
+def as_dtype(column: Column, dtype: np.dtype[Any] | None) -> Column:
+    if dtype is None:
+        return column
+    if isinstance(column, Ragged):
+        return Ragged(column.values.astype(dtype, copy=False), column.starts, column.lengths)
+    return column.astype(dtype, copy=False)
 
 
 def part_of(column: Column, starts: Ints, lengths: Ints, name: str) -> Ragged:

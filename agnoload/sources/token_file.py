@@ -6,12 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from agnoload.extents import Extent, Layout
 from agnoload.files.arrays import FileArray, take_from, will_take_from
 from agnoload.ragged import Column, Ints, Ragged, offsets_of
 from agnoload.sources.concatenation import ColumnConcatenation, by_part, concatenate
 from agnoload.sources.features import resolve
 from agnoload.sources.identity import identity_of
-from agnoload.sources.source import ByFeature, ColumnSource, Example, Source, check_ranges
+from agnoload.sources.source import (
+    ByFeature,
+    ColumnSource,
+    Example,
+    Source,
+    check_ranges,
+    examples_in,
+    in_range,
+)
 
 LONGEST = 2**31 - 1  # Plans hold lengths as int32.
 _SAMPLE_TOKENS = 8
@@ -32,6 +41,14 @@ class TokenFile(ColumnSource):
     @abstractmethod
     def spans(self, indices: Ints) -> tuple[Ints, Ints]:
         """Return where these examples start in `tokens`, and their lengths."""
+
+    @abstractmethod
+    def _layout(self) -> Layout | None:
+        """The same for all examples at once."""
+
+    def extents(self, feature: str) -> list[Extent] | None:
+        is_plain = self.tokens.dtype.isnative and not (self.stored_above or self.is_remote)
+        return [Extent(len(self), self._layout)] if is_plain and feature == "tokens" else None
 
     def _find_identity(self) -> str:
         return identity_of([self.tokens.file])
@@ -57,6 +74,9 @@ class TokenFile(ColumnSource):
         column = self._take(*self.spans(np.array([index])))
         start = int(column.starts[0])
         return {"tokens": column.values[start : start + int(column.lengths[0])]}
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Example]:
+        return examples_in({"tokens": self._take(*self.spans(in_range(indices, len(self))))})
 
     def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
         return self.read_ranges(indices, {}, {}, features)
@@ -117,6 +137,8 @@ class _JoinedTokenFiles(ColumnConcatenation):
     def read_ranges(
         self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
     ) -> dict[str, Column]:
+        if columns := self._gathered(indices, starts, lengths, features):
+            return columns
         resolve({name: name for name in features}, ["tokens"], repr(self))
         numbers, firsts, counts = self._runs(indices, starts, lengths)
         return dict.fromkeys(

@@ -190,3 +190,11 @@ def write_flat(path, ids, flavour="nanoGPT"):
 def write_json_lines(path, examples):
     path.write_text("".join(json.dumps(example) + "\n" for example in plain(examples)))
     return path
+
+
+def same_batches(found, expected):
+    assert len(found) == len(expected) > 0
+    for batch, other in zip(found, expected, strict=True):
+        assert batch.keys() == other.keys()
+        for key, value in batch.items():
+            np.testing.assert_array_equal(value, other[key], key, strict=True)

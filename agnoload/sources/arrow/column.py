@@ -6,7 +6,8 @@ map, the chunks are one array, and a batch is one gather.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -14,8 +15,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from agnoload.extents import Extent, ExtentTable
 from agnoload.files.memory_map import read_ahead
 from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of, ranges
+from agnoload.sources.arrow.runs import Chunk, Run
 from agnoload.sources.concatenation import by_part
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -40,10 +43,6 @@ def element_type(kind: Any) -> tuple[np.dtype[Any] | None, int]:
 
 class UnevenError(ValueError):
     """The lists within lists differ in length, so the column is no array."""
-
-
-class OffsetError(ValueError):
-    """A row's offsets point outside its chunk."""
 
 
 def _storage_of(array: Any) -> Any:
@@ -87,30 +86,6 @@ def _allocation_of(buffer: Any, itemsize: int) -> tuple[Any, int]:
     return (buffer, 0) if misaligned else (whole, start)
 
 
-@dataclass
-class _Chunk:
-    """Where the numbers of one Arrow chunk lie in memory.
-
-    Row j starts at element `values_at + offsets[offsets_at + j] * (elements in a token)`.
-
-    Attributes:
-        rows: The number of rows in the chunk.
-        tokens: The number of tokens in all its rows, which no offset may exceed.
-        values: The allocation that holds the numbers: as a rule, the map of a whole file.
-        values_at: The element of `values` at which this chunk's numbers begin.
-        offsets: The allocation that holds the list offsets. It is None for scalars and for lists
-            of a fixed size, whose offset would be `j * size`.
-        offsets_at: The element of `offsets` that belongs to the chunk's first row.
-    """
-
-    rows: int
-    tokens: int
-    offsets: Any
-    offsets_at: int
-    values: Any = None
-    values_at: int = 0
-
-
 class NumericColumn:
     """A column of scalars, of lists of numbers, or of lists of equally shaped arrays.
 
@@ -136,8 +111,9 @@ class NumericColumn:
             chunks = [self._describe(_joined(self._arrays))]
             self._runs = self._group(chunks)
         self._run_starts = offsets_of(np.array([run.starts[-1] for run in self._runs], np.int64))
+        self._table = ExtentTable(self.extents() or ()) if len(self._runs) > 1 else None
 
-    def _describe(self, array: Any) -> _Chunk:
+    def _describe(self, array: Any) -> Chunk:
         """Find a chunk's numbers and offsets. This also learns the shape of a token."""
         offsets, offsets_at, first, inner = None, 0, 0, array
         if self.is_sequence:
@@ -155,7 +131,7 @@ class NumericColumn:
             if (np.diff(bounds) != shape[-1]).any():
                 raise UnevenError
             first, inner = first * shape[-1] + int(bounds[0]), _storage_of(inner.values)
-        chunk = _Chunk(len(array), tokens, offsets=offsets, offsets_at=offsets_at)
+        chunk = Chunk(len(array), tokens, offsets=offsets, offsets_at=offsets_at)
         if not len(inner):
             return chunk
         if self._token_shape not in (None, tuple(shape)):
@@ -165,31 +141,44 @@ class NumericColumn:
         values_at *= 8 if self.dtype == bool else 1  # Arrow packs booleans into bits.
         return replace(chunk, values=values, values_at=values_at + inner.offset + first)
 
-    def _group(self, chunks: list[_Chunk]) -> list["_Run"]:
+    def _group(self, chunks: list[Chunk]) -> list[Run]:
         """Join neighbouring chunks that lie in the same allocations."""
 
-        def memory(chunk: _Chunk) -> list[Any]:
+        def memory(chunk: Chunk) -> list[Any]:
             return [
                 None if b is None else (b.address, b.size) for b in (chunk.values, chunk.offsets)
             ]
 
         dtype = np.dtype(np.uint8) if self.dtype == bool else self.dtype
-        return [_Run(list(run), dtype, self._offset_dtype) for _, run in groupby(chunks, memory)]
+        return [Run(list(run), dtype, self._offset_dtype) for _, run in groupby(chunks, memory)]
 
     def lengths(self) -> NDArray[np.int32]:
         """Tokens in each row; negative if the offsets are corrupt."""
         parts = [np.diff(_bounds(array)).astype(np.int32) for array in self._arrays]
         return np.concatenate([np.zeros(0, np.int32), *parts])
 
+    def extents(self) -> list[Extent] | None:
+        """One for each chunk, unless the column has nulls, or booleans, which are kept as bits."""
+        if len(self.null_rows) or self.dtype == bool:
+            return None
+        form = self._fixed_length, self._shape
+        return [
+            Extent(rows, partial(run.layout, chunk, *form, is_sequence=self.is_sequence))
+            for run in self._runs
+            for chunk, rows in enumerate(np.diff(run.starts).tolist())
+        ]
+
     def take(self, rows: Ints) -> Column:
         """Gather these rows. Lists of numbers that lie in one file are not copied."""
         if len(self._runs) == 1:
             return self._take(self._runs[0], rows)
+        if self._table and (gathered := self._table.take(rows)):
+            return gathered[0]
         found = list(by_part(self._run_starts, rows))
         parts = [self._take(self._runs[run], local) for run, local, _ in found]
         return parts[0] if len(parts) == 1 else merge_columns(parts, [at for _, _, at in found])
 
-    def _take(self, run: "_Run", rows: Ints) -> Column:
+    def _take(self, run: Run, rows: Ints) -> Column:
         starts, lengths = run.find(rows, self._fixed_length, self._token_size)
         values: NDArray[Any]
         if self.dtype == bool:
@@ -217,39 +206,6 @@ class NumericColumn:
                     local, self._fixed_length, self._token_size
                 )
                 read_ahead(self._runs[number].values, starts, lengths * self._token_size)
-
-
-class _Run:
-    """Consecutive chunks that lie in the same memory: as a rule, all those of one file."""
-
-    def __init__(self, chunks: list[_Chunk], dtype: np.dtype[Any], offset_dtype: str) -> None:
-        self.starts = offsets_of(np.array([chunk.rows for chunk in chunks]))
-        self.values = _view(chunks[0].values, dtype)
-        self._offsets = _view(chunks[0].offsets, np.dtype(offset_dtype)) if offset_dtype else None
-        self._tokens = np.array([chunk.tokens for chunk in chunks])
-        self._values_at = np.array([chunk.values_at for chunk in chunks])
-        self._offsets_at = np.array([chunk.offsets_at for chunk in chunks]) - self.starts[:-1]
-
-    def find(self, rows: Ints, fixed_length: int, token_size: int) -> tuple[Ints, Ints]:
-        """Return the element of `values` at which each row starts, and its number of tokens."""
-        chunks = self.starts.searchsorted(rows, side="right") - 1
-        offset_ids = self._offsets_at[chunks] + rows
-        if self._offsets is None:
-            first, lengths = offset_ids * fixed_length, np.full(len(rows), fixed_length)
-        else:
-            first = self._offsets[offset_ids].astype(np.int64)
-            lengths = self._offsets[offset_ids + 1] - first
-            # The whole file is in view, so a corrupt offset would otherwise read another column.
-            if ((first < 0) | (lengths < 0) | (lengths > self._tokens[chunks] - first)).any():
-                raise OffsetError("the offsets of a list point outside its values")
-        return self._values_at[chunks] + first * token_size, lengths
-
-
-def _view(buffer: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    data = b"" if buffer is None else buffer
-    view = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
-    view.flags.writeable = False
-    return view
 
 
 def _is_in_memory(array: Any) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from agnoload.extents import Extent
 from agnoload.ragged import Ints
 from agnoload.sources.arrow.table import ArrowSource
 from agnoload.sources.features import Names, is_wanted
@@ -41,6 +42,9 @@ class DatasetSource(ArrowSource):
         if self._order is None:
             self._order = self._dataset._indices.column(0).to_numpy().astype(np.int64)
         return self._order[indices]
+
+    def extents(self, feature: str) -> list[Extent] | None:
+        return super().extents(feature) if self._dataset._indices is None else None
 
     def reordered(self, by_row: Any) -> Any:
         return by_row if self._dataset._indices is None else by_row[self.rows(np.arange(len(self)))]

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from agnoload.extents import Extent
 from agnoload.files.open_files import DataFile
 from agnoload.ragged import Column, Ints, Ragged
 from agnoload.sources.arrow.chosen import ChosenColumns
-from agnoload.sources.arrow.column import NumericColumn, OffsetError, UnevenError
+from agnoload.sources.arrow.column import NumericColumn, UnevenError
 from agnoload.sources.arrow.ipc import corrupt_file, map_table
+from agnoload.sources.arrow.runs import OffsetError
 from agnoload.sources.features import Names, no_sequences
 from agnoload.sources.source import Example, Lengths
 
@@ -106,6 +108,10 @@ class ArrowSource(ChosenColumns):
                 self._refuse_nulls(name, indices)
         rows = self.rows(indices)
         return {name: self._take(self._numeric[name], rows) for name in features}
+
+    def extents(self, feature: str) -> list[Extent] | None:
+        column = None if self.is_remote else self._numeric.get(feature)
+        return None if column is None else column.extents()
 
     def _find_lengths(self) -> Lengths:
         # The schema is asked first, so that a file of text is not converted only to be refused.

@@ -192,6 +192,11 @@ def read_record(file: DataFile, number: int) -> bytes:
     return file.reader(_Reader).read(number)
 
 
+def iter_records(file: DataFile) -> Iterator[bytes]:
+    reader = file.reader(_Reader)
+    return map(reader.read, range(reader.count))
+
+
 def read_remote_record(file: DataFile, index: ChunkIndex, number: int) -> bytes:
     begin, end = index.span_of(number)
     reader = file.reader(lambda _: _SparseReader(file, index))

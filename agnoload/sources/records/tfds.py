@@ -97,6 +97,20 @@ def _plain_texts(feature: Any, prefix: str = "") -> list[str]:
     return [name for part in parts for name in part] if all(parts) else []
 
 
+def _plain_shapes(feature: Any, prefix: str = "") -> dict[str, tuple[int | None, ...]]:
+    """By flat name, the shapes of the scalars and vectors that TFDS would only cast and reshape."""
+    from tensorflow_datasets.core import features
+
+    if type(feature) is features.FeaturesDict:
+        parts = (_plain_shapes(part, f"{prefix}{name}/") for name, part in feature.items())
+        return {name: shape for part in parts for name, shape in part.items()}
+    inner = feature.feature if type(feature) is features.Sequence else feature
+    if type(inner) not in (features.Tensor, features.Scalar, features.ClassLabel):
+        return {}
+    shape = tuple(feature.get_tensor_info().shape)
+    return {prefix[:-1]: shape} if len(shape) < 2 else {}
+
+
 def _decode_texts(names: list[str], record: bytes) -> Example:
     """Faster than TFDS, which would keep a tokeniser waiting."""
     example = decode_example(record)
@@ -109,6 +123,7 @@ class _Decoder:
     def __init__(self, folder: Location, names: Names | None, cache: Location) -> None:
         self._folder, self._names, self._cache = folder, names, cache
         self._decode: Callable[[bytes], Any] | None = None
+        self.plain_shapes: dict[str, tuple[int | None, ...]] = {}  # Known once a record is decoded.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Decoder, (self._folder, self._names, self._cache)
@@ -118,6 +133,7 @@ class _Decoder:
         from tensorflow_datasets.core.example_parser import ExampleParserNp
         from tensorflow_datasets.core.features.features_dict import FeaturesDict
 
+        self.plain_shapes = _plain_shapes(features)
         keys = features.keys() if self._names and type(features) is FeaturesDict else []
         wanted = {key: features[key] for key in keys if is_wanted(key, self._names or {})}
         if texts := _plain_texts(FeaturesDict(wanted) if wanted else features):

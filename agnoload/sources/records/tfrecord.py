@@ -7,7 +7,7 @@ import struct
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ from agnoload.extras import needs_extra
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.open_files import DataFile
 from agnoload.files.streams import unpacked
-from agnoload.ragged import Ints
+from agnoload.ragged import Ints, Ragged
 
 MAX_RECORD_BYTES = 256 * 2**20
 
@@ -35,8 +35,19 @@ def _crc32c() -> Callable[[bytes], int]:
 
 
 def masked_crc(data: bytes) -> int:
-    crc = _crc32c()(data)
+    masked: int = _masked(_crc32c()(data))
+    return masked
+
+
+def _masked(crc: Any) -> Any:
+    """Takes an integer or an array of them."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def framed(record: bytes) -> bytes:
+    length = len(record).to_bytes(8, "little")
+    checksums = (masked_crc(each).to_bytes(4, "little") for each in (length, record))
+    return b"".join([length, next(checksums), record, next(checksums)])
 
 
 def starts_a_record(head: bytes) -> bool:
@@ -110,6 +121,26 @@ def record_at(file: DataFile, begin: int, end: int, number: int) -> bytes:
     size = _length(bytes(data[: _HEADER.size]), file.path, number)
     record, footer = data[_HEADER.size :][:size], data[_HEADER.size + size :][:4]
     return _verified(bytes(record), bytes(footer), file.path, number)
+
+
+def unframed(frames: Ragged) -> Ragged | None:
+    """The records within these runs of bytes, or None unless all their checksums hold."""
+    data, begins, sizes = frames.values, frames.starts + _HEADER.size, frames.lengths - _OVERHEAD
+    if np.count_nonzero(sizes < 0):
+        return None
+    words, ends = np.ndarray(len(data) - 3, "<u4", data, 0, (1,)), begins + sizes
+    crc, text = _crc32c(), data.tobytes()
+    spans = zip(begins.tolist(), ends.tolist(), strict=True)
+    of_records = np.array([crc(text[begin:end]) for begin, end in spans], np.int64)
+    of_lengths = np.array(list(map(_checksum_of_length, sizes.tolist())), np.int64)
+    found = words[np.concatenate([begins - 12, begins - 8, begins - 4, ends])]
+    expected = np.concatenate([sizes, np.zeros_like(sizes), of_lengths, _masked(of_records)])
+    return Ragged(data, begins, sizes) if np.array_equal(found, expected) else None
+
+
+@lru_cache(maxsize=2**14)
+def _checksum_of_length(length: int) -> int:
+    return masked_crc(length.to_bytes(8, "little"))
 
 
 class _Inflated(io.RawIOBase):

@@ -2,14 +2,25 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnoload.files.arrays import take_from, will_take_from
+from agnoload.extents import Extent, ExtentTables, Layout
+from agnoload.files.arrays import pinned_layout, take_from, will_take_from
 from agnoload.files.locations import Location, PathLike, locate
-from agnoload.ragged import Column, Ints, Ragged, offsets_of
-from agnoload.sources.source import ByFeature, ColumnSource, Example, Lengths, check_ranges
+from agnoload.ragged import Column, Ints, offsets_of
+from agnoload.sources.source import (
+    ByFeature,
+    ColumnSource,
+    Example,
+    Lengths,
+    as_dtype,
+    check_ranges,
+    examples_in,
+    in_range,
+)
 from agnoload.sources.store.files import ByShard, StoreFiles
 from agnoload.sources.store.files import is_store as is_store
 from agnoload.sources.store.manifest import damaged
@@ -50,6 +61,7 @@ class Store(ColumnSource):
         }
         self._is_one_map = len(shards) == 1 and not files.is_remote
         self._sums: dict[str, tuple[RunningSums, Ints]] = {}
+        self._tables = ExtentTables()
         if not self.is_remote:
             # Mapping these now lets a store of one shard be read to the end, even if it is
             # replaced meanwhile.
@@ -84,13 +96,16 @@ class Store(ColumnSource):
 
     def read(self, index: int) -> Example:
         if self.is_remote:
-            return _only(self.read_columns(np.array([index]), list(self._dtypes)))
+            return self.__getitems__([index])[0]
         shard = int(self._bounds.searchsorted(index, "right")) - 1
         local = index - int(self._bounds[shard])
         return {
             name: self._local_value(shard, name, local).astype(dtype, copy=False)
             for name, dtype in self._dtypes.items()
         }
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Example]:
+        return examples_in(self.read_columns(in_range(indices, len(self)), list(self._dtypes)))
 
     def sample(self) -> Example:
         if not self.is_remote:
@@ -99,7 +114,8 @@ class Store(ColumnSource):
         cut = {
             n: self._runs(n, first, {}, {}).lengths.clip(0, _SAMPLE_TOKENS) for n in self._offsets
         }
-        return _only(self.read_ranges(first, dict.fromkeys(cut, first), cut, list(self._dtypes)))
+        columns = self.read_ranges(first, dict.fromkeys(cut, first), cut, list(self._dtypes))
+        return examples_in(columns)[0]
 
     def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
         return self.read_ranges(indices, {}, {}, features)
@@ -108,11 +124,21 @@ class Store(ColumnSource):
         self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
     ) -> dict[str, Column]:
         indices = self._checked(indices, features)
+        tables = None if self._is_one_map else self._tables
+        if found := tables and tables.take(self.extents, indices, starts, lengths, features):
+            return {name: as_dtype(found[0][name], self._dtypes[name]) for name in features}
         try:
             runs = {name: self._runs(name, indices, starts, lengths) for name in features}
             return {name: self._column(name, runs[name]) for name in features}
         except FileNotFoundError as error:
             raise self._files.missing(error.filename) from None
+
+    def extents(self, feature: str) -> list[Extent] | None:
+        if self.is_remote or feature not in self._values:
+            return None
+        layout = partial(_layout, self._values[feature], self._offsets.get(feature))
+        sizes = enumerate(shard.num_examples for shard in self._manifest.shards)
+        return [Extent(size, partial(layout, shard)) for shard, size in sizes]
 
     def will_read(self, indices: Ints) -> None:
         self.will_read_ranges(indices, {}, {}, list(self._dtypes))
@@ -200,11 +226,7 @@ class Store(ColumnSource):
         return damaged(self.path, f"{file} points outside {name!r}")
 
 
-def _only(columns: Mapping[str, Column]) -> Example:
-    """The one example that these columns hold."""
-    return {
-        name: column.values[column.starts[0] :][: column.lengths[0]]
-        if isinstance(column, Ragged)
-        else column[0]
-        for name, column in columns.items()
-    }
+def _layout(values: ByShard, offsets: ByShard | None, shard: int) -> Layout | None:
+    if offsets is None:
+        return pinned_layout(values[shard], is_sequence=False)
+    return pinned_layout(values[shard], offsets[shard])

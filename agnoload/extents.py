@@ -1,0 +1,259 @@
+"""Gathers a batch from any number of shards or sources, in the same few NumPy calls.
+
+An *extent* is a run of consecutive examples whose values, for one feature, lie in one array: as a
+rule, a shard. A table keeps the address in memory of each extent's arrays. Seen from its first
+address, all memory is one array, so a batch is one gather wherever its examples lie.
+
+Every place that is read has first been checked to lie within an array that the table keeps alive.
+Whatever does not check out makes the table return None. Its caller then reads shard by shard,
+which gives the same values or else the error that names the damaged file.
+"""
+
+import itertools
+import math
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of, ranges
+
+# So many extents are checked before every read. Checking more would take longer than the read, so
+# those are checked only as often as fits into this share of the time.
+_ALWAYS_CHECKED, _CHECKING_SHARE = 16, 0.05
+# From this mean length on, a slice for each run is faster than an index for each item.
+_LONG = 80
+
+Gathered = tuple[dict[str, Column], dict[str, Ints]]
+"""By feature: what was read of some examples, and their whole lengths."""
+
+
+class Layout(NamedTuple):
+    """Example j of an extent is `values[offsets[j] // unit : offsets[j + 1] // unit]`.
+
+    Attributes:
+        values: [tokens, ...].
+        offsets: One for each example and one for the end, which is `len(values)` if it is missing.
+            None if the examples share `values` equally.
+        unit: What a token adds to an offset. It is more than 1 for offsets that count bytes.
+        is_sequence: False for a feature that has one value an example.
+        checks: Functions that raise if a file behind the arrays can no longer be read.
+    """
+
+    values: NDArray[Any]
+    offsets: NDArray[Any] | None = None
+    unit: int = 1
+    is_sequence: bool = True
+    checks: Sequence[Callable[[], None]] = ()
+
+
+class Extent(NamedTuple):
+    size: int  # The number of its examples.
+    open: Callable[[], Layout | None]  # Called at the first read. None if it cannot stay in memory.
+
+
+class _Form(NamedTuple):
+    """What extents must have in common to be read by one gather."""
+
+    dtype: np.dtype[Any]
+    offset_dtype: np.dtype[Any] | None
+    unit: int
+    trailing: tuple[int, ...]
+    is_sequence: bool
+
+
+class _Memory:
+    """All the memory of the process, of which only the parts behind live arrays may be read."""
+
+    _FIRST, _SIZE = 4096, 2**60
+
+    def __init__(self) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (self._SIZE,),
+            "data": (self._FIRST, True),
+        }
+
+    def place_of(self, array: NDArray[Any]) -> int:
+        return array.ctypes.data - self._FIRST
+
+    def numbers_at(self, places: Ints, dtype: np.dtype[Any]) -> Ints:
+        """The integer that starts at each of these bytes, which need not be aligned."""
+        count = self._SIZE // 16
+        return np.ndarray(count, dtype, np.asarray(self), 0, (1,))[places].astype(np.int64)
+
+    def runs_at(self, places: Ints, counts: Ints, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """`counts[i]` items from the byte `places[i]` on, for each i, end to end."""
+        return joined_runs(np.asarray(self).view(dtype), places // dtype.itemsize, counts)
+
+
+def joined_runs(values: NDArray[Any], starts: Ints, lengths: Ints) -> NDArray[Any]:
+    """Each `values[start : start + length]` of a vector, end to end in a new array."""
+    if lengths.sum() <= _LONG * len(lengths):
+        return values.take(ranges(starts, lengths))
+    data, begins = values.view(np.uint8).data, starts * values.itemsize
+    spans = zip(begins.tolist(), (begins + lengths * values.itemsize).tolist(), strict=True)
+    return np.frombuffer(bytearray().join([data[begin:end] for begin, end in spans]), values.dtype)
+
+
+_MEMORY = _Memory()
+
+
+class ExtentTable:
+    """One feature of the examples of some extents, which are numbered through all of them.
+
+    >>> first = Layout(np.array([1, 2, 3]), offsets=np.array([0, 1, 3]))
+    >>> second = Layout(np.array([7, 8]))
+    >>> table = ExtentTable([Extent(2, lambda: first), Extent(1, lambda: second)])
+    >>> column, whole = table.take(np.array([2, 1]), np.array([1, 0]), np.array([1, 2]))
+    >>> column.flatten(), whole
+    (array([8, 2, 3]), array([2, 2]))
+    """
+
+    def __init__(self, extents: Sequence[Extent]) -> None:
+        self._extents = [extent for extent in extents if extent.size]
+        self._edges = offsets_of(np.array([extent.size for extent in self._extents], np.int64))
+        # For each extent: its first example, the places of its values and of its offsets, its
+        # tokens, and then its number of offsets or, if it has none, the length of its examples.
+        self._facts = np.zeros((5, len(self._extents)), np.int64)
+        self._form_numbers = np.full(len(self._extents), -1)  # -1 until the extent is opened.
+        self._forms: dict[_Form, int] = {}
+        self._new_number = itertools.count()
+        self._kept: list[Layout] = []
+        self._checks: dict[int, Sequence[Callable[[], None]]] = {}
+        self._next_check = -math.inf
+        self._is_usable = sys.maxsize > 2**32 and bool(self._extents)
+
+    def take(
+        self, indices: Ints, starts: Ints | None = None, lengths: Ints | None = None
+    ) -> tuple[Column, Ints] | None:
+        """A copy of these examples, or of a range of each, and their whole lengths."""
+        indices = np.asarray(indices, np.int64)
+        if not (self._is_usable and len(indices)):
+            return None
+        if np.count_nonzero(indices.view(np.uint64) >= int(self._edges[-1])):  # Negative ones too.
+            return None
+        numbers = self._edges.searchsorted(indices, "right") - 1
+        if np.count_nonzero(unopened := self._form_numbers.take(numbers) < 0):
+            self._is_usable &= all(map(self._open, set(numbers[unopened].tolist())))
+        forms = dict(self._forms)  # Another thread may add one.
+        if not self._is_usable or len({(form.trailing, form.is_sequence) for form in forms}) > 1:
+            return None
+        self._check(numbers)
+        if len(forms) == 1:
+            return self._gather(next(iter(forms)), numbers, indices, starts, lengths)
+        columns, places, whole = [], [], np.empty(len(indices), np.int64)
+        for form, number in forms.items():
+            if len(at := np.flatnonzero(self._form_numbers.take(numbers) == number)):
+                wanted = (None if each is None else each[at] for each in (starts, lengths))
+                if (found := self._gather(form, numbers[at], indices[at], *wanted)) is None:
+                    return None
+                columns.append(found[0])
+                places.append(at)
+                whole[at] = found[1]
+        return merge_columns(columns, places), whole
+
+    def _open(self, number: int) -> bool:
+        size, layout = self._extents[number].size, self._extents[number].open()
+        if layout is None:
+            return False
+        values, offsets = layout.values, layout.offsets
+        is_plain = (
+            values.flags.c_contiguous and values.dtype.isnative and not values.dtype.hasobject
+        )
+        if not is_plain or (values.size and values.ctypes.data % values.itemsize):
+            return False
+        if offsets is not None and not (offsets.flags.c_contiguous and len(offsets) >= size):
+            return False
+        form = _Form(
+            dtype=values.dtype,
+            offset_dtype=None if offsets is None else offsets.dtype,
+            unit=layout.unit,
+            trailing=values.shape[1:],
+            is_sequence=layout.is_sequence,
+        )
+        self._kept.append(layout)
+        self._checks[number] = layout.checks
+        self._facts[:, number] = (
+            self._edges[number],
+            _MEMORY.place_of(values),
+            0 if offsets is None else _MEMORY.place_of(offsets),
+            len(values),
+            len(values) // size if offsets is None else len(offsets),
+        )
+        # This comes last, since it tells other threads that the facts are there.
+        self._form_numbers[number] = self._forms.setdefault(form, next(self._new_number))
+        return True
+
+    def _check(self, numbers: Ints) -> None:
+        start = time.perf_counter()
+        if start >= self._next_check or len(self._extents) <= _ALWAYS_CHECKED:
+            for number in set(numbers.tolist()):
+                for check in self._checks[number]:
+                    check()
+            self._next_check = start + (time.perf_counter() - start) / _CHECKING_SHARE
+
+    def _gather(
+        self, form: _Form, numbers: Ints, indices: Ints, starts: Ints | None, lengths: Ints | None
+    ) -> tuple[Column, Ints] | None:
+        firsts, values_at, offsets_at, tokens, counts = self._facts.take(numbers, axis=1)
+        local = indices - firsts
+        if form.offset_dtype is None:
+            begins, whole = local * counts, counts
+        else:
+            width, has_end = form.offset_dtype.itemsize, local + 1 < counts
+            places = offsets_at + local * width
+            begins = _MEMORY.numbers_at(places, form.offset_dtype)
+            ends = _MEMORY.numbers_at(places + has_end * width, form.offset_dtype)
+            if form.unit > 1:
+                begins, ends = begins // form.unit, ends // form.unit
+            ends = np.where(has_end, ends, tokens)
+            if np.count_nonzero((begins < 0) | (ends < begins) | (ends > tokens)):
+                return None
+            whole = ends - begins
+        if starts is None or lengths is None:
+            lengths = whole
+        elif not form.is_sequence or np.count_nonzero(
+            (starts < 0) | (lengths < 0) | (starts > whole) | (lengths > whole - starts)
+        ):
+            return None
+        else:
+            begins = begins + starts
+        size, offsets = math.prod(form.trailing), offsets_of(lengths)
+        places = values_at + begins * (size * form.dtype.itemsize)
+        values = _MEMORY.runs_at(places, np.multiply(lengths, size, dtype=np.int64), form.dtype)
+        values = values.reshape(offsets[-1], *form.trailing)
+        return (Ragged(values, offsets[:-1], lengths) if form.is_sequence else values), whole
+
+
+class ExtentTables:
+    """The table of each feature, made when it is first needed. A pickled copy starts empty."""
+
+    def __init__(self) -> None:
+        self._tables: dict[str, ExtentTable] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExtentTables, ()
+
+    def take(
+        self,
+        extents_of: Callable[[str], Sequence[Extent] | None],
+        indices: Ints,
+        starts: Mapping[str, Ints],
+        lengths: Mapping[str, Ints],
+        features: Sequence[str],
+    ) -> Gathered | None:
+        """`ExtentTable.take` for several features. One that is not in `starts` comes whole."""
+        columns, whole = {}, {}
+        for name in features:
+            if name not in self._tables:
+                self._tables[name] = ExtentTable(extents_of(name) or ())
+            found = self._tables[name].take(indices, starts.get(name), lengths.get(name))
+            if found is None:
+                return None
+            columns[name], whole[name] = found
+        return columns, whole

@@ -1,0 +1,176 @@
+"""Many shards and sources are read in one gather, which gives what reading each by itself does."""
+
+import os
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import agnoload as ag
+from agnoload.extents import Extent, ExtentTable, Layout
+from agnoload.files import open_files
+from agnoload.files.recently_used import OpenFiles
+from tests.sources import writers
+from tests.sources.test_store import mixed, write_shards
+from tests.sources.writers import check_holds, same_batches, sequences, unpacked
+
+# The later shards need a wider dtype, one holds long examples, and one has only empty ones.
+SHARDS = [
+    *([ids + 1 for ids in sequences(9 + n, seed=n)] for n in range(3)),
+    [np.zeros(0, np.int64)] * 2,
+    [ids * 1000 for ids in sequences(6, seed=7, longest=700)],
+]
+EXAMPLES = [[{"tokens": ids} for ids in shard] for shard in SHARDS]
+
+
+def megatron(path, shard):
+    dtype = np.int32 if shard is SHARDS[-1] else np.uint16
+    return writers.write_indexed(path, [ids.astype(dtype) for ids in shard], "fairseq")
+
+
+def as_table(shard):
+    import pyarrow as pa
+
+    return pa.table({"tokens": pa.array(shard, pa.list_(pa.int32()))})
+
+
+WRITERS = {
+    "store": lambda path, shard: ag.write_store(path, ({"tokens": ids} for ids in shard)).path,
+    "Megatron": megatron,
+    "TNTIDX": lambda path, shard: writers.write_legacy_indexed(path, shard, "megatron"),
+    "Arrow": lambda path, shard: writers.write_arrow(path, as_table(shard)),
+    "Parquet": lambda path, shard: writers.write_parquet(path, as_table(shard)),
+}
+PLANS = {
+    "bucket": lambda lengths: ag.bucket(lengths, max_tokens=1400, num_steps=6),
+    "cut": lambda lengths: ag.bucket(
+        lengths, max_tokens=96, max_length=12, too_long="truncate", num_steps=6
+    ),
+    "pack": lambda lengths: ag.pack(
+        lengths, max_tokens=1024, row_length=256, too_long="split", num_steps=6
+    ),
+    "chunk": lambda lengths: ag.chunk(lengths, max_tokens=256, row_length=32, num_steps=6),
+}
+
+
+@pytest.fixture
+def gathers(monkeypatch):
+    """Whether each call of `ExtentTable.take` gave a result."""
+    results, take = [], ExtentTable.take
+
+    def noting(*arguments):
+        found = take(*arguments)
+        results.append(found is not None)
+        return found
+
+    monkeypatch.setattr(ExtentTable, "take", noting)
+    return results
+
+
+def written(folder, kind):
+    return [WRITERS[kind](folder / f"{kind}{n}", shard) for n, shard in enumerate(SHARDS)]
+
+
+@pytest.mark.parametrize("kind", [*WRITERS, "sharded store"])
+def test_shards_give_the_batches_of_a_list(tmp_path, kind, gathers):
+    if kind == "sharded store":
+        source = write_shards(tmp_path / "store", EXAMPLES, {})
+    else:
+        source = ag.open_source(written(tmp_path, kind))
+    examples = [example for shard in EXAMPLES for example in shard]
+    check_holds(source, examples)
+    for planner in PLANS.values():
+        plan = planner(source.lengths)
+        same_batches(
+            ag.Batches(pickle.loads(pickle.dumps(source)), plan), ag.Batches(examples, plan)
+        )
+    assert len(gathers) > 24
+    assert all(gathers)
+
+
+@pytest.mark.parametrize("split_at", [None, 5])
+def test_flat_files_give_their_documents(tmp_path, split_at, gathers):
+    files = [np.arange(n, 9 * n).astype(np.uint16) % 7 for n in range(1, 5)]
+    paths = [writers.write_flat(tmp_path / f"{n}.bin", ids) for n, ids in enumerate(files)]
+    parts = [np.split(ids, np.flatnonzero(ids[:-1] == split_at) + 1) for ids in files]
+    source = ag.open_source(paths, dtype="uint16", split_at=split_at)
+    check_holds(source, [{"tokens": ids} for part in parts for ids in part])
+    assert set(gathers) == {True}
+
+
+def test_scalars_masks_and_frames_are_gathered_in_their_dtypes(tmp_path, gathers):
+    examples = list(mixed(40))
+    stores = [ag.write_store(tmp_path / str(n), examples[n : n + 10]) for n in range(0, 40, 10)]
+    source = ag.open_source(stores)
+    check_holds(source, examples)
+    for index, example in zip([39, 0, 1], source.__getitems__([39, 0, 1]), strict=True):
+        assert [v.dtype for v in example.values()] == [v.dtype for v in source[index].values()]
+    assert set(gathers) == {True}
+
+
+@pytest.mark.parametrize("planner", PLANS)
+@pytest.mark.parametrize("options", [{}, {"exact_lengths": False}])
+@pytest.mark.filterwarnings("ignore:.*have no target")
+def test_a_mixture_of_any_sources_gives_the_batches_of_lists(tmp_path, planner, options, gathers):
+    options = options | ({"shard": (1, 2)} if planner in ("pack", "chunk") else {})
+    examples = [example for shard in EXAMPLES for example in shard]
+    sources = {kind: ag.open_source(written(tmp_path, kind)) for kind in WRITERS}
+    lists = dict.fromkeys(sources, examples)
+    # One source has a mask that the others are given, and one lies in no array.
+    lists["chats"] = [{**each, "loss_mask": each["tokens"] % 2 > 0} for each in examples]
+    sources["chats"] = ag.write_store(
+        tmp_path / "c", lists["chats"], aligned={"loss_mask": "tokens"}
+    )
+    sources["list"] = lists["list"] = ag.open_source(examples)
+    plan = PLANS[planner](ag.mix({name: source.lengths for name, source in sources.items()}))
+    batches = pickle.loads(pickle.dumps(ag.Batches(sources, plan, **options)))
+    same_batches(batches, ag.Batches(lists, plan, **options))
+    assert sum(gathers) >= len(plan)
+
+
+def test_a_mixture_still_refuses_lengths_that_are_not_its_own(tmp_path):
+    sources = {n: ag.write_store(tmp_path / n, [{"tokens": [1, 2, 3]}] * 400) for n in "ab"}
+    for wrong in (2, 4):
+        lengths = np.full(400, 3)
+        lengths[201] = wrong
+        plan = ag.bucket(ag.mix({"a": np.full(400, 3), "b": lengths}), max_tokens=64, num_steps=90)
+        with pytest.raises(ValueError, match=f"Example 601 has length 3 .* the plan has {wrong}"):
+            list(ag.Batches(sources, plan))
+
+
+@pytest.mark.parametrize("offsets", [[0, 9, 4], [-1, 2, 4], [0, 3, 2], [0, -(2**63), 2**63 - 1]])
+def test_nothing_outside_an_array_is_read(offsets):
+    table = ExtentTable([Extent(2, lambda: Layout(np.arange(4), np.array(offsets)))])
+    assert table.take(np.arange(2)) is None
+    table = ExtentTable([Extent(2, lambda: Layout(np.arange(4)))])
+    for index, start, length in (2, 0, 1), (-1, 0, 1), (1, 1, 2), (0, -1, 1), (0, 2**62, 2**62):
+        assert table.take(*np.array([[index], [start], [length]])) is None
+    assert unpacked(table.take(*np.array([[1], [1], [1]]))[0]) == [[3]]
+
+
+def test_a_shard_that_is_cut_after_its_first_read_is_refused(tmp_path):
+    source = ag.open_source(written(tmp_path, "Megatron"))
+    ids = np.arange(len(source))
+    source.read_columns(ids, ["tokens"])
+    os.truncate(tmp_path / "Megatron4.bin", 0)
+    time.sleep(0.001)  # Reads that follow at once share a check.
+    with pytest.raises(ValueError, match=r"Megatron4\.bin was cut from"):
+        source.read_columns(ids, ["tokens"])
+
+
+def test_shards_past_the_limit_on_maps_are_read_one_by_one(tmp_path, monkeypatch, gathers):
+    monkeypatch.setattr(open_files, "MAPS", OpenFiles(6, survives_fork=True))
+    source = ag.open_source(written(tmp_path, "Megatron"))
+    check_holds(source, [example for shard in EXAMPLES for example in shard])
+    assert set(gathers) == {False}
+
+
+def test_threads_may_open_the_shards_together(tmp_path):
+    source = ag.open_source(written(tmp_path, "store"))
+    expected = [ids.tolist() for shard in SHARDS for ids in shard]
+    orders = [np.random.default_rng(n).permutation(len(source))[:9] for n in range(40)]
+    with ThreadPoolExecutor(8) as pool:
+        found = pool.map(lambda ids: source.read_columns(ids, ["tokens"])["tokens"], orders)
+    assert list(map(unpacked, found)) == [[expected[i] for i in ids] for ids in orders]
