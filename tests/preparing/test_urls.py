@@ -146,7 +146,7 @@ def test_the_tokeniser_and_the_template_may_be_in_a_bucket(bucket, tmp_path, byt
 def test_a_saved_data_set_is_read_from_a_bucket(bucket, tmp_path):  # noqa: F811
     from datasets import Dataset
 
-    Dataset.from_dict({"text": ["a", "b"]}).save_to_disk(bucket / "saved")
+    Dataset.from_dict({"text": ["a", "b"]}).save_to_disk(str(bucket / "saved"))
     store = prepare("s3://corpus/saved", tmp_path / "store", tokenizer="bytes")
     assert decoded(store) == [("a",), ("b",)]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agnoload.cli.parser import in_flags
 from agnoload.cli.plan import fields
 from agnoload.cli.plan.flags import flag
 from agnoload.cli.plan.lengths_file import is_npy, read_lengths
@@ -23,10 +24,7 @@ logger = logging.getLogger("agnoload")
 _BY_SOURCE = ("dtype", "split_at", "bos", "eos")
 _OPENING = ("split", *_BY_SOURCE, "cache_dir", "cache_limit", "storage_options")
 _SIDES = re.compile(r"(inputs?|targets?|src|tgt|trg|source|labels|prompt|answer)")
-# An argument of `open_source` in its advice, unless that is a piece of Python.
-_ARGUMENT = re.compile(
-    r"(?<![\w(-])(dtype|split_at|split|features|bos|eos|cache_limit|cache_dir)=(?![\[{])([\w'])?"
-)
+_FLAGS = ("dtype", "split_at", "split", "features", "bos", "eos", "cache_limit", "cache_dir")
 
 
 @dataclass(frozen=True)
@@ -167,7 +165,9 @@ def _in_flags(message: str) -> str:
     """A message of `open_source`, with its advice in terms of this command."""
     if "transform=" in message and "agnoload prepare" in message:
         message += " If a number in each example gives its length, pass --length-field FIELD."
-    return _ARGUMENT.sub(lambda m: flag(m[1]) + (f"={m[2]}" if m[2] else ""), message)
+    if "transform=" in message:
+        message += " (transform= is for Python: save that plan, and pass it as --load.)"
+    return in_flags(message, _FLAGS)
 
 
 def _from_source(
