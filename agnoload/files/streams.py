@@ -1,11 +1,21 @@
 """Reading a file from start to end, through any compression."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
 from agnoload.files.locations import Location
+
+# Each codec's magic number, and xopen's name for it. xopen's own test would take a text that starts
+# with "BZh" for bz2, and does not know the skippable frame with which pzstd starts its files.
+_CODECS = {
+    "gzip": (rb"\x1f\x8b\x08", "gz"),
+    "bz2": (rb"BZh\d(1AY&SY|\x17rE8P\x90)", "bz2"),
+    "xz": (rb"\xfd7zXZ\0", "xz"),
+    "zstd": (rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", "zst"),
+}
 
 
 @contextmanager
@@ -22,22 +32,20 @@ def unpacked(file: IO[bytes], name: object) -> Iterator[IO[bytes]]:
         yield io.BufferedReader(_Explained(content, name), 2**16)
 
 
-def is_compressed(head: bytes) -> bool:
-    """Whether a file that begins with these bytes would be unpacked.
+def compression_of(head: bytes) -> str | None:
+    """The compression of a file that begins with these bytes.
 
-    >>> is_compressed(b"\\x1f\\x8b\\x08"), is_compressed(b"text")
-    (True, False)
+    >>> compression_of(b"\\x1f\\x8b\\x08"), compression_of(b"BZh is how this text begins")
+    ('gzip', None)
     """
-    file = io.BufferedReader(io.BytesIO(head))
-    return _open(file) is not file
+    return next((name for name, (magic, _) in _CODECS.items() if re.match(magic, head)), None)
 
 
 def _open(file: "io.BufferedReader[Any]") -> IO[bytes]:
     from xopen import xopen
 
-    # pzstd starts its files with a skippable frame, whose magic number xopen does not know.
-    known = "zst" if file.peek(4).startswith(b"\x50\x2a\x4d\x18") else None
-    return xopen(file, "rb", threads=0, format=known)
+    name = compression_of(file.peek(10))
+    return file if name is None else xopen(file, "rb", threads=0, format=_CODECS[name][1])
 
 
 class _Nameless(io.RawIOBase):

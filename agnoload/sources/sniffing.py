@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import IO, Literal
 
-from agnoload.files.streams import unpacked
+from agnoload.files.streams import compression_of, unpacked
 from agnoload.sources.records import arrayrecord, tfrecord
 
 Format = Literal[
@@ -104,12 +104,6 @@ _IS_MARKUP = (
     "an XML or HTML document, whose lines are markup and not examples. If it should be data, a "
     "download failed. If not, extract its texts and save those as JSON lines"
 )
-_COMPRESSIONS = {
-    rb"\x1f\x8b\x08": "gzip",
-    rb"BZh\d1AY&SY": "bz2",
-    rb"\xfd7zXZ\0": "xz",
-    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": "zstd",
-}
 _TEXT_NAMES: dict[Format, str] = {
     "text": "plain text",
     "csv": "a CSV table",
@@ -144,7 +138,7 @@ def sniff(name: str, raw: IO[bytes]) -> Content:
     """
     head = raw.read(HEAD_BYTES)
     raw.seek(0)
-    compression = next((c for magic, c in _COMPRESSIONS.items() if re.match(magic, head)), None)
+    compression = compression_of(head)
     # The length of a first TFRecord may happen to look like a magic number.
     if compression is None or (head[4:8] == bytes(4) and _holds_tfrecords(head)):
         return _content(name, head, compression)

@@ -309,3 +309,7 @@ def test_checksums_and_scripts_in_a_folder_of_text_get_a_warning(tmp_path, caplo
     assert not caplog.text
     assert read(tmp_path, tmp_path / "in") == [("M",), ("a",), ("g",)]
     assert f"MD5SUMS, {tmp_path}/in/get.sh does not seem to be data" in caplog.text
+
+
+def test_text_that_begins_like_a_compressed_file_is_text(tmp_path):
+    assert read(tmp_path, write(tmp_path / "t.txt", "BZh9 is a code\n")) == [("BZh9 is a code",)]
