@@ -11,7 +11,6 @@ which gives the same values or else the error that names the damaged file.
 
 import itertools
 import math
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,13 +18,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of, ranges
+from agnoload.addresses import MEMORY
+from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
 
 # So many extents are checked before every read. Checking more would take longer than the read, so
 # those are checked only as often as fits into this share of the time.
-_ALWAYS_CHECKED, _CHECKING_SHARE = 16, 0.05
-# From this mean length on, a slice for each run is faster than an index for each item.
-_LONG = 80
+_ALWAYS_CHECKED, _CHECKING_SHARE = 4, 0.05
+_EVEN_BYTES = 4096  # Runs up to this long may be copied with some of what follows them.
 
 Gathered = tuple[dict[str, Column], dict[str, Ints]]
 """By feature: what was read of some examples, and their whole lengths."""
@@ -60,47 +59,10 @@ class _Form(NamedTuple):
 
     dtype: np.dtype[Any]
     offset_dtype: np.dtype[Any] | None
+    has_last_offset: bool
     unit: int
     trailing: tuple[int, ...]
     is_sequence: bool
-
-
-class _Memory:
-    """All the memory of the process, of which only the parts behind live arrays may be read."""
-
-    _FIRST, _SIZE = 4096, 2**60
-
-    def __init__(self) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (self._SIZE,),
-            "data": (self._FIRST, True),
-        }
-
-    def place_of(self, array: NDArray[Any]) -> int:
-        return array.ctypes.data - self._FIRST
-
-    def numbers_at(self, places: Ints, dtype: np.dtype[Any]) -> Ints:
-        """The integer that starts at each of these bytes, which need not be aligned."""
-        count = self._SIZE // 16
-        return np.ndarray(count, dtype, np.asarray(self), 0, (1,))[places].astype(np.int64)
-
-    def runs_at(self, places: Ints, counts: Ints, dtype: np.dtype[Any]) -> NDArray[Any]:
-        """`counts[i]` items from the byte `places[i]` on, for each i, end to end."""
-        return joined_runs(np.asarray(self).view(dtype), places // dtype.itemsize, counts)
-
-
-def joined_runs(values: NDArray[Any], starts: Ints, lengths: Ints) -> NDArray[Any]:
-    """Each `values[start : start + length]` of a vector, end to end in a new array."""
-    if lengths.sum() <= _LONG * len(lengths):
-        return values.take(ranges(starts, lengths))
-    data, begins = values.view(np.uint8).data, starts * values.itemsize
-    spans = zip(begins.tolist(), (begins + lengths * values.itemsize).tolist(), strict=True)
-    return np.frombuffer(bytearray().join([data[begin:end] for begin, end in spans]), values.dtype)
-
-
-_MEMORY = _Memory()
 
 
 class ExtentTable:
@@ -126,7 +88,7 @@ class ExtentTable:
         self._kept: list[Layout] = []
         self._checks: dict[int, Sequence[Callable[[], None]]] = {}
         self._next_check = -math.inf
-        self._is_usable = sys.maxsize > 2**32 and bool(self._extents)
+        self._is_usable = bool(self._extents)
 
     def take(
         self, indices: Ints, starts: Ints | None = None, lengths: Ints | None = None
@@ -167,11 +129,14 @@ class ExtentTable:
         )
         if not is_plain or (values.size and values.ctypes.data % values.itemsize):
             return False
+        if not all(MEMORY.holds(array) for array in (values, offsets) if array is not None):
+            return False
         if offsets is not None and not (offsets.flags.c_contiguous and len(offsets) >= size):
             return False
         form = _Form(
             dtype=values.dtype,
             offset_dtype=None if offsets is None else offsets.dtype,
+            has_last_offset=offsets is not None and len(offsets) > size,
             unit=layout.unit,
             trailing=values.shape[1:],
             is_sequence=layout.is_sequence,
@@ -180,8 +145,8 @@ class ExtentTable:
         self._checks[number] = layout.checks
         self._facts[:, number] = (
             self._edges[number],
-            _MEMORY.place_of(values),
-            0 if offsets is None else _MEMORY.place_of(offsets),
+            MEMORY.place_of(values),
+            0 if offsets is None else MEMORY.place_of(offsets),
             len(values),
             len(values) // size if offsets is None else len(offsets),
         )
@@ -205,13 +170,17 @@ class ExtentTable:
         if form.offset_dtype is None:
             begins, whole = local * counts, counts
         else:
-            width, has_end = form.offset_dtype.itemsize, local + 1 < counts
+            width = form.offset_dtype.itemsize
             places = offsets_at + local * width
-            begins = _MEMORY.numbers_at(places, form.offset_dtype)
-            ends = _MEMORY.numbers_at(places + has_end * width, form.offset_dtype)
-            if form.unit > 1:
-                begins, ends = begins // form.unit, ends // form.unit
-            ends = np.where(has_end, ends, tokens)
+            if form.has_last_offset:
+                begins, ends = MEMORY.numbers_at(places, form.offset_dtype, 2, form.unit)
+            else:
+                is_last = local + 1 == counts
+                [begins] = MEMORY.numbers_at(places, form.offset_dtype, 1, form.unit)
+                [ends] = MEMORY.numbers_at(
+                    places + ~is_last * width, form.offset_dtype, 1, form.unit
+                )
+                ends = np.where(is_last, tokens, ends)
             if np.count_nonzero((begins < 0) | (ends < begins) | (ends > tokens)):
                 return None
             whole = ends - begins
@@ -223,11 +192,23 @@ class ExtentTable:
             return None
         else:
             begins = begins + starts
-        size, offsets = math.prod(form.trailing), offsets_of(lengths)
-        places = values_at + begins * (size * form.dtype.itemsize)
-        values = _MEMORY.runs_at(places, np.multiply(lengths, size, dtype=np.int64), form.dtype)
-        values = values.reshape(offsets[-1], *form.trailing)
-        return (Ragged(values, offsets[:-1], lengths) if form.is_sequence else values), whole
+        column = _copied(form, values_at, tokens, begins, lengths)
+        return (column if form.is_sequence else column.values), whole
+
+
+def _copied(form: _Form, values_at: Ints, tokens: Ints, begins: Ints, lengths: Ints) -> Ragged:
+    """Copy run i from the array that is at `values_at[i]` and has `tokens[i]` tokens."""
+    size, widest = math.prod(form.trailing), int(lengths.max())
+    stride = size * form.dtype.itemsize
+    is_even = 0 < widest * len(lengths) <= 2 * lengths.sum() and widest * stride <= _EVEN_BYTES
+    if is_even and not form.trailing and widest <= tokens.min():
+        # It is quickest to copy as much for every run. Near the end of an array, start earlier.
+        firsts = np.minimum(begins, tokens - widest)
+        values = MEMORY.rows_at(values_at + firsts * stride, widest, form.dtype)
+        return Ragged(values, np.arange(0, len(values), widest) + (begins - firsts), lengths)
+    offsets, counts = offsets_of(lengths), np.multiply(lengths, size, dtype=np.int64)
+    values = MEMORY.runs_at(values_at + begins * stride, counts, form.dtype)
+    return Ragged(values.reshape(offsets[-1], *form.trailing), offsets[:-1], lengths)
 
 
 class ExtentTables:

@@ -30,6 +30,7 @@ def run(setting):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         opened = partial(ag.open_source, cache_dir=folder / "cache")
+        at_scale(folder / "scale", columns["inputs"], setting.scaled(10_000), opened)
         one = files.write_store(folder / "one", [columns])
         sides = {"One store": ag.Batches(opened(one), plan)}
         for count in (10, many):
@@ -43,8 +44,6 @@ def run(setting):
             show(label, f"{rate / 1e6:.1f}M tokens/s, {rate / rates['One store']:.0%} of one store")
         ratios = ", ".join(f"{label} {rates[label] / peer:.1f}x" for label in ("TFRecord", "TFDS"))
         show("tf.data on the TFRecords", f"{peer / 1e6:.2f}M tokens/s ({ratios})")
-        del sides
-        at_scale(folder / "scale", columns["inputs"], setting.scaled(10_000), opened)
 
 
 def sharded(folder, columns, count, plan, opened):
@@ -142,9 +141,10 @@ def at_scale(folder, column, count, opened):
     def mixture():
         return mixed([opened(path) for path in sorted(written.glob("*.idx"))])
 
+    kept = []  # Else the second would be given the memory that the first has freed.
     for label, build in (f"{count:,} shards", joined), (f"A mixture of {count:,}", mixture):
         before, start = own_memory(), time.process_time()
-        batches = build()
+        kept.append(batches := build())
         opening, first = time.process_time() - start, cpu_seconds(batches)
         rate = compare({label: batches}, TURNS_A_RUN)[label]
         show(

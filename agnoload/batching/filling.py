@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.batching.examples import shape_mismatch
+from agnoload.batching.converting import converted, narrowed
 from agnoload.batching.schema import Feature
+from agnoload.copying import copy_runs, windows
 from agnoload.planning.step import Step
-from agnoload.ragged import Column, Ints, Ragged, offsets_of
+from agnoload.ragged import Column, Ints, Ragged
 
 # Rows up to this long are copied from tables, since NumPy spends longer on a row than on its slots.
 _NARROW = 128
-# From this mean length on, a slice for each entry is faster than an index for each token.
-_LONG = 128
+# From this mean length on, copying entry by entry is faster than with an index for each token.
+_LONG = 48
+# With more entries than this, a slice for each takes longer than copying all of them in blocks.
+_MANY = 100
 
 
 class Slots:
@@ -35,14 +38,14 @@ class Slots:
         step, planned = self.step, feature.follows
         if planned is None:
             if isinstance(column, np.ndarray):
-                return self.per_example(_converted(column, name, feature, step), feature)
+                return self.per_example(converted(column, name, feature, step), feature)
             return self.per_example(None, feature)
         if not isinstance(column, Ragged):
             return self._padding(feature, planned)
         out = self._copy_unchanged(column, feature, planned)
         if out is None:
             out = self._padding(feature, planned)
-            tokens = _converted(column.flatten(), name, feature, step, column.lengths)
+            tokens = converted(column.flatten(), name, feature, step, column.lengths)
             if len(tokens):
                 out[self.ones(planned) > 0] = tokens
         return out
@@ -107,21 +110,33 @@ class Slots:
         """Each entry's first slot, counted through all rows."""
         return self.step.rows * self.step.shape[planned][1]
 
-    def _copy_slices(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any]:
-        """Copy entry by entry, or several at once if they are neighbours at both ends."""
-        shape, starts, lengths = self.step.shape[planned], column.starts, column.lengths
-        is_full = lengths.sum() == shape[0] * shape[1]
+    def _joined_neighbours(self, column: Ragged, planned: str) -> tuple[Ints, Ragged]:
+        """Join entries that are neighbours in the values and in the slots, as those of a chunk are.
+
+        Returns the first slot of each run, and the runs.
+        """
+        firsts, starts, lengths = self._first_slots(planned), column.starts, column.lengths
+        ends, is_new = firsts + lengths, np.ones(len(starts) + 1, bool)
+        is_new[1:-1] = (starts[1:] != (starts + lengths)[:-1]) | (firsts[1:] != ends[:-1])
+        at = np.flatnonzero(is_new)
+        firsts = firsts[at[:-1]]
+        return firsts, Ragged(column.values, starts[at[:-1]], ends[at[1:] - 1] - firsts)
+
+    def _copy_runs(
+        self, firsts: Ints, runs: Ragged, feature: Feature, planned: str
+    ) -> NDArray[Any]:
+        shape, values = self.step.shape[planned], np.asarray(runs.values)
+        is_full = runs.lengths.sum() == shape[0] * shape[1]
+        if len(firsts) > _MANY and _is_plain(values, feature) and (is_full or not feature.pad):
+            slots = np.zeros(shape[0] * shape[1], values.dtype)
+            copy_runs(slots, firsts, values, runs.starts, runs.lengths)
+            return slots.astype(feature.dtype, copy=False).reshape(shape)
         size = (*shape, *feature.trailing)
         out = np.empty(size, feature.dtype) if is_full else self._padding(feature, planned)
-        slots, values = out.reshape(-1, *feature.trailing), np.asarray(column.values)
-        firsts = self._first_slots(planned)
-        is_new = np.ones(len(starts) + 1, bool)
-        is_new[1:-1] = (starts[1:] != (starts + lengths)[:-1]) | (
-            firsts[1:] != (firsts + lengths)[:-1]
-        )
-        spans = firsts[is_new[:-1]], starts[is_new[:-1]], (firsts + lengths)[is_new[1:]]
-        for first, start, end in zip(*(span.tolist() for span in spans), strict=True):
-            slots[first:end] = values[start : start + end - first]
+        slots = out.reshape(-1, *feature.trailing)
+        spans = firsts.tolist(), runs.starts.tolist(), runs.lengths.tolist()
+        for first, start, length in zip(*spans, strict=True):
+            slots[first : first + length] = values[start : start + length]
         return out
 
     def _copy_unchanged(
@@ -129,22 +144,21 @@ class Slots:
     ) -> NDArray[Any] | None:
         """The fast ways, for values that need no check. Returns None if neither of them applies.
 
-        Long entries are copied as slices. Short ones, if they are plain integers, fill every slot
+        Long entries are copied as runs. Short ones, if they are plain integers, fill every slot
         at once, and then the padding is blanked.
         """
+        if self._is_small(column.values, planned):
+            column = narrowed(column, feature.dtype)
         values = column.values
-        is_wider = values.dtype.kind == feature.dtype.kind == "i" and values.dtype > feature.dtype
-        if is_wider and self._is_small(values, planned):
-            narrow = values.astype(feature.dtype)
-            values = narrow if np.array_equal(narrow, values) else values
-            column = Ragged(values, column.starts, column.lengths)
         fits = np.can_cast(values.dtype, feature.dtype) and values.shape[1:] == feature.trailing
         if not fits or not len(values):
             return None
-        is_plain = values.ndim == 1 and feature.dtype.kind == "i" and values.flags.c_contiguous
+        is_plain = _is_plain(values, feature)
         # With one entry a row, plain integers are copied a row at a time anyway.
-        if (self._per_row or not is_plain) and column.lengths.sum() >= _LONG * len(column.lengths):
-            return self._copy_slices(column, feature, planned)
+        if self._per_row or not is_plain:
+            firsts, runs = self._joined_neighbours(column, planned)
+            if runs.lengths.sum() >= _LONG * len(firsts):
+                return self._copy_runs(firsts, runs, feature, planned)
         copied = self._copy_with_overrun(values, column.starts, planned) if is_plain else None
         if copied is None:
             return None
@@ -163,6 +177,10 @@ class Slots:
         return out
 
 
+def _is_plain(values: NDArray[Any], feature: Feature) -> bool:
+    return values.ndim == 1 and feature.dtype.kind == "i" and values.flags.c_contiguous
+
+
 @lru_cache(maxsize=_NARROW)
 def _narrow_rows(width: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """Row n of these holds the ones, and the positions, of a row with n tokens."""
@@ -176,13 +194,8 @@ def _positions(ones: NDArray[np.int32]) -> NDArray[np.int32]:
 
 
 def _windows(values: NDArray[Any], width: int, starts: Ints) -> NDArray[Any]:
-    """`values[start : start + width]` for each start. As one item, a row is one memcpy.
-
-    NumPy copies byte strings as they are, zeros included, and faster than void items.
-    """
-    size = values.itemsize
-    rows = np.ndarray(len(values) - width + 1, f"S{width * size}", values, 0, (size,))
-    return rows[starts].view(values.dtype).reshape(len(starts), width)
+    """[starts, width], with `values[start : start + width]` for each start."""
+    return windows(values, width)[starts].view(values.dtype).reshape(len(starts), width)
 
 
 def without_padding(
@@ -197,28 +210,3 @@ def without_padding(
     first_slots = np.arange(positions.shape[1]) - positions
     positions = real_before - np.take_along_axis(real_before, first_slots, axis=1)
     return segments * is_real, positions * is_real
-
-
-def _converted(
-    values: NDArray[Any], name: str, feature: Feature, step: Step, lengths: Ints | None = None
-) -> NDArray[Any]:
-    """`values` in the feature's dtype, if that changes no integer. `lengths` is for sequences."""
-
-    def example(row: int) -> int:
-        entry = row if lengths is None else offsets_of(lengths).searchsorted(row, "right") - 1
-        return int(step.indices[entry])
-
-    if len(values) and values.shape[1:] != feature.trailing:
-        shapes = values.shape[1:], feature.trailing
-        raise ValueError(shape_mismatch(name, example(0), *shapes, lengths is not None))
-    with np.errstate(invalid="ignore"):
-        result = values.astype(feature.dtype, copy=False)
-    if feature.dtype.kind in "biu" and not np.can_cast(values.dtype, feature.dtype):
-        changed = result != values
-        if changed.any():
-            at = tuple(np.argwhere(changed)[0])
-            raise ValueError(
-                f"Example {example(at[0])} has the value {values[at]} in {name!r}, which does not "
-                f"fit {feature.dtype}. Pass dtypes={{{name!r}: np.{values.dtype}}}."
-            )
-    return result

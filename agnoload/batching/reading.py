@@ -13,9 +13,10 @@ from agnoload.batching.examples import Example, as_kind, read_examples, stack
 from agnoload.batching.gathering import SourceGroup, SourceGroups
 from agnoload.batching.made_features import MadeFeature, joined_features, missing_masks
 from agnoload.batching.parts import checked_parts, feature_names
+from agnoload.batching.ranges import as_if_whole, ranges_of
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
-from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
+from agnoload.ragged import Column, Ints, merge_columns, offsets_of
 
 Follows = Mapping[str, str | None]
 """The features to read, each with the planned one whose lengths it has, or None if it has none."""
@@ -160,18 +161,18 @@ class Reader:
     ) -> dict[str, Column] | None:
         stored, ids = self._stored(group.first, follows), step.indices[at]
         is_ranged = not self._needs_whole(cutter)
-        read = group.take(ids, *(_ranges_of(step, at, stored) if is_ranged else ({}, {})))
+        read = group.take(ids, *(ranges_of(step, at, stored) if is_ranged else ({}, {})))
         if read is None:
             return None
         columns = self._finished(read[0], group.first, ids, follows)
-        return _as_if_whole(columns, read[1], step, at, follows) if is_ranged else columns
+        return as_if_whole(columns, read[1], step, at, follows) if is_ranged else columns
 
     def will_read(self, step: Step, follows: Follows, cutter: Cutter) -> None:
         """Tell the sources, without waiting, of a `read` that is to come."""
         for owner, at, local in self.by_part(step.indices) if len(step.indices) else ():
             part, stored = self.parts[owner], self._stored(owner, follows)
             if self._reads_ranges(owner, cutter):
-                part.will_read_ranges(local, *_ranges_of(step, at, stored), list(stored))
+                part.will_read_ranges(local, *ranges_of(step, at, stored), list(stored))
             elif hasattr(part, "read_ranges") and not self.is_augmented:
                 part.will_read_ranges(local, {}, {}, list(stored))
             elif hasattr(part, "will_read"):
@@ -191,10 +192,10 @@ class Reader:
         self, owner: int, local: Ints, step: Step, at: Any, follows: Follows
     ) -> dict[str, Column]:
         part, stored = self.parts[owner], self._stored(owner, follows)
-        columns = part.read_ranges(local, *_ranges_of(step, at, stored), list(stored))
+        columns = part.read_ranges(local, *ranges_of(step, at, stored), list(stored))
         whole = {name: table[local] for name, table in part.lengths.items() if name in follows}
         columns = self._finished(columns, owner, step.indices[at], follows)
-        return _as_if_whole(columns, whole, step, at, follows)
+        return as_if_whole(columns, whole, step, at, follows)
 
     def _whole(
         self, owner: int, local: Ints, ids: Ints, passes: Ints, follows: Follows
@@ -229,25 +230,6 @@ class Reader:
         if self._augmenter is None:
             return read_examples(self.parts[owner], local, ids)
         return self._augmenter.read(owner, self.parts[owner], local, ids, passes)
-
-
-def _ranges_of(step: Step, at: Any, follows: Follows) -> tuple[dict[str, Ints], dict[str, Ints]]:
-    """The starts and lengths, by sequence, of the step's entries `at`."""
-    sequences = {name: planned for name, planned in follows.items() if planned is not None}
-    starts = {name: step.starts[planned][at] for name, planned in sequences.items()}
-    return starts, {name: step.lengths[planned][at] for name, planned in sequences.items()}
-
-
-def _as_if_whole(
-    columns: dict[str, Any], whole: Mapping[str, Ints], step: Step, at: Any, follows: Follows
-) -> dict[str, Column]:
-    """Make columns that hold only the entries' tokens look like those of their whole examples."""
-    for name, planned in follows.items():
-        if planned is not None:
-            lengths = whole[name] if name in whole else step.source_lengths[planned][at]
-            firsts = columns[name].starts - step.starts[planned][at]
-            columns[name] = Ragged(columns[name].values, firsts, lengths)
-    return columns
 
 
 def some_entries(step: Step, keep: NDArray[Any]) -> Step:

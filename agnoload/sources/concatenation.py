@@ -146,7 +146,11 @@ class Concatenation(LazyLengths):
     @property
     def identity(self) -> str | None:
         if self._identity is None:
-            names = map_files(lambda part: part.identity, self.parts, remote=self._is_remote)
+            # The original of a local copy may be remote, and it is the original that is sampled.
+            remote = self._is_remote or any(
+                getattr(p, "has_remote_file", False) for p in self.parts
+            )
+            names = map_files(lambda part: part.identity, self.parts, remote=remote)
             self._identity = None if None in names else digest(names)
         return self._identity
 

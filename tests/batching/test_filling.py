@@ -48,3 +48,15 @@ def test_changing_a_batch_changes_no_other(planner):
         for array in batch.values():
             array[...] = 99
     np.testing.assert_equal(list(batches), before)
+
+
+@pytest.mark.parametrize("pad", [0, -1])
+def test_hundreds_of_entries_are_as_a_loop_would_fill_them(pad, tmp_path):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(1, 200, 600)
+    examples = [{"tokens": rng.choice([0, 1, 32, 256, 8224], n)} for n in lengths]
+    plan = ag.pack(lengths, row_length=1024, max_tokens=24 * 1024)
+    batches = ag.Batches(ag.write_store(tmp_path / "store", examples), plan, pad_value=pad)
+    for step, batch in zip(plan, batches, strict=True):
+        for name, expected in filled_by_loop(examples, step, pad).items():
+            assert np.array_equal(batch[name], expected), name

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import agnoload as ag
+from agnoload.addresses import MEMORY
 from agnoload.extents import Extent, ExtentTable, Layout
 from agnoload.files import open_files
 from agnoload.files.recently_used import OpenFiles
@@ -151,7 +152,7 @@ def test_nothing_outside_an_array_is_read(offsets):
 
 
 def test_a_shard_that_is_cut_after_its_first_read_is_refused(tmp_path):
-    source = ag.open_source(written(tmp_path, "Megatron"))
+    source = ag.open_source(written(tmp_path, "Megatron")[2:])
     ids = np.arange(len(source))
     source.read_columns(ids, ["tokens"])
     os.truncate(tmp_path / "Megatron4.bin", 0)
@@ -174,3 +175,9 @@ def test_threads_may_open_the_shards_together(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         found = pool.map(lambda ids: source.read_columns(ids, ["tokens"])["tokens"], orders)
     assert list(map(unpacked, found)) == [[expected[i] for i in ids] for ids in orders]
+
+
+def test_a_traceback_that_shows_its_variables_does_not_read_all_memory():
+    with pytest.raises(IndexError) as caught:
+        MEMORY.runs_at(np.zeros(1), np.array([5000]), np.dtype(np.uint16))
+    assert "<all memory>" in str(caught.getrepr(showlocals=True))

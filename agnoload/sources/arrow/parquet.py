@@ -38,7 +38,7 @@ class ConvertedFile(ArrowSource):
         self, file: DataFile, schema: Any, size: int, names: Names | None, folder: Location
     ) -> None:
         super().__init__(str(file.path), schema, size, names)
-        self._file = file
+        self._file, self.has_remote_file = file, file.is_remote
         self._wanted = sorted({path[0] for path in self.paths.values()})
         self._schema = pa.schema([schema.field(name) for name in self._wanted])
         self._folder = folder

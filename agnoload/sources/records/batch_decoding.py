@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.extents import joined_runs
+from agnoload.copying import joined_runs, windows
 from agnoload.ragged import Column, Ints, Ragged, offsets_of
 
 Bytes = NDArray[np.uint8]
@@ -98,8 +98,8 @@ def _entries_named(name: bytes, data: Bytes, begins: Ints, ends: Ints, count: in
     """For each of `count` records, which entry has this name. Writers give them in any order."""
     _require(0 < len(name) <= len(data))
     found = np.flatnonzero(ends - begins == len(name))
-    texts = np.ndarray(len(data) - len(name) + 1, f"S{len(name)}", data, 0, (1,))
-    found = found[texts[begins[found]] == name]
+    texts = windows(data, len(name))[begins[found]]
+    found = found[texts == name]
     by_record = np.full(count, -1)
     by_record[found % count] = found
     _require((by_record >= 0) & (len(found) == count))
