@@ -59,7 +59,7 @@ def open_source(
         split_at: The id after which each document of a flat file ends. Without it, each file is
             one document.
         cache_limit: The bytes of local disk that data in a bucket may take, 20 GiB by default.
-            Larger data are read by exact ranges.
+            Larger data are read by exact ranges. It also bounds copies of ArrayRecord files.
         storage_options: Credentials, endpoints and other settings for a bucket's client.
     """
     names = checked_names(features)
