@@ -30,6 +30,7 @@ def run(setting):
         show(name, f"{len(lengths):,} of {lengths.mean():.0f} tokens on average")
         with tempfile.TemporaryDirectory() as scratch:
             compare(setting, Path(scratch), lengths)
+    small_packings(setting)
 
 
 def plans(lengths, max_tokens, **duration):
@@ -101,3 +102,20 @@ def compare(setting, folder, lengths):
             f"{seconds[name] * 1e3:.2f} ms a step; plan[i] takes "
             f"{seconds[f'{name} plan'] * 1e3:.2f} ms",
         )
+
+
+def small_packings(setting):
+    """Few examples of several features, where the packer's fixed costs rule."""
+    for features in (2, 3, 4, 5):
+        rng, shape = np.random.default_rng(features), (setting.scaled(10_000), features)
+        tables = {
+            "log-normal": rng.lognormal(4, 0.8, shape).clip(1, 512).astype(int),
+            "uniform": rng.integers(1, 257, shape),
+        }
+        figures = []
+        for name, table in tables.items():
+            lengths = {f"feature_{k}": column for k, column in enumerate(table.T)}
+            began = time.process_time()
+            ag.pack(lengths, max_tokens=ROWS * 512, row_length=512, num_epochs=1)[0]
+            figures.append(f"{time.process_time() - began:.2f} CPU s if {name}")
+        show(f"pack, {len(table):,} examples of {features} features", ", ".join(figures))

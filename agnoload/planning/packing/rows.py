@@ -117,6 +117,8 @@ def sort_order(*keys: Ints) -> Ints:
     >>> sort_order(np.array([1, 0, 1]), np.array([9, 5, 2]))
     array([1, 2, 0])
     """
+    if len(keys[0]) < 256:  # Taking so few apart would cost more than it saves.
+        return np.lexsort(keys[::-1]).astype(np.int64, copy=False)
     digits = [
         (key >> shift).astype(np.uint16)
         for key in reversed(keys)

@@ -14,7 +14,7 @@ from agnoload.planning.packing.pools import merge_rare
 from agnoload.planning.packing.rematch import rematch
 from agnoload.planning.packing.rows import Demand, Rows
 from agnoload.planning.packing.several_features import fill_rows
-from agnoload.ragged import Ints
+from agnoload.ragged import Ints, ceil_div
 
 # With fewer examples, the thorough packers would take many times as long to save a row or two.
 _TINY = 256
@@ -75,7 +75,10 @@ def _search_several(demand: Demand) -> tuple[Ints, Rows]:
     # Lengths that are all near a half or a third of a row defeat one lean, but seldom all three.
     for lean in (800, -100):
         if len(rows) > _near(pooled, 100) + 1 and cohorts < 1 << 18:
-            rows = min(rows, pack_coarsely(pooled, partial(fill_rows, lean=lean)), key=len)
+            # All rows of cohorts but one stand for as many real rows as a cohort has examples.
+            to_beat = ceil_div(len(rows) - 1, cohort_size(pooled)) + 1
+            packer = partial(fill_rows, lean=lean, to_beat=to_beat)
+            rows = min(rows, pack_coarsely(pooled, packer), key=len)
     rows = rematch(rows, pooled, _near(pooled, 1024))
 
     # Best fit compares each placement with every open row. Where that is slow, it runs only if
@@ -83,8 +86,9 @@ def _search_several(demand: Demand) -> tuple[Ints, Rows]:
     placements = min(demand.examples, 4 * pools)
     affordable = 1 << 16 if len(rows) > _near(demand, 1024) else 1 << 12
     if len(rows) > demand.bound and placements <= affordable:
-        baseline = best_fit(demand)
-        if len(baseline) <= len(rows) + len(rows) // 256:
+        close = len(rows) + len(rows) // 256
+        baseline = best_fit(demand, max_rows=close)
+        if len(baseline) <= close:
             baseline = rematch(baseline, demand, _near(demand, 1024))
         if len(baseline) < len(rows):
             return _unmerged(demand, baseline)

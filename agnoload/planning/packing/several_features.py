@@ -4,12 +4,12 @@ import numpy as np
 
 from agnoload.planning.packing.rows import FULL, Demand, noise, sort_order
 from agnoload.planning.packing.size_index import SizeIndex
-from agnoload.ragged import Ints, ceil_div, offsets_of, ranges
+from agnoload.ragged import Ints, ceil_div, ranges
 
 _NO_FIT = 1 << 62
 
 
-def fill_rows(demand: Demand, lean: int) -> Ints:
+def fill_rows(demand: Demand, lean: int, to_beat: int | None = None) -> Ints:
     """The row of each example, for a demand whose counts are all 1.
 
     1. Open a small share of the rows that are still needed, each with one of the longest examples,
@@ -20,23 +20,30 @@ def fill_rows(demand: Demand, lean: int) -> Ints:
 
     Among near-equal fits, a positive `lean` favours a long and a short example over two of
     middling length, and a negative one the reverse. Which pays off depends on the data.
+
+    Once it cannot end with fewer than `to_beat` rows, each example that is left gets its own row.
     """
     index = SizeIndex(demand.sizes)
     longest = sort_order((index.sizes * (FULL // demand.row_length)[:, None]).max(axis=0))[::-1]
-    row_of = np.empty(demand.examples, np.int64)
+    row_of = np.full(demand.examples, -1, np.int64)
     tokens, examples, done, turn = demand.tokens.copy(), demand.examples, 0, 0
     while examples:
+        if to_beat and done + ceil_div(tokens, demand.row_length).max() >= to_beat:
+            row_of[row_of < 0] = done + np.arange(examples)
+            break
         opened = _OpenRows(demand, index, tokens, lean)
         rows = hungry = np.arange(len(opened.spare))
-        cells = longest[np.searchsorted(np.cumsum(index.left[longest]), rows, "right")]
+        longest = longest.compress(index.left.take(longest) > 0)
+        cells = longest[index.left[longest[: len(rows)]].cumsum().searchsorted(rows, "right")]
         while len(rows):
             served, placed = index.take(cells)
-            opened.fill(rows[served], demand.sizes[:, placed])
-            row_of[placed] = done + rows[served]
-            tokens -= demand.sizes[:, placed].sum(axis=1)
+            rows = rows[served]
+            opened.fill(rows, demand.sizes[:, placed])
+            row_of[placed] = done + rows
             examples -= len(placed)
             turn += 1
             hungry, rows, cells = opened.claims(hungry, turn)
+        tokens -= (demand.row_length[:, None] - opened.room).sum(axis=1)
         done += len(opened.spare)
     return row_of
 
@@ -51,11 +58,11 @@ class _OpenRows:
         spare: [rows] How many more segments each row may have.
         crowded: whether segments may run out before tokens do.
         tries: how many random choices a row compares in a turn.
-        shares: [features] The bulk of one token.
-        prices: [features] What one unused token costs.
-        values: [cells] The price of the tokens of an example of each cell.
+        shares: [features, 1, 1] The bulk of one token.
+        prices: [features, 1, 1] What one unused token costs.
         bonus: [cells] What `lean` takes off the waste for choosing each cell.
-        cells: those that have examples left, by rising value.
+        cells: those that had examples when the rows were opened, by rising value.
+        values: the price of the tokens of an example of each of `cells`.
     """
 
     def __init__(self, demand: Demand, index: SizeIndex, tokens: Ints, lean: int) -> None:
@@ -84,12 +91,15 @@ class _OpenRows:
         for _ in range(4):
             weights = weights * weights >> 10
         weights = np.maximum(weights, 16)
-        self.shares = FULL // demand.row_length
-        self.prices = np.maximum(self.shares * weights // weights.sum(), 1)
-        self.values = (index.sizes * self.prices[:, None]).sum(axis=0)
-        self.bonus = (self.values >> 16) ** 2 * lean
-        self.cells = np.flatnonzero(index.left)
-        self.cells = self.cells[sort_order(self.values[self.cells])]
+        shares = FULL // demand.row_length
+        prices = np.maximum(shares * weights // weights.sum(), 1)
+        self.shares, self.prices = shares[:, None, None], prices[:, None, None]
+        values = np.einsum("f,fc->c", prices, index.sizes)
+        self.bonus = (values >> 16) ** 2 * lean
+        (cells,) = (index.left > 0).nonzero()
+        self.cells = cells.take(sort_order(values.take(cells)))
+        self.values = values.take(self.cells)
+        index.prefer(self.cells)
 
     def fill(self, rows: Ints, sizes: Ints) -> None:
         """Put an example of each of [features, n] sizes into the row that `rows` gives for it."""
@@ -105,42 +115,49 @@ class _OpenRows:
         3. Claim the best streak if it beats the single example, and else that example.
         """
         index = self.index
-        self.cells = self.cells[index.left[self.cells] > 0]
-        index.prefer(self.cells)
-        single = index.best(self.room[:, rows])
-        hungry = (single > 0) & (self.spare[rows] > 0)
-        rows, single = rows[hungry], single[hungry]
-        if not len(rows):
-            return rows, rows, rows
-        room, spare = self.room[:, rows], self.spare[rows]
+        room, spare = self.room.take(rows, axis=1), self.spare[rows]
+        single = index.best(room)
+        (hungry,) = np.minimum(single, spare).nonzero()
+        if not len(hungry):
+            return hungry, hungry, hungry
+        rows, single, spare = rows[hungry], single[hungry], spare[hungry]
+        room = room.take(hungry, axis=1)
 
         # A streak is a quarter of what a row could take, so turns grow only as a logarithm.
-        streak = np.maximum(np.minimum((room * 256 // self.mean).min(axis=0), spare) // 4, 1)
+        streak = np.maximum(np.minimum((room * 256 // self.mean).min(axis=0), spare) >> 2, 1)
+        early = streak > 1
         drawn, starts, after = self._draw(room, spare, streak, turn)
-        too_long = (after < 0).any(axis=0)
-        after = np.maximum(after, 0)
-        # Near its end, a row is judged by what is left after the best example that could follow.
-        follower = index.best(after) * (spare > 1)[:, None]
-        waste = self._waste(after, follower) - self.bonus[drawn[starts]]
-        # Earlier, it is judged by how evenly its features fill.
-        early = after[:, streak > 1] * self.shares[:, None, None]
-        uneven = (early - early.min(axis=0)) // self.shares[:, None, None]
-        waste[streak > 1] = (uneven * self.prices[:, None, None]).sum(axis=0)
-        waste[too_long] = _NO_FIT
+        early_rows = np.count_nonzero(early)
+        if early_rows == len(rows):
+            waste = self._unevenness(after)
+        else:
+            # Near its end, a row is judged by what the best example that could follow would leave.
+            follower = index.best(after) * (spare > 1)[:, None]
+            waste = self._waste(after, follower) - self.bonus.take(drawn.take(starts))
+            if early_rows:
+                waste[early] = self._unevenness(after.compress(early, axis=1))
+        waste[after.min(axis=0) < 0] = _NO_FIT
 
         choice = np.arange(len(rows)), waste.argmin(axis=1)
-        # Rows that all want one cell for their last segment would be served over many turns.
-        mobbed = np.bincount(single)[single] > 16 * index.left[single]
-        eager = np.where(spare == 1, mobbed, self.crowded | (streak > 1))
-        goes_on = waste[choice] < np.where(eager, _NO_FIT, self._waste(room, single))
+        eager, last = early | self.crowded, spare == 1
+        if np.count_nonzero(last):
+            # Rows that all want one cell for their last segment would be served over many turns.
+            eager[last] = (np.bincount(single)[single] > 16 * index.left[single])[last]
+        to_beat = self._waste(room[:, :, None], single[:, None])[:, 0]
+        to_beat[eager] = _NO_FIT
+        goes_on = waste[choice] < to_beat
+        claimants, chosen = rows[goes_on], starts[choice][goes_on]
+        if early_rows:
+            claimants, chosen = claimants.repeat(streak[goes_on]), ranges(chosen, streak[goes_on])
+        if np.count_nonzero(goes_on) == len(rows):
+            return rows, claimants, drawn[chosen]
         # Any other row takes the best single example, and if that is tiny, plenty of it.
-        ends = ~goes_on
-        size = index.sizes[:, single]
-        fitting = np.where(size > 0, room // np.maximum(size, 1), spare).min(axis=0)
-        copies = np.maximum(np.minimum(fitting, spare) // 2, 1)[ends]
-        claimants = np.append(rows[ends].repeat(copies), rows[goes_on].repeat(streak[goes_on]))
-        chosen = drawn[ranges(starts[choice][goes_on], streak[goes_on])]
-        return rows, claimants, np.append(np.repeat(single[ends], copies), chosen)
+        size = index.sizes.take(single, axis=1)
+        fitting = np.where(size, room // np.maximum(size, 1), spare).min(axis=0)
+        copies = np.maximum(np.minimum(fitting, spare) >> 1, 1)
+        copies[goes_on] = 0
+        claimants = np.concatenate((rows.repeat(copies), claimants))
+        return rows, claimants, np.concatenate((single.repeat(copies), drawn[chosen]))
 
     def _draw(self, room: Ints, spare: Ints, streak: Ints, turn: int) -> tuple[Ints, Ints, Ints]:
         """Draw the streaks that the rows will choose from.
@@ -149,32 +166,54 @@ class _OpenRows:
         and the [features, rows, tries] room that each would leave. Cells are drawn in proportion
         to their examples, so those that are left stay varied and the last rows find good fits too.
         """
-        limit = (room * self.prices[:, None]).sum(axis=0)
+        limit = self.prices[:, 0, 0] @ room
         if self.crowded:
             # Leave enough room to use all the segments.
             limit = np.minimum(limit, limit * 3 // (2 * spare))
-        affordable = np.maximum(np.searchsorted(self.values[self.cells], limit, "right"), 1)
-        cells = self.cells[: affordable.max()]
-        left = self.index.left[cells]
-        totals = np.cumsum(left)
+        if streak.max() == 1:  # This is so in most turns, and needs none of the sums below.
+            drawn = self._random_cells(limit, self.tries, turn)
+            starts = np.arange(len(drawn)).reshape(-1, self.tries)
+            used = self.index.sizes.take(drawn.reshape(starts.shape), axis=1)
+            return drawn, starts, room[:, :, None] - used
         # A row's tries are overlapping windows on one span of draws.
         stride = ceil_div(streak, self.tries)
         spans = streak + stride * (self.tries - 1)
-        offsets = offsets_of(spans)
-        picks = noise(turn, int(offsets[-1])) * np.repeat(totals[affordable - 1], spans) >> 24
-        if totals[-1] < 16 * len(picks):  # This gives the same answer, sooner.
-            drawn = np.repeat(cells, left)[picks]
-        else:
-            drawn = cells[np.searchsorted(totals, picks, "right")]
-        starts = offsets[:-1, None] + stride[:, None] * np.arange(self.tries)
+        drawn = self._random_cells(limit, spans, turn)
+        starts = (spans.cumsum() - spans)[:, None] + stride[:, None] * np.arange(self.tries)
         sums = np.zeros((len(room), len(drawn) + 1), np.int64)
-        np.cumsum(self.index.sizes.take(drawn, axis=1), axis=1, out=sums[:, 1:])
+        self.index.sizes.take(drawn, axis=1).cumsum(axis=1, out=sums[:, 1:])
         used = sums.take(starts + streak[:, None], axis=1) - sums.take(starts, axis=1)
         return drawn, starts, room[:, :, None] - used
 
+    def _random_cells(self, limits: Ints, counts: Ints | int, turn: int) -> Ints:
+        """For each limit, `counts` cells of at most that value, or else of the least value."""
+        while not self.index.left[self.cells[0]]:
+            self.cells, self.values = self.cells[1:], self.values[1:]
+        dearest = np.maximum(self.values.searchsorted(limits, "right") - 1, 0)
+        cells = self.cells[: dearest.max() + 1]
+        left = self.index.left.take(cells)
+        totals = left.cumsum()
+        picks = totals[dearest].repeat(counts)
+        picks = noise(turn, len(picks)) * picks >> 24
+        if totals[-1] < 16 * len(picks):  # This gives the same answer, sooner.
+            drawn: Ints = cells.repeat(left).take(picks)
+        else:
+            drawn = cells.take(totals.searchsorted(picks, "right"))
+        return drawn
+
     def _waste(self, rooms: Ints, cells: Ints) -> Ints:
         """The price of the room that `cells` would leave. Room in one feature alone costs extra."""
-        waste: Ints = -self.bonus[cells]
-        for feature, room in enumerate(rooms - self.index.sizes.take(cells, axis=1)):
-            waste += room * self.prices[feature] * (1024 + (room * self.shares[feature] >> 20))
+        rooms = rooms - self.index.sizes.take(cells, axis=1)
+        costs = rooms * self.shares
+        costs >>= 20
+        costs += 1024
+        costs *= rooms
+        costs *= self.prices
+        waste: Ints = costs.sum(axis=0) - self.bonus.take(cells)
         return waste
+
+    def _unevenness(self, rooms: Ints) -> Ints:
+        """The price of the room beyond that of the fullest feature. It judges a row early on."""
+        free = rooms * self.shares
+        price: Ints = ((free - free.min(axis=0)) // self.shares * self.prices).sum(axis=0)
+        return price

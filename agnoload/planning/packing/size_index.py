@@ -4,6 +4,7 @@ from bisect import bisect_right
 
 import numpy as np
 
+from agnoload.planning.packing.corner_maxima import CornerMaxima
 from agnoload.planning.packing.rows import sort_order
 from agnoload.ragged import Ints
 
@@ -24,42 +25,47 @@ class SizeIndex:
     """
 
     def __init__(self, sizes: Ints) -> None:
-        # `prefer` rebuilds the table at every turn, so a fine one pays only for many examples.
+        # The table is rebuilt in most turns, so a fine one pays only for many examples.
         cells = min(max(2 * sizes.shape[1], 1 << 15), 1 << 17)
         side = bisect_right(range(1, cells + 1), cells, key=lambda side: side ** len(sizes))
-        self._shape: list[int] = []
-        self._levels: list[Ints] = []  # by feature and room: how many cells along that axis fit
+        tops = [_tops(lengths, side) for lengths in sizes]
+        self._table = CornerMaxima([len(top) for top in tops], most=sizes.shape[1])
+        # By feature and room: what the last cell along that axis that fits adds to a place in the
+        # table. Where none fits, the place lies before the table.
+        self._steps: list[Ints] = []
         places = np.zeros(sizes.shape[1], np.int64)
-        for lengths in sizes:
-            tops = _tops(lengths, side)
-            every = np.arange(tops[-1] + 1)
-            places = places * (len(tops) + 1) + np.searchsorted(tops, every)[lengths] + 1
-            self._shape.append(len(tops) + 1)
-            self._levels.append(np.searchsorted(tops, every, "right"))
+        for lengths, top, stride in zip(sizes, tops, self._table.read_strides, strict=True):
+            every = np.arange(top[-1] + 1)
+            places = places * len(top) + np.searchsorted(top, every)[lengths]
+            last = np.searchsorted(top, every, "right") - 1
+            self._steps.append(np.where(last < 0, -(1 << 32), last * stride))
+        self._steps[0] += 1
         self._members = sort_order(places)
         firsts = np.flatnonzero(np.diff(places[self._members], prepend=-1))
         largest = np.maximum.reduceat(sizes[:, self._members], firsts, axis=1)
         self._places = np.append(0, places[self._members[firsts]])
         self._firsts = np.append(0, firsts)
-        self.sizes: Ints = np.pad(largest, ((0, 0), (1, 0)))
+        # `take` would copy all of an array that is not in C order, at every call.
+        self.sizes: Ints = np.ascontiguousarray(np.pad(largest, ((0, 0), (1, 0))))
         self.left: Ints = np.append(0, np.diff(firsts, append=len(places)))
 
     def prefer(self, cells: Ints) -> None:
         """Let `best` choose among these cells. Of two that fit, it takes the later one."""
-        self._ranked = np.append(0, cells)
-        table = np.zeros(self._shape, np.int32)
-        table.ravel()[self._places[cells]] = np.arange(1, len(cells) + 1)
-        for axis in range(table.ndim):
-            np.maximum.accumulate(table, axis=axis, out=table)
-        self._table = table.ravel()
+        self._ranked = np.concatenate(([0], cells))
+        self._spent = np.zeros(len(self.left), bool)  # the cells that have run out since
+        self._table.number(self._places.take(cells))
 
     def best(self, rooms: Ints) -> Ints:
-        """The preferred cell that fits in each of [features, ...] rooms."""
-        places = np.zeros(rooms.shape[1:], np.int64)
-        for side, levels, room in zip(self._shape, self._levels, rooms, strict=True):
-            places *= side
-            places += levels.take(room, mode="clip")
-        return self._ranked.take(self._table.take(places))
+        """The preferred cell with examples left that fits in each of [features, ...] rooms."""
+        places = self._steps[0].take(rooms[0], mode="clip")
+        for feature in range(1, len(rooms)):
+            places += self._steps[feature].take(rooms[feature], mode="clip")
+        found: Ints = self._ranked.take(self._table.maxima.take(places, mode="clip"))
+        # The table is costly, so it is rebuilt only once it answers with a cell that has run out.
+        if np.count_nonzero(self._spent.take(found)):
+            self.prefer(self._ranked.compress(self.left.take(self._ranked) > 0))
+            found = self._ranked.take(self._table.maxima.take(places, mode="clip"))
+        return found
 
     def take(self, cells: Ints) -> tuple[Ints, Ints]:
         """Take an example for each claim on a cell, in order, for as long as the cell has any.
@@ -68,9 +74,10 @@ class SizeIndex:
         """
         claims = sort_order(cells)
         cells = cells[claims]
-        at = self.left[cells] - 1 - (np.arange(len(cells)) - np.searchsorted(cells, cells))
+        at = self.left[cells] - 1 - (np.arange(len(cells)) - cells.searchsorted(cells))
         served = at >= 0
         np.subtract.at(self.left, cells[served], 1)
+        self._spent[cells[at == 0]] = True
         return claims[served], self._members[(self._firsts[cells] + at)[served]]
 
 
