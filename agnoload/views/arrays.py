@@ -38,6 +38,9 @@ def library(array: Array) -> Any:
 def cast(array: Array, dtype: str) -> Array:
     if _is_tensor(array):
         return array.to(getattr(library(array), dtype))
+    if "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array):
+        # Without jax_enable_x64, JAX would warn that it has no int64.
+        return array.astype(sys.modules["jax"].dtypes.canonicalize_dtype(dtype))
     return array.astype(dtype)
 
 

@@ -19,6 +19,18 @@ def require_batch(batch: AnyBatch) -> None:
         )
 
 
+def require_rows(batch: AnyBatch, endings: tuple[str, ...] = ("_segment_ids",)) -> None:
+    """Refuse a stack of batches, whose rows a view would take for slots."""
+    require_batch(batch)
+    for key in batch:
+        if key.endswith(endings) and getattr(batch[key], "ndim", 0) > 2:
+            raise ValueError(
+                f"{key!r} has shape {tuple(batch[key].shape)}, so this is a stack of batches, as "
+                "microbatches= and pmap_devices= give. Apply the view to one of them: inside "
+                "lax.scan or pmap, or by jax.vmap."
+            )
+
+
 def segmented_features(batch: AnyBatch) -> list[str]:
     require_batch(batch)
     return [key.removesuffix("_segment_ids") for key in batch if key.endswith("_segment_ids")]
@@ -26,6 +38,7 @@ def segmented_features(batch: AnyBatch) -> list[str]:
 
 def planned_features(batch: AnyBatch) -> list[str]:
     """The sequences of a batch. Masks are not among them, even if their lengths were planned."""
+    require_rows(batch)
     names = segmented_features(batch)
     return [
         name

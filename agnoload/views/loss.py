@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from agnoload.batching.mask_names import COUNTS, IGNORED, is_labels, marker, usual_feature
 from agnoload.views.arrays import Array, arange, cast, checked
-from agnoload.views.keys import AnyBatch, planned_features, segmented_features
+from agnoload.views.keys import AnyBatch, planned_features, require_batch, segmented_features
 
 LossMask: TypeAlias = str | Literal[False] | None
 """None for the masks that `Batches` settled on, the name of one of them, or False for none."""
@@ -83,7 +83,8 @@ def global_count(batch: AnyBatch, feature: str, masks: list[str], count: str) ->
 def add_counts(batch: AnyBatch, total: Callable[[Array], Array] | None = None) -> dict[str, Array]:
     """The batch with the global counts that it lacks, as under `exact_lengths=False`.
 
-    Call it before `microbatches`. It is an error if some of the step's rows are not counted.
+    Call it before `microbatches`, or on a whole stack of them, which gets each count in every
+    place. It is an error if some of the step's rows are not counted.
 
     Args:
         total: adds a scalar up over all shards, as an all-reduce does. It is not needed for global
@@ -95,7 +96,36 @@ def add_counts(batch: AnyBatch, total: Callable[[Array], Array] | None = None) -
     >>> int(add_counts(batch)["tokens_num_tokens"])
     2
     """
-    own = {}
+    require_batch(batch)
+    own = _own_counts(batch)
+
+    def add_up(key: str) -> Array:
+        local = cast(own[key], "int32")
+        return local if total is None else total(local)
+
+    is_made_up = batch["step"] < 0  # The examples of a dummy batch have no ids.
+    is_whole = ((add_up("num_examples") == batch["num_examples"]) | is_made_up).all()
+    problem = (
+        "The rows that were counted are not those of one whole step. Call add_counts before "
+        "microbatches, and for one rank's rows pass total=, a function that sums over all ranks."
+    )
+    # In sorted order, so that all ranks make the same calls to `total`.
+    counts = {key: checked(add_up(key), is_whole, problem) for key in sorted(own.keys() - batch)}
+    if is_made_up.ndim:
+        zeros = cast(batch["step"] * 0, "int32")
+        counts = {key: zeros + count for key, count in counts.items()}
+    return {**batch, **counts}
+
+
+def _own_counts(batch: AnyBatch) -> dict[str, Array]:
+    """`num_examples` and the counts that the batch lacks, over the rows that it holds."""
+    if "step" in batch and batch["step"].ndim:
+        parts = [
+            _own_counts({key: value[number] for key, value in batch.items()})
+            for number in range(len(batch["step"]))
+        ]
+        return {key: sum(part[key] for part in parts) for key in parts[0]}
+    own = {"num_examples": batch["example_ids"] >= 0}
     for feature in planned_features(batch):
         masks = masks_of(batch, feature)
         for name, applied in [(feature, []), *((mask, masks) for mask in masks)]:
@@ -106,16 +136,4 @@ def add_counts(batch: AnyBatch, total: Callable[[Array], Array] | None = None) -
         name = key.removesuffix("_lengths")
         if name != key and name in batch and f"{name}_num_tokens" not in batch:
             own.setdefault(f"{name}_num_tokens", batch[key])
-
-    def add_up(values: Array) -> Array:
-        local = cast(values.sum(), "int32")
-        return local if total is None else total(local)
-
-    is_made_up = batch["step"] < 0  # The examples of a dummy batch have no ids.
-    is_whole = (add_up(batch["example_ids"] >= 0) == batch["num_examples"]) | is_made_up
-    problem = (
-        "The rows that were counted are not those of one whole step. Call add_counts before "
-        "microbatches, and for one rank's rows pass total=, a function that sums over all ranks."
-    )
-    # In sorted order, so that all ranks make the same calls to `total`.
-    return {**batch, **{key: checked(add_up(own[key]), is_whole, problem) for key in sorted(own)}}
+    return {key: values.sum() for key, values in own.items()}

@@ -14,7 +14,13 @@ from agnoload.views.arrays import (
     take_slots,
     whole_rows,
 )
-from agnoload.views.keys import AnyBatch, planned, planned_features, segmented_features
+from agnoload.views.keys import (
+    AnyBatch,
+    planned,
+    planned_features,
+    require_rows,
+    segmented_features,
+)
 from agnoload.views.loss import mask_owners
 
 _PER_EXAMPLE_KEYS = ("example_ids", "example_starts", "source_ids")
@@ -83,6 +89,7 @@ def _token_keys(batch: AnyBatch, per_example: Collection[str]) -> list[str]:
     shapes = [v.shape for k, v in batch.items() if k.endswith(("_segment_ids", "_segmentation"))]
     if not shapes:
         planned(batch, None)  # Says that the segment ids are missing.
+    require_rows(batch, ("_segment_ids", "_segmentation"))
     others = {*_PER_EXAMPLE_KEYS, *per_example, *(f"{key}_lengths" for key in batch)}
     others -= set(segmented_features(batch))
     keys = [k for k in batch if k not in others and getattr(batch[k], "shape", ())[:2] in shapes]

@@ -2,7 +2,7 @@
 
 from agnoload.checks import whole_number
 from agnoload.views.arrays import Array, library, reshape
-from agnoload.views.keys import AnyBatch, require_batch, segmented_features
+from agnoload.views.keys import AnyBatch, require_batch, require_rows, segmented_features
 
 
 def microbatches(batch: AnyBatch, count: int, *, shards: int = 1) -> list[dict[str, Array]]:
@@ -84,7 +84,7 @@ def without_filler(batch: AnyBatch) -> dict[str, Array]:
 
 def used_rows(batch: AnyBatch) -> Array:
     """[rows]: False for filler. The rows of a dummy batch have tokens but no ids, and are used."""
-    require_batch(batch)
+    require_rows(batch)
     ids = batch["example_ids"]
     used = (ids >= 0).reshape(len(ids), -1).any(1)
     for feature in segmented_features(batch):

@@ -115,3 +115,45 @@ def test_every_view_gives_numpys_values_in_torch():
         lambda b: views.next_tokens(b).targets, backend="eager", fullgraph=True
     )
     assert torch.equal(compiled(moved), views.next_tokens(moved).targets)
+
+
+STACKED_VIEWS = {
+    "causal_mask": views.causal_mask,
+    "next_tokens": views.next_tokens,
+    "pad_left": views.pad_left,
+    "zigzag": lambda batch: views.zigzag(batch, 2),
+    "zigzag of t2t": lambda batch: views.zigzag(views.t2t(batch), 2),
+    "without_filler": views.without_filler,
+    "hf_packed": views.hf_packed,
+}
+
+
+@pytest.mark.filterwarnings("error:Explicitly requested dtype")
+@pytest.mark.parametrize("name", STACKED_VIEWS)
+def test_a_stack_of_batches_is_refused_and_vmap_is_the_way(name):
+    source = [{"tokens": [7, 8, 9]}, {"tokens": [5, 6]}] * 2
+    batch = ag.Batches(source, ag.bucket([3, 2] * 2, max_tokens=16, length_multiple=4))[0]
+    view, stack = STACKED_VIEWS[name], views.stack_microbatches(batch, 2)
+    with pytest.raises(ValueError, match=r"\(2, 2, 4\), so this is a stack.*vmap"):
+        view(stack)
+    if name != "without_filler":
+        found = jax.tree.map(lambda array: np.asarray(array[1]), jax.vmap(view)(stack))
+        np.testing.assert_equal(found, view(views.microbatches(batch, 2)[1]))
+
+
+@pytest.mark.parametrize("kind", ["numpy", "jit", "torch"])
+def test_a_stack_gets_the_counts_of_its_whole_step(kind):
+    source = [{"tokens": [7] * n, "loss_mask": [1, 0, 1, 1][:n]} for n in (4, 3, 2, 1)]
+    plan = ag.bucket([4] * 4, max_tokens=16)
+    stack = views.stack_microbatches(ag.Batches(source, plan, exact_lengths=False)[0], 2)
+    if kind == "torch":
+        stack = {key: torch.from_numpy(value) for key, value in stack.items()}
+    found = (jax.jit(views.add_counts) if kind == "jit" else views.add_counts)(stack)
+    assert {key: found[key].tolist() for key in found.keys() - stack.keys()} == {
+        "tokens_num_tokens": [10, 10],
+        "tokens_num_next_tokens": [6, 6],
+        "loss_mask_num_tokens": [7, 7],
+        "loss_mask_num_next_tokens": [3, 3],
+        "tokens_num_row_targets": [6, 6],
+        "loss_mask_num_row_targets": [3, 3],
+    }
