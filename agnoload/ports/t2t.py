@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, ParamSpec
 
@@ -155,7 +156,18 @@ def tensor2tensor(
         raise ValueError(f"split_to_length splits long examples. Leave too_long={too_long!r} out.")
     features = _features_of(lengths)
     cuts = _cuts(features, max_input_seq_length, max_target_seq_length)
+    if split and cuts:
+        raise ValueError(
+            f"split_to_length keeps every token, but the features are to be cut to {cuts}. Pass "
+            "max_input_seq_length=0 and max_target_seq_length=0, or cut the examples in the source."
+        )
     fixed = flag("use_fixed_batch_size", use_fixed_batch_size)
+    if fixed and not (max_length or split):
+        warnings.warn(
+            f"batch_size={batch_size} counts examples here, but without a max_length it is their "
+            "longest length too, as in Tensor2Tensor. Pass max_length.",
+            stacklevel=3,
+        )
 
     def rows(length: int) -> int:
         return (batch_size if fixed else max(1, batch_size // length)) * shard_multiplier
@@ -218,10 +230,10 @@ def _features_of(lengths: Any) -> list[str]:
 
 
 def _cuts(features: list[str], max_input: int, max_target: int) -> dict[str, int]:
-    """The length to which each feature is cut, for the features that have one."""
+    """The length to which each feature is cut, for the features that have one. -1 is as 0."""
     cuts = {
-        "inputs": whole_number("max_input_seq_length", max_input, 0),
-        "targets": whole_number("max_target_seq_length", max_target, 0),
+        "inputs": max(0, whole_number("max_input_seq_length", max_input, -1)),
+        "targets": max(0, whole_number("max_target_seq_length", max_target, -1)),
     }
     if len(features) == 1 and features != ["inputs"]:
         # A language model has only targets, and Tensor2Tensor then ignores the limit on inputs.

@@ -99,6 +99,7 @@ def test_a_mixture_takes_an_ordering(packed):
         ({"split_targets_chunk_length": 64}, ValueError, "split_to_length"),
         ({"max_length": 100, "length_multiple": 8}, ValueError, "100 tokens.*Choose max_length"),
         ({"split_to_length": 8, "too_long": "drop"}, ValueError, "too_long='drop' out"),
+        ({"split_to_length": 8, "max_target_seq_length": 20}, ValueError, "seq_length=0"),
         ({"pack_dataset": True, "min_length": 2}, ValueError, "no min_length"),
         ({"mode": "infer"}, ValueError, "mode='infer'"),
         ({"max_input_seq_length": 5, "lengths": {"a": [1], "b": [1]}}, ValueError, "'inputs'"),
@@ -107,3 +108,14 @@ def test_a_mixture_takes_an_ordering(packed):
 def test_what_cannot_be_ported_names_the_way(options, error, message):
     with pytest.raises(error, match=message):
         tensor2tensor(**{"lengths": LENGTHS, **options})
+
+
+def test_minus_one_turns_a_cut_off():
+    off = {"max_input_seq_length": -1, "max_target_seq_length": -1}
+    assert tensor2tensor(LENGTHS, HPARAMS | off) == tensor2tensor(LENGTHS, HPARAMS)
+
+
+def test_a_count_of_examples_that_also_limits_their_length_is_warned_of():
+    with pytest.warns(UserWarning, match="batch_size=4 counts examples.*Pass max_length") as caught:
+        plan = tensor2tensor([3, 4, 9], batch_size=4, use_fixed_batch_size=True)
+    assert plan.kept_examples().tolist() == [0, 1] and caught[0].filename == __file__
