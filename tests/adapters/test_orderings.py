@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import agnoload as ag
 from agnoload.adapters import grain as ag_grain
 from agnoload.adapters import tf as ag_tf
 from agnoload.adapters.prefetch import under_ordering
@@ -82,6 +83,34 @@ def test_where_a_restored_tf_iterator_cannot_end_quietly_it_names_the_way(tmp_pa
     assert_same([restored.get_next()], [OLD[-1]])
     with pytest.raises(tf.errors.OpError, match=r"last step has been read.*ordering=1"):
         restored.get_next()
+
+
+@pytest.mark.parametrize("start", [0, 2, len(NEW)])
+def test_a_tf_iterator_of_a_later_ordering_is_refused(start, tmp_path):
+    path = tf.train.Checkpoint(steps=iter(ag_tf.loader(NEW, start))).write(str(tmp_path / "saved"))
+    restored = iter(ag_tf.loader(OLD))
+    tf.train.Checkpoint(steps=restored).read(path)
+    with pytest.raises(tf.errors.OpError, match=r"saved under ordering 2.*ordering=2"):
+        next(restored)
+
+
+@pytest.mark.parametrize("start", [0, 2])
+def test_a_tf_iterator_keeps_its_place_through_plans_of_both_orderings(start, tmp_path):
+    steps, given = iter(ag_tf.loader(OLD, start)), []
+    for batches in (NEW, OLD, NEW):
+        path = tf.train.Checkpoint(steps=steps).write(str(tmp_path / "saved"))
+        steps = iter(ag_tf.loader(batches))
+        tf.train.Checkpoint(steps=steps).read(path)
+        given.append(next(steps))
+    assert_same([*given, *steps], OLD[start:])
+
+
+def test_tf_data_warns_of_a_mixture_with_more_steps_than_positions():
+    plan = ag.fixed(ag.mix({"a": 2, "b": 2}), batch_size=1, num_steps=2**31)
+    batches = ag.Batches({"a": [{"x": 1}] * 2, "b": [{"x": 2}] * 2}, plan)
+    with pytest.warns(UserWarning, match="only the first 1,073,741,824"):
+        steps = ag_tf.loader(batches, 2**30 - 2)
+    assert_same(steps, [batches[2**30 - 2], batches[2**30 - 1]])
 
 
 def test_grains_workers_keep_to_the_ordering_and_the_changes_of_a_state():
