@@ -80,7 +80,7 @@ class Placement:
         # The sharding of an array of which the first 0, 1, 2 ... axes follow the spec.
         unsplit = [None] * len(self._stack)
         self._by_rank = [
-            _named(self._mesh, *unsplit, *self._spec[:rank]) if rank else _named(self._mesh)
+            sharding.update(spec=(*unsplit, *self._spec[:rank]) if rank else ())
             for rank in range(len(self._spec) + 2)
         ]
         self._for_pmap = None
@@ -140,7 +140,9 @@ class Placement:
                 raise ValueError(
                     f"The sharding splits axis {axis} in {parts}, but {name!r} has "
                     f"{local.shape[axis]} there. Plan with a length_multiple or row_length that "
-                    f"{parts} divides, or cut the rows to such a length in a pipeline."
+                    f"{parts} divides, or cut the rows to such a length in a pipeline. The same "
+                    "holds for pad_to. If that axis is no sequence, keep per-example values under "
+                    "their own keys, and make masks under jit."
                 )
         shape = local.shape
         if shape:
@@ -179,12 +181,18 @@ class Placement:
 def row_sharding(sharding: object, pmap_devices: Any) -> NamedSharding:
     """The sharding that was passed, or one that splits rows among the devices of a `pmap`."""
     if pmap_devices is None:
-        if isinstance(sharding, NamedSharding):
-            return sharding
-        raise ValueError(
-            f"sharding={sharding!r} is no NamedSharding. Pass one whose first entry splits rows, "
-            "such as NamedSharding(mesh, PartitionSpec('data')), or for pmap, pmap_devices."
-        )
+        if not isinstance(sharding, NamedSharding):
+            raise ValueError(
+                f"sharding={sharding!r} is no NamedSharding. Pass one whose first entry splits "
+                "rows, such as NamedSharding(mesh, PartitionSpec('data')), or for pmap, "
+                "pmap_devices."
+            )
+        if not isinstance(sharding.mesh, Mesh) or PartitionSpec.UNCONSTRAINED in sharding.spec:
+            raise ValueError(
+                f"sharding={sharding!r} does not say which device holds what. Pass a mesh of "
+                "devices, as jax.make_mesh gives, and None for an axis that is not split."
+            )
+        return sharding
     if sharding is not None:
         raise ValueError("Pass sharding for jit, or pmap_devices for pmap, but not both.")
     listed = isinstance(pmap_devices, Sequence) and len(pmap_devices) > 0
@@ -193,6 +201,8 @@ def row_sharding(sharding: object, pmap_devices: Any) -> NamedSharding:
             f"pmap_devices={pmap_devices!r} is no list of devices. Pass those of all processes: "
             "jax.devices()."
         )
+    if len(set(pmap_devices)) < len(pmap_devices):
+        raise ValueError(f"pmap_devices={pmap_devices!r} repeats a device. List each once.")
     return _named(Mesh(np.array(pmap_devices), "devices"), "devices")
 
 

@@ -47,7 +47,13 @@ def _in_order(local: Iterator[Tree], numbers: range) -> Generator[Tree, None, No
             batch = next(local, None)
             if batch is None:
                 raise ValueError(f"The pipeline gave nothing for step {number}. {advice}")
-            if isinstance(batch, Mapping) and (given := batch.get("step", number)) != number:
+            given: Any = batch.get("step", number) if isinstance(batch, Mapping) else number
+            if getattr(given, "ndim", 0):
+                raise ValueError(
+                    f"The pipeline gave 'step' with shape {given.shape}, so it has stacked its "
+                    "batch. Keep rows on the first axis, and pass microbatches= to the loader."
+                )
+            if given != number:
                 raise ValueError(f"The pipeline gave step {given} for step {number}. {advice}")
             yield batch
     finally:

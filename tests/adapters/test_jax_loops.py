@@ -245,3 +245,24 @@ def test_a_budget_is_fitted_for_chunks_in_microbatches(sharding):
     assert rows > 8 and precompiled(rows * 10).report.shapes[0].shape == {"targets": (rows, 10)}
     with pytest.raises(ValueError, match="100"):
         precompiled((rows + 8) * 10)
+
+
+def test_the_memory_kind_of_the_sharding_is_kept(sharding):
+    on_host = sharding.with_memory_kind("pinned_host")
+    steps = loader(batches_of("pack"), sharding=on_host)
+    told = steps.shardings
+    for key, array in next(steps).items():
+        assert array.sharding.memory_kind == told[key].memory_kind == "pinned_host"
+
+
+def test_layouts_that_place_nothing_are_refused(sharding):
+    auto = jax.sharding.Mesh(jax.devices()[:1], "data")
+    stacking = mapped(lambda batch: ag.views.stack_microbatches(batch, 1))
+    for options, message in [
+        ({"sharding": jax.NamedSharding(auto.abstract_mesh, jax.P("data"))}, "mesh of devices"),
+        ({"sharding": jax.NamedSharding(auto, jax.P("data", jax.P.UNCONSTRAINED))}, "None for"),
+        ({"pmap_devices": jax.devices()[:1] * 2}, "repeats a device"),
+        ({"sharding": sharding, "pipeline": stacking}, "microbatches= to the loader"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            next(loader(batches_of("pack"), **options))
