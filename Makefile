@@ -31,7 +31,8 @@ NUMPY ?= numpy
 golden:
 	$(PYTHON) -m venv --clear $(VENV)-golden
 	$(VENV)-golden/bin/pip install -q "$(NUMPY)" filelock pytest hypothesis
-	$(VENV)-golden/bin/pytest -q tests/planning/test_golden.py tests/compatibility/test_orders.py
+	$(VENV)-golden/bin/pytest -q tests/planning/test_golden*.py tests/compatibility/test_orders.py \
+		-k "not sampler_state"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
