@@ -33,3 +33,8 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("AGNOLOAD_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+def pytest_make_parametrize_id(val):
+    """Name bytes by their size. Gzip's hold the time, and all workers must see the same names."""
+    return f"{len(val)} bytes" if isinstance(val, bytes) else None
