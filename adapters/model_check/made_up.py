@@ -1,11 +1,13 @@
 """Three short examples in the form of a run's batches, which can be laid out in any rows."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.adapters.model_check.slots import follows, leader
 from agnoload.batching.batches import Batch, Batches
 from agnoload.batching.mask_names import COUNTS
 from agnoload.ragged import Ints
@@ -48,6 +50,7 @@ class MadeUp:
 
     def __init__(self, batches: Batches, start_step: int = 0, repeats: int = 1) -> None:
         self._schema, self._repeats = batches.schema, repeats
+        self._follows = partial(follows, self._schema)
         self._random = np.random.default_rng(0)
         first_shard, real = batches.with_shard(0, batches.shard[1]), list[Example]()
         self.is_padded = len(batches.shapes) > 1
@@ -82,14 +85,6 @@ class MadeUp:
         self._scalars = {key: value for key, value in self._template.items() if not value.ndim}
         self._scalars |= self._counts(self.batch([[example] for example in self.examples]))
 
-    def _follows(self, key: str) -> str | None:
-        """The sequence whose slots a key has, or None if it has a value for each example."""
-        if key in self._schema.per_example_keys:
-            return None
-        if key in self._schema.features:
-            return self._schema.features[key].follows or key
-        return key.removesuffix("_segment_ids").removesuffix("_positions")
-
     def _examples_of(self, batch: Batch) -> Iterator[Example]:
         """The examples that have a target, each up to its last one."""
         ids = batch["example_ids"].reshape(len(batch["example_ids"]), -1)
@@ -98,10 +93,11 @@ class MadeUp:
             for name in planned_features(batch)
             if (masks := masks_of(batch, name))
         }
+        leaders = {name: leader(batch, name) for name in segmented_features(batch)}
         for row, place in np.argwhere(ids >= 0)[:32]:
             slots: dict[str, Ints] = {
-                name: np.flatnonzero(batch[f"{name}_segment_ids"][row] == place + 1)
-                for name in segmented_features(batch)
+                name: np.flatnonzero(batch[f"{first}_segment_ids"][row] == place + 1)
+                for name, first in leaders.items()
             }
             for name, on in targets.items():
                 end = np.flatnonzero(on[row, slots[name]]).max(initial=-1) + 1

@@ -10,13 +10,16 @@ import numpy as np
 from agnoload import views
 from agnoload.batching.batches import Batch
 from agnoload.batching.mask_names import IGNORED
+from agnoload.batching.schema import Schema
 from agnoload.extras import needs_extra
 from agnoload.views.keys import is_packed, planned_features
+from agnoload.views.loss import loss_slots, masks_of
 
 with needs_extra("transformers"):
     import transformers
     from transformers.utils.generic import is_flash_attention_requested
 
+from agnoload.adapters.model_check.slots import starting_their_rows
 from agnoload.adapters.model_check.torch_runs import seeded
 from agnoload.adapters.torch.steps import Parcel
 from agnoload.adapters.transformers.step_loss import COUNT, Entry, Microbatch, is_causal
@@ -123,12 +126,18 @@ class Feeding:
         keeps_filler: whether filler rows stay, so that microbatches have the plan's shapes.
         parts: the microbatches of a step.
         missing_counts: the global counts that the batches lack. Views need some value for them.
+        schema: of the batches, if padding on the left is to be moved to the right. Some models take
+            no positions, and others count them from another number than 0.
+        shift: an encoder-decoder model's way to make its decoder's inputs from labels, for a loss
+            that does not give it the labels. It holds the model, so it is not sent to workers.
     """
 
     transform: Transform
     keeps_filler: bool
     parts: int
     missing_counts: tuple[str, ...]
+    schema: Schema | None
+    shift: Callable[..., Any] | None
 
     def __call__(self, batch: Batch) -> list[dict[str, Any] | None]:
         return [self.prepared(part) for part in views.microbatches(batch, self.parts)]
@@ -138,6 +147,7 @@ class Feeding:
         if (batch["example_ids"] < 0).all():
             return None
         batch = batch if self.keeps_filler else views.without_filler(batch)
+        batch = batch if self.schema is None else starting_their_rows(self.schema, batch)
         missing = {key: np.array(1) for key in self.missing_counts if key not in batch}
         inputs = dict(self.transform({**batch, **missing}))
         if self.missing_counts:
@@ -146,35 +156,41 @@ class Feeding:
 
     def microbatch(self, batch: Batch) -> Microbatch | None:
         prepared = self.prepared(batch)
-        return None if prepared is None else as_microbatch(Parcel(prepared).open())
+        return None if prepared is None else self.as_microbatch(Parcel(prepared).open())
+
+    def as_microbatch(self, prepared: Mapping[str, Any]) -> Microbatch:
+        part = Microbatch(prepared["inputs"])
+        part.width = prepared["width"]
+        part.entries = [
+            Entry(example, start, row, slice(first, stop), bool(has_prompt))
+            for example, start, row, first, stop, has_prompt in prepared["entries"].tolist()
+        ]
+        has_own = part.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}
+        if self.shift is not None and "labels" in part and not has_own:
+            part["decoder_input_ids"] = self.shift(part["labels"])
+        return part
 
 
 def _entries(batch: Batch) -> dict[str, Any]:
-    """The example, first token, row, first slot and end of each entry."""
+    """The example, first token, row, first slot, end and `has_prompt` of each entry."""
     ids = batch["example_ids"].reshape(len(batch["example_ids"]), -1)
     rows, places = np.nonzero(ids >= 0)
     starts = batch.get("example_starts", np.zeros_like(ids)).reshape(ids.shape)
     sequences = planned_features(batch)
     labelled = [name for name in ("labels", "targets") if name in sequences] or sequences[-1:]
-    first = stop = np.zeros_like(rows)
+    first = stop = has_prompt = np.zeros_like(rows)
     width = None
     if labelled:
         segments = batch[f"{labelled[0]}_segment_ids"]
         own, width = segments[rows] == places[:, None] + 1, segments.shape[1]
         first = own.argmax(axis=1)
         stop = first + own.sum(axis=1)
-    table = np.column_stack([ids[rows, places], starts[rows, places], rows, first, stop])
+        on = loss_slots(batch, labelled[0], masks_of(batch, labelled[0]), "num_tokens")
+        has_prompt = ~on[rows, first]
+    table = np.column_stack(
+        [ids[rows, places], starts[rows, places], rows, first, stop, has_prompt]
+    )
     return {"entries": table, "width": width}
-
-
-def as_microbatch(prepared: Mapping[str, Any]) -> Microbatch:
-    part = Microbatch(prepared["inputs"])
-    part.width = prepared["width"]
-    part.entries = [
-        Entry(example, start, row, slice(first, stop))
-        for example, start, row, first, stop in prepared["entries"].tolist()
-    ]
-    return part
 
 
 def has_labels(part: Microbatch) -> bool:

@@ -82,13 +82,14 @@ def _prompts(part: Microbatch) -> list[torch.Tensor]:
     if "labels" not in part:
         return examples
     prompts = []
-    for tokens, labels in zip(
-        examples, by_example(part, part["labels"], per_token=True), strict=True
+    for entry, tokens, labels in zip(
+        part.entries, examples, by_example(part, part["labels"], per_token=True), strict=True
     ):
         is_answer = labels != IGNORED
         starts = (is_answer[1:] & ~is_answer[:-1]).nonzero().flatten() + 1
         # Without a mask every token but the first has a label.
-        prompts.append(tokens[: starts[-1]] if len(starts) and starts[-1] > 1 else tokens)
+        has_answer = len(starts) and (starts[-1] > 1 or entry.has_prompt)
+        prompts.append(tokens[: starts[-1]] if has_answer else tokens)
     return prompts
 
 

@@ -17,7 +17,6 @@ from agnoload.adapters.transformers.feeding import (
     Collated,
     Feeding,
     Transform,
-    as_microbatch,
     default_transform,
     has_labels,
     is_masked_model,
@@ -93,8 +92,9 @@ class Microbatches(MicrobatchLoader):
         batches.with_shard(0, count * self._parts).check_start(start)
         feeding, kind = self._feeding(start)
         options = {**loader_options(self._trainer.args), "group": "self" if count == 1 else None}
-        for number, step in enumerate(loader(batches, start, transform=feeding, **options), start):
-            parts = [None if each is None else as_microbatch(each) for each in step]
+        steps = loader(batches, start, transform=replace(feeding, shift=None), **options)
+        for number, step in enumerate(steps, start):
+            parts = [None if each is None else feeding.as_microbatch(each) for each in step]
             real = [part for part in parts if part is not None] or self._of_others(feeding, number)
             self.kind = kind = kind or expected_kind(self._trainer, real[0])
             donor = next(filter(has_labels, real), real[0])
@@ -118,11 +118,17 @@ class Microbatches(MicrobatchLoader):
         # Without filler, shapes vary. A compiler minds that, and only some models mind filler.
         is_compiled = trainer.args.torch_compile or trainer.args.device.type == "xla"
         keeps_filler = isinstance(transform, Causal) or (is_compiled and self._tried is not None)
+        is_users = self._transform is not None
+        # With either of these, transformers keeps the labels from the model.
+        hides_labels = trainer.label_smoother is not None or trainer.compute_loss_func is not None
+        shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         feeding = Feeding(
             transform=transform,
             keeps_filler=keeps_filler and not balances_experts(model),
             parts=self._parts,
             missing_counts=tuple(batches.schema.missing_counts),
+            schema=None if is_users else batches.schema,
+            shift=shift if hides_labels or not is_users else None,
         )
         if self._tried is None:
             return feeding, None
@@ -131,9 +137,11 @@ class Microbatches(MicrobatchLoader):
         form += (outline.max_segments is None, outline.overlap)
         if form not in self._tried:
             is_split = self._parts * batches.shard[1] > 1
-            self._tried[form] = try_model(trainer, batches, start, feeding, is_split=is_split)
-        feeding, kind = self._tried[form]
-        return replace(feeding, parts=self._parts), kind
+            self._tried[form] = try_model(
+                trainer, batches, start, feeding, is_split=is_split, is_users=is_users
+            )
+        found, kind = self._tried[form]
+        return replace(feeding, transform=found.transform, keeps_filler=found.keeps_filler), kind
 
     def _chosen_transform(self) -> Transform:
         trainer, model = self._trainer, inner_model(self._trainer)

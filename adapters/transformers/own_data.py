@@ -34,6 +34,7 @@ from agnoload.adapters.transformers.weighing import MicrobatchLoader
 _WAYS_OUT = {
     **WAYS_OUT,
     "neighbours": "Turn the collator's packing or padding_free off, and let it pad instead.",
+    "padding": "Pad on the right, with tokenizer.padding_side = 'right'.",
 }
 
 
@@ -154,7 +155,12 @@ def try_own_data(trainer: Any, data: Collating) -> LossKind:
             f"The loss depends on what shares a batch: summed over three examples it is "
             f"{together:.6g}, and {alone:.6g} for one at a time."
         )
-        faults.append(Fault("split", finding, abs(together - alone) > COARSE * abs(alone)))
+        mask = whole.get("attention_mask")
+        if isinstance(mask, torch.Tensor) and mask.ndim == 2 and not mask[:, 0].all():
+            cause = "Padding on the left moves positions, or is taken to predict a first token."
+            faults.append(Fault("padding", f"{finding} {cause}"))
+        else:
+            faults.append(Fault("split", finding, abs(together - alone) > COARSE * abs(alone)))
     report(faults, _WAYS_OUT, WAY_ROUND)
     return kind
 

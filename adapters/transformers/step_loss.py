@@ -28,12 +28,14 @@ class Entry(NamedTuple):
         start: the first of its tokens that this piece holds.
         row: its row.
         slots: the slots of the row that its labels take, or None if they are not known.
+        has_prompt: whether the data's labels or mask take the loss from its first token.
     """
 
     example: int
     start: int
     row: int
     slots: slice | None
+    has_prompt: bool = False
 
 
 class Microbatch(dict[str, Any]):
@@ -95,10 +97,16 @@ def is_causal(model: Any) -> bool:
     return not model.config.is_encoder_decoder and (model.can_generate() or not has_other_task)
 
 
+def is_replaced(trainer: Any, method: str) -> bool:
+    """Whether a subclass has its own version of a method."""
+    own = getattr(type(trainer), method)
+    is_ours = getattr(own, "__module__", "").startswith("agnoload.")
+    return not is_ours and own is not getattr(transformers.Trainer, method)
+
+
 def has_own_loss(trainer: Any) -> bool:
     """Whether a subclass or a function has a say in the loss, and may expect the step's count."""
-    overrides = type(trainer).compute_loss is not transformers.Trainer.compute_loss
-    overrides |= not type(trainer).training_step.__module__.startswith("agnoload.")
+    overrides = is_replaced(trainer, "compute_loss") or is_replaced(trainer, "training_step")
     return overrides or trainer.compute_loss_func is not None
 
 

@@ -49,6 +49,7 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
     ) -> None:
         super().__init__(*args, **options)
         self._transform = transform
+        self.loss_is_scaled_for_ga = True  # for a training_step that is copied from transformers
         self._tried: Tried | None = {} if flag("check_model", check_model) else None
         self._generation: dict[str, Any] | None = None
         self._steps: Microbatches | None = None
@@ -78,6 +79,25 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
                 "plan), or keep your data set and collator with TokenBudgetMixin."
             )
         return self.train_dataset
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """As in `transformers`.
+
+        A `training_step` of your own that passes `num_items_in_batch` gets the loss to call
+        `backward` on, already weighed by the microbatch's share of the step.
+        """
+        weights, count = self._weights, num_items_in_batch
+        # A callback may evaluate in the middle of a step.
+        trains = weights.is_in_step and torch.is_grad_enabled()
+        if count is None or not trains or weights.is_applying:
+            return super().compute_loss(model, inputs, return_outputs, count)
+        loss, outputs = super().compute_loss(
+            model, inputs, True, count if weights.is_share else None
+        )
+        loss = loss * weights.take()
+        return (loss, outputs) if return_outputs else loss
 
     def set_batches(self, batches: Batches) -> None:
         """Train on a changed plan from the step that has been reached, as after `plan.remix`.

@@ -17,7 +17,14 @@ with needs_extra("transformers"):
 
 from agnoload.adapters.model_check.torch_runs import on_trial, seeded
 from agnoload.adapters.transformers.feeding import Causal, Collated, Feeding
-from agnoload.adapters.transformers.step_loss import LossKind, Microbatch, Trial, inner_model
+from agnoload.adapters.transformers.step_loss import (
+    LossKind,
+    Microbatch,
+    Trial,
+    has_own_loss,
+    inner_model,
+)
+from agnoload.adapters.transformers.understudy import understudy
 
 _UNPACK = "Plan with bucket, which gives each example a row of its own."
 WAYS_OUT = {
@@ -44,25 +51,27 @@ def could_not_run(error: Exception) -> None:
 
 
 def try_model(
-    trainer: Any, batches: Batches, step: int, feeding: Feeding, *, is_split: bool
+    trainer: Any, batches: Batches, step: int, feeding: Feeding, *, is_split: bool, is_users: bool
 ) -> tuple[Feeding, LossKind | None]:
     """The feeding under which the model's loss is exact, and its kind if that could be found.
 
-    Raises ValueError if there is none. `is_split` says whether steps are divided at all.
+    Raises ValueError if there is none. `is_split` says whether steps are divided at all, and
+    `is_users` whether the transform is the user's, which must not notice the try.
     """
     precision = Precision(is_random=isinstance(feeding.transform, Collated))
     try:
         made = MadeUp(batches, step)
+        fed = replace(feeding, transform=understudy(feeding.transform)) if is_users else feeding
         with on_trial(trainer.model_wrapped, precision):
             trial = Trial(trainer, precision)
-            feeding, kind, faults = _tried(trainer, trial, made, feeding, is_split)
+            fed, kind, faults = _tried(trainer, trial, made, fed, is_split)
     except Exception as error:
         could_not_run(error)
         return feeding, None
     name = type(inner_model(trainer)).__name__
     faults = [replace(fault, finding=f"{name}: {fault.finding}") for fault in faults]
     report(faults, WAYS_OUT, WAY_ROUND)
-    return feeding, kind
+    return replace(fed, transform=feeding.transform) if is_users else fed, kind
 
 
 def _tried(
@@ -92,8 +101,11 @@ def _tried(
 
         for fault in find_faults(loss, made, trial.precision, lambda b: loss(b, unpacked)):
             is_meant = fault.kind == "random" and isinstance(fed.transform, Collated)
-            if not is_meant and (is_split or fault.kind != "split"):
+            if fault.kind != "split" and not is_meant:
                 yield fault
+            elif fault.kind == "split" and is_split:
+                # The user may want a loss of the whole batch, as with in-batch negatives.
+                yield replace(fault, is_certain=fault.is_certain and not has_own_loss(trainer))
 
     attempts: list[Fault] = []
     for candidate in _candidates(feeding, made):

@@ -2,12 +2,12 @@
 
 import math
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from agnoload.batching.mask_names import IGNORED
 from agnoload.extras import needs_extra
 
 with needs_extra("transformers"):
@@ -23,8 +23,10 @@ from agnoload.adapters.transformers.step_loss import (
     compute_loss,
     inner_model,
     is_causal,
+    is_replaced,
     summed_loss,
 )
+from agnoload.adapters.transformers.weights import Weights
 
 _MOST_EMPTY_STEPS = 20
 _Trainer = transformers.Trainer if TYPE_CHECKING else object
@@ -52,11 +54,15 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
     """
 
     _results: Results | None = None
-    _weights: deque[float]  # of the microbatches that the step still has to run
     current_gradient_accumulation_steps: float
     model_accepts_loss_kwargs: bool
-    _weighed_step: int | None = None
+    loss_is_scaled_for_ga: bool | None
     _empty_steps = 0
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._weights = Weights()
+        self.add_callback(self._weights)
 
     def num_examples(self, dataloader: Any) -> int:
         if isinstance(dataloader, MicrobatchLoader):
@@ -64,6 +70,7 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         return int(super().num_examples(dataloader))
 
     def get_batch_samples(self, iterator: Iterator[Any], count: int, device: Any) -> Any:
+        self._weights.start([], is_share=False)  # A run that failed may have left some.
         parts = list(islice(iterator, count))
         loader = self.callback_handler.train_dataloader
         if not isinstance(loader, MicrobatchLoader):
@@ -90,15 +97,15 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
             "sum": [shards * (units > 0) for units in own],
             "share": [not part.stands_in for part in parts],
         }
-        is_next_step = self._weighed_step == self.state.global_step - 1
-        if is_next_step and any(weight != 1 for weight in self._weights):
-            raise ValueError(
-                "training_step was replaced, so microbatches are not weighed by their labels. Call "
-                "super().training_step in it, or replace compute_loss instead."
-            )
-        self._weights, self._weighed_step = deque(weights[kind.reduction]), self.state.global_step
-        if kind.reduction != "share":
+        is_share, has_own_step = kind.reduction == "share", is_replaced(self, "training_step")
+        self._weights.start(weights[kind.reduction], is_share=is_share)
+        if not is_share and not has_own_step:
             return [dict(part) for part in parts], None
+        for part in parts:
+            # Such a step may apply no weight, but the share of a microbatch without labels is 0.
+            if is_share and has_own_step and part.stands_in and kind.unit != "examples":
+                for key in part.keys() & {"labels", "shift_labels"}:
+                    part[key] = torch.full_like(part[key], IGNORED)
         return [dict(part) for part in parts], torch.tensor(total, device=device)
 
     def _note_targets(self, total: float) -> None:
@@ -119,15 +126,20 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         return [value / peers for value in self.accelerator.reduce(own, "sum").tolist()]
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        weight = self._weights.popleft()
+        weights = self._weights
+        if not weights.is_in_step:
+            return super().training_step(model, inputs, num_items_in_batch)
+        weight, is_scaled = weights.take(), self.loss_is_scaled_for_ga
         # A loss that is not yet scaled is divided by this number before the backward pass.
         microbatches = self.current_gradient_accumulation_steps
-        self.loss_is_scaled_for_ga = weight == 1
+        self.loss_is_scaled_for_ga, weights.is_applying = weight == 1, True
         if weight != 1:
             self.current_gradient_accumulation_steps = 1 / weight if weight else math.inf
         try:
-            loss = super().training_step(model, inputs, num_items_in_batch)
+            count = num_items_in_batch if weights.is_share else None
+            loss = super().training_step(model, inputs, count)
         finally:
+            self.loss_is_scaled_for_ga, weights.is_applying = is_scaled, False
             self.current_gradient_accumulation_steps = microbatches
         return loss if weight else torch.zeros_like(loss)
 

@@ -1,5 +1,6 @@
 """`Trainer` gives each kind of model the loss that it would have one example at a time."""
 
+import json
 import random
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from torch.nn.functional import cross_entropy
 import agnoload as ag
 from agnoload import views
 from agnoload.adapters.transformers import Trainer
+from agnoload.preparing import Corpus, prepare
 from tests.trainers.ranks import LENGTHS, SOURCE, weights
 from tests.trainers.tiny import (
     PAIR_LENGTHS,
@@ -99,6 +101,76 @@ def test_a_tokenised_data_set_with_text_padding_and_labels(tmp_path, packs):
     np.testing.assert_allclose(weights(trainer.model), weights(model), atol=3e-6)
 
 
+def assert_exact_after_left_padding(folder, name, rows, losses, **config):
+    def padded(row):
+        size = len(row["input_ids"])
+        found = {**row, "attention_mask": [0] * (20 - size) + [1] * size}
+        found["input_ids"] = [0] * (20 - size) + row["input_ids"]
+        if "Token" in name:
+            found["labels"] = [-100] * (20 - size) + row["labels"]
+        return found
+
+    source = ag.open_source(datasets.Dataset.from_list([padded(row) for row in rows]))
+    plan = ag.bucket(source.lengths, max_tokens=512, row_multiple=2)
+    trainer = trainer_of(folder, model_of(name, **config), ag.Batches(source, plan), parts=2)
+    trainer.train()
+    model = descend(model_of(name, **config), [step.indices for step in plan], losses, rows)
+    np.testing.assert_allclose(weights(trainer.model), weights(model), atol=1e-5)
+
+
+def test_left_padding_for_a_model_that_takes_no_positions(tmp_path):
+    rows = [{"input_ids": p["inputs"].tolist(), "labels": p["targets"].tolist()} for p in PAIRS]
+
+    def losses(model, row):
+        return target_losses(model, {"inputs": row["input_ids"], "targets": row["labels"]})
+
+    name = "BartForConditionalGeneration"
+    assert_exact_after_left_padding(tmp_path, name, rows, losses, init_std=0.2)
+
+
+def test_left_padding_for_a_tagger_whose_positions_do_not_start_at_0(tmp_path):
+    def losses(model, row):
+        logits = logits_of(model, {"tokens": row["input_ids"]})
+        return cross_entropy(logits, torch.tensor(row["labels"]), reduction="none")[:-1]
+
+    tokens = [each["tokens"].tolist() for each in SOURCE]
+    rows = [{"input_ids": row, "labels": [n % 2 for n in row[:-1]] + [-100]} for row in tokens]
+    assert_exact_after_left_padding(tmp_path, "RobertaForTokenClassification", rows, losses)
+
+
+@pytest.mark.parametrize("name", ["T5", "Bart"])
+def test_label_smoothing_for_an_encoder_decoder_model(tmp_path, name):
+    # BART, given no labels, would decode its inputs, and with equal lengths nothing would fail.
+    pairs = [{"inputs": e["tokens"], "targets": e["tokens"][::-1].copy()} for e in SOURCE]
+    plan = ag.bucket({"inputs": LENGTHS, "targets": LENGTHS}, max_tokens=512, row_multiple=2)
+
+    def losses(model, pair):
+        inputs, targets = (torch.as_tensor(pair[key])[None] for key in ("inputs", "targets"))
+        logits = model(input_ids=inputs, labels=targets).logits[0]
+        return cross_entropy(logits, targets[0], reduction="none", label_smoothing=0.2)
+
+    name, batches = f"{name}ForConditionalGeneration", ag.Batches(pairs, plan)
+    assert_exact(tmp_path, name, batches, losses, parts=2, label_smoothing_factor=0.2)
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_a_prepared_store_trains_on_its_answers_alone(tmp_path, packs):
+    rows = [{"question": "what?"[: 1 + n % 5], "answer": "yes no"[n % 4 :]} for n in range(9)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    corpus = Corpus(str(tmp_path / "rows.jsonl"), prompt="question", answer="answer")
+    store = prepare(corpus, str(tmp_path / "store"), tokenizer="bytes")
+
+    def losses(model, example):
+        tokens, is_answer = example["tokens"].astype(np.int64), example["loss_mask"] == 1
+        assert bytes(tokens[is_answer & (tokens < 256)].tolist()) in b"yes no"
+        return next_token_losses(model, {"tokens": tokens})[torch.tensor(is_answer[1:])]
+
+    options = {"max_tokens": 128, "row_multiple": 2}
+    plan = ag.pack(store.lengths, row_length=32, **options) if packs else None
+    batches = ag.Batches(store, plan or ag.bucket(store.lengths, **options))
+    assert_exact(tmp_path, "LlamaForCausalLM", batches, losses, parts=2, config={"vocab_size": 260})
+
+
 def test_a_classifier_that_finds_padding_by_its_id(tmp_path):
     source = [{"tokens": each["tokens"] - 1, "labels": n % 2} for n, each in enumerate(SOURCE)]
     assert_exact(
@@ -132,17 +204,79 @@ def test_a_loss_of_ones_own(tmp_path, own):
     assert_exact(tmp_path, "LlamaForCausalLM", ag.Batches(SOURCE, PACKED), next_token_losses, **own)
 
 
-def test_a_training_step_that_skips_the_weights_is_refused(tmp_path):
-    class Own(Trainer):
-        def training_step(self, model, inputs, num_items_in_batch=None):
-            return model(**inputs).loss.detach()
+class OwnStep(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
+        self.accelerator.backward(loss)
+        return loss.detach()
 
-    trainer = trainer_of(
-        tmp_path, model_of("BartForCausalLM"), ag.Batches(SOURCE, PADDED), kind=Own
-    )
-    trainer.args.gradient_accumulation_steps = 2
-    with pytest.raises(ValueError, match=r"super\(\).training_step"):
-        trainer.train()
+
+class BareStep(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model(**inputs, num_items_in_batch=num_items_in_batch).loss
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+class TwoPasses(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        kept = [(each, each.grad) for each in model.parameters()]
+        model.zero_grad()
+        super().training_step(model, inputs, num_items_in_batch)
+        for weight, gradient in kept:
+            weight.grad = gradient
+        return super().training_step(model, inputs, num_items_in_batch)
+
+
+@pytest.mark.filterwarnings("error:training_step was replaced")
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(OwnStep, "Bart"), (OwnStep, "Llama"), (BareStep, "Llama"), (TwoPasses, "Bart")],
+)
+def test_a_training_step_of_ones_own(tmp_path, kind, name):
+    # One step, some of whose microbatches are filler alone.
+    plan = ag.bucket(LENGTHS[:5], max_tokens=128, max_shapes=1, row_multiple=8)
+    batches = ag.Batches(SOURCE[:5], plan)
+    assert_exact(tmp_path, f"{name}ForCausalLM", batches, next_token_losses, kind=kind)
+
+
+def test_a_training_step_that_skips_the_weights_is_warned_of(tmp_path):
+    model, batches = model_of("BartForCausalLM"), ag.Batches(SOURCE, PADDED)
+    with pytest.warns(UserWarning, match=r"super\(\).training_step"):
+        output = trainer_of(tmp_path, model, batches, kind=BareStep, parts=2).train()
+    assert output.global_step == len(batches)
+
+
+def test_an_own_loss_that_may_be_meant_to_depend_on_its_batch_is_warned_of(tmp_path):
+    def root(outputs, labels, num_items_in_batch):
+        return own_share(outputs, labels, 1).sqrt()
+
+    model, batches = model_of("LlamaForCausalLM"), ag.Batches(SOURCE, PADDED)
+    trainer = trainer_of(tmp_path, model, batches, parts=2, options={"compute_loss_func": root})
+    with pytest.warns(UserWarning, match="depends on how a step is split"):
+        assert trainer.train().global_step == len(batches)
+
+
+def test_trying_the_model_leaves_no_trace_in_a_transform(tmp_path):
+    class Noting:
+        def __init__(self):
+            self.steps, self.random = [], np.random.default_rng(0)
+
+        def __call__(self, batch):
+            self.steps.append((int(batch["step"]), self.random.random()))
+            return views.hf_padded(batch)
+
+    def counting(batch):
+        nonlocal calls
+        calls += 1
+        return views.hf_padded(batch)
+
+    calls, noting, batches = 0, Noting(), ag.Batches(SOURCE, PADDED)
+    for transform in (noting, counting):
+        options = {"transform": transform}
+        trainer_of(tmp_path, model_of("LlamaForCausalLM"), batches, options=options).train()
+    assert calls == len(batches)
+    assert noting.steps == list(enumerate(np.random.default_rng(0).random(len(batches))))
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])

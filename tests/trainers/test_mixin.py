@@ -249,6 +249,10 @@ def test_mistakes_stop_with_the_fix(tmp_path):
     assert train().global_step > 1
     with pytest.raises(ValueError, match="let it pad instead"):
         train("BloomForCausalLM")
+    left = tokenizer()
+    left.padding_side = "left"
+    with pytest.raises(ValueError, match="padding_side = 'right'"):
+        train(data_collator=transformers.DataCollatorForLanguageModeling(left, mlm=False))
     with pytest.raises(ValueError, match="one length for each example"):
         train(lengths=[3, 4])
     with pytest.raises(ValueError, match="cannot cut what the collator makes"):

@@ -128,13 +128,16 @@ def test_each_prompt_gets_what_it_would_get_alone(tmp_path, options):
 
 def test_answers_are_cut_from_prompts_and_a_model_that_minds_left_padding_is_refused(tmp_path):
     source = [
-        {**e, "answer": np.arange(len(e["tokens"])) >= 3} for e in SOURCE if len(e["tokens"]) > 3
+        {**e, "answer": np.arange(len(e["tokens"])) > n % 3}
+        for n, e in enumerate(SOURCE)
+        if len(e["tokens"]) > 3
     ]
     plan = ag.bucket([len(each["tokens"]) for each in source], max_tokens=256)
     batches = ag.Batches(source, plan, loss_mask="answer")
     model = model_of("LlamaForCausalLM", initializer_range=0.5)
     output = trainer_of(tmp_path, model, None).predict(batches, max_new_tokens=2)
-    expected = [generated(model, each["tokens"][:3], max_new_tokens=2)[3:] for each in source]
+    prompts = [each["tokens"][~each["answer"]] for each in source]
+    expected = [generated(model, prompt, max_new_tokens=2)[len(prompt) :] for prompt in prompts]
     assert unpadded(output.predictions) == expected
     with pytest.raises(ValueError, match="after padding on the left"):
         trainer_of(tmp_path, model_of("BartForCausalLM"), None).predict(batches, max_new_tokens=2)

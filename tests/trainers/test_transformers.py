@@ -113,8 +113,7 @@ def whole_runs(folder):
 def recorded_runs(folder):
     def run(checkpoint=None, **changes):
         def recording(batch):
-            if batch["step"] >= 0:  # and not the step that is made up to try the model
-                seen.append((int(batch["step"]), ids(batch)))
+            seen.append((int(batch["step"]), ids(batch)))
             return hf_padded(batch)
 
         seen = []
