@@ -16,9 +16,16 @@ from agnoload.checks import whole_number
 
 _WAYS_OUT = {
     "random": "Turn dropout and random masking off in the function that is checked.",
-    "neighbours": "Give the model the segment ids, as views.causal_mask does, or plan with bucket.",
+    "neighbours": (
+        "Give the model the segment ids, as views.causal_mask does, or plan with bucket. A Hugging "
+        "Face model needs all that views.hf_packed gives, and bucket if that is not enough."
+    ),
     "split": "Divide the summed loss by the global count in the batch, as Shifted.loss does.",
-    "filler": "Give no weight to rows whose example_ids are -1, and divide by the global count.",
+    "filler": (
+        "Give no weight to rows whose example_ids are -1, and divide by the global count. For a "
+        "loss of the whole batch, as for balancing experts, leave them out with "
+        "views.without_filler, and multiply the loss of filler alone by 0."
+    ),
     "padding": "Keep slots of segment 0 out of attention and out of the loss.",
     "packing": "Give the model the positions of the batch, or plan with bucket.",
 }

@@ -50,7 +50,7 @@ def _apart(value: Any, depth: int) -> Any:
         return value
     other = copy.copy(value)
     if isinstance(other, dict) and len(other) <= _MOST_ITEMS_FOLLOWED:
-        for key, item in value.items():
+        for key, item in list(other.items()):
             other[key] = inner(item)
     return other
 
