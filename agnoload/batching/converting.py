@@ -11,13 +11,13 @@ from agnoload.planning.step import Step
 from agnoload.ragged import Ints, Ragged, offsets_of
 
 
-def narrowed(column: Ragged, dtype: np.dtype[Any]) -> Ragged:
-    """A column of wider integers in this dtype, if all its values fit. Else the column as it is."""
+def narrowed(column: Ragged, dtype: np.dtype[Any]) -> Ragged | None:
+    """A column of wider integers in this dtype, or None unless all its values fit."""
     wide = column.values
-    if not (wide.dtype.kind == dtype.kind == "i" and wide.itemsize > dtype.itemsize):
-        return column
+    if wide.dtype.kind not in "iu" or dtype.kind != "i":
+        return None
     narrow = wide.astype(dtype)
-    return Ragged(narrow, column.starts, column.lengths) if (narrow == wide).all() else column
+    return Ragged(narrow, column.starts, column.lengths) if (narrow == wide).all() else None
 
 
 def converted(

@@ -147,11 +147,13 @@ class Slots:
         Long entries are copied as runs. Short ones, if they are plain integers, fill every slot
         at once, and then the padding is blanked.
         """
-        if self._is_small(column.values, planned):
-            column = narrowed(column, feature.dtype)
+        if not np.can_cast(column.values.dtype, feature.dtype):
+            is_small = self._is_small(column.values, planned)
+            if not is_small or (narrow := narrowed(column, feature.dtype)) is None:
+                return None
+            column = narrow
         values = column.values
-        fits = np.can_cast(values.dtype, feature.dtype) and values.shape[1:] == feature.trailing
-        if not fits or not len(values):
+        if values.shape[1:] != feature.trailing or not len(values):
             return None
         is_plain = _is_plain(values, feature)
         # With one entry a row, plain integers are copied a row at a time anyway.

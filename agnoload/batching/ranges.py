@@ -30,3 +30,9 @@ def as_if_whole(
             firsts = columns[name].starts - step.starts[planned][at]
             columns[name] = Ragged(columns[name].values, firsts, lengths)
     return columns
+
+
+def takes_little_of(step: Step) -> bool:
+    """Whether the examples of a step are far longer than what its entries take of them."""
+    whole = sum(int(lengths.sum()) for lengths in step.source_lengths.values())
+    return whole > 64 * sum(int(lengths.sum()) for lengths in step.lengths.values())

@@ -13,7 +13,7 @@ from agnoload.batching.examples import Example, as_kind, read_examples, stack
 from agnoload.batching.gathering import SourceGroup, SourceGroups
 from agnoload.batching.made_features import MadeFeature, joined_features, missing_masks
 from agnoload.batching.parts import checked_parts, feature_names
-from agnoload.batching.ranges import as_if_whole, ranges_of
+from agnoload.batching.ranges import as_if_whole, ranges_of, takes_little_of
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
 from agnoload.ragged import Column, Ints, merge_columns, offsets_of
@@ -108,7 +108,8 @@ class Reader:
 
     def read(self, step: Step, follows: Follows, cutter: Cutter) -> tuple[Step, dict[str, Column]]:
         """The step with the lengths that its entries turn out to have, and just their tokens."""
-        found, places = self._gathered(step, follows, cutter)
+        is_mixed = len(self.parts) > 1 and not self.is_augmented
+        found, places = self._gathered(step, follows, cutter) if is_mixed else ([], [])
         for owner, at, local in self._by_part_except(step.indices, places):
             if self._reads_ranges(owner, cutter):
                 found.append(self._ranges(owner, local, step, at, follows))
@@ -137,14 +138,13 @@ class Reader:
         """Read what can be gathered from many sources at once. Gives columns and their places."""
         found: list[dict[str, Column]] = []
         places: list[Any] = []
-        if len(self.parts) > 1 and not self.is_augmented:
-            for group in self._groups.of(follows, lambda owner: self._stored(owner, follows)):
-                at = np.arange(len(step.indices))
-                if not group.includes.all():
-                    at = at[group.includes[self._edges.searchsorted(step.indices, "right") - 1]]
-                if (columns := self._from_group(group, step, at, follows, cutter)) is not None:
-                    found.append(columns)
-                    places.append(at)
+        for group in self._groups.of(follows, lambda owner: self._stored(owner, follows)):
+            at = np.arange(len(step.indices))
+            if not group.includes.all():
+                at = at[group.includes[self._edges.searchsorted(step.indices, "right") - 1]]
+            if (columns := self._from_group(group, step, at, follows, cutter)) is not None:
+                found.append(columns)
+                places.append(at)
         return found, places
 
     def _by_part_except(
@@ -161,6 +161,8 @@ class Reader:
     ) -> dict[str, Column] | None:
         stored, ids = self._stored(group.first, follows), step.indices[at]
         is_ranged = not self._needs_whole(cutter)
+        if not is_ranged and takes_little_of(step):
+            return None  # A source that is read by itself can give views, and need not copy.
         read = group.take(ids, *(ranges_of(step, at, stored) if is_ranged else ({}, {})))
         if read is None:
             return None
@@ -216,6 +218,8 @@ class Reader:
         columns = {
             name: as_kind(found[name], name, stored[name] is not None, ids) for name in stored
         }
+        if not self.made[owner]:
+            return columns
         wanted = ((name, each) for name, each in self.made[owner].items() if name in follows)
         return columns | {name: f.make(*(columns[n] for n in f.inputs)) for name, f in wanted}
 

@@ -39,7 +39,9 @@ _VIEWS_KEPT = 8
 _SAMPLE_BYTES = 4096
 _HEADER_BYTES = 2**16  # A read up to this size is not worth a whole block of a remote file.
 _GAP_BYTES = 2**22
-_SOUND_SECONDS = 1e-4  # Reads this close together share one check, so a tight loop stays quick.
+# Reads that are close together share one check, so that a tight loop stays quick. Each check holds
+# for a little longer than the one before it, up to a time that is shorter than a training step.
+_SOUND_SECONDS, _MOST_SOUND_SECONDS = 2e-5, 5e-3
 _keys = itertools.count()
 
 
@@ -69,7 +71,7 @@ class DataFile:
 
     def _enrol(self) -> None:
         self._key, self._name = next(_keys), str(self.path)
-        self._sound_until = -math.inf
+        self._sound_until, self._sound_for = -math.inf, 0.0
         if self._remote:
             self._remote.key = self._key
         weakref.finalize(self, _forget, self._key).atexit = False
@@ -202,7 +204,8 @@ class DataFile:
                     f"{self.path} was cut from {self.size:,} to {status.st_size:,} bytes while "
                     "it was being read. Copy it or write it again, and resume the run."
                 )
-            self._sound_until = now + _SOUND_SECONDS
+            self._sound_for = min(self._sound_for + _SOUND_SECONDS, _MOST_SOUND_SECONDS)
+            self._sound_until = now + self._sound_for
 
     def _map(self) -> dict[Any, NDArray[Any]]:
         if self._remote:

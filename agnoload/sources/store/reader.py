@@ -3,14 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from agnoload.extents import Extent, ExtentTables, Layout
 from agnoload.files.arrays import pinned_layout, take_from, will_take_from
 from agnoload.files.locations import Location, PathLike, locate
-from agnoload.ragged import Column, Ints, offsets_of
+from agnoload.ragged import Column, Ints, Ragged, offsets_of
 from agnoload.sources.source import (
     ByFeature,
     ColumnSource,
@@ -20,6 +20,7 @@ from agnoload.sources.source import (
     check_ranges,
     examples_in,
     in_range,
+    part_of,
 )
 from agnoload.sources.store.files import ByShard, StoreFiles
 from agnoload.sources.store.files import is_store as is_store
@@ -62,6 +63,7 @@ class Store(ColumnSource):
         self._is_one_map = len(shards) == 1 and not files.is_remote
         self._sums: dict[str, tuple[RunningSums, Ints]] = {}
         self._tables = ExtentTables()
+        self._layouts: dict[str, Layout | None] = {}
         if not self.is_remote:
             # Mapping these now lets a store of one shard be read to the end, even if it is
             # replaced meanwhile.
@@ -124,14 +126,40 @@ class Store(ColumnSource):
         self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
     ) -> dict[str, Column]:
         indices = self._checked(indices, features)
-        tables = None if self._is_one_map else self._tables
-        if found := tables and tables.take(self.extents, indices, starts, lengths, features):
+        if self._is_one_map:
+            views = {name: self._view(name, indices, starts, lengths) for name in features}
+            if all(view is not None for view in views.values()):
+                return cast(dict[str, Column], views)
+        elif found := self._tables.take(self.extents, indices, starts, lengths, features):
             return {name: as_dtype(found[0][name], self._dtypes[name]) for name in features}
         try:
             runs = {name: self._runs(name, indices, starts, lengths) for name in features}
             return {name: self._column(name, runs[name]) for name in features}
         except FileNotFoundError as error:
             raise self._files.missing(error.filename) from None
+
+    def _view(
+        self, name: str, indices: Ints, starts: ByFeature, lengths: ByFeature
+    ) -> Column | None:
+        """A column of the only shard, by the shortest way. None if its maps cannot be kept."""
+        if name not in self._layouts:
+            self._layouts[name] = _layout(self._values[name], self._offsets.get(name), 0)
+        if (layout := self._layouts[name]) is None:
+            return None
+        for check in layout.checks:
+            check()
+        if layout.offsets is None:
+            return layout.values[indices]
+        column = Ragged(layout.values, *self._bounds_in(layout.offsets, name, indices))
+        return part_of(column, starts[name], lengths[name], name) if name in starts else column
+
+    def _bounds_in(self, offsets: Ints, name: str, indices: Ints) -> tuple[Ints, Ints]:
+        """Where examples start in the only shard, and their lengths."""
+        first, end = offsets.take(indices), offsets[1:].take(indices)
+        whole = end - first
+        if np.count_nonzero((first | whole | end | self._values[name].sizes[0] - end) < 0):
+            raise self._bad_offsets(0, name)
+        return first, whole
 
     def extents(self, feature: str) -> list[Extent] | None:
         if self.is_remote or feature not in self._values:
@@ -170,11 +198,8 @@ class Store(ColumnSource):
 
     def _runs(self, name: str, indices: Ints, starts: ByFeature, lengths: ByFeature) -> _Runs:
         if self._is_one_map and name in self._offsets:
-            offsets, shards = self._offsets[name][0].whole(), np.zeros(len(indices), np.int64)
-            first = offsets.take(indices)
-            whole = offsets[1:].take(indices) - first
-            if np.count_nonzero((first | whole | self._values[name].sizes[0] - first - whole) < 0):
-                raise self._bad_offsets(0, name)
+            shards = np.zeros(len(indices), np.int64)
+            first, whole = self._bounds_in(self._offsets[name][0].whole(), name, indices)
         else:
             shards = self._bounds.searchsorted(indices, "right") - 1
             if name not in self._offsets:
