@@ -109,7 +109,11 @@ def hf_seq2seq(
     """
     inputs = _input_feature(batch, inputs)
     found = _padded_inputs(batch, inputs, "Plan with bucket.")
-    found.pop("position_ids", None)  # These models take none.
+    if found.pop("position_ids", None) is not None:
+        # These models take no positions, and some count them by slot.
+        # So the tokens move to the front of their rows.
+        order = tokens_last(1 - found["attention_mask"])
+        found = {key: take_slots(value, order) for key, value in found.items()}
     others = [name for name in planned_features(batch) if name != inputs]
     if targets is None and not others and "labels_segment_ids" not in batch:
         if "labels" in batch:

@@ -115,3 +115,15 @@ def test_packed_rows_are_refused_where_examples_would_see_each_other(view):
     (batch,) = ag.Batches([{"tokens": [1, 2]}] * 2, ag.pack([2, 2], max_tokens=4, row_length=4))
     with pytest.raises(ValueError, match="Plan with bucket"):
         view(batch)
+
+
+def test_an_encoder_gets_inputs_that_were_padded_on_the_left_at_the_start_of_their_rows():
+    source = [
+        {"input_ids": [0, 0, 5, 6], "attention_mask": [0, 0, 1, 1], "labels": [3, 4, 2]},
+        {"input_ids": [7, 8, 9], "attention_mask": [1, 1, 1], "labels": [2]},
+    ]
+    lengths = {"input_ids": [4, 3], "labels": [3, 1]}
+    batch = ag.Batches(source, ag.bucket(lengths, max_tokens=8, max_shapes=1, shuffle=False))[0]
+    inputs = views.hf_seq2seq(batch)
+    assert inputs["input_ids"].tolist() == [[5, 6, 0, 0], [7, 8, 9, 0]]
+    assert inputs["attention_mask"].tolist() == [[1, 1, 0, 0], [1, 1, 1, 0]]
