@@ -156,7 +156,9 @@ class Pack(Planner[LengthHistogram]):
         places = balance(costs.reshape(steps, -1), num_rows, row_multiple)
         if keys is not None:
             places = shuffle_shards(places, num_rows, row_multiple, keys)
-        order = (places + num_rows * np.arange(steps)[:, None]).argsort(axis=None)
+        row_at = np.full(steps * num_rows, -1)
+        row_at[(places + num_rows * np.arange(steps)[:, None]).ravel()] = np.arange(places.size)
+        order = row_at if places.size == len(row_at) else row_at[row_at >= 0]
         entries = entries.in_order(order)
         return entries, places.take(order).repeat(entries.per_row)
 

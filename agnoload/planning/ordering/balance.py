@@ -7,6 +7,8 @@ import numpy as np
 from agnoload.planning.ordering.hashing import Keys
 from agnoload.ragged import Ints
 
+_MANY = 128
+
 
 def spread(used: int, rows: int) -> Ints:
     """Places for `used` rows among `rows`, with filler evenly between so that no shard is empty.
@@ -50,9 +52,15 @@ def balance(costs: Ints, rows: int, row_multiple: int) -> Ints:
 
 def _ranked(values: Ints) -> Ints:
     """For each step, the places of its values in ascending order, counted on through the steps."""
-    order = values.argsort(axis=1, kind="stable")
+    count = values.shape[1]
+    bits = count.bit_length()
+    if count >= _MANY and np.abs(values).max() < 1 << 62 - bits:
+        # With its place in the low bits, each value is distinct. Sorting those is much faster.
+        order = np.sort(values << bits | np.arange(count), axis=1) & (1 << bits) - 1
+    else:
+        order = values.argsort(axis=1, kind="stable")
     if len(values) > 1:
-        order += np.arange(0, values.size, values.shape[1])[:, None]
+        order += np.arange(0, values.size, count)[:, None]
     return order
 
 

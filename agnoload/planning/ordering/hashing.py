@@ -35,7 +35,14 @@ class Purpose(IntEnum):
 
 
 def _scramble(value: Any) -> Any:
-    """A bijection on 64 bits, for a Python int or a uint64 array."""
+    """A bijection on 64 bits, for a Python int, or in place for a uint64 array."""
+    if isinstance(value, np.ndarray):
+        spare = np.empty_like(value)
+        for shift, factor in ((30, _FIRST), (27, _SECOND)):
+            value ^= np.right_shift(value, np.uint64(shift), out=spare)
+            value *= np.uint64(factor)
+        value ^= np.right_shift(value, np.uint64(31), out=spare)
+        return value
     value = ((value ^ (value >> 30)) * _FIRST) & _MASK
     value = ((value ^ (value >> 27)) * _SECOND) & _MASK
     return value ^ (value >> 31)
@@ -112,7 +119,7 @@ def _rank(slots: Ints, sizes: Ints, keys: Keys) -> Ints:
     own = _scramble(keys + slots.astype(np.uint64) * np.uint64(_GOLDEN))
     others = np.arange(int(sizes.max()))[:, None]
     hashes = _scramble(keys + others.astype(np.uint64) * np.uint64(_GOLDEN))
-    ranks: Ints = ((hashes < own) & (others < sizes)).sum(axis=0, dtype=np.int64)
+    ranks: Ints = ((hashes < own) & (others < sizes)).sum(axis=0, dtype=np.uint8).astype(np.int64)
     return ranks
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from agnoload.planning.ordering.phase import Phase
 from agnoload.planning.ordering.row_supply import Entries
 from agnoload.planning.ordering.shape_groups import ShapeGroups
-from agnoload.ragged import Ints, offsets_of
+from agnoload.ragged import Ints, ceil_div, offsets_of
 
 # A draw takes hundreds of NumPy calls whatever its size. At this many entries they cease to matter.
 _ENTRIES = 16_384
@@ -72,9 +72,10 @@ class Lookahead:
             steps = self.steps_to_draw(step, rows)
             if steps == 1 or not groups.turns.by_row or len(groups.full_rows) > _MOST_GROUPS:
                 return draw(*groups.turns.rows(group, begin, end))
-            # A draw stays within an epoch, since one that spans passes needs a key for every row.
+            # A run may end with this epoch, so a draw goes further only as earlier ones are used.
             epoch_rows = max(int(groups.full_rows[group]), 1)
-            rows = max(min(rows * steps, epoch_rows - begin % epoch_rows), rows)
+            reach = max(epoch_rows - begin % epoch_rows, 2 * len(kept.edges) if kept else 0)
+            rows *= max(min(steps, ceil_div(reach, rows)), 1)
             entries = draw(*groups.turns.rows(group, begin, begin + rows))
             kept = self._drawn[group] = _Drawn(groups, begin, offsets_of(entries.per_row), entries)
         first, last = begin - kept.first, end - kept.first
