@@ -13,6 +13,7 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     TF_CPP_MIN_LOG_LEVEL="2",
+    OMP_NUM_THREADS="1",  # The models are tiny, and threads that spin slow the other worker down.
 )
 # Any cloud client that a test builds by mistake has dummy credentials and a loopback endpoint.
 os.environ.update(variables(9))

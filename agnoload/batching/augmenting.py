@@ -11,7 +11,8 @@ from agnoload.planning.outline import Outline
 from agnoload.planning.state import digest
 from agnoload.ragged import Column, Ints, Ragged, offsets_of
 
-Augment = Callable[[dict[str, Any], np.random.Generator], Example]
+# The type is quoted, since naming it would load all of numpy.random along with agnoload.
+Augment = Callable[[dict[str, Any], "np.random.Generator"], Example]
 
 
 class Augmenter:
@@ -46,7 +47,7 @@ class Augmenter:
             require_dict(result, number, "was augmented to")
         return [done[visit] for visit in visits]
 
-    def _generators(self, ids: Ints, passes: Ints) -> Iterator[np.random.Generator]:
+    def _generators(self, ids: Ints, passes: Ints) -> Iterator["np.random.Generator"]:
         """Philox gives an unrelated stream for every key and counter, and is quick to set."""
         sources = self._edges.searchsorted(ids, "right") - 1
         places = (ids - self._edges[sources]).tolist()

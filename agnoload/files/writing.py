@@ -59,7 +59,7 @@ def scratch_folder(parent: Location) -> Iterator[Path]:
         parent = parent.access.cache_folder
     is_new = not parent.exists()
     parent.mkdir(parents=True, exist_ok=True)
-    clear_leftovers(parent)
+    _clear_now_and_then(parent)
     folder = Path(tempfile.mkdtemp(prefix=_own_prefix(), dir=parent))
     try:
         with locked(folder, wait=True):
@@ -69,6 +69,17 @@ def scratch_folder(parent: Location) -> Iterator[Path]:
         if is_new:
             with suppress(OSError):
                 parent.rmdir()
+
+
+_next_clearing: dict[Path, float] = {}
+
+
+def _clear_now_and_then(parent: Path) -> None:
+    """Listing a folder before each of thousands of writes into it would take quadratic time."""
+    if (start := time.monotonic()) >= _next_clearing.get(parent, start):
+        clear_leftovers(parent)
+        _next_clearing.clear()
+        _next_clearing[parent] = start + 100 * min(time.monotonic() - start, 0.01)
 
 
 def _own_prefix() -> str:
