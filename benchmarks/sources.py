@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import psutil
@@ -26,7 +27,7 @@ def run(setting):
     logging.getLogger("agnoload").setLevel(logging.ERROR)
     lengths = {name: each[: setting.scaled(len(each))] for name, each in setting.pairs().items()}
     columns, many = files.random_columns(lengths), setting.scaled(1000)
-    plan = ag.bucket(lengths, max_tokens=BUDGET, row_multiple=8, num_steps=STEPS)
+    plan = ag.bucket(lengths, max_tokens=BUDGET, row_multiple=8, num_epochs=99)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         opened = partial(ag.open_source, cache_dir=folder / "cache")
@@ -68,7 +69,7 @@ def sharded(folder, columns, count, plan, opened):
 def mixed(sources):
     named = {str(number): source for number, source in enumerate(sources)}
     mixture = ag.mix({name: source.lengths for name, source in named.items()})
-    return ag.Batches(named, ag.bucket(mixture, max_tokens=BUDGET, row_multiple=8, num_steps=STEPS))
+    return ag.Batches(named, ag.bucket(mixture, max_tokens=BUDGET, row_multiple=8, num_epochs=99))
 
 
 def records(folder, columns, plan, opened):
@@ -95,19 +96,24 @@ def cpu_seconds(batches):
     return time.process_time() - start
 
 
-def tokens_in(plan):
-    return sum(sum(step.num_tokens.values()) for step in plan)
+def rate_of(batches, turn):
+    """Tokens a CPU second in the steps of one turn, which no earlier turn has read."""
+    tokens, start = 0, time.process_time()
+    for number in range(turn * STEPS, (turn + 1) * STEPS):
+        batch = batches[number]
+        tokens += sum(int(batch[f"{name}_num_tokens"]) for name in batches.plan.features)
+    return tokens / (time.process_time() - start)
 
 
 def compare(sides, turns):
-    """The median tokens a CPU second of each side, after one turn that opens its files."""
+    """The tokens a CPU second of each side, after one turn that opens its files."""
     gc.freeze()  # All sides would otherwise pay for collections that walk the others' shards.
-    times = [[cpu_seconds(batches) for batches in sides.values()] for _ in range(turns + 1)]
-    medians = map(statistics.median, zip(*times[1:], strict=True))
-    return {
-        label: tokens_in(batches.plan) / seconds
-        for (label, batches), seconds in zip(sides.items(), medians, strict=True)
-    }
+    # Resuming gives each side a plan of its own, so that none finds rows that another drew.
+    own = [batches.resume(batches.plan.state(0))[0] for batches in sides.values()]
+    rates = [[rate_of(batches, turn) for batches in own] for turn in range(turns + 1)]
+    return dict(
+        zip(sides, map(statistics.harmonic_mean, zip(*rates[1:], strict=True)), strict=True)
+    )
 
 
 def tf_data_rate(folder, lengths, plan):
@@ -135,7 +141,7 @@ def at_scale(folder, column, count, opened):
 
     def joined():
         source = opened(written)
-        plan = ag.bucket(source.lengths, max_tokens=BUDGET, row_multiple=8, num_steps=STEPS)
+        plan = ag.bucket(source.lengths, max_tokens=BUDGET, row_multiple=8, num_epochs=99)
         return ag.Batches(source, plan)
 
     def mixture():
@@ -145,7 +151,7 @@ def at_scale(folder, column, count, opened):
     for label, build in (f"{count:,} shards", joined), (f"A mixture of {count:,}", mixture):
         before, start = own_memory(), time.process_time()
         kept.append(batches := build())
-        opening, first = time.process_time() - start, cpu_seconds(batches)
+        opening, first = time.process_time() - start, cpu_seconds(islice(batches, STEPS))
         rate = compare({label: batches}, TURNS_A_RUN)[label]
         show(
             label,
