@@ -56,7 +56,7 @@ def _ranked(values: Ints) -> Ints:
     bits = count.bit_length()
     if count >= _MANY and np.abs(values).max() < 1 << 62 - bits:
         # With its place in the low bits, each value is distinct. Sorting those is much faster.
-        order = np.sort(values << bits | np.arange(count), axis=1) & (1 << bits) - 1
+        order: Ints = np.sort(values << bits | np.arange(count), axis=1) & (1 << bits) - 1
     else:
         order = values.argsort(axis=1, kind="stable")
     if len(values) > 1:
