@@ -7,13 +7,16 @@ BIN = $(VENV)/bin
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_flax.py
 
+# The tests start processes of their own, which must find this tree and its commands.
+test: export PYTHONPATH := $(CURDIR)
+test: export PATH := $(abspath $(BIN)):$(PATH)
 test: $(VENV)/.dev $(VENV)/.tokenizers-1
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -q -n 2 --dist loadfile
-	PYTHONPATH=$(abspath $(VENV))/tokenizers-1 $(BIN)/pytest -q tests/preparing/test_tokens.py
+	PYTHONPATH=$(CURDIR):$(abspath $(VENV))/tokenizers-1 $(BIN)/pytest -q tests/preparing/test_tokens.py
 
 test-gpu: $(VENV)/.dev $(VENV)/.jax-cuda
 	AGNOLOAD_TEST_DEVICE=cuda $(BIN)/pytest -q tests/accelerator
