@@ -33,6 +33,7 @@ from agnoload.planning.recipe import make_recipe
 from agnoload.planning.shaping.allocation import Allocation, allocate, allocate_freely, fill_up
 from agnoload.planning.shaping.streams import lay_out_streams
 from agnoload.planning.state import digest
+from agnoload.planning.tables import each_once
 from agnoload.ragged import Ints, ceil_div
 
 # A mixture's weights, in rows an epoch, are kept as multiples of one over this.
@@ -191,7 +192,7 @@ class Bucket(Planner[LengthHistogram]):
             return capacity(widths, run.last_budget, quadratic_length, row_limit(widths))
 
         price = partial(_row_price, run.last_budget, quadratic_length)
-        unit = 1 if all(count in (0, 1) for count in passes) else _WEIGHT_UNIT
+        unit = 1 if each_once(passes) else _WEIGHT_UNIT
         weights = np.array([math.ceil(count * unit) for count in passes])[items.source]
         counts, mass, old_groups = items.count, ceil_div(items.count * weights, unit), None
         if in_use is not None:

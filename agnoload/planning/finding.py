@@ -45,9 +45,9 @@ def find_steps(timeline: Timeline, example: int, start: int, stop: int) -> list[
 
 def kept_examples(timeline: Timeline) -> Ints:
     """The ids of the examples in any step. Steps are read only until all that can come have."""
-    every = [timeline.recipe.tables, *timeline.known.tables.values()]
+    every = timeline.all_tables
     drawn = set(every[-1].stream_source.tolist())
-    items = [[n for corpus in tables.corpora for n in corpus.items] for tables in every]
+    items = [tables.items for tables in every]
     possible = sum(
         min(size, max(each[source] for each in items if source < len(each)))
         for source, size in enumerate(every[-1].sizes)

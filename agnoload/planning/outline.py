@@ -62,7 +62,7 @@ class Outline:
 
 def make_outline(timeline: Timeline) -> Outline:
     recipe, last = timeline.recipe, timeline.last_era
-    planner, every = recipe.tables.planner, [recipe.tables, *timeline.known.tables.values()]
+    planner, every = recipe.tables.planner, timeline.all_tables
     segments: dict[tuple[int, ...], int] = {}
     for tables in every:
         if tables.max_segments:

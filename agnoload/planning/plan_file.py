@@ -49,13 +49,9 @@ class Kept(NamedTuple):
     tables: tuple[Tables, ...]
 
 
-def _all_tables(timeline: Timeline) -> tuple[Tables, ...]:
-    return timeline.recipe.tables, *timeline.known.tables.values()
-
-
 def holds(file: Kept | None, timeline: Timeline) -> bool:
     """Whether a file has all that a timeline was fitted with."""
-    return file is not None and all(tables in file.tables for tables in _all_tables(timeline))
+    return file is not None and all(tables in file.tables for tables in timeline.all_tables)
 
 
 class _Encoder:
@@ -188,7 +184,7 @@ def load(
         timeline = Timeline(recipe, [from_json(entry) for entry in header["changes"]], known)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise _damaged(path, str(error)) from error
-    return timeline, Kept(path, _all_tables(timeline))
+    return timeline, Kept(path, timeline.all_tables)
 
 
 def _open(path: Location) -> tuple[dict[str, Any], memoryview]:
@@ -227,7 +223,7 @@ _sharing = threading.Lock()
 
 def share(timeline: Timeline) -> Kept | None:
     """A temporary file with the tables, if they are large. It lasts as long as they do."""
-    tables = _all_tables(timeline)
+    tables = timeline.all_tables
     with _sharing:
         if tables[-1] not in _shared:
             encoder = _Encoder(timeline)

@@ -75,7 +75,7 @@ class _Totals:
 
 
 def _items(tables: Tables) -> Ints:
-    return np.maximum([count for corpus in tables.corpora for count in corpus.items], 1)
+    return np.maximum(tables.items, 1)
 
 
 def _never_reached(last: Span, epochs: int) -> Counts:
@@ -102,8 +102,7 @@ def make_report(timeline: Timeline, fingerprint: str) -> Report:
         return dict(zip(planner.features, counts, strict=True))
 
     unfitted = np.setdiff1d(np.arange(len(last.sizes)), last.stream_source)
-    items = [count for corpus in last.corpora for count in corpus.items]
-    no_weight = sum(min(items[source], last.sizes[source]) for source in unfitted.tolist())
+    no_weight = sum(min(last.items[source], last.sizes[source]) for source in unfitted.tolist())
     dropped = losses.too_short + losses.too_long + no_weight
     budget_use = totals.budget_used / timeline.num_steps
     is_sparse = budget_use < 0.5 and len(slots) > 1 and timeline.num_steps < 2 * len(slots)
@@ -148,7 +147,7 @@ def make_report(timeline: Timeline, fingerprint: str) -> Report:
 def _losses(timeline: Timeline) -> LengthLosses:
     """The losses of all sources. Where the row length changes, those of the one that loses most."""
     worst: dict[int, LengthLosses] = {}
-    for tables in [timeline.recipe.tables, *timeline.known.tables.values()]:
+    for tables in timeline.all_tables:
         for number, corpus in enumerate(tables.corpora):
             both = corpus.losses, worst.get(number, corpus.losses)
             worst[number] = max(both, key=lambda losses: (sum(losses.tokens_lost), losses.split))

@@ -94,6 +94,10 @@ class Tables:
     def amounts(self) -> tuple[int, ...]:
         return tuple(amount for corpus in self.corpora for amount in corpus.amounts)
 
+    @cached_property
+    def items(self) -> tuple[int, ...]:
+        return tuple(count for corpus in self.corpora for count in corpus.items)
+
     def first_source(self, corpus: int) -> int:
         return sum(len(earlier.sizes) for earlier in self.corpora[:corpus])
 

@@ -107,6 +107,11 @@ class Timeline:
         return Known(self._corpora, self._tables, self._strides)
 
     @property
+    def all_tables(self) -> tuple[Tables, ...]:
+        """The first tables, and then those that changes led to."""
+        return self.recipe.tables, *self._tables.values()
+
+    @property
     def last_era(self) -> Era:
         """The era after the last change and the last stage of the schedule that is reached."""
         return self._marks[-1].era
