@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from agnoload.batching.batches import Batches
+from agnoload.batching.mask_names import IGNORED
 from agnoload.extras import needs_extra
 
 with needs_extra("transformers"):
+    import torch
     from transformers import DataCollatorWithPadding, default_data_collator
 
 from agnoload.adapters.torch import loader
@@ -100,11 +102,19 @@ class Microbatches(MicrobatchLoader):
             donor = next(filter(has_labels, real), real[0])
             # All copies are made first, since training may change a microbatch in place.
             yield from [
-                donor.stand_in()
+                self._stand_in(donor)
                 if part is None or (self._trains and not has_labels(part))
                 else part
                 for part in parts
             ]
+
+    def _stand_in(self, donor: Microbatch) -> Microbatch:
+        part = donor.stand_in()
+        # A loader around this one may hand on a plain dict, in which only the labels tell.
+        if self._trains and self._trainer.callback_handler.train_dataloader not in (self, None):
+            for key in part.keys() & {"labels", "shift_labels"}:
+                part[key] = torch.full_like(part[key], IGNORED)
+        return part
 
     def _of_others(self, feeding: Feeding, number: int) -> list[Microbatch]:
         """Rows of another shard, for a rank that has only filler. It does not count them."""

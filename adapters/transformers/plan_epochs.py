@@ -9,6 +9,7 @@ from agnoload.planning.plan import Plan
 with needs_extra("transformers"):
     import transformers
 
+from agnoload.adapters.transformers.microbatches import Microbatches
 from agnoload.adapters.transformers.settings import STATE_KEY
 
 
@@ -35,13 +36,16 @@ class PlanEpochs(transformers.TrainerCallback):  # type: ignore[misc]
     _epoch, _steps = 0, range(0)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        state.num_train_epochs = count_epochs(objects["train_dataloader"].batches.plan)
+        if isinstance(loader := objects["train_dataloader"], Microbatches):
+            state.num_train_epochs = count_epochs(loader.batches.plan)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         batches, done = objects["train_dataloader"].batches, state.global_step
+        state.stateful_callbacks[STATE_KEY] = batches.state(done)
+        if not isinstance(objects["train_dataloader"], Microbatches):
+            return  # Another loader would start again, or lose what it has read ahead.
         if batches.plan is not self._plan or done - 1 not in self._steps:
             self._plan = batches.plan
             self._epoch, self._steps = steps_of_epoch(batches.plan, done - 1)
         state.epoch = self._epoch + (done - self._steps.start) / len(self._steps)
         control.should_epoch_stop = done == self._steps.stop
-        state.stateful_callbacks[STATE_KEY] = batches.state(done)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ with needs_extra("transformers"):
 from agnoload.adapters.model_check.torch_runs import measured
 
 COUNT = "num_items_in_batch"
+# The library's own name for the task, and what people call it in their models.
+_CAUSAL_TASK = re.compile(r"Causal|Autoregressive|LM|LanguageModel|NextToken")
 
 
 class Entry(NamedTuple):
@@ -93,7 +96,7 @@ def is_causal(model: Any) -> bool:
         return True
     # The library's own models name their task, as BertForMaskedLM does.
     tasks = [kind.__name__.partition("For")[2] for kind in type(model).__mro__]
-    has_other_task = any(task[:1].isupper() and task != "CausalLM" for task in tasks)
+    has_other_task = any(task[:1].isupper() and not _CAUSAL_TASK.match(task) for task in tasks)
     return not model.config.is_encoder_decoder and (model.can_generate() or not has_other_task)
 
 

@@ -1,5 +1,6 @@
 """A Hugging Face `Trainer` for which one step of a plan is one step of the optimiser."""
 
+import copy
 import math
 import sys
 import warnings
@@ -18,9 +19,10 @@ with needs_extra("transformers"):
 from agnoload.adapters.transformers import generation
 from agnoload.adapters.transformers.feeding import Transform
 from agnoload.adapters.transformers.microbatches import Microbatches, Tried
+from agnoload.adapters.transformers.other_loaders import check_other_loader
 from agnoload.adapters.transformers.plan_epochs import PlanEpochs, count_epochs
 from agnoload.adapters.transformers.settings import STATE_KEY, saved_state
-from agnoload.adapters.transformers.step_loss import Microbatch, inner_model
+from agnoload.adapters.transformers.step_loss import Microbatch, inner_model, is_replaced
 from agnoload.adapters.transformers.weighing import Weighing
 
 
@@ -53,16 +55,17 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
         self._tried: Tried | None = {} if flag("check_model", check_model) else None
         self._generation: dict[str, Any] | None = None
         self._steps: Microbatches | None = None
+        self._saved: Any = None
         self._start_step, self._makes_scheduler = 0, self.lr_scheduler is None
         # First, so that all other callbacks see the plan's epoch.
         self.callback_handler.callbacks.insert(0, PlanEpochs())
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         """As in `transformers`. A resumed run takes the plan's changes from its checkpoint."""
-        self._start_step = 0
-        batches = self._train_batches()
-        if (state := saved_state(self.args, resume_from_checkpoint)) is not None:
-            self.train_dataset, self._start_step = batches.resume(state)
+        self._start_step, self._saved = 0, saved_state(self.args, resume_from_checkpoint)
+        # A subclass may make its batches only when it is asked for its loader.
+        if isinstance(self.train_dataset, Batches) or not is_replaced(self, "get_train_dataloader"):
+            self._train_batches()
         if self._tried and self.model_init is not None:
             self._tried.clear()
         try:
@@ -70,15 +73,20 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
         finally:
             if self._steps is not None:
                 self._steps.close()
-            self._steps = None
+            self._steps = self._wrapped = self._saved = None
 
     def _train_batches(self) -> Batches:
+        """The batches to train on, with the changes of the checkpoint that is being resumed."""
         if not isinstance(self.train_dataset, Batches):
             raise ValueError(
                 f"train_dataset is a {type(self.train_dataset).__name__}. Pass Batches(source, "
                 "plan), or keep your data set and collator with TokenBudgetMixin."
             )
-        return self.train_dataset
+        if (state := self._saved) is not None:
+            self.train_dataset, self._start_step = self.train_dataset.resume(state)
+            self._saved = None
+        batches: Batches = self.train_dataset
+        return batches
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -106,6 +114,11 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
         if the new plan differs in steps that have been trained on.
         """
         require_batches(batches)
+        if self.is_in_train and self._steps is None:
+            raise ValueError(
+                "get_train_dataloader returned another loader, whose batches the trainer cannot "
+                "change. Return agnoload's loader, or start a new run on the changed plan."
+            )
         if self._steps is not None:
             state = self.state
             check_same_past(self.train_dataset.plan, batches.plan, state.global_step)
@@ -150,6 +163,8 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, ...]:
         """The loops are given no bounds, since the plan ends each epoch and the run."""
+        if not isinstance(dataloader, Microbatches):
+            return self._values_for_other_loader(dataloader)
         _, _, examples, _, batch_size, _, _ = super().set_initial_training_values(args, dataloader)
         batches, endless = self.train_dataset, sys.maxsize
         max_steps, self._steps = self._max_steps(batches), dataloader
@@ -158,10 +173,31 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
         microbatches = endless * args.gradient_accumulation_steps
         return epochs, endless, examples, samples, batch_size, microbatches, max_steps
 
+    def _values_for_other_loader(self, dataloader: Any) -> tuple[int, ...]:
+        """The plan holds all the epochs, so such a loader is read only once."""
+        check_other_loader(dataloader)
+        self._max_steps(dataloader.batches)
+        once = copy.copy(self.args)
+        once.num_train_epochs = min(once.num_train_epochs, 1)
+        epochs, steps, *others = super().set_initial_training_values(once, dataloader)
+        if epochs > 1 and steps < once.max_steps:
+            raise ValueError(
+                f"max_steps={once.max_steps} would repeat the {steps:,} steps that the loader from "
+                "get_train_dataloader has. Lower max_steps, or make the plan longer."
+            )
+        return epochs, steps, *others
+
     def get_train_dataloader(self) -> Microbatches:
-        return Microbatches(self, self._train_batches(), self._transform, self._tried, trains=True)
+        steps = Microbatches(self, self._train_batches(), self._transform, self._tried, trains=True)
+        self._wrapped = steps
+        return steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if not isinstance(dataloader, Microbatches):
+            raise ValueError(
+                f"get_train_dataloader returned a {type(dataloader).__name__}, which the trainer "
+                "cannot resume. Replace get_resumed_dataloader too, or return agnoload's loader."
+            )
         return dataloader  # It starts at the trainer's step by itself.
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:

@@ -14,6 +14,11 @@ with needs_extra("transformers"):
     import torch
     import transformers
 
+from agnoload.adapters.transformers.other_loaders import (
+    CANNOT_TELL,
+    as_microbatch,
+    names_its_batches,
+)
 from agnoload.adapters.transformers.results import Results
 from agnoload.adapters.transformers.settings import data_shard
 from agnoload.adapters.transformers.step_loss import (
@@ -21,6 +26,7 @@ from agnoload.adapters.transformers.step_loss import (
     LossKind,
     Microbatch,
     compute_loss,
+    expected_kind,
     inner_model,
     is_causal,
     is_replaced,
@@ -54,6 +60,8 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
     """
 
     _results: Results | None = None
+    # Our own loader for training, if a subclass may have put another around it.
+    _wrapped: MicrobatchLoader | None = None
     current_gradient_accumulation_steps: float
     model_accepts_loss_kwargs: bool
     loss_is_scaled_for_ga: bool | None
@@ -73,12 +81,16 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         self._weights.start([], is_share=False)  # A run that failed may have left some.
         parts = list(islice(iterator, count))
         loader = self.callback_handler.train_dataloader
-        if not isinstance(loader, MicrobatchLoader):
-            raise ValueError(
-                "get_train_dataloader was replaced, so the trainer cannot tell what a microbatch "
-                "holds. Leave it as it is, or subclass transformers.Trainer."
-            )
-        kind, shards = loader.kind, data_shard(self)[1]
+        if isinstance(loader, MicrobatchLoader):
+            kind = loader.kind
+        elif not names_its_batches(loader):
+            raise ValueError(CANNOT_TELL)
+        elif not parts:
+            return [], None
+        else:
+            parts = [as_microbatch(part) for part in parts]
+            kind = getattr(self._wrapped, "kind", None) or expected_kind(self, parts[0])
+        shards = data_shard(self)[1]
         own = [kind.count(part) for part in parts]
         (total,) = self._over_shards([sum(own)])
         self._note_targets(total)
@@ -110,13 +122,19 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
 
     def _note_targets(self, total: float) -> None:
         self._empty_steps = 0 if total else self._empty_steps + 1
-        if self._empty_steps >= min(_MOST_EMPTY_STEPS, self.state.max_steps):
+        # After a step that had labels, more may come, as in data that are not shuffled.
+        had_none = self._empty_steps > self.state.global_step
+        if had_none and self._empty_steps >= min(_MOST_EMPTY_STEPS, self.state.max_steps):
             raise ValueError(
                 f"{self._empty_steps} steps in a row have no label other than -100, so nothing is "
                 "learnt. Look for truncation that removes the answers, or a mask that is all 0."
             )
         if not total:
-            warnings.warn("A step has no label other than -100, so its loss is 0.", stacklevel=1)
+            warnings.warn(
+                "A step has no label other than -100, so its loss is 0. Look for truncation that "
+                "removes the answers, or a mask that is all 0.",
+                stacklevel=1,
+            )
 
     def _over_shards(self, values: list[float]) -> list[float]:
         if self.args.world_size == 1:
