@@ -1,9 +1,18 @@
 """Which tokens of a batch carry a loss, and how many of them the global step has."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection
 from typing import Literal, TypeAlias
 
-from agnoload.batching.mask_names import COUNTS, IGNORED, is_labels, marker, usual_feature
+from agnoload.batching.mask_names import (
+    COUNTS,
+    FLAG_MASKS,
+    IGNORED,
+    is_labels,
+    marker,
+    usual_feature,
+    usual_names,
+)
 from agnoload.views.arrays import Array, arange, cast, checked
 from agnoload.views.keys import AnyBatch, planned_features, require_batch, segmented_features
 
@@ -15,13 +24,10 @@ def masks_of(batch: AnyBatch, feature: str, loss_mask: LossMask = None) -> list[
     """The keys of the masks that apply to `feature`. A token needs all of them to be on."""
     if loss_mask is False:
         return []
-    if not any(key in batch for key in ("num_examples", f"{feature}_num_tokens")):
-        raise ValueError(
-            "The batch has lost its scalars, which say which tokens carry a loss and how many "
-            "there are. Keep them, or apply this view before they are left out."
-        )
     owners = mask_owners(batch)
     masks = sorted(mask for mask, owner in owners.items() if owner == feature)
+    if "num_examples" not in batch:
+        _check_scalars(batch, feature, owners, loss_mask)
     if loss_mask is None or loss_mask in masks:
         return masks
     if loss_mask not in owners:
@@ -38,15 +44,37 @@ def masks_of(batch: AnyBatch, feature: str, loss_mask: LossMask = None) -> list[
     return [loss_mask]
 
 
+def _check_scalars(
+    batch: AnyBatch, feature: str, owners: Collection[str], loss_mask: LossMask
+) -> None:
+    """For a batch that has lost some of its scalars, without which a mask is not known for one."""
+    if not any(f"{name}_{count}" in batch for name in (feature, *owners) for count in COUNTS):
+        raise ValueError(
+            "The batch has lost its scalars, which say which tokens carry a loss and how many "
+            "there are. Keep them, or apply this view before they are left out."
+        )
+    shape = batch[f"{feature}_segment_ids"].shape
+    for name in usual_names(["labels", *FLAG_MASKS], feature) if loss_mask is None else ():
+        is_left_out = name in batch and name not in owners and f"{name}_segment_ids" not in batch
+        if is_left_out and batch[name].shape == shape:
+            warnings.warn(
+                f"{name!r} is not used as a loss mask, since the batch has lost some of its "
+                "scalars. Keep them all, or pass loss_mask=False if every token is to count.",
+                stacklevel=4,
+            )
+
+
+def _has_count(batch: AnyBatch, name: str) -> bool:
+    return any(getattr(batch.get(f"{name}_{count}"), "ndim", None) == 0 for count in COUNTS)
+
+
 def mask_owners(batch: AnyBatch) -> dict[str, str | None]:
     """Every loss mask of the batch, with the feature that it belongs to."""
     sequences, segmented = planned_features(batch), segmented_features(batch)
     owners = {
         key: usual_feature(key, sequences)
         for key in batch
-        if getattr(batch.get(f"{key}_num_tokens"), "ndim", None) == 0
-        and key not in segmented
-        and f"{key}_lengths" not in batch
+        if _has_count(batch, key) and key not in segmented and f"{key}_lengths" not in batch
     }
     return owners | {key: f for key in batch for f in segmented if marker(key, f) in batch}
 

@@ -292,3 +292,29 @@ def test_a_view_of_a_view_is_refused_with_the_way_out(batch):
 def test_a_shift_across_documents_says_that_rows_do_not_overlap(batch):
     with pytest.raises(ValueError, match=r"do not overlap.*overlap=1"):
         views.shift_rows(batch, across_documents=True)
+
+
+def with_only(batch, *scalars):
+    return {key: value for key, value in batch.items() if value.ndim or key in scalars}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_view_needs_no_scalar_but_the_count_that_it_gives():
+    source = [{"tokens": [7, 8, 9], "m": [0, 0, 1]}]
+    batch = ag.Batches(source, ag.bucket([3], max_tokens=3), loss_mask="m")[0]
+    view = views.next_tokens(with_only(batch, "tokens_num_next_tokens"))
+    assert (view.targets.tolist(), int(view.num_targets)) == ([[8, 9, 0]], 2)
+    inputs = views.hf_padded(with_only(batch, "m_num_next_tokens"), loss_mask="m")
+    assert (inputs["labels"].tolist(), int(inputs["num_items_in_batch"])) == ([[-100, -100, 9]], 1)
+    view = views.shift_right(with_only(batch, "m_num_tokens"), bos=1, loss_mask="m")
+    assert (view.targets.tolist(), int(view.num_targets)) == ([[0, 0, 9]], 1)
+    with pytest.raises(ValueError, match="lost its scalars"):
+        views.next_tokens(with_only(batch))
+
+
+def test_a_mask_whose_counts_were_left_out_gets_a_warning():
+    source = [{"tokens": [7, 8, 9], "loss_mask": [0, 0, 1]}]
+    batch = ag.Batches(source, ag.bucket([3], max_tokens=3))[0]
+    with pytest.warns(UserWarning, match="'loss_mask' is not used as a loss mask"):
+        view = views.next_tokens(with_only(batch, "tokens_num_next_tokens"))
+    assert (view.targets.tolist(), int(view.num_targets)) == ([[8, 9, 0]], 2)
