@@ -76,11 +76,13 @@ _NOT_READ = {
         "a WARC web archive, whose lines are headers and pages and not examples. Extract the text "
         "of each page, with warcio say, and save those as JSON lines"
     ),
-    rb"%PDF-\d": "a PDF document. Extract its text, and save that as plain text",
+    rb"%PDF-\d\.\d+ *[\r\n%]": "a PDF document. Extract its text, and save that as plain text",
     rb"\x89HDF\r\n": "an HDF5 file. Pass an array of it, h5py.File(path)[name], to open_source",
     rb"SQLite format 3\0": f"an SQLite database. {_AS_JSON}",
     rb"Obj\x01.{1,3}avro\.": f"an Avro file. {_AS_JSON}",
-    rb"ORC[\0-\x11]": "an ORC file. Pass pyarrow.orc.read_table(path) to open_source",
+    rb"ORC(?=.*[\0-\x08])[\0-\x11]": (
+        "an ORC file. Pass pyarrow.orc.read_table(path) to open_source"
+    ),
     rb"FEA1\0": "a Feather file of version 1. Pass pyarrow.feather.read_table(path) to open_source",
     rb"HUFFIDX\0": "fairseq's Huffman-coded index. Preprocess again with --dataset-impl mmap",
     rb"\x8a\xd8\x34\x01": "an llm.c file of multiple-choice questions, not of text. Leave it out",
@@ -168,7 +170,9 @@ def _content(name: str, head: bytes, compression: str | None) -> Content:
             return Content("other", description, compression)
     bare = re.sub(r"(-\d+-of-\d+)?(\.(gz|bz2|xz|zstd?))?$", "", name.lower(), count=1)
     text_format = _EXTENSIONS.get(os.path.splitext(bare)[1])
-    if text_format != "text" and _MARKUP.match(head):
+    # The first cell of a table may be a web page.
+    has_rows = text_format == "tsv" and all(b"\t" in line for line in head.splitlines()[:2])
+    if text_format != "text" and not has_rows and _MARKUP.match(head):
         return Content("other", _IS_MARKUP, compression)
     if text_format is None and not _is_text(head):
         return Content("binary", _UNKNOWN, compression)

@@ -324,3 +324,24 @@ def test_a_damaged_file_gives_a_store_or_an_error_that_names_it(tmp_path, name):
             assert type(error) is ValueError and name in str(error)
             refused += 1
     assert refused > 50
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("words.txt", [("ORC",), ("ELF",)]),
+        ("notes.txt", [("%PDF-1.4 is how such a file starts",), ("and more",)]),
+        ("words.tsv", [("ORC", "Ork"), ("ELF", "Elb")]),
+        ("pages.tsv", [("<html>a</html>", "a"), ("<html>b</html>", "b")]),
+    ],
+)
+def test_text_that_only_starts_like_another_format_is_read(tmp_path, name, rows):
+    path = write(tmp_path / name, "".join("\t".join(row) + "\n" for row in rows))
+    assert read(tmp_path, path, header=name.endswith(".txt")) == rows
+
+
+def test_text_that_is_taken_for_markup_is_read_once_its_format_is_named(tmp_path):
+    path = write(tmp_path / "train.en", "<html> is a tag\n")
+    with pytest.raises(ValueError, match=r"HTML document.* --format"):
+        read(tmp_path, path)
+    assert read(tmp_path, path, format="text") == [("<html> is a tag",)]

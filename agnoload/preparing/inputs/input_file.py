@@ -78,7 +78,8 @@ class InputFile:
         if found == "other" or (found == "binary" and self.corpus.encoding is None):
             flat = " If it holds token ids, it needs no preparing: use open_source with dtype=."
             raise ValueError(
-                f"{self.path} is {self.content.description}.{flat * (found == 'binary')}"
+                f"{self.path} is {self.content.description}.{flat * (found == 'binary')} If it is "
+                "text after all, say which kind with --format."
             )
         if found in ("Arrow", "ArrayRecord"):
             return "source"
