@@ -50,8 +50,9 @@ def _doubt(side: FileOrder, other: FileOrder) -> str | None:
     same_counts = counts == other_counts or not (counts and other_counts)
     if marks == other_marks and same_counts:
         return None  # The files belong together one by one, so any order will do.
+    have_same_numbers = same_counts and _have_same_numbers(marks, other_marks)
     for name, meant in zip(side.names, sorted(side.names, key=_by_number), strict=True):
-        if name != meant:
+        if name != meant and not have_same_numbers:
             return f"{name} is read before {meant}, as files are sorted by name"
     if not side.is_as_given:
         doubt = f"the list with {side.names[0]} was given in another order than that of its names"
@@ -76,6 +77,19 @@ def _doubt(side: FileOrder, other: FileOrder) -> str | None:
                 *(side.names[at], other.names[at]),
             )
     return None
+
+
+def _have_same_numbers(marks: list[list[str]], others: list[list[str]]) -> bool:
+    """Whether numbers alone tell the files apart, and both sides have them in the same order.
+
+    >>> _have_same_numbers([["10", "de"], ["2", "fr"]], [["10"], ["2"]])
+    True
+    """
+    these, those = (
+        [tuple(word for word in mark if f"0{word}".isdecimal()) for mark in side]
+        for side in (marks, others)
+    )
+    return these == those and len(set(these)) == len(these)
 
 
 def _is_shift(marks: list[list[str]], others: list[list[str]]) -> bool:

@@ -91,3 +91,10 @@ def test_shards_whose_names_do_not_match_are_paired_with_a_warning(tmp_path, cap
     targets = write(tmp_path, {f"tgt_{name}": [n] for n, name in enumerate(names)})
     assert are_right(open_source({"inputs": inputs, "targets": targets}))
     assert caplog.text.count("though their names do not match") == 1
+
+
+def test_shards_with_the_same_numbers_are_paired_whatever_else_their_names_hold(tmp_path, caplog):
+    write(tmp_path, {f"src_{n}-{'de' if n % 2 else 'fr'}": [n] for n in range(12)})
+    write(tmp_path, {f"tgt_{n}-en": [n] for n in range(12)})
+    assert are_right(open_source({"inputs": tmp_path / "src_*", "targets": tmp_path / "tgt_*"}))
+    assert caplog.text.count("though their names do not match") == 1
