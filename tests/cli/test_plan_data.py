@@ -178,3 +178,16 @@ def test_a_repeated_flag_is_never_dropped(plan, flags):
 @pytest.mark.parametrize("flags", ["--schedule-unit tokens", "--no-shuffle --seed 3"])
 def test_a_flag_that_has_no_effect_gets_a_warning(plan, flags):
     assert "has no effect" in plan(f"en {flags}")[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "numbers"), [("yes", "audio", [0.5] * 16), ("x" * 90, "input_ids", [3, 4])]
+)
+def test_numbers_that_may_be_the_data_are_planned_with_a_warning(plan, text, name, numbers):
+    pq.write_table(pa.Table.from_pylist([{"text": text, name: numbers}] * 5), "table.parquet")
+    found, said = plan("table.parquet")
+    assert found == fingerprint({name: [len(numbers)] * 5})
+    assert f"say so with --features {name}." in said
+    for features in (name, f"{name},{name}"):
+        again, said = plan(f"table.parquet --features {features}")
+        assert again == found and "say so" not in said

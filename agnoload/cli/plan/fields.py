@@ -16,6 +16,8 @@ logger = logging.getLogger("agnoload")
 _PLACES = re.compile(
     r"(^|[/_])(start|end|offset|span|bbox|box)(s|es)?($|_(idx|index|char|pos))", re.I
 )
+_TOKENS = re.compile(r"(^|[/_])(input_ids|token_ids|tokens|inputs|targets)$|^ids$", re.I)
+_EMBEDDING = re.compile(r"emb|vec", re.I)
 # Text has at most this many characters for each of its tokens, on any tokeniser.
 _MOST_CHARACTERS = 16
 _FEW = 4
@@ -31,24 +33,32 @@ def check_choice(source: Source, shown: str) -> None:
     texts = {name: len(value) for name, value in example.items() if isinstance(value, str)}
     if not texts or not source.lengths:
         return
-    doubts = {}
+    doubts, may_be_data = {}, False
     for name, lengths in source.lengths.items():
         mean = float(lengths.mean())
         if _PLACES.search(name):
             doubts[name] = "is named like positions"
         elif mean < _FEW and max(mean, 1) * _MOST_CHARACTERS < max(texts.values()):
             doubts[name] = f"has {mean:.1f} numbers an example, too few to be the text's tokens"
+            may_be_data |= bool(_TOKENS.search(name))
         elif example[name].dtype.kind == "f" and example[name].ndim == 1 and not np.ptp(lengths):
             doubts[name] = "has as many floats in every example, as an embedding does"
+            may_be_data |= not _EMBEDDING.search(name)  # Clips of audio may be equally long too.
     why = "; ".join(f"{name!r} {doubt}" for name, doubt in doubts.items())
-    if len(doubts) == len(source.lengths):
+    rest = ",".join(name for name in source.lengths if name not in doubts)
+    if not rest and not may_be_data:
         raise ValueError(
             f"{shown} has the texts {list(texts)}, and no field that looks like their tokens: "
             f"{why}. Tokenise the text with `agnoload prepare`, and plan its store. To plan those "
             f"numbers after all, pass --features {','.join(doubts)}."
         )
-    if doubts:
-        rest = ",".join(name for name in source.lengths if name not in doubts)
+    if not rest:
+        logger.warning(
+            "In %s, %s. To plan the texts, tokenise them with `agnoload prepare`. If those numbers "
+            "are the data, say so with --features %s.",
+            *(shown, why, ",".join(doubts)),
+        )
+    elif doubts:
         logger.warning("In %s, %s. To leave that out, pass --features %s.", shown, why, rest)
 
 

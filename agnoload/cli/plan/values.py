@@ -68,7 +68,7 @@ def names(text: str) -> dict[str, str]:
     >>> names("tokens,audio=wav")
     {'tokens': 'tokens', 'audio': 'wav'}
     """
-    pairs = [part.strip().rpartition("=") for part in text.split(",")]
+    pairs = dict.fromkeys(part.strip().rpartition("=") for part in text.split(","))
     found = {new or old: old for new, _, old in pairs}
     if len(found) < len(pairs) or not all(found.values()):
         raise argparse.ArgumentTypeError(f"{text!r} has a name twice, or an empty one")
