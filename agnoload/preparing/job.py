@@ -13,7 +13,7 @@ from agnoload.preparing.choosing import choose_recipe
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.encoding import Encoder
 from agnoload.preparing.inputs.finding import Part, find_parts
-from agnoload.preparing.inputs.reading import first_records, read_part, refuse_unused_options
+from agnoload.preparing.inputs.reading import check_options_apply, first_records, read_part
 from agnoload.preparing.recipes import Recipe
 from agnoload.preparing.texts import Block, MaskedText, spans_of
 from agnoload.preparing.tokenisers.loading import load_tokeniser
@@ -51,7 +51,7 @@ class Job:
     ) -> Self:
         """Check and settle a job. `locate_input` is for input files that Beam is to read."""
         parts = find_parts(corpus, locate_input or partial(locate, access=access))
-        refuse_unused_options(parts)
+        check_options_apply(parts)
         tokeniser = load_tokeniser(tokenizer, access)
         recipe = choose_recipe(corpus, parts, tokeniser, access)
         encoder = Encoder(

@@ -131,3 +131,11 @@ def test_progress_counts_the_bytes_of_the_files_and_the_examples(run, monkeypatc
     monkeypatch.setattr(local, "LOG_PAUSE", 0)
     shown = run("--parallel t.en t.de")[2]
     assert "100%" in shown and "20.0/20.0" in shown and "2 examples" in shown
+
+
+def test_no_parallel_gets_a_warning_where_no_file_is_plain_text(run, tmp_path):
+    write(tmp_path / "t.jsonl", '{"text": "a"}\n')
+    status, _, said = run("t.jsonl --no-parallel")
+    assert status == 0 and "--no-parallel has no effect" in said and "read as jsonl" in said
+    assert [example["tokens"].tolist() for example in ag.open_source("store")] == [[*b"a"]]
+    assert run("t.en t.de --no-parallel --overwrite -q") == (0, "", "")

@@ -109,10 +109,16 @@ def _warn_if_not_plain(file: InputFile, lines: list[str]) -> None:
     )
 
 
-def refuse_unused_options(parts: Sequence[Part]) -> None:
-    """Refuse an option that applies to none of the files."""
+def check_options_apply(parts: Sequence[Part]) -> None:
+    """Refuse an option that applies to none of the files, and warn of one that is needless."""
     first = parts[0][0]
     corpus, tables = first.corpus, ("csv", "tsv")
+    if corpus.parallel is False and not any(file.format == "text" for (file,) in parts):
+        log.warning(
+            "--no-parallel has no effect, since only plain text is ever paired, and %s is %s. "
+            "Leave it out.",
+            *(first.path, _kind_of(first)),
+        )
     for flag, is_given, formats in [
         ("--delimiter", corpus.delimiter is not None, tables),
         ("--no-header", not corpus.header, tables),
@@ -121,10 +127,14 @@ def refuse_unused_options(parts: Sequence[Part]) -> None:
         ("--format", corpus.format is not None, (corpus.format,)),
     ]:
         if is_given and not any(file.format in formats for part in parts for file in part):
-            kind = "a data set" if first.is_data_set else f"read as {first.format}"
-            kind = first.content.description if kind == "read as source" else kind
             is_open = formats == tables and first.format == "text" and not corpus.parallel
             raise ValueError(
-                f"{flag} cannot apply to {first.path}, which is {kind}. Leave it out"
+                f"{flag} cannot apply to {first.path}, which is {_kind_of(first)}. Leave it out"
                 + (", or pass --format tsv or --format csv to read a table." if is_open else ".")
             )
+
+
+def _kind_of(file: InputFile) -> str:
+    if file.is_data_set:
+        return "a data set"
+    return file.content.description if file.format == "source" else f"read as {file.format}"
