@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
@@ -26,6 +26,11 @@ WARNINGS = {
     "untrained": (
         "Examples with no answer or assistant turn to train on are kept, with a loss mask of 0 on "
         "their text, and there are %s."
+    ),
+    "history": (
+        "The earlier turns in the field 'history' are left out, since no flag reads pairs of "
+        "texts. The examples that lack them number %s. To keep them, save each record as one list "
+        "of turns with a 'role' and a 'content', and name that with --chat."
     ),
 }
 
@@ -92,7 +97,10 @@ def count_oddities(block: Block) -> Counter[str]:
     """Count what `WARNINGS` tells of."""
     if block[0] and isinstance(block[0][0], MaskedText):
         examples = zip(*block, strict=True)
-        return Counter(untrained=sum(not all(map(_has_target, texts)) for texts in examples))
+        return Counter(
+            untrained=sum(not all(map(_has_target, texts)) for texts in examples),
+            history=sum(cast(MaskedText, text).lacks_history for text in block[0]),
+        )
     return Counter(blank=sum(texts.count("") + sum(map(str.isspace, texts)) for texts in block))
 
 

@@ -4,12 +4,15 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from agnoload.preparing.chat.answers import AnswerFinder
 from agnoload.preparing.chat.turns import Turn, after_prompt, count_shared, parsed, turns_of
 from agnoload.preparing.inputs.fields import Records
 from agnoload.preparing.texts import Block, MaskedText
+
+# LLaMA-Factory's Alpaca format keeps earlier turns in this field, as pairs of texts.
+HISTORY = "history"
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Recipe(ABC):
 
     # Whether the texts are `MaskedText`, so that each feature gets a loss mask.
     has_masks: ClassVar[bool] = True
-    # Fields that are used in the records that have them.
+    # Fields that are looked at in the records that have them.
     optional_fields: ClassVar[tuple[str, ...]] = ()
 
     @property
@@ -48,6 +51,8 @@ class Answers(Recipe):
     prompts: Sequence[str]
     separator: str
 
+    optional_fields = (HISTORY,)
+
     @property
     def fields(self) -> list[str]:
         return [*self.prompts, *self.features.values()]
@@ -59,13 +64,14 @@ class Answers(Recipe):
             self.separator.join(filter(str.strip if parts[1:] else None, texts)) + self.separator
             for texts in zip(*parts, strict=True)
         ]
-        return [
+        block: Block = [
             [
                 MaskedText.of(prompt + answer, [(len(prompt), len(prompt) + len(answer))])
                 for prompt, answer in zip(prompts, records.texts(field), strict=True)
             ]
             for field in self.features.values()
         ]
+        return _marking_history(block, records, self.fields)
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ class Chats(Recipe):
     last_turn: bool
     finder: AnswerFinder
 
-    optional_fields = ("system", "tools", "documents", "chat_template_kwargs")
+    optional_fields = ("system", "tools", "documents", "chat_template_kwargs", HISTORY)
 
     @property
     def fields(self) -> list[str]:
@@ -102,7 +108,7 @@ class Chats(Recipe):
                     texts.append(text)
             except (ValueError, RecursionError) as error:
                 raise records.error(row, str(error)) from None
-        return block
+        return _marking_history(block, records, self.fields)
 
     def _render(self, record: dict[str, Any]) -> list[MaskedText]:
         prompt = self._prompt_of(record)
@@ -144,6 +150,22 @@ class Chats(Recipe):
             elif value is not None or not self.prompts[1:]:
                 turns += turns_of(value, field)
         return turns + [{"role": "user", "content": self.separator.join(words)}] * bool(words)
+
+
+def _marking_history(block: Block, records: Records, fields: Sequence[str]) -> Block:
+    """Mark the texts whose records have a history that none of `fields` reads."""
+    if any(re.match(rf"{HISTORY}($|[./])", field) for field in fields):
+        return block
+    if records.columns is not None:
+        histories: Sequence[Any] = records.columns.get(HISTORY, ())
+    else:
+        histories = [each.get(HISTORY) if isinstance(each, dict) else () for each in records.values]
+    for row, history in enumerate(histories):
+        # A table's cell holds the list as JSON, or as Python prints it.
+        is_in_cell = isinstance(history, str) and re.match(r"\s*\[\s*[\[({]", history)
+        if is_in_cell or (isinstance(history, list) and history):
+            cast(MaskedText, block[0][row]).lacks_history = True
+    return block
 
 
 def _is_turns(text: str) -> bool:

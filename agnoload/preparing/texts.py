@@ -13,12 +13,15 @@ Span = tuple[int, int]
 class MaskedText(str):
     """A text that is trained on only within `spans`, which count characters and are in order.
 
+    `lacks_history` says that its record has earlier turns, which the text leaves out.
+
     >>> text = MaskedText.of("1+1=2", [(4, 5)])
     >>> text, text.spans
     ('1+1=2', ((4, 5),))
     """
 
     spans: tuple[Span, ...]
+    lacks_history = False
 
     @classmethod
     def of(cls, text: str, spans: Sequence[Span]) -> Self:

@@ -8,6 +8,7 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 from agnoload.cli.main import main
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
@@ -366,3 +367,42 @@ def test_prompts_that_run_together_get_a_warning(run, caplog):
     assert not caplog.text
     run(records, chat="output", prompt=["task", "input"])
     assert "Nothing stands between the prompts, as in 'Add1 2'" in caplog.text
+
+
+ALPACA = [
+    {"instruction": "Hi", "output": "Hello", "history": []},
+    {"instruction": "And grass?", "output": "Green.", "history": [["Sky?", "Blue."]]},
+]
+LOST_HISTORY = "'history' are left out, since no flag reads pairs of texts. The examples that lack"
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet", "arrow"])
+@pytest.mark.parametrize("records", [ALPACA, [{"instruction": "Hi", "output": "Hello"}]])
+def test_a_history_that_is_left_out_is_counted_in_a_warning(tmp_path, caplog, kind, records):
+    path = tmp_path / f"alpaca.{kind}"
+    if kind == "jsonl":
+        write_lines(path, records)
+    elif kind == "csv":
+        with open(path, "w", newline="") as file:
+            csv.writer(file).writerows([records[0], *(each.values() for each in records)])
+    else:
+        writer = pq.write_table if kind == "parquet" else feather.write_feather
+        writer(pa.Table.from_pylist(records), path)
+    corpus = Corpus(path, prompt="instruction", answer="output")
+    store = prepare(corpus, tmp_path / "store", tokenizer="bytes")
+    expected = ["Hi«Hello»", "And grass?«Green.»"][: len(records)]
+    assert [marked(example, "bytes") for example in store] == expected
+    assert (f"{LOST_HISTORY} them number 1." in caplog.text) == (records is ALPACA)
+
+
+def test_a_history_gets_its_warning_under_a_template_and_on_beam(run, tmp_path, caplog):
+    assert len(run(ALPACA, prompt="instruction", chat="output")) == 2
+    corpus = Corpus(tmp_path / "t.jsonl", prompt="instruction", answer="output")
+    prepare_on_beam(corpus, tmp_path / "sharded", tokenizer="bytes", options=[])
+    assert caplog.text.count(f"{LOST_HISTORY} them number 1.") == 2
+
+
+def test_a_history_that_is_named_or_written_as_turns_gets_no_warning(run, caplog, byte_level):
+    run([{"history": turns("u:Sky?"), "output": "Blue."}], prompt="history", chat="output")
+    store = run([{"messages": turns("u:Sky?", "a:Blue.", "u:And grass?", "a:Green.")}])
+    assert marked(store[0], byte_level).count("«") == 2 and "history" not in caplog.text

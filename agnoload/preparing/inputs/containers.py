@@ -35,7 +35,9 @@ def read_container(
             else:
                 # The split of a file was chosen by the file's name.
                 split = file.corpus.split if file.is_data_set else None
-                yield from _gather(file, _open(path, split, () if optional else fields))
+                # Any of a conversation's optional fields may be there, so all are read.
+                choices = [] if file.corpus.chat else [[*fields, *optional], fields]
+                yield from _gather(file, _open(path, split, choices))
         except ValueError as error:
             raise ValueError(str(error).replace(str(path), file.path)) from None
 
@@ -61,12 +63,14 @@ def _copy(file: InputFile, open_file: Callable[[], Any]) -> Iterator[IO[bytes]]:
             yield copy
 
 
-def _open(path: Location, split: str | None, fields: Sequence[str]) -> Source:
-    names = {re.sub(r"/\d+(/.*)?$", "", field.replace(".", "/")) for field in fields}
+def _open(path: Location, split: str | None, choices: Sequence[Sequence[str]]) -> Source:
+    """The source with the first of these choices of fields that it has, or else with all."""
     # Naming the features spares decoding images beside the text. If the names are not right,
     # the first record will show that, along with the fields that it has.
-    with suppress(ValueError):
-        return open_source(path, split=split, features=sorted(names) or None)
+    for fields in choices:
+        names = {re.sub(r"/\d+(/.*)?$", "", field.replace(".", "/")) for field in fields}
+        with suppress(ValueError):
+            return open_source(path, split=split, features=sorted(names) or None)
     return open_source(path, split=split)
 
 
