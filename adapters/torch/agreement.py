@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from agnoload.adapters.torch.exchange import (
     AGREED,
     MISSED,
+    OTHER_FORM,
     Facts,
     ask_first_rank,
     compare_by_collective,
@@ -54,10 +55,12 @@ class Agreement:
         """Whether `check_start` is needed. One made before the ranks had started does not count."""
         return self._checked_world < world()[1]
 
-    def check_start(self, facts: Facts, shard: tuple[Any, int]) -> None:
+    def check_start(self, facts: Facts, shard: tuple[Any, int], form: str = "") -> None:
         """Raise on every rank unless all have the same `facts` and their shards cover a step.
 
         A mesh is checked as a whole, since tensor-parallel peers must read the same plan too.
+        `form` is a hash of the batches' features and padding. Ranks may differ in that on purpose,
+        as the stages of a pipeline do, so it only gets a warning.
         """
         (rank, size), group, (index, count) = world(), self._group, shard
         if isinstance(group, dist.ProcessGroup):
@@ -68,12 +71,14 @@ class Agreement:
             _check_shard_count(count, group)
         if len(ranks) > 1 and is_distributed():
             indices = [index] if isinstance(index, int) else list(index)
-            report = {"facts": facts, "indices": indices, "count": count}
+            report = {"facts": facts, "indices": indices, "count": count, "form": form}
             if (store := shared_store()) is None:
                 problem = compare_by_collective(ranks, report, group)
             else:
                 problem, self._name = ask_first_rank(store, ranks, report)
-            if problem:
+            if problem.startswith(OTHER_FORM):
+                warnings.warn(problem, stacklevel=2)
+            elif problem:
                 raise ValueError(problem)
         self._checked_world, self._size = size, len(ranks)
 

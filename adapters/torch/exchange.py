@@ -20,6 +20,7 @@ with needs_extra("torch"):
 
 Facts = dict[str, Any]
 AGREED, MISSED = "agreed", "missed"
+OTHER_FORM = "The ranks read the same steps, but their batches differ in form"
 
 
 def shared_store() -> Any:
@@ -117,7 +118,13 @@ def _disagreement(reports: dict[int, Facts]) -> str:
     counts = {report["count"] for report in reports.values()}
     held = Counter(index for report in reports.values() for index in report["indices"])
     if counts == {len(held)} and len(set(held.values())) == 1:
-        return ""
+        odd = [rank for rank, report in others if report["form"] != expected["form"]]
+        if not odd:
+            return ""
+        return (
+            f"{OTHER_FORM}, first on ranks {first} and {odd[0]}. Unless that is meant, give all "
+            "ranks the same pad_value, features, dtypes and loss_mask."
+        )
     shards = [
         f"rank {rank} has shard {', '.join(map(str, report['indices']))} of {report['count']}"
         for rank, report in reports.items()

@@ -83,7 +83,7 @@ class StepOrder:
             "the start step": self._first,
             "the lengths' hash": not batches.plan.outline.knows_lengths and batches.fingerprint,
         }
-        self._agreement.check_start(facts, batches.shard)
+        self._agreement.check_start(facts, batches.shard, batches.fingerprint)
         self.steps.batches = batches
 
     @property

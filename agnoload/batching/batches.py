@@ -217,7 +217,9 @@ class Batches(Sequence[Batch]):
     def fingerprint(self) -> str:
         """A hash of the plan and of the form of the batches, which all hosts must agree on."""
         shapes, options = self._builder.shapes, self._options
-        features = [(name, str(f.dtype), f.trailing) for name, f in self.schema.features.items()]
+        features = [
+            (name, str(f.dtype), f.trailing, str(f.pad)) for name, f in self.schema.features.items()
+        ]
         keys = sorted(options.extra_keys), self.schema.with_segments, self.schema.missing_counts
         masks = {name: each.names for name, each in self._builder.counter.masks.items()}
         padded = [shapes.shape(shape) for shape in self.plan.shapes]

@@ -265,3 +265,14 @@ def test_batches_resume_with_the_changes_in_their_state():
     assert step == 3 and not spy.read and resumed.shapes == changed.shapes != first.shapes
     assert resumed.fingerprint == changed.with_shard(0, 2).fingerprint != first.fingerprint
     np.testing.assert_equal(list(resumed), list(changed))
+
+
+def test_the_fingerprint_follows_what_padding_holds():
+    def fingerprint(pad_value):
+        source = [{"tokens": [7, 8], "weights": [0.5, 1.0]}]
+        return ag.Batches(source, ag.bucket([2], max_tokens=4), pad_value=pad_value).fingerprint
+
+    others = [0, 1, {"tokens": 1}, {"weights": 1}, {"weights": np.nan}]
+    assert len(set(map(fingerprint, others))) == len(others)
+    assert fingerprint(1) == fingerprint(np.int8(1)) == fingerprint({"tokens": 1, "weights": 1.0})
+    assert fingerprint({"weights": np.nan}) == fingerprint({"weights": float("nan")})

@@ -56,6 +56,17 @@ def mistakes(folder):
     return {name: error_of(list, value) for name, value in wrong.items()}
 
 
+def padding_differently(folder):
+    def said(pad_value):
+        batches = ag.Batches(SOURCE, make_batches().plan, pad_value=pad_value)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            seen = [ids(batch) for batch in loader(batches, group="world")]
+        return seen, " ".join(str(each.message) for each in caught)
+
+    return said(1), said(dist.get_rank())
+
+
 def alone_and_together(folder):
     rank, alone = dist.get_rank(), None
     train = loader(make_batches(), group="world")
@@ -229,7 +240,7 @@ def shards_by_hand(folder):
 def two(tmp_path_factory):
     scenarios = [mistakes, alone_and_together, after_a_peek, tensor_parallel]
     scenarios += [drifting, looking_harmlessly, a_pass_alone, without_a_store]
-    scenarios += [changing_course, absent_rank]
+    scenarios += [padding_differently, changing_course, absent_rank]
     return run_scenarios(2, tmp_path_factory.mktemp("two"), scenarios, tcp=True)
 
 
@@ -257,6 +268,13 @@ def four(tmp_path_factory):
 def test_ranks_that_disagree_all_get_an_error(two, mistake, message):
     for errors in two[mistakes]:
         assert errors[mistake].startswith("ValueError") and message in errors[mistake]
+
+
+def test_ranks_that_pad_with_other_values_all_get_a_warning(two):
+    alike, different = zip(*two[padding_differently], strict=True)
+    assert not any("pad_value" in said for _, said in alike)
+    assert all("ranks 0 and 1" in said and "pad_value" in said for _, said in different)
+    assert joined([seen for seen, _ in different]) == [ids(batch) for batch in make_batches()]
 
 
 def test_rank_zero_can_evaluate_alone_between_shared_passes(two):
