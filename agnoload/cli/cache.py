@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agnoload.cli.parser import add_command
 from agnoload.files.locks import locked
 from agnoload.files.remote import copies
 from agnoload.files.writing import SCRATCH_PREFIX, clear_leftovers
@@ -32,8 +33,10 @@ class _Item(NamedTuple):
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "cache",
+        run,
         help="show or clear the local cache",
         description="Show what the cache holds: copies of remote data, lengths and indexes.",
     )
@@ -45,7 +48,6 @@ def add_parser(subparsers: Any) -> None:
         action="store_true",
         help="remove all that agnoload put there, but for remote data that a process is reading",
     )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

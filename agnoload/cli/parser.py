@@ -1,4 +1,4 @@
-"""An argument parser that never drops a flag.
+"""An argument parser that never drops a flag, and the set-up that the commands share.
 
 argparse keeps only the last value of a flag that is given twice. Here a second, different value
 is refused, unless the flag is declared with `action="append"` and so uses them all.
@@ -6,7 +6,7 @@ is refused, unless the flag is declared with `action="append"` and so uses them 
 
 import argparse
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -32,6 +32,20 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, *args: Any, **options: Any) -> Any:
         self.seen = {}
         return super().parse_known_args(*args, **options)
+
+
+def add_command(
+    subparsers: Any, name: str, run: Callable[[argparse.Namespace], object], **texts: str
+) -> Parser:
+    """The parser of a subcommand that `run` carries out. `texts` are argparse's, for its help."""
+    parser: Parser = subparsers.add_parser(name, **texts)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_tokenizer(add_argument: Callable[..., object]) -> None:
+    kinds = "a Hugging Face name, a tokenizer.json, a SentencePiece model, or 'bytes'"
+    add_argument("--tokenizer", "--tokeniser", required=True, metavar="NAME", help=kinds)
 
 
 def in_flags(message: str, names: Iterable[str]) -> str:

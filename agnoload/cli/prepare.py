@@ -5,6 +5,7 @@ import logging
 import shlex
 from typing import Any
 
+from agnoload.cli.parser import add_command, add_tokenizer
 from agnoload.files.access import local_path
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
 from agnoload.preparing.beam.launch import SHARD_BYTES
@@ -22,13 +23,14 @@ EXAMPLES = r"""examples:
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "prepare",
+        run,
         help="tokenise text into a store",
         description="Tokenise text into a store. If interrupted, it picks up where it stopped.",
         epilog=EXAMPLES,
     )
-    parser.set_defaults(run=run)
     either = argparse.BooleanOptionalAction
     add = parser.add_argument
     add(
@@ -48,8 +50,7 @@ def add_parser(subparsers: Any) -> None:
     add("-q", "--quiet", action="store_true", help="show no progress and no summary")
 
     add = parser.add_argument_group("tokens").add_argument
-    kinds = "a Hugging Face name, a tokenizer.json, a SentencePiece model, or 'bytes'"
-    add("--tokenizer", "--tokeniser", required=True, metavar="NAME", help=kinds)
+    add_tokenizer(add)
     for role, verb in (("bos", "start"), ("eos", "end")):
         add(f"--{role}", action="store_true", help=f"{verb} each sequence with {role.upper()}")
         add(f"--{role}-token", metavar="TOKEN", help=f"{verb} it with this token instead")
@@ -58,7 +59,7 @@ def add_parser(subparsers: Any) -> None:
     add("--parallel", action=either, help="pair the files line by line, as inputs and targets")
     once = "a field to tokenise: once for tokens, twice for inputs and targets"
     add("--text", action="append", metavar="[FEATURE=]FIELD", help=once)
-    several = {"action": "append", "metavar": "FIELD"}
+    several: dict[str, Any] = {"action": "append", "metavar": "FIELD"}
     add("--prompt", **several, help="comes before --answer or --chat; several are joined")
     add("--answer", **several, help="where loss_mask is 1; several give a feature each")
     add("--separator", default="", type=_unescape, metavar="TEXT", help="put after each prompt")

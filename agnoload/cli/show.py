@@ -11,7 +11,7 @@ import numpy as np
 
 from agnoload.batching.batches import Batches
 from agnoload.cli.marking import Marker
-from agnoload.cli.parser import in_flags
+from agnoload.cli.parser import add_command, add_tokenizer, in_flags
 from agnoload.planning.bucket import bucket
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
@@ -34,16 +34,17 @@ EXAMPLES = """examples:
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "show",
+        run,
         help="print examples or a step's rows as text",
         description="Print tokens as text, with loss tokens, example edges and padding marked.",
         epilog=EXAMPLES,
     )
-    parser.set_defaults(run=run)
     add = parser.add_argument
     add("paths", nargs="+", metavar="[NAME=]STORE", help="any source; several for a mixture's plan")
-    add("--tokenizer", "--tokeniser", required=True, metavar="NAME", help="as for prepare")
+    add_tokenizer(add)
     add("--split", help="of a folder or data set")
     add("--features", metavar="A,B", help="the only ones to read")
     add("--dtype", help="of flat token files without a header")

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
+from agnoload.cli.parser import add_command
 from agnoload.files.locations import Location, locate
 from agnoload.planning.plan import Plan
 from agnoload.sources.store.files import is_store
@@ -12,14 +13,15 @@ from agnoload.sources.workers import progress
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "verify",
+        run,
         help="check every byte of stores and saved plans",
         description="Check every byte of stores and saved plans, and name each damaged file. "
         "The status is 0 if all are sound, and else 1.",
     )
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a store or a plan, or its URL")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

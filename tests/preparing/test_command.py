@@ -139,3 +139,11 @@ def test_no_parallel_gets_a_warning_where_no_file_is_plain_text(run, tmp_path):
     assert status == 0 and "--no-parallel has no effect" in said and "read as jsonl" in said
     assert [example["tokens"].tolist() for example in ag.open_source("store")] == [[*b"a"]]
     assert run("t.en t.de --no-parallel --overwrite -q") == (0, "", "")
+
+
+@pytest.mark.parametrize("name", ["prepare", "show"])
+def test_commands_describe_the_tokeniser_alike_and_list_their_examples(capsys, name):
+    assert main([name, "--help"]) == 0
+    said = capsys.readouterr().out
+    assert "--tokeniser NAME" in said and "a Hugging Face name" in said
+    assert f"examples:\n  agnoload {name} " in said
