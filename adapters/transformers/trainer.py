@@ -114,7 +114,8 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
         if the new plan differs in steps that have been trained on.
         """
         require_batches(batches)
-        if self.is_in_train and self._steps is None:
+        loader = self.callback_handler.train_dataloader
+        if self.is_in_train and not isinstance(loader, Microbatches | None):
             raise ValueError(
                 "get_train_dataloader returned another loader, whose batches the trainer cannot "
                 "change. Return agnoload's loader, or start a new run on the changed plan."

@@ -99,6 +99,18 @@ def test_another_loader_is_never_read_twice(tmp_path):
         trainer_of(tmp_path, model_of(LLAMA), BATCHES, **options).train()
 
 
+@pytest.mark.filterwarnings("ignore:get_train_dataloader returned")
+def test_the_batches_of_another_loader_cannot_be_changed(tmp_path):
+    class Changing(transformers.TrainerCallback):
+        def on_step_end(self, *args, **objects):
+            trainer.set_batches(BATCHES)
+
+    trainer = trainer_of(tmp_path, model_of(LLAMA), BATCHES, kind=Wrapping)
+    trainer.add_callback(Changing())
+    with pytest.raises(ValueError, match="whose batches the trainer cannot change"):
+        trainer.train()
+
+
 def test_a_loader_that_names_no_batches_is_refused(tmp_path):
     class Listing(Trainer):
         def get_train_dataloader(self):
