@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from agnoload.ragged import Ints, ceil_div, offsets_of, ranges
 
-_WIDEST_BYTES = 512  # Wider blocks are no faster, and leave more runs that are too short for them.
-_NARROWEST = 4
+_LONG = 96  # From this mean length on, a slice for each run is faster than an index for each item.
 _FEW = 4096  # So few items are copied in less time than it takes to lay out blocks.
+_NARROWEST, _WIDEST_BYTES = 4, 512  # Blocks outside these limits gain nothing.
 
 
 def windows(values: NDArray[Any], width: int) -> NDArray[Any]:
@@ -21,45 +21,51 @@ def windows(values: NDArray[Any], width: int) -> NDArray[Any]:
     return np.ndarray(len(values) - width + 1, f"S{width * size}", values, 0, (size,))
 
 
-def copy_runs(
-    out: NDArray[Any], places: Ints, values: NDArray[Any], starts: Ints, lengths: Ints
-) -> None:
-    """Copy each `values[start : start + length]` to its place in `out`, a vector of that dtype.
+def joined_runs(values: NDArray[Any], starts: Ints, lengths: Ints) -> NDArray[Any]:
+    """Each `values[start : start + length]`, end to end in a new array.
 
-    Runs are copied in blocks of one width. A run's last block is moved back to end with the run,
-    so nothing outside the runs is touched. Runs shorter than a block are copied item by item.
+    `values` is a contiguous vector of numbers, and the caller checks that the runs lie within it.
+    Nothing outside the runs is read.
 
-    >>> out = np.zeros(12, int)
-    >>> copy_runs(out, np.array([0, 10]), np.arange(99), np.array([50, 1]), np.array([9, 2]))
-    >>> out
-    array([50, 51, 52, 53, 54, 55, 56, 57, 58,  0,  1,  2])
+    >>> joined_runs(np.arange(99), np.array([50, 1]), np.array([3, 2]))
+    array([50, 51, 52,  1,  2])
     """
     if not len(lengths):
-        return
-    # Runs of about one length, as in a bucket, all get blocks.
-    shortest, mean = int(lengths.min()), int(lengths.sum()) // len(lengths)
-    width = min(shortest if 4 * shortest >= mean else mean // 3, _WIDEST_BYTES // values.itemsize)
-    if width < _NARROWEST:
-        out[ranges(places, lengths)] = values.take(ranges(starts, lengths))
-        return
-    counts, shifts = ceil_div(lengths, width), places - starts
-    if shortest < width:
-        short = np.flatnonzero(lengths < width)
-        items = ranges(starts[short], lengths[short])
-        out[items + shifts[short].repeat(lengths[short])] = values.take(items)
-        counts[short] = 0
-    ends = counts.cumsum()
-    blocks = (starts - (ends - counts) * width).repeat(counts)
+        return np.empty(0, values.dtype)
+    ends, total = starts + lengths, int(np.add.reduce(lengths))
+    # A run that starts where the last one ends, as in a row of `chunk`, is copied along with it.
+    breaks = (starts[1:] != ends[:-1]).nonzero()[0]
+    if total > _LONG * len(breaks):
+        firsts = [starts.item(0), *starts[1:].take(breaks).tolist()]
+        return _from_slices(values, firsts, [*ends.take(breaks).tolist(), ends.item(-1)])
+    if total > _FEW:
+        shortest = int(lengths.min())
+        if shortest >= _NARROWEST and 4 * shortest * len(lengths) >= total:
+            width = min(shortest, _WIDEST_BYTES // values.itemsize)
+            return _from_blocks(values, starts, lengths, width)
+        # Touching both ends of every run first lets the processor fetch them side by side.
+        values.take(starts.compress(lengths))
+        values.take((ends - 1).compress(lengths))
+    return values.take(ranges(starts, lengths))
+
+
+def _from_slices(values: NDArray[Any], starts: list[int], ends: list[int]) -> NDArray[Any]:
+    """A slice of a `memoryview` costs a third of one of an array, and one call joins them all."""
+    view = values.data
+    slices = [view[start:end] for start, end in zip(starts, ends, strict=True)]
+    return np.frombuffer(bytearray().join(slices), values.dtype)
+
+
+def _from_blocks(values: NDArray[Any], starts: Ints, lengths: Ints, width: int) -> NDArray[Any]:
+    """Copy runs of at least `width` items in blocks of that width.
+
+    A run's last block is moved back to end with the run, and so copies some items a second time.
+    """
+    places, counts = offsets_of(lengths), ceil_div(lengths, width)
+    blocks = (starts - offsets_of(counts)[:-1] * width).repeat(counts)
     blocks += np.arange(0, len(blocks) * width, width)
     np.minimum(blocks, (starts + lengths - width).repeat(counts), out=blocks)
-    windows(out, width)[blocks + shifts.repeat(counts)] = windows(values, width)[blocks]
-
-
-def joined_runs(values: NDArray[Any], starts: Ints, lengths: Ints) -> NDArray[Any]:
-    """Each `values[start : start + length]` of a vector, end to end in a new array."""
-    offsets = offsets_of(lengths)
-    if offsets[-1] <= _FEW:
-        return values.take(ranges(starts, lengths))
-    out = np.empty(offsets[-1], values.dtype)
-    copy_runs(out, offsets[:-1], values, starts, lengths)
+    out = np.empty(places[-1], values.dtype)
+    shifts = (places[:-1] - starts).repeat(counts)
+    windows(out, width)[blocks + shifts] = windows(values, width)[blocks]
     return out

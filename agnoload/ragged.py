@@ -25,6 +25,21 @@ def ceil_div(dividend: int | Ints, divisor: int | Ints) -> int | Ints:
     return -(-dividend // divisor)
 
 
+def smallest(values: Ints) -> int:
+    """The smallest value, or 0 of none. For a batch, this takes a third of the time of `min`."""
+    return values.item(values.argmin()) if len(values) else 0
+
+
+def all_below(values: Ints, limit: int) -> bool:
+    """Whether all values are at least 0 and less than `limit`.
+
+    >>> all_below(np.array([0, 4]), 5), all_below(np.array([-1, 4]), 5)
+    (True, False)
+    """
+    unsigned = values.view(np.uint64)  # A negative number becomes a huge one.
+    return not len(values) or bool(unsigned.item(unsigned.argmax()) < limit)
+
+
 def offsets_of(lengths: NDArray[np.integer[Any]]) -> Ints:
     """Where each run starts when they are laid end to end, and then where the last one ends.
 
@@ -32,7 +47,7 @@ def offsets_of(lengths: NDArray[np.integer[Any]]) -> Ints:
     array([0, 2, 2, 5])
     """
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
@@ -43,7 +58,7 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     array([10, 11, 12,  0,  1])
     """
     offsets = offsets_of(lengths)
-    joined = np.repeat(starts - offsets[:-1], lengths)
+    joined = (starts - offsets[:-1]).repeat(lengths)
     joined += np.arange(len(joined))
     return joined
 

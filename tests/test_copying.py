@@ -1,21 +1,42 @@
 import numpy as np
 import pytest
 
-from agnoload.copying import copy_runs, joined_runs
-from agnoload.ragged import offsets_of, ranges
+from agnoload.copying import joined_runs
+from agnoload.ragged import offsets_of
 
 
-@pytest.mark.parametrize("dtype", ["u1", "<u2", "<i8", "<f4", "?"])
-@pytest.mark.parametrize(("low", "high"), [(0, 1), (0, 9), (20, 24), (0, 60), (1, 3000)])
-def test_runs_are_copied_and_nothing_beside_them_is_touched(dtype, low, high):
+def sliced(values, starts, lengths):
+    runs = [values[start : start + n] for start, n in zip(starts, lengths, strict=True)]
+    return np.concatenate([values[:0], *runs])
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<u2", ">i4", "<i8", "<f2", "<f4", "?"])
+@pytest.mark.parametrize("count", [0, 1, 300])
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (0, 9), (20, 24), (0, 60), (0, 3000)])
+def test_runs_of_any_length_are_joined_into_a_new_array(dtype, count, low, high):
     random = np.random.default_rng(high)
     values = random.integers(0, 3, 5000).astype(dtype)
-    lengths = random.integers(low, high, 300)
+    values.flags.writeable = False
+    lengths = random.integers(low, high, count)
     starts = random.integers(0, len(values) - lengths + 1)
-    starts[:2] = 0, len(values) - lengths[1]
-    places = offsets_of(lengths + random.integers(0, 3, 300))
-    out, expected = np.full((2, places[-1]), 9).astype(dtype)
-    expected[ranges(places[:-1], lengths)] = values[ranges(starts, lengths)]
-    copy_runs(out, places[:-1], values, starts, lengths)
-    assert np.array_equal(out, expected)
-    assert np.array_equal(joined_runs(values, starts, lengths), values[ranges(starts, lengths)])
+    starts[:1], starts[-1:] = 0, len(values) - lengths[-1:]
+    joined = joined_runs(values, starts, lengths)
+    assert joined.dtype == values.dtype and joined.flags.writeable
+    assert np.array_equal(joined, sliced(values, starts, lengths))
+
+
+@pytest.mark.parametrize("breaks", [0, 3, 200])
+def test_runs_that_follow_each_other_give_the_same_as_runs_apart(breaks):
+    random = np.random.default_rng(breaks)
+    values, lengths = np.arange(50_000), random.integers(0, 40, 500)
+    gaps = np.bincount(random.integers(0, 500, breaks), minlength=500) * 7
+    starts = offsets_of(lengths)[:-1] + gaps.cumsum()
+    assert np.array_equal(joined_runs(values, starts, lengths), sliced(values, starts, lengths))
+
+
+def test_an_empty_run_may_start_outside_the_values():
+    values = np.arange(9000)
+    for lengths in ([0, 5000, 0], [0, *[3] * 2000, 0]):
+        starts = np.array([-(10**9), *range(len(lengths) - 2), 10**9])
+        expected = sliced(values, starts, lengths)
+        assert np.array_equal(joined_runs(values, starts, np.array(lengths)), expected)

@@ -31,6 +31,7 @@ from agnoload.ragged import Column
 Batch = dict[str, NDArray[Any]]
 
 _COUNT = Feature(follows=None, dtype=np.dtype(np.int32), trailing=(), pad=0)
+_SOURCE = replace(_COUNT, pad=-1)
 
 
 class Builder:
@@ -61,8 +62,10 @@ class Builder:
             with_segments=tuple(name for name in planned if name not in options.lengths_only),
             with_lengths=planned if "lengths" in options.extra_keys else (*options.lengths_only,),
         )
+        self._ids = replace(_SOURCE, dtype=self.schema.id_type)
         declared = declared_masks(self.reader.parts)
         self._masks = settle_masks(features, samples, options.loss_mask, declared)
+        self._padded = {name: each for name, each in self._masks.items() if each.padding}
         self._follow(plan)
         self._check_names()
 
@@ -82,7 +85,7 @@ class Builder:
             plan, self.reader, self._cutter, self.schema, self._masks, self._options.loss_counts
         )
         self.schema = replace(self.schema, missing_counts=self.counter.missing)
-        self._markers = self._needed_markers()
+        self._markers = dict.fromkeys(self._needed_markers(), 1)
         padded = (self.shapes.shape(shape).values() for shape in plan.shapes)
         self.most_slots = max(rows * width for shape in padded for rows, width in shape)
         self._count_type = _index_type(max(len(plan), self.most_slots))
@@ -126,7 +129,8 @@ class Builder:
 
     def build(self, whole: Step, shard: Shard) -> Batch:
         whole = self.shapes.add_to(whole)
-        step, columns = join_shards(whole, *shard), dict[str, Column]()
+        step = whole if shard == (0, 1) else join_shards(whole, *shard)
+        columns: dict[str, Column] = {}
         if len(step.indices):
             step, columns = self.reader.read(step, self._follows, self._cutter)
         counts = self.counter.counts(whole, step, columns, self._others(whole, shard))
@@ -149,13 +153,12 @@ class Builder:
         return None if is_own.all() else some_entries(whole, ~is_own)
 
     def _lay_out(self, step: Step, columns: dict[str, Column], counts: dict[str, int]) -> Batch:
-        schema, width = self.schema, self._per_row(step.shape)
+        schema, width = self.schema, self._outline.segments_for(step.shape)
         slots = Slots(step) if width is None else PackedSlots(step, width)
         batch = {
             name: slots.fill(name, f, columns.get(name)) for name, f in schema.features.items()
         }
-        masks = self._masks if columns else {}
-        padded = {name: each for name, each in masks.items() if each.padding}
+        padded = self._padded if columns else {}
         for name in schema.with_segments:
             places = slots.segments_and_positions(name)
             if name in padded and (padding := padded[name].padding):
@@ -166,22 +169,16 @@ class Builder:
             batch[f"{name}_lengths"] = slots.per_example(
                 step.lengths[name] if real is None else real, _COUNT
             )
-        batch["example_ids"] = slots.per_example(
-            step.indices, Feature(None, schema.id_type, (), -1)
-        )
+        batch["example_ids"] = slots.per_example(step.indices, self._ids)
         if self._outline.has_pieces:
             batch["example_starts"] = slots.per_example(step.starts[schema.planned[0]], _COUNT)
         if "source_ids" in self._options.extra_keys:
-            batch["source_ids"] = slots.per_example(step.sources, replace(_COUNT, pad=-1))
-        scalars = {**counts, **dict.fromkeys(self._markers, 1)}
-        scalars |= {"epoch": step.epoch} if "epoch" in self._options.extra_keys else {}
-        scalars |= {"num_examples": step.num_examples, "step": step.number}
-        return batch | {key: np.array(value, self._count_type) for key, value in scalars.items()}
-
-    def _per_row(self, shape: Shape) -> int | None:
-        """The width of per-example arrays, which goes by the lengths of the plan's own features."""
-        count = len(self._outline.longest)
-        return self._outline.segments_for(dict(list(shape.items())[:count]))
+            batch["source_ids"] = slots.per_example(step.sources, _SOURCE)
+        epoch = {"epoch": step.epoch} if "epoch" in self._options.extra_keys else {}
+        always = {"num_examples": step.num_examples, "step": step.number}
+        for key, value in {**counts, **self._markers, **epoch, **always}.items():
+            batch[key] = np.array(value, self._count_type)
+        return batch
 
 
 def _data_of(plan: Plan) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 A *slot* is one place in a [rows, length] array. It holds a token or padding.
 """
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,15 @@ from numpy.typing import NDArray
 
 from agnoload.batching.converting import converted, narrowed
 from agnoload.batching.schema import Feature
-from agnoload.copying import copy_runs, windows
+from agnoload.copying import windows
 from agnoload.planning.step import Step
-from agnoload.ragged import Column, Ints, Ragged
+from agnoload.ragged import Column, Ints, Ragged, offsets_of, ranges
 
 # Rows up to this long are copied from tables, since NumPy spends longer on a row than on its slots.
 _NARROW = 128
 # From this mean length on, copying entry by entry is faster than with an index for each token.
 _LONG = 48
-# With more entries than this, a slice for each takes longer than copying all of them in blocks.
-_MANY = 100
+_ONE, _ZERO = np.int32(1), np.int32(0)
 
 
 class Slots:
@@ -31,7 +30,6 @@ class Slots:
         self._place: tuple[Ints, ...] = (step.rows,)
         self._per_row: tuple[int, ...] = ()
         self._ones: dict[str, NDArray[np.int32]] = {}
-        self._lengths: dict[str, Ints] = {}
 
     def fill(self, name: str, feature: Feature, column: Column | None) -> NDArray[Any]:
         """One feature's array, from a column with one element an entry. None gives padding."""
@@ -42,34 +40,38 @@ class Slots:
             return self.per_example(None, feature)
         if not isinstance(column, Ragged):
             return self._padding(feature, planned)
-        out = self._copy_unchanged(column, feature, planned)
-        if out is None:
-            out = self._padding(feature, planned)
-            tokens = converted(column.flatten(), name, feature, step, column.lengths)
-            if len(tokens):
-                out[self.ones(planned) > 0] = tokens
-        return out
+        if not self._needs_no_check(column.values, feature):
+            column = self._checked(name, column, feature, planned)
+        values = column.values
+        is_vector = values.ndim == 1 and values.flags.c_contiguous and values.dtype.kind in "biuf"
+        if is_vector and (out := self._copy_vector(column, feature, planned)) is not None:
+            return out
+        return self._copy_entries(column, feature, planned)
+
+    def _needs_no_check(self, values: NDArray[Any], feature: Feature) -> bool:
+        return values.shape[1:] == feature.trailing and _can_cast(values.dtype, feature.dtype)
+
+    def _checked(self, name: str, column: Ragged, feature: Feature, planned: str) -> Ragged:
+        """The column in the feature's dtype. It is an error if that changes an integer."""
+        values = column.values
+        at_once = values.shape[1:] == feature.trailing and self._is_small(values, planned)
+        if at_once and (narrow := narrowed(column, feature.dtype)) is not None:
+            return narrow
+        tokens = converted(column.flatten(), name, feature, self.step, column.lengths)
+        return Ragged(tokens, offsets_of(column.lengths)[:-1], column.lengths)
 
     def _padding(self, feature: Feature, planned: str) -> NDArray[Any]:
-        shape = (*self.step.shape[planned], *feature.trailing)
-        return np.full(shape, feature.pad, feature.dtype)
+        return _filled((*self.step.shape[planned], *feature.trailing), feature)
 
-    def ones(self, planned: str) -> NDArray[np.int32]:
+    def _ones_of(self, planned: str) -> NDArray[np.int32]:
         """[rows, length], with 1 in the slots that hold tokens and 0 in the padding."""
         if planned not in self._ones:
-            width, used = self.step.shape[planned][1], self._used(planned)
+            width, used = self.step.shape[planned][1], self._by_row(self.step.lengths[planned])
             if width <= _NARROW:
                 self._ones[planned] = _narrow_rows(width)[0].take(used, axis=0)
             else:
-                edge = np.zeros(2 * width, np.int32)
-                edge[:width] = 1
-                self._ones[planned] = _windows(edge, width, width - used)
+                self._ones[planned] = row_masks(used, width, _ONE, _ZERO)
         return self._ones[planned]
-
-    def _used(self, planned: str) -> Ints:
-        if planned not in self._lengths:
-            self._lengths[planned] = self._by_row(self.step.lengths[planned])
-        return self._lengths[planned]
 
     def _by_row(self, values: Ints) -> Ints:
         """Each row's entry's value, and 0 for filler."""
@@ -80,26 +82,45 @@ class Slots:
         return by_row
 
     def segments_and_positions(self, planned: str) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-        ones = self.ones(planned)
+        ones = self._ones_of(planned)
         width = ones.shape[1]
-        if width <= _NARROW:
-            return ones, _narrow_rows(width)[1].take(self._used(planned), axis=0)
-        return ones, _positions(ones)
+        if width > _NARROW:
+            return ones, _positions(ones)
+        return ones, _narrow_rows(width)[1].take(self._by_row(self.step.lengths[planned]), axis=0)
 
-    def _copy_with_overrun(
-        self, values: NDArray[Any], starts: Ints, planned: str
-    ) -> NDArray[Any] | None:
-        """Copy each entry's tokens to its slots, and let the padding hold whatever follows them.
+    def _copy_vector(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any] | None:
+        """The fast way for a contiguous vector of numbers, or None where it does not apply.
 
-        Returns None if that would read past the end of `values`, and they are too many to pad.
+        Every row is copied whole, with whatever follows its entry, and the padding is then blanked.
         """
-        width = self.step.shape[planned][1]
-        if np.count_nonzero(starts > len(values) - width):
+        values, starts, width = column.values, column.starts, self.step.shape[planned][1]
+        if feature.dtype.kind != "i" or not len(values):
+            return None
+        if starts.item(starts.argmax()) > len(values) - width:
             if not self._is_small(values, planned):
                 return None
             values = np.concatenate([values, np.zeros(width, values.dtype)])
             starts = starts.clip(0, len(values) - width)  # An empty entry may start anywhere.
-        return _windows(values, width, self._by_row(starts))
+        out = _windows(values, width, self._by_row(starts)).astype(feature.dtype, copy=False)
+        if feature.pad:
+            return np.where(self._ones_of(planned), out, feature.pad)
+        out *= self._ones_of(planned)
+        return out
+
+    def _copy_entries(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any]:
+        """The way for any values: long entries slice by slice, and short ones token by token."""
+        out, firsts = self._padding(feature, planned), self._first_slots(planned)
+        slots = out.reshape(out.shape[0] * out.shape[1], *feature.trailing)
+        if not (total := column.lengths.sum()):
+            return out
+        if total < _LONG * len(firsts):
+            slots[ranges(firsts, column.lengths)] = column.flatten()
+            return out
+        values = np.asarray(column.values)
+        spans = firsts.tolist(), column.starts.tolist(), column.lengths.tolist()
+        for first, start, length in zip(*spans, strict=True):
+            slots[first : first + length] = values[start : start + length]
+        return out
 
     def _is_small(self, values: NDArray[Any], planned: str) -> bool:
         """Whether these values were gathered for this batch, and are not a whole file."""
@@ -110,77 +131,33 @@ class Slots:
         """Each entry's first slot, counted through all rows."""
         return self.step.rows * self.step.shape[planned][1]
 
-    def _joined_neighbours(self, column: Ragged, planned: str) -> tuple[Ints, Ragged]:
-        """Join entries that are neighbours in the values and in the slots, as those of a chunk are.
-
-        Returns the first slot of each run, and the runs.
-        """
-        firsts, starts, lengths = self._first_slots(planned), column.starts, column.lengths
-        ends, is_new = firsts + lengths, np.ones(len(starts) + 1, bool)
-        is_new[1:-1] = (starts[1:] != (starts + lengths)[:-1]) | (firsts[1:] != ends[:-1])
-        at = np.flatnonzero(is_new)
-        firsts = firsts[at[:-1]]
-        return firsts, Ragged(column.values, starts[at[:-1]], ends[at[1:] - 1] - firsts)
-
-    def _copy_runs(
-        self, firsts: Ints, runs: Ragged, feature: Feature, planned: str
-    ) -> NDArray[Any]:
-        shape, values = self.step.shape[planned], np.asarray(runs.values)
-        is_full = runs.lengths.sum() == shape[0] * shape[1]
-        if len(firsts) > _MANY and _is_plain(values, feature) and (is_full or not feature.pad):
-            slots = np.zeros(shape[0] * shape[1], values.dtype)
-            copy_runs(slots, firsts, values, runs.starts, runs.lengths)
-            return slots.astype(feature.dtype, copy=False).reshape(shape)
-        size = (*shape, *feature.trailing)
-        out = np.empty(size, feature.dtype) if is_full else self._padding(feature, planned)
-        slots = out.reshape(-1, *feature.trailing)
-        spans = firsts.tolist(), runs.starts.tolist(), runs.lengths.tolist()
-        for first, start, length in zip(*spans, strict=True):
-            slots[first : first + length] = values[start : start + length]
-        return out
-
-    def _copy_unchanged(
-        self, column: Ragged, feature: Feature, planned: str
-    ) -> NDArray[Any] | None:
-        """The fast ways, for values that need no check. Returns None if neither of them applies.
-
-        Long entries are copied as runs. Short ones, if they are plain integers, fill every slot
-        at once, and then the padding is blanked.
-        """
-        if not np.can_cast(column.values.dtype, feature.dtype):
-            is_small = self._is_small(column.values, planned)
-            if not is_small or (narrow := narrowed(column, feature.dtype)) is None:
-                return None
-            column = narrow
-        values = column.values
-        if values.shape[1:] != feature.trailing or not len(values):
-            return None
-        is_plain = _is_plain(values, feature)
-        # With one entry a row, plain integers are copied a row at a time anyway.
-        if self._per_row or not is_plain:
-            firsts, runs = self._joined_neighbours(column, planned)
-            if runs.lengths.sum() >= _LONG * len(firsts):
-                return self._copy_runs(firsts, runs, feature, planned)
-        copied = self._copy_with_overrun(values, column.starts, planned) if is_plain else None
-        if copied is None:
-            return None
-        out = copied.astype(feature.dtype, copy=False)
-        if feature.pad:
-            return np.where(self.ones(planned), out, feature.pad)
-        out *= self.ones(planned)
-        return out
-
     def per_example(self, values: NDArray[Any] | None, feature: Feature) -> NDArray[Any]:
-        out = np.full(
-            (self._num_rows, *self._per_row, *feature.trailing), feature.pad, feature.dtype
-        )
+        if values is not None and not self._per_row and len(values) == self._num_rows:
+            return values.astype(feature.dtype, order="C")
+        out = _filled((self._num_rows, *self._per_row, *feature.trailing), feature)
         if values is not None:
             out[self._place] = values
         return out
 
 
-def _is_plain(values: NDArray[Any], feature: Feature) -> bool:
-    return values.ndim == 1 and feature.dtype.kind == "i" and values.flags.c_contiguous
+_can_cast = cache(np.can_cast)  # NumPy takes longer to answer than to copy a row.
+
+
+def _filled(shape: tuple[int, ...], feature: Feature) -> NDArray[Any]:
+    """`np.full`, in half the time for a small array."""
+    out = np.empty(shape, feature.dtype)
+    out.fill(feature.pad)
+    return out
+
+
+def row_masks(used: Ints, width: int, within: Any, after: Any) -> NDArray[Any]:
+    """[rows, width], with `within` in the slots that each row uses and `after` in its others.
+
+    >>> row_masks(np.array([2, 0]), 3, 1, 0)
+    array([[1, 1, 0],
+           [0, 0, 0]])
+    """
+    return _windows(np.array([within, after]).repeat(width), width, width - used)
 
 
 @lru_cache(maxsize=_NARROW)

@@ -1,82 +1,101 @@
 """Lays out rows that hold several entries."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.batching.filling import Slots
+from agnoload.batching.filling import Slots, row_masks
+from agnoload.batching.schema import Feature
+from agnoload.copying import joined_runs
 from agnoload.planning.step import Step
-from agnoload.ragged import Ints
+from agnoload.ragged import Ints, Ragged, offsets_of
+
+
+class _Runs(NamedTuple):
+    """One feature's slots, counted through all rows, as a series of *runs*.
+
+    Each entry has a run. Unless all rows are full, each row then ends with one for its padding.
+    So one `np.repeat` spreads a value for each run over a whole array.
+
+    Attributes:
+        sizes: the slots of each run.
+        firsts: the first slot of each run.
+        entries: the run of each entry. None if all rows are full.
+        is_padding: [rows, length]. None if all rows are full.
+    """
+
+    sizes: Ints
+    firsts: Ints
+    entries: Ints | None = None
+    is_padding: NDArray[np.bool_] | None = None
+
+    def of_entries(self, values: NDArray[Any]) -> NDArray[Any]:
+        """A value for each run, from one for each entry. Runs of padding get 0."""
+        if self.entries is None:
+            return values
+        by_run = np.zeros(len(self.sizes), values.dtype)
+        by_run[self.entries] = values
+        return by_run
+
+    def blank_padding(self, slots: NDArray[Any], pad: Any) -> NDArray[Any]:
+        if self.is_padding is not None:
+            np.copyto(slots, pad, where=self.is_padding)
+        return slots
 
 
 class PackedSlots(Slots):
-    """Where the entries of a step go, with several in a row.
-
-    A row is a series of *runs* of slots: one for each entry, and then one for its padding. Runs are
-    numbered through all rows, so that one `np.repeat` spreads a value a run over a whole array.
-    """
+    """Where the entries of a step go, with several in a row."""
 
     def __init__(self, step: Step, max_segments: int) -> None:
         super().__init__(step)
-        per_row = np.bincount(step.rows, minlength=step.num_rows)
-        self._entry_runs = np.arange(len(step.rows)) + step.rows
-        self._padding_runs = (per_row + 1).cumsum() - 1
-        self._first_runs = self._padding_runs - per_row
-        self._place = (step.rows, self._entry_runs - self._first_runs.take(step.rows))
+        self._row_edges = step.rows.searchsorted(np.arange(self._num_rows + 1))
+        self._numbers = np.arange(len(step.rows))
+        self._place = (step.rows, self._numbers - self._row_edges.take(step.rows))
         self._per_row = (max_segments,)
-        self._segments = self._by_run(self._place[1] + 1, np.int32)
-        self._runs: dict[str, tuple[Ints, Ints]] = {}
+        self._runs: dict[str, _Runs] = {}
 
-    def _used(self, planned: str) -> Ints:
-        used: Ints = self.step.shape[planned][1] - self._runs_of(planned)[0][self._padding_runs]
-        return used
-
-    def _first_slots(self, planned: str) -> Ints:
-        return self._runs_of(planned)[1].take(self._entry_runs)
-
-    def _runs_of(self, planned: str) -> tuple[Ints, Ints]:
-        """The size of each run, and its first slot, counted through all rows."""
+    def _runs_of(self, planned: str) -> _Runs:
         if planned not in self._runs:
-            sizes = self._by_run(self.step.lengths[planned], np.int64)
-            used = np.add.reduceat(sizes, self._first_runs)
-            sizes[self._padding_runs] = self.step.shape[planned][1] - used
-            self._runs[planned] = sizes, sizes.cumsum() - sizes
+            self._runs[planned] = self._find_runs(planned)
         return self._runs[planned]
 
-    def _spread(self, by_run: NDArray[Any], planned: str, *, counting: bool) -> NDArray[Any]:
-        """[rows, length]: each run's value in its slots, rising by one a slot if `counting`."""
-        sizes, firsts = self._runs_of(planned)
-        spread: NDArray[Any]
-        if counting:
-            spread = (by_run - firsts).astype(by_run.dtype, copy=False).repeat(sizes)
-            spread += _counting(len(spread), spread.dtype)
-        else:
-            spread = by_run.repeat(sizes)
-        return spread.reshape(self.step.shape[planned])
+    def _find_runs(self, planned: str) -> _Runs:
+        (rows, width), lengths = self.step.shape[planned], self.step.lengths[planned]
+        before = offsets_of(lengths)
+        if before[-1] == rows * width:
+            return _Runs(lengths, before[:-1])
+        before_row = before.take(self._row_edges)
+        used, entries = before_row[1:] - before_row[:-1], self._numbers + self.step.rows
+        sizes = np.empty(len(lengths) + rows, np.int64)
+        sizes[entries] = lengths
+        sizes[self._row_edges[1:] + np.arange(rows)] = width - used
+        return _Runs(sizes, sizes.cumsum() - sizes, entries, row_masks(used, width, False, True))
 
-    def _by_run(self, values: Ints, dtype: Any) -> NDArray[Any]:
-        by_run = np.zeros(len(self._entry_runs) + self._num_rows, dtype)
-        by_run[self._entry_runs] = values
-        return by_run
+    def _first_slots(self, planned: str) -> Ints:
+        runs = self._runs_of(planned)
+        return runs.firsts if runs.entries is None else runs.firsts.take(runs.entries)
 
     def segments_and_positions(self, planned: str) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-        positions = self._spread(np.zeros_like(self._segments), planned, counting=True)
-        if np.count_nonzero(self._runs_of(planned)[0][self._padding_runs]):
-            positions *= self.ones(planned)
-        return self._spread(self._segments, planned, counting=False), positions
+        runs, shape = self._runs_of(planned), self.step.shape[planned]
+        segments = runs.of_entries((self._place[1] + 1).astype(np.int32)).repeat(runs.sizes)
+        # A slot's position is its own number, less that of the first slot of its run.
+        positions = runs.firsts.astype(np.int32).repeat(runs.sizes)
+        np.subtract(_counting(len(positions)), positions, out=positions)
+        return segments.reshape(shape), runs.blank_padding(positions.reshape(shape), 0)
 
-    def _copy_with_overrun(self, values: NDArray[Any], starts: Ints, planned: str) -> NDArray[Any]:
-        # Touching both ends of every entry first lets the processor fetch them side by side.
-        values.take(starts, mode="clip")
-        values.take(starts + self.step.lengths[planned], mode="clip")
-        places = self._spread(self._by_run(starts, np.int64), planned, counting=True)
-        # Only padding lies past the end. Wrapping is faster than clipping, unless `values` is tiny.
-        return values.take(places, mode="wrap" if len(values) >= places.shape[1] else "clip")
+    def _copy_vector(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any] | None:
+        """Copy run after run. Padding gets the first values that there are, and is then blanked."""
+        runs, shape = self._runs_of(planned), self.step.shape[planned]
+        if len(column.values) < shape[1]:
+            return None
+        copied = joined_runs(column.values, runs.of_entries(column.starts), runs.sizes)
+        slots = copied.astype(feature.dtype, copy=False).reshape(shape)
+        return runs.blank_padding(slots, feature.pad)
 
 
 @lru_cache(maxsize=8)
-def _counting(size: int, dtype: Any) -> NDArray[Any]:
+def _counting(size: int) -> NDArray[np.int32]:
     """A packed plan has one shape, so every batch needs the same few of these."""
-    return np.arange(size, dtype=dtype)
+    return np.arange(size, dtype=np.int32)

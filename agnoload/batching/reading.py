@@ -39,6 +39,7 @@ class Reader:
         self.parts = checked_parts(source, outline)
         self._edges = offsets_of(np.array([len(part) for part in self.parts]))
         self.is_remote = any(getattr(part, "is_remote", False) for part in self.parts)
+        self._gives_views = [getattr(part, "gives_views", False) for part in self.parts]
         self.is_augmented = augment is not None
         self._augmenter = None if augment is None else Augmenter(augment, outline)
         self.made: list[dict[str, MadeFeature]] = [{}] * len(self.parts)
@@ -111,7 +112,7 @@ class Reader:
         is_mixed = len(self.parts) > 1 and not self.is_augmented
         found, places = self._gathered(step, follows, cutter) if is_mixed else ([], [])
         for owner, at, local in self._by_part_except(step.indices, places):
-            if self._reads_ranges(owner, cutter):
+            if not self._gives_views[owner] and self._reads_ranges(owner, cutter):
                 found.append(self._ranges(owner, local, step, at, follows))
             else:
                 found.append(self._whole(owner, local, step.indices[at], step.passes[at], follows))

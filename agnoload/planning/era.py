@@ -1,6 +1,6 @@
 """An era: the steps of a run under one budget and one course."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Era:
     course: Course
     budget: Budget
     phase: Phase
+    _shapes: dict[int, Shape] = field(default_factory=dict, init=False, repr=False)
 
     def step(self, number: int, position: int, lookahead: Lookahead) -> Step:
         """Locate a step's rows, draw their entries, and arrange them."""
@@ -32,8 +33,7 @@ class Era:
             position, group, begin, end, lookahead
         )
         features = planner.features
-        lengths = dict(zip(features, entries.lengths, strict=True))
-        source_lengths = dict(zip(features, entries.source_lengths, strict=True))
+        lengths, source_lengths = entries.lengths_by_name(features)
         starts = dict.fromkeys(features, entries.starts)
         if planner.options.get("too_long") == "truncate_start":
             starts = {name: source_lengths[name] - lengths[name] for name in features}
@@ -69,14 +69,16 @@ class Era:
         if groups.shuffles_places:
             positions = np.arange(position, position + steps) if steps > 1 else position
             keys = keys_for(groups.seed or 0, Purpose.PLACE_IN_STEP, positions)
-        num_rows, multiple = int(self.phase.rows[group]), self.budget.row_multiple
+        num_rows, multiple = self.phase.rows.item(group), self.budget.row_multiple
         entries, rows = tables.planner.arrange(drawn, steps, num_rows, multiple, keys)
         return lookahead.keep(self.phase, position, steps, entries, rows)
 
     def shape(self, group: int) -> Shape:
-        tables, rows = self.course.tables, int(self.phase.rows[group])
-        widths = zip(tables.planner.features, tables.widths[group].tolist(), strict=True)
-        return {name: (rows, width) for name, width in widths}
+        if group not in self._shapes:
+            tables, rows = self.course.tables, int(self.phase.rows[group])
+            widths = zip(tables.planner.features, tables.widths[group].tolist(), strict=True)
+            self._shapes[group] = {name: (rows, width) for name, width in widths}
+        return self._shapes[group].copy()
 
     def steps_by_group(self, first: int, end: int) -> Ints:
         """How many of the steps between two positions each group takes."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -50,14 +51,20 @@ class Outline:
     row_multiple: int
     telling_examples: tuple[int, ...]
 
-    @property
+    @cached_property
     def max_segments(self) -> int | None:
         """The largest width of per-example arrays, or None if every row holds one entry."""
         return max(self.segments.values(), default=None)
 
     def segments_for(self, shape: Shape) -> int | None:
-        """The width of per-example arrays in a step of this shape."""
-        return self.segments.get(tuple(length for _, length in shape.values()), self.max_segments)
+        """The width of per-example arrays in a step of this shape.
+
+        It goes by the plan's own features, which come first in a shape that has others too.
+        """
+        if len(self.segments) < 2:
+            return self.max_segments
+        lengths = tuple(length for _, length in shape.values())
+        return self.segments.get(lengths[: len(self.longest)], self.max_segments)
 
 
 def make_outline(timeline: Timeline) -> Outline:

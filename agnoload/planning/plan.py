@@ -24,9 +24,7 @@ from agnoload.planning.inputs.run import LONGEST_RUN
 from agnoload.planning.ordering.lookahead import Lookahead
 from agnoload.planning.outline import Outline, make_outline, row_counts, row_length_at, shapes_from
 from agnoload.planning.recipe import Recipe
-from agnoload.planning.remixing import (
-    make_remix,
-)
+from agnoload.planning.remixing import make_remix
 from agnoload.planning.report import Report
 from agnoload.planning.reporting import make_report
 from agnoload.planning.resuming import check_continues, resumed
@@ -62,10 +60,10 @@ class Plan(Sequence[Step]):
     def __getitem__(self, number: SupportsIndex | slice) -> Step | list[Step]:
         if isinstance(number, slice):
             return [self._step(n) for n in range(len(self))[number]]
-        number = operator.index(number)
-        if not -len(self) <= number < len(self):
-            raise IndexError(f"Step {number} is out of range: the plan has {len(self)} steps.")
-        return self._step(number % len(self))
+        number, count = operator.index(number), self._timeline.num_steps
+        if not -count <= number < count:
+            raise IndexError(f"Step {number} is out of range: the plan has {count} steps.")
+        return self._step(number % count)
 
     def __iter__(self) -> Iterator[Step]:
         return map(self._step, range(len(self)))

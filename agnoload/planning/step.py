@@ -19,8 +19,11 @@ def rows_of(shape: Shape) -> int:
 
 def count_tokens(lengths: dict[str, Ints]) -> tuple[dict[str, int], dict[str, int]]:
     """The `num_tokens` and `num_next_tokens` of a global step whose entries have these lengths."""
-    tokens = {name: int(column.sum()) for name, column in lengths.items()}
-    return tokens, {name: n - int(np.count_nonzero(lengths[name])) for name, n in tokens.items()}
+    tokens, next_tokens = {}, {}
+    for name, column in lengths.items():
+        tokens[name] = int(np.add.reduce(column))
+        next_tokens[name] = tokens[name] - int(np.count_nonzero(column))
+    return tokens, next_tokens
 
 
 @dataclass(frozen=True, eq=False)

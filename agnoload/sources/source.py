@@ -103,6 +103,11 @@ class ColumnSource(Source):
     # True if `read_ranges` has to decode whole examples, so that asking for ranges saves nothing.
     reads_whole_examples = False
 
+    @property
+    def gives_views(self) -> bool:
+        """Whether `read_columns` copies no token, so that long examples cost it no more time."""
+        return False
+
     @abstractmethod
     def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
         """These numeric features of one or more examples, in the order given. Ids may repeat."""

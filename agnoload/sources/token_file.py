@@ -63,6 +63,10 @@ class TokenFile(ColumnSource):
         return self.tokens.file.is_remote
 
     @property
+    def gives_views(self) -> bool:
+        return self.tokens.dtype.isnative and not self.stored_above and not self.is_remote
+
+    @property
     def dtypes(self) -> Mapping[str, np.dtype[Any]]:
         return {"tokens": self.tokens.dtype.newbyteorder("=")}
 

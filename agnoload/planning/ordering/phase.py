@@ -54,9 +54,10 @@ class EpochPart:
     def cursor(self, group: int, taken: int) -> int:
         """Where a group stands after it has taken this many steps."""
         begin, rows, full_steps, shared_rows, steps = self._by_group[group]
-        full = min(taken, full_steps)
-        other_steps = max(steps - full_steps, 1)
-        return begin + full * rows + ceil_div((taken - full) * shared_rows, other_steps)
+        if taken <= full_steps:
+            return begin + taken * rows
+        shared = ceil_div((taken - full_steps) * shared_rows, max(steps - full_steps, 1))
+        return begin + full_steps * rows + shared
 
     @cached_property
     def _by_group(self) -> list[list[int]]:

@@ -63,6 +63,13 @@ class Entries(NamedTuple):
         """[features, entries], the tokens of each entry's whole example."""
         return self.table[len(self.table) // 2 + 2 :]
 
+    def lengths_by_name(self, features: Sequence[str]) -> tuple[dict[str, Ints], dict[str, Ints]]:
+        """`lengths` and `source_lengths`, each as a dict by feature."""
+        taken, whole = {}, {}
+        for line, name in enumerate(features, 4):
+            taken[name], whole[name] = self.table[line], self.table[line + len(features)]
+        return taken, whole
+
     def in_order(self, rows: Ints) -> "Entries":
         """The entries of these rows, in this order."""
         if len(self.per_row) == self.table.shape[1]:

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from agnoload.extents import Extent, ExtentTables, Layout
 from agnoload.files.arrays import pinned_layout, take_from, will_take_from
 from agnoload.files.locations import Location, PathLike, locate
-from agnoload.ragged import Column, Ints, Ragged, offsets_of
+from agnoload.ragged import Column, Ints, Ragged, all_below, offsets_of, smallest
 from agnoload.sources.source import (
     ByFeature,
     ColumnSource,
@@ -74,7 +74,7 @@ class Store(ColumnSource):
         return f"Store({str(self.path)!r}: {len(self):,} examples of {', '.join(self._dtypes)})"
 
     def __len__(self) -> int:
-        return int(self._bounds[-1])
+        return self._bounds.item(-1)
 
     @property
     def lengths(self) -> Lengths:
@@ -95,6 +95,10 @@ class Store(ColumnSource):
     @property
     def is_remote(self) -> bool:
         return self._files.is_remote
+
+    @property
+    def gives_views(self) -> bool:
+        return self._is_one_map
 
     def read(self, index: int) -> Example:
         if self.is_remote:
@@ -127,9 +131,8 @@ class Store(ColumnSource):
     ) -> dict[str, Column]:
         indices = self._checked(indices, features)
         if self._is_one_map:
-            views = {name: self._view(name, indices, starts, lengths) for name in features}
-            if all(view is not None for view in views.values()):
-                return cast(dict[str, Column], views)
+            if views := self._views(indices, starts, lengths, features):
+                return views
         elif found := self._tables.take(self.extents, indices, starts, lengths, features):
             return {name: as_dtype(found[0][name], self._dtypes[name]) for name in features}
         try:
@@ -138,26 +141,31 @@ class Store(ColumnSource):
         except FileNotFoundError as error:
             raise self._files.missing(error.filename) from None
 
-    def _view(
-        self, name: str, indices: Ints, starts: ByFeature, lengths: ByFeature
-    ) -> Column | None:
-        """A column of the only shard, by the shortest way. None if its maps cannot be kept."""
-        if name not in self._layouts:
-            self._layouts[name] = _layout(self._values[name], self._offsets.get(name), 0)
-        if (layout := self._layouts[name]) is None:
-            return None
-        for check in layout.checks:
-            check()
-        if layout.offsets is None:
-            return layout.values[indices]
-        column = Ragged(layout.values, *self._bounds_in(layout.offsets, name, indices))
-        return part_of(column, starts[name], lengths[name], name) if name in starts else column
+    def _views(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> dict[str, Column] | None:
+        """Columns of the only shard, by the shortest way. None if its maps cannot be kept."""
+        columns: dict[str, Column] = {}
+        for name in features:
+            if name not in self._layouts:
+                self._layouts[name] = _layout(self._values[name], self._offsets.get(name), 0)
+            if (layout := self._layouts[name]) is None:
+                return None
+            for check in layout.checks:
+                check()
+            if layout.offsets is None:
+                columns[name] = layout.values[indices]
+                continue
+            columns[name] = Ragged(layout.values, *self._bounds_in(layout.offsets, name, indices))
+            if name in starts:
+                columns[name] = part_of(columns[name], starts[name], lengths[name], name)
+        return columns
 
     def _bounds_in(self, offsets: Ints, name: str, indices: Ints) -> tuple[Ints, Ints]:
         """Where examples start in the only shard, and their lengths."""
         first, end = offsets.take(indices), offsets[1:].take(indices)
-        whole = end - first
-        if np.count_nonzero((first | whole | end | self._values[name].sizes[0] - end) < 0):
+        whole, size = end - first, int(self._values[name].sizes[0])
+        if not all_below(end, size + 1) or smallest(first | whole) < 0:
             raise self._bad_offsets(0, name)
         return first, whole
 
@@ -192,7 +200,7 @@ class Store(ColumnSource):
                     f"The store {self.path} has no feature {name!r}. It has {list(self._dtypes)}."
                 )
         indices = np.asarray(indices, np.int64)
-        if np.count_nonzero(indices.view(np.uint64) >= len(self)):  # Negative ones too.
+        if not all_below(indices, len(self)):
             raise IndexError(f"An example id is out of range: {self.path} has {len(self)}.")
         return indices
 
