@@ -19,7 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.addresses import MEMORY
-from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
+from agnoload.bins import Bins
+from agnoload.ragged import Column, Ints, Ragged, all_below, merge_columns, offsets_of, smallest
 
 # So many extents are checked before every read. Checking more would take longer than the read, so
 # those are checked only as often as fits into this share of the time.
@@ -79,6 +80,7 @@ class ExtentTable:
     def __init__(self, extents: Sequence[Extent]) -> None:
         self._extents = [extent for extent in extents if extent.size]
         self._edges = offsets_of(np.array([extent.size for extent in self._extents], np.int64))
+        self._bins = Bins(self._edges)
         # For each extent: its first example, the places of its values and of its offsets, its
         # tokens, and then its number of offsets or, if it has none, the length of its examples.
         self._facts = np.zeros((5, len(self._extents)), np.int64)
@@ -97,11 +99,11 @@ class ExtentTable:
         indices = np.asarray(indices, np.int64)
         if not (self._is_usable and len(indices)):
             return None
-        if np.count_nonzero(indices.view(np.uint64) >= int(self._edges[-1])):  # Negative ones too.
+        if not all_below(indices, self._edges.item(-1)):
             return None
-        numbers = self._edges.searchsorted(indices, "right") - 1
-        if np.count_nonzero(unopened := self._form_numbers.take(numbers) < 0):
-            self._is_usable &= all(map(self._open, set(numbers[unopened].tolist())))
+        numbers = self._bins.of(indices)
+        if smallest(opened := self._form_numbers.take(numbers)) < 0:
+            self._is_usable &= all(map(self._open, set(numbers[opened < 0].tolist())))
         forms = dict(self._forms)  # Another thread may add one.
         if not self._is_usable or len({(form.trailing, form.is_sequence) for form in forms}) > 1:
             return None

@@ -14,13 +14,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.bins import Bins
 from agnoload.planning.inputs.histogram import ExampleIds
 from agnoload.planning.inputs.items import ItemTable
 from agnoload.planning.ordering.hashing import Purpose, keys_for, permute, unpermute
 from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, rows_in_blocks
 from agnoload.ragged import Ints, offsets_of, ranges
-
-_GUIDE_CELLS = 1 << 17
 
 
 class _Items(NamedTuple):
@@ -176,8 +175,8 @@ class RowStreams(RowSupply):
             rows = np.where(mixed, permute(rows, size, keys), rows)
         rows += first
         if len(streams) == 1 and not self.stream_mixed[streams[0]]:
-            return self._fill(rows, self.row_edges.searchsorted(first, "right") - 1, passes)
-        return self._fill(rows, self.row_edges.searchsorted(rows, "right") - 1, passes)
+            return self._fill(rows, self._patterns.of(first), passes)
+        return self._fill(rows, self._patterns.of(rows), passes)
 
     def _fill(self, rows: Ints, patterns: Ints, passes: Ints) -> _Items:
         """The items of rows. `patterns` and `passes` have one element, or one for each row."""
@@ -195,22 +194,17 @@ class RowStreams(RowSupply):
             numbers = permute(numbers, self.pool_edges[pools + 1] - first, keys)
         if len(self.pool_edges) == len(self.kind_edges):  # Every pool is one kind.
             return _Items(per_row, np.broadcast_to(pools, numbers.shape), numbers, passes)
-        # Most items lie in a cell of the guide that has only one kind, and need no search.
-        items, (shift, guide) = first + numbers, self._guide
-        kinds = guide[items >> shift].astype(np.int64)
-        unsure = np.flatnonzero(kinds < 0)
-        kinds[unsure] = self.kind_edges.searchsorted(items[unsure], "right") - 1
-        return _Items(per_row, kinds, items - self.kind_edges[kinds], passes)
+        items = first + numbers
+        kinds = self._kinds.of(items)
+        return _Items(per_row, kinds, items - self.kind_edges.take(kinds), passes)
 
     @cached_property
-    def _guide(self) -> tuple[int, NDArray[np.int32]]:
-        """A `shift`, and the one kind in each cell of `1 << shift` items, or -1 for several."""
-        total = int(self.kind_edges[-1])
-        shift = (total // min(16 * len(self.kind_edges), _GUIDE_CELLS)).bit_length()
-        firsts = np.arange(0, total, 1 << shift)
-        kinds = self.kind_edges.searchsorted(firsts, "right") - 1
-        alone = self.kind_edges[kinds + 1] >= firsts + (1 << shift)
-        return shift, np.where(alone, kinds, -1).astype(np.int32)
+    def _kinds(self) -> Bins:
+        return Bins(self.kind_edges)
+
+    @cached_property
+    def _patterns(self) -> Bins:
+        return Bins(self.row_edges)
 
     @cached_property
     def _has_pieces(self) -> bool:
@@ -236,7 +230,7 @@ class RowStreams(RowSupply):
     def _rows_by_first_example(self) -> Ints:
         firsts, zero = np.empty(self.row_edges[-1], np.int64), np.zeros(1, np.int64)
         for _, rows in rows_in_blocks(zero, zero, self.row_edges[-1:]):
-            drawn = self._fill(rows, self.row_edges.searchsorted(rows, "right") - 1, zero)
+            drawn = self._fill(rows, self._patterns.of(rows), zero)
             examples, _ = self._locate(drawn.kinds, drawn.numbers)
             firsts[rows] = np.minimum.reduceat(examples, offsets_of(drawn.per_row)[:-1])
         for start, end in pairwise(self.stream_edges.tolist()):

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.planning.ordering.hashing import Keys, Purpose, keys_for
-from agnoload.ragged import Ints, offsets_of, ranges
+from agnoload.ragged import Ints, all_below, offsets_of, ranges
 
 # A split's share is rounded up to 64 bits, so it runs a little ahead. Rounding no nearer than this
 # to a whole row outweighs that, and whole passes end exactly with the epoch.
@@ -120,8 +120,10 @@ class TreeTurns(SourceTurns):
             share = self._share.take(nodes)
             light, fraction = _scale(cursors, share, self._phase.take(nodes))
             # The row is light if one more share carries the fraction over to a whole row.
-            is_light = fraction + share < fraction
-            cursors = np.where(is_light, light, cursors - light)
+            is_light = (fraction + share < fraction).astype(np.int64)
+            # A light row's cursor is `light`, and a heavy row's is what that leaves.
+            cursors = cursors - light
+            cursors += (light - cursors) * is_light
             nodes = self._heavy.take(nodes) + is_light
         return self._stream.take(nodes), cursors
 
@@ -145,11 +147,19 @@ def _halfway(below: Ints, low: Ints, high: Ints) -> Ints:
 def _scale(counts: Ints, share: Keys, phase: Keys) -> tuple[Ints, Keys]:
     """`(counts * share + phase) / 2**64`, as its whole part and 64 bits of fraction."""
     count, bits, mask = counts.view(np.uint64), np.uint64(32), np.uint64(2**32 - 1)
-    count_high, count_low, share_high = count >> bits, count & mask, share >> bits
-    low = count_low * (share & mask) + (phase & mask)
+    # This is long multiplication, with digits of 32 bits. Most counts have only the low digit.
+    is_short = all_below(counts, 2**32)
+    count_low, share_high, share_low = (
+        count if is_short else count & mask,
+        share >> bits,
+        share & mask,
+    )
+    low = count_low * share_low + (phase & mask)
     middle = count_low * share_high + (low >> bits) + (phase >> bits)
-    other = count_high * (share & mask) + (middle & mask)
-    whole = count_high * share_high + (middle >> bits) + (other >> bits)
+    whole = middle >> bits
+    if not is_short:
+        count_high = count >> bits
+        whole += count_high * share_high + (count_high * share_low + (middle & mask) >> bits)
     return whole.view(np.int64), count * share + phase
 
 

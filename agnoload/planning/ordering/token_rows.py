@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.bins import Bins
 from agnoload.planning.inputs.documents import Documents
 from agnoload.planning.ordering.hashing import Purpose, keys_for
 from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, rows_in_blocks
@@ -159,8 +160,12 @@ class TokenRows(RowSupply):
         # Searching for the two in turn finds the second where the first left the cache warm.
         tokens = np.empty((len(runs.rows), 2), np.int64)
         tokens[:, 0], tokens[:, 1] = runs.begins, runs.ends - 1
-        first, last = self.documents.token_edges.searchsorted(tokens, "right").T - 1
+        first, last = self._documents.of(tokens).T
         return first, last
+
+    @cached_property
+    def _documents(self) -> Bins:
+        return Bins(self.documents.token_edges)
 
     @cached_property
     def _has_empty(self) -> bool:
