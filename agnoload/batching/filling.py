@@ -19,7 +19,6 @@ from agnoload.ragged import Column, Ints, Ragged, offsets_of, ranges
 _NARROW = 128
 # From this mean length on, copying entry by entry is faster than with an index for each token.
 _LONG = 48
-_ONE, _ZERO = np.int32(1), np.int32(0)
 
 
 class Slots:
@@ -70,7 +69,8 @@ class Slots:
             if width <= _NARROW:
                 self._ones[planned] = _narrow_rows(width)[0].take(used, axis=0)
             else:
-                self._ones[planned] = row_masks(used, width, _ONE, _ZERO)
+                edge = np.array([1, 0], np.int32).repeat(width)
+                self._ones[planned] = _windows(edge, width, width - used)
         return self._ones[planned]
 
     def _by_row(self, values: Ints) -> Ints:
@@ -148,16 +148,6 @@ def _filled(shape: tuple[int, ...], feature: Feature) -> NDArray[Any]:
     out = np.empty(shape, feature.dtype)
     out.fill(feature.pad)
     return out
-
-
-def row_masks(used: Ints, width: int, within: Any, after: Any) -> NDArray[Any]:
-    """[rows, width], with `within` in the slots that each row uses and `after` in its others.
-
-    >>> row_masks(np.array([2, 0]), 3, 1, 0)
-    array([[1, 1, 0],
-           [0, 0, 0]])
-    """
-    return _windows(np.array([within, after]).repeat(width), width, width - used)
 
 
 @lru_cache(maxsize=_NARROW)

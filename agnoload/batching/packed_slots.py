@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.batching.filling import Slots, row_masks
+from agnoload.batching.filling import Slots
 from agnoload.batching.schema import Feature
 from agnoload.copying import joined_runs
 from agnoload.planning.step import Step
-from agnoload.ragged import Ints, Ragged, offsets_of
+from agnoload.ragged import Ints, Ragged, offsets_of, ranges
+
+# If under one slot in this many is padding, a list of them is quicker to use than a mask.
+_SPARSE = 32
 
 
 class _Runs(NamedTuple):
@@ -23,13 +26,13 @@ class _Runs(NamedTuple):
         sizes: the slots of each run.
         firsts: the first slot of each run.
         entries: the run of each entry. None if all rows are full.
-        is_padding: [rows, length]. None if all rows are full.
+        padding: the slots of padding, as their numbers or as a mask. None if there are none.
     """
 
     sizes: Ints
     firsts: Ints
     entries: Ints | None = None
-    is_padding: NDArray[np.bool_] | None = None
+    padding: NDArray[Any] | None = None
 
     def of_entries(self, values: NDArray[Any]) -> NDArray[Any]:
         """A value for each run, from one for each entry. Runs of padding get 0."""
@@ -40,8 +43,8 @@ class _Runs(NamedTuple):
         return by_run
 
     def blank_padding(self, slots: NDArray[Any], pad: Any) -> NDArray[Any]:
-        if self.is_padding is not None:
-            np.copyto(slots, pad, where=self.is_padding)
+        if self.padding is not None:
+            slots[self.padding] = pad
         return slots
 
 
@@ -64,14 +67,18 @@ class PackedSlots(Slots):
     def _find_runs(self, planned: str) -> _Runs:
         (rows, width), lengths = self.step.shape[planned], self.step.lengths[planned]
         before = offsets_of(lengths)
-        if before[-1] == rows * width:
+        if not (unused := rows * width - before.item(-1)):
             return _Runs(lengths, before[:-1])
         before_row = before.take(self._row_edges)
-        used, entries = before_row[1:] - before_row[:-1], self._numbers + self.step.rows
+        gaps = before_row[:-1] - before_row[1:] + width
+        entries, gap_runs = self._numbers + self.step.rows, self._row_edges[1:] + np.arange(rows)
         sizes = np.empty(len(lengths) + rows, np.int64)
-        sizes[entries] = lengths
-        sizes[self._row_edges[1:] + np.arange(rows)] = width - used
-        return _Runs(sizes, sizes.cumsum() - sizes, entries, row_masks(used, width, False, True))
+        sizes[entries], sizes[gap_runs] = lengths, gaps
+        firsts = offsets_of(sizes)[:-1]
+        if unused * _SPARSE < rows * width:
+            return _Runs(sizes, firsts, entries, ranges(firsts.take(gap_runs), gaps))
+        is_gap = np.bincount(gap_runs, minlength=len(sizes)) > 0
+        return _Runs(sizes, firsts, entries, is_gap.repeat(sizes))
 
     def _first_slots(self, planned: str) -> Ints:
         runs = self._runs_of(planned)
@@ -83,7 +90,7 @@ class PackedSlots(Slots):
         # A slot's position is its own number, less that of the first slot of its run.
         positions = runs.firsts.astype(np.int32).repeat(runs.sizes)
         np.subtract(_counting(len(positions)), positions, out=positions)
-        return segments.reshape(shape), runs.blank_padding(positions.reshape(shape), 0)
+        return segments.reshape(shape), runs.blank_padding(positions, 0).reshape(shape)
 
     def _copy_vector(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any] | None:
         """Copy run after run. Padding gets the first values that there are, and is then blanked."""
@@ -91,8 +98,8 @@ class PackedSlots(Slots):
         if len(column.values) < shape[1]:
             return None
         copied = joined_runs(column.values, runs.of_entries(column.starts), runs.sizes)
-        slots = copied.astype(feature.dtype, copy=False).reshape(shape)
-        return runs.blank_padding(slots, feature.pad)
+        slots = copied.astype(feature.dtype, copy=False)
+        return runs.blank_padding(slots, feature.pad).reshape(shape)
 
 
 @lru_cache(maxsize=8)

@@ -96,6 +96,7 @@ class Chunk(Planner[Documents]):
     """Each source is one stream of windows on its tokens."""
 
     name = "chunk"
+    arranges_many = True
     carries = True
     measure = staticmethod(lay_end_to_end)
 

@@ -157,19 +157,22 @@ class Planner(ABC, Generic[Data]):
     def arrange(
         self, entries: Entries, steps: int, num_rows: int, row_multiple: int, keys: Keys | None
     ) -> tuple[Entries, Ints]:
-        """A step's entries in their final order, in a new array, and the row of each.
+        """The entries of some steps in their final order, and the row of each within its step.
 
         With `keys`, one for each step, no source may fall to the same shard in step after step.
         `steps` is 1 unless the planner `arranges_many`; the steps then have equally many rows.
         """
-        used = len(entries.per_row)
-        packed = used < len(entries.examples)
-        if keys is None:
-            entries = Entries(entries.per_row, entries.table.copy())
-        else:
-            lasts = entries.per_row.cumsum() - 1 if packed else slice(None)
-            entries = entries.in_order(rotate_sources(entries.sources[lasts], int(keys[0])))
+        used, packed = len(entries.per_row) // steps, len(entries.per_row) < entries.table.shape[1]
+        if keys is not None:
+            sources = entries.sources[entries.per_row.cumsum() - 1] if packed else entries.sources
+            orders = [
+                first + rotate_sources(sources[first : first + used], key)
+                for first, key in zip(range(0, steps * used, used), keys.tolist(), strict=True)
+            ]
+            entries = entries.in_order(np.concatenate(orders))
         places = spread(used, num_rows)
+        if steps > 1:
+            places = np.tile(places, steps)
         return entries, places.repeat(entries.per_row) if packed else places
 
     def max_segments(self, rows: RowSupply) -> int | None:

@@ -59,10 +59,7 @@ class Lookahead:
         begin: int,
         end: int,
     ) -> Entries:
-        """The entries of a step that takes a group's rows from `begin` up to `end`.
-
-        The result may be a view of what is kept, so it must not be changed.
-        """
+        """The entries of a step that takes a group's rows from `begin` up to `end`."""
         kept, rows = self._drawn.get(group), end - begin
         if (
             kept is None
@@ -80,7 +77,7 @@ class Lookahead:
             kept = self._drawn[group] = _Drawn(groups, begin, offsets_of(entries.per_row), entries)
         first, last = begin - kept.first, end - kept.first
         per_row, table = kept.entries
-        return Entries(per_row[first:last], table[:, kept.edges[first] : kept.edges[last]])
+        return Entries(per_row[first:last], table[:, kept.edges[first] : kept.edges[last]].copy())
 
     def keep(
         self, phase: Phase, step: int, steps: int, entries: Entries, rows: Ints
@@ -108,6 +105,7 @@ class Lookahead:
 
 def _one_step(kept: _Arranged, number: int) -> tuple[Entries, Ints]:
     """A copy, since the caller may change it."""
-    (per_row, table), own = kept.entries, slice(*kept.edges[number : number + 2])
+    (per_row, table), (first, end) = kept.entries, kept.edges[number : number + 2]
     each = len(per_row) // (len(kept.edges) - 1)
-    return Entries(per_row[number * each :][:each], table[:, own].copy()), kept.rows[own].copy()
+    per_row = per_row[number * each : (number + 1) * each]
+    return Entries(per_row, table[:, first:end].copy()), kept.rows[first:end].copy()
