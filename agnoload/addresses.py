@@ -50,6 +50,8 @@ class Memory:
 
     def rows_at(self, places: Ints, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
         """`count` items from each of these bytes on, end to end. They need not be aligned."""
+        # Touching the first bytes in one tight loop lets the processor fetch them side by side.
+        self._bytes.take(places)
         return windows(self._bytes, count * dtype.itemsize)[places].view(dtype)
 
     def numbers_at(self, places: Ints, dtype: np.dtype[Any], count: int, unit: int) -> Ints:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from agnoload.planning.step import Step
 from agnoload.ragged import Column, Ints, Ragged
 
@@ -32,7 +34,9 @@ def as_if_whole(
     return columns
 
 
-def takes_little_of(step: Step) -> bool:
-    """Whether the examples of a step are far longer than what its entries take of them."""
-    whole = sum(int(lengths.sum()) for lengths in step.source_lengths.values())
-    return whole > 64 * sum(int(lengths.sum()) for lengths in step.lengths.values())
+def tokens_taken(step: Step) -> tuple[int, int]:
+    """The tokens that the entries of a step take, and those that their whole examples have."""
+    taken, whole = (
+        sum(map(np.add.reduce, each.values())) for each in (step.lengths, step.source_lengths)
+    )
+    return int(taken), int(whole)

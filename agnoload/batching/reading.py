@@ -13,13 +13,16 @@ from agnoload.batching.examples import Example, as_kind, read_examples, stack
 from agnoload.batching.gathering import SourceGroup, SourceGroups
 from agnoload.batching.made_features import MadeFeature, joined_features, missing_masks
 from agnoload.batching.parts import checked_parts, feature_names
-from agnoload.batching.ranges import as_if_whole, ranges_of, takes_little_of
+from agnoload.batching.ranges import as_if_whole, ranges_of, tokens_taken
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
 from agnoload.ragged import Column, Ints, merge_columns, offsets_of
 
 Follows = Mapping[str, str | None]
 """The features to read, each with the planned one whose lengths it has, or None if it has none."""
+
+# Whole examples are not copied if they have this many times the tokens that a step takes of them.
+_MOSTLY_UNUSED = 64
 
 
 class Reader:
@@ -161,8 +164,9 @@ class Reader:
         self, group: SourceGroup, step: Step, at: Ints, follows: Follows, cutter: Cutter
     ) -> dict[str, Column] | None:
         stored, ids = self._stored(group.first, follows), step.indices[at]
-        is_ranged = not self._needs_whole(cutter)
-        if not is_ranged and takes_little_of(step):
+        taken, whole = tokens_taken(step)
+        is_ranged = taken < whole and not self._needs_whole(cutter)
+        if not is_ranged and whole > _MOSTLY_UNUSED * taken:
             return None  # A source that is read by itself can give views, and need not copy.
         read = group.take(ids, *(ranges_of(step, at, stored) if is_ranged else ({}, {})))
         if read is None:
