@@ -3,6 +3,7 @@
 import base64
 import math
 import warnings
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -124,6 +125,11 @@ def describe(change: Change) -> str:
     return "skips data" if isinstance(change, Skip) else "changes its weights"
 
 
+def _made_by(changes: Sequence[Change], step: int) -> int:
+    """How many of the changes, which are in order of steps, come at this step or before it."""
+    return bisect_right(changes, step, key=lambda change: change.at_step)
+
+
 def check_not_past(new: Change, changes: Sequence[Change], reached: int) -> None:
     """Refuse a change to steps that have been trained on.
 
@@ -139,7 +145,7 @@ def check_not_past(new: Change, changes: Sequence[Change], reached: int) -> None
         if not only_budget(new):
             raise ValueError(problem)
         warnings.warn(problem, stacklevel=4)
-    later = [c for c in changes if c.at_step > new.at_step and not only_budget(c)]
+    later = [c for c in changes[_made_by(changes, new.at_step) :] if not only_budget(c)]
     if later and reached < 0:
         raise ValueError(
             f"at_step={new.at_step} is in the past: this plan already {describe(later[-1])} at "
@@ -153,7 +159,7 @@ def with_change(changes: Sequence[Change], new: Change) -> tuple[Change, ...]:
 
     A new budget replaces those that were set for later steps. Any other later change stays.
     """
-    earlier = [change for change in changes if change.at_step <= new.at_step]
+    earlier = list(changes[: _made_by(changes, new.at_step)])
     later = list(changes[len(earlier) :])
     if only_budget(new):
         later = [change for change in later if not only_budget(change)]

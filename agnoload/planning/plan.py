@@ -210,7 +210,7 @@ class Plan(Sequence[Step]):
         at_step = whole_number("at_step", at_step, 0, len(self))
         change, new = make_remix(self._timeline, at_step, weights, add)
         # A script that makes its changes after every resume repeats those that the state has.
-        if change in self._timeline.changes and (new or at_step < self._reached):
+        if (new or at_step < self._reached) and change in self._timeline.changes:
             return self
         return self._changed(change, new)
 

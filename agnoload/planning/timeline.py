@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,7 @@ class _Mark:
         era: the era in force.
         applied: how many changes have been applied.
         skipped: how many steps those have skipped.
+        skip_step: the step at which the last skip among them came, or 0.
         spent: how many of the schedule's units have gone by.
         tokens: the budget that has replaced the schedule, if one has.
         length: the number of steps in the run, if it ended before this stop.
@@ -57,9 +59,13 @@ class _Mark:
     era: Era
     applied: int = 0
     skipped: int = 0
+    skip_step: int = 0
     spent: int = 0
     tokens: tuple[int, ...] | None = None
     length: int | None = None
+
+
+_POSITION, _SKIP_STEP = attrgetter("position"), attrgetter("skip_step")
 
 
 class Known(NamedTuple):
@@ -97,10 +103,6 @@ class Timeline:
             for tokens in sorted(set(run.budgets)) if era.course.tables is recipe.tables else ():
                 check_budget(era, Budget(tokens, run.row_multiple))
         self.num_steps = self._follow()
-        self._positions = [mark.position for mark in self._marks]
-        self._skips = [change for change in self.changes if isinstance(change, Skip)]
-        self._skip_steps = [skip.at_step for skip in self._skips]
-        self._skipped: list[int] = np.cumsum([0, *(s.steps for s in self._skips)]).tolist()
 
     @property
     def known(self) -> Known:
@@ -125,13 +127,18 @@ class Timeline:
         self, changes: Sequence[Change], corpora: Mapping[AddedSources, Corpus]
     ) -> "Timeline":
         """The timeline under other changes. What comes before the first difference is reused."""
-        if tuple(changes) == self.changes:
+        old, changes = self.changes, tuple(changes)
+        same = min(len(changes), len(old))
+        if changes[:same] != old[:same]:
+            same = next(k for k in range(same) if changes[k] != old[k])
+        if same == len(changes) == len(old):
             return self
-        pairs = enumerate(zip(self.changes, changes, strict=False))
-        shorter = min(len(changes), len(self.changes))
-        same = next((k for k, (old, new) in pairs if old is not new and old != new), shorter)
-        first = min((c[same].at_step for c in (self.changes, changes) if same < len(c)), default=0)
-        marks = [m for m in self._marks if m.applied <= same and m.position < first + m.skipped]
+        first = min(each[same].at_step for each in (old, changes) if same < len(each))
+        marks = self._marks.copy()
+        while marks and (
+            marks[-1].applied > same or marks[-1].position >= first + marks[-1].skipped
+        ):
+            marks.pop()
         tables = {place: found for place, found in self._tables.items() if place < same}
         strides = {k: v for k, v in self._strides.items() if marks and k[0] < marks[-1].position}
         known = Known(self._corpora | dict(corpora), tables, strides)
@@ -145,10 +152,10 @@ class Timeline:
         return Timeline(recipe, self.changes, Known(self._corpora, {}, {}))
 
     def position(self, number: int) -> int:
-        return number + self._skipped[bisect_right(self._skip_steps, number)]
+        return number + self._marks[bisect_right(self._marks, number, key=_SKIP_STEP) - 1].skipped
 
     def era_at(self, position: int) -> Era:
-        return self._marks[bisect_right(self._positions, position) - 1].era
+        return self._marks[bisect_right(self._marks, position, key=_POSITION) - 1].era
 
     def step(self, number: int, lookahead: Lookahead) -> Step:
         position = self.position(number)
@@ -158,7 +165,7 @@ class Timeline:
         """The steps with the numbers from `start` up to `stop`, and those skipped among them."""
         stop = self.num_steps if stop is None else stop
         position = start and self.position(start - 1) + 1
-        inside = [number for number in dict.fromkeys(self._skip_steps) if start < number < stop]
+        inside = [n for n in dict.fromkeys(map(_SKIP_STEP, self._marks)) if start < n < stop]
         for first, end in zip([start, *inside], [*inside, stop], strict=True):
             yield from self._by_era(position, self.position(first), None)
             position = self.position(first) + end - first
@@ -168,11 +175,11 @@ class Timeline:
 
     def _by_era(self, first: int, end: int, number: int | None) -> Iterator[Span]:
         while first < end:
-            place = bisect_right(self._positions, first)
+            place = bisect_right(self._marks, first, key=_POSITION)
             era = self._marks[place - 1].era
             while place < len(self._marks) and self._marks[place].era is era:
                 place += 1
-            last = min([end, *self._positions[place : place + 1]])
+            last = min([end, *map(_POSITION, self._marks[place : place + 1])])
             yield Span(era, first, last, number)
             first, number = last, None if number is None else number + last - first
 
@@ -186,8 +193,7 @@ class Timeline:
             length = mark.length
             if length is None:
                 end = mark.era.phase.epoch_start(run.num_epochs or 0) - mark.skipped
-                skips = (c.at_step for c in self.changes[: mark.applied] if isinstance(c, Skip))
-                length = run.num_steps or (max([end, *skips]) if mark.skipped else end)
+                length = run.num_steps or max(end, mark.skip_step)
                 stops.append(max(length + mark.skipped, mark.position))
             stop, spent = min(stops, default=mark.position), mark.spent
             stage = bisect_right(run.thresholds, spent)
@@ -211,15 +217,16 @@ class Timeline:
     def _stop(self, last: _Mark | None, position: int, spent: int) -> _Mark:
         """Apply the changes and the stage of the schedule that are due at a position."""
         run, before = self.recipe.run, last.era if last else None
-        applied, skipped, tokens = (
-            (last.applied, last.skipped, last.tokens) if last else (0, 0, None)
+        applied, tokens, length = (
+            (last.applied, last.tokens, last.length) if last else (0, None, None)
         )
+        skipped, skip_step = (last.skipped, last.skip_step) if last else (0, 0)
         multiple = before.budget.row_multiple if before else run.row_multiple
         due: list[tuple[int, Change]] = []
         while applied < len(self.changes) and self.changes[applied].at_step + skipped == position:
             change = self.changes[applied]
             if isinstance(change, Skip):
-                skipped += change.steps
+                skipped, skip_step = skipped + change.steps, change.at_step
             elif isinstance(change, Rebudget):
                 tokens, multiple = change.tokens or tokens, change.row_multiple or multiple
             due.append((applied, change))
@@ -240,7 +247,7 @@ class Timeline:
             era = start_era(course, budget, epoch_end, position, place, before)
         if due and len(budgets) > 1:
             check_budget(era, Budget(budgets[-1], multiple))
-        return _Mark(position, era, applied, skipped, spent, tokens, last.length if last else None)
+        return _Mark(position, era, applied, skipped, skip_step, spent, tokens, length)
 
     def _turn(
         self, number: int, change: Change, course: Course, at: Crossing, run: Run
