@@ -98,8 +98,7 @@ class PackedSlots(Slots):
         if len(column.values) < shape[1]:
             return None
         copied = joined_runs(column.values, runs.of_entries(column.starts), runs.sizes)
-        slots = copied.astype(feature.dtype, copy=False)
-        return runs.blank_padding(slots, feature.pad).reshape(shape)
+        return runs.blank_padding(np.asarray(copied, feature.dtype), feature.pad).reshape(shape)
 
 
 @lru_cache(maxsize=8)
