@@ -105,5 +105,7 @@ def merge_columns(parts: Sequence[Column], places: Sequence[Ints]) -> Column:
     if not sequences:
         return np.concatenate([np.asarray(part) for part in parts])[order]
     lengths = np.concatenate([part.lengths for part in sequences])
-    values = np.concatenate([part.flatten() for part in sequences])
+    # Sequences that are all empty may not show the dimensions that their tokens would have.
+    filled = [flat for part in sequences if len(flat := part.flatten())]
+    values = np.concatenate(filled) if filled else sequences[0].flatten()
     return Ragged(values, offsets_of(lengths)[order], lengths[order])

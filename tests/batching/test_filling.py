@@ -60,3 +60,17 @@ def test_hundreds_of_entries_are_as_a_loop_would_fill_them(pad, tmp_path):
     for step, batch in zip(plan, batches, strict=True):
         for name, expected in filled_by_loop(examples, step, pad).items():
             assert np.array_equal(batch[name], expected), name
+
+
+def test_a_source_may_give_a_step_only_empty_examples_of_a_feature_with_frames():
+    sources = {
+        "empty": [{"tokens": [], "frames": []}, {"tokens": [4], "frames": [[5.0, 6.0]]}],
+        "full": [{"tokens": [1], "frames": [[2.0, 3.0]]}] * 300,
+    }
+    lengths = {name: [len(e["tokens"]) for e in source] for name, source in sources.items()}
+    plan = ag.bucket(ag.mix(lengths, by="examples"), max_tokens=150, shuffle=False)
+    batches = ag.Batches(sources, plan, aligned={"frames": "tokens"})
+    seen = {}
+    for batch in batches:
+        seen |= zip(batch["example_ids"].tolist(), batch["frames"].tolist(), strict=True)
+    assert (seen[0], seen[1], seen[2]) == ([[0, 0]], [[5, 6]], [[2, 3]])
