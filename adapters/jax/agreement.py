@@ -1,5 +1,6 @@
 """The check that all processes of a mesh are about to read the same steps."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,18 +17,33 @@ _REPORT_BYTES = 512
 
 def require_agreement(report: str, sharding: NamedSharding) -> None:
     """Raise ValueError in every process of the mesh unless all give the same `report`."""
+    if differences := _differences(report, sharding):
+        raise ValueError(
+            f"The processes are not about to read the same steps:\n{differences}\n"
+            "Give all the same files in the same order, the same options and the same checkpoint."
+        )
+
+
+def warn_of_other_padding(pad_values: str, sharding: NamedSharding) -> None:
+    """Warn in every process unless all pad alike. A loop that masks its padding is still right."""
+    if differences := _differences(pad_values, sharding):
+        warnings.warn(
+            f"The processes pad with different values:\n{differences}\n"
+            "Give all the same pad_value.",
+            stacklevel=2,
+        )
+
+
+def _differences(report: str, sharding: NamedSharding) -> str:
+    """A line for each report that some processes give, or nothing if all give the same."""
     processes: dict[str, list[int]] = {}
     for process, text in sorted(_gather(report, sharding).items()):
         processes.setdefault(text, []).append(process)
-    if len(processes) > 1:
-        lines = [
-            f"  process {group[0]}{f' and {len(group) - 1} more' if group[1:] else ''}: {text}"
-            for text, group in list(processes.items())[:8]
-        ]
-        raise ValueError(
-            "The processes are not about to read the same steps:\n" + "\n".join(lines) + "\n"
-            "Give all the same files in the same order, the same options and the same checkpoint."
-        )
+    lines = [
+        f"  process {group[0]}{f' and {len(group) - 1} more' if group[1:] else ''}: {text}"
+        for text, group in list(processes.items())[:8]
+    ]
+    return "\n".join(lines) if len(lines) > 1 else ""
 
 
 def report_failure(error: Exception, sharding: NamedSharding) -> None:

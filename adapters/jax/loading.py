@@ -5,7 +5,7 @@ import json
 from collections.abc import Awaitable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from agnoload.adapters.jax.agreement import report_failure, require_agreement
+from agnoload.adapters.jax.agreement import report_failure, require_agreement, warn_of_other_padding
 from agnoload.adapters.jax.placement import Placement, Tree, check_ids_fit, row_sharding
 from agnoload.adapters.jax.transfer import Pipeline, placed_steps
 from agnoload.adapters.prefetch import require_same_past
@@ -121,6 +121,7 @@ class Loader(Iterator[Tree]):
                 f"start_step={step}, features {batches.fingerprint}, {form}",
                 self._sharding,
             )
+            warn_of_other_padding(batches.schema.pad_values, self._sharding)
 
     def _start(self, batches: Batches, placement: Placement, step: int) -> None:
         """Read from `step` on. If the pipeline cannot be built, the loader stays as it was."""

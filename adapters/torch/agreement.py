@@ -59,7 +59,7 @@ class Agreement:
         """Raise on every rank unless all have the same `facts` and their shards cover a step.
 
         A mesh is checked as a whole, since tensor-parallel peers must read the same plan too.
-        `form` is a hash of the batches' features and padding. Ranks may differ in that on purpose,
+        `form` stands for the batches' features and padding. Ranks may differ in that on purpose,
         as the stages of a pipeline do, so it only gets a warning.
         """
         (rank, size), group, (index, count) = world(), self._group, shard

@@ -81,9 +81,10 @@ class StepOrder:
             "the fingerprint": batches.plan.fingerprint,
             "the number of steps": len(batches),
             "the start step": self._first,
-            "the lengths' hash": not batches.plan.outline.knows_lengths and batches.fingerprint,
+            "the lengths' hash": not batches.plan.outline.knows_lengths and batches.lengths_hash,
         }
-        self._agreement.check_start(facts, batches.shard, batches.fingerprint)
+        form = f"{batches.fingerprint} {batches.schema.pad_values}"
+        self._agreement.check_start(facts, batches.shard, form)
         self.steps.batches = batches
 
     @property

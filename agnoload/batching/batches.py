@@ -217,14 +217,16 @@ class Batches(Sequence[Batch]):
     def fingerprint(self) -> str:
         """A hash of the plan and of the form of the batches, which all hosts must agree on."""
         shapes, options = self._builder.shapes, self._options
-        features = [
-            (name, str(f.dtype), f.trailing, str(f.pad)) for name, f in self.schema.features.items()
-        ]
+        features = [(name, str(f.dtype), f.trailing) for name, f in self.schema.features.items()]
         keys = sorted(options.extra_keys), self.schema.with_segments, self.schema.missing_counts
         masks = {name: each.names for name, each in self._builder.counter.masks.items()}
         padded = [shapes.shape(shape) for shape in self.plan.shapes]
-        lengths = shapes.sampled_lengths(self.plan)
-        return digest([self.plan.fingerprint, features, keys, masks, padded, lengths])
+        return digest([self.plan.fingerprint, features, keys, masks, padded, self.lengths_hash])
+
+    @property
+    def lengths_hash(self) -> str:
+        """A hash of the lengths in a few steps. It shows other data where the plan knows none."""
+        return digest(self._builder.shapes.sampled_lengths(self.plan))
 
     def check_start(self, start_step: int) -> int:
         """`start_step` as an int, if this shard can be read from there to the end."""

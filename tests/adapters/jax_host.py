@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -85,6 +86,15 @@ def late_refusals(rank):
     return {"state": error_of(next, restored), "change": error_of(changed.set_batches, other)}
 
 
+def warnings_of(pad_value):
+    bucket = batches_of("bucket")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        batches = ag.Batches(bucket.source, bucket.plan, pad_value=pad_value)
+        steps = len(list(loader(batches, sharding=sharding_of("data"))))
+    return {"is whole": steps == len(batches), "said": " ".join(str(w.message) for w in caught)}
+
+
 def through_pmap(**options):
     """The sum of the targets in each step, by `psum`, and this process's part of the last step."""
     total = jax.pmap(lambda batch: jax.lax.psum(batch["targets"].sum(), "all"), "all")
@@ -147,6 +157,7 @@ def main(rank):
             **late_refusals(rank),
             "one failed": refusal(bucket, 1000 * rank),
         },
+        "padding": [warnings_of(1), warnings_of(rank)],
         "uneven": error_of(loader, odd, sharding=sharding_of("sequence axis")),
         "cut": [cut_rows(odd, length) for length in (16, 15)],
         "stacked": {

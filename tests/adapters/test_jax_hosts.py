@@ -104,6 +104,13 @@ def test_hosts_that_disagree_all_get_an_error(hosts, cause):
     assert "process 0: fingerprint" in first and "process 1: fingerprint" in first
 
 
+def test_hosts_that_pad_with_other_values_all_get_a_warning(hosts):
+    for host in hosts:
+        alike, different = host["padding"]
+        assert alike["is whole"] and "pad_value" not in alike["said"]
+        assert different["is whole"] and "process 1: inputs: 1" in different["said"]
+
+
 def test_a_bad_argument_on_one_host_stops_the_other_too(hosts):
     first, second = (host["refusals"]["one failed"] for host in hosts)
     assert "1000" in second and f"process 1: failed: {second}" in first

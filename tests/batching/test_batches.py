@@ -267,12 +267,13 @@ def test_batches_resume_with_the_changes_in_their_state():
     np.testing.assert_equal(list(resumed), list(changed))
 
 
-def test_the_fingerprint_follows_what_padding_holds():
-    def fingerprint(pad_value):
+def test_hosts_can_compare_what_padding_holds():
+    def told(pad_value):
         source = [{"tokens": [7, 8], "weights": [0.5, 1.0]}]
-        return ag.Batches(source, ag.bucket([2], max_tokens=4), pad_value=pad_value).fingerprint
+        batches = ag.Batches(source, ag.bucket([2], max_tokens=4), pad_value=pad_value)
+        return batches.schema.pad_values
 
     others = [0, 1, {"tokens": 1}, {"weights": 1}, {"weights": np.nan}]
-    assert len(set(map(fingerprint, others))) == len(others)
-    assert fingerprint(1) == fingerprint(np.int8(1)) == fingerprint({"tokens": 1, "weights": 1.0})
-    assert fingerprint({"weights": np.nan}) == fingerprint({"weights": float("nan")})
+    assert len(set(map(told, others))) == len(others)
+    assert told(1) == told(np.int8(1)) == told({"tokens": 1, "weights": 1.0})
+    assert told({"weights": np.nan}) == told({"weights": float("nan")})
