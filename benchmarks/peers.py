@@ -5,15 +5,19 @@ import itertools
 import os
 import tempfile
 import time
+import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import agnoload as ag
+from agnoload.ragged import Ragged, offsets_of
+from benchmarks import source_files as files
 from benchmarks.peer_loaders import END, PEERS, ROW, ROWS, VOCABULARY
 from benchmarks.setting import drawn, show
 
-HOSTS, GLOBAL_TOKENS = 1024, 2**22
+HOSTS, GLOBAL_TOKENS, SHARDS = 1024, 2**22, 100
 # A turn is one pass, but a slow side stops after about this many CPU seconds.
 TURN = 0.2
 
@@ -31,10 +35,11 @@ def run(setting):
         with tempfile.TemporaryDirectory() as scratch:
             compare(setting, Path(scratch), lengths)
     small_packings(setting)
+    long_rows(setting)
 
 
-def plans(lengths, max_tokens, **duration):
-    options = {"max_tokens": max_tokens, "row_length": ROW, **duration}
+def plans(lengths, max_tokens, row_length=ROW, **duration):
+    options = {"max_tokens": max_tokens, "row_length": row_length, **duration}
     return {
         "pack": ag.pack(lengths, too_long="split", **options),
         "chunk": ag.chunk(lengths, **options),
@@ -68,33 +73,38 @@ def own_sides(store, named_plans, **options):
     sides = {}
     for name, plan in named_plans.items():
         batches = ag.Batches(store, plan, **options)
-        sides[name] = lambda batches=batches: map(batches.__getitem__, range(len(batches)))
-        sides[f"{name} plan"] = lambda plan=plan: map(plan.__getitem__, range(len(plan)))
+        # The step that is left out is made up, since a real one would plan many others with it.
+        sides[name] = partial(itertools.chain, [None], batches)
+        sides[f"{name} plan"] = partial(itertools.chain, [None], plan)
     return sides
 
 
 def compare(setting, folder, lengths):
     tokens = np.random.default_rng(0).integers(1, VOCABULARY, lengths.sum(), np.uint16)
     tokens[np.cumsum(lengths) - 1] = END
-    examples = ({"tokens": part} for part in np.split(tokens, np.cumsum(lengths)[:-1]))
-    store = ag.write_store(folder / "store", examples)
-    own, theirs = plans(store.lengths, ROWS * ROW, num_epochs=1), {}
+    columns = {"tokens": Ragged(tokens, offsets_of(lengths)[:-1], lengths)}
+    store = ag.open_source(files.write_store(folder / "store", [columns]))
+    shards = ag.open_source(files.write_store(folder / "shards", files.shards_of(columns, SHARDS)))
+    own, theirs = plans(lengths, ROWS * ROW, num_epochs=1), {}
+    sharded = {f"{n} from {SHARDS} shards": p for n, p in plans(lengths, ROWS * ROW).items()}
     for peer in PEERS:
         (folder / peer.__name__).mkdir()
         theirs |= peer(folder / peer.__name__, tokens, lengths)
 
-    seconds = in_turns(setting, own_sides(store, own) | theirs)
+    seconds = in_turns(setting, own_sides(store, own) | own_sides(shards, sharded) | theirs)
     # Padding does not count. The peers' rows have none.
-    rates = {name: len(tokens) / len(plan) / seconds[name] for name, plan in own.items()}
+    rates = {
+        name: len(tokens) / len(plan) / seconds[name] for name, plan in (own | sharded).items()
+    }
     for name, rate in rates.items():
         share = seconds[f"{name} plan"] / seconds[name]
         show(f"  {name}", f"{rate / 1e6:.1f}M tokens a CPU second, {share:.0%} of it in plan[i]")
     for label in theirs:
         rate = ROWS * ROW / seconds[label]
-        ratios = ", ".join(f"{name} {ours / rate:.2f}x" for name, ours in rates.items())
+        ratios = ", ".join(f"{name} {rates[name] / rate:.2f}x" for name in own)
         show(f"  {label}", f"{rate / 1e6:.1f}M ({ratios})")
 
-    large = plans(store.lengths, GLOBAL_TOKENS, num_steps=200)
+    large = plans(lengths, GLOBAL_TOKENS, num_steps=200)
     seconds = in_turns(setting, own_sides(store, large, shard=(HOSTS // 2, HOSTS)))
     for name in large:
         show(
@@ -102,6 +112,28 @@ def compare(setting, folder, lengths):
             f"{seconds[name] * 1e3:.2f} ms a step; plan[i] takes "
             f"{seconds[f'{name} plan'] * 1e3:.2f} ms",
         )
+
+
+def long_rows(setting):
+    """Time and memory as rows grow tenfold, and tenfold again, with 8 rows in every batch."""
+    lengths = np.random.default_rng(0).lognormal(6.4, 1, setting.scaled(100_000)).clip(8, 30_000)
+    shards = files.shards_of(files.random_columns({"tokens": lengths.astype(np.int64)}), SHARDS)
+    with tempfile.TemporaryDirectory() as scratch:
+        store = ag.open_source(files.write_store(Path(scratch) / "store", shards))
+        for row in (ROW, 10 * ROW, 100 * ROW):
+            named = plans(store.lengths, 8 * row, row, num_steps=10**4)
+            seconds = in_turns(setting, own_sides(store, named))
+            for name, plan in named.items():
+                batches = ag.Batches(store, plan)
+                tracemalloc.start()
+                size = sum(array.nbytes for array in batches[5000].values())
+                peak = tracemalloc.get_traced_memory()[1]
+                tracemalloc.stop()
+                show(
+                    f"{name}, 8 rows of {row:,} from {SHARDS} shards",
+                    f"{8 * row / seconds[name] / 1e6:.0f}M slots a CPU second; a batch of "
+                    f"{size / 1e6:.1f} MB takes {peak / 1e6:.1f} MB at the peak",
+                )
 
 
 def small_packings(setting):

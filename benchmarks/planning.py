@@ -17,6 +17,23 @@ def run(setting):
     against_sorting(setting)
     against_lightbinpack(setting)
     against_lhotse(setting)
+    if setting.data:
+        density(setting)
+
+
+def density(setting):
+    counts = np.load(setting.data / "lengths" / "squad_bert384.hist.npy")
+    for name, lengths, row_length in [
+        ("SQuAD", np.repeat(np.arange(len(counts)), counts), 384),
+        ("OpenChat", np.load(setting.data / "lengths" / "openchat_v1.npy"), 2048),
+        ("IWSLT14", setting.pairs(), 256),
+    ]:
+        plan = ag.pack(lengths, max_tokens=128 * row_length, row_length=row_length)
+        packing = plan.report().packing
+        show(
+            f"{name} in rows of {row_length}",
+            f"{packing.lower_bound / packing.rows:.2%} of the bound",
+        )
 
 
 def against_sorting(setting):

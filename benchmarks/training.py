@@ -1,6 +1,7 @@
 """What each way of batching buys when training the Flax example on the same tokens."""
 
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -12,13 +13,15 @@ from flax import nnx
 import agnoload as ag
 from agnoload.adapters.jax import loader
 from agnoload.ports import tensor2tensor
+from agnoload.ragged import Ragged
+from benchmarks import source_files as files
 from benchmarks.setting import show
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import flax_model
 import parallel_text
 
-BUDGET, LONGEST, VOCABULARY, EPOCHS = 2048, 64, 2000, 2
+BUDGET, LONGEST, VOCABULARY, EPOCHS, SHARDS = 2048, 64, 2000, 2, 100
 summed_loss = nnx.jit(lambda model, batch: flax_model.token_losses(model, batch).sum())
 
 
@@ -46,7 +49,7 @@ def cropped(batches):
         yield {k: v[:, : -(-longest // 8) * 8] if v.ndim == 2 else v for k, v in batch.items()}
 
 
-def train(examples, plan, pipeline=None):
+def train(source, plan, pipeline=None):
     """The model, and for each step its loss, seconds, wait, whether it compiled, and tokens."""
     model = flax_model.Transformer(VOCABULARY, rngs=nnx.Rngs(0))
     rate = optax.warmup_cosine_decay_schedule(0, 3e-3, len(plan) // 10, len(plan))
@@ -54,7 +57,7 @@ def train(examples, plan, pipeline=None):
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
     sharding = jax.NamedSharding(mesh, jax.P())
     nnx.update((model, optimizer), jax.device_put(nnx.state((model, optimizer)), sharding))
-    batches = ag.Batches(examples, plan)
+    batches = ag.Batches(source, plan)
     if pipeline is None:
         stream = loader(batches, sharding=sharding)
     else:  # its shapes are not the plan's, which the adapter would refuse
@@ -80,13 +83,20 @@ def run(setting):
     else:
         text = [pair[::-1] for pair in code]
     show("device", jax.devices()[0].device_kind)
-    schemes(*corpus(parallel_text.encode(text, VOCABULARY), setting))
+    examples, held_out = corpus(parallel_text.encode(text, VOCABULARY), setting)
+    with tempfile.TemporaryDirectory() as folder:
+        schemes(in_shards(Path(folder) / "store", examples), held_out)
     both = parallel_text.encode(text + code, VOCABULARY)
     two_corpora(corpus(both[: len(text)], setting), corpus(both[len(text) :], setting))
 
 
-def schemes(examples, held_out):
-    lengths = lengths_of(examples)
+def in_shards(path, examples):
+    columns = {name: Ragged.of([np.array(e[name]) for e in examples]) for name in examples[0]}
+    return ag.open_source(files.write_store(path, files.shards_of(columns, SHARDS)))
+
+
+def schemes(source, held_out):
+    lengths = source.lengths
     options = {"max_tokens": BUDGET, "num_epochs": EPOCHS}
     for name, plan, pipeline in [
         ("pad to longest", ag.bucket(lengths, max_shapes=1, **options), cropped),
@@ -98,7 +108,7 @@ def schemes(examples, held_out):
         ("8 fitted shapes", ag.bucket(lengths, max_shapes=8, **options), None),
         ("packed", ag.pack(lengths, row_length=LONGEST, **options), None),
     ]:
-        model, (_, seconds, waits, compiled, tokens) = train(examples, plan, pipeline)
+        model, (_, seconds, waits, compiled, tokens) = train(source, plan, pipeline)
         warm = compiled == 0
         show(
             name,
