@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from agnoload.checks import PerFeature, per_feature, whole_number
-from agnoload.planning.inputs.budget import NO_LIMIT, Budget, shrunk
+from agnoload.planning.inputs.budget import NO_LIMIT, Budget, unless_mostly_filler
 from agnoload.planning.inputs.documents import Documents, lay_end_to_end
 from agnoload.planning.inputs.items import LengthLosses
 from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
@@ -129,8 +129,9 @@ class Chunk(Planner[Documents]):
     def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, epoch_end: EpochEnd) -> Ints:
         """The full budget, unless a whole epoch would leave over half of one step as padding."""
         most = self.most_rows(shapes, budget)
-        need = shrunk(count, most, budget.row_multiple)[1]
-        return np.where(2 * count < most, need, most) if epoch_end == "pad" else most
+        return (
+            unless_mostly_filler(count, most, budget.row_multiple) if epoch_end == "pad" else most
+        )
 
     def max_segments(self, rows: RowSupply) -> int:
         return rows.most_entries

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from agnoload.checks import PerFeature, per_feature, whole_number
-from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, shrunk
+from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, unless_mostly_filler
 from agnoload.planning.inputs.histogram import ExampleIds, LengthHistogram, measure
 from agnoload.planning.inputs.items import (
     ItemTable,
@@ -144,8 +144,9 @@ class Pack(Planner[LengthHistogram]):
     def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, epoch_end: EpochEnd) -> Ints:
         """The full budget, unless a whole epoch would fill less than half of one step."""
         most = self.most_rows(shapes, budget)
-        need = shrunk(count, most, budget.row_multiple)[1]
-        return most if epoch_end == "drop" else np.where(2 * count < most, need, most)
+        return (
+            most if epoch_end == "drop" else unless_mostly_filler(count, most, budget.row_multiple)
+        )
 
     def arrange(
         self, entries: Entries, steps: int, num_rows: int, row_multiple: int, keys: Keys | None

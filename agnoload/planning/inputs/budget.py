@@ -46,6 +46,15 @@ def capacity(widths: Ints, budget: Budget, quadratic_length: int | None, max_row
     return allowed
 
 
+def unless_mostly_filler(count: Ints, most: Ints, multiple: int) -> Ints:
+    """`most` rows a step, unless all `count` rows would fill under half of one. Then just enough.
+
+    >>> unless_mostly_filler(np.array([3, 4]), np.array([8, 8]), multiple=2)
+    array([4, 8])
+    """
+    return np.where(2 * count < most, shrunk(count, most, multiple)[1], most)
+
+
 def shrunk(count: Ints, most: Ints, multiple: int) -> tuple[Ints, Ints]:
     """The fewest steps that hold `count` rows, and the fewest rows that each then needs.
 
