@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from agnoload.copying import joined_runs, windows
 from agnoload.ragged import Ints
 
-_NO_BYTES = np.zeros(0, np.uint8)  # What a 32-bit system gets, so that it holds no array.
+_NO_BYTES = np.zeros(0, np.uint8)  # On a 32-bit system this stands in, so `holds` is always False.
 
 
 class _Unprinted(np.ndarray[Any, Any]):

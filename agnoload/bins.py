@@ -13,9 +13,8 @@ _CELLS_A_BIN, _MOST_CELLS = 8, 1 << 16
 class Bins:
     """Bin k holds the numbers from `edges[k]` up to `edges[k + 1]`. The first edge is 0.
 
-    `searchsorted` takes one number at a time, and waits for memory at every turn. Here the range
-    is divided into equal cells, and a table gives each cell's first bin. The few turns that are
-    then left are taken for all numbers at once.
+    For many numbers this is faster than `searchsorted`. The range is cut into equal cells, and a
+    table gives each cell's first bin. A short binary search from there runs on all numbers at once.
 
     >>> Bins(np.array([0, 3, 3, 9])).of(np.array([8, 0, 3]))
     array([2, 0, 2])
@@ -26,9 +25,9 @@ class Bins:
         self._cells = min(_CELLS_A_BIN * len(edges), _MOST_CELLS)
 
     def of(self, numbers: Ints) -> Ints:
-        """The bin of each number. The caller checks that they are from 0 up to the last edge."""
+        """The bin of each number. The caller checks that all are from 0 to below the last edge."""
         self._searched += numbers.size
-        # The table waits until it pays, so that the first step of a large plan stays quick.
+        # The table is built only after as many look-ups as it has cells, so a first step is quick.
         if numbers.size < _MANY or self._searched < self._cells:
             return self._edges.searchsorted(numbers, "right") - 1
         shift, firsts, strides = self._table
@@ -39,7 +38,7 @@ class Bins:
 
     @cached_property
     def _table(self) -> tuple[int, Ints, list[int]]:
-        """Cells are `1 << shift` wide. Also gives their first bins, and strides that cross any."""
+        """A `shift` for cells of `1 << shift` numbers, their first bins, and the search's strides."""
         total = int(self._edges[-1])
         shift = (total // self._cells).bit_length()
         starts = np.arange(0, total, 1 << shift)

@@ -22,10 +22,10 @@ from agnoload.addresses import MEMORY
 from agnoload.bins import Bins
 from agnoload.ragged import Column, Ints, Ragged, all_below, merge_columns, offsets_of, smallest
 
-# So many extents are checked before every read. Checking more would take longer than the read, so
-# those are checked only as often as fits into this share of the time.
+# With up to this many extents, every read checks that no file was cut short. With more, that would
+# take longer than the read, so the checks are spaced out to take this share of the time.
 _ALWAYS_CHECKED, _CHECKING_SHARE = 4, 0.05
-_EVEN_BYTES = 4096  # Runs up to this long may be copied with some of what follows them.
+_EVEN_BYTES = 4096  # Runs up to this size may all be copied at the length of the longest.
 
 Gathered = tuple[dict[str, Column], dict[str, Ints]]
 """By feature: what was read of some examples, and their whole lengths."""
@@ -52,7 +52,9 @@ class Layout(NamedTuple):
 
 class Extent(NamedTuple):
     size: int  # The number of its examples.
-    open: Callable[[], Layout | None]  # Called at the first read. None if it cannot stay in memory.
+    open: Callable[
+        [], Layout | None
+    ]  # Called at the first read. Gives None if it cannot stay mapped.
 
 
 class _Form(NamedTuple):
@@ -102,10 +104,12 @@ class ExtentTable:
         if not all_below(indices, self._edges.item(-1)):
             return None
         numbers = self._bins.of(indices)
-        if smallest(opened := self._form_numbers.take(numbers)) < 0:
-            self._is_usable &= all(map(self._open, set(numbers[opened < 0].tolist())))
+        known = self._form_numbers.take(numbers)
+        if smallest(known) < 0 and not all(map(self._open, set(numbers[known < 0].tolist()))):
+            self._is_usable = False
+            return None
         forms = dict(self._forms)  # Another thread may add one.
-        if not self._is_usable or len({(form.trailing, form.is_sequence) for form in forms}) > 1:
+        if len({(form.trailing, form.is_sequence) for form in forms}) > 1:
             return None
         self._check(numbers)
         if len(forms) == 1:

@@ -26,12 +26,12 @@ def ceil_div(dividend: int | Ints, divisor: int | Ints) -> int | Ints:
 
 
 def smallest(values: Ints) -> int:
-    """The smallest value, or 0 of none. For a batch, this takes a third of the time of `min`."""
+    """The smallest value, or 0 if there are none. On a small array, it is quicker than `min`."""
     return values.item(values.argmin()) if len(values) else 0
 
 
 def all_below(values: Ints, limit: int) -> bool:
-    """Whether all values are at least 0 and less than `limit`.
+    """Whether all values, which must be int64, are at least 0 and less than `limit`.
 
     >>> all_below(np.array([0, 4]), 5), all_below(np.array([-1, 4]), 5)
     (True, False)
@@ -87,7 +87,10 @@ class Ragged:
         >>> Ragged(np.arange(10), np.array([7, 1]), np.array([2, 3])).flatten()
         array([7, 8, 1, 2, 3])
         """
-        return self.values.take(ranges(self.starts, self.lengths), axis=0)
+        values, places = self.values, ranges(self.starts, self.lengths)
+        if values.flags.c_contiguous and values.flags.aligned:
+            return values.take(places, axis=0)
+        return values[places]  # This is slower, but `take` would first copy all the values.
 
 
 Column = Ragged | NDArray[Any]

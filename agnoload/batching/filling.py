@@ -108,7 +108,7 @@ class Slots:
         return out
 
     def _copy_entries(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any]:
-        """The way for any values: long entries slice by slice, and short ones token by token."""
+        """This works for any values. Long entries are copied as slices, and short ones by index."""
         out, firsts = self._padding(feature, planned), self._first_slots(planned)
         slots = out.reshape(out.shape[0] * out.shape[1], *feature.trailing)
         if not (total := column.lengths.sum()):
@@ -133,7 +133,7 @@ class Slots:
 
     def per_example(self, values: NDArray[Any] | None, feature: Feature) -> NDArray[Any]:
         if values is not None and not self._per_row and len(values) == self._num_rows:
-            return values.astype(feature.dtype, order="C")
+            return values.astype(feature.dtype, order="C", subok=False)
         out = _filled((self._num_rows, *self._per_row, *feature.trailing), feature)
         if values is not None:
             out[self._place] = values

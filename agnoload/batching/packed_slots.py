@@ -93,9 +93,9 @@ class PackedSlots(Slots):
         return segments.reshape(shape), runs.blank_padding(positions, 0).reshape(shape)
 
     def _copy_vector(self, column: Ragged, feature: Feature, planned: str) -> NDArray[Any] | None:
-        """Copy run after run. Padding gets the first values that there are, and is then blanked."""
+        """Copy run after run. Padding is filled from the start of the values, and then blanked."""
         runs, shape = self._runs_of(planned), self.step.shape[planned]
-        if len(column.values) < shape[1]:
+        if len(column.values) < shape[1] or not column.values.flags.aligned:
             return None
         copied = joined_runs(column.values, runs.of_entries(column.starts), runs.sizes)
         return runs.blank_padding(np.asarray(copied, feature.dtype), feature.pad).reshape(shape)

@@ -42,7 +42,6 @@ class Reader:
         self.parts = checked_parts(source, outline)
         self._edges = offsets_of(np.array([len(part) for part in self.parts]))
         self.is_remote = any(getattr(part, "is_remote", False) for part in self.parts)
-        self._gives_views = [getattr(part, "gives_views", False) for part in self.parts]
         self.is_augmented = augment is not None
         self._augmenter = None if augment is None else Augmenter(augment, outline)
         self.made: list[dict[str, MadeFeature]] = [{}] * len(self.parts)
@@ -53,6 +52,12 @@ class Reader:
             self._held = [feature_names(part) for part in self.parts]
             self.made = missing_masks(self.parts, self._held, plan.features)
         self._join = join or ()
+        # The class is asked, since a wrapper may pass on what it does not mean to offer. A feature
+        # that is made from a whole example would be as long as that example.
+        self._gives_views = [
+            hasattr(type(part), "gives_views") and part.gives_views and not made
+            for part, made in zip(self.parts, self.made, strict=True)
+        ]
         self._groups = SourceGroups(self.parts, self.made)
 
     def require(self, follows: Follows, names: Sequence[str]) -> None:

@@ -105,7 +105,7 @@ class ColumnSource(Source):
 
     @property
     def gives_views(self) -> bool:
-        """Whether `read_columns` copies no token, so that long examples cost it no more time."""
+        """Whether `read_columns` gives views, so that a whole example costs no more than a part."""
         return False
 
     @abstractmethod
