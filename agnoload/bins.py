@@ -38,7 +38,7 @@ class Bins:
 
     @cached_property
     def _table(self) -> tuple[int, Ints, list[int]]:
-        """A `shift` for cells of `1 << shift` numbers, their first bins, and the search's strides."""
+        """A `shift` for cells of `1 << shift` numbers, their first bins, and the search's steps."""
         total = int(self._edges[-1])
         shift = (total // self._cells).bit_length()
         starts = np.arange(0, total, 1 << shift)
