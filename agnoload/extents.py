@@ -30,6 +30,11 @@ _EVEN_BYTES = 4096  # Runs up to this size may all be copied at the length of th
 Gathered = tuple[dict[str, Column], dict[str, Ints]]
 """By feature: what was read of some examples, and their whole lengths."""
 
+Take = Callable[[Ints, Ints | None, Ints | None], tuple[Column, Ints] | None]
+"""A function like `ExtentTable.take`."""
+Finish = Callable[[Take, Ints, Ints | None, Ints | None], tuple[Column, Ints] | None]
+"""Does what `take` should, given a `take` for the stored values. It must be hashable."""
+
 
 class Layout(NamedTuple):
     """Example j of an extent is `values[offsets[j] // unit : offsets[j + 1] // unit]`.
@@ -51,10 +56,17 @@ class Layout(NamedTuple):
 
 
 class Extent(NamedTuple):
-    size: int  # The number of its examples.
-    open: Callable[
-        [], Layout | None
-    ]  # Called at the first read. Gives None if it cannot stay mapped.
+    """Some consecutive examples, whose values lie in one array.
+
+    Attributes:
+        size: The number of its examples.
+        open: Called at the first read. It gives None if the arrays cannot stay mapped.
+        finish: For examples that differ from what is stored, as those with `eos=` do.
+    """
+
+    size: int
+    open: Callable[[], Layout | None]
+    finish: Finish | None = None
 
 
 class _Form(NamedTuple):
@@ -92,12 +104,20 @@ class ExtentTable:
         self._kept: list[Layout] = []
         self._checks: dict[int, Sequence[Callable[[], None]]] = {}
         self._next_check = -math.inf
-        self._is_usable = bool(self._extents)
+        finishes = {extent.finish for extent in self._extents}
+        self._is_usable, self._finish = len(finishes) == 1, next(iter(finishes), None)
 
     def take(
         self, indices: Ints, starts: Ints | None = None, lengths: Ints | None = None
     ) -> tuple[Column, Ints] | None:
         """A copy of these examples, or of a range of each, and their whole lengths."""
+        if self._finish is not None:
+            return self._finish(self._take_stored, indices, starts, lengths)
+        return self._take_stored(indices, starts, lengths)
+
+    def _take_stored(
+        self, indices: Ints, starts: Ints | None, lengths: Ints | None
+    ) -> tuple[Column, Ints] | None:
         indices = np.asarray(indices, np.int64)
         if not (self._is_usable and len(indices)):
             return None

@@ -8,6 +8,7 @@ import logging
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -37,6 +38,9 @@ def run(setting):
         for count in (10, many):
             sides |= sharded(folder / str(count), columns, count, plan, opened)
         sides |= records(folder, columns, plan, opened)
+        mask = replace(columns["targets"], values=(columns["targets"].values % 2).astype("u1"))
+        masked = files.write_store(folder / "masked", [columns | {"targets_loss_mask": mask}])
+        sides["One store with a loss mask"] = ag.Batches(opened(masked), plan)
         sides["Identity transform"] = ag.Batches(opened(one, transform=lambda item: item), plan)
         sides["Identity augment"] = ag.Batches(opened(one), plan, augment=lambda item, _: item)
         rates = compare(sides, setting.runs * TURNS_A_RUN)
@@ -63,7 +67,9 @@ def sharded(folder, columns, count, plan, opened):
         "Parquet files": files.write_tables(folder / "parquet", shards, "parquet"),
     }
     sides = {f"{count:,} {label}": ag.Batches(opened(each), plan) for label, each in data.items()}
-    return sides | {f"A mixture of {count:,} stores": mixed([opened(path) for path in stores])}
+    label = f"A mixture of {count:,} stores"
+    sides[label] = mixed([opened(path) for path in stores])
+    return sides | {f"{label}, with eos=": mixed([opened(path, eos=1) for path in stores])}
 
 
 def mixed(sources):

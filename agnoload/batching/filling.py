@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from agnoload.batching.converting import converted, narrowed
 from agnoload.batching.schema import Feature
-from agnoload.copying import windows
 from agnoload.planning.step import Step
-from agnoload.ragged import Column, Ints, Ragged, offsets_of, ranges
+from agnoload.ragged import Column, Ints, Ragged, is_vector, offsets_of, ranges, windows
 
 # Rows up to this long are copied from tables, since NumPy spends longer on a row than on its slots.
 _NARROW = 128
@@ -41,11 +40,8 @@ class Slots:
             return self._padding(feature, planned)
         if not self._needs_no_check(column.values, feature):
             column = self._checked(name, column, feature, planned)
-        values = column.values
-        is_vector = values.ndim == 1 and values.flags.c_contiguous and values.dtype.kind in "biuf"
-        if is_vector and (out := self._copy_vector(column, feature, planned)) is not None:
-            return out
-        return self._copy_entries(column, feature, planned)
+        out = self._copy_vector(column, feature, planned) if is_vector(column.values) else None
+        return self._copy_entries(column, feature, planned) if out is None else out
 
     def _needs_no_check(self, values: NDArray[Any], feature: Feature) -> bool:
         return values.shape[1:] == feature.trailing and _can_cast(values.dtype, feature.dtype)

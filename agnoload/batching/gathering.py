@@ -12,6 +12,9 @@ from agnoload.ragged import Ints
 
 ExtentsByFeature = Mapping[str, Sequence[Extent]]
 
+# Every group takes some time in every step, so the sources of any others are read by themselves.
+_MOST_GROUPS = 8
+
 
 class SourceGroup:
     """Sources from which the same features are read and made, so that one gather serves them all.
@@ -34,10 +37,11 @@ class SourceGroup:
 
     def _extents(self, feature: str) -> list[Extent]:
         extents: list[Extent] = []
+        finish = next((extent.finish for extent in self._members[self.first][feature]), None)
         for owner, size in enumerate(self._sizes):
             # A source outside the group only holds the place of its ids.
             member = self._members.get(owner)
-            extents += [Extent(size, lambda: None)] if member is None else member[feature]
+            extents += [Extent(size, lambda: None, finish)] if member is None else member[feature]
         return extents
 
 
@@ -63,7 +67,9 @@ class SourceGroups:
                     extents = {name: part.extents(name) for name in stored(owner)}
                     if None not in extents.values():
                         made = [(name, each.inputs) for name, each in self._made[owner].items()]
-                        alike[frozenset(made)][owner] = extents
+                        finishes = {(n, e.finish) for n, each in extents.items() for e in each}
+                        alike[frozenset(made), frozenset(finishes)][owner] = extents
             sizes = [len(part) for part in self._parts]
-            self._groups[key] = [SourceGroup(sizes, members) for members in alike.values()]
+            largest = sorted(alike.values(), key=len, reverse=True)[:_MOST_GROUPS]
+            self._groups[key] = [SourceGroup(sizes, members) for members in largest]
         return self._groups[key]

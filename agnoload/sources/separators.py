@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from agnoload.checks import PerFeature
-from agnoload.ragged import Column, Ints, Ragged, offsets_of, ranges
+from agnoload.extents import Extent
+from agnoload.ragged import Column, Ints, Ragged
 from agnoload.sources.cache import digest
 from agnoload.sources.concatenation import dtypes_of, read_many
+from agnoload.sources.growing import Growth
 from agnoload.sources.lazy_lengths import LazyLengths
 from agnoload.sources.separator_rules import Rule, rules_for
 from agnoload.sources.source import (
@@ -36,6 +38,7 @@ class Separated(LazyLengths):
 
     def __init__(self, inner: Source, rules: Mapping[str, Rule]) -> None:
         self._inner, self._rules = inner, rules
+        self._growths = {name: Growth(name, rule) for name, rule in rules.items()}
 
     def __repr__(self) -> str:
         return f"Separated({self._inner!r})"
@@ -89,52 +92,8 @@ class Separated(LazyLengths):
         self._inner.will_read(indices)
 
     def _separate(self, example: Example) -> Example:
-        grown = {name: self._whole(name, Ragged.of([example[name]])) for name in self._rules}
+        grown = {n: each.whole(Ragged.of([example[n]])) for n, each in self._growths.items()}
         return {**example, **{name: column.values for name, column in grown.items()}}
-
-    def _whole(self, name: str, column: Ragged) -> Ragged:
-        """Add the separators to whole sequences."""
-        lengths = column.lengths + self._rules[name].added
-        return self._filled(name, column, np.zeros_like(lengths), lengths, column.lengths)
-
-    def _filled(
-        self, name: str, column: Ragged, starts: Ints, lengths: Ints, whole: Ints
-    ) -> Ragged:
-        """Build the ranges `starts` and `lengths`, which are counted with the separators.
-
-        `column` holds the inner tokens that `_inner_range` names, of examples that are `whole`
-        tokens long. One gather copies them and leaves a place for each separator, in which it
-        puts the neighbouring value. The rule then says what stands there.
-        """
-        rule = self._rules[name]
-        shift, offsets = int(rule.bos is not None), offsets_of(lengths)
-        inner_starts, _ = _inner_range(starts, lengths, whole, shift)
-        places = ranges(column.starts + (starts - shift - inner_starts), lengths)
-        has_bos = (starts < shift) & (lengths > 0)
-        has_eos = (starts + lengths > whole + shift) & (lengths > 0)
-        places[offsets[:-1][has_bos]] += 1
-        places[offsets[1:][has_eos] - 1] -= 1
-        inner = column.values
-        if not len(inner):  # All the examples are empty.
-            inner = np.zeros((1, *inner.shape[1:]), inner.dtype)
-        values = inner.take(places, axis=0, mode="clip")
-        values = values.astype(np.promote_types(values.dtype, rule.dtype), copy=False)
-        for has, edges, at_end in (has_bos, offsets[:-1], False), (has_eos, offsets[1:] - 1, True):
-            if has.any():
-                values[edges[has & (whole == 0)]] = rule.role == "attention"  # No neighbour.
-                values[edges[has]] = rule.values(values[edges[has]], name, at_end=at_end)
-        return Ragged(values, offsets[:-1], lengths)
-
-
-def _inner_range(starts: Ints, lengths: Ints, whole: Ints, shift: int) -> tuple[Ints, Ints]:
-    """The inner tokens that a range needs. A separator by itself still needs its neighbour.
-
-    >>> _inner_range(np.array([0, 2, 6]), np.array([3, 3, 1]), np.array([5, 5, 5]), shift=1)
-    (array([0, 1, 4]), array([2, 3, 1]))
-    """
-    first = np.maximum(np.minimum(starts - shift, whole - 1), 0)
-    stop = np.minimum(np.maximum(starts + lengths - shift, 1), whole)
-    return first, np.where(lengths > 0, stop - first, 0)
 
 
 class ColumnSeparated(Separated, ColumnSource):
@@ -151,12 +110,20 @@ class ColumnSeparated(Separated, ColumnSource):
         inner_starts, inner_lengths, whole = self._inner_ranges(indices, starts, lengths)
         columns = dict(self._inner.read_ranges(indices, inner_starts, inner_lengths, features))
         for name in columns.keys() & self._rules.keys():
-            column = as_ragged(columns[name])
+            column, growth = as_ragged(columns[name]), self._growths[name]
             if name in starts:
-                columns[name] = self._filled(name, column, starts[name], lengths[name], whole[name])
+                columns[name] = growth.part(column, starts[name], lengths[name], whole[name])
             else:
-                columns[name] = self._whole(name, column)
+                columns[name] = growth.whole(column)
         return columns
+
+    def extents(self, feature: str) -> list[Extent] | None:
+        extents = self._inner.extents(feature)
+        if extents is None or feature not in self._growths:
+            return extents
+        if any(extent.finish for extent in extents):
+            return None
+        return [extent._replace(finish=self._growths[feature]) for extent in extents]
 
     def will_read_ranges(
         self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
@@ -173,7 +140,7 @@ class ColumnSeparated(Separated, ColumnSource):
             rule, measured = self._rules[name], self._inner.aligned.get(name, name)
             whole[name] = self._inner.lengths[measured][indices].astype(np.int64)
             check_ranges(whole[name] + rule.added, starts[name], lengths[name], name)
-            inner_starts[name], inner_lengths[name] = _inner_range(
-                starts[name], lengths[name], whole[name], shift=int(rule.bos is not None)
+            inner_starts[name], inner_lengths[name] = self._growths[name].inner_range(
+                starts[name], lengths[name], whole[name]
             )
         return inner_starts, inner_lengths, whole

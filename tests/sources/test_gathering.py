@@ -13,6 +13,7 @@ from agnoload.addresses import MEMORY
 from agnoload.extents import Extent, ExtentTable, Layout
 from agnoload.files import open_files
 from agnoload.files.recently_used import OpenFiles
+from agnoload.ragged import Ragged
 from tests.sources import writers
 from tests.sources.test_store import mixed, write_shards
 from tests.sources.writers import check_holds, same_batches, sequences, unpacked
@@ -131,6 +132,57 @@ def test_a_mixture_of_any_sources_gives_the_batches_of_lists(tmp_path, planner, 
     assert sum(gathers) >= len(plan)
 
 
+@pytest.mark.parametrize("planner", PLANS)
+@pytest.mark.parametrize("options", [{}, {"exact_lengths": False}])
+def test_sources_with_separators_are_gathered_too(tmp_path, planner, options, gathers):
+    paths = written(tmp_path, "Megatron")
+    # Ten more sources have ids of their own, which is more than are gathered.
+    ids = [(None, 2), (None, 2), (None, None), (1, 70_000), *((n, None) for n in range(10))]
+    sources = {str(n): ag.open_source(paths, bos=bos, eos=eos) for n, (bos, eos) in enumerate(ids)}
+
+    def grown(bos, eos):
+        ends = [[] if token is None else [token] for token in (bos, eos)]
+        return [{"tokens": [*ends[0], *each, *ends[1]]} for shard in SHARDS for each in shard]
+
+    lists = {str(n): grown(*pair) for n, pair in enumerate(ids)}
+    for name, parts in {"alike": "01", "unlike": "023"}.items():
+        sources[name] = ag.open_source([sources[part] for part in parts])
+        lists[name] = [example for part in parts for example in lists[part]]
+    sources["twice"] = ag.open_source(sources["0"], bos=1)
+    lists["twice"] = grown(1, 2)
+    for names in (list(sources), ["0", "1", "alike"]):
+        plan = PLANS[planner](ag.mix({name: sources[name].lengths for name in names}))
+        batches = ag.Batches({name: sources[name] for name in names}, plan, **options)
+        expected = ag.Batches({name: lists[name] for name in names}, plan, **options)
+        same_batches(pickle.loads(pickle.dumps(batches)), expected)
+    gathers.clear()
+    batches[0]
+    assert gathers == [True]
+
+
+def test_a_wrapper_that_changes_what_is_read_is_not_bypassed(tmp_path):
+    class Shifted:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __len__(self):
+            return len(self.inner)
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def __getitem__(self, index):
+            return {"tokens": self.inner[index]["tokens"] + 100}
+
+        def read_ranges(self, *arguments):
+            column = self.inner.read_ranges(*arguments)["tokens"]
+            return {"tokens": Ragged(column.values + 100, column.starts, column.lengths)}
+
+    store = ag.write_store(tmp_path / "store", [{"tokens": [1] * 16}])
+    plan = ag.chunk(store.lengths, max_tokens=8, row_length=4)
+    assert ag.Batches(Shifted(store), plan)[0]["tokens"].tolist() == [[101] * 4] * 2
+
+
 def test_a_mixture_still_refuses_lengths_that_are_not_its_own(tmp_path):
     sources = {n: ag.write_store(tmp_path / n, [{"tokens": [1, 2, 3]}] * 400) for n in "ab"}
     for wrong in (2, 4):
@@ -178,6 +230,7 @@ def test_threads_may_open_the_shards_together(tmp_path):
 
 
 def test_a_traceback_that_shows_its_variables_does_not_read_all_memory():
-    with pytest.raises(IndexError) as caught:
-        MEMORY.runs_at(np.zeros(1), np.array([5000]), np.dtype(np.uint16))
+    values = np.zeros(5000, np.uint16)
+    with pytest.raises(TypeError) as caught:  # Places have to be integers.
+        MEMORY.runs_at(np.array([MEMORY.place_of(values)], float), np.array([5000]), values.dtype)
     assert "<all memory>" in str(caught.getrepr(showlocals=True))

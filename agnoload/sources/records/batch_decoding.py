@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.copying import joined_runs, windows
-from agnoload.ragged import Column, Ints, Ragged, offsets_of
+from agnoload.ragged import Column, Ints, Ragged, joined_runs, offsets_of, windows
 
 Bytes = NDArray[np.uint8]
 

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from agnoload.copying import joined_runs
-from agnoload.ragged import offsets_of
+from agnoload.ragged import joined_runs, offsets_of
 
 
 def sliced(values, starts, lengths):
