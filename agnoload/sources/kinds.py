@@ -70,7 +70,10 @@ def index_for(path: Location) -> Location:
 def unreadable(path: Location, content: Content) -> ValueError:
     """The error for a file that no reader takes. It says what the file is, and what to do."""
     if content.format == "empty":
-        cause = "is empty. Copy it or write it again"
+        cause = (
+            "is empty, as after a failed copy. Copy it or write it again. If it is meant to hold "
+            "nothing, delete it, or name the other files with a glob or a list"
+        )
     elif path.name in _DESCRIPTIONS:
         cause = "describes the data set around it. Name that folder, and not the files in it"
     elif content.format == "other":

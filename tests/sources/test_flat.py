@@ -160,3 +160,21 @@ def test_nanogpts_folder_opens_by_split(tmp_path):
     with pytest.raises(ValueError, match="Choose one with split="):
         open_source(tmp_path, dtype="uint16")
     check_holds(open_source(tmp_path, dtype="uint16", split="val"), examples([IDS[:5]]))
+
+
+def test_a_file_of_no_bytes_is_refused_with_a_way_out(tmp_path):
+    IDS.tofile(tmp_path / "a.bin")
+    (tmp_path / "b.bin").touch()
+    with pytest.raises(ValueError, match=r"b\.bin is empty.*name the other files with a glob"):
+        open_source(tmp_path, dtype="uint16", split_at=END)
+    assert len(open_source(tmp_path / "a*.bin", dtype="uint16", split_at=END)) == len(DOCUMENTS)
+
+
+def test_a_transform_gets_the_stored_dtype(tmp_path):
+    np.array([65_000], np.uint16).tofile(tmp_path / "a.bin")
+
+    def shifted(example):
+        assert example["tokens"].dtype == np.uint16
+        return example["tokens"].astype(np.int32) + 1000
+
+    assert open_source(tmp_path, dtype="uint16", transform=shifted)[0]["tokens"] == [66_000]
