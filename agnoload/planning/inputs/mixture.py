@@ -155,10 +155,7 @@ def mix(
         )
     features = {name: list(s) for name, s in checked.items() if not isinstance(s, int)}
     if len(set(map(tuple, features.values()))) > 1:
-        raise ValueError(
-            f"The sources have different features: {features}. "
-            "Rename them to match, with open_source(..., features={new: old})."
-        )
+        raise ValueError(_different_features(features))
     heat = Fraction(1) if temperature is None else _fraction("temperature", temperature)
     if not heat:
         raise ValueError("temperature=0 gives no shares. Pass a positive number, such as 3.3.")
@@ -169,6 +166,19 @@ def mix(
         temperature=heat,
         by=by,
     )
+
+
+def _different_features(features: Mapping[str, list[str]]) -> str:
+    first, *others = features.values()
+    advice = "Rename them to match, with open_source(..., features={new: old})."
+    if shared := [name for name in first if all(name in each for each in others)]:
+        chosen = ", ".join(f"{name!r}: source.lengths[{name!r}]" for name in shared)
+        advice = (
+            f"Give mix only the lengths that all have, as {{{chosen}}} for each source. Masks need "
+            "no lengths of their own. If one feature has two names, rename it with "
+            "open_source(..., features={new: old})."
+        )
+    return f"The sources have different features: {features}. {advice}"
 
 
 def _flattened(sources: Mapping[str, Any]) -> dict[str, Columns | int]:
