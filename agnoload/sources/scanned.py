@@ -2,8 +2,10 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,10 @@ from agnoload.sources.lazy_lengths import LazyLengths
 from agnoload.sources.source import Example, Lengths, Source, in_range
 from agnoload.sources.workers import num_cores, run_jobs
 
+logger = logging.getLogger("agnoload")
+
 _PROBES = 32
+_MASK_ENDINGS = ("mask", "masks", "labels")
 _FETCH_AT_ONCE = 2048  # Remote examples that a scan asks for together, so in few requests.
 _READ_AT_ONCE = 32  # Examples may be minutes of audio, so few are held at a time.
 
@@ -66,6 +71,32 @@ class ScannedSource(LazyLengths):
         """That of the items and the chosen features. What a transform does to them is not in it."""
         inner = getattr(self._items, "identity", None)
         return digest(inner, self.names) if isinstance(inner, str) else None
+
+    @property
+    def loss_masks(self) -> Mapping[str, str]:
+        return self._kept_masks
+
+    @cached_property
+    def _kept_masks(self) -> dict[str, str]:
+        """The loss masks of the items that the transform keeps. It may rename their tokens."""
+        declared = self._items.loss_masks if isinstance(self._items, Source) else {}
+        if not declared or not self._size:
+            return {}
+        sizes = {name: len(value) for name, value in sequences_in(self.read(0)).items()}
+        masks = [name for name in sizes if name in declared or name.endswith(_MASK_ENDINGS)]
+        kept = {}
+        for mask, feature in declared.items():
+            alike = [name for name in sizes if name not in masks and sizes[name] == sizes.get(mask)]
+            if feature in alike or (feature not in sizes and len(alike) == 1):
+                kept[mask] = feature if feature in alike else alike[0]
+            elif not any(n not in declared and not n.endswith("attention_mask") for n in masks):
+                logger.warning(
+                    "The transform does not give the loss mask %r beside an equally long %r, so "
+                    "prompts may carry a loss. Return both, unless that is meant.",
+                    mask,
+                    feature,
+                )
+        return kept
 
     def read(self, index: int) -> Example:
         return self._finish(self._items[index], index)
