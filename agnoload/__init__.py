@@ -1,7 +1,7 @@
 """Token-budget batches for sequences of varying length, on any number of hosts."""
 
 from agnoload.batching.batches import Batches
-from agnoload.batching.loss_tokens import count_loss_tokens
+from agnoload.batching.example_counts import count_loss_tokens
 from agnoload.planning.bucket import bucket
 from agnoload.planning.chunk import chunk
 from agnoload.planning.fixed import fixed

@@ -50,7 +50,7 @@ class Batches(Sequence[Batch]):
         aligned: `{feature: planned feature}`, or None for a per-example array. By default a few
             examples are read, once, to tell.
         loss_mask: a feature `m` that is 0 where tokens carry no loss, one for each planned
-            feature, or False for none. By default, the source's `labels` (off at -100) and its
+            feature, or False for none. By default, each source's `labels` (off at -100) and its
             loss mask. Views apply it, and it adds the counts `m_num_tokens` and
             `m_num_next_tokens`. Slots that the source's `attention_mask` has off are padding.
         loss_counts: a mask's count for each example (see `count_loss_tokens`), or those of several

@@ -15,7 +15,14 @@ from agnoload.batching.examples import is_text
 from agnoload.batching.filling import Slots, without_padding
 from agnoload.batching.loss_tokens import count_entries
 from agnoload.batching.made_features import JOIN_MASK, declared_masks
-from agnoload.batching.mask_names import COUNTS, is_companion, is_on, marker, usual_feature
+from agnoload.batching.mask_names import (
+    COUNTS,
+    all_usual_masks,
+    is_companion,
+    is_on,
+    marker,
+    usual_feature,
+)
 from agnoload.batching.masks import settle_masks
 from agnoload.batching.options import Options, require_among
 from agnoload.batching.packed_slots import PackedSlots
@@ -39,7 +46,7 @@ class Builder:
 
     def __init__(self, source: Any, plan: Plan, options: Options) -> None:
         self._options, self._data = options, _data_of(plan)
-        self.reader = Reader(source, plan, options.augment, options.join)
+        self.reader = Reader(source, plan, options)
         samples = Samples(self.reader, plan.outline.telling_examples)
         names = _chosen_features(samples, plan, options)
         unaligned = [name for name in names if name not in options.aligned]
@@ -64,7 +71,10 @@ class Builder:
         )
         self._ids = replace(_SOURCE, dtype=self.schema.id_type)
         declared = declared_masks(self.reader.parts)
-        self._masks = settle_masks(features, samples, options.loss_mask, declared)
+        self._masks = settle_masks(features, samples, options.loss_mask, declared, self.reader.held)
+        if options.features is None and options.loss_mask is not False:
+            strays = {*declared, *all_usual_masks(planned)} - {*names, *samples.head}
+            self.reader.watch_for(strays, plan.outline.source_names)
         self._padded = {name: each for name, each in self._masks.items() if each.padding}
         self._follow(plan)
         self._check_names()

@@ -1,69 +1,15 @@
 """Counting the tokens of a global step, where masks leave some out that the plan has counted."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from agnoload.batching.examples import as_kind, read_examples, stack
-from agnoload.batching.made_features import declared_masks
-from agnoload.batching.mask_names import FLAG_MASKS, is_labels, is_on, usual_names
+from agnoload.batching.mask_names import is_on
 from agnoload.batching.masks import Masks
 from agnoload.planning.step import Step
 from agnoload.ragged import Ints, offsets_of
-
-_EXAMPLES_AT_ONCE = 1024
-
-
-def count_loss_tokens(source: Any, loss_mask: str) -> NDArray[np.int32]:
-    """Read a mask once, for `Batches(loss_counts=...)`. Save the result with `np.save`.
-
-    Returns [examples, 2]: the tokens that the mask has on, and whether the first token is one. As
-    in batches, those that the source's `attention_mask` or `labels` leave out are not counted.
-
-    >>> count_loss_tokens([{"mask": [0, 1, 1]}, {"mask": [1]}], "mask").tolist()
-    [[2, 0], [1, 1]]
-    """
-    counts = np.empty((len(source), 2), np.int32)
-    padding, others = _masks_beside(source, loss_mask) if len(source) else (None, [])
-    names = list(dict.fromkeys([loss_mask, *others]))
-    for first in range(0, len(source), _EXAMPLES_AT_ONCE):
-        ids = np.arange(first, min(first + _EXAMPLES_AT_ONCE, len(source)))
-        columns = _whole_columns(source, ids, names)
-        lengths = columns[loss_mask].lengths
-        alike = tuple(name for name in names if np.array_equal(columns[name].lengths, lengths))
-        masks = Masks(padding if padding in alike else None, alike)
-        counts[ids] = count_entries(masks, columns)[1][:, :2]
-    return counts
-
-
-def _masks_beside(source: Any, mask: str) -> tuple[str | None, list[str]]:
-    """The attention mask, and all masks, that `settle_masks` would join to this one."""
-    first = source.sample() if hasattr(source, "loss_masks") else source[0]
-    feature = re.sub(r"_?(loss_|attention_)?[^_]+$", "", mask)
-
-    def found(*names: str) -> list[str]:
-        return [name for name in names if name in first and np.ndim(first[name]) == 1][:1]
-
-    padding = found(*usual_names(["attention_mask"], feature))
-    if mask.endswith("attention_mask"):
-        return mask, []
-    labels = found(*usual_names(["labels"], feature))
-    flags = found(*declared_masks([source]), *usual_names(FLAG_MASKS, feature))
-    return next(iter(padding), None), [*padding, *labels, *(flags if is_labels(mask) else [])]
-
-
-def _whole_columns(source: Any, ids: Ints, names: list[str]) -> dict[str, Any]:
-    if getattr(source, "is_remote", False):
-        source.will_read_ranges(ids, {}, {}, names)
-    if hasattr(source, "read_columns"):
-        found = source.read_columns(ids, names)
-        return {name: as_kind(found[name], name, True, ids) for name in names}
-    examples = read_examples(source, ids, ids)
-    return {name: stack(examples, ids, name, True) for name in names}
 
 
 def count_entries(masks: Masks, columns: Mapping[str, Any]) -> tuple[Ints, Ints]:
@@ -172,5 +118,6 @@ class GivenCounts:
                 raise ValueError(
                     f"{name!r} has {own[odd, 0]} tokens on in example {step.indices[odd]}, "
                     f"{own[odd, 1]} of them the first, but loss_counts has {given[odd, 0]} and "
-                    f"{given[odd, 1]}. Pass count_loss_tokens(source, {name!r})."
+                    f"{given[odd, 1]}. Pass count_loss_tokens(source, {name!r}), with the sources "
+                    "of a mixture in the order that mix was given."
                 )

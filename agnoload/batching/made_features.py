@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from agnoload.batching.mask_names import is_labels, is_usual_mask, usual_feature
 from agnoload.planning.plan import Plan
 from agnoload.ragged import Ragged, merge_columns, offsets_of
 
@@ -32,28 +30,9 @@ def joined_features(join: Sequence[str], plan: Plan) -> dict[str, MadeFeature]:
             f"pack or chunk, by the sum of the lengths of {list(join)}."
         )
     return {
-        plan.features[0]: MadeFeature(tuple(join), _end_to_end),
+        plan.features[0]: MadeFeature(tuple(join), end_to_end),
         JOIN_MASK: MadeFeature(tuple(join), _mask_of_last),
     }
-
-
-def missing_masks(
-    parts: Sequence[Any], names: Sequence[set[str]], planned: Sequence[str]
-) -> list[dict[str, MadeFeature]]:
-    """For each source of a mixture, the masks that only others have. They have every token on.
-
-    `names` are the features that each source has.
-    """
-    masks = {n: usual_feature(n, planned) for n in set().union(*names) if is_usual_mask(n, planned)}
-    masks |= declared_masks(parts)
-    return [
-        {
-            mask: MadeFeature((feature,), _end_to_end if is_labels(mask) else partial(_filled, 1))
-            for mask, feature in masks.items()
-            if feature and feature in own and mask not in own
-        }
-        for own in names
-    ]
 
 
 def declared_masks(parts: Sequence[Any]) -> dict[str, str]:
@@ -61,11 +40,11 @@ def declared_masks(parts: Sequence[Any]) -> dict[str, str]:
     return {k: v for masks in found if isinstance(masks, Mapping) for k, v in masks.items()}
 
 
-def _end_to_end(*columns: Ragged) -> Ragged:
+def end_to_end(*columns: Ragged) -> Ragged:
     """Each example's sequences, joined.
 
     >>> first, second = Ragged.of([[1, 2], [3]]), Ragged.of([[8], [9]])
-    >>> _end_to_end(first, second).flatten().tolist()
+    >>> end_to_end(first, second).flatten().tolist()
     [1, 2, 8, 3, 9]
     """
     if len(columns) == 1:
@@ -78,10 +57,10 @@ def _end_to_end(*columns: Ragged) -> Ragged:
 
 
 def _mask_of_last(*columns: Ragged) -> Ragged:
-    return _end_to_end(*(_filled(0, column) for column in columns[:-1]), _filled(1, columns[-1]))
+    return end_to_end(*(filled(0, column) for column in columns[:-1]), filled(1, columns[-1]))
 
 
-def _filled(value: int, like: Ragged) -> Ragged:
+def filled(value: int, like: Ragged) -> Ragged:
     """Sequences as long as those of `like`. They all share one run of values."""
     values = np.full(like.lengths.max(initial=0), value, np.int32)
     return Ragged(values, np.zeros_like(like.lengths), like.lengths)

@@ -76,9 +76,20 @@ def usual_names(kinds: Sequence[str], feature: str) -> list[str]:
     return [start + kind for start in (stem(feature), *decoder, "") for kind in kinds]
 
 
-def is_usual_mask(name: str, planned: Sequence[str]) -> bool:
+def all_usual_masks(planned: Sequence[str]) -> list[str]:
+    """Every name under which a source is taken to hold a mask of these features, best first."""
     kinds = ["attention_mask", "labels", *FLAG_MASKS]
-    return any(name in usual_names(kinds, feature) for feature in planned)
+    return [name for feature in planned for name in usual_names(kinds, feature)]
+
+
+def told_names(told: Any) -> list[str]:
+    """The masks that `Batches(loss_mask=told)` names."""
+    names = [] if told is None or told is False else [told] if isinstance(told, str) else told
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise ValueError(
+            f"loss_mask={told!r} names no feature. Pass a name, a list of names, or False for none."
+        )
+    return list(names)
 
 
 def is_on(mask: str, values: NDArray[Any]) -> NDArray[np.bool_]:

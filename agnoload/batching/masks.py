@@ -9,6 +9,7 @@ from agnoload.batching.mask_names import (
     is_companion,
     is_labels,
     named_feature,
+    told_names,
     usual_names,
 )
 from agnoload.batching.samples import Samples
@@ -33,7 +34,11 @@ class Masks:
 
 
 def settle_masks(
-    features: Mapping[str, Feature], samples: Samples, told: Any, declared: Mapping[str, str]
+    features: Mapping[str, Feature],
+    samples: Samples,
+    told: Any,
+    declared: Mapping[str, str],
+    held: Sequence[set[str]],
 ) -> dict[str, Masks]:
     """The masks of each planned feature that has any.
 
@@ -43,9 +48,10 @@ def settle_masks(
        under a usual name.
     3. Its `labels` leave out whatever they have as -100, on top of that.
 
-    If `told` is False, only the first of these applies.
+    If `told` is False, only the first of these applies. In a mixture, `held` has the features of
+    each source, and `told` may name a mask for each.
     """
-    names = _told_names(told)
+    names = told_names(told)
     owners = _possible_masks(features, samples, {*names, *declared})
     if unknown := [name for name in names if name not in owners]:
         raise ValueError(
@@ -56,7 +62,7 @@ def settle_masks(
     for planned in (name for name, feature in features.items() if feature.follows == name):
         own = [name for name, owner in owners.items() if owner == planned]
         given = [name for name in names if name in own and not is_labels(name)]
-        if len(given) > 1:
+        if any(len(each.intersection(given)) > 1 for each in held or [set(given)]):
             raise ValueError(
                 f"loss_mask has {given}, which all follow {planned!r}. Pass one for each feature, "
                 "and say which each follows in aligned={...} if their lengths do not tell."
@@ -71,15 +77,6 @@ def settle_masks(
         if padding or loss:
             settled[planned] = Masks(padding, tuple(dict.fromkeys(loss)))
     return settled
-
-
-def _told_names(told: Any) -> list[str]:
-    names = [] if told is None or told is False else [told] if isinstance(told, str) else told
-    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
-        raise ValueError(
-            f"loss_mask={told!r} names no feature. Pass a name, a list of names, or False for none."
-        )
-    return list(names)
 
 
 def _possible_masks(

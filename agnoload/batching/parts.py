@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from agnoload.batching.examples import Example, require_dict
 from agnoload.planning.outline import Outline
 from agnoload.planning.state import digest
 
@@ -92,6 +93,23 @@ def _flattened(sources: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             raise ValueError(f"Two sources are both called {twice[0]!r}. Pass each once.")
         found |= more
     return found
+
+
+def parts_by_name(source: Any) -> dict[str, Any]:
+    """The sources of a dict or a list of them, where no plan names them. Anything else is one."""
+    if isinstance(source, Mapping):
+        return _flattened(source)
+    is_list = isinstance(source, list | tuple) and len(source) > 0
+    if is_list and not isinstance(source[0], Mapping):
+        return {str(number): part for number, part in enumerate(source)}
+    return {"": source}
+
+
+def first_example(part: Any) -> Example:
+    """An example that shows the features of a source. Its sequences may be cut short."""
+    first: Example = part.sample() if hasattr(part, "loss_masks") else part[0]
+    require_dict(first, 0, "is")
+    return first
 
 
 def feature_names(part: Any) -> set[str]:

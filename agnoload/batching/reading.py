@@ -1,17 +1,19 @@
 """Reading the entries of a step from any source, or from the several sources of a mixture."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.batching.augmenting import Augment, Augmenter
+from agnoload.batching.augmenting import Augmenter
 from agnoload.batching.cutting import Cutter
 from agnoload.batching.examples import Example, as_kind, read_examples, stack
 from agnoload.batching.gathering import SourceGroup, SourceGroups
-from agnoload.batching.made_features import MadeFeature, joined_features, missing_masks
+from agnoload.batching.made_features import MadeFeature, declared_masks, joined_features
+from agnoload.batching.missing_masks import MixtureMasks, report_stray_masks, warn_of_unused_mask
+from agnoload.batching.options import Options
 from agnoload.batching.parts import checked_parts, feature_names
 from agnoload.batching.ranges import as_if_whole, ranges_of, tokens_taken
 from agnoload.planning.plan import Plan
@@ -31,26 +33,31 @@ class Reader:
     Attributes:
         parts: the sources, in the order of the plan.
         made: for each source, the features that are made from others as it is read.
+        held: for each source of a mixture, the features that it gives.
         is_remote: whether reading from some source waits for a network.
         is_augmented: whether examples can differ from those that the sources hold.
     """
 
-    def __init__(
-        self, source: Any, plan: Plan, augment: Augment | None, join: Sequence[str] | None
-    ) -> None:
-        outline = plan.outline
+    def __init__(self, source: Any, plan: Plan, options: Options) -> None:
+        outline, augment, join = plan.outline, options.augment, options.join
         self.parts = checked_parts(source, outline)
         self._edges = offsets_of(np.array([len(part) for part in self.parts]))
         self.is_remote = any(getattr(part, "is_remote", False) for part in self.parts)
         self.is_augmented = augment is not None
         self._augmenter = None if augment is None else Augmenter(augment, outline)
         self.made: list[dict[str, MadeFeature]] = [{}] * len(self.parts)
-        self._held: list[set[str]] = []
+        self.held: list[set[str]] = []
+        self._masks: MixtureMasks | None = None
+        self._stray_masks: frozenset[str] = frozenset()
         if join is not None:
             self.made = [joined_features(join, plan)] * len(self.parts)
-        elif len(self.parts) > 1 and augment is None:
-            self._held = [feature_names(part) for part in self.parts]
-            self.made = missing_masks(self.parts, self._held, plan.features)
+        elif len(self.parts) > 1:
+            self.held = [feature_names(part) for part in self.parts]
+            if self.is_augmented:
+                self.held = self._held_after_augment()
+            planned = plan.features if outline.knows_lengths else None
+            self._masks = MixtureMasks(self.held, declared_masks(self.parts), planned, options)
+            self.made = [self._masks.missing_from(held) for held in self.held]
         self._join = join or ()
         # The class is asked, since a wrapper may pass on what it does not mean to offer. A feature
         # that is made from a whole example would be as long as that example.
@@ -60,9 +67,34 @@ class Reader:
         ]
         self._groups = SourceGroups(self.parts, self.made)
 
+    def _held_after_augment(self) -> list[set[str]]:
+        """The features of each source's first example. Remote sources that are alike share one."""
+        found: dict[Any, set[str]] = {}
+        kinds = [
+            frozenset(held) if getattr(part, "is_remote", False) else owner
+            for owner, (part, held) in enumerate(zip(self.parts, self.held, strict=True))
+        ]
+        zero = np.zeros(1, np.int64)
+        for owner, kind in enumerate(kinds):
+            if kind not in found:
+                try:
+                    found[kind] = set(
+                        self._examples(owner, zero, zero + self._edges[owner], zero)[0]
+                    )
+                except Exception:  # The plan may leave it out. If not, its step raises this again.
+                    found[kind] = self.held[owner]
+        return [found[kind] for kind in kinds]
+
+    def watch_for(self, masks: Iterable[str], names: Sequence[str]) -> None:
+        """Speak up about these masks, which batches lack, wherever they turn up."""
+        self._stray_masks = frozenset(masks).difference(self._join)
+        for name, held in zip(names, self.held, strict=False):
+            for mask in sorted(held & self._stray_masks):
+                warn_of_unused_mask(name, mask)
+
     def require(self, follows: Follows, names: Sequence[str]) -> None:
         """Refuse now a source that lacks a feature, though its first turn may be far off."""
-        for owner, held in enumerate(self._held):
+        for owner, held in enumerate([] if self.is_augmented else self.held):
             # Only the sequences of a remote source are known without fetching.
             is_remote = getattr(self.parts[owner], "is_remote", False)
             wanted = (
@@ -104,8 +136,10 @@ class Reader:
         return self.with_made_features(example, owner, index)
 
     def with_made_features(self, example: Example, owner: int, index: int) -> Example:
-        made = {}
-        for name, feature in self.made[owner].items():
+        made, wanted = {}, self.made[owner]
+        if self._masks is not None:  # The example may have a mask that its source mostly lacks.
+            wanted = self._masks.missing_from({*self.held[owner], *example})
+        for name, feature in wanted.items():
             if name in example and name not in self._join:
                 raise ValueError(
                     f"The source has a feature {name!r}, which join would replace. Leave it out "
@@ -217,6 +251,13 @@ class Reader:
             columns = part.read_columns(local, list(stored))
         else:
             examples = self._examples(owner, local, ids, passes)
+            keys: set[str] = set().union(*examples)
+            if strays := keys & self._stray_masks:
+                report_stray_masks(examples, ids, strays, self.is_augmented)
+            if self._masks is not None and not keys.isdisjoint(self.made[owner]):
+                numbered = zip(examples, ids.tolist(), strict=True)
+                examples = [self.with_made_features(each, owner, n) for each, n in numbered]
+                return {n: stack(examples, ids, n, follows[n] is not None) for n in follows}
             columns = {n: stack(examples, ids, n, stored[n] is not None) for n in stored}
         return self._finished(columns, owner, ids, follows)
 

@@ -1,0 +1,184 @@
+"""Every mask applies, whichever sources or examples have one, and whatever they call it."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import agnoload as ag
+from agnoload import views
+
+TOKENS, ON = np.arange(4, 24), np.arange(20) >= 10
+PLAIN, MASKED = 19, 10  # the targets of one example
+
+
+def data(*masks, count=12):
+    values = {m: np.where(ON, TOKENS, -100) if m.endswith("labels") else ON * 1 for m in masks}
+    return [{"tokens": TOKENS, **values} for _ in range(count)]
+
+
+def stored(path, *masks):
+    return ag.write_store(path, data(*masks), aligned=dict.fromkeys(masks, "tokens"))
+
+
+def plan_of(sources):
+    if isinstance(sources, dict):
+        lengths = ag.mix({name: [20] * len(source) for name, source in sources.items()})
+    else:
+        lengths = [20] * len(sources)
+    return ag.pack(lengths, max_tokens=160, row_length=40, row_multiple=2)
+
+
+def targets(sources, plan=None, **options):
+    """The targets of a run on two hosts, on which the views and the counts must agree."""
+    batches = ag.Batches(sources, plan or plan_of(sources), **options)
+    hosts = [[views.next_tokens(b) for b in batches.with_shard(k, 2)] for k in range(2)]
+    for first, second in zip(*hosts, strict=True):
+        assert first.num_targets == second.num_targets == (first.weights + second.weights).sum()
+    return sum(int(view.num_targets) for view in hosts[0])
+
+
+def same(example, rng=None):
+    return example
+
+
+@pytest.mark.parametrize("mask", ["loss_mask", "labels", "assistant_masks"])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("named", [False, True])
+def test_a_source_without_the_mask_has_every_token_on_under_augment(mask, order, named, tmp_path):
+    sources = dict([("web", data()), ("chat", stored(tmp_path, mask))][::order])
+    told = mask if named else None
+    assert targets(sources, augment=same, loss_mask=told) == 12 * (PLAIN + MASKED)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_augment_may_add_a_mask_to_one_source_or_take_it_away(order):
+    def mask_chats(example, rng):
+        return {"tokens": TOKENS, **({"loss_mask": ON} if "is_chat" in example else {})}
+
+    sources = dict([("web", data("labels")), ("chat", data("is_chat"))][::order])
+    assert targets(sources, augment=mask_chats) == 12 * (PLAIN + MASKED)
+
+
+def test_an_augment_need_not_take_an_example_that_the_plan_leaves_out():
+    def reorder(example, rng):
+        return {**example, "tokens": example["tokens"].reshape(4, 5).T.ravel()}
+
+    sources = {"web": [{"tokens": np.arange(99)}, *data()], "chat": data("loss_mask")}
+    lengths = ag.mix({"web": [99] + [20] * 12, "chat": [20] * 12})
+    plan = ag.pack(lengths, max_tokens=160, row_length=40, row_multiple=2, too_long="drop")
+    assert targets(sources, plan, augment=reorder) == 12 * (PLAIN + MASKED)
+
+
+@pytest.mark.parametrize("augment", [None, same])
+@pytest.mark.parametrize("mask", ["loss_mask", "completion_mask"])
+def test_an_example_keeps_a_mask_that_the_rest_of_its_source_lacks(augment, mask):
+    web = data()
+    web[5] = data(mask)[0]
+    sources = {"web": web, "a": data("loss_mask"), "b": data("completion_mask")}
+    assert targets(sources, augment=augment) == 11 * PLAIN + 25 * MASKED
+
+
+def test_a_mask_that_batches_lack_is_not_ignored_in_silence():
+    source = data()
+    source[5] = data("loss_mask")[0]
+    with pytest.warns(UserWarning, match="has the mask 'loss_mask'.* not applied"):
+        targets(source)
+    with pytest.raises(ValueError, match="After augment, example 5 has the mask 'loss_mask'"):
+        targets(source, augment=same)
+    assert targets(source, augment=same, features=["tokens"]) == 12 * PLAIN
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("completion_mask", "assistant_masks"),
+        ("completion_mask", "loss_mask"),
+        ("loss_mask", "tokens_loss_mask"),
+        ("a_loss_mask", "completion_mask"),
+        ("labels", "tokens_labels"),
+        ("labels", "loss_mask"),
+    ],
+)
+@pytest.mark.parametrize("augment", [None, same])
+def test_each_source_has_its_own_mask_under_any_name(names, augment, tmp_path):
+    sources = {name: stored(tmp_path / name, name) for name in names} | {"web": data()}
+    expected = 12 * (2 * MASKED + PLAIN)
+    assert targets(sources, augment=augment) == expected
+    for told in (*names, list(names)):
+        assert targets(sources, augment=augment, loss_mask=told) == expected
+    for name in names:
+        counts = ag.count_loss_tokens(sources, name)
+        assert targets(sources, augment=augment, loss_counts=counts) == expected
+    batches = pickle.loads(pickle.dumps(ag.Batches(sources, plan_of(sources))))
+    assert sum((views.hf_packed(b)["labels"] != -100).sum() for b in batches) == expected
+
+
+def test_masks_of_any_name_can_be_named_or_left_out():
+    sources = {"a": data("is_answer"), "b": data("m"), "web": data()}
+    assert targets(sources, loss_mask=["is_answer", "m"]) == 12 * (2 * MASKED + PLAIN)
+    sources = {"a": data("loss_mask"), "b": data("completion_mask")}
+    assert targets(sources, features=["tokens", "loss_mask"]) == 12 * (MASKED + PLAIN)
+    assert targets(sources, loss_mask=False) == 24 * PLAIN
+
+
+def test_a_source_with_two_masks_keeps_the_one_that_it_has_alone():
+    both = [{**example, "completion_mask": ~ON} for example in data("loss_mask")]
+    assert targets({"both": both, "b": data("completion_mask")}) == 24 * MASKED
+
+
+def test_a_mixture_without_lengths_has_its_masks_too():
+    sources = {"web": ag.open_source(data()), "chat": ag.open_source(data("loss_mask"))}
+    plan = ag.fixed(ag.mix({"web": 12, "chat": 12}), batch_size=4)
+    assert targets(sources, plan) == 12 * (PLAIN + MASKED)
+
+
+def test_a_mask_whose_feature_is_unknown_is_reported():
+    plain = [{"a": TOKENS, "b": TOKENS[:5]}] * 4
+    sources = {"web": plain, "chat": [{**plain[0], "loss_mask": ON}] * 4}
+    plan = ag.pack(
+        ag.mix({name: {"a": [20] * 4, "b": [5] * 4} for name in sources}),
+        max_tokens=80,
+        row_length=40,
+    )
+    with pytest.warns(UserWarning, match="'chat' has the mask 'loss_mask'.* aligned="):
+        ag.Batches(sources, plan)
+    batches = ag.Batches(sources, plan, aligned={"loss_mask": "a"})
+    assert sum(views.next_tokens(b, "a").weights.sum() for b in batches) == 4 * (PLAIN + MASKED)
+
+
+def test_a_declared_mask_holds_behind_a_transform(tmp_path, caplog):
+    store = stored(tmp_path, "a_loss_mask")
+    source = ag.open_source(store, transform=same)
+    assert targets(source) == targets({"a": source, "web": data()}) - 12 * PLAIN == 12 * MASKED
+    assert targets(source, ag.pack(source.lengths, max_tokens=160, row_length=40)) == 12 * MASKED
+
+    def rename(example):
+        return {"ids": example["tokens"], "a_loss_mask": example["a_loss_mask"]}
+
+    assert ag.open_source(store, transform=rename).loss_masks == {"a_loss_mask": "ids"}
+    assert not caplog.text
+    assert targets(ag.open_source(store, transform=lambda e: e["tokens"])) == 12 * PLAIN
+    assert "does not give the loss mask 'a_loss_mask'" in caplog.text
+
+
+def test_a_mixture_is_counted_from_a_dict_or_a_list(tmp_path):
+    web, chat, padded = stored(tmp_path), data("loss_mask"), data("attention_mask")
+    expected = [[20, 1]] * 12 + [[10, 0]] * 12 + [[10, 1]] * 12
+    for sources in ([web, chat, padded], {"web": data(), "more": {"a": chat, "b": padded}}):
+        counts = ag.count_loss_tokens(sources, "loss_mask")
+        assert counts.tolist() == expected and counts.dtype == np.int32
+    sources = {"web": web, "chat": chat, "padded": padded}
+    counts = {m: ag.count_loss_tokens(sources, m) for m in ("loss_mask", "attention_mask")}
+    assert targets(sources, loss_counts=counts) == 12 * (PLAIN + MASKED + 9)
+    with pytest.raises(ValueError, match=r"'loss_mask' is not a feature.*pass all its sources"):
+        ag.count_loss_tokens(web, "loss_mask")
+
+
+def test_lengths_that_list_a_mask_get_advice_that_works():
+    sources = {"web": ag.open_source(data()), "chat": ag.open_source(data("loss_mask"))}
+    with pytest.raises(ValueError, match=r"as \{'tokens': source.lengths\['tokens'\]\} for each"):
+        ag.mix({name: source.lengths for name, source in sources.items()})
+    mixture = ag.mix({name: {"tokens": s.lengths["tokens"]} for name, s in sources.items()})
+    plan = ag.pack(mixture, max_tokens=160, row_length=40, row_multiple=2)
+    assert targets(sources, plan) == 12 * (PLAIN + MASKED)
