@@ -182,3 +182,16 @@ def test_lengths_that_list_a_mask_get_advice_that_works():
     mixture = ag.mix({name: {"tokens": s.lengths["tokens"]} for name, s in sources.items()})
     plan = ag.pack(mixture, max_tokens=160, row_length=40, row_multiple=2)
     assert targets(sources, plan) == 12 * (PLAIN + MASKED)
+
+
+@pytest.mark.parametrize("augment", [None, same])
+def test_masks_of_different_names_are_cut_along_with_their_documents(augment, tmp_path):
+    sources = {name: stored(tmp_path / name, name) for name in ("a_loss_mask", "loss_mask")}
+    sources |= {"listed": data("completion_mask"), "web": stored(tmp_path / "web")}
+    mixture = ag.mix({name: [20] * 12 for name in sources})
+    plan = ag.chunk(mixture, max_tokens=28, row_length=7, row_multiple=2)
+    expected = 0
+    for step in plan:
+        spans = zip(step.sources, step.starts["tokens"], step.lengths["tokens"], strict=True)
+        expected += sum((ON | (source == 3))[at + 1 : at + n].sum() for source, at, n in spans)
+    assert targets(sources, plan, augment=augment) == expected
