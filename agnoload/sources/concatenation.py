@@ -222,7 +222,10 @@ def _widened(parts: Sequence[Source]) -> dict[str, np.dtype[Any]]:
     each = [dtypes_of(part) for part in parts]
     for part, dtypes in zip(parts, each, strict=True):
         if dtypes.keys() != each[0].keys():
-            advice = "Pass features= to keep those that they share."
+            advice = (
+                "Pass features= to keep those that they share. If only some have a loss mask, "
+                "open each by itself and plan them with mix, which keeps it."
+            )
             if not dtypes.keys() & each[0].keys():
                 advice = "They share none: open each by itself, or name only one's files."
             raise ValueError(
