@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,6 +21,10 @@ os.environ.update(variables(9))
 # Only `make test-gpu` names a device. All other tests stay on the CPU.
 if not os.environ.get("AGNOLOAD_TEST_DEVICE"):
     os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+
+# A forked worker must not collect the garbage of earlier tests. A tf.data iterator among it would
+# wait for ever for a thread that only the parent has.
+os.register_at_fork(after_in_child=gc.freeze)
 
 settings.register_profile(
     "seeded",
