@@ -37,7 +37,7 @@ class Separated(LazyLengths):
     """The examples of an inner source, each with an id before it, after it, or both."""
 
     def __init__(self, inner: Source, rules: Mapping[str, Rule]) -> None:
-        self._inner, self._rules = inner, rules
+        self._inner = inner
         self._growths = {name: Growth(name, rule) for name, rule in rules.items()}
 
     def __repr__(self) -> str:
@@ -48,8 +48,8 @@ class Separated(LazyLengths):
 
     def _find_lengths(self) -> Lengths:
         lengths = dict(self._inner.lengths)
-        for name in lengths.keys() & self._rules.keys():
-            added = self._rules[name].added
+        for name in lengths.keys() & self._growths.keys():
+            added = self._growths[name].rule.added
             if int(lengths[name].max()) + added > LONGEST:
                 raise ValueError(f"With bos= and eos=, an example passes {LONGEST:,} tokens.")
             lengths[name] = np.add(lengths[name], added, dtype=np.int32, casting="unsafe")
@@ -65,7 +65,7 @@ class Separated(LazyLengths):
 
     @property
     def identity(self) -> str | None:
-        ids = [(rule.bos, rule.eos) for rule in self._rules.values()]
+        ids = [(each.rule.bos, each.rule.eos) for each in self._growths.values()]
         return self._inner.identity and digest(self._inner.identity, ids)
 
     @property
@@ -74,7 +74,8 @@ class Separated(LazyLengths):
 
     @property
     def dtypes(self) -> Mapping[str, np.dtype[Any] | None]:
-        return {**dtypes_of(self._inner), **{n: rule.dtype for n, rule in self._rules.items()}}
+        grown = {name: each.rule.dtype for name, each in self._growths.items()}
+        return {**dtypes_of(self._inner), **grown}
 
     def sample(self) -> Example:
         return self._separate(self._inner.sample())
@@ -109,7 +110,7 @@ class ColumnSeparated(Separated, ColumnSource):
     ) -> dict[str, Column]:
         inner_starts, inner_lengths, whole = self._inner_ranges(indices, starts, lengths)
         columns = dict(self._inner.read_ranges(indices, inner_starts, inner_lengths, features))
-        for name in columns.keys() & self._rules.keys():
+        for name in columns.keys() & self._growths.keys():
             column, growth = as_ragged(columns[name]), self._growths[name]
             if name in starts:
                 columns[name] = growth.part(column, starts[name], lengths[name], whole[name])
@@ -136,11 +137,11 @@ class ColumnSeparated(Separated, ColumnSource):
     ) -> tuple[ByFeature, ByFeature, ByFeature]:
         """The starts and lengths to ask of the inner source, and its examples' whole lengths."""
         inner_starts, inner_lengths, whole = dict(starts), dict(lengths), {}
-        for name in starts.keys() & self._rules.keys():
-            rule, measured = self._rules[name], self._inner.aligned.get(name, name)
+        for name in starts.keys() & self._growths.keys():
+            growth, measured = self._growths[name], self._inner.aligned.get(name, name)
             whole[name] = self._inner.lengths[measured][indices].astype(np.int64)
-            check_ranges(whole[name] + rule.added, starts[name], lengths[name], name)
-            inner_starts[name], inner_lengths[name] = self._growths[name].inner_range(
+            check_ranges(whole[name] + growth.rule.added, starts[name], lengths[name], name)
+            inner_starts[name], inner_lengths[name] = growth.inner_range(
                 starts[name], lengths[name], whole[name]
             )
         return inner_starts, inner_lengths, whole

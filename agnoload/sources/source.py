@@ -69,7 +69,7 @@ class Source(ABC):
         return self[0]
 
     def extents(self, feature: str) -> list[Extent] | None:
-        """Where a feature of all the examples lies in memory, in order, if it lies there as it is.
+        """Where a feature of all the examples lies in memory, in order, or None if it does not.
 
         This lets a join or a mixture read from all its sources at once.
         """

@@ -47,8 +47,8 @@ class TokenFile(ColumnSource):
         """The same for all examples at once."""
 
     def extents(self, feature: str) -> list[Extent] | None:
-        is_plain = self.tokens.dtype.isnative and not (self.stored_above or self.is_remote)
-        return [Extent(len(self), self._layout)] if is_plain and feature == "tokens" else None
+        is_gathered = self.gives_views and feature == "tokens"
+        return [Extent(len(self), self._layout)] if is_gathered else None
 
     def _find_identity(self) -> str:
         return identity_of([self.tokens.file])

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from agnoload.planning.ordering.hashing import Keys
-from agnoload.ragged import Ints, all_below
+from agnoload.planning.packing.rows import sort_order
+from agnoload.ragged import Ints
 
 _MANY = 128
 
@@ -89,11 +90,9 @@ def rotate_sources(sources: Ints, key: int) -> Ints:
     array([0, 2, 1, 3])
     """
     turn = key % len(sources)
-    order = np.empty_like(sources)
-    if all_below(sources, 2**16):
-        sources = sources.astype(np.uint16)  # NumPy sorts these by radix, several times faster.
     rotated = np.concatenate([sources[turn:], sources[:turn]])
-    order[rotated.argsort(kind="stable")] = sources.argsort(kind="stable")
+    order = np.empty_like(sources)
+    order[sort_order(rotated)] = sort_order(sources)
     return order
 
 
