@@ -10,8 +10,8 @@ from agnoload import memory
 from agnoload.adapters.jax.placement import Placement
 from agnoload.adapters.prefetch import require_batches
 from agnoload.batching.batches import Batch, Batches
-from agnoload.checks import whole_number
-from agnoload.extras import needs_extra
+from agnoload.core.checks import whole_number
+from agnoload.core.extras import needs_extra
 from agnoload.memory.draft import search_options
 from agnoload.memory.report import MemoryReport, ShapeMemory, require_room
 from agnoload.memory.sizes import limit_in_bytes

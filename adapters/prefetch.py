@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from agnoload.batching.batches import Batch, Batches
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 from agnoload.planning.plan import check_same_past, with_ordering
 from agnoload.planning.recipe import NEWEST_ORDERING
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from agnoload import memory
 from agnoload.adapters.prefetch import require_batches
 from agnoload.batching.batches import Batch, Batches
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.memory.draft import search_options
 from agnoload.memory.report import MemoryReport, ShapeMemory, require_room
 from agnoload.memory.sizes import limit_in_bytes

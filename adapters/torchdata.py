@@ -8,7 +8,7 @@ from agnoload.adapters.torch.order import StepOrder
 from agnoload.adapters.torch.ranks import Group
 from agnoload.adapters.torch.steps import Steps
 from agnoload.batching.batches import Batch, Batches
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("torchdata"):
     from torchdata.stateful_dataloader import StatefulDataLoader

@@ -2,6 +2,8 @@
 
 from agnoload.batching.batches import Batches
 from agnoload.batching.example_counts import count_loss_tokens
+from agnoload.formats.opening import open_source
+from agnoload.formats.store.writer import write_store
 from agnoload.planning.bucket import bucket
 from agnoload.planning.chunk import chunk
 from agnoload.planning.fixed import fixed
@@ -10,8 +12,6 @@ from agnoload.planning.inputs.schedule import Schedule
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
-from agnoload.sources.opening import open_source
-from agnoload.sources.store.writer import write_store
 
 __all__ = [
     "Batches",

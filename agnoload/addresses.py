@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.ragged import Ints, joined_runs, windows
+from agnoload.core.ragged import Ints, joined_runs, windows
 
 _NO_BYTES = np.zeros(0, np.uint8)  # On a 32-bit system this stands in, so `holds` is always False.
 

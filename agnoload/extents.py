@@ -19,8 +19,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.addresses import MEMORY
-from agnoload.bins import Bins
-from agnoload.ragged import Column, Ints, Ragged, all_below, merge_columns, offsets_of, smallest
+from agnoload.core.bins import Bins
+from agnoload.core.ragged import (
+    Column,
+    Ints,
+    Ragged,
+    all_below,
+    merge_columns,
+    offsets_of,
+    smallest,
+)
 
 # With up to this many extents, every read checks that no file was cut short. With more, that would
 # take longer than the read, so the checks are spaced out to take this share of the time.

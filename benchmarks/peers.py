@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import agnoload as ag
-from agnoload.ragged import Ragged, offsets_of
+from agnoload.core.ragged import Ragged, offsets_of
 from benchmarks import source_files as files
 from benchmarks.peer_loaders import END, PEERS, ROW, ROWS, VOCABULARY
 from benchmarks.setting import drawn, show

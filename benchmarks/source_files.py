@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from agnoload.ragged import Ragged, offsets_of
-from agnoload.sources.store.arrays import ShardWriter, make_manifest
+from agnoload.core.ragged import Ragged, offsets_of
+from agnoload.formats.store.arrays import ShardWriter, make_manifest
 
 END_ID = 0
 

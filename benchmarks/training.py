@@ -12,8 +12,8 @@ from flax import nnx
 
 import agnoload as ag
 from agnoload.adapters.jax import loader
+from agnoload.core.ragged import Ragged
 from agnoload.ports import tensor2tensor
-from agnoload.ragged import Ragged
 from benchmarks import source_files as files
 from benchmarks.setting import show
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from agnoload.bins import Bins
-from agnoload.ragged import offsets_of
+from agnoload.core.bins import Bins
+from agnoload.core.ragged import offsets_of
 
 RANDOM = np.random.default_rng(0)
 SIZES = {

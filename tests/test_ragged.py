@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from agnoload.ragged import joined_runs, offsets_of
+from agnoload.core.ragged import joined_runs, offsets_of
 
 
 def sliced(values, starts, lengths):

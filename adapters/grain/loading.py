@@ -8,8 +8,8 @@ from agnoload.adapters.grain.random_access import all_steps
 from agnoload.adapters.grain.swapping import Swappable, SwappingIterator
 from agnoload.adapters.prefetch import require_batches, require_same_past, under_ordering
 from agnoload.batching.batches import Batches
-from agnoload.checks import whole_number
-from agnoload.extras import needs_extra
+from agnoload.core.checks import whole_number
+from agnoload.core.extras import needs_extra
 
 with needs_extra("grain"):
     import grain

@@ -10,7 +10,7 @@ from typing import Any
 from agnoload.adapters.grain.swapping import Swappable, SwappingIterator
 from agnoload.adapters.prefetch import read_step, require_batches, under_ordering
 from agnoload.batching.batches import Batch, Batches
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("grain"):
     import grain

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agnoload.batching.batches import Batches
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("grain"):
     import grain

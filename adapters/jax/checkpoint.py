@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from agnoload.adapters.jax.loading import STATE_FILE, Loader
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("orbax"):
     import jax

@@ -10,8 +10,8 @@ from agnoload.adapters.jax.placement import Placement, Tree, check_ids_fit, row_
 from agnoload.adapters.jax.transfer import Pipeline, placed_steps
 from agnoload.adapters.prefetch import require_same_past
 from agnoload.batching.batches import Batches
-from agnoload.checks import whole_number
-from agnoload.extras import needs_extra
+from agnoload.core.checks import whole_number
+from agnoload.core.extras import needs_extra
 
 with needs_extra("jax"):
     import jax

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from agnoload.adapters.prefetch import require_batches
 from agnoload.batching.batches import Batches
-from agnoload.checks import flag, whole_number
-from agnoload.extras import needs_extra
+from agnoload.core.checks import flag, whole_number
+from agnoload.core.extras import needs_extra
 
 with needs_extra("jax"):
     import jax

@@ -8,7 +8,7 @@ from typing import Any
 from agnoload.adapters.jax.placement import Placement, Tree
 from agnoload.adapters.prefetch import prefetched, read_step
 from agnoload.batching.batches import Batches
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("jax"):
     import jax

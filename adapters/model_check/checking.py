@@ -12,7 +12,7 @@ from agnoload.adapters.model_check.comparisons import Fault, Precision, find_fau
 from agnoload.adapters.model_check.made_up import MadeUp
 from agnoload.adapters.prefetch import require_batches
 from agnoload.batching.batches import Batch, Batches
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 
 _WAYS_OUT = {
     "random": "Turn dropout and random masking off in the function that is checked.",

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from agnoload.adapters.model_check.slots import follows, leader
 from agnoload.batching.batches import Batch, Batches
 from agnoload.batching.mask_names import COUNTS
-from agnoload.ragged import Ints
+from agnoload.core.ragged import Ints
 from agnoload.views.keys import is_packed, planned_features, segmented_features
 from agnoload.views.loss import loss_slots, masks_of
 

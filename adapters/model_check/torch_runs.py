@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from agnoload.adapters.model_check.comparisons import Precision
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("torch"):
     import torch

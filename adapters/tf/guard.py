@@ -9,7 +9,7 @@ from typing import Any
 
 from agnoload.adapters.tf.positions import ending_quietly
 from agnoload.batching.shards import Shard
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("tf"):
     import tensorflow as tf

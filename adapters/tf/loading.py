@@ -11,8 +11,8 @@ from agnoload.adapters.prefetch import require_batches
 from agnoload.adapters.tf.guard import guarded
 from agnoload.adapters.tf.positions import Positions
 from agnoload.batching.batches import Batches
-from agnoload.checks import whole_number
-from agnoload.extras import needs_extra
+from agnoload.core.checks import whole_number
+from agnoload.core.extras import needs_extra
 from agnoload.planning.step import rows_of
 
 with needs_extra("tf"):

@@ -15,7 +15,7 @@ from typing import Any
 
 from agnoload.adapters.prefetch import read_step, under_ordering
 from agnoload.batching.batches import Batch, Batches
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("tf"):
     import tensorflow as tf

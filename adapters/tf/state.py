@@ -6,7 +6,7 @@ from typing import Any
 
 from agnoload.adapters.prefetch import require_batches
 from agnoload.batching.batches import Batches
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.planning.plan import Plan
 
 with needs_extra("tf"):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("accelerate"):
     from accelerate.data_loader import DataLoaderStateMixin

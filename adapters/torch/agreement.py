@@ -18,7 +18,7 @@ from agnoload.adapters.torch.exchange import (
     shared_store,
 )
 from agnoload.adapters.torch.ranks import Group, accelerate_peers, is_distributed, world
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("torch"):
     import torch.distributed as dist

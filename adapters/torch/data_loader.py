@@ -5,8 +5,8 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 from agnoload.batching.batches import Batches
-from agnoload.checks import whole_number
-from agnoload.extras import needs_extra
+from agnoload.core.checks import whole_number
+from agnoload.core.extras import needs_extra
 
 with needs_extra("torch"):
     import torch

@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 from agnoload.adapters.torch.ranks import Group
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.planning.state import digest
 
 with needs_extra("torch"):

@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import Any, Literal, TypeAlias
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("torch"):
     import torch.distributed as dist

@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NoReturn
 
-from agnoload.checks import PerFeature, flag, whole_number
-from agnoload.extras import needs_extra
+from agnoload.core.checks import PerFeature, flag, whole_number
+from agnoload.core.extras import needs_extra
 from agnoload.planning.inputs.lengths import LengthsLike
 from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.rank_epochs import NUM_EPOCHS, RankEpochs, Request, budget_of_ranks

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, Protocol
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("torch"):
     from torch.utils.data import BatchSampler, DistributedSampler

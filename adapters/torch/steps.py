@@ -10,7 +10,7 @@ import numpy as np
 from agnoload.adapters.prefetch import read_step, require_batches
 from agnoload.adapters.torch.ranks import accelerate_peers
 from agnoload.batching.batches import Batch, Batches
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("torch"):
     import torch

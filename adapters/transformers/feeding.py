@@ -11,7 +11,7 @@ from agnoload import views
 from agnoload.batching.batches import Batch
 from agnoload.batching.mask_names import IGNORED
 from agnoload.batching.schema import Schema
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.views.keys import is_packed, planned_features
 from agnoload.views.loss import loss_slots, masks_of
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from agnoload.batching.mask_names import IGNORED
-from agnoload.extras import needs_extra
-from agnoload.ragged import Ints, ceil_div
+from agnoload.core.extras import needs_extra
+from agnoload.core.ragged import Ints, ceil_div
 
 with needs_extra("transformers"):
     import torch

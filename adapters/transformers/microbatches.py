@@ -7,7 +7,7 @@ from typing import Any
 
 from agnoload.batching.batches import Batches
 from agnoload.batching.mask_names import IGNORED
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("transformers"):
     import torch

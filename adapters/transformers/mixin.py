@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from agnoload.checks import PerFeature, flag
-from agnoload.extras import needs_extra
+from agnoload.core.checks import PerFeature, flag
+from agnoload.core.extras import needs_extra
 
 with needs_extra("transformers"):
     import torch

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("transformers"):
     import torch

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from typing import Any
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.planning.plan import Plan
 
 with needs_extra("transformers"):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.batching.mask_names import IGNORED
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.views import Piece, in_dataset_order
 from agnoload.views.arrays import to_numpy
 

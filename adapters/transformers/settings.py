@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("transformers"):
     import transformers

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from agnoload.adapters.model_check.comparisons import Precision
 from agnoload.batching.mask_names import IGNORED
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("transformers"):
     import torch

@@ -8,8 +8,8 @@ from typing import Any
 
 from agnoload.adapters.prefetch import require_batches
 from agnoload.batching.batches import Batches
-from agnoload.checks import flag
-from agnoload.extras import needs_extra
+from agnoload.core.checks import flag
+from agnoload.core.extras import needs_extra
 from agnoload.planning.plan import check_same_past
 
 with needs_extra("transformers"):

@@ -10,7 +10,7 @@ from agnoload.adapters.model_check.checking import report, until_certain
 from agnoload.adapters.model_check.comparisons import Fault, Precision, find_faults
 from agnoload.adapters.model_check.made_up import MadeUp
 from agnoload.batching.batches import Batch, Batches
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 
 with needs_extra("transformers"):
     import torch

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from agnoload.batching.examples import Example, read_examples, require_dict
+from agnoload.core.ragged import Column, Ints, Ragged, offsets_of
 from agnoload.planning.outline import Outline
 from agnoload.planning.state import digest
-from agnoload.ragged import Column, Ints, Ragged, offsets_of
 
 # The type is quoted, since naming it would load all of numpy.random along with agnoload.
 Augment = Callable[[dict[str, Any], "np.random.Generator"], Example]

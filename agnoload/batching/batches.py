@@ -18,7 +18,7 @@ from agnoload.batching.read_ahead import ReadAhead
 from agnoload.batching.schema import Schema
 from agnoload.batching.shards import Shard, checked_shard, local_shape
 from agnoload.batching.targets import check_targets
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 from agnoload.planning.plan import Plan, shareable
 from agnoload.planning.state import digest
 from agnoload.planning.step import Shape, Step, check_shard, rows_of

@@ -31,9 +31,9 @@ from agnoload.batching.reading import Reader, some_entries
 from agnoload.batching.samples import Samples
 from agnoload.batching.schema import Feature, Schema, find_features
 from agnoload.batching.shards import Shard
+from agnoload.core.ragged import Column
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Shape, Step, join_shards
-from agnoload.ragged import Column
 
 Batch = dict[str, NDArray[Any]]
 

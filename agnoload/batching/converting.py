@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from agnoload.batching.examples import shape_mismatch
 from agnoload.batching.schema import Feature
+from agnoload.core.ragged import Ints, Ragged, offsets_of
 from agnoload.planning.step import Step
-from agnoload.ragged import Ints, Ragged, offsets_of
 
 
 def narrowed(column: Ragged, dtype: np.dtype[Any]) -> Ragged | None:

@@ -12,9 +12,9 @@ from agnoload.batching.mask_names import COUNTS
 from agnoload.batching.masks import Masks
 from agnoload.batching.reading import Follows, Reader, some_entries
 from agnoload.batching.schema import Schema
+from agnoload.core.ragged import Column, Ints
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
-from agnoload.ragged import Column, Ints
 
 
 class Counter:

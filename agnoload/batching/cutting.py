@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from agnoload.core.ragged import Column, Ints, Ragged, merge_columns, offsets_of
 from agnoload.planning.step import Step
-from agnoload.ragged import Column, Ints, Ragged, merge_columns, offsets_of
 
 # What gathering from one more source costs, and one more slice, in tokens gathered meanwhile.
 _SOURCE_COST, _SLICE_COST = 3000, 100

@@ -19,7 +19,7 @@ from agnoload.batching.mask_names import (
 )
 from agnoload.batching.masks import Masks
 from agnoload.batching.parts import first_example, parts_by_name
-from agnoload.ragged import Ints
+from agnoload.core.ragged import Ints
 
 _EXAMPLES_AT_ONCE = 1024
 

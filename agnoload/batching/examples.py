@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.ragged import Column, Ints, Ragged, offsets_of
+from agnoload.core.ragged import Column, Ints, Ragged, offsets_of
 
 Example = Mapping[str, Any]
 

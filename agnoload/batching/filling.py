@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from agnoload.batching.converting import converted, narrowed
 from agnoload.batching.schema import Feature
+from agnoload.core.ragged import Column, Ints, Ragged, is_vector, offsets_of, ranges, windows
 from agnoload.planning.step import Step
-from agnoload.ragged import Column, Ints, Ragged, is_vector, offsets_of, ranges, windows
 
 # Rows up to this long are copied from tables, since NumPy spends longer on a row than on its slots.
 _NARROW = 128

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from agnoload.batching.made_features import MadeFeature
+from agnoload.core.ragged import Ints
 from agnoload.extents import Extent, ExtentTables, Gathered
-from agnoload.ragged import Ints
 
 ExtentsByFeature = Mapping[str, Sequence[Extent]]
 

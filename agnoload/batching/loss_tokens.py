@@ -8,8 +8,8 @@ import numpy as np
 
 from agnoload.batching.mask_names import is_on
 from agnoload.batching.masks import Masks
+from agnoload.core.ragged import Ints, offsets_of
 from agnoload.planning.step import Step
-from agnoload.ragged import Ints, offsets_of
 
 
 def count_entries(masks: Masks, columns: Mapping[str, Any]) -> tuple[Ints, Ints]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from agnoload.core.ragged import Ragged, merge_columns, offsets_of
 from agnoload.planning.plan import Plan
-from agnoload.ragged import Ragged, merge_columns, offsets_of
 
 JOIN_MASK = "loss_mask"
 

@@ -16,7 +16,7 @@ from agnoload.batching.mask_names import (
     usual_feature,
 )
 from agnoload.batching.options import Options
-from agnoload.ragged import Ints
+from agnoload.core.ragged import Ints
 
 
 class MixtureMasks:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from numpy.typing import DTypeLike
 
 from agnoload.batching.augmenting import Augment
-from agnoload.checks import one_of, whole_number
+from agnoload.core.checks import one_of, whole_number
 
 EXTRA_KEYS = ("source_ids", "epoch", "lengths")
 

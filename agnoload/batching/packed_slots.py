@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from agnoload.batching.filling import Slots
 from agnoload.batching.schema import Feature
+from agnoload.core.ragged import Ints, Ragged, joined_runs, offsets_of, ranges
 from agnoload.planning.step import Step
-from agnoload.ragged import Ints, Ragged, joined_runs, offsets_of, ranges
 
 # If under one slot in this many is padding, a list of them is quicker to use than a mask.
 _SPARSE = 32

@@ -14,10 +14,10 @@ from agnoload.batching.examples import as_array
 from agnoload.batching.options import PadTo
 from agnoload.batching.reading import Reader
 from agnoload.batching.samples import Samples
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
+from agnoload.core.ragged import ceil_div
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Shape, Step, count_tokens, rows_of
-from agnoload.ragged import ceil_div
 
 _SAMPLED_STEPS = 16
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from agnoload.core.ragged import Column, Ints, Ragged
 from agnoload.planning.step import Step
-from agnoload.ragged import Column, Ints, Ragged
 
 
 def ranges_of(

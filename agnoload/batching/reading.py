@@ -16,9 +16,9 @@ from agnoload.batching.missing_masks import MixtureMasks, report_stray_masks, wa
 from agnoload.batching.options import Options
 from agnoload.batching.parts import checked_parts, feature_names
 from agnoload.batching.ranges import as_if_whole, ranges_of, tokens_taken
+from agnoload.core.ragged import Column, Ints, merge_columns, offsets_of
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
-from agnoload.ragged import Column, Ints, merge_columns, offsets_of
 
 Follows = Mapping[str, str | None]
 """The features to read, each with the planned one whose lengths it has, or None if it has none."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 from agnoload.planning.plan import Plan, row_counts_by_multiple
 from agnoload.planning.step import Shape, check_shard, rows_of
 

@@ -10,9 +10,9 @@ import numpy as np
 from agnoload.batching.counting import Counter
 from agnoload.batching.padded_shapes import PaddedShapes
 from agnoload.batching.reading import Reader, some_entries
+from agnoload.core.ragged import ceil_div
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
-from agnoload.ragged import ceil_div
 
 # The most examples to look at, for sources that are read by column or in memory, for those that
 # are read one example at a time, and for remote ones. A larger data set is sampled.

@@ -7,10 +7,10 @@ from typing import Any
 
 from agnoload.cli.parser import add_command, add_tokenizer
 from agnoload.files.access import local_path
+from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
 from agnoload.preparing.beam.launch import SHARD_BYTES
 from agnoload.preparing.corpus import FORMATS, MAX_RECORD_BYTES
-from agnoload.sources.store.reader import Store
 
 EXAMPLES = r"""examples:
   agnoload prepare books/*.txt -o books --tokenizer openai-community/gpt2 --eos

@@ -12,11 +12,11 @@ import numpy as np
 from agnoload.batching.batches import Batches
 from agnoload.cli.marking import Marker
 from agnoload.cli.parser import add_command, add_tokenizer, in_flags
+from agnoload.formats.opening import open_source
 from agnoload.planning.bucket import bucket
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
 from agnoload.preparing.tokenisers.loading import load_tokeniser
-from agnoload.sources.opening import open_source
 from agnoload.sources.source import Source
 
 NUM_EXAMPLES = 3

@@ -6,9 +6,9 @@ from typing import Any
 
 from agnoload.cli.parser import add_command
 from agnoload.files.locations import Location, locate
+from agnoload.formats.store.files import is_store
+from agnoload.formats.store.verifying import StoreCheck
 from agnoload.planning.plan import Plan
-from agnoload.sources.store.files import is_store
-from agnoload.sources.store.verifying import StoreCheck
 from agnoload.sources.workers import progress
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from agnoload.core.ragged import Ints, Ragged, offsets_of
 from agnoload.extents import Layout
 from agnoload.files.memory_map import read_ahead
 from agnoload.files.open_files import DataFile
 from agnoload.files.remote.ranges import Span
 from agnoload.files.remote.seekable import Pending
-from agnoload.ragged import Ints, Ragged, offsets_of
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.ragged import Ints
+from agnoload.core.ragged import Ints
 
 # A disk reads through a gap this small in about the time that one more request would take.
 _JOIN_GAP_BYTES = 32 * 1024

@@ -3,7 +3,7 @@
 from typing import Any
 
 from agnoload.batching.batches import Batches
-from agnoload.checks import per_feature
+from agnoload.core.checks import per_feature
 from agnoload.planning.plan import short_length
 
 # The share of examples that may be shorter than the first length that is tried.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypedDict
 
-from agnoload.checks import PerFeature, per_feature, whole_number
+from agnoload.core.checks import PerFeature, per_feature, whole_number
 
 VERSION = 1
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Mapping
 from numbers import Real
 
-from agnoload.checks import PerFeature, per_feature, whole_number
+from agnoload.core.checks import PerFeature, per_feature, whole_number
+from agnoload.core.ragged import ceil_div
 from agnoload.memory.boundary import largest
 from agnoload.memory.fit import VERSION, Fit, FittedShape
 from agnoload.memory.sizes import format_bytes, limit_in_bytes
 from agnoload.planning.inputs.lengths import LONGEST
 from agnoload.planning.step import Shape
-from agnoload.ragged import ceil_div
 
 Measure = Callable[[Shape], int | None]
 """From a global shape to the peak bytes on one device, or None if it runs out of memory."""

@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 
 
 def limit_in_bytes(limit: int | str | None) -> int:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from agnoload.checks import per_feature, whole_number
+from agnoload.core.checks import per_feature, whole_number
 from agnoload.planning.inputs.histogram import LengthHistogram, measure
 from agnoload.planning.inputs.items import (
     ItemTable,

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.checks import PerFeature, per_feature, whole_number
+from agnoload.core.checks import PerFeature, per_feature, whole_number
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, row_cost, shrunk
 from agnoload.planning.inputs.histogram import LengthHistogram, measure
 from agnoload.planning.inputs.items import (
@@ -34,7 +35,6 @@ from agnoload.planning.shaping.allocation import Allocation, allocate, allocate_
 from agnoload.planning.shaping.streams import lay_out_streams
 from agnoload.planning.state import digest
 from agnoload.planning.tables import each_once
-from agnoload.ragged import Ints, ceil_div
 
 # A mixture's weights, in rows an epoch, are kept as multiples of one over this.
 _WEIGHT_UNIT = 1024

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 
 
 @dataclass(frozen=True)

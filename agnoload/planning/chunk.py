@@ -7,7 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from agnoload.checks import PerFeature, per_feature, whole_number
+from agnoload.core.checks import PerFeature, per_feature, whole_number
+from agnoload.core.ragged import Ints
 from agnoload.planning.inputs.budget import NO_LIMIT, Budget, unless_mostly_filler
 from agnoload.planning.inputs.documents import Documents, lay_end_to_end
 from agnoload.planning.inputs.items import LengthLosses
@@ -23,7 +24,6 @@ from agnoload.planning.plan import Plan
 from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey
 from agnoload.planning.recipe import make_recipe
 from agnoload.planning.tables import each_once
-from agnoload.ragged import Ints
 
 
 def chunk(

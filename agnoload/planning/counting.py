@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from agnoload.core.ragged import Ints
 from agnoload.planning.era import Era
 from agnoload.planning.ordering.phase import Place
 from agnoload.planning.ordering.row_supply import Counts, rows_in_blocks
 from agnoload.planning.tables import Tables
-from agnoload.ragged import Ints
 
 
 def count_between(era: Era, first: int, end: int) -> tuple[Counts, Counts]:

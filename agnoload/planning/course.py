@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from agnoload.core.ragged import Ints, offsets_of
 from agnoload.planning.inputs.run import LONGEST_RUN
 from agnoload.planning.ordering.hashing import Purpose, key_for, keys_for
 from agnoload.planning.ordering.phase import EpochEnd, Place
@@ -20,7 +21,6 @@ from agnoload.planning.ordering.source_turns import (
 )
 from agnoload.planning.recipe import Recipe
 from agnoload.planning.tables import Tables, each_once, passes_for
-from agnoload.ragged import Ints, offsets_of
 
 
 @dataclass(frozen=True, eq=False)

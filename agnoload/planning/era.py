@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from agnoload.core.ragged import Ints
 from agnoload.planning.course import Course
 from agnoload.planning.inputs.budget import Budget
 from agnoload.planning.ordering.hashing import Purpose, keys_for
@@ -13,7 +14,6 @@ from agnoload.planning.ordering.row_supply import Entries
 from agnoload.planning.ordering.shape_groups import ShapeGroups
 from agnoload.planning.step import Shape, Step, count_tokens
 from agnoload.planning.tables import Tables
-from agnoload.ragged import Ints
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,11 +5,11 @@ from itertools import groupby
 
 import numpy as np
 
-from agnoload.checks import one_of, whole_number
+from agnoload.core.checks import one_of, whole_number
+from agnoload.core.ragged import Ints
 from agnoload.planning.era import Era
 from agnoload.planning.ordering.lookahead import Lookahead
 from agnoload.planning.timeline import Timeline
-from agnoload.ragged import Ints
 
 
 def example_id(timeline: Timeline, example: int, source: str | None) -> int:

@@ -5,7 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
+from agnoload.core.ragged import Ints, ceil_div, offsets_of
 from agnoload.planning.inputs.budget import NO_LIMIT, Budget
 from agnoload.planning.inputs.items import ItemTable, LengthLosses
 from agnoload.planning.inputs.lengths import SourceSizes
@@ -17,7 +18,6 @@ from agnoload.planning.plan import Plan
 from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey, drawn_from
 from agnoload.planning.recipe import make_recipe
 from agnoload.planning.state import digest
-from agnoload.ragged import Ints, ceil_div, offsets_of
 
 _FEATURES = ("examples",)
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Ints, offsets_of, ranges
 from agnoload.planning.inputs.histogram import ExampleIds, LengthHistogram
 from agnoload.planning.inputs.items import ItemTable, Limits, distinct, over_limit
 from agnoload.planning.ordering.leftover_rows import LeftoverRows
 from agnoload.planning.ordering.row_streams import RowStreams
 from agnoload.planning.ordering.row_supply import rows_in_blocks
-from agnoload.ragged import Ints, offsets_of, ranges
 
 
 class Leftovers(NamedTuple):

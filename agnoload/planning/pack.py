@@ -8,7 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from agnoload.checks import PerFeature, per_feature, whole_number
+from agnoload.core.checks import PerFeature, per_feature, whole_number
+from agnoload.core.ragged import Ints, ceil_div, offsets_of
 from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, unless_mostly_filler
 from agnoload.planning.inputs.histogram import ExampleIds, LengthHistogram, measure
 from agnoload.planning.inputs.items import (
@@ -39,7 +40,6 @@ from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey, drawn
 from agnoload.planning.recipe import make_recipe
 from agnoload.planning.report import PackingReport
 from agnoload.planning.reporting import report_packing
-from agnoload.ragged import Ints, ceil_div, offsets_of
 
 
 def pack(

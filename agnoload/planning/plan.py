@@ -8,7 +8,8 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from agnoload.checks import PerFeature, per_feature, whole_number
+from agnoload.core.checks import PerFeature, per_feature, whole_number
+from agnoload.core.ragged import Ints
 from agnoload.planning import plan_file
 from agnoload.planning.changes import (
     AddedSources,
@@ -32,7 +33,6 @@ from agnoload.planning.state import digest, identity, state_format, tables_diges
 from agnoload.planning.step import Shape, Step
 from agnoload.planning.tables import Corpus
 from agnoload.planning.timeline import Known, Timeline
-from agnoload.ragged import Ints
 
 
 class Plan(Sequence[Step]):

@@ -20,6 +20,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import ceil_div
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.open_files import DataFile
@@ -29,7 +30,6 @@ from agnoload.planning.plan_records import RECORDS
 from agnoload.planning.recipe import NEWEST_ORDERING
 from agnoload.planning.tables import Tables
 from agnoload.planning.timeline import Known, Timeline
-from agnoload.ragged import ceil_div
 
 MAGIC = b"AGNOPLAN"
 FORMAT = 2

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
+from agnoload.core.ragged import Ints
 from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, row_cost
 from agnoload.planning.inputs.items import ItemTable, LengthLosses
 from agnoload.planning.inputs.run import Run
@@ -16,7 +17,6 @@ from agnoload.planning.ordering.hashing import Keys
 from agnoload.planning.ordering.phase import EpochEnd
 from agnoload.planning.ordering.row_supply import Entries, RowSupply
 from agnoload.planning.report import PackingReport
-from agnoload.ragged import Ints
 
 
 class Measured(Protocol):

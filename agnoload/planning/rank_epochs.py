@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from agnoload.checks import PerFeature, whole_number
+from agnoload.core.checks import PerFeature, whole_number
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.bucket import bucket
 from agnoload.planning.inputs.lengths import Columns, check_lengths
 from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.plan import Plan, fewest_entries
 from agnoload.planning.report import Report
 from agnoload.planning.step import rows_of
-from agnoload.ragged import Ints, ceil_div
 
 # A sampler is not told how long it will run, so its plan holds more epochs than any run needs.
 NUM_EPOCHS = 2**20

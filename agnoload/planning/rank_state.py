@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
 
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
+from agnoload.core.ragged import Ints
 from agnoload.planning.rank_epochs import NUM_EPOCHS, RankEpochs, Request
-from agnoload.ragged import Ints
 
 
 @dataclass(frozen=True, eq=False)

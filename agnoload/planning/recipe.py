@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.inputs.run import Run
 from agnoload.planning.ordering.phase import EpochEnd

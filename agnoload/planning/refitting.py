@@ -6,13 +6,13 @@ from fractions import Fraction
 
 import numpy as np
 
+from agnoload.core.ragged import Ints
 from agnoload.planning.inputs.run import Run
 from agnoload.planning.ordering.hashing import Purpose, key_for
 from agnoload.planning.ordering.shape_groups import RATE_BITS
 from agnoload.planning.planner import Fit, InUse, Measured
 from agnoload.planning.recipe import make_corpus
 from agnoload.planning.tables import Corpus, Part, Tables, passes_for
-from agnoload.ragged import Ints
 
 
 def with_corpus(tables: Tables, added: Corpus, run: Run) -> Tables:

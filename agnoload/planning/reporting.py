@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.changes import Change, Remix, Skip
 from agnoload.planning.counting import count_between, count_rows, entries_between
 from agnoload.planning.inputs.items import LengthLosses
@@ -16,7 +17,6 @@ from agnoload.planning.ordering.row_supply import Counts
 from agnoload.planning.report import ChangeReport, PackingReport, Report, ShapeReport, SourceReport
 from agnoload.planning.tables import Tables
 from agnoload.planning.timeline import Span, Timeline
-from agnoload.ragged import Ints, ceil_div
 
 Floats = NDArray[np.float64]
 

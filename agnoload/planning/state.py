@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 from agnoload.planning.changes import Change, from_json, only_budget
 from agnoload.planning.recipe import NEWEST_ORDERING, Recipe
 from agnoload.planning.timeline import Timeline

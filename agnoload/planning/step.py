@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from agnoload.checks import LARGEST, whole_number
-from agnoload.ragged import Ints
+from agnoload.core.checks import LARGEST, whole_number
+from agnoload.core.ragged import Ints
 
 Shape = dict[str, tuple[int, int]]
 """`{feature: (rows, length)}`."""

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Ints, offsets_of
 from agnoload.planning.inputs.items import LengthLosses
 from agnoload.planning.inputs.mixture import nothing_left
 from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, merge_entries
 from agnoload.planning.ordering.shape_groups import RATE_BITS
 from agnoload.planning.planner import Measured, Planner, Shapes
-from agnoload.ragged import Ints, offsets_of
 
 
 @dataclass(frozen=True, eq=False)

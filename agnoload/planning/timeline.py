@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from agnoload.core.ragged import ceil_div
 from agnoload.planning.changes import AddedSources, Change, Rebudget, Remix, Skip, only_budget
 from agnoload.planning.counting import advance_by_entries
 from agnoload.planning.course import Course, Crossing
@@ -25,7 +26,6 @@ from agnoload.planning.recipe import Recipe
 from agnoload.planning.refitting import with_corpus, with_row_length, with_streams
 from agnoload.planning.step import Step
 from agnoload.planning.tables import Corpus, Tables
-from agnoload.ragged import ceil_div
 
 
 class Span(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.checks import flag, whole_number
+from agnoload.core.checks import flag, whole_number
+from agnoload.core.ragged import ceil_div
 from agnoload.planning.ordering.hashing import keys_for, permute
-from agnoload.ragged import ceil_div
 
 _SAMPLER_TAG = 4
 

@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, ParamSpec
 
-from agnoload.checks import flag, one_of, whole_number
+from agnoload.core.checks import flag, one_of, whole_number
+from agnoload.core.ragged import ceil_div
 from agnoload.planning.boundaries import bucket_by_sequence_length
 from agnoload.planning.inputs.items import TooLong
 from agnoload.planning.inputs.lengths import LengthsLike
@@ -14,7 +15,6 @@ from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
 from agnoload.ports.t2t_scheme import tensor2tensor_scheme
-from agnoload.ragged import ceil_div
 
 _Arguments = ParamSpec("_Arguments")
 

@@ -3,7 +3,7 @@
 import math
 from numbers import Real
 
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
 

@@ -15,11 +15,11 @@ from itertools import chain
 from pathlib import Path
 
 from agnoload.files.writing import write_atomically
+from agnoload.formats.store.arrays import ShardWriter
+from agnoload.formats.store.manifest import VERSION
 from agnoload.preparing.encoding import Encoder
 from agnoload.preparing.job import count_oddities
 from agnoload.preparing.texts import Block, spans_of
-from agnoload.sources.store.arrays import ShardWriter
-from agnoload.sources.store.manifest import VERSION
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Column, Ints, Ragged, offsets_of
 from agnoload.preparing.texts import Block, Span, spans_of
 from agnoload.preparing.tokenisers.tokeniser import Tokeniser
-from agnoload.ragged import Column, Ints, Ragged, offsets_of
 
 # A change to what a text becomes needs a new number, so that older unfinished work is not used.
 RULES = 2

@@ -11,23 +11,23 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from agnoload.core.ragged import Column
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
 from agnoload.files.writing import SCRATCH_PREFIX, locked
+from agnoload.formats.store.folder import (
+    check_folder,
+    explain_full_disk,
+    publish,
+)
+from agnoload.formats.store.reader import Store
 from agnoload.preparing.checkpoints import CHECKPOINT, Work
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.encoding import Encoder
 from agnoload.preparing.inputs.reading import nothing_found
 from agnoload.preparing.job import Job, check_something_is_trained, warn_of
 from agnoload.preparing.texts import Block, regroup
-from agnoload.ragged import Column
 from agnoload.sources.cache import digest
-from agnoload.sources.store.folder import (
-    check_folder,
-    explain_full_disk,
-    publish,
-)
-from agnoload.sources.store.reader import Store
 from agnoload.sources.workers import num_cores
 
 WORK_FOLDER = f"{SCRATCH_PREFIX}prepare"

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from agnoload.core.ragged import Column, Ints, merge_columns, offsets_of
 from agnoload.extents import Extent, ExtentTables
-from agnoload.ragged import Column, Ints, merge_columns, offsets_of
 from agnoload.sources.cache import digest
 from agnoload.sources.lazy_lengths import LazyLengths
 from agnoload.sources.source import (

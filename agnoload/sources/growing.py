@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from agnoload.core.ragged import Column, Ints, Ragged, offsets_of
 from agnoload.extents import Take
-from agnoload.ragged import Column, Ints, Ragged, offsets_of
 from agnoload.sources.separator_rules import Rule
 from agnoload.sources.source import as_ragged, check_ranges
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from agnoload.core.ragged import Ints
 from agnoload.files.locations import Location
-from agnoload.ragged import Ints
 from agnoload.sources.cache import cached_arrays, digest, entry
 from agnoload.sources.concatenation import read_many
 from agnoload.sources.features import Names, as_example, is_sequence, no_sequences, resolve

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from agnoload.core.ragged import Column, Ints
 from agnoload.extents import Extent
-from agnoload.ragged import Column, Ints
 from agnoload.sources.cache import digest
 from agnoload.sources.concatenation import dtypes_of, read_many
 from agnoload.sources.features import Names, no_sequences, resolve

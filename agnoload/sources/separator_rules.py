@@ -13,8 +13,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.checks import PerFeature, whole_number
-from agnoload.ragged import Ragged
+from agnoload.core.checks import PerFeature, whole_number
+from agnoload.core.ragged import Ragged
 from agnoload.sources.features import is_sequence
 from agnoload.sources.source import ColumnSource, Source
 

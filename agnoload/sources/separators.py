@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.checks import PerFeature
+from agnoload.core.checks import PerFeature
+from agnoload.core.ragged import Column, Ints, Ragged
 from agnoload.extents import Extent
-from agnoload.ragged import Column, Ints, Ragged
 from agnoload.sources.cache import digest
 from agnoload.sources.concatenation import dtypes_of, read_many
 from agnoload.sources.growing import Growth
@@ -22,7 +22,8 @@ from agnoload.sources.source import (
     as_ragged,
     check_ranges,
 )
-from agnoload.sources.token_file import LONGEST
+
+LONGEST = 2**31 - 1
 
 
 def with_separators(source: Source, bos: PerFeature | None, eos: PerFeature | None) -> Source:

@@ -3,14 +3,14 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Column, Ints, Ragged
 from agnoload.extents import Extent
-from agnoload.ragged import Column, Ints, Ragged
-from agnoload.sources.pairing import FileOrder
 
 # When iterating over a remote source, this many examples are asked for at a time.
 _ITERATION_HINT = 1024
@@ -19,6 +19,21 @@ Example = dict[str, Any]
 Lengths = Mapping[str, NDArray[np.integer[Any]]]
 ByFeature = Mapping[str, Ints]
 """For each sequence feature, one number for each example that is being read."""
+
+
+@dataclass(frozen=True)
+class FileOrder:
+    """The files of one side.
+
+    Attributes:
+        names: Their paths, in the order in which they are read.
+        counts: The number of examples in each, if that is known.
+        is_as_given: False if the user listed them in another order.
+    """
+
+    names: Sequence[str] = ()
+    counts: Sequence[int] | None = None
+    is_as_given: bool = True
 
 
 class Source(ABC):

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.checks import whole_number
-from agnoload.extras import needs_extra
+from agnoload.core.checks import whole_number
+from agnoload.core.extras import needs_extra
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import check_shard
 from agnoload.views.arrays import Array, arange, cast, checked, library, sharded_like, whole_rows

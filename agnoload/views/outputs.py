@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 from agnoload.views.arrays import Array, to_numpy
 from agnoload.views.keys import AnyBatch, planned
 from agnoload.views.rows import without_filler

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from agnoload.batching.mask_names import usual_feature
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 from agnoload.views.arrays import (
     Array,
     argsort_rows,

@@ -1,6 +1,6 @@
 """Choosing among the rows of a batch: microbatches, and the rows that are not filler."""
 
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
 from agnoload.views.arrays import Array, library, reshape
 from agnoload.views.keys import AnyBatch, require_batch, require_rows, segmented_features
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from agnoload.checks import flag, whole_number
+from agnoload.core.checks import flag, whole_number
 from agnoload.views.arrays import (
     Array,
     arange,

@@ -12,10 +12,10 @@ from apache_beam.io.localfilesystem import LocalFileSystem
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from agnoload.cli.main import main
+from agnoload.formats.opening import open_source
+from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
 from agnoload.preparing.beam.paths import locate_on_beam
-from agnoload.sources.opening import open_source
-from agnoload.sources.store.reader import Store
 from tests.preparing.texts import PAIRS, command, contents, decoded, write
 from tests.sources.writers import plain, write_tfrecord
 

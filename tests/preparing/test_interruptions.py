@@ -8,8 +8,8 @@ import tracemalloc
 
 import pytest
 
+from agnoload.formats.store.reader import Store, is_store
 from agnoload.preparing import local, prepare
-from agnoload.sources.store.reader import Store, is_store
 from tests.preparing.texts import command, contents, decoded, write
 
 LINES = [f"line {n} " + "x" * random.Random(n).randrange(60) for n in range(4000)]

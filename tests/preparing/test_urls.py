@@ -15,11 +15,11 @@ from moto.server import ThreadedMotoServer
 from agnoload.cli.main import main
 from agnoload.files.locations import locate
 from agnoload.files.remote.url import Url
+from agnoload.formats.opening import open_source
+from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, local, prepare, prepare_on_beam
 from agnoload.preparing.beam.paths import locate_on_beam
 from agnoload.preparing.inputs.finding import find_parts
-from agnoload.sources.opening import open_source
-from agnoload.sources.store.reader import Store
 from tests.buckets.conftest import bucket, point_clients_at, server  # noqa: F401
 from tests.preparing.templates import PLAIN
 from tests.preparing.texts import PAIRS, contents, decoded, write, write_lines

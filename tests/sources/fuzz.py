@@ -15,10 +15,10 @@ import psutil
 
 from agnoload import Plan, bucket
 from agnoload.files.open_files import DataFile
+from agnoload.formats.opening import open_source
+from agnoload.formats.records import tfrecord
+from agnoload.formats.records.tf_example import iter_examples
 from agnoload.sources.cache import CachedArrays, cache_folder
-from agnoload.sources.opening import open_source
-from agnoload.sources.records import tfrecord
-from agnoload.sources.records.tf_example import iter_examples
 
 PLAN = bucket(range(40), max_tokens=200, max_shapes=3).rebudget(at_step=2, max_tokens=100)
 END = 7
@@ -72,7 +72,7 @@ def read(path, kind):
     if kind == "stream":
         return list(iter_examples(path))
     if kind == "arrow ranges":  # The reader for buckets, which takes a local file too.
-        from agnoload.sources.arrow.remote import NeedsWholeFileError, RemoteArrowFile
+        from agnoload.formats.arrow.remote import NeedsWholeFileError, RemoteArrowFile
 
         try:
             return list(RemoteArrowFile(DataFile(path), None, cache_folder(None)))

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from agnoload.sources.opening import open_source
+from agnoload.formats.opening import open_source
 from agnoload.sources.source import ColumnSource
 from tests.sources.writers import (
     check_holds,

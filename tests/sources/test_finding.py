@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from agnoload.sources.opening import open_source
+from agnoload.formats.opening import open_source
 from tests.sources.writers import check_holds, cut, flip_byte, pairs, write_arrow, write_parquet
 
 PAIRS = pairs(12)

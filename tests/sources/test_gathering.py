@@ -10,10 +10,10 @@ import pytest
 
 import agnoload as ag
 from agnoload.addresses import MEMORY
+from agnoload.core.ragged import Ragged
 from agnoload.extents import Extent, ExtentTable, Layout
 from agnoload.files import open_files
 from agnoload.files.recently_used import OpenFiles
-from agnoload.ragged import Ragged
 from tests.sources import writers
 from tests.sources.test_store import mixed, write_shards
 from tests.sources.writers import check_holds, same_batches, sequences, unpacked

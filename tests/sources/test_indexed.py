@@ -3,7 +3,7 @@ import struct
 import numpy as np
 import pytest
 
-from agnoload.sources.opening import open_source
+from agnoload.formats.opening import open_source
 from agnoload.sources.source import ColumnSource
 from tests.sources.writers import (
     DTYPE_CODES,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from agnoload.sources.listing import ListedPath, expand, files_below
+from agnoload.formats.listing import ListedPath, expand, files_below
 
 NAMES = [
     "a.jsonl",

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from agnoload.sources.opening import open_source
+from agnoload.formats.opening import open_source
 from tests.sources.writers import write_indexed
 
 

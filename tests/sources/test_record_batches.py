@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agnoload as ag
-from agnoload.ragged import Ragged
-from agnoload.sources.records import arrayrecord, shards
-from agnoload.sources.records.batch_decoding import Wanted, decode_columns
-from agnoload.sources.records.tf_example import decode_example
+from agnoload.core.ragged import Ragged
+from agnoload.formats.records import arrayrecord, shards
+from agnoload.formats.records.batch_decoding import Wanted, decode_columns
+from agnoload.formats.records.tf_example import decode_example
 from tests.sources.writers import (
     check_holds,
     flip_byte,

@@ -5,9 +5,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from agnoload.sources.opening import open_source
-from agnoload.sources.records import tfrecord
-from agnoload.sources.records.tf_example import iter_examples
+from agnoload.formats.opening import open_source
+from agnoload.formats.records import tfrecord
+from agnoload.formats.records.tf_example import iter_examples
 from tests.sources.writers import (
     check_holds,
     cut,

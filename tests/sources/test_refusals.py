@@ -15,7 +15,7 @@ import pytest
 from pyarrow import feather, orc
 
 import agnoload as ag
-from agnoload.sources.opening import open_source
+from agnoload.formats.opening import open_source
 from tests.sources.writers import (
     check_holds,
     cut,

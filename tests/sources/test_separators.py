@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import agnoload as ag
-from agnoload.sources.opening import open_source
+from agnoload.formats.opening import open_source
 from agnoload.sources.source import ColumnSource
 from tests.sources import writers
 from tests.sources.writers import check_holds, plain, sequences

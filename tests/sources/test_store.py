@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agnoload.sources.store import writer as store_writer
-from agnoload.sources.store.arrays import ShardWriter, make_manifest
-from agnoload.sources.store.reader import Store, is_store
-from agnoload.sources.store.writer import write_store
+from agnoload.formats.store import writer as store_writer
+from agnoload.formats.store.arrays import ShardWriter, make_manifest
+from agnoload.formats.store.reader import Store, is_store
+from agnoload.formats.store.writer import write_store
 from tests.sources.writers import plain, unpacked
 
 OLD = [{"tokens": [1, 2, 3]}, {"tokens": [4]}]
@@ -355,7 +355,7 @@ FUZZ = """
 import json, random, resource, sys
 from pathlib import Path
 import numpy as np, psutil
-from agnoload.sources.store.reader import Store
+from agnoload.formats.store.reader import Store
 from tests.sources.fuzz import damaged
 
 ODD = [None, True, -1, 0, 1, 2**62, 10**30, 1.5, "", "O", "tokens", "float64"]

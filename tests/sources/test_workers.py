@@ -6,8 +6,8 @@ import time
 import psutil
 import pytest
 
+from agnoload.formats.opening import open_source
 from agnoload.sources import workers
-from agnoload.sources.opening import open_source
 from tests.sources.writers import pairs, write_tfrecord
 
 PAIRS = pairs(640)

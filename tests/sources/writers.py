@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from agnoload.ragged import Ragged
+from agnoload.core.ragged import Ragged
 
 DTYPE_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
 

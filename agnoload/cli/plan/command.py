@@ -14,7 +14,7 @@ from agnoload.cli.plan.facts import cuts, documents, length_facts, shard_balance
 from agnoload.cli.plan.flags import chosen, flag
 from agnoload.cli.plan.request import Request, mixed, planner_and_options
 from agnoload.cli.plan.states import read_state, resumed
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
 from agnoload.planning.plan import Plan

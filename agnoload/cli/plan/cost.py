@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from agnoload.batching.mask_names import FLAG_MASKS, is_labels
-from agnoload.checks import whole_number
 from agnoload.cli.plan.data import Data
 from agnoload.cli.plan.facts import sample_steps
+from agnoload.core.checks import whole_number
+from agnoload.core.ragged import ceil_div
 from agnoload.files.access import DEFAULT_CACHE_LIMIT
 from agnoload.files.remote.blocks import BLOCK_BYTES
 from agnoload.files.remote.cost import BUCKET_REQUESTS_PER_SECOND, DOLLARS_PER_MILLION_REQUESTS
 from agnoload.memory.sizes import format_bytes
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
-from agnoload.ragged import ceil_div
 from agnoload.sources.features import is_sequence
 from agnoload.sources.source import ColumnSource
 

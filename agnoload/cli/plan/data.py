@@ -14,9 +14,9 @@ from agnoload.cli.plan.flags import flag
 from agnoload.cli.plan.lengths_file import is_npy, read_lengths
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
+from agnoload.formats.finding import find_data
+from agnoload.formats.opening import open_source
 from agnoload.planning.inputs.lengths import Columns, check_lengths
-from agnoload.sources.finding import find_data
-from agnoload.sources.opening import open_source
 from agnoload.sources.source import Source
 
 logger = logging.getLogger("agnoload")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.checks import per_feature
 from agnoload.cli.plan.request import Request
+from agnoload.core.checks import per_feature
+from agnoload.core.ragged import offsets_of
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step, check_shard, rows_of
-from agnoload.ragged import offsets_of
 
 PERCENTILES = ("50", "90", "99", "99.9")
 MOST_STEPS = 1000

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.ragged import Ints
+from agnoload.core.ragged import Ints
 from agnoload.sources.features import is_sequence
 from agnoload.sources.source import ColumnSource, Source
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.checks import per_feature
+from agnoload.core.checks import per_feature
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
-from agnoload.sources.splits import refuse_split
+from agnoload.formats.splits import refuse_split
 
 _COLUMN_NAMES = {1: ["tokens"], 2: ["inputs", "targets"]}
 

@@ -14,10 +14,10 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFor
 from agnoload.cli.plan.compare import Scheme
 from agnoload.cli.plan.facts import sample_steps
 from agnoload.cli.plan.request import Request
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.files.locations import Location, locate
 from agnoload.files.writing import write_atomically
 from agnoload.planning.plan import Plan
-from agnoload.ragged import Ints, ceil_div
 
 _MOST_STEPS = 3000
 _MOST_POINTS = 10**6

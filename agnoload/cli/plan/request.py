@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from agnoload.cli.plan.flags import MIXTURE, PLANNING, chosen, flag
+from agnoload.core.ragged import Ints
 from agnoload.planning.bucket import bucket
 from agnoload.planning.chunk import chunk
 from agnoload.planning.inputs.histogram import merge_counts
@@ -19,7 +20,6 @@ from agnoload.planning.inputs.mixture import Mixture, mix
 from agnoload.planning.inputs.schedule import Schedule
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
-from agnoload.ragged import Ints
 
 logger = logging.getLogger("agnoload")
 

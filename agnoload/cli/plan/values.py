@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from agnoload.checks import PerFeature
+from agnoload.core.checks import PerFeature
 from agnoload.memory.sizes import limit_in_bytes
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from io import FileIO
 from pathlib import Path
 
+from agnoload.core.ragged import ceil_div
 from agnoload.files.locks import locked
 from agnoload.files.memory_map import map_file
 from agnoload.files.remote.background import Background, PerProcess
@@ -15,7 +16,6 @@ from agnoload.files.remote.copies import DATA, FETCHED
 from agnoload.files.remote.failures import RemoteError
 from agnoload.files.remote.ranges import Span
 from agnoload.files.remote.url import Status, Url
-from agnoload.ragged import ceil_div
 
 BLOCK_BYTES = 8 * 2**20
 _LOCKS = 64  # The most blocks of one object that the processes of a host fetch at once.

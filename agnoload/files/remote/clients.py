@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.files.remote.background import Background, PerProcess
 
 OBSTORE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from agnoload.ragged import Ints, ceil_div
+from agnoload.core.ragged import Ints, ceil_div
 
 NO_LIMIT = 2**62
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from agnoload.core.ragged import Ints, offsets_of
 from agnoload.planning.inputs.lengths import LengthsLike, digest_lengths, size_of
 from agnoload.planning.inputs.mixture import Mixture, columns_by_source
-from agnoload.ragged import Ints, offsets_of
 
 _BLOCK = 1 << 16
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Ints, offsets_of, ranges
 from agnoload.planning.inputs.lengths import LengthsLike, digest_lengths, size_of
 from agnoload.planning.inputs.mixture import Mixture, columns_by_source
-from agnoload.ragged import Ints, offsets_of, ranges
 
 # Examples are handled in blocks that are small enough to stay in the processor's cache. That also
 # keeps the memory for temporary arrays the same at any size.

@@ -7,9 +7,9 @@ from typing import Any, Literal, Self, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.checks import flag, one_of
+from agnoload.core.checks import flag, one_of
+from agnoload.core.ragged import Ints, ceil_div, ranges
 from agnoload.planning.inputs.histogram import ExampleIds, LengthHistogram
-from agnoload.ragged import Ints, ceil_div, ranges
 
 TooLong = Literal["error", "drop", "truncate", "truncate_start", "split"]
 

@@ -8,7 +8,7 @@ from itertools import islice
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from agnoload.checks import one_of, whole_number
+from agnoload.core.checks import one_of, whole_number
 from agnoload.planning.inputs.lengths import Columns, LengthsLike, check_lengths, size_of
 
 By = Literal["tokens", "examples"]

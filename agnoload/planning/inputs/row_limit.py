@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from agnoload.checks import whole_number
+from agnoload.core.checks import whole_number
+from agnoload.core.ragged import Ints
 from agnoload.planning.inputs.budget import NO_LIMIT
-from agnoload.ragged import Ints
 
 MaxRows = int | Callable[[Mapping[str, int]], int] | None
 """A number, or a function from `{feature: padded length}` to the most rows of a global step."""

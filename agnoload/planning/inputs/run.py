@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from agnoload.checks import PerFeature, flag, one_of, per_feature, whole_number
+from agnoload.core.checks import PerFeature, flag, one_of, per_feature, whole_number
 from agnoload.planning.inputs.budget import Budget
 from agnoload.planning.inputs.schedule import Schedule, Unit
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal, Self
 
-from agnoload.checks import PerFeature, one_of, whole_number
-from agnoload.ragged import ceil_div
+from agnoload.core.checks import PerFeature, one_of, whole_number
+from agnoload.core.ragged import ceil_div
 
 Unit = Literal["steps", "examples", "tokens"]
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from agnoload.core.ragged import Ints
 from agnoload.planning.ordering.hashing import Keys
 from agnoload.planning.packing.rows import sort_order
-from agnoload.ragged import Ints
 
 _MANY = 128
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from agnoload.core.ragged import Ints, offsets_of, ranges
 from agnoload.planning.ordering.hashing import Purpose, keys_for
-from agnoload.ragged import Ints, offsets_of, ranges
 
 _BITS = 32
 _BLOCK = 2048

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.ragged import Ints
+from agnoload.core.ragged import Ints
 
 Keys = NDArray[np.uint64]
 

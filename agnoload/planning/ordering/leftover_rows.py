@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Ints
 from agnoload.planning.inputs.histogram import ExampleIds
 from agnoload.planning.ordering.row_streams import RowStreams
 from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, merge_entries
-from agnoload.ragged import Ints
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from agnoload.core.ragged import Ints, ceil_div, offsets_of
 from agnoload.planning.ordering.phase import Phase
 from agnoload.planning.ordering.row_supply import Entries
 from agnoload.planning.ordering.shape_groups import ShapeGroups
-from agnoload.ragged import Ints, ceil_div, offsets_of
 
 # A draw takes hundreds of NumPy calls whatever its size. At this many entries they cease to matter.
 _ENTRIES = 16_384

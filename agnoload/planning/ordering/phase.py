@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.ordering.group_turns import NestedTurns, Turns
 from agnoload.planning.ordering.shape_groups import ShapeGroups
-from agnoload.ragged import Ints, ceil_div
 
 # What becomes of the rows at an epoch's end that do not fill a step. A mixture never drops them: it
 # carries them into the next epoch, or a source's pass would have holes.

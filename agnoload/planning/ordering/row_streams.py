@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.bins import Bins
+from agnoload.core.bins import Bins
+from agnoload.core.ragged import Ints, offsets_of, ranges
 from agnoload.planning.inputs.histogram import ExampleIds
 from agnoload.planning.inputs.items import ItemTable
 from agnoload.planning.ordering.hashing import Purpose, keys_for, permute, unpermute
 from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, rows_in_blocks
-from agnoload.ragged import Ints, offsets_of, ranges
 
 
 class _Items(NamedTuple):

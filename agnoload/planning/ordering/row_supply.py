@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.ragged import Ints, offsets_of, ranges
+from agnoload.core.ragged import Ints, offsets_of, ranges
 
 _ROWS_AT_ONCE = 1 << 15
 

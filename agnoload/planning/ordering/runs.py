@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agnoload.ragged import Ints, ranges
+from agnoload.core.ragged import Ints, ranges
 
 
 class Runs(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Ints
 from agnoload.planning.ordering.source_turns import SourceTurns
-from agnoload.ragged import Ints
 
 # A *rate* is a stream's rows in one epoch, as a Python int with this many bits of fraction.
 RATE_BITS = 128

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Ints, all_below, offsets_of, ranges
 from agnoload.planning.ordering.hashing import Keys, Purpose, keys_for
-from agnoload.ragged import Ints, all_below, offsets_of, ranges
 
 # A split's share is rounded up to 64 bits, so it runs a little ahead. Rounding no nearer than this
 # to a whole row outweighs that, and whole passes end exactly with the epoch.

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.ordering.hashing import Keys, Purpose, keys_for, permute, unpermute
-from agnoload.ragged import Ints, ceil_div
 
 
 class Lap(NamedTuple):

@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.bins import Bins
+from agnoload.core.bins import Bins
+from agnoload.core.ragged import Ints, ceil_div, offsets_of, ranges
 from agnoload.planning.inputs.documents import Documents
 from agnoload.planning.ordering.hashing import Purpose, keys_for
 from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, rows_in_blocks
 from agnoload.planning.ordering.runs import Runs, cut_at, cut_every
 from agnoload.planning.ordering.tape import Tape
-from agnoload.ragged import Ints, ceil_div, offsets_of, ranges
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from agnoload.core.ragged import Ints
 from agnoload.planning.packing.rows import Demand, Rows, sort_order
-from agnoload.ragged import Ints
 
 
 @dataclass(slots=True)

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from agnoload.core.ragged import Ints, offsets_of
 from agnoload.planning.packing.pools import z_order
 from agnoload.planning.packing.rows import Demand, Rows, sort_order
-from agnoload.ragged import Ints, offsets_of
 
 
 def cohort_size(demand: Demand) -> int:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.ragged import Ints
+from agnoload.core.ragged import Ints
 
 _Table = NDArray[np.unsignedinteger]
 

@@ -2,8 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 
+from agnoload.core.ragged import ceil_div
 from agnoload.planning.packing.rows import Demand, Rows, sort_order
-from agnoload.ragged import ceil_div
 
 # How many pairs are tried for the end of a row. Where lengths are dense, the first few fit exactly.
 _TRIES = 32

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from agnoload.core.ragged import Ints, ceil_div, offsets_of, ranges
 from agnoload.planning.packing.rows import Demand, Rows
 from agnoload.planning.packing.search import search
-from agnoload.ragged import Ints, ceil_div, offsets_of, ranges
 
 # Longer rows are measured in coarser units, which keeps every product within 64 bits.
 _MAX_ROW_LENGTH = 1 << 24

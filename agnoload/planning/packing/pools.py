@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from agnoload.core.ragged import Ints
 from agnoload.planning.packing.rows import FULL, Demand, sort_order
-from agnoload.ragged import Ints
 
 # In a pool of this many, an example gets other row mates in most epochs.
 _ENOUGH = 4

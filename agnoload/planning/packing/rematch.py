@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from agnoload.core.ragged import Ints, offsets_of
 from agnoload.planning.packing.rows import Demand, Rows, noise, sort_order
-from agnoload.ragged import Ints, offsets_of
 
 # Work is counted as segments times rounds. It ends at the first limit, or at one of the others
 # once it has stopped saving rows.

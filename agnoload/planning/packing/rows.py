@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from agnoload.ragged import Ints, ceil_div, offsets_of, ranges
+from agnoload.core.ragged import Ints, ceil_div, offsets_of, ranges
 
 # The bulk of a full row of one feature. It is large, so that shares of it can be whole numbers.
 FULL = 1 << 32

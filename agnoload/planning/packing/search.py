@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.packing.best_fit import best_fit
 from agnoload.planning.packing.coarsening import cohort_size, pack_coarsely
 from agnoload.planning.packing.exact_fit import exact_fit
@@ -14,7 +15,6 @@ from agnoload.planning.packing.pools import merge_rare
 from agnoload.planning.packing.rematch import rematch
 from agnoload.planning.packing.rows import Demand, Rows
 from agnoload.planning.packing.several_features import fill_rows
-from agnoload.ragged import Ints, ceil_div
 
 # With fewer examples, the thorough packers would take many times as long to save a row or two.
 _TINY = 256

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from agnoload.core.ragged import Ints, ceil_div, ranges
 from agnoload.planning.packing.rows import FULL, Demand, noise, sort_order
 from agnoload.planning.packing.size_index import SizeIndex
-from agnoload.ragged import Ints, ceil_div, ranges
 
 _NO_FIT = 1 << 62
 

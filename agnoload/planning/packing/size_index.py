@@ -4,9 +4,9 @@ from bisect import bisect_right
 
 import numpy as np
 
+from agnoload.core.ragged import Ints
 from agnoload.planning.packing.corner_maxima import CornerMaxima
 from agnoload.planning.packing.rows import sort_order
-from agnoload.ragged import Ints
 
 
 class SizeIndex:

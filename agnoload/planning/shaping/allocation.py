@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.inputs.budget import shrunk
 from agnoload.planning.inputs.items import distinct
 from agnoload.planning.shaping.grid import Price, search_boxes
 from agnoload.planning.shaping.halving import Capacity, halve
 from agnoload.planning.shaping.one_feature import best_widths
-from agnoload.ragged import Ints, ceil_div
 
 # Past these limits the searches would take too long, and halving does about as well. The first
 # counts boxes, and the second boxes times distinct lengths.

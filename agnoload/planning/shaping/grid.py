@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.inputs.histogram import merge_counts
-from agnoload.ragged import Ints, ceil_div
 
 # The most cells of the grid, over all features.
 _CELLS = 6400

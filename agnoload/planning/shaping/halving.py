@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from agnoload.core.ragged import Ints
 from agnoload.planning.inputs.budget import shrunk
-from agnoload.ragged import Ints
 
 Capacity = Callable[[Ints], Ints]
 """From [boxes, features] to the most rows that a step of each box can have."""

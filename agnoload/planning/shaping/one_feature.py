@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from agnoload.ragged import Ints, offsets_of
+from agnoload.core.ragged import Ints, offsets_of
 
 
 def best_widths(lengths: Ints, counts: Ints, most: int) -> Ints:

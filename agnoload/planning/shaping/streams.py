@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from agnoload.core.ragged import Ints, offsets_of
 from agnoload.planning.inputs.histogram import ExampleIds
 from agnoload.planning.inputs.items import ItemTable
 from agnoload.planning.ordering.row_streams import RowStreams
 from agnoload.planning.shaping.allocation import Allocation
-from agnoload.ragged import Ints, offsets_of
 
 
 def lay_out_streams(

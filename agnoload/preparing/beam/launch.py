@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.job import warn_of
 

@@ -13,7 +13,7 @@ from apache_beam.io.filesystem import CompressionTypes, FileSystem
 from apache_beam.io.filesystems import FileSystems
 
 from agnoload.files.locations import locate
-from agnoload.sources.listing import ListedPath
+from agnoload.formats.listing import ListedPath
 
 # For each scheme, Beam's extra and a module that comes with it.
 CLIENTS = {

@@ -22,6 +22,12 @@ from apache_beam.options.pipeline_options import PipelineOptions, StandardOption
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from agnoload.files.writing import SCRATCH_PREFIX, sync_folder
+from agnoload.formats.store.arrays import ShardWriter, make_manifest
+from agnoload.formats.store.folder import (
+    check_target,
+    explain_full_disk,
+)
+from agnoload.formats.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard
 from agnoload.preparing.beam.paths import locate_on_beam
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.encoding import Encoder
@@ -32,12 +38,6 @@ from agnoload.preparing.job import Job, blocks_of, check_something_is_trained, c
 from agnoload.preparing.recipes import Recipe
 from agnoload.preparing.temporary import temporary_folder
 from agnoload.preparing.texts import regroup, size_of
-from agnoload.sources.store.arrays import ShardWriter, make_manifest
-from agnoload.sources.store.folder import (
-    check_target,
-    explain_full_disk,
-)
-from agnoload.sources.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard
 
 ShardKey = tuple[int, int]
 """The number of an input file, and of a run of examples within it."""

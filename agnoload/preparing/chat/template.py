@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn, Self
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.preparing.chat.turns import Turn
 from agnoload.preparing.tokenisers.tokeniser import Tokeniser
 

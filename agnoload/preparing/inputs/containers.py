@@ -9,15 +9,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.files.locations import Location, locate
+from agnoload.formats.listing import ListedPath
+from agnoload.formats.opening import open_source
+from agnoload.formats.records.tf_example import iter_examples
 from agnoload.preparing.inputs.fields import Records, list_fields
 from agnoload.preparing.inputs.input_file import InputFile
 from agnoload.preparing.inputs.lines import READ_BYTES
 from agnoload.preparing.temporary import temporary_folder
-from agnoload.sources.listing import ListedPath
-from agnoload.sources.opening import open_source
-from agnoload.sources.records.tf_example import iter_examples
 from agnoload.sources.source import Source
 
 
@@ -101,7 +101,7 @@ def _read_parquet(
     file: InputFile, fields: Sequence[str], optional: Sequence[str]
 ) -> Iterator[Records]:
     with needs_extra("arrow"):
-        from agnoload.sources.arrow.parquet_reader import ParquetReader
+        from agnoload.formats.arrow.parquet_reader import ParquetReader
 
     # Parquet is read from its end, so a file that was compressed as a whole is unpacked first.
     with _copy(file, file.open) if file.content.compression else file.open_raw() as stream:

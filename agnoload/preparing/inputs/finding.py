@@ -6,17 +6,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from agnoload.preparing.corpus import Corpus
-from agnoload.preparing.inputs.input_file import TOKENISED, InputFile
-from agnoload.sources.listing import (
+from agnoload.formats.listing import (
     check_all_shards_are_there,
     expand,
     files_below,
     refuse_unpacked_copies,
 )
-from agnoload.sources.pairing import FileOrder, check_pairing
-from agnoload.sources.splits import files_of_split
-from agnoload.sources.store.manifest import FILE_NAME
+from agnoload.formats.pairing import check_pairing
+from agnoload.formats.splits import files_of_split
+from agnoload.formats.store.manifest import FILE_NAME
+from agnoload.preparing.corpus import Corpus
+from agnoload.preparing.inputs.input_file import TOKENISED, InputFile
+from agnoload.sources.source import FileOrder
 
 log = logging.getLogger(__name__)
 

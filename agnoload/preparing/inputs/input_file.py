@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import IO, Any, cast
 
 from agnoload.files.streams import unpacked
+from agnoload.formats.sniffing import Content, sniff
 from agnoload.preparing.corpus import MAX_RECORD_BYTES, Corpus
-from agnoload.sources.sniffing import Content, sniff
 
 TOKENISED = "tokenised already, so it needs no preparing. Use open_source"
 TEXT_FORMATS = ("text", "csv", "tsv", "json", "jsonl")

@@ -6,11 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from agnoload.preparing.chat.turns import is_conversation
-from agnoload.preparing.inputs.fields import Records, look_up
-from agnoload.preparing.inputs.input_file import InputFile
-from agnoload.preparing.inputs.lines import READ_BYTES, read_lines, read_text
-from agnoload.sources.jsonl.stream import (
+from agnoload.formats.jsonl.stream import (
     DECODER,
     INDENTED,
     LINES_OF_LISTS,
@@ -19,6 +15,10 @@ from agnoload.sources.jsonl.stream import (
     read_array,
     read_values,
 )
+from agnoload.preparing.chat.turns import is_conversation
+from agnoload.preparing.inputs.fields import Records, look_up
+from agnoload.preparing.inputs.input_file import InputFile
+from agnoload.preparing.inputs.lines import READ_BYTES, read_lines, read_text
 
 JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 # A number that is not expected to be a line of any file. `_parse_quickly` puts it between lines.

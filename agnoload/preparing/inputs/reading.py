@@ -4,6 +4,7 @@ import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
+from agnoload.formats.sniffing import NUMBERS_AS_TEXT
 from agnoload.preparing.inputs.containers import read_container
 from agnoload.preparing.inputs.fields import Records, list_fields
 from agnoload.preparing.inputs.finding import Part
@@ -11,7 +12,6 @@ from agnoload.preparing.inputs.input_file import TEXT_FORMATS, InputFile
 from agnoload.preparing.inputs.json_files import JSON_OBJECT, read_json
 from agnoload.preparing.inputs.lines import read_parallel
 from agnoload.preparing.inputs.tables import read_table
-from agnoload.sources.sniffing import NUMBERS_AS_TEXT
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
+from agnoload.core.ragged import Ragged
 from agnoload.files.locations import Location
 from agnoload.preparing.texts import Span
 from agnoload.preparing.tokenisers.joined_texts import JoinedTexts
 from agnoload.preparing.tokenisers.tokeniser import Tokeniser, filled_spans, ragged_of
-from agnoload.ragged import Ragged
 
 USUAL_TOKENS = {
     "bos": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "[BOS]", "[CLS]"),

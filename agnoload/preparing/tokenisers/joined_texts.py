@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from agnoload.ragged import Ragged, offsets_of
+from agnoload.core.ragged import Ragged, offsets_of
 from agnoload.sources.workers import num_cores
 
 # The mark has no letters or spaces, since those can change how an added token next to it matches.

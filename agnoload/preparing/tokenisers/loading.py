@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
 from agnoload.preparing.tokenisers.hugging_face import HuggingFace

@@ -7,9 +7,9 @@ from itertools import groupby
 
 import numpy as np
 
-from agnoload.extras import needs_extra
+from agnoload.core.extras import needs_extra
+from agnoload.core.ragged import Ragged
 from agnoload.preparing.tokenisers.tokeniser import Tokeniser, ragged_of
-from agnoload.ragged import Ragged
 from agnoload.sources.workers import num_cores
 
 log = logging.getLogger(__name__)

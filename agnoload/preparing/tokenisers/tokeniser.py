@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.ragged import Ragged, offsets_of
 from agnoload.files.locations import Location
 from agnoload.preparing.texts import Span, spans_of
-from agnoload.ragged import Ragged, offsets_of
 
 
 class Tokeniser(ABC):

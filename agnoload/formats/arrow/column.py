@@ -1,0 +1,221 @@
+"""A numeric Arrow column as NumPy sees it, with no copy and no loop over its chunks.
+
+A Hugging Face file has a chunk for every 1,000 rows, so a shuffled batch touches about as many
+chunks as it has examples. But all of them lie in one memory map: seen from the start of that
+map, the chunks are one array, and a batch is one gather.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from agnoload.core.ragged import Column, Ints, Ragged, merge_columns, offsets_of, ranges
+from agnoload.extents import Extent, ExtentTable
+from agnoload.files.memory_map import read_ahead
+from agnoload.formats.arrow.runs import Chunk, Run
+from agnoload.sources.concatenation import by_part
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def element_type(kind: Any) -> tuple[np.dtype[Any] | None, int]:
+    """The dtype within a type's lists, or None if it is not numeric, and how deep they nest.
+
+    >>> element_type(pa.list_(pa.int32())), element_type(pa.string())
+    ((dtype('int32'), 1), (None, 0))
+    """
+    depth = 0
+    while isinstance(kind := getattr(kind, "storage_type", kind), _LISTS):
+        kind, depth = kind.value_type, depth + 1
+    if pa.types.is_boolean(kind):
+        return np.dtype(bool), depth
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        code = "f" if pa.types.is_floating(kind) else "iu"[pa.types.is_unsigned_integer(kind)]
+        return np.dtype(f"{code}{kind.bit_width // 8}"), depth
+    return None, depth
+
+
+class UnevenError(ValueError):
+    """The lists within lists differ in length, so the column is no array."""
+
+
+def _storage_of(array: Any) -> Any:
+    """An extension array, such as Hugging Face's `Array2D`, keeps its numbers in a plain one."""
+    return getattr(array, "storage", array)
+
+
+def _bounds(lists: Any) -> Ints:
+    """Where each list starts in `lists.values`, and where the last one ends."""
+    if isinstance(lists.type, pa.FixedSizeListType):
+        return (int(lists.offset) + np.arange(len(lists) + 1)) * int(lists.type.list_size)
+    offsets = np.frombuffer(lists.buffers()[1], _offset_dtype(lists), lists.offset + len(lists) + 1)
+    return offsets[lists.offset :].astype(np.int64)
+
+
+def _offset_dtype(lists: Any) -> str:
+    return "i8" if isinstance(lists.type, pa.LargeListType) else "i4"
+
+
+def _rows_with_nulls(array: Any) -> Ints:
+    array = _storage_of(array)
+    rows = np.zeros(0, np.int64)
+    if array.null_count:
+        rows = np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False))
+    if isinstance(array.type, _LISTS) and len(array):
+        inner = _rows_with_nulls(array.values)
+        if len(inner):
+            owners = _bounds(array).searchsorted(inner, side="right") - 1
+            rows = np.union1d(rows, owners[(owners >= 0) & (owners < len(array))])
+    return rows
+
+
+def _allocation_of(buffer: Any, itemsize: int) -> tuple[Any, int]:
+    """The whole allocation that a buffer is a slice of, and the item at which it starts there."""
+    if buffer is None or not buffer.size:
+        return None, 0
+    whole = buffer
+    while whole.parent is not None:
+        whole = whole.parent
+    start, misaligned = divmod(buffer.address - whole.address, itemsize)
+    return (buffer, 0) if misaligned else (whole, start)
+
+
+class NumericColumn:
+    """A column of scalars, of lists of numbers, or of lists of equally shaped arrays.
+
+    Raises:
+        UnevenError: The arrays in the lists differ in shape.
+    """
+
+    def __init__(self, column: Any) -> None:
+        dtype, depth = element_type(column.type)
+        self.dtype, self.is_sequence = np.dtype(dtype), depth > 0
+        self._arrays = [_storage_of(chunk) for chunk in column.chunks if len(chunk)]
+        self._token_shape: tuple[int, ...] | None = None
+        self._fixed_length, self._offset_dtype = 1, ""
+        starts = offsets_of(np.array([len(array) for array in self._arrays], np.int64))
+        nulls = [at + _rows_with_nulls(a) for at, a in zip(starts, self._arrays, strict=False)]
+        self.null_rows: Ints = np.concatenate([np.zeros(0, np.int64), *nulls])
+
+        chunks = [self._describe(array) for array in self._arrays]
+        self._shape = self._token_shape or ()
+        self._token_size = math.prod(self._shape)
+        self._runs = self._group(chunks)
+        if len(self._runs) > 1 and any(_is_in_memory(array) for array in self._arrays):
+            chunks = [self._describe(_joined(self._arrays))]
+            self._runs = self._group(chunks)
+        self._run_starts = offsets_of(np.array([run.starts[-1] for run in self._runs], np.int64))
+        self._table = ExtentTable(self.extents() or ()) if len(self._runs) > 1 else None
+
+    def _describe(self, array: Any) -> Chunk:
+        """Find a chunk's numbers and offsets. This also learns the shape of a token."""
+        offsets, offsets_at, first, inner = None, 0, 0, array
+        if self.is_sequence:
+            inner = _storage_of(array.values)
+            if isinstance(array.type, pa.FixedSizeListType):
+                self._fixed_length, offsets_at = array.type.list_size, array.offset
+            else:
+                self._offset_dtype = _offset_dtype(array)
+                offsets, offsets_at = _allocation_of(array.buffers()[1], int(self._offset_dtype[1]))
+                offsets_at += array.offset
+        shape, tokens = [], len(inner)
+        while isinstance(inner.type, _LISTS) and len(inner):
+            bounds = _bounds(inner)
+            shape.append(int(bounds[1] - bounds[0]))
+            if (np.diff(bounds) != shape[-1]).any():
+                raise UnevenError
+            first, inner = first * shape[-1] + int(bounds[0]), _storage_of(inner.values)
+        chunk = Chunk(len(array), tokens, offsets=offsets, offsets_at=offsets_at)
+        if not len(inner):
+            return chunk
+        if self._token_shape not in (None, tuple(shape)):
+            raise UnevenError
+        self._token_shape = tuple(shape)
+        values, values_at = _allocation_of(inner.buffers()[1], self.dtype.itemsize)
+        values_at *= 8 if self.dtype == bool else 1  # Arrow packs booleans into bits.
+        return replace(chunk, values=values, values_at=values_at + inner.offset + first)
+
+    def _group(self, chunks: list[Chunk]) -> list[Run]:
+        """Join neighbouring chunks that lie in the same allocations."""
+
+        def memory(chunk: Chunk) -> list[Any]:
+            return [
+                None if b is None else (b.address, b.size) for b in (chunk.values, chunk.offsets)
+            ]
+
+        dtype = np.dtype(np.uint8) if self.dtype == bool else self.dtype
+        return [Run(list(run), dtype, self._offset_dtype) for _, run in groupby(chunks, memory)]
+
+    def lengths(self) -> NDArray[np.int32]:
+        """Tokens in each row; negative if the offsets are corrupt."""
+        parts = [np.diff(_bounds(array)).astype(np.int32) for array in self._arrays]
+        return np.concatenate([np.zeros(0, np.int32), *parts])
+
+    def extents(self) -> list[Extent] | None:
+        """One for each chunk, unless the column has nulls, or booleans, which are kept as bits."""
+        if len(self.null_rows) or self.dtype == bool:
+            return None
+        form = self._fixed_length, self._shape
+        return [
+            Extent(rows, partial(run.layout, chunk, *form, is_sequence=self.is_sequence))
+            for run in self._runs
+            for chunk, rows in enumerate(np.diff(run.starts).tolist())
+        ]
+
+    def take(self, rows: Ints) -> Column:
+        """Gather these rows. Lists of numbers that lie in one file are not copied."""
+        if len(self._runs) == 1:
+            return self._take(self._runs[0], rows)
+        if self._table and (gathered := self._table.take(rows)):
+            return gathered[0]
+        found = list(by_part(self._run_starts, rows))
+        parts = [self._take(self._runs[run], local) for run, local, _ in found]
+        return parts[0] if len(parts) == 1 else merge_columns(parts, [at for _, _, at in found])
+
+    def _take(self, run: Run, rows: Ints) -> Column:
+        starts, lengths = run.find(rows, self._fixed_length, self._token_size)
+        values: NDArray[Any]
+        if self.dtype == bool:
+            bits = ranges(starts, lengths * self._token_size)
+            values = (run.values[bits >> 3] >> (bits & 7) & 1).astype(bool)
+        elif not self.is_sequence:
+            values = run.values[starts]
+        elif not self._shape:
+            return Ragged(run.values, starts, lengths)
+        else:
+            # The map cannot be seen as [tokens, ...], since chunks start at any multiple of 8.
+            spans = zip(
+                starts.tolist(), (starts + lengths * self._token_size).tolist(), strict=True
+            )
+            values = np.concatenate([run.values[start:end] for start, end in spans])
+        if not self.is_sequence:
+            return values
+        offsets = offsets_of(lengths)
+        return Ragged(values.reshape(offsets[-1], *self._shape), offsets[:-1], lengths)
+
+    def will_read(self, rows: Ints) -> None:
+        if self.dtype != bool:
+            for number, local, _ in by_part(self._run_starts, rows):
+                starts, lengths = self._runs[number].find(
+                    local, self._fixed_length, self._token_size
+                )
+                read_ahead(self._runs[number].values, starts, lengths * self._token_size)
+
+
+def _is_in_memory(array: Any) -> bool:
+    """Whether a chunk has memory of its own, and is not a view of a mapped file."""
+    last = array.buffers()[-1]
+    return last is not None and last.size > 0 and (last.is_mutable or last.parent is None)
+
+
+def _joined(arrays: list[Any]) -> Any:
+    """Chunks that were allocated one by one, copied into one whose offsets cannot overflow."""
+    if isinstance(kind := arrays[0].type, pa.ListType):
+        arrays = [array.cast(pa.large_list(kind.value_type)) for array in arrays]
+    return pa.concat_arrays(arrays)

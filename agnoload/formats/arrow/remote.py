@@ -1,0 +1,192 @@
+"""An Arrow file in a bucket, too large to keep, read by exact ranges.
+
+Arrow lays the numbers of a list end to end, so each row of a column is one range of the file.
+To find those ranges, the file is rebuilt in memory with zeros in place of its data: pyarrow needs
+only the small message before each batch to say where every buffer lies. The list offsets are then
+fetched, and what they say is kept in the cache.
+"""
+
+import mmap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from agnoload.core.ragged import Column, Ints
+from agnoload.files.arrays import FileArray
+from agnoload.files.locations import Location
+from agnoload.files.open_files import DataFile
+from agnoload.formats.arrow.chosen import ChosenColumns
+from agnoload.formats.arrow.ipc import corrupt_file, naming_damage, unfinished_stream
+from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
+from agnoload.sources.features import Names, no_sequences, resolve
+from agnoload.sources.source import ByFeature, Example, Lengths, check_ranges
+
+_MESSAGE_BYTES = 2048  # Enough for most messages, so that each takes one request.
+
+
+class NeedsWholeFileError(Exception):
+    """The chosen columns cannot be read by range. The argument says why."""
+
+
+class RemoteArrowFile(ChosenColumns):
+    """Numbers, and lists of numbers, of an uncompressed Arrow file or stream."""
+
+    def __init__(self, file: DataFile, names: Names | None, folder: Location) -> None:
+        self._file = file
+        with naming_damage(file.path):
+            schema = _Outline(file).schema()
+        super().__init__(str(file.path), schema, 0, names)
+        for name, (dtype, depth) in self.types.items():
+            if dtype is None or dtype.kind == "b" or depth > 1:
+                raise NeedsWholeFileError(f"the column {name!r}, which features= could leave out")
+        key = entry(folder, "index", "Arrow rows", fingerprint([file.path]), self.paths)
+        self._index = cached_arrays(key, self._find_rows)
+        self._size = int(self._index["rows"][0])
+
+    def _find_rows(self) -> Arrays:
+        """For each column, the element of the file at which each row starts, and its length."""
+        outline = _Outline(self._file)
+        with naming_damage(self._file.path):
+            table = outline.table()
+        index = {"rows": np.array([table.num_rows], np.int64)}
+        for name, column in self.columns_of(table).items():
+            chunks = [getattr(chunk, "storage", chunk) for chunk in column.chunks if len(chunk)]
+            outline.fetch([c.buffers()[1] for c in chunks if _has_offsets(c)])
+            spans = [np.zeros((2, 0), np.int64), *(outline.rows(chunk, name) for chunk in chunks)]
+            starts, lengths = np.concatenate(spans, axis=1)
+            index |= {f"starts/{name}": starts, f"lengths/{name}": lengths.astype(np.int32)}
+        return index
+
+    @property
+    def is_remote(self) -> bool:
+        return True
+
+    def _find_lengths(self) -> Lengths:
+        sequences = [name for name, (_, depth) in self.types.items() if depth]
+        if not sequences:
+            raise no_sequences(self.where, self.types)
+        return {name: self._index[f"lengths/{name}"] for name in sequences}
+
+    def _spans(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> Iterator[tuple[str, FileArray, Ints, Ints]]:
+        for name in resolve({name: name for name in features}, self.types, self.where):
+            dtype = np.dtype(self.types[name][0])
+            array = FileArray(self._file, dtype, (self._file.size // dtype.itemsize,))
+            firsts = self._index[f"starts/{name}"][indices]
+            whole = self._index[f"lengths/{name}"][indices].astype(np.int64)
+            if name in starts:
+                check_ranges(whole, starts[name], lengths[name], name)
+                firsts, whole = firsts + starts[name], lengths[name]
+            yield name, array, firsts, whole
+
+    def read(self, index: int) -> Example:
+        example = {}
+        for name, array, starts, lengths in self._spans(np.array([index]), {}, {}, [*self.types]):
+            values = array.take(starts, lengths).flatten()
+            example[name] = values if self.types[name][1] else values[0]
+        return example
+
+    def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
+        return self.read_ranges(indices, {}, {}, features)
+
+    def read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> dict[str, Column]:
+        columns: dict[str, Column] = {}
+        for name, array, firsts, counts in self._spans(indices, starts, lengths, features):
+            column = array.take(firsts, counts)
+            columns[name] = column if self.types[name][1] else column.flatten()
+        return columns
+
+    def will_read(self, indices: Ints) -> None:
+        self.will_read_ranges(indices, {}, {}, list(self.types))
+
+    def will_read_ranges(
+        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
+    ) -> None:
+        for _, array, firsts, counts in self._spans(indices, starts, lengths, features):
+            array.will_take(firsts, counts)
+
+
+def _has_offsets(chunk: Any) -> bool:
+    return isinstance(chunk.type, pa.ListType | pa.LargeListType)
+
+
+class _Outline:
+    """Memory as large as a file, in which only the parts that were fetched take up room."""
+
+    def __init__(self, file: DataFile) -> None:
+        self._file, self._memory = file, mmap.mmap(-1, max(file.size, 1))
+        self._buffer = pa.py_buffer(self._memory)
+        self._fill(0, 8)
+        self._first = 8 if self._memory[:6] == b"ARROW1" else 0  # A file has a stream inside.
+
+    def _fill(self, offset: int, size: int) -> None:
+        data = self._file.read(offset, size)
+        self._memory[offset : offset + len(data)] = data
+
+    def _messages(self) -> Iterator[Any]:
+        """Fetch each message in turn, but not the data that follow it."""
+        reader = pa.BufferReader(self._buffer)
+        reader.seek(self._first)
+        while True:
+            at = reader.tell()
+            self._fill(at, _MESSAGE_BYTES)
+            prefix = self._memory[at : at + 8]
+            if len(prefix) < 8 or prefix[:4] != b"\xff" * 4:
+                if self._first:
+                    raise NeedsWholeFileError("a layout that only its footer describes")
+                raise unfinished_stream(self._file.path)
+            if not (size := int.from_bytes(prefix[4:], "little")):
+                return
+            self._fill(at + _MESSAGE_BYTES, min(8 + size - _MESSAGE_BYTES, 2**26))
+            yield pa.ipc.read_message(reader)
+
+    def schema(self) -> Any:
+        next(self._messages(), None)
+        # Not `read_schema`, which crashes on a message of another kind.
+        return pa.ipc.open_stream(self._buffer[self._first :]).schema
+
+    def table(self) -> Any:
+        """The table with all its buffers in place, and zeros in them."""
+        for _ in self._messages():
+            pass
+        try:
+            table = pa.ipc.open_stream(self._buffer[self._first :]).read_all()
+            table.validate()
+        except (pa.ArrowException, OSError):  # Zeros are no valid compressed data.
+            raise NeedsWholeFileError("compression") from None
+        return table
+
+    def _offset_of(self, buffer: Any) -> int:
+        offset: int = buffer.address - self._buffer.address
+        if not 0 <= offset <= self._file.size - buffer.size:
+            raise NeedsWholeFileError("compression")
+        return offset
+
+    def fetch(self, buffers: Sequence[Any]) -> None:
+        spans = [(at, at + b.size) for b in buffers if b.size for at in [self._offset_of(b)]]
+        for first in range(0, len(spans), 256):
+            some = spans[first : first + 256]
+            for (begin, end), pending in zip(some, self._file.start_reading(some), strict=True):
+                self._memory[begin:end] = pending()
+
+    def rows(self, chunk: Any, name: str) -> Ints:
+        """The element of the file at which each row of a chunk starts, and the rows' lengths."""
+        values = chunk.values if chunk.type.num_fields else chunk
+        if chunk.null_count or values.null_count:
+            raise NeedsWholeFileError(f"nulls in {name!r}")
+        if _has_offsets(chunk):
+            bounds = chunk.offsets.to_numpy().astype(np.int64)
+        else:
+            bounds = np.arange(len(chunk) + 1) * getattr(chunk.type, "list_size", 1)
+        if bounds[0] < 0 or bounds[-1] > len(values) or (np.diff(bounds) < 0).any():
+            raise corrupt_file(self._file.path, "the offsets of a list point outside its values")
+        width = values.type.bit_width // 8
+        first, rest = divmod(self._offset_of(values.buffers()[1]) if len(values) else 0, width)
+        if rest:
+            raise NeedsWholeFileError("buffers that are not aligned")
+        return np.stack([first + bounds[:-1], np.diff(bounds)])

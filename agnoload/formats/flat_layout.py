@@ -1,0 +1,145 @@
+"""Where the ids of a flat file are, and of which dtype: from its header, or from the user."""
+
+import io
+import logging
+import math
+import re
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from agnoload.core.checks import whole_number
+from agnoload.files.arrays import FileArray
+from agnoload.files.locations import Location
+from agnoload.files.open_files import DataFile
+
+logger = logging.getLogger("agnoload")
+
+# llm.c's header is 256 int32: a magic number, a version, the number of tokens, and zeros.
+_LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLM_C_HEADER_BYTES = 1024
+_HEAD_BYTES = 2**14
+_LARGEST_VOCABULARY = 2**22
+
+
+@dataclass(frozen=True)
+class FlatOptions:
+    """`dtype=` and `split_at=` of `open_source`, checked. Either may be None."""
+
+    dtype: np.dtype[Any] | None = None
+    split_at: int | None = None
+
+    @classmethod
+    def of(cls, dtype: Any, split_at: Any) -> "FlatOptions":
+        if split_at is not None:
+            split_at = whole_number("split_at", split_at, least=0)
+        try:
+            checked = None if dtype is None else np.dtype(dtype)
+        except (TypeError, ValueError, SyntaxError):
+            checked = np.dtype(object)
+        if checked is not None and checked.kind not in "iu":
+            raise ValueError(f"dtype={dtype!r} is not one of token ids. Pass one such as 'uint16'.")
+        return cls(checked, split_at)
+
+    @property
+    def label(self) -> str:
+        """The options as text, for the names of cache entries. It is empty if none was given."""
+        return "" if self.dtype is None and self.split_at is None else repr(self)
+
+    def refuse(self, what: str) -> None:
+        """Raise if either option was given for data that are no flat file."""
+        for name, value in vars(self).items():
+            if value is not None:
+                raise ValueError(
+                    f"{name}= is for flat files of token ids, but {what}. Leave it out."
+                )
+
+
+def token_array(file: DataFile, format: str, options: FlatOptions) -> tuple[FileArray, int]:
+    """Find the ids in a file, and into how many rows they fall."""
+    head, path = file.read(0, _HEAD_BYTES), file.path
+    if format in ("npy", "llm.c"):
+        dtype, shape, offset = (_npy_header if format == "npy" else _llm_c_header)(head, path)
+        if options.dtype is not None and options.dtype != dtype:
+            raise ValueError(
+                f"dtype='{options.dtype}' was given, but the header of {path} says {dtype}. "
+                "Leave dtype= out."
+            )
+        if (needed := offset + math.prod(shape) * dtype.itemsize) != file.size:
+            raise ValueError(
+                f"{path} has {file.size:,} bytes, but its header describes {needed:,}. It is "
+                "truncated or corrupt: copy it or write it again."
+            )
+    else:
+        assert options.dtype is not None  # Without it, the file was refused when it was found.
+        dtype, shape, offset = options.dtype, (file.size // options.dtype.itemsize,), 0
+        _check_dtype(file, head, dtype)
+    if len(shape) == 2 and options.split_at is not None:
+        raise ValueError(f"{path} has rows, and each is an example. Leave split_at= out.")
+    if (options.split_at or 0) > np.iinfo(dtype).max:
+        raise ValueError(
+            f"split_at={options.split_at} is too large for the {dtype} ids of {path}. "
+            "Check the id, and the dtype."
+        )
+    rows = shape[0] if len(shape) == 2 else min(shape[0], 1)
+    return FileArray(file, dtype, (math.prod(shape),), offset), rows
+
+
+def _npy_header(head: bytes, path: Location) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+    stream, formats = io.BytesIO(head), np.lib.format
+    try:
+        is_first = formats.read_magic(stream) == (1, 0)
+        read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+        shape, is_by_column, dtype = read(stream)
+    except Exception as error:  # NumPy passes on whatever Python's parser raises.
+        raise ValueError(
+            f"{path} is a NumPy file with a corrupt header ({str(error)[:200]}). Copy it again."
+        ) from None
+    is_rows = len(shape) == 2 and shape[0] >= 0 and shape[1] > 0 and not is_by_column
+    if dtype.kind in "iu" and (is_rows or (len(shape) == 1 and shape[0] >= 0)):
+        return dtype, shape, stream.tell()
+    if dtype.hasobject:
+        raise ValueError(
+            f"{path} is a NumPy array of pickled objects, and pickles are never loaded. If you "
+            "trust it, pass list(numpy.load(path, allow_pickle=True)) to open_source."
+        )
+    raise ValueError(
+        f"{path} is a NumPy array of {dtype}{list(shape)}, and not token ids laid out as [tokens] "
+        "or [rows, tokens]. To make an example of each row, pass numpy.load(path, mmap_mode='r')."
+    )
+
+
+def _llm_c_header(head: bytes, path: Location) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+    magic, version, count = struct.unpack("<III", head[:12].ljust(12, b"\0"))
+    if (magic, version) not in _LLM_C_DTYPES:
+        raise ValueError(
+            f"{path} is an llm.c file of version {version}, which is not one that llm.c writes "
+            "for training tokens. Copy it or write it again."
+        )
+    return np.dtype(_LLM_C_DTYPES[magic, version]), (count,), _LLM_C_HEADER_BYTES
+
+
+def _check_dtype(file: DataFile, head: bytes, dtype: np.dtype[Any]) -> None:
+    """A file without a header cannot confirm its dtype, but a wrong one often shows."""
+    if file.size % dtype.itemsize:
+        raise ValueError(
+            f"{file.path} has {file.size:,} bytes, which is no whole number of {dtype} ids. "
+            "Check dtype=. If that is right, the file is truncated: copy it again."
+        )
+    if dtype.itemsize == 1 or len(head) < 64:
+        return
+    if not re.search("[\0-\x08\ufffd]", head.decode(errors="replace")[:-1]):
+        raise ValueError(
+            f"{file.path} is plain text, and not {dtype} ids. Tokenise it with `agnoload "
+            "prepare`, or leave it out."
+        )
+    ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
+    if np.mean((ids >= _LARGEST_VOCABULARY) | (ids < 0)) > 0.5:
+        sign = "most ids are negative or larger than any vocabulary"
+    elif ids[1::2].max() < 4 <= np.median(ids[::2]):
+        sign = "every second id is about 0, as the halves of wider ids would be"
+    else:
+        return
+    logger.warning("dtype='%s' may be wrong for %s: %s.", dtype, file.path, sign)

@@ -1,0 +1,131 @@
+"""JSON records with random access: an index of the lines, and one line parsed for each read.
+
+A file of UTF-8 lines is read where it is. A compressed file, another encoding, one array of
+records or indented records are first copied into the cache as such lines.
+"""
+
+import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import BinaryIO
+
+import numpy as np
+
+from agnoload.core.ragged import Ints, offsets_of
+from agnoload.files.arrays import FileArray
+from agnoload.files.locations import Location
+from agnoload.files.open_files import DataFile
+from agnoload.formats.copies import cached_copy
+from agnoload.formats.jsonl.record import lines_within_limits
+from agnoload.formats.jsonl.text import (
+    first_record,
+    head_of,
+    is_blank,
+    is_lines,
+    parsed,
+    refuse_text,
+    unit_of,
+    utf8_lines,
+)
+from agnoload.formats.sniffing import Content
+from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
+from agnoload.sources.concatenation import by_part
+from agnoload.sources.identity import identity_of
+from agnoload.sources.source import Example
+from agnoload.sources.workers import map_files, progress
+
+
+class JsonLines:
+    """The records of some files, as a sequence. Blank lines are no records."""
+
+    def __init__(
+        self, contents: Mapping[Location, Content], cache: Location, *, needs_numbers: bool
+    ) -> None:
+        """With `needs_numbers`, files of text are refused before any is copied or indexed."""
+        self._originals = [DataFile(path) for path in contents]
+        self._identity: str | None = None
+        for file in self._originals:
+            if (first := first_record(file, contents[file.path])) is not None:
+                if needs_numbers:
+                    refuse_text(first, file.path)
+                break
+        remote = self._originals[0].is_remote
+        self._files = map_files(
+            lambda file: _as_lines(file, contents[file.path], cache), self._originals, remote=remote
+        )
+        name = entry(cache, "index", "JSON lines", fingerprint(list(contents)))
+        self._index = cached_arrays(name, self._find_lines)
+        self._bounds = np.array(self._index["files"])
+        self.counts: list[int] = np.diff(self._bounds).tolist()
+        self.is_remote = any(file.is_remote for file in self._files)
+
+    def _find_lines(self) -> Arrays:
+        with progress("Indexing lines", sum(file.size for file in self._files), "B") as advance:
+            found = map_files(
+                lambda pair: _lines_of(*pair, advance),
+                [(file, of.path) for file, of in zip(self._files, self._originals, strict=True)],
+                remote=self._files[0].is_remote,
+            )
+        starts, sizes, numbers = np.concatenate(found).T
+        files = offsets_of(np.array([len(lines) for lines in found]))
+        return {"files": files, "starts": starts, "sizes": sizes, "numbers": numbers}
+
+    @property
+    def identity(self) -> str:
+        self._identity = self._identity or identity_of(self._originals)
+        return self._identity
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    def locate(self, index: int) -> str:
+        file = self._originals[int(self._bounds.searchsorted(index, "right")) - 1]
+        return f"{unit_of(file)} {self._index['numbers'][index]} of {file.path}"
+
+    def _spans(self, indices: Ints) -> Iterator[tuple[FileArray, Ints, Ints, Ints]]:
+        """For each file: its bytes, where these lines start, their sizes, and their places."""
+        for number, _, places in by_part(self._bounds, indices):
+            file, wanted = self._files[number], indices[places]
+            data = FileArray(file, np.dtype(np.uint8), (file.size,))
+            yield data, self._index["starts"][wanted], self._index["sizes"][wanted], places
+
+    def will_read(self, indices: Ints) -> None:
+        for data, starts, sizes, _ in self._spans(indices):
+            data.will_take(starts, sizes)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Example]:
+        examples = {}
+        for data, starts, sizes, places in self._spans(np.array(indices, np.int64)):
+            lines = data.take(starts, sizes)
+            for place, start, size in zip(places.tolist(), lines.starts, sizes, strict=True):
+                line = lines.values[start : start + size].tobytes()
+                examples[place] = parsed(line, partial(self.locate, indices[place]))
+        return [examples[place] for place in range(len(indices))]
+
+
+def _as_lines(file: DataFile, content: Content, cache: Location) -> DataFile:
+    """The file itself if it is plain UTF-8 lines, and else a copy that is."""
+    head, encoding = head_of(file)
+    ends_with_cr = "\n" not in head and "\r" in head.strip()
+    if is_lines(head) and not (content.compression or ends_with_cr or "utf-8" not in encoding):
+        return file
+
+    def write(copy: BinaryIO) -> None:
+        copy.writelines(utf8_lines(file))
+
+    return cached_copy(file, cache, "jsonl", [], DataFile, write)
+
+
+def _lines_of(file: DataFile, path: Location, advance: Callable[[int], object]) -> Ints:
+    """For each line that is not blank: the byte at which it starts, its size and its number."""
+    found, at = array.array("q"), 0
+    with file.open() as stream:
+        for number, line in enumerate(lines_within_limits(stream.readline, path), 1):
+            if not is_blank(line):
+                found.extend((at, len(line), number))
+            at += len(line)
+            advance(len(line))
+    return np.frombuffer(found, np.int64).reshape(-1, 3)

@@ -1,0 +1,250 @@
+"""Shards of serialised records, in TFRecord or ArrayRecord files, as one sequence of examples."""
+
+import bisect
+import zlib
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from agnoload.core.ragged import Ints, Ragged, offsets_of
+from agnoload.extents import Extent, ExtentTables, Layout
+from agnoload.files.arrays import FileArray, pinned_layout
+from agnoload.files.locations import Location
+from agnoload.files.open_files import DataFile
+from agnoload.files.remote.ranges import Span
+from agnoload.formats.records import arrayrecord, tfrecord
+from agnoload.formats.records.arrayrecord import ChunkIndex
+from agnoload.formats.records.batch_decoding import Wanted
+from agnoload.formats.records.plain_copies import copy_paths, make_copies
+from agnoload.formats.records.tf_example import decode_example, is_example, keep_raw, undecodable
+from agnoload.sources.cache import Arrays, cached_arrays, digest, entry, fingerprint, local_folder
+from agnoload.sources.source import as_ragged
+from agnoload.sources.workers import run_jobs
+
+_SAMPLED_RECORDS = 16
+_SHORT_BYTES = 4096  # Records up to this mean size take longer to fetch than to decode.
+
+Slice = tuple[int, int, int]
+"""A file's number, the first record that is taken from it, and how many are."""
+
+
+class RecordFiles(ABC):
+    """Files that have been walked once, record by record. What was found is in the cache."""
+
+    counts: list[int]  # The records in each file.
+
+    def __init__(
+        self, paths: Sequence[Location], folder: Location, walk: Callable[[DataFile], Ints]
+    ) -> None:
+        self.files = [DataFile(path) for path in paths]
+        self.is_remote = any(file.is_remote for file in self.files)
+        self.fingerprint = fingerprint(paths)
+
+        def walk_all() -> Arrays:
+            sizes = [file.size for file in self.files]
+            found = run_jobs(walk, self.files, sizes=sizes, label="Indexing records", unit="B")
+            starts = offsets_of(np.array([len(part) for part in found]))
+            return {"starts": starts, "found": np.concatenate(found)}
+
+        path = entry(folder, "index", type(self).__name__, self.fingerprint)
+        self._index = cached_arrays(path, walk_all)
+        self._starts: list[int] = self._index["starts"].tolist()
+
+    def _found(self, file: int) -> Ints:
+        """What the walk of one file returned."""
+        return self._index["found"][self._starts[file] : self._starts[file + 1]]
+
+    @abstractmethod
+    def read(self, file: int, number: int) -> bytes: ...
+
+    def read_many(self, files: Ints, numbers: Ints) -> Ragged | None:
+        """Several records, as runs of bytes. None if they have to be read one by one."""
+        records = list(map(self.read, files.tolist(), numbers.tolist()))
+        sizes = np.array(list(map(len, records)), np.int64)
+        return Ragged(np.frombuffer(b"".join(records), np.uint8), offsets_of(sizes)[:-1], sizes)
+
+    def keep_plain_copy(self, limit: int) -> None:  # noqa: B027 (most formats need none)
+        """Copy the files into a form that is quicker to read, within `limit` bytes."""
+
+    @property
+    def mean_bytes(self) -> int:
+        return sum(file.size for file in self.files) // max(sum(self.counts), 1) + 1
+
+    @abstractmethod
+    def span_of(self, file: int, number: int) -> Span | None:
+        """The bytes of the file that `read` needs for a record, if they are known."""
+
+    def will_read(self, records: Iterable[tuple[int, int]]) -> None:
+        """Hint that these records, each given by its file and its number, are needed soon."""
+        spans = defaultdict(list)
+        for file, number in records:
+            if span := self.span_of(file, number):
+                spans[file].append(span)
+        for file, some in spans.items():
+            self.files[file].will_read(some)
+
+
+class TFRecordFiles(RecordFiles):
+    def __init__(self, paths: Sequence[Location], folder: Location) -> None:
+        super().__init__(paths, folder, tfrecord.find_records)
+        self.counts = (np.diff(self._starts) - 1).tolist()
+        self._firsts, self._tables = offsets_of(np.array(self.counts)), ExtentTables()
+
+    def read_many(self, files: Ints, numbers: Ints) -> Ragged | None:
+        found = self._tables.take(self._extents, self._firsts[files] + numbers, {}, {}, ["frames"])
+        if found is None:
+            return super().read_many(files, numbers)
+        return tfrecord.unframed(as_ragged(found[0]["frames"]))
+
+    def _extents(self, _: str) -> list[Extent] | None:
+        if self.is_remote:
+            return None
+        found = enumerate(zip(self.counts, self.files, strict=True))
+        return [Extent(n, partial(_frames, file, self._found(k))) for k, (n, file) in found]
+
+    def span_of(self, file: int, number: int) -> Span:
+        at = self._starts[file] + number
+        begin, end = self._index["found"][at : at + 2].tolist()
+        return begin, end
+
+    def read(self, file: int, number: int) -> bytes:
+        return tfrecord.record_at(self.files[file], *self.span_of(file, number), number)
+
+
+def _frames(file: DataFile, offsets: Ints) -> Layout | None:
+    layout = pinned_layout(FileArray(file, np.dtype(np.uint8), (file.size,)))
+    return layout and layout._replace(offsets=offsets)
+
+
+class ArrayRecordFiles(RecordFiles):
+    def __init__(self, paths: Sequence[Location], folder: Location) -> None:
+        super().__init__(paths, folder, arrayrecord.walk)
+        firsts = np.array(self._starts[:-1])
+        self.counts, groups = (
+            self._index["found"][firsts].tolist(),
+            self._index["found"][firsts + 1],
+        )
+        if groups.max() > 1:
+            arrayrecord.warn_of_groups(paths[int(groups.argmax())], int(groups.max()))
+        self._is_worth_copying = self.mean_bytes <= _SHORT_BYTES or groups.max() > 1
+        self._folder = local_folder(folder)
+        self._copies: TFRecordFiles | None = None
+        self._open_copies()
+
+    def _open_copies(self) -> None:
+        paths = copy_paths(self._folder, self.fingerprint, len(self.files))
+        with suppress(OSError, ValueError):  # They are missing or damaged.
+            copies = TFRecordFiles(paths, self._folder)
+            self._copies = copies if copies.counts == self.counts else None
+
+    def keep_plain_copy(self, limit: int) -> None:
+        if self._is_worth_copying and self._copies is None:
+            paths = copy_paths(self._folder, self.fingerprint, len(self.files))
+            make_copies(self.files, paths, limit)
+            self._open_copies()
+
+    def read_many(self, files: Ints, numbers: Ints) -> Ragged | None:
+        with suppress(OSError, ValueError):  # The cache may be cleared at any time.
+            if found := self._copies and self._copies.read_many(files, numbers):
+                return found
+        return super().read_many(files, numbers)
+
+    def span_of(self, file: int, number: int) -> Span | None:
+        is_remote = self.files[file].is_remote
+        return ChunkIndex(self._found(file)).span_of(number) if is_remote else None
+
+    def read(self, file: int, number: int) -> bytes:
+        if self.files[file].is_remote:
+            index = ChunkIndex(self._found(file))
+            return arrayrecord.read_remote_record(self.files[file], index, number)
+        return arrayrecord.read_record(self.files[file], number)
+
+
+class Records:
+    """The decoded records of some spans of the files; by default, of all of them.
+
+    With no `decode`, the first record says whether they are tf.Examples or plain bytes.
+    """
+
+    def __init__(
+        self,
+        files: RecordFiles,
+        *,
+        spans: Sequence[Slice] | None = None,
+        decode: Callable[[bytes], Any] | None = None,
+    ) -> None:
+        if spans is None:
+            spans = [(file, 0, count) for file, count in enumerate(files.counts)]
+        self._files, self._spans = files, list(spans)
+        self._bounds: list[int] = offsets_of(np.array([span[2] for span in spans])).tolist()
+        self._table = np.array([*zip(*spans, strict=True), self._bounds[:-1]], np.int64)
+        self.mean_bytes = files.mean_bytes
+        if decode is None:
+            examples = len(self) and is_example(files.read(*self._find(0)))
+            decode = decode_example if examples else keep_raw
+        self._decode = decode
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self._files.fingerprint, self._spans)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._files.is_remote
+
+    @cached_property
+    def identity(self) -> str:
+        """A name for the content, from the size of every file and from a few of the records."""
+        steps = range(_SAMPLED_RECORDS if len(self) else 0)
+        places = [self._find((len(self) - 1) * k // (_SAMPLED_RECORDS - 1)) for k in steps]
+        self._files.will_read(places)
+        samples = [zlib.crc32(self._files.read(*place)) for place in places]
+        return digest([file.size for file in self._files.files], self._spans, samples)
+
+    def __len__(self) -> int:
+        return self._bounds[-1]
+
+    def _find(self, index: int) -> tuple[int, int]:
+        span = bisect.bisect_right(self._bounds, index) - 1
+        file, first, _ = self._spans[span]
+        return file, first + index - self._bounds[span]
+
+    def locate(self, index: int) -> str:
+        file, number = self._find(index)
+        return f"Record {number} of {self._files.files[file].path}"
+
+    def __getitem__(self, index: int) -> Any:
+        record = self._files.read(*self._find(index))
+        try:
+            return self._decode(record)
+        except ValueError as error:
+            raise undecodable(self.locate(index), error) from error
+
+    def read_many(self, indices: Ints) -> Ragged | None:
+        """These records, verified but not decoded. None if they have to be read one by one."""
+        spans = self._table[-1].searchsorted(indices, "right") - 1
+        files, firsts, _, starts = self._table.take(spans, axis=1)
+        return self._files.read_many(files, firsts + indices - starts)
+
+    def wanted(self, name: str, first: Any) -> Wanted | None:
+        """How a feature is decoded, if it is just the numbers that the records hold by its name.
+
+        `first` is its value in the first example.
+        """
+        if self._decode is decode_example:
+            return Wanted(first.dtype)
+        shape = getattr(self._decode, "plain_shapes", {}).get(name)
+        if shape is None or len(shape) != first.ndim:
+            return None
+        return Wanted(first.dtype, shape[0] if shape else 1, is_sequence=bool(shape))
+
+    def keep_plain_copy(self, limit: int) -> None:
+        self._files.keep_plain_copy(limit)
+
+    def will_read(self, indices: Ints) -> None:
+        self._files.will_read(map(self._find, indices.tolist()))
