@@ -1,5 +1,6 @@
 """Token-budget batches for sequences of varying length, on any number of hosts."""
 
+from agnoload import views
 from agnoload.batching.batches import Batches
 from agnoload.batching.example_counts import count_loss_tokens
 from agnoload.formats.opening import open_source
@@ -13,6 +14,8 @@ from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
 
+__version__ = "0.3.0"
+
 __all__ = [
     "Batches",
     "Plan",
@@ -25,5 +28,6 @@ __all__ = [
     "mix",
     "open_source",
     "pack",
+    "views",
     "write_store",
 ]

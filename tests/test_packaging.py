@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+import agnoload as ag
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -65,12 +67,27 @@ def test_the_wheel_holds_every_module(site):
 
 def test_it_plans_and_batches_with_no_extra(site):
     code = (
-        "import agnoload as ag, agnoload.views;"
+        "import agnoload as ag;"
         "store = ag.write_store('store', [{'tokens': [4, 5]}] * 3);"
         "print(ag.Batches(store, ag.bucket(store.lengths, max_tokens=6))[0]['tokens'].tolist())"
     )
     assert python(site, "-c", code).stdout == "[[4, 5], [4, 5], [4, 5]]\n"
     assert "density" in python(site, "-m", "agnoload", "plan", "store", "--max-tokens", "6").stdout
+
+
+def test_the_wheel_the_package_and_the_command_have_one_version(site):
+    (wheel,) = metadata.distributions(name="agnoload", path=[str(site)])
+    assert wheel.version == ag.__version__
+    assert python(site, "-m", "agnoload", "--version").stdout == f"agnoload {wheel.version}\n"
+
+
+def test_importing_it_gives_the_views_and_loads_no_library_but_numpy(site):
+    code = (
+        "import sys; before = set(sys.modules); import agnoload as ag;"
+        "loaded = {name.partition('.')[0] for name in sys.modules.keys() - before};"
+        "print(ag.views.__name__, *sorted(loaded - sys.stdlib_module_names))"
+    )
+    assert python(site, "-c", code).stdout == "agnoload.views agnoload numpy\n"
 
 
 @pytest.mark.parametrize("extra", ["jax", "grain", "tf", "torch"])

@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from agnoload import __version__
 from agnoload.cli import cache, prepare, show, verify
 from agnoload.cli.parser import Parser
 from agnoload.cli.plan import command as plan
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(
         prog="agnoload", description="Token-budget batches for sequences of varying length."
     )
+    parser.add_argument("--version", action="version", version=f"agnoload {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for command in COMMANDS:
         command.add_parser(subparsers)
