@@ -8,7 +8,7 @@ from typing import IO, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.preparing.tokenisers.tokeniser import Tokeniser
+from agnoload.preparing.tokenisers import Tokeniser
 
 GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
 CONTEXT_TOKENS = 8
@@ -23,7 +23,7 @@ class Marker:
             data hold one of them, it is escaped, as are control characters.
         has_colour: Whether loss tokens are green as well.
 
-    >>> from agnoload.preparing.tokenisers.tokeniser import Bytes
+    >>> from agnoload.preparing.tokenisers import Bytes
     >>> marker = Marker(Bytes(b""), tuple("[]|{}"))
     >>> print(marker.sequence(np.array([*b"[1]\n2"]), np.array([0, 0, 0, 0, 1])))
     \[1\]\n[2]

@@ -16,7 +16,7 @@ from agnoload.formats.opening import open_source
 from agnoload.planning.bucket import bucket
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
-from agnoload.preparing.tokenisers.loading import load_tokeniser
+from agnoload.preparing.tokenisers import load_tokeniser
 from agnoload.sources.source import Source
 
 NUM_EXAMPLES = 3

@@ -13,8 +13,7 @@ from agnoload.core.ragged import Ints, Ragged, offsets_of
 from agnoload.extents import Layout
 from agnoload.files.memory_map import read_ahead
 from agnoload.files.open_files import DataFile
-from agnoload.files.remote.ranges import Span
-from agnoload.files.remote.seekable import Pending
+from agnoload.files.remote.url import Pending, Span
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,8 @@ from numpy.typing import DTypeLike, NDArray
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.memory_map import map_file, read_ahead
 from agnoload.files.recently_used import OpenFiles
-from agnoload.files.remote.ranges import Span
 from agnoload.files.remote.reading import COPIES, RemoteFile
-from agnoload.files.remote.seekable import Pending, seekable_file
+from agnoload.files.remote.url import Pending, Span, seekable_file
 
 T = TypeVar("T")
 

@@ -1,5 +1,6 @@
-"""Writing files so that they appear whole or not at all."""
+"""Writing files so that they appear whole or not at all, and the folders that hold drafts."""
 
+import errno
 import os
 import shutil
 import socket
@@ -11,9 +12,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from agnoload.files.locations import Location
-from agnoload.files.locks import locked as locked
+from agnoload.files.locks import locked
 
 SCRATCH_PREFIX = ".unfinished-"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -110,3 +112,18 @@ def sync_folder(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def temporary_folder(purpose: str) -> Iterator[Path]:
+    """A folder that is gone after the block. If its disk fills up, the error says which disk."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+    except OSError as error:
+        if error.errno not in NO_ROOM or error.__cause__:  # That one is explained already.
+            raise
+        raise OSError(
+            f"There is no room for {purpose} in the temporary folder {tempfile.gettempdir()} "
+            f"({error.strerror}). Free some space there, or set TMPDIR to a larger disk."
+        ) from error

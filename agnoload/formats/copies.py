@@ -9,8 +9,8 @@ from typing import Any, BinaryIO, TypeVar
 
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
+from agnoload.files.remote.clients import RemoteError
 from agnoload.files.remote.copies import converted_copy
-from agnoload.files.remote.failures import RemoteError
 from agnoload.files.remote.url import Url
 from agnoload.sources.cache import entry, fingerprint, load_or_write, local_folder
 

@@ -1,5 +1,10 @@
-"""`Job`: all that is settled before any text is tokenised, on one machine or on Beam."""
+"""What is settled before any text is tokenised, on one machine or on Beam.
 
+A `Job` holds the files, the recipe that makes texts of their records, and the `Encoder` that makes
+a store's columns of those: tokens, BOS and EOS, and loss masks.
+"""
+
+import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -7,16 +12,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
+from agnoload.core.ragged import Column, Ints, Ragged, offsets_of
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
-from agnoload.preparing.choosing import choose_recipe
 from agnoload.preparing.corpus import Corpus, PathLike
-from agnoload.preparing.encoding import Encoder
 from agnoload.preparing.inputs.finding import Part, find_parts
 from agnoload.preparing.inputs.reading import check_options_apply, first_records, read_part
-from agnoload.preparing.recipes import Recipe
-from agnoload.preparing.texts import Block, MaskedText, spans_of
-from agnoload.preparing.tokenisers.loading import load_tokeniser
+from agnoload.preparing.recipes import Recipe, choose_recipe
+from agnoload.preparing.texts import Block, MaskedText, Span, spans_of
+from agnoload.preparing.tokenisers import Tokeniser, load_tokeniser
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +40,92 @@ WARNINGS = {
         "of turns with a 'role' and a 'content', and name that with --chat."
     ),
 }
+# A change to what a text becomes needs a new number, so that older unfinished work is not used.
+RULES = 2
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Turns blocks of text into columns.
+
+    Attributes:
+        features: The name of the feature that each of a block's lists becomes.
+        has_masks: Whether each feature gets a loss mask, from the spans of its texts.
+        bos: The id that each sequence starts with, if any. `eos` is the same for its end.
+    """
+
+    tokeniser: Tokeniser
+    features: tuple[str, ...]
+    has_masks: bool
+    bos: int | None
+    eos: int | None
+
+    @property
+    def aligned(self) -> dict[str, str]:
+        """The loss masks, as `{mask: feature}`."""
+        return {self._mask_of(feature): feature for feature in self.features if self.has_masks}
+
+    def _mask_of(self, feature: str) -> str:
+        return f"{feature}_loss_mask" if self.features[1:] else "loss_mask"
+
+    def fingerprint(self) -> str:
+        """The same for two encoders only if they make the same columns of the same text."""
+        options = (RULES, self.features, self.has_masks, self.bos, self.eos)
+        return hashlib.sha256(self.tokeniser.model + ascii(options).encode()).hexdigest()
+
+    def __call__(self, block: Block) -> dict[str, Column]:
+        columns: dict[str, Column] = {}
+        for feature, texts in zip(self.features, block, strict=True):
+            if not self.has_masks:
+                columns[feature] = self._with_ends(self.tokeniser.encode(texts))[0]
+                continue
+            ids, spans = self.tokeniser.encode_spans(texts)
+            tokens, gets_bos = self._with_ends(ids)
+            mask = np.zeros(len(tokens.values), np.uint8)
+            firsts, lasts = tokens.starts + gets_bos, tokens.starts + tokens.lengths - 1
+            for text, found, first, last in zip(texts, spans, firsts, lasts, strict=True):
+                for start, stop in found:
+                    mask[first + start : first + stop] = 1
+                if self.eos is not None and _ends_within(spans_of(text), len(text)):
+                    mask[last] = 1
+            columns[feature] = tokens
+            columns[self._mask_of(feature)] = Ragged(mask, tokens.starts, tokens.lengths)
+        return columns
+
+    def _with_ends(self, ids: Ragged) -> tuple[Ragged, NDArray[np.bool_]]:
+        """Add BOS and EOS. Also returns which sequences got a BOS."""
+        gets_bos = self._lacks(self.bos, ids, ids.starts, min_length=1)
+        # GPT-2 has one token for both, and one of it cannot be both the start and the end.
+        is_shared = ~gets_bos & (self.bos == self.eos)
+        gets_eos = self._lacks(
+            self.eos, ids, ids.starts + ids.lengths - 1, min_length=np.where(is_shared, 2, 1)
+        )
+        ends = [token for token in (self.bos, self.eos) if token is not None]
+        if not ends:
+            return ids, gets_bos
+        lengths = ids.lengths + gets_bos + gets_eos
+        offsets = offsets_of(lengths)
+        values = np.empty(offsets[-1], np.result_type(ids.values, np.min_scalar_type(max(ends))))
+        is_text = np.ones(len(values), bool)
+        firsts, lasts = offsets[:-1][gets_bos], offsets[1:][gets_eos] - 1
+        for token, places in ((self.bos, firsts), (self.eos, lasts)):
+            values[places], is_text[places] = token or 0, False
+        values[is_text] = ids.values
+        return Ragged(values, offsets[:-1], lengths), gets_bos
+
+    def _lacks(
+        self, token: int | None, ids: Ragged, places: Ints, min_length: int | Ints
+    ) -> NDArray[np.bool_]:
+        """Which sequences need `token`. A text may spell out a special token there already."""
+        lacks = np.full(len(places), token is not None)
+        if token in self.tokeniser.added_tokens.values():
+            is_long = ids.lengths >= min_length
+            lacks[is_long] = ids.values[places[is_long]] != token
+        return lacks
+
+
+def _ends_within(spans: tuple[Span, ...], length: int) -> bool:
+    return bool(spans) and spans[-1][1] == length
 
 
 @dataclass(frozen=True)
@@ -69,6 +162,11 @@ class Job:
         if corpus.chat is not None and encoder.eos is not None:
             _warn_of_second_eos(parts, recipe, encoder)
         return cls(parts, recipe, encoder)
+
+    @property
+    def size(self) -> int:
+        """The bytes of the input files."""
+        return sum(file.size for part in self.parts for file in part)
 
     def blocks(self, progress: Callable[[int], object]) -> Iterator[Block]:
         """All the text in order. `progress` is told how many bytes of the files have been read."""

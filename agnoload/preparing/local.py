@@ -1,43 +1,44 @@
-"""`prepare`: tokenise a corpus into a store, on this machine."""
+"""`prepare`: tokenise a corpus into a store on this machine, with checkpoints to resume from."""
 
 import gc
+import hashlib
+import json
+import logging
 import shutil
-import sys
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from agnoload.core.ragged import Column
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
-from agnoload.files.writing import SCRATCH_PREFIX, locked
-from agnoload.formats.store.folder import (
-    check_folder,
-    explain_full_disk,
-    publish,
-)
+from agnoload.files.locks import locked
+from agnoload.files.writing import SCRATCH_PREFIX, write_atomically
+from agnoload.formats.store.arrays import ShardWriter
+from agnoload.formats.store.folder import check_folder, explain_full_disk, publish
+from agnoload.formats.store.manifest import VERSION
 from agnoload.formats.store.reader import Store
-from agnoload.preparing.checkpoints import CHECKPOINT, Work
 from agnoload.preparing.corpus import Corpus, PathLike
-from agnoload.preparing.encoding import Encoder
 from agnoload.preparing.inputs.reading import nothing_found
-from agnoload.preparing.job import Job, check_something_is_trained, warn_of
-from agnoload.preparing.texts import Block, regroup
+from agnoload.preparing.job import Encoder, Job, check_something_is_trained, count_oddities, warn_of
+from agnoload.preparing.texts import Block, regroup, spans_of
 from agnoload.sources.cache import digest
-from agnoload.sources.workers import num_cores
+from agnoload.sources.workers import num_cores, progress_bar
+
+log = logging.getLogger(__name__)
 
 WORK_FOLDER = f"{SCRATCH_PREFIX}prepare"
+CHECKPOINT = "checkpoint.json"
 CHECKPOINT_SECONDS = 1.0
 BLOCK_BYTES_PER_CORE = 1 << 18
 # The tokenisers spread a block over all cores themselves. A second block keeps the cores busy
 # while the first one's ids are collected, which needs the GIL.
 THREADS = 2
-# Seconds before and between updates of the progress bar. In a log file each update is a line.
-TERMINAL_PAUSE, LOG_PAUSE = 0.2, 5
 
 
 def prepare(
@@ -81,9 +82,9 @@ def prepare(
     with (
         explain_full_disk(name, advice),
         _work_folder(place, path) as folder,
-        _progress_bar(job, is_shown=progress) as bar,
+        progress_bar("Tokenising", job.size, "B", is_shown=progress) as bar,
     ):
-        work = Work(folder, job.encoder)
+        work = UnfinishedStore(folder, job.encoder)
         blocks = work.resume(lambda: job.blocks(lambda done: bar.update(done - bar.n)))
         blocks = regroup(blocks, BLOCK_BYTES_PER_CORE * num_cores())
         due = time.monotonic() + CHECKPOINT_SECONDS
@@ -105,23 +106,6 @@ def prepare(
         (folder / CHECKPOINT).unlink(missing_ok=True)
     warn_of(work.text.oddities)
     return Store(path)
-
-
-def _progress_bar(job: Job, *, is_shown: bool) -> Any:
-    """A bar over the bytes of the input files, as those are known before they are read."""
-    from tqdm import tqdm
-
-    pause = TERMINAL_PAUSE if sys.stderr and sys.stderr.isatty() else LOG_PAUSE
-    return tqdm(
-        desc="Tokenising",
-        total=sum(file.size for part in job.parts for file in part) or None,
-        unit="B",
-        unit_scale=True,
-        mininterval=pause,
-        miniters=0,
-        delay=pause,
-        disable=not is_shown,
-    )
 
 
 def _in_order(
@@ -170,3 +154,80 @@ def _work_folder(place: Path, store: Location) -> Iterator[Path]:
                 if is_new:
                     with suppress(OSError):
                         place.rmdir()
+
+
+class TextSoFar:
+    """A hash of the texts so far, however they were cut into blocks, and counts of odd ones."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._has_masks = encoder.has_masks
+        self._hashes = [hashlib.sha256() for _ in encoder.features]
+        self.oddities: Counter[str] = Counter()
+
+    def add(self, block: Block) -> None:
+        self.oddities += count_oddities(block)
+        for texts, sha in zip(block, self._hashes, strict=True):
+            texts = [f"{spans_of(text)}{text}" for text in texts] if self._has_masks else texts
+            sha.update(b"\xff".join([*map(str.encode, texts), b""]))  # UTF-8 has no 0xff.
+
+    def value(self) -> list[str]:
+        return [sha.hexdigest() for sha in self._hashes]
+
+
+class UnfinishedStore:
+    """The unfinished store in `folder`, and the hash of the text that is in it.
+
+    A checkpoint knows the text that it covers by its hash, not by file names or dates. So fixing a
+    broken line near the end keeps the work before it, and a change to the finished part is noticed.
+    """
+
+    def __init__(self, folder: Path, encoder: Encoder) -> None:
+        self.folder, self._encoder = folder, encoder
+        self._job = f"{VERSION}:{encoder.fingerprint()}"
+        self._forget()
+
+    def _forget(self) -> None:
+        self.writer = ShardWriter(self.folder, self._encoder.aligned)
+        self.text = TextSoFar(self._encoder)
+
+    def save(self) -> None:
+        state = {"job": self._job, "text": self.text.value(), "store": self.writer.checkpoint()}
+        with write_atomically(self.folder / CHECKPOINT) as file:
+            file.write(json.dumps(state).encode())
+
+    def resume(self, read: Callable[[], Iterator[Block]]) -> Iterator[Block]:
+        """Go on from the checkpoint if there is one that fits. Returns the text that is left."""
+        if (self.folder / CHECKPOINT).exists():
+            saved_text = self._restore()
+            blocks = read()
+            rest = self._skip(blocks) if saved_text else None
+            if rest is not None and self.text.value() == saved_text:
+                log.info("Picking up after example %s.", f"{self.writer.num_examples:,}")
+                return chain([rest], blocks)
+            log.warning("Starting over: the unfinished work is for other text or options.")
+            (self.folder / CHECKPOINT).unlink()
+        self._forget()
+        for left in self.folder.iterdir():
+            if left.is_dir():
+                shutil.rmtree(left)
+            else:
+                left.unlink()
+        return read()
+
+    def _restore(self) -> list[str] | None:
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            state = json.loads((self.folder / CHECKPOINT).read_bytes())
+            if state["job"] == self._job:
+                self.writer.restore(state["store"])
+                return list(state["text"])
+        return None
+
+    def _skip(self, blocks: Iterator[Block]) -> Block | None:
+        """Read the finished examples into the hash. Returns the rest of their last block."""
+        left = self.writer.num_examples
+        for block in blocks:
+            self.text.add([texts[:left] for texts in block])
+            if len(block[0]) >= left:
+                return [texts[left:] for texts in block]
+            left -= len(block[0])
+        return None

@@ -6,11 +6,15 @@ changes. So any number of hosts can share one folder, even where file locks do n
 
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import os
 import shutil
 import struct
+import threading
+import time
+import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,8 +28,7 @@ from agnoload.files.access import Access, default_cache_folder
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.locks import locked
 from agnoload.files.open_files import DataFile
-from agnoload.files.remote.failures import RemoteError
-from agnoload.files.remote.sharing import turn_to_write
+from agnoload.files.remote.clients import RemoteError
 from agnoload.files.remote.url import Url
 from agnoload.files.writing import write_atomically
 
@@ -35,6 +38,9 @@ Arrays = Mapping[str, NDArray[Any]]
 
 logger = logging.getLogger("agnoload")
 
+# How often a host renews its claim to write an entry in a bucket, and when a claim lapses.
+HEARTBEAT_SECONDS = 15.0
+SILENT_SECONDS = 90.0
 _VERSION = 1
 _MAGIC = b"AGNOARR1"
 _HEADER = struct.Struct("<8sII")  # Magic, CRC32 of all that follows the header, size of the JSON.
@@ -54,19 +60,19 @@ def local_folder(folder: Location) -> Path:
     return folder if isinstance(folder, Path) else folder.access.cache_folder
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     """A name for values that JSON can hold."""
     return hashlib.sha256(json.dumps([_VERSION, *parts]).encode()).hexdigest()[:32]
 
 
-def entry(folder: L, kind: str, *depends_on: Any) -> L:
+def entry(folder: L, kind: str, *depends_on: object) -> L:
     """Where something is kept. The underscore hides it from a search of a folder for data."""
     return cast(L, folder / f"_{digest(*depends_on)}.{kind}")
 
 
 def fingerprint(paths: Iterable[Location]) -> str:
     """A name for these files as they are now, which costs two small reads a local file."""
-    marks: list[Any] = []
+    marks: list[object] = []
     for path in paths:
         if isinstance(path, Url):
             marks.append((str(path), *path.stat()))
@@ -94,7 +100,7 @@ def load_or_write(
     with suppress(FileNotFoundError, ValueError):
         return load(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _turn(path):
+    with _turn_among_processes(path):
         try:
             return load(path)
         except FileNotFoundError:
@@ -109,7 +115,7 @@ def load_or_write(
 
 def _load_or_share(url: Url, load: Callable[[Path], T], write: Callable[[BinaryIO], None]) -> T:
     def fetch_or_make(file: BinaryIO) -> None:
-        with turn_to_write(url) as is_our_turn:
+        with _turn_among_hosts(url) as is_our_turn:
             if not is_our_turn and _download(url, file, load):
                 return
             write(file)
@@ -139,7 +145,7 @@ def _download(url: Url, file: BinaryIO, load: Callable[[Path], object]) -> bool:
 
 
 @contextmanager
-def _turn(path: Path) -> Iterator[None]:
+def _turn_among_processes(path: Path) -> Iterator[None]:
     """Wait for whoever is writing this entry. This only saves work, so it may fail."""
     lock = path.with_suffix(".lock")
     with suppress(OSError):
@@ -151,6 +157,68 @@ def _turn(path: Path) -> Iterator[None]:
             logger.warning("Waiting for another process, which is writing %s.", path)
             stack.enter_context(locked(lock, wait=True))
         yield
+
+
+@contextmanager
+def _turn_among_hosts(url: Url) -> Iterator[bool]:
+    """Yields False once the object exists, or True if this process is the one to make it.
+
+    A host claims the work by creating a lock object, and rewrites that while it works. If a claim
+    falls silent, the next host claims the next number. Claims only save work: two hosts that both
+    do it write the same bytes.
+    """
+    for attempt in itertools.count():
+        claim = url.with_name(f"{url.name}.{attempt}.lock")
+        if _exists(url):
+            break
+        try:
+            claim.upload(uuid.uuid4().bytes, replace=False)
+        except FileExistsError:
+            _wait(url, claim)
+            continue
+        except OSError:  # The bucket is read-only for this host, which then works for itself.
+            yield True
+            return
+        with _kept_alive(claim):
+            yield not _exists(url)  # Its maker may have just finished and dropped its claim.
+        return
+    yield False
+
+
+def _exists(url: Url) -> bool:
+    url.refresh()
+    return url.is_file()
+
+
+def _wait(url: Url, claim: Url) -> None:
+    """Until the object exists, or its claim is dropped or falls silent."""
+    logger.warning("Waiting for another host, which is writing %s.", url)
+    version, heard, pause = "", time.monotonic(), 0.1
+    with suppress(FileNotFoundError):
+        while not _exists(url) and time.monotonic() - heard < SILENT_SECONDS:
+            if claim.stat().version != version:
+                version, heard = claim.stat().version, time.monotonic()
+            time.sleep(pause := min(2 * pause, 5))
+
+
+@contextmanager
+def _kept_alive(claim: Url) -> Iterator[None]:
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(HEARTBEAT_SECONDS):
+            with suppress(OSError):
+                claim.upload(uuid.uuid4().bytes)
+
+    thread = threading.Thread(target=beat, name="agnoload-claim", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        with suppress(OSError):
+            claim.unlink(missing_ok=True)
 
 
 class CachedArrays(Arrays):

@@ -14,9 +14,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -27,6 +30,8 @@ logger = logging.getLogger("agnoload")
 # of work that is left.
 SECONDS_PER_WORKER = 3.0
 MAX_WORKERS = 31
+# Seconds before a progress bar appears, and between its updates in a log, where each is a line.
+BAR_DELAY, LOG_PAUSE = 1, 5
 _REMOTE_THREADS = 32
 _MAX_PICKLE_BYTES = 256 * 2**20
 # The accelerators belong to the training process, and each worker is given one core.
@@ -41,15 +46,26 @@ def num_cores() -> int:
     return os.cpu_count() or 1
 
 
-@contextmanager
-def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
-    """Give a function that advances a bar. The bar appears once the work has lasted a second."""
+def progress_bar(label: str, total: int, unit: str, *, is_shown: bool = True) -> "tqdm":
+    """A bar on standard error, which appears once the work has lasted a second."""
     from tqdm.auto import tqdm
 
-    pause = 0.2 if sys.stderr and sys.stderr.isatty() else 5  # Each update is a line in a log.
-    with tqdm(
-        desc=label, total=total, unit=unit, unit_scale=True, delay=1, mininterval=pause
-    ) as bar:
+    return tqdm(
+        desc=label,
+        total=total or None,
+        unit=unit,
+        unit_scale=True,
+        delay=BAR_DELAY,
+        mininterval=0.2 if sys.stderr and sys.stderr.isatty() else LOG_PAUSE,
+        miniters=0,
+        disable=not is_shown,
+    )
+
+
+@contextmanager
+def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
+    """Give a function that advances a `progress_bar`."""
+    with progress_bar(label, total, unit) as bar:
         yield bar.update
 
 
@@ -86,7 +102,7 @@ def run_jobs(
     results: dict[int, Result] = {}
     total, done, began = sum(sizes), 0, time.monotonic()
 
-    def feed(pool: Any) -> None:
+    def feed(pool: Executor) -> None:
         """Keep one worker busy, until a job fails or none is left."""
         if error := pool.submit(int).exception():
             if waiting:

@@ -17,9 +17,8 @@ import agnoload as ag
 from agnoload.cli.main import main
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
-from agnoload.files.remote import blocks, copies, ranges, sharing
-from agnoload.files.remote.seekable import seekable_file
-from agnoload.files.remote.url import Status
+from agnoload.files.remote import copies, reading
+from agnoload.files.remote.url import Status, seekable_file
 from agnoload.sources import cache
 from tests.sources.writers import plain, write_indexed
 
@@ -46,7 +45,7 @@ def test_a_piece_of_a_long_document_is_fetched_alone(server, bucket):
 @given(st.lists(st.tuples(st.integers(0, 60), st.integers(1, 9)), max_size=12))
 def test_merged_ranges_hold_just_the_bytes_asked_for(pairs):
     spans = [(begin, begin + size) for begin, size in pairs]
-    merged, numbers = ranges.merge(spans)
+    merged, numbers = reading.merge(spans)
     assert [n for span in merged for n in range(*span)] == sorted(
         {n for span in spans for n in range(*span)}
     )
@@ -56,8 +55,8 @@ def test_merged_ranges_hold_just_the_bytes_asked_for(pairs):
 
 
 def test_hints_are_held_in_bounded_memory(server, documents, monkeypatch):
-    monkeypatch.setattr(ranges, "MAX_HELD_BYTES", 20_000)
-    ranges.PIECES.forget()
+    monkeypatch.setattr(reading, "MAX_HELD_BYTES", 20_000)
+    reading.PIECES.forget()
     source, ids = ag.open_source("s3://corpus/web", cache_limit=0), np.arange(0, 400, 2)
     source.will_read(ids)
     assert plain([source[1]]) == plain([documents[1]])
@@ -67,8 +66,8 @@ def test_hints_are_held_in_bounded_memory(server, documents, monkeypatch):
 
 
 def test_hints_that_were_passed_over_make_way(server, documents, monkeypatch):
-    monkeypatch.setattr(ranges, "MAX_HELD_BYTES", 20_000)
-    ranges.PIECES.forget()
+    monkeypatch.setattr(reading, "MAX_HELD_BYTES", 20_000)
+    reading.PIECES.forget()
     source = ag.open_source("s3://corpus/web", cache_limit=0)
     source.will_read(np.array([399]))
     source.will_read(np.arange(100))
@@ -92,8 +91,8 @@ def test_a_remote_file_seeks_and_reads_as_a_local_one(moves):
 CONTENT = np.random.default_rng(0).bytes(3 * 2**20 - 7)
 READ_ALL = """if True:
     import sys, numpy as np, agnoload as ag
-    from agnoload.files.remote import blocks
-    blocks.BLOCK_BYTES = 16384
+    from agnoload.files.remote import copies
+    copies.BLOCK_BYTES = 16384
     source = ag.open_source("s3://corpus/web")
     print("ready", flush=True), input()
     print(sum(int(source[i]["tokens"].sum()) for i in np.random.permutation(len(source))))
@@ -146,7 +145,7 @@ def test_the_cache_keeps_to_its_limit_and_spares_what_is_in_use(bucket, tmp_path
 
 
 def test_a_cache_that_fails_costs_only_speed(documents, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 16384)
+    monkeypatch.setattr(copies, "BLOCK_BYTES", 16384)
     source = ag.open_source("s3://corpus/web")
     source[0]
     (tmp_path / "cache").rename(tmp_path / "gone")
@@ -204,7 +203,7 @@ def test_of_many_hosts_one_scans_for_all(server, bucket, tmp_path):
 def test_a_scan_whose_host_died_or_may_not_write_is_made_anyway(
     server, bucket, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(sharing, "SILENT_SECONDS", 0.3)
+    monkeypatch.setattr(cache, "SILENT_SECONDS", 0.3)
     entry = shared_entry(tmp_path, "a")
     server.fault = lambda method, key: 403 if method == "PUT" else None
     assert cache.cached_arrays(entry, lambda: {"x": np.arange(2)})["x"].tolist() == [0, 1]

@@ -4,7 +4,6 @@ import pytest
 
 import agnoload as ag
 from agnoload.cli.main import main
-from agnoload.preparing import local
 from tests.preparing.texts import command, write
 
 
@@ -128,7 +127,8 @@ def test_a_missing_extra_is_named_and_bytes_need_none(tmp_path, tokenizer_json):
 
 
 def test_progress_counts_the_bytes_of_the_files_and_the_examples(run, monkeypatch):
-    monkeypatch.setattr(local, "LOG_PAUSE", 0)
+    monkeypatch.setattr("agnoload.sources.workers.BAR_DELAY", 0)
+    monkeypatch.setattr("agnoload.sources.workers.LOG_PAUSE", 0)
     shown = run("--parallel t.en t.de")[2]
     assert "100%" in shown and "20.0/20.0" in shown and "2 examples" in shown
 

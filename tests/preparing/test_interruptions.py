@@ -21,13 +21,13 @@ lines.READ_BYTES, local.BLOCK_BYTES_PER_CORE, local.CHECKPOINT_SECONDS = 5000, 1
 # Tells the test when some examples are saved and a further block is written, and waits there.
 PAUSE = """
 import time
-from agnoload.preparing.checkpoints import Work
-def save(work, save=Work.save):
+from agnoload.preparing.local import UnfinishedStore
+def save(work, save=UnfinishedStore.save):
     if work.writer.num_examples > 2000:
         print("paused", flush=True)
         time.sleep(600)
     save(work)
-Work.save = save
+UnfinishedStore.save = save
 """
 
 
@@ -96,7 +96,7 @@ def test_unfinished_work_is_used_only_where_it_still_fits(tmp_path, text, caplog
     stop(text, tmp_path / "store", *["--eos"] * (change == "options"))
     lines = LINES[:100] if change == "shorter" else LINES.copy()
     if change.endswith("line"):
-        lines[5 if change == "early line" else 3000] = "mended"
+        lines[5 if change == "early line" else 3000] = "fixed"
     if change == "damage":
         next((tmp_path / "store").glob("*/0.values.*")).write_bytes(b"")
     store = prepare(write(text, "\n".join(lines)), tmp_path / "store", tokenizer="bytes")

@@ -108,7 +108,7 @@ def tar():
         ("t.parquet", "", "truncated or corrupt"),
         ("t.parquet", "Access denied", "truncated or corrupt"),
         ("t.jsonl", '{"text": null, "id": "x"}\n{"text": "b"}', "line 1: 'text' is null"),
-        ("t.jsonl", '{"id": null}\n{"text": "b"}', "line 1: it has no text, only 'id'. Mend"),
+        ("t.jsonl", '{"id": null}\n{"text": "b"}', "line 1: it has no text, only 'id'. Fix"),
         ("t.jsonl", '{"text": "' + "a" * 99 + '",}', "aaa\",}' is not valid JSON"),
         ("t.csv", "Title\nid,body\n1,a\n2,b\n", "has the text fields 'id', 'body'"),
         ("t.json", "[" * 9999, "nested too deeply"),

@@ -12,9 +12,7 @@ import tokenizers
 
 from agnoload.preparing import Corpus, prepare
 from agnoload.preparing.texts import MaskedText
-from agnoload.preparing.tokenisers.joined_texts import MARK
-from agnoload.preparing.tokenisers.loading import load_tokeniser
-from agnoload.preparing.tokenisers.tokeniser import Tokeniser
+from agnoload.preparing.tokenisers import MARK, Tokeniser, load_tokeniser
 from tests.preparing.texts import command, marked, write, write_lines
 
 TEXTS = ["the cat sat", "", "a 9"]

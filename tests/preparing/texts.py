@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from agnoload.preparing import Corpus, prepare
-from agnoload.preparing.tokenisers.loading import load_tokeniser
+from agnoload.preparing.tokenisers import load_tokeniser
 
 PAIRS = [
     ('"Hello," she said; twice', "„Hallo“, sagte sie; zweimal"),

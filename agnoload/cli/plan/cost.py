@@ -13,17 +13,19 @@ import numpy as np
 from agnoload.batching.mask_names import FLAG_MASKS, is_labels
 from agnoload.cli.plan.data import Data
 from agnoload.cli.plan.facts import sample_steps
+from agnoload.cli.plan.flags import DOLLARS_PER_MILLION_REQUESTS
 from agnoload.core.checks import whole_number
 from agnoload.core.ragged import ceil_div
 from agnoload.files.access import DEFAULT_CACHE_LIMIT
-from agnoload.files.remote.blocks import BLOCK_BYTES
-from agnoload.files.remote.cost import BUCKET_REQUESTS_PER_SECOND, DOLLARS_PER_MILLION_REQUESTS
+from agnoload.files.remote.copies import BLOCK_BYTES
 from agnoload.memory.sizes import format_bytes
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
 from agnoload.sources.features import is_sequence
 from agnoload.sources.source import ColumnSource
 
+# A new Google bucket serves about this many reads a second, and an S3 prefix 5,500.
+BUCKET_REQUESTS_PER_SECOND = 5000
 _MOST_STEPS = 200
 # With no --step-time, the warning comes if the limit binds at steps of this many seconds, or if a
 # request brings fewer bytes than this.

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, get_args
 
 from agnoload.cli.plan import values
-from agnoload.files.remote.cost import DOLLARS_PER_MILLION_REQUESTS
 from agnoload.planning.inputs.items import TooLong
 
 EXAMPLES = """N is one number, or one for each feature: inputs=4096,targets=2048.
@@ -31,6 +30,8 @@ PLANNING = (
     *("max_shapes", "length_multiple", "quadratic_length", "min_length", "max_length"),
     *("row_length", "max_segments", "overlap"),
 )
+# The list price of reads from Standard storage, on both Google Cloud Storage and S3.
+DOLLARS_PER_MILLION_REQUESTS = 0.40
 COST = ("hosts", "step_time", "request_price", "cache_limit")
 
 

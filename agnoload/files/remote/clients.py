@@ -1,22 +1,30 @@
-"""Requests to a bucket, made by obstore for the clouds and the web, and by fsspec for the rest."""
+"""Requests to a bucket, and the errors that they end in.
 
+obstore makes those to the clouds and the web, in the `fetcher` process. fsspec makes the rest.
+"""
+
+import errno
 import os
 import pickle
+import re
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
 from agnoload.core.extras import needs_extra
-from agnoload.files.remote.background import Background, PerProcess
+
+T = TypeVar("T")
 
 OBSTORE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
+_SECRET_NAME = re.compile("key|secret|token|password|credential|sas|auth|cookie", re.IGNORECASE)
 
 Request = tuple[Any, ...]
 """A verb, the key of an object within its bucket, and the verb's arguments.
@@ -40,6 +48,54 @@ def submit(root: str, options: Mapping[str, Any], requests: Sequence[Request]) -
         return _FETCHER.get().submit(root, options, requests)
     calls = [partial(_through_fsspec, root, options, request) for request in requests]
     return list(map(_THREADS.get().submit, calls))
+
+
+class PerProcess(Generic[T]):
+    """A value that each process makes when it first asks for it."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self.forget()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.forget)
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._value: T | None = None
+
+    def get(self) -> T:
+        with self._lock:
+            if self._value is None:
+                self._value = self._make()
+            return self._value
+
+
+class Background:
+    """Runs calls on a few threads, oldest first.
+
+    Unlike a `ThreadPoolExecutor`, it does not hold up the exit for reads that nobody awaits.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
+        for _ in range(threads):
+            threading.Thread(target=self._work, name="agnoload-fetch", daemon=True).start()
+
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._calls.put((future, call))
+        return future
+
+    def _work(self) -> None:
+        while True:
+            self._run(*self._calls.get())
+
+    @staticmethod
+    def _run(future: Future[T], call: Callable[[], T]) -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
 
 
 class _Fetcher:
@@ -162,3 +218,95 @@ def _answer(system: Any, path: str, verb: str, *arguments: Any) -> Any:
     if isinstance(content, Path):
         return system.put_file(str(content), path)
     return system.pipe_file(path, content)
+
+
+class RemoteError(OSError):
+    """A request failed. Like the system's errors it has an `errno`, which is not shown."""
+
+    def __str__(self) -> str:
+        return f"{self.filename}: {self.strerror}." if self.filename else str(self.strerror)
+
+
+class MissingError(RemoteError, FileNotFoundError):
+    """There is no such object."""
+
+
+class NoBucketError(MissingError):
+    """There is no such bucket."""
+
+
+class RefusedError(RemoteError, PermissionError):
+    """The credentials are missing, or do not allow the request."""
+
+
+def replaced(url: object) -> ValueError:
+    return ValueError(
+        f"{url} has changed since it was opened: it was replaced, so its lengths may no longer "
+        "hold. Put the old version back, or open the source again and plan again."
+    )
+
+
+def explain(url: object, verb: str, kind: str, text: str, options: Mapping[str, Any]) -> Exception:
+    """The error for a request that failed with an exception of this class name and text.
+
+    It names the object and the way out, and holds no secret.
+    """
+    status = re.search(r"(?:^|status code: |status: )([45]\d\d)\b", text)
+    code = int(status[1]) if status else 0
+    cause = _without_secrets(text, options)
+    if re.search("NoSuchBucket|ContainerNotFound", text):
+        return NoBucketError(errno.ENOENT, f"There is no bucket for {url}. Check the URL.")
+    if "FileNotFoundError" in kind or code == 404:
+        return MissingError(errno.ENOENT, "There is no such object. Check the URL", str(url))
+    if "Exists" in kind:
+        return FileExistsError(errno.EEXIST, "The object is there already", str(url))
+    if "Precondition" in kind or code in (412, 416):
+        return replaced(url)
+    if "Permission" in kind or "Unauthenticated" in kind or code in (401, 403):
+        return RefusedError(
+            errno.EACCES,
+            f"Access to {url} was refused. Check that this host's credentials may {verb} it. They "
+            "come from the cloud's usual variables or storage_options=; for public data pass "
+            "storage_options={'anon': True}.",
+        )
+    if "ImportError" in kind or "Protocol not known" in text:
+        return ModuleNotFoundError(
+            f"{url} needs a package for its scheme, which is not installed ({cause}). Check the "
+            "URL, or install the fsspec file system for it."
+        )
+    if re.search("Configuration|TypeError|ValueError|InvalidPath|^BaseError", kind):
+        return ValueError(f"Cannot {verb} {url}: {cause}. Check the URL and storage_options=.")
+    if "Range request not supported" in text or "non-partial response" in text:
+        return ValueError(f"The server of {url} does not serve byte ranges. Download the file.")
+    if re.search(r"/latest/api/token|computeMetadata|/metadata/identity", text):
+        return RefusedError(
+            errno.EACCES,
+            f"There are no credentials for {url}. Set the cloud's usual variables or pass "
+            "storage_options=; for public data pass storage_options={'anon': True}.",
+        )
+    return RemoteError(
+        errno.EIO,
+        f"Cannot {verb} {url}, and no more retries are made: {cause}. Check the network, the "
+        "endpoint and the region, and run again: a run resumes from its last state.",
+    )
+
+
+def _without_secrets(text: str, options: Mapping[str, Any]) -> str:
+    """The first line of an error, without queries, passwords, response bodies and credentials.
+
+    >>> _without_secrets("GET https://me:pw@host/a?sig=x1 refused hunter22", {"key": "hunter22"})
+    'GET https://host/a refused ***'
+    """
+    for secret in sorted({*_secrets(options), *_secrets(os.environ)}, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    code = re.search(r"<Code>(\w+)</Code>", text)
+    text = re.sub(r"<.*|(?<=[^\s<])\?\S*|(?<=://)[^/\s]*@", "", text.strip().partition("\n")[0])
+    return text[:400].rstrip(" .:") + (f" ({code[1]})" if code else "")
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and len(value) > 5 and _SECRET_NAME.search(str(name)):
+            yield value

@@ -1,8 +1,11 @@
 """A file or a folder in a bucket, with the members of `pathlib.Path` that formats need."""
 
 import errno
+import io
 import logging
-from collections.abc import Iterator, Sequence
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,12 +15,19 @@ from typing import Any, BinaryIO, Literal, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
 
 from agnoload.files.access import Access
-from agnoload.files.remote import clients, failures
-from agnoload.files.remote.seekable import Pending, seekable_file
+from agnoload.files.remote import clients
 
 logger = logging.getLogger("agnoload")
 
+Span = tuple[int, int]
+"""The first byte of a piece, and the byte after its last."""
+Pending = Callable[[], memoryview]
+"""Bytes that are on their way. Calling it waits for them."""
+
 PATIENT_SECONDS = 20.0
+_LEAST_BYTES, _MOST_BYTES = 4096, 8 * 2**20
+_READ_AHEAD_FROM = 2**20
+_PARTS_AHEAD = 4
 _VERBS = {"stat": "read", "get": "read", "put": "write"}
 # The storage_options that are given for one of these schemes hold for the others too.
 _SAME_CLOUD = (("s3", "s3a"), ("gs", "gcs"), ("az", "abfs", "abfss"))
@@ -108,7 +118,7 @@ class Url:
                 statuses[str(self)] = None
         status: Status | None = statuses.get(str(self))
         if status is None:
-            raise failures.explain(self, "read", "FileNotFoundError", "", {})
+            raise clients.explain(self, "read", "FileNotFoundError", "", {})
         if not status.version:
             _warn_of_no_versions(self.root)
         return status
@@ -143,7 +153,7 @@ class Url:
 
     def iterdir(self) -> Iterator[Self]:
         if self._is_on_the_web:
-            raise failures.MissingError(
+            raise clients.MissingError(
                 errno.ENOENT, f"A web server does not list {self}. Name each of its files."
             )
         return (self / name for name in list(self._children()))
@@ -179,14 +189,14 @@ class Url:
         self.access.statuses.clear()
         self.access.listings.clear()
 
-    def start_gets(self, status: Status, spans: Sequence[tuple[int, int]]) -> list[Future[Any]]:
+    def start_gets(self, status: Status, spans: Sequence[Span]) -> list[Future[Any]]:
         """Ask for these ranges of this version of the object. `received` waits for one."""
         return self._submit([("get", self.key, *span, tuple(status)) for span in spans])
 
     def received(self, future: Future[Any]) -> memoryview:
         data = self._result(future, "get")
         if data is None:
-            raise failures.replaced(self)
+            raise clients.replaced(self)
         return memoryview(data)
 
     def request(self, verb: str, *arguments: Any) -> Any:
@@ -221,7 +231,7 @@ class Url:
             kind, text = error.args
         # Raised outside the `except`, so that the client's own text is in no traceback.
         options = self.access.storage_options
-        raise failures.explain(self, _VERBS.get(verb, verb), kind, text, options)
+        raise clients.explain(self, _VERBS.get(verb, verb), kind, text, options)
 
     def _children(self) -> dict[str, bool]:
         """Whether each name in this folder is a folder."""
@@ -230,7 +240,7 @@ class Url:
             children = {}
             try:
                 found = self.request("list")
-            except failures.NoBucketError:
+            except clients.NoBucketError:
                 raise
             except FileNotFoundError:
                 found = {}
@@ -250,3 +260,60 @@ def _warn_of_no_versions(root: str) -> None:
         "same size, the cache goes on serving the old one: run `agnoload cache --clear` then.",
         root,
     )
+
+
+def seekable_file(size: int, start: Callable[[int, int], Pending]) -> "io.BufferedReader[Any]":
+    """A remote object as a file, which reads further ahead the longer it is read in order.
+
+    `start(begin, end)` is to start fetching those bytes.
+    """
+    return io.BufferedReader(_ReadAhead(size, start), _LEAST_BYTES)
+
+
+class _ReadAhead(io.RawIOBase):
+    def __init__(self, size: int, start: Callable[[int, int], Pending]) -> None:
+        self._size, self._start = size, start
+        self._position = 0
+        self._part, self._part_at = memoryview(b""), 0  # The latest bytes, and where they start.
+        self._ahead: deque[Pending] = deque()  # The parts that follow it.
+        self._asked_to = 0  # Where the last of those ends.
+        self._run_from = 0  # Where reading in order began.
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise ValueError(f"Cannot seek to byte {position}.")
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(_MOST_BYTES), b""))
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        if not 0 <= self._position - self._part_at < len(self._part):
+            self._fetch(len(buffer))
+        data = self._part[self._position - self._part_at :][: len(buffer)]
+        memoryview(buffer).cast("B")[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _fetch(self, wanted: int) -> None:
+        if self._position != self._part_at + len(self._part):
+            self._ahead.clear()
+            self._asked_to = self._run_from = self._position
+        run = self._position - self._run_from
+        count, size = (_PARTS_AHEAD, run // 4) if run >= _READ_AHEAD_FROM else (1, 4 * run)
+        while len(self._ahead) < count and self._asked_to < self._size:
+            end = min(self._asked_to + min(max(size, wanted), _MOST_BYTES), self._size)
+            self._ahead.append(self._start(self._asked_to, end))
+            self._asked_to = end
+        self._part, self._part_at = self._ahead[0](), self._position
+        self._ahead.popleft()

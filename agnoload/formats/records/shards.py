@@ -16,7 +16,7 @@ from agnoload.extents import Extent, ExtentTables, Layout
 from agnoload.files.arrays import FileArray, pinned_layout
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
-from agnoload.files.remote.ranges import Span
+from agnoload.files.remote.url import Span
 from agnoload.formats.records import arrayrecord, tfrecord
 from agnoload.formats.records.arrayrecord import ChunkIndex
 from agnoload.formats.records.batch_decoding import Wanted

@@ -21,7 +21,7 @@ from apache_beam.metrics import Metrics
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-from agnoload.files.writing import SCRATCH_PREFIX, sync_folder
+from agnoload.files.writing import SCRATCH_PREFIX, sync_folder, temporary_folder
 from agnoload.formats.store.arrays import ShardWriter, make_manifest
 from agnoload.formats.store.folder import (
     check_target,
@@ -30,13 +30,17 @@ from agnoload.formats.store.folder import (
 from agnoload.formats.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard
 from agnoload.preparing.beam.paths import locate_on_beam
 from agnoload.preparing.corpus import Corpus, PathLike
-from agnoload.preparing.encoding import Encoder
 from agnoload.preparing.inputs.finding import Part
 from agnoload.preparing.inputs.lines import READ_BYTES
 from agnoload.preparing.inputs.reading import nothing_found
-from agnoload.preparing.job import Job, blocks_of, check_something_is_trained, count_oddities
+from agnoload.preparing.job import (
+    Encoder,
+    Job,
+    blocks_of,
+    check_something_is_trained,
+    count_oddities,
+)
 from agnoload.preparing.recipes import Recipe
-from agnoload.preparing.temporary import temporary_folder
 from agnoload.preparing.texts import regroup, size_of
 
 ShardKey = tuple[int, int]
@@ -177,7 +181,7 @@ def build(
     if runner:  # Other runners have options of their own, which only they know.
         given = options.get_all_options(retain_unknown_options=True)
         if unknown := given.keys() - PipelineOptions([]).get_all_options().keys():
-            raise ValueError(f"Beam has no option --{min(unknown)}. Mend it, or name a --runner.")
+            raise ValueError(f"Beam has no option --{min(unknown)}. Fix it, or name a --runner.")
     pipeline = beam.Pipeline(runner, options)  # This also hands credentials to `FileSystems`.
     output = _Output(str(locate_on_beam(path)), overwrite)
     output.check()

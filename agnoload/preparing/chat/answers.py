@@ -13,13 +13,14 @@ In each case the span goes on to the token that ends the turn, which the model m
 """
 
 import logging
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
-from agnoload.preparing.chat.habits import Habits, count_common
 from agnoload.preparing.chat.template import START, STOP, ChatTemplate
 from agnoload.preparing.chat.turns import Turn
 from agnoload.preparing.texts import MaskedText, Span
@@ -29,13 +30,67 @@ log = logging.getLogger(__name__)
 Extras = Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class Delimiters:
+    """What a chat template writes around an answer, learnt by rendering a trial conversation.
+
+    The examples are from ChatML, which writes "<|im_start|>assistant\\nHello<|im_end|>\\n".
+
+    Attributes:
+        token: Matches any of the tokeniser's added tokens.
+        prompt: What is added to ask for an answer, as "<|im_start|>assistant\\n". It may be empty.
+        endings: What ends the last answer, as "<|im_end|>", and then what ends an earlier one, if
+            that differs. Without added tokens, this is plain text.
+        ends_with_token: Whether an added token ends an answer, or that could not be told.
+        after_ending: What follows the last answer's ending, as "\\n".
+    """
+
+    token: re.Pattern[str]
+    prompt: str
+    endings: tuple[str, ...]
+    ends_with_token: bool
+    after_ending: str
+
+    @classmethod
+    def of(cls, template: ChatTemplate, added_tokens: Iterable[str]) -> Self:
+        names = sorted(filter(str.strip, added_tokens), key=len, reverse=True)
+        token = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        prompt = last = earlier = ""
+        is_known = False
+        question = {"role": "user", "content": "?"}
+        answer = {"role": "assistant", "content": START}
+        for system in ([], [{"role": "system", "content": "!"}]):  # Some insist on one.
+            with suppress(ValueError):
+                asked = template.render([*system, question], {}, add_generation_prompt=True)
+                prompt = asked[count_common(asked, template.render([*system, question], {})) :]
+                last, earlier = (
+                    template.render([*system, question, answer, *more], {}).partition(START)[2]
+                    for more in ([], [question])
+                )
+                is_known = True
+                break
+        if not token.search(last):
+            endings = [last.rstrip() or last]
+        elif earlier.startswith(last.rstrip()) and not token.sub("", last).strip():
+            endings = [last.rstrip()]  # It may take several tokens to end a turn.
+        else:
+            endings = [text[: end.end()] for text in (last, earlier) if (end := token.search(text))]
+        return cls(
+            token=token,
+            prompt=prompt,
+            endings=tuple(dict.fromkeys(endings)),
+            ends_with_token=token.search(last) is not None or not is_known,
+            after_ending=last[len(endings[0]) :],
+        )
+
+
 class AnswerFinder:
     """Renders conversations with one template, and finds the assistant's turns in the text."""
 
     def __init__(self, template: ChatTemplate, added_tokens: Iterable[str]) -> None:
         self._render = template.render
         self._has_blocks = any("endgeneration" in source for source in template.sources.values())
-        self._habits = Habits.of(template, added_tokens)
+        self._delimiters = Delimiters.of(template, added_tokens)
         self._warned_of: set[str] = set()
 
     def __call__(self, turns: list[Turn], trained: Sequence[int], extras: Extras) -> MaskedText:
@@ -85,13 +140,13 @@ class AnswerFinder:
 
     def _through_ending(self, text: str, start: int, stop: int) -> int | None:
         """Where the turn ends that fills `text[start:stop]`. None if no ending follows it."""
-        habits, said = self._habits, text[start:stop].rstrip()
-        if any(ending.strip() and said.endswith(ending.strip()) for ending in habits.endings):
+        delimiters, said = self._delimiters, text[start:stop].rstrip()
+        if any(ending.strip() and said.endswith(ending.strip()) for ending in delimiters.endings):
             return stop
-        for ending in habits.endings:
+        for ending in delimiters.endings:
             if text.startswith(ending, stop):
                 return stop + len(ending)
-        token = habits.token.search(text, stop) if habits.ends_with_token else None
+        token = delimiters.token.search(text, stop) if delimiters.ends_with_token else None
         return token.end() if token and not text[stop : token.start()].strip() else None
 
     def _by_prefix(self, turns: list[Turn], index: int, extras: Extras, text: str) -> Span:
@@ -109,7 +164,7 @@ class AnswerFinder:
         return start, stop
 
     def _start_of(self, turns: list[Turn], index: int, extras: Extras, text: str) -> int | None:
-        if not (index and self._habits.prompt):
+        if not (index and self._delimiters.prompt):
             stand_in = {"role": "assistant", "content": START}
             before = self._render([*turns[:index], stand_in], extras).rpartition(START)[0]
             return len(before) if text.startswith(before) else None
@@ -119,21 +174,21 @@ class AnswerFinder:
             return start
         # The prompt may end in something that a stored answer lacks, such as "<think>". Then the
         # turn starts after the last added token or white space that the two have in common.
-        breaks = re.compile(rf"{self._habits.token.pattern}|\s")
-        found = breaks.finditer(asked, max(len(asked) - len(self._habits.prompt), 0))
+        breaks = re.compile(rf"{self._delimiters.token.pattern}|\s")
+        found = breaks.finditer(asked, max(len(asked) - len(self._delimiters.prompt), 0))
         return max((one.end() for one in found if one.end() <= start), default=None)
 
     def _stop_of(
         self, turns: list[Turn], index: int, extras: Extras, text: str, start: int
     ) -> int | None:
-        habits = self._habits
-        through = self._render(turns[: index + 1], extras).removesuffix(habits.after_ending)
+        delimiters = self._delimiters
+        through = self._render(turns[: index + 1], extras).removesuffix(delimiters.after_ending)
         if text.startswith(through):
             return len(through)
         # The turn is written in another way once it is not the last, so look for its ending.
-        if not all(habits.endings) or index + 1 == len(turns):
+        if not all(delimiters.endings) or index + 1 == len(turns):
             return None
-        ending = re.compile("|".join(map(re.escape, habits.endings)))
+        ending = re.compile("|".join(map(re.escape, delimiters.endings)))
         num_within = len(ending.findall(turns[index].get("content", "")))
         found = next(islice(ending.finditer(text, start), num_within, None), None)
         # It must come before what the next turn says.
@@ -197,3 +252,14 @@ def _spans_in(marked: str, text: str) -> list[Span]:
         return []
     places = [mark.start() - number for number, mark in enumerate(marks)]
     return list(zip(places[::2], places[1::2], strict=True))
+
+
+def count_common(one: str, other: str) -> int:
+    """How many characters two texts start with in common.
+
+    >>> count_common("<think>", "<tool>")
+    2
+    """
+    if other.startswith(one):
+        return len(one)
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071

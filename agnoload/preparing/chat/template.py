@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 from agnoload.core.extras import needs_extra
 from agnoload.preparing.chat.turns import Turn
-from agnoload.preparing.tokenisers.tokeniser import Tokeniser
+from agnoload.preparing.tokenisers import Tokeniser
 
 # Unicode keeps these two code points for use inside a program, so texts are not meant to have them.
 START, STOP = "\ufdd0", "\ufdd1"
@@ -78,7 +78,7 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ValueError(
                 f"the chat template fails on this conversation ({type(error).__name__}: "
-                f"{str(error)[:200]}). Mend or remove the record, or pass a template that takes "
+                f"{str(error)[:200]}). Fix or remove the record, or pass a template that takes "
                 "it with --chat-template."
             ) from None
         return text
@@ -179,5 +179,5 @@ def _compiled(source: str) -> Any:
     except TemplateSyntaxError as error:
         raise ValueError(
             f"The chat template is not valid Jinja, at its line {error.lineno}: {error.message} "
-            "Mend it, or pass another with --chat-template."
+            "Fix it, or pass another with --chat-template."
         ) from None

@@ -72,7 +72,7 @@ def turns_of(value: Any, field: str) -> list[Turn]:
     if not isinstance(value, list):
         shown = "null" if value is None else repr(value)[:60]
         raise ValueError(
-            f"{field!r} is {shown}, not a list of turns. Name another field, or mend or remove "
+            f"{field!r} is {shown}, not a list of turns. Name another field, or fix or remove "
             "this record. If it is the answer alone, name the question too, with --prompt. If it "
             "is a whole conversation that needs no template, name it with --text."
         )
@@ -88,7 +88,7 @@ def _turn(given: Any, name: str) -> Turn:
     if not isinstance(speaker, str) or not ("content" in turn or has_call):
         raise ValueError(
             f"{name} is {repr(given)[:80]}, and should have a 'role' and a 'content', or a 'from' "
-            "and a 'value'. Mend or remove this record."
+            "and a 'value'. Fix or remove this record."
         )
     spoken = speaker.strip().lower()
     role = OTHER_NAMES.get(spoken, spoken)
@@ -115,7 +115,7 @@ def _text_of(content: Any, role: str, name: str) -> Any:
     if isinstance(content, str) or role in ("tool", "ipython", "function"):
         return content  # What a tool returns may be any JSON value.
     raise ValueError(
-        f"the content of {name} is {repr(content)[:60]}, and only text can be tokenised. Mend or "
+        f"the content of {name} is {repr(content)[:60]}, and only text can be tokenised. Fix or "
         "remove this record."
     )
 
@@ -133,7 +133,7 @@ def after_prompt(prompt: list[Turn], turns: list[Turn]) -> tuple[list[Turn], int
     if prompt[-1]["role"] == "user" and turns[0]["role"] in ("system", "user"):
         raise ValueError(
             "the conversation has a start of its own, which is not the prompt. Leave out "
-            "--prompt, or mend or remove this record."
+            "--prompt, or fix or remove this record."
         )
     return prompt + turns, len(prompt)
 

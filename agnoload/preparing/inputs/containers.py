@@ -11,13 +11,13 @@ import numpy as np
 
 from agnoload.core.extras import needs_extra
 from agnoload.files.locations import Location, locate
+from agnoload.files.writing import temporary_folder
 from agnoload.formats.listing import ListedPath
 from agnoload.formats.opening import open_source
 from agnoload.formats.records.tf_example import iter_examples
 from agnoload.preparing.inputs.fields import Records, list_fields
 from agnoload.preparing.inputs.input_file import InputFile
 from agnoload.preparing.inputs.lines import READ_BYTES
-from agnoload.preparing.temporary import temporary_folder
 from agnoload.sources.source import Source
 
 

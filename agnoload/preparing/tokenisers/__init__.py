@@ -1,1 +1,0 @@
-"""Hugging Face tokenisers, SentencePiece models and plain bytes, behind one interface."""
