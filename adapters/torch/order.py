@@ -51,7 +51,7 @@ class StepOrder:
 
     def _warn_of_a_repeat(self) -> None:
         is_new_epoch = self._whole_pass_in not in (None, self._epoch)
-        if is_new_epoch and self.steps.batches.plan.outline.seed is not None:
+        if is_new_epoch and self.steps.batches.plan.outline.shuffle:
             warnings.warn(
                 "set_epoch gave this loader a new epoch, but every pass repeats its plan in the "
                 "same order. For training, give the plan num_epochs and make one pass, or use "

@@ -13,7 +13,7 @@ from agnoload.planning.inputs.items import (
     ItemTable,
     LengthLosses,
     Limits,
-    TooLong,
+    TooLongOption,
     apply_limits,
     check_too_long,
 )
@@ -35,7 +35,7 @@ def bucket_by_sequence_length(
     row_multiple: int = 1,
     min_length: int = 0,
     max_length: int | None = None,
-    too_long: TooLong = "error",
+    too_long: TooLongOption = "error",
     remainder: Remainder = "pad",
     shuffle: bool = True,
     seed: int = 0,
@@ -60,7 +60,6 @@ def bucket_by_sequence_length(
     boundaries, sizes = _checked(bucket_boundaries, bucket_batch_sizes, row_multiple)
     histogram = measure(lengths)
     features = histogram.features
-    check_too_long(too_long, keep_last=False)
     if max_length is not None:
         max_length = whole_number("max_length", max_length, most=LONGEST)
     options = {
@@ -68,10 +67,11 @@ def bucket_by_sequence_length(
         "bucket_batch_sizes": tuple(sizes),
         "min_length": whole_number("min_length", min_length, 0),
         "max_length": max_length,
-        "too_long": too_long,
+        "too_long": check_too_long(too_long, False, features),
     }
     if truncate_to:
-        if too_long in ("split", "truncate_start"):
+        actions = too_long.values() if isinstance(too_long, Mapping) else [too_long]
+        if "split" in actions or "truncate_start" in actions:
             raise ValueError(
                 f"truncate_to keeps the start of an example, but too_long={too_long!r} keeps its "
                 "end too. Pass only one of the two."
@@ -92,7 +92,8 @@ def bucket_by_sequence_length(
         num_epochs=num_epochs,
         num_steps=num_steps,
     )
-    recipe = make_recipe(Boundaries(features, options), lengths, histogram, run, ordering)
+    planner = Boundaries(features, options, plain_too_long=isinstance(too_long, str))
+    recipe = make_recipe(planner, lengths, histogram, run, ordering)
     tokens = int((recipe.tables.max_rows * recipe.tables.widths[:, 0]).max())
     return Plan(replace(recipe, run=replace(run, budgets=((tokens,) * len(features),))))
 
@@ -106,7 +107,7 @@ class Boundaries(Planner[LengthHistogram]):
     def _items(self, data: LengthHistogram) -> tuple[ItemTable, LengthLosses]:
         limit, count = self.options["max_length"] or LONGEST, len(self.features)
         names = (f"max_length={limit}",) * count
-        limits = Limits((limit,) * count, names, "max_length", self.options["too_long"])
+        limits = Limits((limit,) * count, names, "max_length", self.too_long)
         lengths = np.minimum(data.lengths, self.options.get("truncate_to", LONGEST))
         return apply_limits(data, limits, lengths.max(axis=1) < self.options["min_length"], lengths)
 

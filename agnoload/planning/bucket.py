@@ -18,7 +18,7 @@ from agnoload.planning.inputs.items import (
     ItemTable,
     LengthLosses,
     Limits,
-    TooLong,
+    TooLongOption,
     apply_limits,
     check_too_long,
 )
@@ -53,7 +53,7 @@ def bucket(
     quadratic_length: int | None = None,
     min_length: PerFeature = 0,
     max_length: PerFeature | None = None,
-    too_long: TooLong = "error",
+    too_long: TooLongOption = "error",
     keep_last: bool = False,
     remainder: Remainder = "pad",
     shuffle: bool = True,
@@ -80,6 +80,7 @@ def bucket(
         max_length: by default, the longest of which `row_multiple` rows fit the budget.
         too_long: what happens to longer examples. `"truncate"` keeps their start,
             `"truncate_start"` keeps their end, and `"split"` makes full pieces and a remainder.
+            A dict gives this by feature, with `"error"` for those that it leaves out.
         keep_last: a truncated example keeps its final token, usually EOS, as its last.
         remainder: `"pad"` makes up steps with filler rows. `"drop"` leaves out, in each epoch,
             the examples that do not fill one.
@@ -110,7 +111,6 @@ def bucket(
         max_shapes = whole_number("max_shapes", max_shapes)
     if quadratic_length is not None:
         quadratic_length = whole_number("quadratic_length", quadratic_length)
-    check_too_long(too_long, keep_last)
     ones, zeros = [1] * len(features), [0] * len(features)
     multiples = per_feature(
         "length_multiple", length_multiple, features, most=LONGEST, default=ones
@@ -127,17 +127,23 @@ def bucket(
         "quadratic_length": quadratic_length,
         "min_length": per_feature("min_length", min_length, features, least=0, default=zeros),
         "max_length": longest,
-        "too_long": too_long,
+        "too_long": check_too_long(too_long, keep_last, features),
         "keep_last": bool(keep_last),
     }
     unlimited = set(features) - set(max_length) if isinstance(max_length, Mapping) else set()
-    planner = Bucket(features, options, row_limit=row_limit, unlimited=frozenset(unlimited))
+    planner = Bucket(
+        features,
+        options,
+        plain_too_long=isinstance(too_long, str),
+        row_limit=row_limit,
+        unlimited=frozenset(unlimited),
+    )
     recipe = make_recipe(planner, lengths, histogram, run, ordering)
     tables = recipe.tables
     if callable(max_rows):  # A function cannot be compared or saved, but what it allowed can.
         allowed = digest([tables.widths.tolist(), tables.max_rows.tolist()])
         options["max_rows"] = f"function {allowed}"
-    settled = Bucket(features, options, tables.planner.mixture)
+    settled = Bucket(features, options, tables.planner.mixture, planner.plain_too_long)
     return Plan(replace(recipe, tables=replace(tables, planner=settled)))
 
 
@@ -170,7 +176,7 @@ class Bucket(Planner[LengthHistogram]):
             for k, feature in enumerate(self.features)
         ]
         option = "max_length" if given else "max_tokens"
-        limits = Limits(given or fitting, tuple(names), option, options["too_long"])
+        limits = Limits(given or fitting, tuple(names), option, self.too_long)
         return apply_limits(data, limits, (data.lengths < options["min_length"]).any(axis=1))
 
     def survey(self, data: LengthHistogram, run: Run) -> Survey:

@@ -35,8 +35,10 @@ class Era:
         features = planner.features
         lengths, source_lengths = entries.lengths_by_name(features)
         starts = dict.fromkeys(features, entries.starts)
-        if planner.options.get("too_long") == "truncate_start":
-            starts = {name: source_lengths[name] - lengths[name] for name in features}
+        if "truncate_start" in planner.too_long:
+            for name, action in zip(features, planner.too_long, strict=True):
+                if action == "truncate_start":
+                    starts[name] = source_lengths[name] - lengths[name]
         num_tokens, num_next_tokens = count_tokens(lengths)
         return Step(
             number=number,
@@ -52,6 +54,7 @@ class Era:
             num_examples=len(rows),
             sources=entries.sources,
             passes=entries.passes,
+            context=entries.context,
         )
 
     def _arrange(

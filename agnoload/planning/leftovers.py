@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from agnoload.core.ragged import Ints, offsets_of, ranges
 from agnoload.planning.inputs.histogram import ExampleIds, LengthHistogram
-from agnoload.planning.inputs.items import ItemTable, Limits, distinct, over_limit
+from agnoload.planning.inputs.items import ItemTable, Limits, distinct
 from agnoload.planning.ordering.leftover_rows import LeftoverRows
 from agnoload.planning.ordering.row_streams import RowStreams
 from agnoload.planning.ordering.row_supply import rows_in_blocks
@@ -51,14 +51,14 @@ def find_leftovers(
     unread, pieces = np.zeros(len(histogram.order), bool), []
     for block in rows_in_blocks(np.arange(len(cursors)), cursors, counts):
         entries = rows.draw(*block)
-        is_piece = (entries.lengths[0] < entries.source_lengths[0]) & (limits.too_long == "split")
+        is_piece = (entries.lengths[0] < entries.source_lengths[0]) & limits.splits
         unread[entries.examples[~is_piece]] = True
         facts = entries.examples, entries.starts, entries.lengths[0], entries.source_lengths[0]
         pieces.append(np.array(facts)[:, is_piece])
     everything, source_edges = ItemTable.of(histogram), offsets_of(np.array(histogram.sizes))
-    if limits.too_long == "drop":
+    if "drop" in limits.too_long:
         in_body = np.isin(everything.source, stream_source[(counts > 0) & ~in_head])
-        dropped = everything[over_limit(everything, limits) & in_body]
+        dropped = everything[limits.drops(everything) & in_body]
         unread[examples_of(dropped, histogram.order)] = True
         if isinstance(rows, LeftoverRows):
             sources = source_edges.searchsorted(rows.passed_over, "right") - 1

@@ -17,6 +17,7 @@ class Outline:
     """The facts that hold for all steps of a plan. Get them from `plan.outline`.
 
     Attributes:
+        planner: "bucket", "pack", "chunk" or "fixed". Buckets of given boundaries are "bucket".
         source_names: the sources of a mixture, added ones too, in the order of their example ids.
             It is empty for a plain data set.
         source_sizes: the number of examples in each source. A plain data set is one source.
@@ -24,9 +25,11 @@ class Outline:
         segments: if a row can hold several entries, the width of per-example arrays for each
             tuple of row lengths. It is empty if every row holds one entry.
         has_pieces: whether an entry can be one of several pieces of an example.
+        truncated_unnamed: the features that a `too_long` of one string truncates in some example.
         keep_last: whether a truncated example ends with its own last token.
         overlap: how many tokens at the end of a row come again at the start of another row.
-        seed: the seed of the shuffle, or None for a plan that is not shuffled.
+        shuffle: whether the order is shuffled.
+        seed: the seed that the user gave, even for a plan that is not shuffled.
         ordering: the version of the rules that order examples.
         length_multiple: for each feature, the number that its padded lengths are multiples of.
         longest: for each feature, the largest padded length of the shapes that the run ends with.
@@ -36,14 +39,17 @@ class Outline:
             which features of a source have the same lengths as a planned one.
     """
 
+    planner: str
     source_names: tuple[str, ...]
     source_sizes: tuple[int, ...]
     knows_lengths: bool
     segments: Mapping[tuple[int, ...], int]
     has_pieces: bool
+    truncated_unnamed: tuple[str, ...]
     keep_last: bool
     overlap: int
-    seed: int | None
+    shuffle: bool
+    seed: int
     ordering: int
     length_multiple: tuple[int, ...]
     longest: tuple[int, ...]
@@ -75,15 +81,20 @@ def make_outline(timeline: Timeline) -> Outline:
         if tables.max_segments:
             widths = tuple(tables.widths[0].tolist())
             segments[widths] = max(segments.get(widths, 0), tables.max_segments)
+    losses = [corpus.losses for tables in every for corpus in tables.corpora]
+    truncated = {name for each in losses for name in each.truncated_features}
     return Outline(
+        planner="bucket" if planner.name == "boundaries" else planner.name,
         source_names=last.course.tables.names,
         source_sizes=last.course.tables.sizes,
         knows_lengths=planner.knows_lengths,
         segments=segments,
-        has_pieces=any(planner.has_pieces(c.losses) for tables in every for c in tables.corpora),
+        has_pieces=any(map(planner.has_pieces, losses)),
+        truncated_unnamed=tuple(sorted(truncated)) if planner.plain_too_long else (),
         keep_last=bool(planner.options.get("keep_last")),
         overlap=planner.options.get("overlap", 0),
-        seed=recipe.run.seed,
+        shuffle=recipe.run.seed is not None,
+        seed=recipe.run.seed or recipe.run.given_seed,
         ordering=recipe.ordering,
         length_multiple=planner.options.get("length_multiple", (1,) * len(planner.features)),
         longest=tuple(last.course.tables.widths.max(axis=0).tolist()),

@@ -15,12 +15,11 @@ from agnoload.planning.inputs.histogram import ExampleIds, LengthHistogram, meas
 from agnoload.planning.inputs.items import (
     ItemTable,
     Limits,
-    TooLong,
+    TooLongOption,
     apply_limits,
     check_too_long,
     cut_to_limits,
     distinct,
-    over_limit,
 )
 from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
 from agnoload.planning.inputs.mixture import Mixture
@@ -50,7 +49,7 @@ def pack(
     max_segments: int | None = None,
     row_multiple: int = 1,
     max_rows: MaxRows = None,
-    too_long: TooLong = "error",
+    too_long: TooLongOption = "error",
     keep_last: bool = False,
     remainder: Remainder = "pad",
     shuffle: bool = True,
@@ -88,7 +87,6 @@ def pack(
         num_steps=num_steps,
     )
     longest = per_feature("row_length", row_length, features, most=LONGEST)
-    check_too_long(too_long, keep_last)
     allowed = int(RowLimit(max_rows, features)(np.array([longest]))[0])
     options = {
         "row_length": longest,
@@ -96,10 +94,11 @@ def pack(
         if max_segments is None
         else whole_number("max_segments", max_segments),
         "max_rows": None if allowed == NO_LIMIT else allowed,
-        "too_long": too_long,
+        "too_long": check_too_long(too_long, keep_last, features),
         "keep_last": bool(keep_last),
     }
-    return Plan(make_recipe(Pack(features, options), lengths, histogram, run, ordering))
+    planner = Pack(features, options, plain_too_long=isinstance(too_long, str))
+    return Plan(make_recipe(planner, lengths, histogram, run, ordering))
 
 
 class Pack(Planner[LengthHistogram]):
@@ -113,7 +112,7 @@ class Pack(Planner[LengthHistogram]):
     def _limits(self) -> Limits:
         longest = self.options["row_length"]
         names = tuple(f"row_length={length}" for length in longest)
-        return Limits(longest, names, "row_length", self.options["too_long"])
+        return Limits(longest, names, "row_length", self.too_long)
 
     def survey(self, data: LengthHistogram, run: Run) -> Survey:
         return survey_items(*apply_limits(data, self._limits), data)
@@ -188,7 +187,7 @@ class Pack(Planner[LengthHistogram]):
             head, head_sources = self._pack(items, order, run)
             head_stream[sources.searchsorted(head_sources)] = np.arange(len(head_sources))
             head_rows[head_stream >= 0] = head.stream_rows
-        dropped = left[over_limit(left, limits) & (limits.too_long == "drop")]
+        dropped = left[limits.drops(left)]
         rows = LeftoverRows(
             body=body,
             head=head,

@@ -136,7 +136,8 @@ def _decode(node: Any, data: memoryview, seen: dict[int, Any]) -> Any:
         value = np.ndarray(node["shape"], dtype, data, node["offset"])
     else:
         record, stored = RECORDS[node["record"]], node["fields"]
-        fields = {own: _decode(stored[name], data, seen) for name, own in record.attributes.items()}
+        names = record.attributes.items()
+        fields = {own: _decode(stored[name], data, seen) for name, own in names if name in stored}
         value = (record.build or record.kind or dict)(**fields)
     seen[node.get("number", -1)] = value
     return value

@@ -1,6 +1,7 @@
 """The records in a saved plan, and their names in the file.
 
 The names on the left are the file format, and never change. The code on the right may be renamed.
+A field that is added needs a default, which it has in the files that lack it.
 """
 
 from collections.abc import Callable, Mapping
@@ -115,9 +116,12 @@ RECORDS = {
     "Stock": Record(
         ItemTable, "source first members skip count start size:lengths whole:source_lengths"
     ),
-    "Run": Record(Run, "thresholds budgets unit row_multiple remainder seed num_epochs num_steps"),
+    "Run": Record(
+        Run, "thresholds budgets unit row_multiple remainder seed num_epochs num_steps given_seed"
+    ),
     "Ledger": Record(
-        LengthLosses, "examples too_short too_long truncated split tokens tokens_lost"
+        LengthLosses,
+        "examples too_short too_long truncated split tokens tokens_lost truncated_features",
     ),
     # Only format 1 has these.
     "Recipe": Record(
@@ -133,7 +137,7 @@ RECORDS = {
     # Only format 2 has these.
     "Start": Record(Recipe, "tables run ordering shares"),
     "Fraction": Record(Fraction, "numerator denominator", _fraction),
-    "Planner": Record(Planner, "name features options mixture", _planner),
+    "Planner": Record(Planner, "name features options mixture plain_too_long", _planner),
     "Tables": Record(
         Tables, "planner by corpora parts stream_source stream_group widths max_rows pieces"
     ),

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
 from agnoload.core.ragged import Ints
 from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, row_cost
-from agnoload.planning.inputs.items import ItemTable, LengthLosses
+from agnoload.planning.inputs.items import ItemTable, LengthLosses, TooLong
 from agnoload.planning.inputs.run import Run
 from agnoload.planning.ordering.balance import rotate_sources, spread
 from agnoload.planning.ordering.hashing import Keys
@@ -84,6 +85,7 @@ class Planner(ABC, Generic[Data]):
         features: the planned features, sorted.
         options: the planner's own options as JSON values. They go into the fingerprint.
         mixture: the options of `mix` as JSON values, or None for a plain data set.
+        plain_too_long: whether `too_long` was given as one string, and not by feature.
         name: its name in states, saved plans and reports.
         budget_name: the name of the option that holds its budget.
         knows_lengths: False if it plans from a number of examples alone.
@@ -95,6 +97,7 @@ class Planner(ABC, Generic[Data]):
     features: tuple[str, ...]
     options: Mapping[str, Any]
     mixture: Mapping[str, Any] | None = None
+    plain_too_long: bool = False
 
     name: ClassVar[str]
     budget_name: ClassVar[str] = "max_tokens"
@@ -118,6 +121,12 @@ class Planner(ABC, Generic[Data]):
 
         Sources with 0 passes get no stream. `in_use` is given when sources join in mid-run.
         """
+
+    @cached_property
+    def too_long(self) -> tuple[TooLong, ...]:
+        """For each feature, what happens to an example that is too long in it."""
+        given = self.options.get("too_long", "error")
+        return tuple(given[name] if isinstance(given, dict) else given for name in self.features)
 
     @property
     def one_shape(self) -> Shapes:

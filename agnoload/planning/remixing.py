@@ -47,11 +47,14 @@ def _to_add(tables: Tables, add: Any) -> Mixture:
 
 def _measure_added(tables: Tables, sources: Mixture) -> tuple[AddedSources, Corpus]:
     """Measure new sources. The limits on length are applied at the step where they join."""
+    features = tables.planner.features
+    if all(not isinstance(s, int) and set(s) < set(features) for s in sources.sources.values()):
+        sources = sources.with_features(features)
     data, names = tables.planner.measure(sources), tuple(sources.sources)
-    if data.features != tables.planner.features:
+    if data.features != features:
         raise ValueError(
             f"The source {names[0]!r} has the features {list(data.features)}, but the plan has "
-            f"{list(tables.planner.features)}. Rename them to match, with "
+            f"{list(features)}. Rename them to match, with "
             "open_source(..., features={new: old}), or pass {feature: lengths}."
         )
     corpus = Corpus(

@@ -151,9 +151,9 @@ def _losses(timeline: Timeline) -> LengthLosses:
         for number, corpus in enumerate(tables.corpora):
             both = corpus.losses, worst.get(number, corpus.losses)
             worst[number] = max(both, key=lambda losses: (sum(losses.tokens_lost), losses.split))
-    columns = zip(*(vars(losses).values() for losses in worst.values()), strict=True)
-    sums = [np.sum(column, axis=0).tolist() for column in columns]
-    return LengthLosses(*sums)
+    counts = ("examples", "too_short", "too_long", "truncated", "split", "tokens_lost")
+    columns = {name: [getattr(losses, name) for losses in worst.values()] for name in counts}
+    return LengthLosses(**{name: np.sum(each, axis=0).tolist() for name, each in columns.items()})
 
 
 def _sources(timeline: Timeline, totals: _Totals) -> tuple[SourceReport, ...]:

@@ -45,6 +45,8 @@ class Step:
         num_examples: the entries of the whole global step.
         sources: each entry's source, counted in the order of the mixture. It is 0 without one.
         passes: the pass over its source that each entry comes from, counted from 0.
+        context: how many of each entry's leading tokens are there only as context, since they
+            are targets in another row. It is None unless `chunk` has an `overlap` over 1.
     """
 
     number: int
@@ -60,6 +62,7 @@ class Step:
     num_examples: int
     sources: Ints
     passes: Ints
+    context: Ints | None = None
 
     @property
     def num_rows(self) -> int:
@@ -80,6 +83,7 @@ class Step:
             rows=self.rows[part] - index * each,
             sources=self.sources[part],
             passes=self.passes[part],
+            context=None if self.context is None else self.context[part],
             starts={name: values[part] for name, values in self.starts.items()},
             lengths={name: values[part] for name, values in self.lengths.items()},
             source_lengths={name: values[part] for name, values in self.source_lengths.items()},
@@ -97,6 +101,7 @@ def join_shards(step: Step, indices: int | Sequence[int], count: int) -> Step:
         return step.shard(indices, count)
     parts = [step.shard(index, count) for index in indices]
     each = parts[0].num_rows
+    contexts = [part.context for part in parts if part.context is not None]
 
     def joined(name: str) -> dict[str, Ints]:
         return {f: np.concatenate([getattr(p, name)[f] for p in parts]) for f in step.lengths}
@@ -108,6 +113,7 @@ def join_shards(step: Step, indices: int | Sequence[int], count: int) -> Step:
         rows=np.concatenate([part.rows + k * each for k, part in enumerate(parts)]),
         sources=np.concatenate([part.sources for part in parts]),
         passes=np.concatenate([part.passes for part in parts]),
+        context=np.concatenate(contexts) if contexts else None,
         starts=joined("starts"),
         lengths=joined("lengths"),
         source_lengths=joined("source_lengths"),

@@ -1,11 +1,14 @@
 """`chunk`: every token once a pass, in full rows."""
 
+from itertools import islice, takewhile
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import agnoload as ag
+from agnoload.planning.step import join_shards
 from tests.plans import assert_sound
 
 LENGTHS = np.random.default_rng(0).lognormal(3, 1.2, 600).astype(int)
@@ -125,3 +128,52 @@ def test_features_of_equal_lengths_are_cut_together():
 def test_bad_input_is_refused_with_the_way_out(options, message):
     with pytest.raises(ValueError, match=message):
         ag.chunk(**{"lengths": [5, 9], "max_tokens": 16, "row_length": 8} | options)
+
+
+def targets_by_pass(plan, lengths, passes):
+    """How often each token is outside `context`, and how often it then starts its entry."""
+    edges, (uses, leads) = np.r_[0, np.cumsum(lengths)], np.zeros((2, passes, sum(lengths)), int)
+    for step in plan:
+        firsts = edges[step.indices] + step.starts["tokens"]
+        entries = zip(step.passes, firsts, step.context, step.lengths["tokens"], strict=True)
+        for number, first, context, length in entries:
+            assert 0 <= context <= length
+            if number < passes:
+                uses[number, first + context : first + length] += 1
+                leads[number, first] += not context and first not in edges
+    return uses, leads
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_every_token_is_outside_context_once_a_pass(seed):
+    rng = np.random.default_rng(seed)
+    lengths = [3, 2, *rng.choice([0, 1, 2, 5, 16, 40], rng.choice([0, 2, 12])).tolist()]
+    overlap, shuffle, changes = int(rng.integers(2, 7)), bool(seed % 2), seed // 2 % 4
+    remainder, is_mixture = rng.choice(["pad", "drop"]), rng.random() < 0.3
+    given = ag.mix({"a": lengths, "b": lengths}, weights=[2, 1]) if is_mixture else lengths
+    lengths = lengths * (1 + is_mixture)
+    # The manual's limit: joined, shuffled rows that change length overlap by at most half.
+    least = overlap - 1 if changes and shuffle and (is_mixture or remainder == "drop") else 1
+    widths = (overlap + rng.integers(least, 10, 1 + changes)).tolist()
+    options = {"overlap": overlap, "shuffle": shuffle, "seed": seed, "remainder": str(remainder)}
+    plan = ag.chunk(
+        given, max_tokens=64, max_rows=2, row_length=widths[0], num_steps=10**5, **options
+    )
+    steps = np.cumsum(rng.integers(0, 2 + sum(lengths) // 12, changes)).tolist()
+    for step, width in zip(steps, widths[1:], strict=True):
+        plan = plan.rebudget(at_step=step, row_length=width)
+    last = is_mixture * len(lengths) // 2
+    served = takewhile(lambda step: step.passes[step.indices >= last].min(initial=9) != 5, plan)
+    uses, leads = targets_by_pass(islice(served, 40 + 12 * sum(lengths)), lengths, 3)
+    assert (uses == 1).all()
+    assert not leads.any()
+
+
+def test_context_follows_shards_and_is_none_for_an_overlap_of_one():
+    options = {"max_tokens": 32, "row_length": 8, "row_multiple": 2, "shuffle": False}
+    step = ag.chunk([10, 13], overlap=3, **options)[0]
+    assert step.lengths["tokens"].tolist() == [8, 5, 3, 8, 8]
+    assert step.context.tolist() == [0, 3, 0, 3, 3]
+    assert [step.shard(k, 2).context.tolist() for k in range(2)] == [[0, 3, 0], [3, 3]]
+    assert join_shards(step, [3, 1], 4).context.tolist() == [3, 3, 0]
+    assert ag.chunk([10, 13], overlap=1, **options)[0].shard(0, 2).context is None

@@ -1,7 +1,8 @@
 """The items to plan: the examples and pieces that the limits on length leave of a data set."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import compress
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
@@ -12,6 +13,8 @@ from agnoload.core.ragged import Ints, ceil_div, ranges
 from agnoload.planning.inputs.histogram import ExampleIds, LengthHistogram
 
 TooLong = Literal["error", "drop", "truncate", "truncate_start", "split"]
+TooLongOption = TooLong | Mapping[str, TooLong]
+"""One action for every feature, or an action for each by name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +114,7 @@ class LengthLosses:
         split: the examples that were kept in several pieces.
         tokens: for each feature, the tokens of the data set.
         tokens_lost: for each feature, the tokens lost to dropping and cutting.
+        truncated_features: the features that `too_long` truncated in some example.
     """
 
     examples: int
@@ -120,6 +124,7 @@ class LengthLosses:
     split: int = 0
     tokens: tuple[int, ...] = ()
     tokens_lost: tuple[int, ...] = ()
+    truncated_features: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -130,22 +135,59 @@ class Limits:
         longest: for each feature, the most tokens that an item may have.
         names: for each feature, where that limit came from, such as "row_length=512".
         option: the option that the user has to raise to allow more.
-        too_long: what happens to a longer example.
+        too_long: for each feature, what happens to a longer example.
     """
 
     longest: tuple[int, ...]
     names: tuple[str, ...]
     option: str
-    too_long: TooLong
+    too_long: tuple[TooLong, ...]
+
+    @property
+    def splits(self) -> bool:
+        return "split" in self.too_long
+
+    def over(self, lengths: Ints, *actions: TooLong) -> NDArray[np.bool_]:
+        """[kinds, features]: the lengths over their limit, in the features with these actions."""
+        return np.asarray((lengths > np.array(self.longest)) & np.isin(self.too_long, actions))
+
+    def drops(self, items: ItemTable) -> NDArray[np.bool_]:
+        """Which kinds are dropped for being too long."""
+        return np.asarray(self.over(items.lengths, "drop").any(axis=1))
 
 
-def check_too_long(too_long: TooLong, keep_last: bool) -> None:
-    one_of("too_long", too_long, get_args(TooLong))
-    if flag("keep_last", keep_last) and too_long != "truncate":
+def check_too_long(
+    too_long: TooLongOption, keep_last: bool, features: tuple[str, ...]
+) -> TooLongOption:
+    """`too_long` as states hold it: one action if all features have the same, or else all by name.
+
+    >>> check_too_long({"a": "drop"}, False, ("a", "b"))
+    {'a': 'drop', 'b': 'error'}
+    """
+    actions: dict[str, TooLong] = dict.fromkeys(features, "error")
+    if isinstance(too_long, Mapping):
+        for name, action in too_long.items():
+            if name not in features:
+                raise ValueError(
+                    f"too_long names the unknown feature {name!r}. "
+                    f"The features are {list(features)}."
+                )
+            actions[name] = one_of(f"too_long[{name!r}]", action, get_args(TooLong))
+    else:
+        actions = dict.fromkeys(features, one_of("too_long", too_long, get_args(TooLong)))
+    used = set(actions.values())
+    if flag("keep_last", keep_last) and "truncate" not in used:
         raise ValueError(
             f"keep_last=True is about truncation, but too_long={too_long!r}. "
             "Pass too_long='truncate', or leave keep_last out."
         )
+    if "split" in used and len(used) > 1:
+        raise ValueError(
+            f"too_long={too_long!r} splits only some of {list(features)}, but nothing says which "
+            "piece the others belong with. Plan one feature (those aligned with it are split "
+            "along), or pass 'drop' or 'truncate'."
+        )
+    return used.pop() if len(used) == 1 else actions
 
 
 def apply_limits(
@@ -161,46 +203,43 @@ def apply_limits(
         lengths: the bins' lengths, if some features are cut before the limits apply.
 
     >>> from agnoload.planning.inputs.histogram import measure
-    >>> items, losses = apply_limits(measure([3, 10]), Limits((4,), ("4",), "it", "split"))
+    >>> items, losses = apply_limits(measure([3, 10]), Limits((4,), ("4",), "it", ("split",)))
     >>> items.lengths.ravel(), items.count, losses.split
     (array([3, 4, 2]), array([1, 2, 1]), 1)
     """
     everything, counts = ItemTable.of(histogram), histogram.counts
     items = everything if lengths is None else replace(everything, lengths=lengths)
     short = np.zeros(len(counts), bool) if short is None else short
-    long = over_limit(items, limits) & ~short
-    if limits.too_long == "error" and long.any():
-        raise ValueError(_too_long(histogram, items.lengths, limits, long))
+    long = limits.drops(items) & ~short
+    stays = ~(short | long)[:, None]
+    if (refused := limits.over(items.lengths, "error") & stays).any():
+        raise ValueError(_too_long(histogram, items.lengths, limits, refused))
     kept = cut_to_limits(items[~short], limits, histogram.features)
     if not len(kept.count):
         raise ValueError(
             f"No examples are left: {counts[short].sum():,} are under min_length and "
             f"{counts[long].sum():,} over the limit. Lower min_length, or raise {limits.option}."
         )
-    over, tokens = int(counts[long].sum()), everything.tokens
+    tokens = everything.tokens
+    is_cut = (limits.over(items.lengths, "truncate", "truncate_start") & stays).any(axis=0)
     truncated = kept.count[(kept.lengths < kept.source_lengths).any(axis=1)]
     return kept, LengthLosses(
         examples=int(counts.sum()),
         too_short=int(counts[short].sum()),
-        too_long=over if limits.too_long == "drop" else 0,
-        truncated=0 if limits.too_long == "split" else int(truncated.sum()),
-        split=over if limits.too_long == "split" else 0,
+        too_long=int(counts[long].sum()),
+        truncated=0 if limits.splits else int(truncated.sum()),
+        split=int(counts[(limits.over(items.lengths, "split") & stays).any(axis=1)].sum()),
         tokens=tokens,
         tokens_lost=tuple(all_ - left for all_, left in zip(tokens, kept.tokens, strict=True)),
+        truncated_features=tuple(compress(histogram.features, np.asarray(is_cut))),
     )
-
-
-def over_limit(items: ItemTable, limits: Limits) -> NDArray[np.bool_]:
-    """Which kinds are too long in any feature."""
-    return np.asarray((items.lengths > np.array(limits.longest)).any(axis=1))
 
 
 def cut_to_limits(items: ItemTable, limits: Limits, features: tuple[str, ...]) -> ItemTable:
     """Drop, truncate or split the items that are too long."""
-    if limits.too_long == "split":
+    if limits.splits:
         return _split(items, limits, features)
-    if limits.too_long == "drop":
-        return items[~over_limit(items, limits)]
+    items = items[~limits.drops(items)]
     return replace(items, lengths=np.minimum(items.lengths, np.array(limits.longest)))
 
 
@@ -226,11 +265,10 @@ def _split(items: ItemTable, limits: Limits, features: tuple[str, ...]) -> ItemT
 
 
 def _too_long(
-    histogram: LengthHistogram, lengths: Ints, limits: Limits, long: NDArray[np.bool_]
+    histogram: LengthHistogram, lengths: Ints, limits: Limits, over: NDArray[np.bool_]
 ) -> str:
-    over = (lengths > np.array(limits.longest)) & long[:, None]
     feature = int(over.any(axis=0).argmax())
-    worst = int(np.where(long, lengths[:, feature], -1).argmax())
+    worst = int(np.where(over[:, feature], lengths[:, feature], -1).argmax())
     count = int(histogram.counts[over[:, feature]].sum())
     return (
         f"{count:,} {'example is' if count == 1 else 'examples are'} longer than "

@@ -1,12 +1,14 @@
 """Several sources drawn in set proportions."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from decimal import Context
 from fractions import Fraction
 from itertools import islice
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+import numpy as np
 
 from agnoload.core.checks import one_of, whole_number
 from agnoload.planning.inputs.lengths import Columns, LengthsLike, check_lengths, size_of
@@ -32,6 +34,15 @@ class Mixture:
     weights: tuple[Fraction, ...] | None
     temperature: Fraction
     by: By
+
+    def with_features(self, features: Collection[str]) -> Self:
+        """The mixture with length 0 in each of these features that a source lacks."""
+        sources = dict(self.sources)
+        for name, source in sources.items():
+            if not isinstance(source, int):
+                empty = np.broadcast_to(np.uint8(0), size_of(source))
+                sources[name] = {f: source.get(f, empty) for f in sorted({*features, *source})}
+        return replace(self, sources=sources)
 
     def sizes(self) -> list[int]:
         """The number of examples in each source."""
@@ -120,9 +131,10 @@ def mix(
     passes; one epoch of the mixture holds as many tokens (or examples) as all sources together.
 
     Args:
-        sources: `{name: lengths}`, with the same features in each. For `fixed`, a source's
-            number of examples is enough. A mixture can stand in for a source: it is then a group
-            with one weight, and its sources are named "group/name".
+        sources: `{name: lengths}`. At least one feature must be in all of them, and one that a
+            source lacks has length 0 there. For `fixed`, a source's number of examples is enough.
+            A mixture can stand in for a source: it is then a group with one weight, and its
+            sources are named "group/name".
         weights: the sources' shares, on any scale, by name or in order.
         temperature: instead of weights, shares in proportion to size ** (1 / temperature).
             With neither, it is 1, and an epoch holds every example once.
@@ -154,8 +166,11 @@ def mix(
             "Pass its lengths, or by='examples'."
         )
     features = {name: list(s) for name, s in checked.items() if not isinstance(s, int)}
-    if len(set(map(tuple, features.values()))) > 1:
-        raise ValueError(_different_features(features))
+    if features and not set.intersection(*map(set, features.values())):
+        raise ValueError(
+            f"The sources have different features, and none is in all of them: {features}. "
+            "Rename them to match, with open_source(..., features={new: old})."
+        )
     heat = Fraction(1) if temperature is None else _fraction("temperature", temperature)
     if not heat:
         raise ValueError("temperature=0 gives no shares. Pass a positive number, such as 3.3.")
@@ -165,20 +180,7 @@ def mix(
         weights=None if weights is None else check_weights(weights, list(members)),
         temperature=heat,
         by=by,
-    )
-
-
-def _different_features(features: Mapping[str, list[str]]) -> str:
-    first, *others = features.values()
-    advice = "Rename them to match, with open_source(..., features={new: old})."
-    if shared := [name for name in first if all(name in each for each in others)]:
-        chosen = ", ".join(f"{name!r}: source.lengths[{name!r}]" for name in shared)
-        advice = (
-            f"Give mix only the lengths that all have, as {{{chosen}}} for each source. Masks need "
-            "no lengths of their own. If one feature has two names, rename it with "
-            "open_source(..., features={new: old})."
-        )
-    return f"The sources have different features: {features}. {advice}"
+    ).with_features({name for names in features.values() for name in names})
 
 
 def _flattened(sources: Mapping[str, Any]) -> dict[str, Columns | int]:

@@ -26,6 +26,7 @@ class Run:
         seed: the seed of the shuffle, or None for no shuffle.
         num_epochs: the length of the run, unless `num_steps` gives it.
         num_steps: the length of the run, unless `num_epochs` gives it.
+        given_seed: the user's `seed`, with or without a shuffle. Older saved plans lack it.
     """
 
     thresholds: tuple[int, ...]
@@ -36,6 +37,7 @@ class Run:
     seed: int | None
     num_epochs: int | None
     num_steps: int | None
+    given_seed: int = 0
 
     @classmethod
     def check(
@@ -72,6 +74,7 @@ class Run:
             seed=seed if flag("shuffle", shuffle) else None,
             num_epochs=num_epochs,
             num_steps=num_steps,
+            given_seed=seed,
         )
 
     @property

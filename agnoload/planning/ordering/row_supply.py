@@ -22,17 +22,17 @@ class Entries(NamedTuple):
 
     Attributes:
         per_row: how many entries each row has.
-        table: [4 + 2 * features, entries]. The properties name its lines. It is one array so that
-            slicing or reordering the entries is one NumPy call.
+        table: [4 + 2 * features, entries], and one more line if there is `context`. The properties
+            name its lines. It is one array so that slicing or reordering is one NumPy call.
     """
 
     per_row: Ints
     table: Ints
 
     @classmethod
-    def blank(cls, per_row: Ints, count: int, num_features: int) -> Self:
+    def blank(cls, per_row: Ints, count: int, num_features: int, context: bool = False) -> Self:
         """Room for `count` entries of source 0, which the caller fills through the properties."""
-        table = np.empty((4 + 2 * num_features, count), np.int64)
+        table = np.empty((4 + 2 * num_features + context, count), np.int64)
         table[3] = 0
         return cls(per_row, table)
 
@@ -61,7 +61,12 @@ class Entries(NamedTuple):
     @property
     def source_lengths(self) -> Ints:
         """[features, entries], the tokens of each entry's whole example."""
-        return self.table[len(self.table) // 2 + 2 :]
+        return self.table[len(self.table) // 2 + 2 : len(self.table) // 2 * 2]
+
+    @property
+    def context(self) -> Ints | None:
+        """How many of each entry's leading tokens are targets in another row."""
+        return self.table[-1] if len(self.table) % 2 else None
 
     def lengths_by_name(self, features: Sequence[str]) -> tuple[dict[str, Ints], dict[str, Ints]]:
         """`lengths` and `source_lengths`, each as a dict by feature."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.ordering.hashing import Keys, Purpose, keys_for, permute, unpermute
@@ -62,6 +63,13 @@ class Tape:
     def start(self, streams: Ints) -> Ints:
         """Where on the tape the row at the cursor 0 starts."""
         return self.next_pass[streams] * self.period[streams] - self.head[streams]
+
+    def opens_at(self, streams: Ints, places: Ints) -> NDArray[np.bool_]:
+        """Whether a row that starts at each place has no row before it to overlap with."""
+        if self.joined:
+            return np.asarray(places == 0)
+        # A shuffled pass ends with its own first tokens.
+        return np.asarray((places % self.period[streams] == 0) & (self.seed is None))
 
     def first_row(self, streams: Ints, passes: Ints) -> Ints:
         """The cursor of the first row that belongs to each pass."""

@@ -134,13 +134,16 @@ class TokenRows(RowSupply):
         return np.where(number < tape.next_pass, 0, rows)
 
     def draw(self, streams: Ints, cursors: Ints) -> Entries:
-        runs, passes = self._runs(streams, *self.tape.windows(streams, cursors))
+        begins, ends = self.tape.windows(streams, cursors)
+        runs, passes = self._runs(streams, begins, ends)
         edges = self.documents.token_edges
         first, last = self._documents_at_ends(runs)
         counts = last - first + 1
         places = offsets_of(counts)
         per_row = np.bincount(runs.rows, counts, len(cursors)).astype(np.int64)
-        entries = Entries.blank(per_row, int(places[-1]), len(self.documents.features))
+        entries = Entries.blank(
+            per_row, int(places[-1]), len(self.documents.features), context=self.tape.overlap > 1
+        )
         entries.examples[:], entries.passes[:] = ranges(first, counts), passes.repeat(counts)
         # Every document of a run is whole, except that its first and its last may be cut.
         starts, lengths = entries.starts, entries.lengths[0]
@@ -150,10 +153,37 @@ class TokenRows(RowSupply):
         lengths[places[1:] - 1] = runs.ends - edges.take(last)
         lengths[places[:-1]] -= skipped
         entries.lengths[1:] = lengths
+        if (context := entries.context) is not None:
+            context[:] = self._context(np.broadcast_to(streams, begins.shape), begins, entries)
         if self._has_empty and not lengths.all():
             per_row = np.add.reduceat(lengths > 0, offsets_of(per_row)[:-1], dtype=np.int64)
             return Entries(per_row, entries.table.compress(lengths > 0, axis=1))
         return entries
+
+    def _context(self, streams: Ints, begins: Ints, entries: Entries) -> Ints:
+        """How many of each entry's leading tokens another row has as targets.
+
+        They are those within `overlap` of the start of their row, or of a run in the head. Only a
+        row or run that opens the tape has none.
+        """
+        tape, per_row, lengths = self.tape, entries.per_row, entries.lengths[0]
+        before = offsets_of(lengths)[:-1]
+        places = before + (begins - before[offsets_of(per_row)[:-1]]).repeat(per_row)
+        start = tape.start(streams)
+        in_head = begins < start + tape.head[streams]
+        opens = np.where(in_head, begins == start, tape.opens_at(streams, begins))
+        ends = np.where(opens, begins, begins + tape.overlap).repeat(per_row)
+        if len(self.run_starts):
+            # Where passes are joined, the context of the head's last run can reach past its end.
+            streams = streams.repeat(per_row)
+            to_head = self._head_edges[streams] - start.repeat(per_row)
+            last = np.minimum(places + to_head, self._head_edges[streams + 1] - 1)
+            run = self.run_edges.searchsorted(last, "right") - 1
+            repeats = ~tape.opens_at(streams, self.run_starts[run])
+            repeats &= tape.joined | in_head.repeat(per_row)
+            run_ends = self.run_edges[run] - to_head + tape.overlap
+            ends = np.where(repeats, np.maximum(ends, run_ends), ends)
+        return (ends - places).clip(0, lengths)
 
     def _documents_at_ends(self, runs: Runs) -> tuple[Ints, Ints]:
         """The documents that hold each run's first token, and its last."""
