@@ -1,2 +1,2 @@
-# A script that runs under the first release, and imports its neighbours as a script does.
+# A script that runs under a release, and imports its neighbours as a script does.
 collect_ignore = ["write_goldens.py"]
