@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from agnoload.cli.parser import add_command
+from agnoload.cli.parser import Subparsers, add_command
 from agnoload.files.locks import locked
 from agnoload.files.remote import copies
 from agnoload.files.writing import SCRATCH_PREFIX, clear_leftovers
+from agnoload.memory.sizes import format_bytes
 from agnoload.sources.cache import cache_folder, local_folder
 
 _ENTRY = re.compile(r"_[0-9a-f]{32}\.(\w+)")
@@ -32,7 +33,7 @@ class _Item(NamedTuple):
     is_in_use: bool
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(
         subparsers,
         "cache",
@@ -61,17 +62,17 @@ def run(arguments: argparse.Namespace) -> int:
         unfinished = list(_unfinished(folder))
         clear_leftovers(folder)
         removed += [item for item in unfinished if not item.path.exists()]
-        print(f"Removed {_size(sum(item.size for item in removed))}.")
+        print(f"Removed {format_bytes(sum(item.size for item in removed))}.")
     groups = defaultdict(list)
     for item in [*_items(folder), *_unfinished(folder)]:
         if item.path.suffix != ".lock":
             groups[item.group].append(item)
     total = sum(item.size for items in groups.values() for item in items)
-    print(f"The cache in {folder} " + (f"holds {_size(total)}:" if groups else "is empty."))
+    print(f"The cache in {folder} " + (f"holds {format_bytes(total)}:" if groups else "is empty."))
     for group, items in sorted(groups.items()):
         note = " (in use)" if any(item.is_in_use for item in items) else ""
         files = f"{len(items):,} file{'s' * (len(items) != 1)}"
-        print(f"{_size(sum(item.size for item in items)):>12} {files:>12}  {group}{note}")
+        print(f"{format_bytes(sum(item.size for item in items)):>12} {files:>12}  {group}{note}")
     return 0
 
 
@@ -102,12 +103,3 @@ def _bytes_on_disk(path: Path) -> int:
             status = file.stat()
             total += min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
     return total
-
-
-def _size(count: int) -> str:
-    """
-    >>> _size(999), _size(3 * 2**29)
-    ('999 B', '1.5 GiB')
-    """
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"

@@ -7,7 +7,9 @@ is refused, unless the flag is declared with `action="append"` and so uses them 
 import argparse
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias, cast
+
+Subparsers: TypeAlias = "argparse._SubParsersAction[Parser]"
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,10 +37,16 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_command(
-    subparsers: Any, name: str, run: Callable[[argparse.Namespace], object], **texts: str
+    subparsers: Subparsers,
+    name: str,
+    run: Callable[[argparse.Namespace], object],
+    *,
+    help: str,
+    description: str,
+    epilog: str | None = None,
 ) -> Parser:
-    """The parser of a subcommand that `run` carries out. `texts` are argparse's, for its help."""
-    parser: Parser = subparsers.add_parser(name, **texts)
+    """The parser of a subcommand that `run` carries out."""
+    parser = subparsers.add_parser(name, help=help, description=description, epilog=epilog)
     parser.set_defaults(run=run)
     return parser
 
@@ -63,8 +71,10 @@ def in_flags(message: str, names: Iterable[str]) -> str:
     )
 
 
-def _check_once(action: argparse.Action, parser: Any, value: object, written: str) -> None:
-    first, as_written = parser.seen.setdefault(action, (value, written))
+def _check_once(
+    action: argparse.Action, parser: argparse.ArgumentParser, value: object, written: str
+) -> None:
+    first, as_written = cast(Parser, parser).seen.setdefault(action, (value, written))
     if first != value:
         raise argparse.ArgumentError(
             action, f"given twice, as {as_written} and as {written}. Give it once."

@@ -5,7 +5,7 @@ import logging
 import shlex
 from typing import Any
 
-from agnoload.cli.parser import add_command, add_tokenizer
+from agnoload.cli.parser import Subparsers, add_command, add_tokenizer
 from agnoload.files.access import local_path
 from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
@@ -22,7 +22,7 @@ EXAMPLES = r"""examples:
 """
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(
         subparsers,
         "prepare",

@@ -2,9 +2,8 @@
 
 import argparse
 from collections.abc import Iterator
-from typing import Any
 
-from agnoload.cli.parser import add_command
+from agnoload.cli.parser import Subparsers, add_command
 from agnoload.files.locations import Location, locate
 from agnoload.formats.store.files import is_store
 from agnoload.formats.store.verifying import StoreCheck
@@ -12,7 +11,7 @@ from agnoload.planning.plan import Plan
 from agnoload.sources.workers import progress
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = add_command(
         subparsers,
         "verify",

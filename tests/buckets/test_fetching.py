@@ -276,7 +276,7 @@ def test_the_cache_command_counts_what_a_killed_upload_left(server, tmp_path, ca
     left.mkdir(parents=True)
     (left / "values").write_bytes(b"1" * 2048)
     assert main(["cache"]) == 0
-    assert "2.0 KiB       1 file  unfinished writes" in capsys.readouterr().out
+    assert "2.00 KiB       1 file  unfinished writes" in capsys.readouterr().out
     assert main(["cache", "--clear"]) == 0
-    assert capsys.readouterr().out.startswith("Removed 2.0 KiB.")
+    assert capsys.readouterr().out.startswith("Removed 2.00 KiB.")
     assert not left.exists()

@@ -8,9 +8,6 @@ from matplotlib.image import imread
 
 import agnoload as ag
 from agnoload.cli.main import main
-from agnoload.cli.plan import plot as plan_plot
-from agnoload.cli.plan.compare import compare
-from agnoload.cli.plan.request import Request
 from agnoload.ports import tensor2tensor
 
 PAIRS = np.random.default_rng(0).lognormal(3, 0.5, (600, 2)).astype(np.int32) + 1
@@ -169,12 +166,9 @@ def test_a_plot_is_written_beside_clean_json(facts, paths):
     assert imread("plan.png").std() > 0.05
 
 
-def test_the_plot_shows_the_first_epoch_in_order_and_the_sources():
-    sources = {"a": {"tokens": LENGTHS}, "b": {"tokens": PAIRS[:, 1]}}
-    request = Request(sources, ag.mix(sources), {"max_tokens": 512, "num_epochs": 2})
-    plan = request.plan()
-    drawing = plan_plot.figure(request, plan, compare(request, plan))
-    panels = {axes.get_label(): axes for axes in drawing.axes}
+def test_the_plot_shows_the_first_epoch_in_order_and_the_sources(panels):
+    plan = ag.bucket(ag.mix({"a": LENGTHS, "b": PAIRS[:200, 1]}), max_tokens=512, num_epochs=2)
+    panels = panels("a=one.npy b=other.npy --max-tokens 512 --num-epochs 2")
     expected = [[step.number, step.shape["tokens"][1]] for step in plan if step.epoch == 0]
     assert panels["shapes"].collections[0].get_offsets().tolist() == expected
     assert [text.get_text() for text in panels["sources"].get_legend().get_texts()] == ["a", "b"]

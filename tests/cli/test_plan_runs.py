@@ -8,7 +8,6 @@ import pytest
 
 import agnoload as ag
 from agnoload.cli.main import main
-from agnoload.cli.plan import plot
 
 random = np.random.default_rng(0)
 LENGTHS = {
@@ -110,8 +109,8 @@ def test_a_step_of_one_source_or_of_a_fixed_plan_is_listed(capsys):
     assert [entry["id"] for entry in listed["sources"]["data"]] == [0, 1, 2, 3]
 
 
-def test_the_plot_shows_the_shares_of_the_whole_run_with_an_edge_at_each_change():
-    panels = {axes.get_label(): axes for axes in plot.figure(None, changed(), []).axes}
+def test_the_plot_shows_the_shares_of_the_whole_run_with_an_edge_at_each_change(panels):
+    panels = panels("maths.npy --load first.plan --state state.json")
     areas = [patch.get_data() for patch in panels["sources"].patches]
     edges = areas[0].edges + 0.5
     assert (edges[0], edges[-1]) == (0, 400) and {50, 203, 300} <= set(edges)
@@ -121,9 +120,9 @@ def test_the_plot_shows_the_shares_of_the_whole_run_with_an_edge_at_each_change(
     assert len(panels["shapes"].texts) == 3
 
 
-def test_the_plot_joins_the_smallest_of_many_sources():
-    plan = ag.fixed(ag.mix({f"_${k}$": 10 + k for k in range(30)}), batch_size=64)
-    legend = plot.figure(None, plan, []).axes[-1].get_legend()
+def test_the_plot_joins_the_smallest_of_many_sources(panels):
+    ag.fixed(ag.mix({f"_${k}$": 10 + k for k in range(30)}), batch_size=64).save("many.plan")
+    legend = panels("--load many.plan")["sources"].get_legend()
     assert [text.get_text() for text in legend.get_texts()][-2:] == [r"_\$29\$", "21 others"]
 
 

@@ -11,8 +11,8 @@ from apache_beam.io.filesystem import FileMetadata, MatchResult
 from apache_beam.io.localfilesystem import LocalFileSystem
 from apache_beam.options.pipeline_options import PipelineOptions
 
+from agnoload import open_source
 from agnoload.cli.main import main
-from agnoload.formats.opening import open_source
 from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
 from agnoload.preparing.beam.paths import locate_on_beam

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from pyarrow import feather
 
+from agnoload import open_source
 from agnoload.cli.main import main
-from agnoload.formats.opening import open_source
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
 from tests.preparing.templates import PLAIN, TEMPLATES, each_turn
 from tests.preparing.texts import marked, write, write_lines

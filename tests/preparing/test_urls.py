@@ -12,10 +12,10 @@ from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
 from moto.server import ThreadedMotoServer
 
+from agnoload import open_source
 from agnoload.cli.main import main
 from agnoload.files.locations import locate
 from agnoload.files.remote.url import Url
-from agnoload.formats.opening import open_source
 from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, local, prepare, prepare_on_beam
 from agnoload.preparing.beam.paths import locate_on_beam

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from agnoload.formats.opening import open_source
+from agnoload import open_source
 from agnoload.sources import cache, scanned
 from tests.sources.writers import check_holds, cut, flip_byte, pairs, write_tfrecord
 
@@ -109,7 +109,7 @@ def test_the_folder_is_the_argument_then_the_variable_then_the_usual_place(monke
 def test_of_many_hosts_that_start_at_once_one_measures(path):
     script = """if True:
         import sys
-        from agnoload.formats.opening import open_source
+        from agnoload import open_source
         print("ready", flush=True)
         input()
         calls = []

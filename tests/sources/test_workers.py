@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from agnoload.formats.opening import open_source
+from agnoload import open_source
 from agnoload.sources import workers
 from tests.sources.writers import pairs, write_tfrecord
 

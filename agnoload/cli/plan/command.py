@@ -4,16 +4,14 @@ import argparse
 import json
 import logging
 import sys
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from typing import Any
 
-from agnoload.cli.plan import cost, data, flags, text
-from agnoload.cli.plan.compare import compare, fitted
-from agnoload.cli.plan.facts import cuts, documents, length_facts, shard_balance
-from agnoload.cli.plan.flags import chosen, flag
-from agnoload.cli.plan.request import Request, mixed, planner_and_options
-from agnoload.cli.plan.states import read_state, resumed
+from agnoload.cli.parser import Parser, Subparsers, add_command
+from agnoload.cli.plan import cost, data, flags, sections
+from agnoload.cli.plan.compare import compare, comparison_lines, fitted
+from agnoload.cli.plan.flags import Request, chosen, flag, mixed, planner_and_options
 from agnoload.core.extras import needs_extra
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
@@ -23,19 +21,19 @@ from agnoload.planning.state import added_sources
 logger = logging.getLogger("agnoload")
 
 _NEED_LENGTHS = (*flags.PLANNING, *flags.MIXTURE, *flags.COST, "chunk", "schedule_unit")
+_MAX_STATE_BYTES = 2**26
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+def add_parser(subparsers: Subparsers) -> None:
+    parser: Parser = add_command(
+        subparsers,
         "plan",
+        lambda arguments: run(parser, arguments),
         help="show the steps that a budget gives",
         description="Plan steps from lengths, and show their shapes, density, balance and cost.",
         epilog=flags.EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     flags.add_flags(parser)
-    parser.set_defaults(run=partial(run, parser))
 
 
 @dataclass
@@ -43,9 +41,9 @@ class _Output:
     """Prints each section as it is ready, or with `as_json` collects the figures for the end."""
 
     as_json: bool
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, object] = field(default_factory=dict)
 
-    def add(self, lines: list[str], **facts: Any) -> None:
+    def add(self, lines: list[str], **facts: object) -> None:
         self.facts.update(facts)
         if not self.as_json and lines:
             print("\n".join(lines), flush=True)
@@ -61,7 +59,7 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             from agnoload.cli.plan import plot
         plot.check_path(arguments.plot)
     output, request = _Output(arguments.json), None
-    state = read_state(_file(arguments, "state")) if "state" in arguments else None
+    state = _read_state(_file(arguments, "state")) if "state" in arguments else None
     if "load" in arguments:
         sources, unchanged = _saved_plan(arguments, state, output)
     else:
@@ -69,25 +67,26 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
         unchanged = request.plan()
     plan = unchanged
     if state is not None:
-        plan, step = resumed(unchanged, state, sources)
+        plan, step = _resumed(unchanged, state, sources)
         output.add(["", f"The state was saved at step {step:,}."], state_step=step)
 
     report = plan.report()
     output.add(["", repr(report)])
-    balance = shard_balance(plan, arguments.shards)
-    output.add(text.balance(balance), balance=balance)
+    balance = sections.shard_balance(plan, arguments.shards)
+    output.add(sections.balance_lines(balance), balance=balance)
     if request and (costs := cost.estimate(plan, sources, chosen(arguments, flags.COST))):
-        output.add(text.cost(costs), cost=costs)
+        output.add(cost.cost_lines(costs), cost=costs)
     schemes = (
         compare(request, unchanged) if request and (arguments.compare or arguments.plot) else []
     )
     if arguments.compare:
         note = ["  All are without the changes in the state."] * (plan != unchanged)
-        output.add(text.comparison(schemes) + note, compare=[asdict(each) for each in schemes])
+        output.add(comparison_lines(schemes) + note, compare=[asdict(each) for each in schemes])
     if arguments.step:
         names = plan.outline.source_names or list(sources) or ["data"]
-        steps = [documents(plan, number, names) for number in arguments.step]
-        output.add([line for each in steps for line in text.documents(each)], documents=steps)
+        steps = [sections.documents(plan, number, names) for number in arguments.step]
+        lines = [line for each in steps for line in sections.document_lines(each)]
+        output.add(lines, documents=steps)
     if arguments.plot:
         curve = [fitted(request, count) for count in (1, 2, 3, 6, 12)] if request else []
         plot.draw(_file(arguments, "plot"), request, plan, schemes + curve)
@@ -121,7 +120,7 @@ def _sources(arguments: argparse.Namespace, output: _Output) -> dict[str, data.D
 
 
 def _request(
-    arguments: argparse.Namespace, state: Any, output: _Output
+    arguments: argparse.Namespace, state: Mapping[str, Any] | None, output: _Output
 ) -> tuple[dict[str, data.Data], Request]:
     planner, options = planner_and_options(arguments)
     sources = _sources(arguments, output)
@@ -132,13 +131,14 @@ def _request(
     is_mixture = state is not None and "mixture" in state["options"]
     request = Request(first, mixed(first, arguments, named=is_mixture), options, planner)
     # These come before planning, which may refuse long examples: they help to choose the limit.
-    lengths, limits = length_facts(request), cuts(request)
-    output.add(text.lengths(lengths) + text.cuts(limits), lengths=lengths, cuts=limits)
+    lengths, limits = sections.length_facts(request), sections.cuts(request)
+    lines = sections.length_lines(lengths) + sections.cut_lines(limits)
+    output.add(lines, lengths=lengths, cuts=limits)
     return sources, request
 
 
 def _saved_plan(
-    arguments: argparse.Namespace, state: Any, output: _Output
+    arguments: argparse.Namespace, state: Mapping[str, Any] | None, output: _Output
 ) -> tuple[dict[str, data.Data], Plan]:
     """The plan in a file. Paths are needed only for sources that a state added since."""
     wrong = [*chosen(arguments, _NEED_LENGTHS), *["compare"] * arguments.compare]
@@ -156,3 +156,32 @@ def _saved_plan(
         )
     options = getattr(arguments, "storage_option", None)
     return sources, Plan.load(arguments.load, storage_options=options)
+
+
+def _read_state(path: Location) -> dict[str, Any]:
+    """A plan's state from a JSON file, which may be the trainer_state.json of a `Trainer`."""
+    try:
+        with path.open("rb") as file:
+            state = json.loads(file.read(_MAX_STATE_BYTES))
+        state = state.get("stateful_callbacks", {}).get("agnoload", state)
+        if {"format", "fingerprint", "step"} <= state.keys() and isinstance(state["options"], dict):
+            added_sources(state)
+            return dict(state)
+    except (ValueError, AttributeError, KeyError, TypeError, RecursionError):
+        pass
+    raise ValueError(
+        f"{path} is not the state of a plan, as JSON of at most 64 MiB. Pass the file that "
+        "json.dump(plan.state(step), file) or Orbax's JsonSave wrote, or a trainer_state.json."
+    )
+
+
+def _resumed(
+    plan: Plan, state: Mapping[str, Any], sources: Mapping[str, data.Data]
+) -> tuple[Plan, int]:
+    """The plan with the changes of a state. `sources` include any that the run added."""
+    added = [name for name in added_sources(state) if name not in plan.outline.source_names]
+    if missing := [name for name in added if name not in sources]:
+        raise ValueError(
+            f"The run added {missing} as it went. Pass the data of each, as {missing[0]}=PATH."
+        )
+    return plan.resume(state, add={name: sources[name].lengths for name in added})

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agnoload.cli.plan.facts import MOST_STEPS, sample_steps
-from agnoload.cli.plan.request import Request, taken_by
+from agnoload.cli.plan.flags import Request, taken_by
+from agnoload.cli.plan.sections import MOST_STEPS, sample_steps, section
 from agnoload.planning.bucket import bucket
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
@@ -108,3 +108,20 @@ def _tensor2tensor(request: Request, plan: Plan) -> Plan:
         too_long=options.get("too_long", "drop"),
         **{name: options[name] for name in _RUN_OPTIONS if name in options},
     )
+
+
+def comparison_lines(schemes: list[Scheme]) -> list[str]:
+    rows = [
+        [
+            s.name,
+            f"{s.shapes:,}{'+' * s.sampled}",
+            f"{s.steps:,}",
+            f"{'~' * s.sampled}{s.density:.1%}",
+            *(f"{number:,.0f}" for number in (s.tokens_per_step, s.dropped, s.truncated)),
+        ]
+        for s in schemes
+        if not s.error
+    ]
+    header = ["scheme", "shapes", "steps", "density", "tokens a step", "dropped", "cut"]
+    refused = [f"  {s.name}: not possible. {s.error}" for s in schemes if s.error]
+    return section("compared under the same budget", header, rows) + refused

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from agnoload.batching.mask_names import FLAG_MASKS, is_labels
 from agnoload.cli.plan.data import Data
-from agnoload.cli.plan.facts import sample_steps
 from agnoload.cli.plan.flags import DOLLARS_PER_MILLION_REQUESTS
+from agnoload.cli.plan.sections import sample_steps, section
 from agnoload.core.checks import whole_number
 from agnoload.core.ragged import ceil_div
 from agnoload.files.access import DEFAULT_CACHE_LIMIT
@@ -23,6 +24,9 @@ from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
 from agnoload.sources.features import is_sequence
 from agnoload.sources.source import ColumnSource
+
+Reads = NDArray[np.float64]
+"""A number of requests, and their bytes."""
 
 # A new Google bucket serves about this many reads a second, and an S3 prefix 5,500.
 BUCKET_REQUESTS_PER_SECOND = 5000
@@ -52,7 +56,7 @@ class _Stored:
     entry_bytes: float
     by_record: bool = False
 
-    def reads(self, step: Step, own: Any) -> tuple[float, float]:
+    def reads(self, step: Step, own: NDArray[np.bool_]) -> tuple[float, float]:
         """The requests and the bytes for those entries of a step that `own` marks."""
         tokens = sum(
             size * step.lengths[name][own].sum() for name, size in self.token_bytes.items()
@@ -61,7 +65,7 @@ class _Stored:
         return runs * self.arrays, tokens + own.sum() * self.entry_bytes
 
 
-def _continues(step: Step) -> Any:
+def _continues(step: Step) -> NDArray[np.bool_]:
     """Whether each entry starts in the files where the one before it in its row ends."""
     name = next(iter(step.starts))
     starts, ends = step.starts[name], step.starts[name] + step.lengths[name]
@@ -100,7 +104,7 @@ def _stored(name: str, data: Data, *, only_masks: bool = False) -> _Stored:
     return _Stored(size, sides if by_record else len(read), token_bytes, entry_bytes, by_record)
 
 
-def _mean_reads(plan: Plan, names: list[str], stored: Mapping[str, _Stored]) -> Any:
+def _mean_reads(plan: Plan, names: list[str], stored: Mapping[str, _Stored]) -> Reads:
     """The requests and the bytes with which a mean step reads these sources once."""
     if not any(each.arrays for each in stored.values()):
         return np.zeros(2)
@@ -108,7 +112,8 @@ def _mean_reads(plan: Plan, names: list[str], stored: Mapping[str, _Stored]) -> 
         [each.reads(step, step.sources == names.index(name)) for name, each in stored.items()]
         for step in sample_steps(plan, most=_MOST_STEPS)
     ]
-    return np.sum(by_step, axis=1).mean(axis=0)
+    mean: Reads = np.sum(by_step, axis=1).mean(axis=0)
+    return mean
 
 
 def estimate(
@@ -152,7 +157,7 @@ def estimate(
 
 
 def _notes(
-    per_step: Any, for_masks: Any, step_time: float | None, ranged: Mapping[str, _Stored]
+    per_step: Reads, for_masks: Reads, step_time: float | None, ranged: Mapping[str, _Stored]
 ) -> list[str]:
     requests, size = per_step
     if not requests:
@@ -179,3 +184,24 @@ def _notes(
             "and so fewer the longer its rows are.",
         ]
     return notes
+
+
+def cost_lines(facts: dict[str, Any]) -> list[str]:
+    def row(name: str, figures: dict[str, float]) -> list[str]:
+        requests = figures["requests"]
+        return [name, f"{requests:,.{int(requests < 100)}f}", format_bytes(round(figures["bytes"]))]
+
+    rows = [row("a step, each host", facts["host_step"]), row("a step, all hosts", facts["step"])]
+    if "second" in facts:
+        rows.append(row("a second, all hosts", facts["second"]))
+    rows += [row("once, all hosts", facts["once"]), row("the run", facts["run"])]
+    hosts = f"{facts['hosts']:,} host{'s' * (facts['hosts'] != 1)}"
+    lines = section(f"reading from a bucket, on {hosts}", ["", "requests", "bytes"], rows)
+    for way, words in [("ranges", "read by range"), ("cached", "fetched once by each host")]:
+        if names := [name for name, source in facts["sources"].items() if source["read"] == way]:
+            lines.append(f"  {words}: {', '.join(names)}")
+    lines.append(
+        f"  The requests cost ${facts['dollars']:,.2f}, at ${facts['dollars_per_million']:.2f} a "
+        "million. Bytes are free within one region."
+    )
+    return lines + [f"  {note}" for note in facts["notes"]]

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+from numpy.typing import NDArray
 
 from agnoload.cli.plan.compare import Scheme
-from agnoload.cli.plan.facts import sample_steps
-from agnoload.cli.plan.request import Request
+from agnoload.cli.plan.flags import Request
+from agnoload.cli.plan.sections import sample_steps
 from agnoload.core.ragged import Ints, ceil_div
 from agnoload.files.locations import Location, locate
 from agnoload.files.writing import write_atomically
@@ -69,7 +72,7 @@ def figure(request: Request | None, plan: Plan, schemes: list[Scheme]) -> Figure
     return drawing
 
 
-def _plain_log(axis: Any, least: float, most: float) -> None:
+def _plain_log(axis: Axis, least: float, most: float) -> None:
     """Label a log axis with plain numbers."""
     axis.set_major_locator(LogLocator(base=2 if most < 600 * least else 10, numticks=12))
     axis.set_major_formatter("{x:,.10g}")
@@ -77,14 +80,16 @@ def _plain_log(axis: Any, least: float, most: float) -> None:
     axis.set_tick_params(which="minor", length=0)
 
 
-def _bins(request: Request, plan: Plan, features: tuple[str, ...], count: int) -> Any:
+def _bins(
+    request: Request, plan: Plan, features: tuple[str, ...], count: int
+) -> NDArray[np.float64]:
     """Edges between whole lengths, about evenly spaced on a log axis."""
     ends = [int(request.histograms[name][0][end]) for name in features for end in (0, -1)]
     ends += [shape[name][1] for shape in plan.shapes for name in features]
     return np.unique(np.geomspace(max(min(ends), 1), max(ends) + 1, count).round()) - 0.5
 
 
-def _lengths(axes: Any, request: Request, plan: Plan) -> None:
+def _lengths(axes: Axes, request: Request, plan: Plan) -> None:
     edges, single = _bins(request, plan, plan.features, 70), len(plan.features) == 1
     for number, (name, (values, counts)) in enumerate(request.histograms.items()):
         heights = np.histogram(np.maximum(values, 1), edges, weights=counts)[0]
@@ -101,7 +106,7 @@ def _lengths(axes: Any, request: Request, plan: Plan) -> None:
         axes.legend(frameon=False)
 
 
-def _joint_lengths(axes: Any, request: Request, plan: Plan) -> None:
+def _joint_lengths(axes: Axes, request: Request, plan: Plan) -> None:
     edges = [_bins(request, plan, (name,), 50) for name in plan.features]
     stride = ceil_div(plan.num_examples, _MOST_POINTS)
     points = [
@@ -115,24 +120,25 @@ def _joint_lengths(axes: Any, request: Request, plan: Plan) -> None:
     corners = {tuple(width for _, width in shape.values()) for shape in plan.shapes}
     for x, y in corners if len(corners) <= 64 else ():
         axes.plot([edges[0][0], x, x], [y, y, edges[1][0]], color=_RED, linewidth=0.5, alpha=0.6)
-    axes.scatter(*zip(*corners, strict=True), s=14, color=_RED, zorder=3, clip_on=False)
+    across, up = zip(*corners, strict=True)
+    axes.scatter(across, up, s=14, color=_RED, zorder=3, clip_on=False)
     axes.set(xscale="log", yscale="log", title="Lengths, and the shapes that hold them")
     axes.set(xlabel=f"{plan.features[0]} length", ylabel=f"{plan.features[1]} length")
     for axis, each in zip((axes.xaxis, axes.yaxis), edges, strict=True):
         _plain_log(axis, each[0], each[-1])
 
 
-def _density(axes: Any, schemes: list[Scheme]) -> None:
+def _density(axes: Axes, schemes: list[Scheme]) -> None:
     found = [scheme for scheme in schemes if not scheme.error]
     if curve := sorted({(s.shapes, s.density) for s in found if s.kind == "fitted"}):
         axes.plot(*zip(*curve, strict=True), "o-", color=_BLUE, markersize=4, label="fitted shapes")
     for scheme in found:
-        point = (scheme.shapes, scheme.density)
+        point = np.array([scheme.shapes, scheme.density])
         if scheme.kind in _MARKS:
             marker, colour = _MARKS[scheme.kind]
             axes.plot(*point, marker, color=colour, label=scheme.name, clip_on=False)
         elif scheme.kind == "this":
-            ring = {"markersize": 13, "fillstyle": "none", "clip_on": False}
+            ring: dict[str, Any] = {"markersize": 13, "fillstyle": "none", "clip_on": False}
             axes.plot(*point, "o", color=_RED, label=scheme.name, **ring)
     axes.set(xscale="log", ylim=(0, 1.02), title="Density against number of shapes")
     axes.set(xlabel="shapes (one compilation each)", ylabel="real tokens / slots")
@@ -142,7 +148,7 @@ def _density(axes: Any, schemes: list[Scheme]) -> None:
     axes.legend(fontsize="small", loc="lower center")
 
 
-def _shape_order(axes: Any, plan: Plan, *, whole_run: bool) -> None:
+def _shape_order(axes: Axes, plan: Plan, *, whole_run: bool) -> None:
     stop = 0 if whole_run else bisect_right(range(len(plan)), 0, key=lambda n: plan[n].epoch)
     stop = stop or len(plan)
     shapes = {step.number: step.shape for step in sample_steps(plan, stop, _MOST_STEPS)}
@@ -157,9 +163,9 @@ def _shape_order(axes: Any, plan: Plan, *, whole_run: bool) -> None:
     _plain_log(axes.yaxis, min(widths), max(widths) * 4)
 
 
-def _shares(axes: Any, plan: Plan, change_steps: list[int]) -> None:
+def _shares(axes: Axes, plan: Plan, change_steps: list[int]) -> None:
     names = list(plan.outline.source_names)
-    edges, tokens = source_tokens(plan, change_steps if len(change_steps) <= _MOST_BINS else [])
+    edges, tokens = _source_tokens(plan, change_steps if len(change_steps) <= _MOST_BINS else [])
     if len(names) > _MOST_SOURCES:
         shown = np.sort(np.argsort(-tokens.sum(axis=0))[: _MOST_SOURCES - 1])
         tokens = np.column_stack([tokens[:, shown], np.delete(tokens, shown, 1).sum(axis=1)])
@@ -177,7 +183,7 @@ def _shares(axes: Any, plan: Plan, change_steps: list[int]) -> None:
     axes.legend(areas, names, fontsize="small", loc="upper right", ncols=min(len(names), 5))
 
 
-def source_tokens(plan: Plan, change_steps: list[int]) -> tuple[Ints, Any]:
+def _source_tokens(plan: Plan, change_steps: list[int]) -> tuple[Ints, NDArray[np.float64]]:
     """The edges of about 100 bins of steps, and each source's tokens in a sample of each bin.
 
     Every change is an edge, so that no bin blends the shares before and after it.
@@ -192,7 +198,7 @@ def source_tokens(plan: Plan, change_steps: list[int]) -> tuple[Ints, Any]:
     return edges, tokens
 
 
-def _mark_changes(axes: Any, changes: list[tuple[int, str]], *, labelled: bool) -> None:
+def _mark_changes(axes: Axes, changes: list[tuple[int, str]], *, labelled: bool) -> None:
     """A line at each change. Where they are many, as in reweighting by loss, a short tick."""
     few, along = len(changes) <= _MOST_MARKS, axes.get_xaxis_transform()
     steps = sorted({at for at, _ in changes})

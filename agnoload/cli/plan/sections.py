@@ -1,16 +1,21 @@
-"""Figures for `agnoload plan` that a plan's report lacks: lengths, cuts, balance, documents."""
+"""The sections of `agnoload plan` that a plan's report lacks: lengths, cuts, balance, documents.
+
+Each has a function for its figures, which `--json` prints, and one that turns those into lines.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
+from numpy.typing import NDArray
 
-from agnoload.cli.plan.request import Request
+from agnoload.cli.plan.flags import Request
 from agnoload.core.checks import per_feature
 from agnoload.core.ragged import offsets_of
 from agnoload.planning.plan import Plan
+from agnoload.planning.report import table
 from agnoload.planning.step import Step, check_shard, rows_of
 
 PERCENTILES = ("50", "90", "99", "99.9")
@@ -29,9 +34,14 @@ def sample_steps(
     return (plan[number] for number in np.random.default_rng(0).integers(edges[:-1], edges[1:]))
 
 
-def length_facts(request: Request) -> dict[str, dict[str, Any]]:
+def section(title: str, header: list[str], rows: list[list[str]]) -> list[str]:
+    """The lines of a table under a title, or none if it has no rows."""
+    return ["", title, *table(header, rows)[1:]] if rows else []
+
+
+def length_facts(request: Request) -> dict[str, dict[str, float]]:
     """Each feature's lengths in figures. At least 90% of the examples are no longer than p90."""
-    facts = {}
+    facts: dict[str, dict[str, float]] = {}
     for feature, (values, counts) in request.histograms.items():
         ends, tokens = np.cumsum(counts), int(values @ counts)
         examples = int(ends[-1])
@@ -48,7 +58,26 @@ def length_facts(request: Request) -> dict[str, dict[str, Any]]:
     return facts
 
 
-def cuts(request: Request) -> list[dict[str, Any]]:
+def length_lines(facts: dict[str, dict[str, float]]) -> list[str]:
+    rows = [
+        [feature, *(f"{n:,.1f}" if isinstance(n, float) else f"{n:,}" for n in figures.values())]
+        for feature, figures in facts.items()
+    ]
+    return section("lengths", ["feature", *next(iter(facts.values()))], rows)[1:]
+
+
+class Cut(TypedDict):
+    """What a limit on length would lose. All but `examples` are shares of the whole."""
+
+    max_length: dict[str, int]
+    examples: int
+    share_of_examples: float
+    tokens_lost_by_truncate: float
+    tokens_lost_by_drop: float
+    given: bool
+
+
+def cuts(request: Request) -> list[Cut]:
     """What the given limit, and the powers of two just under the longest example, would cut."""
     if request.cuts_anywhere:
         return []
@@ -61,12 +90,12 @@ def cuts(request: Request) -> list[dict[str, Any]]:
         given = per_feature(name, request.limit, features, default=longest)
         limits.add(given)
     return [
-        {**_cut(request, dict(zip(features, limit, strict=True))), "given": limit == given}
+        _cut(request, dict(zip(features, limit, strict=True)), given=limit == given)
         for limit in sorted(limits)
     ]
 
 
-def _cut(request: Request, limit: dict[str, int]) -> dict[str, Any]:
+def _cut(request: Request, limit: dict[str, int], *, given: bool) -> Cut:
     examples = dropped = truncated = tokens = 0
     for source in request.sources.values():
         over = np.logical_or.reduce([source[feature] > most for feature, most in limit.items()])
@@ -81,10 +110,41 @@ def _cut(request: Request, limit: dict[str, int]) -> dict[str, Any]:
         "share_of_examples": examples / int(counts.sum()),
         "tokens_lost_by_truncate": truncated / max(tokens, 1),
         "tokens_lost_by_drop": dropped / max(tokens, 1),
+        "given": given,
     }
 
 
-def shard_balance(plan: Plan, shards: int | None) -> list[dict[str, Any]]:
+def cut_lines(facts: list[Cut]) -> list[str]:
+    def row(cut: Cut) -> list[str]:
+        numbers = list(cut["max_length"].values())
+        shown = numbers if len(set(numbers)) > 1 else numbers[:1]
+        limit = "given: " * cut["given"] + " / ".join(f"{number:,}" for number in shown)
+        shares = (
+            cut["share_of_examples"],
+            cut["tokens_lost_by_truncate"],
+            cut["tokens_lost_by_drop"],
+        )
+        return [limit, f"{cut['examples']:,}", *(f"{share:.2%}" for share in shares)]
+
+    header = ["max_length", "examples", "share", "tokens, if truncated", "if dropped"]
+    return section("what max_length would cut", header, [row(cut) for cut in facts])
+
+
+class Balance(TypedDict):
+    """How far a step's busiest shard is above the mean: on average, and in the worst step."""
+
+    shards: int
+    steps_measured: int
+    sampled: bool
+    tokens_per_step: list[float]
+    tokens_excess: float
+    tokens_excess_worst: float
+    attention_excess: float
+    attention_excess_worst: float
+    steps_with_empty_shard: int
+
+
+def shard_balance(plan: Plan, shards: int | None) -> list[Balance]:
     """How far a step's busiest shard is above its mean, in real tokens and in squared lengths."""
     rows = [rows_of(shape) for shape in plan.shapes]
     row_multiple = math.gcd(plan.outline.row_multiple, *rows)  # It may have changed in mid-run.
@@ -96,14 +156,14 @@ def shard_balance(plan: Plan, shards: int | None) -> list[dict[str, Any]]:
     return [_balance(loads, count, len(plan)) for count in counts]
 
 
-def _row_loads(step: Step) -> Any:
+def _row_loads(step: Step) -> NDArray[np.float64]:
     """Examples, tokens and squared lengths, as [3, rows]."""
     lengths = np.array(list(step.lengths.values()), np.float64)
     weights = (None, lengths.sum(axis=0), np.square(lengths).sum(axis=0))
     return np.array([np.bincount(step.rows, each, step.num_rows) for each in weights])
 
 
-def _balance(loads: list[Any], count: int, steps: int) -> dict[str, Any]:
+def _balance(loads: list[NDArray[np.float64]], count: int, steps: int) -> Balance:
     by_shard = np.array([load.reshape(3, count, -1).sum(axis=2) for load in loads])
     busiest, mean = by_shard.max(axis=2), by_shard.mean(axis=2)
     excess = np.divide(busiest - mean, mean, out=np.zeros_like(mean), where=mean > 0)
@@ -120,6 +180,27 @@ def _balance(loads: list[Any], count: int, steps: int) -> dict[str, Any]:
     }
 
 
+def balance_lines(facts: list[Balance]) -> list[str]:
+    if facts[-1]["shards"] == 1:
+        return ["", "shard balance: one shard. Pass --row-multiple to see it for several."]
+    rows = [
+        [
+            str(entry["shards"]),
+            f"{min(entry['tokens_per_step']):,.0f} to {max(entry['tokens_per_step']):,.0f}",
+            f"+{entry['tokens_excess']:.1%}",
+            f"+{entry['tokens_excess_worst']:.1%}",
+            f"+{entry['attention_excess']:.1%}",
+            f"+{entry['attention_excess_worst']:.1%}",
+            f"{entry['steps_with_empty_shard']:,}",
+        ]
+        for entry in facts
+    ]
+    steps = f"{facts[0]['steps_measured']:,}{' sampled' * facts[0]['sampled']} steps"
+    title = f"shard balance: a step's busiest shard above the mean, over {steps}"
+    excess = ["tokens", "worst", "attention", "worst"]
+    return section(title, ["shards", "tokens a shard", *excess, "steps with one empty"], rows)
+
+
 def documents(plan: Plan, number: int, names: Sequence[str]) -> dict[str, Any]:
     """What one step holds, by source. `example` counts within a source, and `id` through all."""
     if not 0 <= number < len(plan):
@@ -128,7 +209,7 @@ def documents(plan: Plan, number: int, names: Sequence[str]) -> dict[str, Any]:
             "later one, raise --num-epochs or --num-steps."
         )
     step, firsts = plan[number], offsets_of(np.array(plan.outline.source_sizes))
-    sources: dict[str, list[Any]] = {names[source]: [] for source in np.unique(step.sources)}
+    sources: dict[str, list[object]] = {names[source]: [] for source in np.unique(step.sources)}
     ranges = {
         name: np.column_stack([starts, starts + step.lengths[name], step.source_lengths[name]])
         for name, starts in step.starts.items()
@@ -144,3 +225,21 @@ def documents(plan: Plan, number: int, names: Sequence[str]) -> dict[str, Any]:
             }
         )
     return {"step": number, "epoch": step.epoch, "shape": step.shape, "sources": sources}
+
+
+def document_lines(step: dict[str, Any]) -> list[str]:
+    shape = ", ".join(
+        f"{rows:,} x {length:,} {name}" for name, (rows, length) in step["shape"].items()
+    )
+    lines = ["", f"step {step['step']:,}: epoch {step['epoch']:,}, {shape}"]
+    for name, entries in step["sources"].items():
+        rows = [
+            [str(entry["example"]), str(entry["pass"]), str(entry["row"])]
+            + [f"{start}:{stop} of {whole}" for start, stop, whole in entry["ranges"].values()]
+            for entry in entries
+        ]
+        tokens = sum(stop - start for e in entries for start, stop, _ in e["ranges"].values())
+        examples = len({entry["example"] for entry in entries})
+        title = f"{name}: {tokens:,} tokens from {examples:,} document{'s' * (examples != 1)}"
+        lines += section(title, ["example", "pass", "row", *step["shape"]], rows)
+    return lines
