@@ -8,7 +8,7 @@ from typing import TypeVar
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.checks import whole_number
 from agnoload.planning.plan import check_same_past, with_ordering
-from agnoload.planning.recipe import NEWEST_ORDERING
+from agnoload.planning.tables import NEWEST_ORDERING
 
 Item = TypeVar("Item")
 

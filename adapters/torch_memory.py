@@ -9,9 +9,8 @@ from agnoload import memory
 from agnoload.adapters.prefetch import require_batches
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.extras import needs_extra
-from agnoload.memory.draft import search_options
-from agnoload.memory.report import MemoryReport, ShapeMemory, require_room
-from agnoload.memory.sizes import limit_in_bytes
+from agnoload.memory.report import MemoryReport, ShapeMemory, limit_in_bytes, require_room
+from agnoload.memory.search import search_options
 from agnoload.planning.step import Shape
 
 with needs_extra("torch"):

@@ -9,7 +9,7 @@ from agnoload.planning.bucket import bucket
 from agnoload.planning.chunk import chunk
 from agnoload.planning.fixed import fixed
 from agnoload.planning.inputs.mixture import mix
-from agnoload.planning.inputs.schedule import Schedule
+from agnoload.planning.inputs.options import Schedule
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step

@@ -9,8 +9,13 @@ from agnoload.core.checks import PerFeature, flag, whole_number
 from agnoload.core.extras import needs_extra
 from agnoload.planning.inputs.lengths import LengthsLike
 from agnoload.planning.inputs.mixture import Mixture
-from agnoload.planning.rank_epochs import NUM_EPOCHS, RankEpochs, Request, budget_of_ranks
-from agnoload.planning.rank_state import EpochStart
+from agnoload.planning.rank_epochs import (
+    NUM_EPOCHS,
+    EpochStart,
+    RankEpochs,
+    Request,
+    budget_of_ranks,
+)
 from agnoload.planning.report import Report
 
 with needs_extra("torch"):

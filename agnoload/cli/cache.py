@@ -13,7 +13,7 @@ from agnoload.cli.parser import Subparsers, add_command
 from agnoload.files.locks import locked
 from agnoload.files.remote import copies
 from agnoload.files.writing import SCRATCH_PREFIX, clear_leftovers
-from agnoload.memory.sizes import format_bytes
+from agnoload.memory.report import format_bytes
 from agnoload.sources.cache import cache_folder, local_folder
 
 _ENTRY = re.compile(r"_[0-9a-f]{32}\.(\w+)")

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Mapping
 from numbers import Real
+from typing import Any
 
+from agnoload.batching.batches import Batches
 from agnoload.core.checks import PerFeature, per_feature, whole_number
 from agnoload.core.ragged import ceil_div
-from agnoload.memory.boundary import largest
 from agnoload.memory.fit import VERSION, Fit, FittedShape
-from agnoload.memory.sizes import format_bytes, limit_in_bytes
+from agnoload.memory.report import format_bytes, limit_in_bytes
 from agnoload.planning.inputs.lengths import LONGEST
+from agnoload.planning.plan import short_length
 from agnoload.planning.step import Shape
 
 Measure = Callable[[Shape], int | None]
@@ -236,3 +238,94 @@ class _Search:
             f"{smallest} {'run out of memory' if used is None else f'need {format_bytes(used)}'}. "
             "Raise the limit, or make the model smaller or shard it."
         )
+
+
+# A probe is at most this many times the largest that fitted, since on a CPU the system may kill a
+# process that goes far past its memory.
+_MOST_GROWTH = 16
+# After this many guesses that gained little, the search falls back on doubling and halving.
+_GUESSES = 4
+
+
+def largest(
+    cost: Callable[[int], int | None],
+    *,
+    target: int,
+    base: Callable[[], float],
+    guess: float,
+    low: int,
+    top: int,
+    tolerance: float,
+) -> int:
+    """A number above `low` and up to `top` that was measured to fit, or else `low`.
+
+    1. Measure a little short of the guess.
+    2. Raise `low` if that fits, or else lower the bound above it.
+    3. Guess anew, where a line through two measurements meets the target, and go back to 1.
+
+    It stops when the answer is within the share `tolerance` of the best. `cost` gives None for
+    running out of memory, and `base` estimates the cost of 0. Guesses decide only where to measure,
+    so a cost that is far from a line takes more probes and is still safe.
+
+    >>> options = {"base": lambda: 50, "guess": 1, "low": 0, "top": 999, "tolerance": 0}
+    >>> largest(lambda n: 50 + 7 * n, target=1000, **options)
+    135
+    """
+    high, measured, misses = top + 1, {}, 0
+    while high > (enough := max(low + 1, low * (1 + tolerance))) or low + 1 < high == top + 1:
+        # Aim slightly short, so that a good guess both fits and is close enough.
+        number = min(max(int(min(guess * (1 - tolerance / 3), high)), int(enough)), high - 1)
+        used = cost(number)
+        if used is not None and used <= target:
+            low = number
+            if (used - base()) * max(1 + 1 / low, 1 + tolerance) > target - base():
+                break
+        else:
+            high = number
+        if used is not None:
+            measured[number] = used
+        guess = math.inf if used is None else _crossing(measured, number, base(), target)
+        if high > top:
+            guess = min(guess, low * _MOST_GROWTH)
+            misses += guess < 2 * low
+            guess = max(guess, 2 * low) if misses > _GUESSES else guess
+        else:
+            misses += 1
+            if misses > _GUESSES or not low <= guess < high:
+                guess = math.sqrt(low * high) if low else high / 2
+    return low
+
+
+def _crossing(measured: dict[int, int], last: int, base: float, target: int) -> float:
+    """Where the line through the last measurement and its nearest neighbour meets the target."""
+    used = measured[last]
+    other = min(measured.keys() - {last}, key=lambda n: abs(n - last), default=0)
+    slope = (used - measured.get(other, base)) / (last - other)
+    if slope > 0:
+        return last + (target - used) / slope
+    # One measurement does not tell how much of the cost grows, so assume that all of it does.
+    return math.inf if other else last * max(target / max(used, 1), 2)
+
+
+# The share of examples that may be shorter than the first length that is tried.
+_SHORT_SHARE = 0.1
+
+
+def search_options(batches: Batches, given: dict[str, Any]) -> dict[str, Any]:
+    """The options of `fit_budget`: those `given`, and the rest from the plan of `batches`."""
+    outline, features = batches.plan.outline, batches.plan.features
+    if not outline.knows_lengths:
+        raise ValueError(
+            "A plan from `fixed` has no lengths to fit. Pass batches of a plan from `bucket`, "
+            "`pack` or `chunk`, with any budget."
+        )
+    longest = outline.longest
+    if given.get("max_length") is not None:
+        longest = per_feature("max_length", given["max_length"], features, default=longest)
+    return {
+        "start_length": short_length(batches.plan, _SHORT_SHARE),
+        "row_multiple": outline.row_multiple,
+        "length_multiple": dict(zip(features, outline.length_multiple, strict=True)),
+        **given,
+        "max_length": dict(zip(features, longest, strict=True)),
+    }

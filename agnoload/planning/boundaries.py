@@ -8,7 +8,6 @@ from itertools import pairwise
 import numpy as np
 
 from agnoload.core.checks import per_feature, whole_number
-from agnoload.planning.inputs.histogram import LengthHistogram, measure
 from agnoload.planning.inputs.items import (
     ItemTable,
     LengthLosses,
@@ -18,13 +17,21 @@ from agnoload.planning.inputs.items import (
     check_too_long,
 )
 from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
+from agnoload.planning.inputs.measured import LengthHistogram, measure
 from agnoload.planning.inputs.mixture import Mixture
-from agnoload.planning.inputs.run import Remainder, Run
+from agnoload.planning.inputs.options import Remainder, Run
 from agnoload.planning.plan import Plan
-from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey, drawn_from, survey_items
-from agnoload.planning.recipe import make_recipe
-from agnoload.planning.shaping.allocation import Allocation
-from agnoload.planning.shaping.streams import lay_out_streams
+from agnoload.planning.planner import (
+    Planner,
+    Shapes,
+    ShapesInUse,
+    Streams,
+    Survey,
+    drawn_from,
+    survey_items,
+)
+from agnoload.planning.shaping.allocation import Allocation, lay_out_streams
+from agnoload.planning.tables import make_recipe
 
 
 def bucket_by_sequence_length(
@@ -92,13 +99,13 @@ def bucket_by_sequence_length(
         num_epochs=num_epochs,
         num_steps=num_steps,
     )
-    planner = Boundaries(features, options, plain_too_long=isinstance(too_long, str))
+    planner = BoundariesPlanner(features, options, plain_too_long=isinstance(too_long, str))
     recipe = make_recipe(planner, lengths, histogram, run, ordering)
     tokens = int((recipe.tables.max_rows * recipe.tables.widths[:, 0]).max())
     return Plan(replace(recipe, run=replace(run, budgets=((tokens,) * len(features),))))
 
 
-class Boundaries(Planner[LengthHistogram]):
+class BoundariesPlanner(Planner[LengthHistogram]):
     """Each bucket that has examples is a shape group, with the batch size that it was given."""
 
     name = "boundaries"
@@ -115,8 +122,12 @@ class Boundaries(Planner[LengthHistogram]):
         return survey_items(*self._items(data), data)
 
     def fit(
-        self, data: LengthHistogram, passes: Sequence[Fraction], run: Run, in_use: InUse | None
-    ) -> Fit:
+        self,
+        data: LengthHistogram,
+        passes: Sequence[Fraction],
+        run: Run,
+        in_use: ShapesInUse | None,
+    ) -> Streams:
         items = drawn_from(self._items(data)[0], passes)
         boundaries, limit = self.options["bucket_boundaries"], self.options["max_length"]
         longest, kinds = items.lengths.max(axis=1), len(items.count)
@@ -129,7 +140,7 @@ class Boundaries(Planner[LengthHistogram]):
         shapes = Shapes(padded, np.array(self.options["bucket_batch_sizes"])[used])
         allocation = Allocation(np.arange(kinds), groups[:kinds], items.count)
         rows, stream_group, sources = lay_out_streams(items, allocation, data.order, run.seed)
-        return Fit(rows, sources, stream_group, shapes, groups[kinds:])
+        return Streams(rows, sources, stream_group, shapes, groups[kinds:])
 
 
 def _checked(

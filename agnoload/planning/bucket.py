@@ -12,8 +12,6 @@ import numpy as np
 
 from agnoload.core.checks import PerFeature, per_feature, whole_number
 from agnoload.core.ragged import Ints, ceil_div
-from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, row_cost, shrunk
-from agnoload.planning.inputs.histogram import LengthHistogram, measure
 from agnoload.planning.inputs.items import (
     ItemTable,
     LengthLosses,
@@ -23,18 +21,40 @@ from agnoload.planning.inputs.items import (
     check_too_long,
 )
 from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
+from agnoload.planning.inputs.measured import LengthHistogram, measure
 from agnoload.planning.inputs.mixture import Mixture
-from agnoload.planning.inputs.row_limit import MaxRows, RowLimit
-from agnoload.planning.inputs.run import Remainder, Run
-from agnoload.planning.inputs.schedule import Schedule
-from agnoload.planning.ordering.phase import EpochEnd
+from agnoload.planning.inputs.options import (
+    NO_LIMIT,
+    Budget,
+    MaxRows,
+    Remainder,
+    RowLimit,
+    Run,
+    Schedule,
+    capacity,
+    row_cost,
+    shrunk,
+)
+from agnoload.planning.ordering.step_index import EpochEnd
 from agnoload.planning.plan import Plan
-from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey, drawn_from, survey_items
-from agnoload.planning.recipe import make_recipe
-from agnoload.planning.shaping.allocation import Allocation, allocate, allocate_freely, fill_up
-from agnoload.planning.shaping.streams import lay_out_streams
+from agnoload.planning.planner import (
+    Planner,
+    Shapes,
+    ShapesInUse,
+    Streams,
+    Survey,
+    drawn_from,
+    survey_items,
+)
+from agnoload.planning.shaping.allocation import (
+    Allocation,
+    allocate,
+    allocate_freely,
+    fill_up,
+    lay_out_streams,
+)
 from agnoload.planning.state import digest
-from agnoload.planning.tables import each_once
+from agnoload.planning.tables import each_once, make_recipe
 
 # A mixture's weights, in rows an epoch, are kept as multiples of one over this.
 _WEIGHT_UNIT = 1024
@@ -131,7 +151,7 @@ def bucket(
         "keep_last": bool(keep_last),
     }
     unlimited = set(features) - set(max_length) if isinstance(max_length, Mapping) else set()
-    planner = Bucket(
+    planner = BucketPlanner(
         features,
         options,
         plain_too_long=isinstance(too_long, str),
@@ -143,12 +163,12 @@ def bucket(
     if callable(max_rows):  # A function cannot be compared or saved, but what it allowed can.
         allowed = digest([tables.widths.tolist(), tables.max_rows.tolist()])
         options["max_rows"] = f"function {allowed}"
-    settled = Bucket(features, options, tables.planner.mixture, planner.plain_too_long)
+    settled = BucketPlanner(features, options, tables.planner.mixture, planner.plain_too_long)
     return Plan(replace(recipe, tables=replace(tables, planner=settled)))
 
 
 @dataclass(frozen=True)
-class Bucket(Planner[LengthHistogram]):
+class BucketPlanner(Planner[LengthHistogram]):
     """Shapes are fitted to the histogram, and each source has one stream in each of its shapes.
 
     Attributes:
@@ -183,8 +203,12 @@ class Bucket(Planner[LengthHistogram]):
         return survey_items(*self._items(data, run), data)
 
     def fit(
-        self, data: LengthHistogram, passes: Sequence[Fraction], run: Run, in_use: InUse | None
-    ) -> Fit:
+        self,
+        data: LengthHistogram,
+        passes: Sequence[Fraction],
+        run: Run,
+        in_use: ShapesInUse | None,
+    ) -> Streams:
         items = drawn_from(self._items(data, run)[0], passes)
         multiples, max_shapes = (
             np.array(self.options["length_multiple"]),
@@ -227,9 +251,9 @@ class Bucket(Planner[LengthHistogram]):
                 "than any that the function in max_rows was asked about. Cut its examples to the "
                 "plan's longest shape, or plan with a number as max_rows."
             )
-        return Fit(rows, sources, groups, Shapes(widths, max_rows), old_groups)
+        return Streams(rows, sources, groups, Shapes(widths, max_rows), old_groups)
 
-    def _row_limit_later(self, in_use: InUse | None) -> Callable[[Ints], Ints]:
+    def _row_limit_later(self, in_use: ShapesInUse | None) -> Callable[[Ints], Ints]:
         """`max_rows` in mid-run. Of a function, only its answers for the shapes in use are known,
         and each of those is taken to hold for all shorter rows.
         """

@@ -9,21 +9,26 @@ import numpy as np
 
 from agnoload.core.checks import PerFeature, per_feature, whole_number
 from agnoload.core.ragged import Ints
-from agnoload.planning.inputs.budget import NO_LIMIT, Budget, unless_mostly_filler
-from agnoload.planning.inputs.documents import Documents, lay_end_to_end
 from agnoload.planning.inputs.items import LengthLosses
 from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
+from agnoload.planning.inputs.measured import Documents, lay_end_to_end
 from agnoload.planning.inputs.mixture import Mixture
-from agnoload.planning.inputs.row_limit import MaxRows, RowLimit
-from agnoload.planning.inputs.run import Remainder, Run
-from agnoload.planning.inputs.schedule import Schedule
-from agnoload.planning.ordering.phase import EpochEnd
+from agnoload.planning.inputs.options import (
+    NO_LIMIT,
+    Budget,
+    MaxRows,
+    Remainder,
+    RowLimit,
+    Run,
+    Schedule,
+    unless_mostly_filler,
+)
 from agnoload.planning.ordering.row_supply import RowSupply
+from agnoload.planning.ordering.step_index import EpochEnd
 from agnoload.planning.ordering.token_rows import TokenRows
 from agnoload.planning.plan import Plan
-from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey
-from agnoload.planning.recipe import make_recipe
-from agnoload.planning.tables import each_once
+from agnoload.planning.planner import Planner, Shapes, ShapesInUse, Streams, Survey
+from agnoload.planning.tables import each_once, make_recipe
 
 
 def chunk(
@@ -88,11 +93,11 @@ def chunk(
         "overlap": whole_number("overlap", overlap, 0),
         "max_rows": None if allowed == NO_LIMIT else allowed,
     }
-    planner = Chunk(features, options).with_row_length(widths)
+    planner = ChunkPlanner(features, options).with_row_length(widths)
     return Plan(make_recipe(planner, lengths, documents, run, ordering))
 
 
-class Chunk(Planner[Documents]):
+class ChunkPlanner(Planner[Documents]):
     """Each source is one stream of windows on its tokens."""
 
     name = "chunk"
@@ -112,13 +117,13 @@ class Chunk(Planner[Documents]):
         return Survey((data.sizes - data.empty).tolist(), (data.tokens * count).tolist(), losses)
 
     def fit(
-        self, data: Documents, passes: Sequence[Fraction], run: Run, in_use: InUse | None
-    ) -> Fit:
+        self, data: Documents, passes: Sequence[Fraction], run: Run, in_use: ShapesInUse | None
+    ) -> Streams:
         sources = np.flatnonzero([bool(count) for count in passes])
         # A pass may end with a short row only where it ends with the epoch.
         joined = run.remainder == "drop" or in_use is not None or not each_once(passes)
         rows = self._rows(data, sources, joined, run.seed)
-        return Fit(rows, sources, np.zeros_like(sources), self.one_shape)
+        return Streams(rows, sources, np.zeros_like(sources), self.one_shape)
 
     def _rows(self, data: Documents, sources: Ints, joined: bool, seed: int | None) -> TokenRows:
         row_length, overlap = self.options["row_length"][0], self.options["overlap"]
@@ -153,9 +158,9 @@ class Chunk(Planner[Documents]):
         return replace(self, options={**self.options, "row_length": row_length})
 
     def recut(
-        self, data: Documents, old: Fit, cursors: Ints, run: Run, before: Self
-    ) -> tuple[Fit, Ints]:
+        self, data: Documents, old: Streams, cursors: Ints, run: Run, before: Self
+    ) -> tuple[Streams, Ints]:
         assert isinstance(old.rows, TokenRows)
-        fresh = self._rows(data, old.stream_source, old.rows.tape.joined, old.rows.tape.seed)
+        fresh = self._rows(data, old.stream_source, old.rows.windows.joined, old.rows.windows.seed)
         rows, lengths = fresh.after(old.rows, cursors)
         return old._replace(rows=rows, shapes=self.one_shape), lengths

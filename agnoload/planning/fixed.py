@@ -7,17 +7,15 @@ import numpy as np
 
 from agnoload.core.checks import whole_number
 from agnoload.core.ragged import Ints, ceil_div, offsets_of
-from agnoload.planning.inputs.budget import NO_LIMIT, Budget
 from agnoload.planning.inputs.items import ItemTable, LengthLosses
 from agnoload.planning.inputs.lengths import SourceSizes
 from agnoload.planning.inputs.mixture import Mixture
-from agnoload.planning.inputs.run import Remainder, Run
-from agnoload.planning.inputs.schedule import Schedule
-from agnoload.planning.ordering.row_streams import RowStreams
+from agnoload.planning.inputs.options import NO_LIMIT, Budget, Remainder, Run, Schedule
+from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.plan import Plan
-from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey, drawn_from
-from agnoload.planning.recipe import make_recipe
+from agnoload.planning.planner import Planner, Shapes, ShapesInUse, Streams, Survey, drawn_from
 from agnoload.planning.state import digest
+from agnoload.planning.tables import make_recipe
 
 _FEATURES = ("examples",)
 
@@ -59,11 +57,11 @@ def fixed(
             "The schedule has unit='tokens', but a fixed plan knows no lengths. "
             "Divide the thresholds by the sequence length, and pass unit='examples'."
         )
-    sizes = Fixed.measure(num_examples)
-    return Plan(make_recipe(Fixed(_FEATURES, {}), num_examples, sizes, run, ordering))
+    sizes = FixedPlanner.measure(num_examples)
+    return Plan(make_recipe(FixedPlanner(_FEATURES, {}), num_examples, sizes, run, ordering))
 
 
-class Fixed(Planner[SourceSizes]):
+class FixedPlanner(Planner[SourceSizes]):
     """Each source is one stream of examples that all count as length 1."""
 
     name = "fixed"
@@ -84,8 +82,8 @@ class Fixed(Planner[SourceSizes]):
         return Survey(list(data.sizes), list(data.amounts), losses)
 
     def fit(
-        self, data: SourceSizes, passes: Sequence[Fraction], run: Run, in_use: InUse | None
-    ) -> Fit:
+        self, data: SourceSizes, passes: Sequence[Fraction], run: Run, in_use: ShapesInUse | None
+    ) -> Streams:
         sizes = np.array(data.sizes)
         zeros, ones = np.zeros_like(sizes), np.ones((len(sizes), 1), np.int64)
         every_source = ItemTable(
@@ -99,9 +97,9 @@ class Fixed(Planner[SourceSizes]):
             source_lengths=ones,
         )
         items = drawn_from(every_source, passes)
-        rows = RowStreams.one_a_row(items, None, run.seed, stream_of=np.arange(len(items.count)))
+        rows = ItemRows.one_a_row(items, None, run.seed, stream_of=np.arange(len(items.count)))
         shapes = Shapes(ones[:1], np.array([NO_LIMIT]))
-        return Fit(rows, items.source, np.zeros_like(items.source), shapes)
+        return Streams(rows, items.source, np.zeros_like(items.source), shapes)
 
     def most_rows(self, shapes: Shapes, budget: Budget) -> Ints:
         (size,), multiple = budget.tokens, budget.row_multiple

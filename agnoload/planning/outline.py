@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from agnoload.planning.ordering.row_streams import RowStreams
+from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.step import Shape
 from agnoload.planning.timeline import Timeline
 
@@ -74,7 +74,7 @@ class Outline:
 
 
 def make_outline(timeline: Timeline) -> Outline:
-    recipe, last = timeline.recipe, timeline.last_era
+    recipe, last = timeline.recipe, timeline.last_phase
     planner, every = recipe.tables.planner, timeline.all_tables
     segments: dict[tuple[int, ...], int] = {}
     for tables in every:
@@ -85,8 +85,8 @@ def make_outline(timeline: Timeline) -> Outline:
     truncated = {name for each in losses for name in each.truncated_features}
     return Outline(
         planner="bucket" if planner.name == "boundaries" else planner.name,
-        source_names=last.course.tables.names,
-        source_sizes=last.course.tables.sizes,
+        source_names=last.blend.tables.names,
+        source_sizes=last.blend.tables.sizes,
         knows_lengths=planner.knows_lengths,
         segments=segments,
         has_pieces=any(map(planner.has_pieces, losses)),
@@ -97,19 +97,19 @@ def make_outline(timeline: Timeline) -> Outline:
         seed=recipe.run.seed or recipe.run.given_seed,
         ordering=recipe.ordering,
         length_multiple=planner.options.get("length_multiple", (1,) * len(planner.features)),
-        longest=tuple(last.course.tables.widths.max(axis=0).tolist()),
+        longest=tuple(last.blend.tables.widths.max(axis=0).tolist()),
         max_tokens=timeline.last_tokens,
         row_multiple=last.budget.row_multiple,
-        telling_examples=tuple(recipe.tables.parts[0].rows.telling_examples()),
+        telling_examples=tuple(recipe.tables.stream_sets[0].rows.telling_examples()),
     )
 
 
 def shapes_from(timeline: Timeline, start: int) -> list[Shape]:
     """The shapes of the steps from `start` on, largest first."""
     found = {}
-    for era, first, end, number in timeline.spans(start):
-        for group in np.flatnonzero(era.steps_by_group(first, end)) if number is not None else ():
-            shape = era.shape(int(group))
+    for phase, first, end, number in timeline.step_ranges(start):
+        for group in np.flatnonzero(phase.steps_by_group(first, end)) if number is not None else ():
+            shape = phase.shape(int(group))
             found[tuple(shape.values())] = shape
     order = sorted(found, key=lambda key: (sum(r * w for r, w in key), [w for _, w in key]))
     return [found[key] for key in reversed(order)]
@@ -117,24 +117,26 @@ def shapes_from(timeline: Timeline, start: int) -> list[Shape]:
 
 def row_counts(timeline: Timeline) -> list[list[int]]:
     """The row counts of the steps, for each part of the run that has one `row_multiple`."""
-    served = (span for span in timeline.spans() if span.number is not None)
+    served = (step_range for step_range in timeline.step_ranges() if step_range.number is not None)
     return [
         sorted(
             {
                 rows
-                for era, first, end, _ in spans
-                for rows in era.phase.rows[era.steps_by_group(first, end) > 0].tolist()
+                for phase, first, end, _ in step_ranges
+                for rows in phase.index.rows[phase.steps_by_group(first, end) > 0].tolist()
             }
         )
-        for _, spans in groupby(served, lambda span: span.era.budget.row_multiple)
+        for _, step_ranges in groupby(
+            served, lambda step_range: step_range.phase.budget.row_multiple
+        )
     ]
 
 
 def row_length_at(timeline: Timeline, share: float) -> int:
     """The length that this share of the rows does not exceed in any feature, and at least 1."""
-    tables = timeline.last_era.course.tables
-    rows = tables.parts[0].rows
-    if tables.max_segments or not isinstance(rows, RowStreams):
+    tables = timeline.last_phase.blend.tables
+    rows = tables.stream_sets[0].rows
+    if tables.max_segments or not isinstance(rows, ItemRows):
         return int(tables.widths.max())
     lengths = rows.items.lengths.max(axis=1)
     order = np.argsort(lengths)

@@ -10,8 +10,6 @@ import numpy as np
 
 from agnoload.core.checks import PerFeature, per_feature, whole_number
 from agnoload.core.ragged import Ints, ceil_div, offsets_of
-from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, unless_mostly_filler
-from agnoload.planning.inputs.histogram import ExampleIds, LengthHistogram, measure
 from agnoload.planning.inputs.items import (
     ItemTable,
     Limits,
@@ -22,23 +20,37 @@ from agnoload.planning.inputs.items import (
     distinct,
 )
 from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
+from agnoload.planning.inputs.measured import ExampleIds, LengthHistogram, measure
 from agnoload.planning.inputs.mixture import Mixture
-from agnoload.planning.inputs.row_limit import MaxRows, RowLimit
-from agnoload.planning.inputs.run import Remainder, Run
-from agnoload.planning.inputs.schedule import Schedule
-from agnoload.planning.leftovers import examples_of, find_leftovers
-from agnoload.planning.ordering.balance import balance, shuffle_shards
+from agnoload.planning.inputs.options import (
+    NO_LIMIT,
+    Budget,
+    MaxRows,
+    Remainder,
+    RowLimit,
+    Run,
+    Schedule,
+    capacity,
+    unless_mostly_filler,
+)
 from agnoload.planning.ordering.hashing import Keys
-from agnoload.planning.ordering.leftover_rows import LeftoverRows
-from agnoload.planning.ordering.phase import EpochEnd
-from agnoload.planning.ordering.row_streams import RowStreams
+from agnoload.planning.ordering.item_rows import ItemRows
+from agnoload.planning.ordering.leftover_rows import LeftoverRows, examples_of, find_leftovers
+from agnoload.planning.ordering.placement import balance, shuffle_shards
 from agnoload.planning.ordering.row_supply import Entries, RowSupply
+from agnoload.planning.ordering.step_index import EpochEnd
 from agnoload.planning.packing import Patterns, find_patterns
 from agnoload.planning.plan import Plan
-from agnoload.planning.planner import Fit, InUse, Planner, Shapes, Survey, drawn_from, survey_items
-from agnoload.planning.recipe import make_recipe
-from agnoload.planning.report import PackingReport
-from agnoload.planning.reporting import report_packing
+from agnoload.planning.planner import (
+    Planner,
+    Shapes,
+    ShapesInUse,
+    Streams,
+    Survey,
+    drawn_from,
+    survey_items,
+)
+from agnoload.planning.tables import make_recipe
 
 
 def pack(
@@ -97,11 +109,11 @@ def pack(
         "too_long": check_too_long(too_long, keep_last, features),
         "keep_last": bool(keep_last),
     }
-    planner = Pack(features, options, plain_too_long=isinstance(too_long, str))
+    planner = PackPlanner(features, options, plain_too_long=isinstance(too_long, str))
     return Plan(make_recipe(planner, lengths, histogram, run, ordering))
 
 
-class Pack(Planner[LengthHistogram]):
+class PackPlanner(Planner[LengthHistogram]):
     """Each source is packed by itself into patterns of rows, and is one stream."""
 
     name = "pack"
@@ -118,13 +130,17 @@ class Pack(Planner[LengthHistogram]):
         return survey_items(*apply_limits(data, self._limits), data)
 
     def fit(
-        self, data: LengthHistogram, passes: Sequence[Fraction], run: Run, in_use: InUse | None
-    ) -> Fit:
+        self,
+        data: LengthHistogram,
+        passes: Sequence[Fraction],
+        run: Run,
+        in_use: ShapesInUse | None,
+    ) -> Streams:
         items = drawn_from(apply_limits(data, self._limits)[0], passes)
         rows, sources = self._pack(items, data.order, run)
-        return Fit(rows, sources, np.zeros_like(sources), self.one_shape)
+        return Streams(rows, sources, np.zeros_like(sources), self.one_shape)
 
-    def _pack(self, items: ItemTable, order: ExampleIds, run: Run) -> tuple[RowStreams, Ints]:
+    def _pack(self, items: ItemTable, order: ExampleIds, run: Run) -> tuple[ItemRows, Ints]:
         """One stream for each source that has items, and those sources."""
         items = items[np.argsort(items.source, kind="stable")]
         sources, firsts = np.unique(items.source, return_index=True)
@@ -165,18 +181,13 @@ class Pack(Planner[LengthHistogram]):
     def max_segments(self, rows: RowSupply) -> int:
         return self.options["max_segments"] or rows.most_entries
 
-    def describe_packing(self, rows: RowSupply) -> PackingReport:
-        assert isinstance(rows, RowStreams)  # The first tables have no leftovers.
-        widths = self.options["row_length"]
-        return report_packing(rows, self.features, widths, self.options["max_segments"])
-
     def with_row_length(self, row_length: tuple[int, ...]) -> Self:
         return replace(self, options={**self.options, "row_length": row_length})
 
     def recut(
-        self, data: LengthHistogram, old: Fit, cursors: Ints, run: Run, before: Self
-    ) -> tuple[Fit, Ints]:
-        assert isinstance(old.rows, RowStreams | LeftoverRows)
+        self, data: LengthHistogram, old: Streams, cursors: Ints, run: Run, before: Self
+    ) -> tuple[Streams, Ints]:
+        assert isinstance(old.rows, ItemRows | LeftoverRows)
         sources, limits = old.stream_source, self._limits
         items = apply_limits(data, limits)[0]
         body, _ = self._pack(items[np.isin(items.source, sources)], data.order, run)
@@ -222,11 +233,11 @@ def _loosen(patterns: Patterns, extra: int) -> Patterns:
 
 def _lay_out(
     items: ItemTable, parts: list[Patterns], order: ExampleIds, seed: int | None
-) -> RowStreams:
+) -> ItemRows:
     """One stream for each source's patterns. `items` is sorted by source."""
     first_pools = offsets_of(np.array([part.pool_of.max() + 1 for part in parts]))
     numbered = list(zip(parts, first_pools[:-1], strict=True))
-    return RowStreams.build(
+    return ItemRows.build(
         items,
         order,
         seed,

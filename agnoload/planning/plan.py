@@ -10,6 +10,7 @@ import numpy as np
 
 from agnoload.core.checks import PerFeature, per_feature, whole_number
 from agnoload.core.ragged import Ints
+from agnoload.files.locations import Location
 from agnoload.planning import plan_file
 from agnoload.planning.changes import (
     AddedSources,
@@ -17,29 +18,33 @@ from agnoload.planning.changes import (
     Rebudget,
     Skip,
     check_not_past,
+    make_remix,
     with_change,
 )
-from agnoload.planning.finding import example_id, find_steps, kept_examples
 from agnoload.planning.inputs.lengths import LONGEST
-from agnoload.planning.inputs.run import LONGEST_RUN
+from agnoload.planning.inputs.mixture import Sources, Weights
+from agnoload.planning.inputs.options import LONGEST_RUN
 from agnoload.planning.ordering.lookahead import Lookahead
 from agnoload.planning.outline import Outline, make_outline, row_counts, row_length_at, shapes_from
-from agnoload.planning.recipe import Recipe
-from agnoload.planning.remixing import make_remix
-from agnoload.planning.report import Report
-from agnoload.planning.reporting import make_report
-from agnoload.planning.resuming import check_continues, resumed
-from agnoload.planning.state import digest, identity, state_format, tables_digest
+from agnoload.planning.report import Report, make_report
+from agnoload.planning.state import (
+    check_continues,
+    digest,
+    identity,
+    resumed,
+    state_format,
+    tables_digest,
+)
 from agnoload.planning.step import Shape, Step
-from agnoload.planning.tables import Corpus
-from agnoload.planning.timeline import Known, Timeline
+from agnoload.planning.tables import Corpus, Recipe
+from agnoload.planning.timeline import Cache, Timeline, example_id, find_steps, kept_examples
 
 
 class Plan(Sequence[Step]):
     """An immutable sequence of steps. Get one from a planner, such as `pack`, or `Plan.load`."""
 
     def __init__(
-        self, made_of: Recipe | Timeline, file: plan_file.Kept | None = None, reached: int = -1
+        self, made_of: Recipe | Timeline, file: plan_file.PlanFile | None = None, reached: int = -1
     ) -> None:
         """`file` is a file that holds the tables. `reached` is the step at which it was resumed."""
         self._timeline = made_of if isinstance(made_of, Timeline) else Timeline(made_of)
@@ -101,7 +106,7 @@ class Plan(Sequence[Step]):
     @property
     def num_examples(self) -> int:
         """The size of the data set that was planned, dropped examples included."""
-        return sum(self._timeline.last_era.course.tables.sizes)
+        return sum(self._timeline.last_phase.blend.tables.sizes)
 
     def report(self) -> Report:
         """What the run holds, what it leaves out, and how full its steps are. It prints well."""
@@ -137,9 +142,7 @@ class Plan(Sequence[Step]):
             "tables": tables_digest(timeline, step),
         }
 
-    def resume(
-        self, state: Mapping[str, Any], *, add: Mapping[str, Any] | None = None
-    ) -> tuple["Plan", int]:
+    def resume(self, state: Mapping[str, Any], *, add: Sources | None = None) -> tuple["Plan", int]:
         """This plan with the ordering and the changes in `state`, and the step at which to go on.
 
         Raises ValueError, naming what differs, if the state is of other data or options.
@@ -195,8 +198,8 @@ class Plan(Sequence[Step]):
         self,
         *,
         at_step: int,
-        weights: Mapping[str, float] | Sequence[float],
-        add: Mapping[str, Any] | None = None,
+        weights: Weights,
+        add: Sources | None = None,
     ) -> "Plan":
         """A plan with the same steps before `at_step`, and new weights from there on.
 
@@ -208,7 +211,11 @@ class Plan(Sequence[Step]):
             add: new sources, as `{name: lengths}`. Their example ids count on after the others.
         """
         at_step = whole_number("at_step", at_step, 0, len(self))
-        change, new = make_remix(self._timeline, at_step, weights, add)
+        timeline = self._timeline
+        blend = timeline.phase_at(timeline.position(at_step)).blend
+        change, new = make_remix(
+            blend.tables, blend.shares, timeline.changes, at_step, weights, add
+        )
         # A script that makes its changes after every resume repeats those that the state has.
         if (new or at_step < self._reached) and change in self._timeline.changes:
             return self
@@ -262,7 +269,7 @@ class Plan(Sequence[Step]):
     def __reduce__(self) -> tuple[Callable[..., "Plan"], tuple[Any, ...]]:
         timeline = self._timeline
         if self._file is None:
-            return _rebuild, (timeline.recipe, timeline.changes, timeline.known, self._reached)
+            return _rebuild, (timeline.recipe, timeline.changes, timeline.cache, self._reached)
         changes, ordering = timeline.changes, timeline.recipe.ordering
         expected = self.fingerprint, len(self)
         return _reopen, (self._file.path, changes, ordering, self._reached, expected)
@@ -280,12 +287,16 @@ class Plan(Sequence[Step]):
         return f"<Plan {self.fingerprint}: {len(self):,} steps over {self.num_examples:,} examples>"
 
 
-def _rebuild(recipe: Recipe, changes: Sequence[Change], known: Known, reached: int) -> Plan:
-    return Plan(Timeline(recipe, changes, known), reached=reached)
+def _rebuild(recipe: Recipe, changes: Sequence[Change], cache: Cache, reached: int) -> Plan:
+    return Plan(Timeline(recipe, changes, cache), reached=reached)
 
 
 def _reopen(
-    path: Any, changes: Sequence[Change], ordering: int, reached: int, expected: tuple[str, int]
+    path: Location,
+    changes: Sequence[Change],
+    ordering: int,
+    reached: int,
+    expected: tuple[str, int],
 ) -> Plan:
     problem = (
         f"This plan was pickled as the path {path}, which no longer holds it. To use batches on "
@@ -293,7 +304,7 @@ def _reopen(
         "and build them from Plan.load(path)."
     )
     try:
-        plan = Plan.load(path)
+        plan = Plan(*plan_file.load(path, verify=False, storage_options=None))
         plan = plan._with(plan._timeline.with_ordering(ordering).changed(changes, {}), reached)
     except (OSError, ValueError) as error:
         raise ValueError(problem) from error
@@ -331,6 +342,6 @@ def short_length(plan: Plan, share: float) -> int:
 
 def fewest_entries(plan: Plan) -> int:
     """The fewest examples in a step of the first epoch of a plan from `bucket`."""
-    epoch = plan._timeline.era_at(0).phase.part_at(0)
+    epoch = plan._timeline.phase_at(0).index.epoch_at(0)
     used = np.flatnonzero(epoch.turns.steps)
     return int((epoch.shared_rows[used] // epoch.turns.steps[used]).min())

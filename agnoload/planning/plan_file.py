@@ -2,7 +2,7 @@
 
 The file starts with `MAGIC` and three little-endian numbers: a u32 format, a u32 CRC-32 of the
 header, and a u64 size of the header. A JSON header follows. The arrays start at the next multiple
-of 4,096, each at a multiple of 64. The header holds the records that plan_records.py lists, the
+of 4,096, each at a multiple of 64. The header holds the records that `RECORDS` lists, the
 plan's changes, and a CRC-32 for each MiB of the arrays.
 """
 
@@ -13,8 +13,10 @@ import tempfile
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from fractions import Fraction
+from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -26,10 +28,148 @@ from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.open_files import DataFile
 from agnoload.files.writing import write_atomically
 from agnoload.planning.changes import AddedSources, from_json
-from agnoload.planning.plan_records import RECORDS
-from agnoload.planning.recipe import NEWEST_ORDERING
-from agnoload.planning.tables import Tables
-from agnoload.planning.timeline import Known, Timeline
+from agnoload.planning.inputs.items import ItemTable, LengthLosses
+from agnoload.planning.inputs.lengths import SourceSizes
+from agnoload.planning.inputs.measured import Documents, LengthHistogram
+from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.inputs.options import Run
+from agnoload.planning.ordering.item_rows import ItemRows
+from agnoload.planning.ordering.leftover_rows import LeftoverRows
+from agnoload.planning.ordering.token_rows import TokenRows
+from agnoload.planning.ordering.windows import Windows
+from agnoload.planning.planner import Planner, planner_named
+from agnoload.planning.tables import NEWEST_ORDERING, Corpus, Recipe, StreamSet, Tables
+from agnoload.planning.timeline import Cache, Timeline
+
+
+class Record(NamedTuple):
+    """One kind of record.
+
+    Attributes:
+        kind: the class that is written as this record, or None for one that is only read.
+        fields: its fields, separated by spaces. `stored:attribute` is a field whose name in the
+            file differs from that in the code.
+        build: makes the value from its attributes, where calling `kind` does not.
+    """
+
+    kind: type | None
+    fields: str
+    build: Callable[..., Any] | None = None
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """For each field's name in the file, its name in the code."""
+        return {field.split(":")[0]: field.split(":")[-1] for field in self.fields.split()}
+
+
+def _planner(name: str, **fields: Any) -> Planner[Any]:
+    return planner_named(name)(**fields)
+
+
+def _fraction(numerator: int, denominator: int) -> Fraction:
+    return Fraction(numerator, denominator)
+
+
+def _first_format(
+    *,
+    layout: ItemRows,
+    groups: Any,
+    run: Run,
+    sources: Any,
+    ledger: LengthLosses,
+    lengths_digest: str,
+    options: Mapping[str, Any],
+) -> Recipe:
+    """The recipe of a file of format 1, which is always of ordering 1.
+
+    Its groups' rows an epoch and their streams' shares are not read. They follow from the weights.
+    """
+    options = dict(options)
+    mixture = options.pop("mixture")
+    amounts = tuple(
+        round(n * mean) for n, mean in zip(sources.items, sources.per_item, strict=True)
+    )
+    shares = [Fraction(1)]
+    if mixture:
+        weights = mixture["weights"] and tuple(map(Fraction, mixture["weights"]))
+        members = dict.fromkeys(sources.names)
+        weighed = Mixture({}, members, weights, Fraction(mixture["temperature"]), sources.by)
+        shares = weighed.shares(amounts)
+    stream_group = np.empty_like(groups.streams)
+    stream_group[groups.streams] = np.arange(len(groups.widths)).repeat(
+        np.diff(groups.stream_edges)
+    )
+    corpus = Corpus(
+        names=sources.names,
+        sizes=sources.sizes,
+        digest=lengths_digest,
+        measured=None,
+        items=sources.items,
+        amounts=amounts,
+        group_shares=(1.0,) * len(amounts),
+        losses=ledger,
+    )
+    tables = Tables(
+        planner=_planner(groups.rule, features=groups.features, options=options, mixture=mixture),
+        by=sources.by,
+        corpora=(corpus,),
+        stream_sets=(StreamSet(0, layout),),
+        stream_source=groups.stream_source,
+        stream_group=stream_group,
+        widths=groups.widths,
+        max_rows=groups.max_rows,
+    )
+    return Recipe(tables=tables, run=run, ordering=1, shares=tuple(shares))
+
+
+# The names on the left, and before a colon, are the file format and never change. A field that is
+# added needs a default, which it has in the files that lack it.
+RECORDS = {
+    # Both formats have these.
+    "Layout": Record(
+        ItemRows,
+        "seed order stock:items kind_edges pool_edges row_edges entry_edges:segment_edges "
+        "entry_pool:segment_pool entry_slot:segment_seat stream_edges stream_mixed row_order",
+    ),
+    "Stock": Record(
+        ItemTable, "source first members skip count start size:lengths whole:source_lengths"
+    ),
+    "Run": Record(
+        Run, "thresholds budgets unit row_multiple remainder seed num_epochs num_steps given_seed"
+    ),
+    "Ledger": Record(
+        LengthLosses,
+        "examples too_short too_long truncated split tokens tokens_lost truncated_features",
+    ),
+    # Only format 1 has these.
+    "Recipe": Record(
+        None, "layout groups run sources ledger lengths_digest options", _first_format
+    ),
+    "Groups": Record(
+        None,
+        "rule features widths max_rows quadratic_length whole fraction stream_edges streams shares "
+        "phases stream_source",
+        SimpleNamespace,
+    ),
+    "Sources": Record(None, "names sizes items asked per_item by", SimpleNamespace),
+    # Only format 2 has these.
+    "Start": Record(Recipe, "tables run ordering shares"),
+    "Fraction": Record(Fraction, "numerator denominator", _fraction),
+    "Planner": Record(Planner, "name features options mixture plain_too_long", _planner),
+    "Tables": Record(
+        Tables,
+        "planner by corpora parts:stream_sets stream_source stream_group widths max_rows pieces",
+    ),
+    "Corpus": Record(Corpus, "names sizes digest measured items amounts group_shares losses"),
+    "Part": Record(StreamSet, "corpus rows"),
+    "Histogram": Record(LengthHistogram, "features lengths counts source order digest"),
+    "Sizes": Record(SourceSizes, "features sizes amounts digest"),
+    "Documents": Record(Documents, "features token_edges source_edges empty extremes digest"),
+    "LeftoverRows": Record(LeftoverRows, "body head head_stream head_rows next_pass passed_over"),
+    "TokenRows": Record(TokenRows, "documents tape:windows run_edges run_starts bound"),
+    "Tape": Record(Windows, "row_length overlap joined seed period next_pass head source"),
+}
+
 
 MAGIC = b"AGNOPLAN"
 FORMAT = 2
@@ -42,14 +182,14 @@ _SHARE_FROM = 1 << 20
 _DTYPES = ("<i8", "<u4", "|b1")
 
 
-class Kept(NamedTuple):
+class PlanFile(NamedTuple):
     """A file, and the tables in it: the first ones, and those that changes led to."""
 
     path: Location
     tables: tuple[Tables, ...]
 
 
-def holds(file: Kept | None, timeline: Timeline) -> bool:
+def holds(file: PlanFile | None, timeline: Timeline) -> bool:
     """Whether a file has all that a timeline was fitted with."""
     return file is not None and all(tables in file.tables for tables in timeline.all_tables)
 
@@ -61,13 +201,13 @@ class _Encoder:
         self.arrays: list[NDArray[Any]] = []
         self.size = 0
         self._numbers: dict[int, int] = {}
-        known = timeline.known
+        cache = timeline.cache
         self.header = {
             "ordering": timeline.recipe.ordering,
             "recipe": self._encode(timeline.recipe),
             "changes": [change.as_json() for change in timeline.changes],
-            "tables": [[number, self._encode(tables)] for number, tables in known.tables.items()],
-            "strides": [[*key, *value] for key, value in known.strides.items()],
+            "tables": [[number, self._encode(tables)] for number, tables in cache.tables.items()],
+            "strides": [[*key, *value] for key, value in cache.strides.items()],
         }
 
     def _encode(self, value: Any) -> Any:
@@ -162,7 +302,7 @@ def save(timeline: Timeline, path: PathLike, storage_options: Mapping[str, Any] 
 
 def load(
     name: PathLike | Location, verify: bool, storage_options: Mapping[str, Any] | None
-) -> tuple[Timeline, Kept]:
+) -> tuple[Timeline, PlanFile]:
     path = locate(name, Access(storage_options=storage_options))
     header, data = _open(path)
     try:
@@ -177,15 +317,15 @@ def load(
         recipe = _decode(header["recipe"], data, seen)
         tables = {number: _decode(node, data, seen) for number, node in header.get("tables", ())}
         added = [corpus for each in tables.values() for corpus in each.corpora[1:]]
-        known = Known(
+        cache = Cache(
             corpora={AddedSources(c.names, c.sizes, c.digest): c for c in added},
             tables=tables,
             strides={(a, b, c): (d, e) for a, b, c, d, e in header.get("strides", ())},
         )
-        timeline = Timeline(recipe, [from_json(entry) for entry in header["changes"]], known)
+        timeline = Timeline(recipe, [from_json(entry) for entry in header["changes"]], cache)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise _damaged(path, str(error)) from error
-    return timeline, Kept(path, timeline.all_tables)
+    return timeline, PlanFile(path, timeline.all_tables)
 
 
 def _open(path: Location) -> tuple[dict[str, Any], memoryview]:
@@ -222,7 +362,7 @@ _shared: weakref.WeakKeyDictionary[Tables, Location | None] = weakref.WeakKeyDic
 _sharing = threading.Lock()
 
 
-def share(timeline: Timeline) -> Kept | None:
+def share(timeline: Timeline) -> PlanFile | None:
     """A temporary file with the tables, if they are large. It lasts as long as they do."""
     tables = timeline.all_tables
     with _sharing:
@@ -231,7 +371,7 @@ def share(timeline: Timeline) -> Kept | None:
             is_large = encoder.size >= _SHARE_FROM
             _shared[tables[-1]] = _write_temporary(encoder, tables[-1]) if is_large else None
         path = _shared[tables[-1]]
-    return None if path is None else Kept(path, tables)
+    return None if path is None else PlanFile(path, tables)
 
 
 def _write_temporary(encoder: _Encoder, owner: Tables) -> Location:

@@ -10,14 +10,12 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from agnoload.core.ragged import Ints
-from agnoload.planning.inputs.budget import NO_LIMIT, Budget, capacity, row_cost
 from agnoload.planning.inputs.items import ItemTable, LengthLosses, TooLong
-from agnoload.planning.inputs.run import Run
-from agnoload.planning.ordering.balance import rotate_sources, spread
+from agnoload.planning.inputs.options import NO_LIMIT, Budget, Run, capacity, row_cost
 from agnoload.planning.ordering.hashing import Keys
-from agnoload.planning.ordering.phase import EpochEnd
+from agnoload.planning.ordering.placement import rotate_sources, spread
 from agnoload.planning.ordering.row_supply import Entries, RowSupply
-from agnoload.planning.report import PackingReport
+from agnoload.planning.ordering.step_index import EpochEnd
 
 
 class Measured(Protocol):
@@ -52,7 +50,7 @@ class Shapes(NamedTuple):
     max_rows: Ints
 
 
-class Fit(NamedTuple):
+class Streams(NamedTuple):
     """What a planner fitted to some sources.
 
     Attributes:
@@ -70,7 +68,7 @@ class Fit(NamedTuple):
     old_groups: Ints | None = None
 
 
-class InUse(NamedTuple):
+class ShapesInUse(NamedTuple):
     """The shapes of a running plan, and how many rows of each an epoch is to have."""
 
     shapes: Shapes
@@ -116,7 +114,9 @@ class Planner(ABC, Generic[Data]):
         """Apply the limits on length. A mixture's shares are of what they leave."""
 
     @abstractmethod
-    def fit(self, data: Data, passes: Sequence[Fraction], run: Run, in_use: InUse | None) -> Fit:
+    def fit(
+        self, data: Data, passes: Sequence[Fraction], run: Run, in_use: ShapesInUse | None
+    ) -> Streams:
         """Fit rows and shapes to the sources that are gone through `passes` times an epoch.
 
         Sources with 0 passes get no stream. `in_use` is given when sources join in mid-run.
@@ -192,9 +192,6 @@ class Planner(ABC, Generic[Data]):
         """Whether an entry can be one of several pieces of an example."""
         return bool(losses.split)
 
-    def describe_packing(self, rows: RowSupply) -> PackingReport | None:
-        return None
-
     def with_row_length(self, row_length: tuple[int, ...]) -> Self:
         """This planner with another row length, if it has one. `recut` must then work too."""
         raise ValueError(
@@ -202,8 +199,8 @@ class Planner(ABC, Generic[Data]):
         )
 
     def recut(
-        self, data: Data, old: Fit, cursors: Ints, run: Run, before: Self
-    ) -> tuple[Fit, Ints]:
+        self, data: Data, old: Streams, cursors: Ints, run: Run, before: Self
+    ) -> tuple[Streams, Ints]:
         """Fit the streams of `old` again, to go on where their `cursors` stand.
 
         `before` is the planner that fitted them. The new streams start at the cursor 0 with what

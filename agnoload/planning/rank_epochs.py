@@ -1,8 +1,10 @@
-"""A sampler's epochs: for each step, one list of examples a rank, and none of them empty."""
+"""The planner behind `TokenBatchSampler`: one list of examples a rank and step, and its state."""
 
+import copy
 import heapq
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -203,3 +205,100 @@ def budget_of_ranks(max_tokens: PerFeature, ranks: int) -> PerFeature:
     if isinstance(max_tokens, Mapping):
         return {f: whole_number(f"max_tokens[{f!r}]", n) * ranks for f, n in max_tokens.items()}
     return whole_number("max_tokens", max_tokens) * ranks
+
+
+@dataclass(frozen=True, eq=False)
+class EpochStart:
+    """Where a pass of a sampler starts, and what it reads from there.
+
+    A *launch* is a part of an epoch that ran on one number of ranks. A state lists the epoch's
+    launches under "stints", each as its `world_size`, its `max_tokens` and the `steps` that it
+    took. Every launch after the first reads a new plan of the examples that the one before left.
+
+    Attributes:
+        epoch: the epoch's number.
+        step: the first step to read, counted within the present launch.
+        epochs: the batches of the present launch, or None if no example is left for it.
+        whole: the batches of whole epochs, which later passes read.
+        earlier: the launches of this epoch before the present one.
+        origin: the state of the first launch's plan, which tells whether data and options match.
+
+    >>> whole = RankEpochs(Request([5] * 8, 1, 10, None, {}))
+    >>> state = EpochStart.of(whole, epoch=0).state(step=2)  # half of the examples are read
+    >>> EpochStart.resume(RankEpochs(Request([5] * 8, 2, 10, None, {})), state).remaining
+    1
+    """
+
+    epoch: int
+    step: int
+    epochs: RankEpochs | None
+    whole: RankEpochs
+    earlier: list[dict[str, Any]]
+    origin: dict[str, Any]
+
+    @classmethod
+    def of(cls, whole: RankEpochs, epoch: int) -> Self:
+        """The beginning of an epoch."""
+        return cls(epoch, 0, whole, whole, earlier=[], origin=whole.plan.state(0))
+
+    @property
+    def remaining(self) -> int:
+        """The steps from here to the end of the epoch."""
+        return self.epochs.num_steps - self.step if self.epochs else 0
+
+    def state(self, step: int) -> dict[str, Any]:
+        """Plain JSON from which to go on at this step of the present launch."""
+        launches = [*self.earlier, _launch(self.whole.request, step)]
+        return copy.deepcopy({"epoch": self.epoch, "stints": launches, "plan": self.origin})
+
+    @classmethod
+    def resume(cls, whole: RankEpochs, state: Any) -> Self:
+        """The place of a state. Raises ValueError if it is of other data or options."""
+        keys = {"epoch", "stints", "plan"}
+        if not isinstance(state, Mapping) or not set(state) >= keys or not state["stints"]:
+            raise ValueError("This is not a sampler's state. Pass what its state_dict returned.")
+        request, epoch = whole.request, whole_number("epoch", state["epoch"], 0, NUM_EPOCHS - 1)
+        launches, origin = copy.deepcopy((list(state["stints"]), state["plan"]))
+        if launches[-1]["world_size"] != request.world_size:
+            launches.append(_launch(request, 0))
+        elif (budget := launches[-1]["max_tokens"]) != request.max_tokens:
+            raise ValueError(
+                f"The state belongs to another sampler: max_tokens was {budget}, "
+                f"and is now {request.max_tokens}. Build the sampler as the run first did."
+            )
+        first = whole if len(launches) == 1 else _launch_epochs(launches[0], whole, None)
+        ordering = first.plan.resume(origin)[0].outline.ordering
+        if ordering != first.plan.outline.ordering:
+            options = {**request.options, "ordering": ordering}
+            return cls.resume(RankEpochs(replace(request, options=options)), state)
+        epochs = _last_launch(first, launches, epoch)
+        step = whole_number("steps", launches[-1]["steps"], 0, epochs.num_steps if epochs else 0)
+        return cls(epoch, step, epochs, whole, earlier=launches[:-1], origin=dict(origin))
+
+
+def _launch(request: Request, steps: int) -> dict[str, Any]:
+    return {"world_size": request.world_size, "max_tokens": request.max_tokens, "steps": steps}
+
+
+def _launch_epochs(launch: Mapping[str, Any], like: RankEpochs, ids: Ints | None) -> RankEpochs:
+    request = replace(
+        like.request, world_size=launch["world_size"], max_tokens=launch["max_tokens"]
+    )
+    return RankEpochs(request, ids)
+
+
+def _last_launch(
+    epochs: RankEpochs, launches: list[dict[str, Any]], epoch: int
+) -> RankEpochs | None:
+    """The batches of the last launch, from those of the first, if any example is left for it."""
+    for done, launch in pairwise(launches):
+        if done["steps"] >= epochs.num_steps:
+            return None
+        try:
+            epochs = _launch_epochs(launch, epochs, epochs.examples_from(epoch, done["steps"]))
+        except ValueError as error:
+            if epochs.request.options.get("remainder") == "drop":
+                return None  # too few are left to fill a step
+            error.add_note(f"Or finish epoch {epoch} on {done['world_size']} ranks first.")
+            raise
+    return epochs

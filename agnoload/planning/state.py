@@ -3,11 +3,20 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from agnoload.core.checks import whole_number
-from agnoload.planning.changes import Change, from_json, only_budget
-from agnoload.planning.recipe import NEWEST_ORDERING, Recipe
+from agnoload.planning.changes import (
+    Change,
+    added_again,
+    after_resume,
+    describe,
+    from_json,
+    only_budget,
+)
+from agnoload.planning.inputs.mixture import Sources
+from agnoload.planning.tables import NEWEST_ORDERING, Recipe
 from agnoload.planning.timeline import Timeline
 
 # Format 2 adds changes of other things than the budget. A state without any keeps format 1.
@@ -63,7 +72,7 @@ def _brief(value: Any) -> Any:
 
 def tables_digest(timeline: Timeline, step: int) -> str:
     """A hash of all tables that were fitted for the steps before `step`."""
-    later = sorted(timeline.known.tables.items())
+    later = sorted(timeline.cache.tables.items())
     used = [tables for number, tables in later if timeline.changes[number].at_step < step]
     return digest([tables.digest for tables in [timeline.recipe.tables, *used]])
 
@@ -72,7 +81,7 @@ def state_format(changes: Sequence[Change]) -> int:
     return 1 if all(map(only_budget, changes)) else 2
 
 
-def read_state(recipe: Recipe, state: Any) -> Saved:
+def read_state(recipe: Recipe, state: object) -> Saved:
     """The contents of a state, if it belongs to this recipe under any ordering."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise ValueError(
@@ -130,3 +139,48 @@ def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
         if before != now:
             found.append(f"{name} was {before!r}, and is now {now!r}")
     return found
+
+
+def resumed(
+    timeline: Timeline, state: Mapping[str, Any], add: Sources | None
+) -> tuple[Timeline, int]:
+    """The timeline under a state's ordering and changes, and the step at which to go on."""
+    saved = read_state(timeline.recipe, state)
+    changes = after_resume(saved.changes, timeline.changes, saved.step)
+    new = added_again(timeline.recipe.tables, changes, add) if add else {}
+    timeline = timeline.with_ordering(saved.ordering).changed(changes, new)
+    _check_reaches(timeline, saved.step)
+    if saved.tables not in (None, tables_digest(timeline, saved.step)):
+        raise ValueError(
+            "The state has the same lengths and options as this plan, but other tables were fitted "
+            "to them, so the steps would differ. Resume with the version of agnoload that wrote "
+            "the state, or from Plan.load of a plan that it saved."
+        )
+    return timeline, saved.step
+
+
+def check_continues(state: Mapping[str, Any], new: Timeline, step: int) -> None:
+    """Raise ValueError unless `new` has the steps of the plan in a state, up to `step`."""
+    old = read_state(new.recipe, state)
+    if old.ordering != new.recipe.ordering:
+        raise ValueError(
+            f"The run has ordering={old.ordering}, but the new plan has "
+            f"ordering={new.recipe.ordering}. Make the change to the plan that is running."
+        )
+    pasts = ([c for c in changes if c.at_step < step] for changes in (new.changes, old.changes))
+    if odd := next(
+        (ours or theirs for ours, theirs in zip_longest(*pasts) if ours != theirs), None
+    ):
+        raise ValueError(
+            f"The run has reached step {step}, but only one of the two plans {describe(odd)} at "
+            f"step {odd.at_step}. Change the plan that is running, with at_step={step} or later."
+        )
+    _check_reaches(new, step)
+
+
+def _check_reaches(timeline: Timeline, step: int) -> None:
+    if step > timeline.num_steps:
+        raise ValueError(
+            f"The run is at step {step}, but this plan has only {timeline.num_steps} steps. "
+            "Raise num_epochs or num_steps."
+        )

@@ -1,8 +1,9 @@
-"""The tables that a planner fitted, joined over all sources that the run has so far."""
+"""The tables that a planner fits: at the start of a run, and again for some of its changes."""
 
 import hashlib
+import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any
@@ -10,12 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.checks import whole_number
 from agnoload.core.ragged import Ints, offsets_of
 from agnoload.planning.inputs.items import LengthLosses
-from agnoload.planning.inputs.mixture import nothing_left
+from agnoload.planning.inputs.mixture import Mixture, nothing_left
+from agnoload.planning.inputs.options import Run
+from agnoload.planning.ordering.hashing import Purpose, key_for
 from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, merge_entries
-from agnoload.planning.ordering.shape_groups import RATE_BITS
-from agnoload.planning.planner import Measured, Planner, Shapes
+from agnoload.planning.ordering.step_index import RATE_BITS, EpochEnd
+from agnoload.planning.planner import Measured, Planner, Shapes, ShapesInUse, Streams
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +48,7 @@ class Corpus:
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class StreamSet:
     """Streams that were fitted together. `rows` counts examples from the start of their corpus."""
 
     corpus: int
@@ -59,7 +63,7 @@ class Tables:
         planner: the planner with its options.
         by: what the shares of sources are of: "tokens" or "examples".
         corpora: the sources. Sources and their examples are numbered on through these.
-        parts: the streams of rows. Streams are numbered on through these.
+        stream_sets: the streams of rows. Streams are numbered on through these.
         stream_source: each stream's source.
         stream_group: each stream's shape group.
         widths: [groups, features], the padded lengths of each shape group.
@@ -71,7 +75,7 @@ class Tables:
     planner: Planner[Any]
     by: str
     corpora: tuple[Corpus, ...]
-    parts: tuple[Part, ...]
+    stream_sets: tuple[StreamSet, ...]
     stream_source: Ints
     stream_group: Ints
     widths: Ints
@@ -103,23 +107,27 @@ class Tables:
 
     @cached_property
     def _stream_edges(self) -> Ints:
-        return offsets_of(np.array([len(part.rows.rows_per_pass[0]) for part in self.parts]))
+        return offsets_of(
+            np.array([len(stream_set.rows.rows_per_pass[0]) for stream_set in self.stream_sets])
+        )
 
     @cached_property
     def _first_examples(self) -> list[int]:
-        """For each part, the id of its corpus's first example."""
+        """For each stream set, the id of its corpus's first example."""
         firsts = offsets_of(np.array([sum(corpus.sizes) for corpus in self.corpora]))
-        return [int(firsts[part.corpus]) for part in self.parts]
+        return [int(firsts[stream_set.corpus]) for stream_set in self.stream_sets]
 
-    def each_part(self) -> Iterator[tuple[Part, slice]]:
-        """Each part, and the numbers of its streams."""
+    def each_set(self) -> Iterator[tuple[StreamSet, slice]]:
+        """Each stream set, and the numbers of its streams."""
         edges = self._stream_edges.tolist()
-        return zip(self.parts, map(slice, edges, edges[1:]), strict=False)
+        return zip(self.stream_sets, map(slice, edges, edges[1:]), strict=False)
 
     @cached_property
     def rows_per_pass(self) -> Ints:
         """[2, streams]: the rows of one pass over each stream, as numerators and denominators."""
-        return np.concatenate([part.rows.rows_per_pass for part in self.parts], axis=1)
+        return np.concatenate(
+            [stream_set.rows.rows_per_pass for stream_set in self.stream_sets], axis=1
+        )
 
     def rates(self, passes: Sequence[Fraction]) -> NDArray[Any]:
         """Each stream's rows in an epoch that has these passes over each source."""
@@ -133,15 +141,15 @@ class Tables:
 
     def draw(self, streams: Ints, cursors: Ints) -> Entries:
         """The entries of the row at each cursor. `streams` has one element, or one for each."""
-        if len(self.parts) == 1:
-            entries = self.parts[0].rows.draw(streams, cursors)
+        if len(self.stream_sets) == 1:
+            entries = self.stream_sets[0].rows.draw(streams, cursors)
         else:
             streams, found = np.broadcast_to(streams, cursors.shape), []
             owners = self._stream_edges.searchsorted(streams, "right") - 1
             for owner in np.unique(owners).tolist():
                 rows = np.flatnonzero(owners == owner)
                 local = streams[rows] - self._stream_edges[owner]
-                found.append((rows, self.parts[owner].rows.draw(local, cursors[rows])))
+                found.append((rows, self.stream_sets[owner].rows.draw(local, cursors[rows])))
                 found[-1][1].examples[:] += self._first_examples[owner]
             entries = merge_entries(found)
         if len(self.sizes) > 1:
@@ -151,18 +159,20 @@ class Tables:
 
     def count(self, firsts: Ints, ends: Ints) -> Counts:
         """What each stream's rows hold, from its cursor in `firsts` up to that in `ends`."""
-        counts = [part.rows.count(firsts[own], ends[own]) for part, own in self.each_part()]
+        counts = [
+            stream_set.rows.count(firsts[own], ends[own]) for stream_set, own in self.each_set()
+        ]
         return Counts(*map(np.concatenate, zip(*counts, strict=True)))
 
     def count_entries(self, firsts: Ints, ends: Ints) -> int:
-        return sum(p.rows.count_entries(firsts[own], ends[own]) for p, own in self.each_part())
+        return sum(p.rows.count_entries(firsts[own], ends[own]) for p, own in self.each_set())
 
     def find(self, example: int, firsts: Ints, ends: Ints) -> tuple[Ints, Ints]:
         """The streams and cursors of the rows between these cursors that hold an example."""
         found = [np.zeros((2, 0), np.int64)]
-        for (part, own), first in zip(self.each_part(), self._first_examples, strict=True):
-            if 0 <= example - first < sum(self.corpora[part.corpus].sizes):
-                streams, cursors = part.rows.find(example - first, firsts[own], ends[own])
+        for (stream_set, own), first in zip(self.each_set(), self._first_examples, strict=True):
+            if 0 <= example - first < sum(self.corpora[stream_set.corpus].sizes):
+                streams, cursors = stream_set.rows.find(example - first, firsts[own], ends[own])
                 found.append(np.array([streams + own.start, cursors]))
         streams, cursors = np.concatenate(found, axis=1)
         between = (firsts[streams] <= cursors) & (cursors < ends[streams])
@@ -170,13 +180,18 @@ class Tables:
 
     @cached_property
     def max_segments(self) -> int | None:
-        return max(self.planner.max_segments(part.rows) or 0 for part in self.parts) or None
+        return (
+            max(self.planner.max_segments(stream_set.rows) or 0 for stream_set in self.stream_sets)
+            or None
+        )
 
     @cached_property
     def digest(self) -> str:
         """A hash of what was fitted, by which a state notices other rules for fitting."""
         arrays = [self.stream_source, self.stream_group, self.widths]
-        arrays += [array for part in self.parts for array in part.rows.fitted_arrays()]
+        arrays += [
+            array for stream_set in self.stream_sets for array in stream_set.rows.fitted_arrays()
+        ]
         total = hashlib.sha256()
         for array in arrays:
             total.update(repr(array.shape).encode())
@@ -205,3 +220,189 @@ def passes_for(
 def each_once(passes: Sequence[Fraction]) -> bool:
     """Whether an epoch is exactly one pass over every source that is drawn from."""
     return all(count in (0, 1) for count in passes)
+
+
+# An ordering stands for every rule that decides which example lands where. A release that changes
+# one must add a number, and keep the old rules for states and saved plans that carry the old one.
+# Ordering 2 differs from 1 only for mixtures, so every other plan counts as ordering 1.
+NEWEST_ORDERING = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A plan as it is before any change.
+
+    Attributes:
+        tables: what the planner fitted.
+        run: the options that all planners share.
+        ordering: the version of the rules that order examples.
+        shares: the share asked of each source.
+    """
+
+    tables: Tables
+    run: Run
+    ordering: int
+    shares: tuple[Fraction, ...]
+
+    @property
+    def epoch_end(self) -> EpochEnd:
+        planner = self.tables.planner
+        if self.run.remainder == "drop" and (planner.mixture or planner.carries):
+            return "carry"
+        return self.run.remainder
+
+
+def make_recipe(
+    planner: Planner[Any], given: object, data: Measured, run: Run, ordering: int | None
+) -> Recipe:
+    """Survey the sources, settle their shares, and fit tables to them.
+
+    `given` is the planner's first argument, and `data` is what `planner.measure` made of it.
+    """
+    ordering = NEWEST_ORDERING if ordering is None else ordering
+    ordering = whole_number("ordering", ordering, most=NEWEST_ORDERING)
+    mixture = given if isinstance(given, Mixture) else None
+    planner = replace(planner, mixture=mixture.describe() if mixture else None)
+    by = mixture.by if mixture else "tokens"
+    names, within = (mixture.sources, mixture.shares_within_groups()) if mixture else ((), [1.0])
+    corpus = make_corpus(planner, data, run, by, tuple(names), tuple(within))
+    shares = mixture.shares(corpus.amounts) if mixture else [Fraction(1)]
+    if mixture and not mixture.weights:
+        _warn_of_empty_sources(corpus, by)
+    fit = planner.fit(data, passes_for(shares, corpus.amounts, corpus.names, by), run, None)
+    tables = Tables(
+        planner=planner,
+        by=by,
+        corpora=(corpus,),
+        stream_sets=(StreamSet(0, fit.rows),),
+        stream_source=fit.stream_source,
+        stream_group=fit.stream_group,
+        widths=fit.shapes.widths,
+        max_rows=fit.shapes.max_rows,
+    )
+    return Recipe(tables=tables, run=run, ordering=ordering if mixture else 1, shares=tuple(shares))
+
+
+def make_corpus(
+    planner: Planner[Any],
+    data: Measured,
+    run: Run,
+    by: str,
+    names: tuple[str, ...],
+    group_shares: tuple[float, ...],
+) -> Corpus:
+    """Apply a planner's limits on length to some sources."""
+    items, tokens, losses = planner.survey(data, run)
+    return Corpus(
+        names=names,
+        sizes=data.sizes,
+        digest=data.digest,
+        measured=data,
+        items=tuple(items),
+        amounts=tuple(tokens if by == "tokens" else items),
+        group_shares=group_shares,
+        losses=losses,
+    )
+
+
+def _warn_of_empty_sources(corpus: Corpus, by: str) -> None:
+    facts = zip(corpus.names, corpus.items, corpus.amounts, strict=True)
+    if empty := [name for name, items, amount in facts if items and not amount]:
+        warnings.warn(
+            f"The source {empty[0]!r} has no {by}, so it gets no share and none of its examples "
+            "come. Remove it from the mixture, or pass by='examples'.",
+            stacklevel=4,
+        )
+
+
+def with_corpus(tables: Tables, added: Corpus, run: Run) -> Tables:
+    """The tables with more sources, which have no streams yet."""
+    check_new_names(added, tables)
+    return replace(tables, corpora=(*tables.corpora, _surveyed(tables, added, run)), pieces=None)
+
+
+def check_new_names(added: Corpus, tables: Tables) -> None:
+    if clash := [name for name in added.names if name in tables.names]:
+        raise ValueError(
+            f"The plan has a source named {clash[0]!r} already. Give the new one another name, or "
+            "leave it out of add= if only its weight is to change."
+        )
+
+
+def with_streams(tables: Tables, shares: Sequence[Fraction], run: Run) -> Tables:
+    """The tables with streams for every source that has a share. Existing streams stay."""
+    fitted = set(tables.stream_source.tolist())
+    if all(source in fitted for source, share in enumerate(shares) if share):
+        return tables
+    passes = passes_for(shares, tables.amounts, tables.names, tables.by)
+    for number, corpus in enumerate(tables.corpora):
+        first = tables.first_source(number)
+        own = range(first, first + len(corpus.sizes))
+        wanted = [Fraction(0) if source in fitted else passes[source] for source in own]
+        if not any(wanted):
+            continue
+        rows = np.zeros(len(tables.widths), object)
+        np.add.at(rows, tables.stream_group, tables.rates(passes))
+        in_use = ShapesInUse(tables.shapes, (rows >> RATE_BITS).astype(np.int64))
+        seeded = _seeded(run, len(tables.stream_sets))
+        fit = tables.planner.fit(_measured(corpus), wanted, seeded, in_use)
+        groups = tables.stream_group
+        if fit.old_groups is not None:
+            groups = fit.old_groups[groups]
+        tables = replace(
+            tables,
+            stream_sets=(*tables.stream_sets, StreamSet(number, fit.rows)),
+            stream_source=np.append(tables.stream_source, first + fit.stream_source),
+            stream_group=np.append(groups, fit.stream_group),
+            widths=fit.shapes.widths,
+            max_rows=fit.shapes.max_rows,
+            pieces=None,
+        )
+    return tables
+
+
+def with_row_length(tables: Tables, row_length: tuple[int, ...], cursors: Ints, run: Run) -> Tables:
+    """The same streams in rows of another length, each going on from its cursor."""
+    planner = tables.planner.with_row_length(row_length)
+    new = replace(tables, planner=planner, widths=np.array([row_length]))
+    # The budget is checked first, since fitting takes long.
+    planner.most_rows(new.shapes, run.last_budget)
+    corpora = tuple(_surveyed(new, corpus, run) for corpus in tables.corpora)
+    stream_sets, pieces = [], []
+    for number, (stream_set, own) in enumerate(tables.each_set()):
+        corpus = corpora[stream_set.corpus]
+        sources = tables.stream_source[own] - tables.first_source(stream_set.corpus)
+        if empty := [source for source in sources.tolist() if not corpus.items[source]]:
+            raise ValueError(
+                f"row_length={max(row_length)} leaves no example of the source "
+                f"{corpus.names[empty[0]]!r}. Pass a larger row_length."
+            )
+        old = Streams(stream_set.rows, sources, tables.stream_group[own], tables.shapes)
+        seeded = _seeded(run, number)
+        fit, lengths = planner.recut(_measured(corpus), old, cursors[own], seeded, tables.planner)
+        stream_sets.append(StreamSet(stream_set.corpus, fit.rows))
+        pieces.append((len(lengths), int(lengths.sum()), int(lengths.max(initial=0))))
+    counts, tokens, longest = zip(*pieces, strict=True)
+    left = sum(counts), sum(tokens), max(longest)
+    return replace(new, corpora=corpora, stream_sets=tuple(stream_sets), pieces=left)
+
+
+def _surveyed(tables: Tables, corpus: Corpus, run: Run) -> Corpus:
+    data = _measured(corpus)
+    return make_corpus(tables.planner, data, run, tables.by, corpus.names, corpus.group_shares)
+
+
+def _seeded(run: Run, stream_set: int) -> Run:
+    """Each stream set gets a seed of its own, or sources of one size would be shuffled alike."""
+    if run.seed is None or not stream_set:
+        return run
+    return replace(run, seed=key_for(run.seed, Purpose.CHANGE, stream_set, 0))
+
+
+def _measured(corpus: Corpus) -> Measured:
+    if corpus.measured is None:
+        raise ValueError(
+            "This plan was loaded from a file of format 1, which lacks the lengths that this "
+            "change needs. Build the plan again from its lengths, and resume that from the state."
+        )
+    return corpus.measured

@@ -1,62 +1,76 @@
-"""The eras of a run: where its schedule or a change alters the budget, the weights or the rows.
+"""The phases of a run: where its schedule or a change alters the budget, the weights or the rows.
 
 Steps are counted in two ways. A step's *number* is what the user sees. Its *position* also counts
-the steps that were skipped before it. Phases and schedules know only positions.
+the steps that were skipped before it. Step indices and schedules know only positions.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from agnoload.core.ragged import ceil_div
+from agnoload.core.checks import one_of, whole_number
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.changes import AddedSources, Change, Rebudget, Remix, Skip, only_budget
-from agnoload.planning.counting import advance_by_entries
-from agnoload.planning.course import Course, Crossing
-from agnoload.planning.era import Era, check_budget, start_era, step_rows
-from agnoload.planning.inputs.budget import Budget
-from agnoload.planning.inputs.run import Run
+from agnoload.planning.inputs.options import Budget, Run
 from agnoload.planning.ordering.lookahead import Lookahead
-from agnoload.planning.ordering.phase import Place
-from agnoload.planning.recipe import Recipe
-from agnoload.planning.refitting import with_corpus, with_row_length, with_streams
+from agnoload.planning.ordering.step_index import Place
+from agnoload.planning.phase import (
+    Blend,
+    ChangePoint,
+    Phase,
+    advance_by_entries,
+    check_budget,
+    start_phase,
+    step_rows,
+)
 from agnoload.planning.step import Step
-from agnoload.planning.tables import Corpus, Tables
+from agnoload.planning.tables import (
+    Corpus,
+    Recipe,
+    Tables,
+    with_corpus,
+    with_row_length,
+    with_streams,
+)
 
 
-class Span(NamedTuple):
-    """Steps of one era with no skip among them, from the position `first` up to `end`.
+class StepRange(NamedTuple):
+    """Steps of one phase with no skip among them, from the position `first` up to `end`.
 
     `number` is the number of the first of them, or None if they are all skipped.
     """
 
-    era: Era
+    phase: Phase
     first: int
     end: int
     number: int | None
 
 
 @dataclass(frozen=True)
-class _Mark:
-    """How things stand just after a stop. A changed timeline is laid out from one of these.
+class _Breakpoint:
+    """How things stand just after a change, or a new stage of the schedule.
+
+    A changed timeline is laid out from the last of these that it shares with the old one.
 
     Attributes:
-        position: where the stop is.
-        era: the era in force.
+        position: where it is.
+        phase: the phase in force.
         applied: how many changes have been applied.
         skipped: how many steps those have skipped.
         skip_step: the step at which the last skip among them came, or 0.
         spent: how many of the schedule's units have gone by.
         tokens: the budget that has replaced the schedule, if one has.
-        length: the number of steps in the run, if it ended before this stop.
+        length: the number of steps in the run, if it ended before this point.
     """
 
     position: int
-    era: Era
+    phase: Phase
     applied: int = 0
     skipped: int = 0
     skip_step: int = 0
@@ -68,7 +82,7 @@ class _Mark:
 _POSITION, _SKIP_STEP = attrgetter("position"), attrgetter("skip_step")
 
 
-class Known(NamedTuple):
+class Cache(NamedTuple):
     """Work that laying out a timeline need not do again.
 
     Attributes:
@@ -89,24 +103,24 @@ class Timeline:
         self,
         recipe: Recipe,
         changes: Sequence[Change] = (),
-        known: Known | None = None,
-        marks: Sequence[_Mark] = (),
+        cache: Cache | None = None,
+        points: Sequence[_Breakpoint] = (),
     ) -> None:
         self.recipe, self.changes = recipe, tuple(changes)
         self._corpora, self._tables, self._strides = (
-            ({}, {}, {}) if known is None else (dict(known[0]), dict(known[1]), dict(known[2]))
+            ({}, {}, {}) if cache is None else (dict(cache[0]), dict(cache[1]), dict(cache[2]))
         )
-        self._marks = list(marks) or [self._stop(None, 0, 0)]
-        if not marks:
+        self._points = list(points) or [self._breakpoint(None, 0, 0)]
+        if not points:
             # Even the budgets that this run never reaches are tried, since it may be extended.
-            run, era = recipe.run, self._marks[0].era
-            for tokens in sorted(set(run.budgets)) if era.course.tables is recipe.tables else ():
-                check_budget(era, Budget(tokens, run.row_multiple))
+            run, phase = recipe.run, self._points[0].phase
+            for tokens in sorted(set(run.budgets)) if phase.blend.tables is recipe.tables else ():
+                check_budget(phase, Budget(tokens, run.row_multiple))
         self.num_steps = self._follow()
 
     @property
-    def known(self) -> Known:
-        return Known(self._corpora, self._tables, self._strides)
+    def cache(self) -> Cache:
+        return Cache(self._corpora, self._tables, self._strides)
 
     @property
     def all_tables(self) -> tuple[Tables, ...]:
@@ -114,14 +128,14 @@ class Timeline:
         return self.recipe.tables, *self._tables.values()
 
     @property
-    def last_era(self) -> Era:
-        """The era after the last change and the last stage of the schedule that is reached."""
-        return self._marks[-1].era
+    def last_phase(self) -> Phase:
+        """The phase after the last change and the last stage of the schedule that is reached."""
+        return self._points[-1].phase
 
     @property
     def last_tokens(self) -> tuple[int, ...]:
         """The budget that the run settles on, even if it ends before it gets there."""
-        return self._marks[-1].tokens or self.recipe.run.budgets[-1]
+        return self._points[-1].tokens or self.recipe.run.budgets[-1]
 
     def changed(
         self, changes: Sequence[Change], corpora: Mapping[AddedSources, Corpus]
@@ -134,89 +148,89 @@ class Timeline:
         if same == len(changes) == len(old):
             return self
         first = min(each[same].at_step for each in (old, changes) if same < len(each))
-        marks = self._marks.copy()
-        while marks and (
-            marks[-1].applied > same or marks[-1].position >= first + marks[-1].skipped
+        points = self._points.copy()
+        while points and (
+            points[-1].applied > same or points[-1].position >= first + points[-1].skipped
         ):
-            marks.pop()
+            points.pop()
         tables = {place: found for place, found in self._tables.items() if place < same}
-        strides = {k: v for k, v in self._strides.items() if marks and k[0] < marks[-1].position}
-        known = Known(self._corpora | dict(corpora), tables, strides)
-        return Timeline(self.recipe, changes, known, marks)
+        strides = {k: v for k, v in self._strides.items() if points and k[0] < points[-1].position}
+        cache = Cache(self._corpora | dict(corpora), tables, strides)
+        return Timeline(self.recipe, changes, cache, points)
 
     def with_ordering(self, ordering: int) -> "Timeline":
         """The timeline under another ordering. Only a mixture has more than one."""
         if ordering == self.recipe.ordering or not self.recipe.tables.names:
             return self
         recipe = replace(self.recipe, ordering=ordering)
-        return Timeline(recipe, self.changes, Known(self._corpora, {}, {}))
+        return Timeline(recipe, self.changes, Cache(self._corpora, {}, {}))
 
     def position(self, number: int) -> int:
-        return number + self._marks[bisect_right(self._marks, number, key=_SKIP_STEP) - 1].skipped
+        return number + self._points[bisect_right(self._points, number, key=_SKIP_STEP) - 1].skipped
 
-    def era_at(self, position: int) -> Era:
-        return self._marks[bisect_right(self._marks, position, key=_POSITION) - 1].era
+    def phase_at(self, position: int) -> Phase:
+        return self._points[bisect_right(self._points, position, key=_POSITION) - 1].phase
 
     def step(self, number: int, lookahead: Lookahead) -> Step:
         position = self.position(number)
-        return self.era_at(position).step(number, position, lookahead)
+        return self.phase_at(position).step(number, position, lookahead)
 
-    def spans(self, start: int = 0, stop: int | None = None) -> Iterator[Span]:
+    def step_ranges(self, start: int = 0, stop: int | None = None) -> Iterator[StepRange]:
         """The steps with the numbers from `start` up to `stop`, and those skipped among them."""
         stop = self.num_steps if stop is None else stop
         position = start and self.position(start - 1) + 1
-        inside = [n for n in dict.fromkeys(map(_SKIP_STEP, self._marks)) if start < n < stop]
+        inside = [n for n in dict.fromkeys(map(_SKIP_STEP, self._points)) if start < n < stop]
         for first, end in zip([start, *inside], [*inside, stop], strict=True):
-            yield from self._by_era(position, self.position(first), None)
+            yield from self._by_phase(position, self.position(first), None)
             position = self.position(first) + end - first
-            yield from self._by_era(self.position(first), position, first)
+            yield from self._by_phase(self.position(first), position, first)
         if stop == self.num_steps and self.recipe.run.num_epochs:
-            yield from self._by_era(position, self.position(stop), None)
+            yield from self._by_phase(position, self.position(stop), None)
 
-    def _by_era(self, first: int, end: int, number: int | None) -> Iterator[Span]:
+    def _by_phase(self, first: int, end: int, number: int | None) -> Iterator[StepRange]:
         while first < end:
-            place = bisect_right(self._marks, first, key=_POSITION)
-            era = self._marks[place - 1].era
-            while place < len(self._marks) and self._marks[place].era is era:
+            place = bisect_right(self._points, first, key=_POSITION)
+            phase = self._points[place - 1].phase
+            while place < len(self._points) and self._points[place].phase is phase:
                 place += 1
-            last = min([end, *map(_POSITION, self._marks[place : place + 1])])
-            yield Span(era, first, last, number)
+            last = min([end, *map(_POSITION, self._points[place : place + 1])])
+            yield StepRange(phase, first, last, number)
             first, number = last, None if number is None else number + last - first
 
     def _follow(self) -> int:
-        """Add a mark for each further stop, and return the number of steps in the run."""
+        """Add each further breakpoint, and return the number of steps in the run."""
         run = self.recipe.run
         while True:
-            mark = self._marks[-1]
-            pending = self.changes[mark.applied : mark.applied + 1]
-            stops = [change.at_step + mark.skipped for change in pending]
-            length = mark.length
+            point = self._points[-1]
+            pending = self.changes[point.applied : point.applied + 1]
+            stops = [change.at_step + point.skipped for change in pending]
+            length = point.length
             if length is None:
-                end = mark.era.phase.epoch_start(run.num_epochs or 0) - mark.skipped
-                length = run.num_steps or max(end, mark.skip_step)
-                stops.append(max(length + mark.skipped, mark.position))
-            stop, spent = min(stops, default=mark.position), mark.spent
+                end = point.phase.index.epoch_start(run.num_epochs or 0) - point.skipped
+                length = run.num_steps or max(end, point.skip_step)
+                stops.append(max(length + point.skipped, point.position))
+            stop, spent = min(stops, default=point.position), point.spent
             stage = bisect_right(run.thresholds, spent)
-            if mark.tokens is None and stage < len(run.thresholds):
-                stop, gained = self._advance(mark, stop, run.thresholds[stage] - spent)
+            if point.tokens is None and stage < len(run.thresholds):
+                stop, gained = self._advance(point, stop, run.thresholds[stage] - spent)
                 spent += gained
-            if stop - mark.skipped >= length:
-                mark = replace(mark, length=length)
-                if all(map(only_budget, self.changes[mark.applied :])):
-                    self._check_unreached(mark)
+            if stop - point.skipped >= length:
+                point = replace(point, length=length)
+                if all(map(only_budget, self.changes[point.applied :])):
+                    self._check_unreached(point)
                     return length
-            self._marks.append(self._stop(mark, stop, spent))
+            self._points.append(self._breakpoint(point, stop, spent))
 
-    def _check_unreached(self, mark: _Mark) -> None:
-        tokens, multiple = mark.tokens, mark.era.budget.row_multiple
-        for change in self.changes[mark.applied :]:
+    def _check_unreached(self, point: _Breakpoint) -> None:
+        tokens, multiple = point.tokens, point.phase.budget.row_multiple
+        for change in self.changes[point.applied :]:
             if isinstance(change, Rebudget):
                 tokens, multiple = change.tokens or tokens, change.row_multiple or multiple
-                check_budget(mark.era, Budget(tokens or self.recipe.run.budgets[-1], multiple))
+                check_budget(point.phase, Budget(tokens or self.recipe.run.budgets[-1], multiple))
 
-    def _stop(self, last: _Mark | None, position: int, spent: int) -> _Mark:
+    def _breakpoint(self, last: _Breakpoint | None, position: int, spent: int) -> _Breakpoint:
         """Apply the changes and the stage of the schedule that are due at a position."""
-        run, before = self.recipe.run, last.era if last else None
+        run, before = self.recipe.run, last.phase if last else None
         applied, tokens, length = (
             (last.applied, last.tokens, last.length) if last else (0, None, None)
         )
@@ -233,31 +247,31 @@ class Timeline:
             applied += 1
         budgets = (tokens,) if tokens else run.budgets[bisect_right(run.thresholds, spent) - 1 :]
         budget, epoch_end = Budget(budgets[0], multiple), self.recipe.epoch_end
-        course = before.course if before else Course.first(self.recipe)
-        place = Place(0, np.zeros_like(course.groups.full_rows))
+        blend = before.blend if before else Blend.first(self.recipe)
+        place = Place(0, np.zeros_like(blend.groups.full_rows))
         if before:
-            place = before.phase.place_before(position)
+            place = before.index.place_before(position)
         rows = partial(step_rows, budget=budget, epoch_end=epoch_end, before=before)
         for number, change in due:
-            at = Crossing(place, position, run.seed, epoch_end, rows)
+            at = ChangePoint(place, position, run.seed, epoch_end, rows)
             now = run.with_budgets(budgets, multiple)
-            course, place = self._turn(number, change, course, at, now) or (course, place)
-        era = before
-        if era is None or course is not era.course or budget != era.budget:
-            era = start_era(course, budget, epoch_end, position, place, before)
+            blend, place = self._next_blend(number, change, blend, at, now) or (blend, place)
+        phase = before
+        if phase is None or blend is not phase.blend or budget != phase.budget:
+            phase = start_phase(blend, budget, epoch_end, position, place, before)
         if due and len(budgets) > 1:
-            check_budget(era, Budget(budgets[-1], multiple))
-        return _Mark(position, era, applied, skipped, skip_step, spent, tokens, length)
+            check_budget(phase, Budget(budgets[-1], multiple))
+        return _Breakpoint(position, phase, applied, skipped, skip_step, spent, tokens, length)
 
-    def _turn(
-        self, number: int, change: Change, course: Course, at: Crossing, run: Run
-    ) -> tuple[Course, Place] | None:
-        """The course after a change of weights or of the row length."""
+    def _next_blend(
+        self, number: int, change: Change, blend: Blend, at: ChangePoint, run: Run
+    ) -> tuple[Blend, Place] | None:
+        """The blend after a change of weights or of the row length."""
         tables = self._tables.get(number)
         if isinstance(change, Remix):
             shares = change.shares
             if tables is None:
-                tables = course.tables
+                tables = blend.tables
                 if change.added:
                     tables = with_corpus(tables, self._corpus(change, change.added), run)
                 if len(shares) != len(tables.sizes):
@@ -267,24 +281,24 @@ class Timeline:
                         "before you set the weights of later steps."
                     )
                 tables = with_streams(tables, shares, run)
-            if tables is not course.tables:
+            if tables is not blend.tables:
                 self._tables[number] = tables
-            return course.remixed(tables, shares, at)
+            return blend.remixed(tables, shares, at)
         if not isinstance(change, Rebudget) or change.row_length is None:
             return None
-        if course.tables.widths.tolist() == [list(change.row_length)]:
+        if blend.tables.widths.tolist() == [list(change.row_length)]:
             return None
         if tables is None:
-            cursors = course.groups.turns.cursors(at.place.cursors)
-            tables = with_row_length(course.tables, change.row_length, cursors, run)
+            cursors = blend.groups.turns.cursors(at.place.cursors)
+            tables = with_row_length(blend.tables, change.row_length, cursors, run)
         self._tables[number] = tables
-        return course.recut(tables, at)
+        return blend.recut(tables, at)
 
     def _corpus(self, change: Remix, added: AddedSources) -> Corpus:
         if added not in self._corpora:
             sizes = zip(added.names, added.sizes, strict=True)
             wanted = ", ".join(f"{name!r}: lengths of {size:,} examples" for name, size in sizes)
-            other = any(added.names == known.names for known in self._corpora)
+            other = any(added.names == each.names for each in self._corpora)
             problem = "other lengths, or the same in another order" if other else "none"
             raise ValueError(
                 f"The run added {list(added.names)} at step {change.at_step}. A state lacks "
@@ -293,15 +307,90 @@ class Timeline:
             )
         return self._corpora[added]
 
-    def _advance(self, mark: _Mark, limit: int, wanted: int) -> tuple[int, int]:
+    def _advance(self, point: _Breakpoint, limit: int, wanted: int) -> tuple[int, int]:
         """The first position up to `limit` by which `wanted` more units of the schedule are spent,
         and how many are spent by then.
         """
-        position, unit = mark.position, self.recipe.run.unit
+        position, unit = point.position, self.recipe.run.unit
         if unit != "examples":
-            each = max(mark.era.budget.tokens) if unit == "tokens" else 1
+            each = max(point.phase.budget.tokens) if unit == "tokens" else 1
             end = min(limit, position + ceil_div(wanted, each))
             return end, (end - position) * each
         if (key := (position, limit, wanted)) not in self._strides:
-            self._strides[key] = advance_by_entries(mark.era, position, limit, wanted)
+            self._strides[key] = advance_by_entries(point.phase, position, limit, wanted)
         return self._strides[key]
+
+
+def example_id(timeline: Timeline, example: int, source: str | None) -> int:
+    """An example's id in the whole plan, given that id or its index within a source."""
+    tables = timeline.last_phase.blend.tables
+    if source is None:
+        return whole_number("example", example, 0, sum(tables.sizes) - 1)
+    number = tables.names.index(one_of("source", source, tables.names))
+    return sum(tables.sizes[:number]) + whole_number(
+        "example", example, 0, tables.sizes[number] - 1
+    )
+
+
+def find_steps(timeline: Timeline, example: int, start: int, stop: int) -> list[int]:
+    """The numbers of the steps from `start` up to `stop` that hold an example.
+
+    The tables invert their permutations to give the rows that hold it. Cursors only ever rise, so
+    bisection then gives the step that takes each row.
+    """
+    served = [
+        step_range
+        for step_range in timeline.step_ranges(start, stop)
+        if step_range.number is not None
+    ]
+    numbers = []
+    for tables, grouped in groupby(served, lambda step_range: step_range.phase.blend.tables):
+        step_ranges = list(grouped)
+        firsts = step_ranges[0].phase.stream_cursors(step_ranges[0].first)
+        streams, cursors = tables.find(
+            example, firsts, step_ranges[-1].phase.stream_cursors(step_ranges[-1].end)
+        )
+        for phase, first, end, number in step_ranges if len(streams) else ():
+            low, high = phase.stream_cursors(first)[streams], phase.stream_cursors(end)[streams]
+            inside = (low <= cursors) & (cursors < high)
+            positions = _positions(phase, first, end, streams[inside], cursors[inside])
+            numbers += [(number or 0) + position - first for position in positions]
+    return numbers
+
+
+def kept_examples(timeline: Timeline) -> Ints:
+    """The ids of the examples in any step. Steps are read only until all that can come have."""
+    every = timeline.all_tables
+    drawn = set(every[-1].stream_source.tolist())
+    items = [tables.items for tables in every]
+    possible = sum(
+        min(size, max(each[source] for each in items if source < len(each)))
+        for source, size in enumerate(every[-1].sizes)
+        if source in drawn
+    )
+    seen, count, lookahead = np.zeros(sum(every[-1].sizes), bool), 0, Lookahead()
+    for number in range(timeline.num_steps):
+        examples = timeline.step(number, lookahead).indices
+        count += len(np.unique(examples[~seen[examples]]))
+        seen[examples] = True
+        if count >= possible:
+            break
+    return np.flatnonzero(seen)
+
+
+def _positions(phase: Phase, first: int, end: int, streams: Ints, cursors: Ints) -> Iterator[int]:
+    """The positions of the steps that take these rows, which all lie between `first` and `end`."""
+    if not len(streams):
+        return
+    if end - first == 1:
+        # Rows that `remainder="drop"` leaves out lie between two steps, and so belong to none.
+        _, group, begin, finish = phase.index.locate(first)
+        taken = phase.blend.groups.turns.rows(group, begin, finish)
+        same = (np.equal.outer(streams, taken[0])) & np.equal.outer(cursors, taken[1])
+        if same.any():
+            yield first
+        return
+    middle = (first + end) // 2
+    before = cursors < phase.stream_cursors(middle)[streams]
+    yield from _positions(phase, first, middle, streams[before], cursors[before])
+    yield from _positions(phase, middle, end, streams[~before], cursors[~before])

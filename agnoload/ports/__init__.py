@@ -2,8 +2,7 @@
 
 from agnoload.planning.boundaries import bucket_by_sequence_length
 from agnoload.ports.megatron import MegatronPretrainingRandomSampler, MegatronPretrainingSampler
-from agnoload.ports.t2t import tensor2tensor
-from agnoload.ports.t2t_scheme import tensor2tensor_scheme
+from agnoload.ports.t2t import tensor2tensor, tensor2tensor_scheme
 
 __all__ = [
     "MegatronPretrainingRandomSampler",

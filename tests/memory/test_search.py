@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import agnoload as ag
 from agnoload.memory import bucket_options, fit_budget, pack_options
-from agnoload.memory.draft import search_options
+from agnoload.memory.search import search_options
 
 LENGTHS = np.random.default_rng(0).lognormal(3.5, 0.9, (2, 500)).astype(int).clip(0, 600)
 ONE, TWO = {"tokens": LENGTHS[0]}, {"inputs": LENGTHS[0], "targets": LENGTHS[1] // 3}

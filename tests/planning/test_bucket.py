@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agnoload as ag
-from agnoload.planning.shaping.one_feature import best_widths
+from agnoload.planning.shaping.boxes import best_widths
 from tests.plans import assert_once_an_epoch, assert_sound, ids, sentence_pairs
 
 PAIRS = sentence_pairs(20_000)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from agnoload.planning.ordering.group_turns import NestedTurns, Turns
+from agnoload.planning.ordering.step_index import GroupTurns, NestedTurns
 
 STEPS = [[5], [1, 1, 1], [0, 7, 0, 0, 300, 2], [40] * 16, [3000, 1, 29, 700, 0, 88, 13]]
 
@@ -12,7 +12,7 @@ STEPS = [[5], [1, 1, 1], [0, 7, 0, 0, 300, 2], [40] * 16, [3000, 1, 29, 700, 0, 
 def test_each_group_takes_its_turns_in_order_and_evenly(steps, seed, nested):
     steps = np.array(steps)
     order = np.arange(len(steps))[::-1]
-    turns = NestedTurns(steps, order + 1, order, seed) if nested else Turns(steps, seed, 0)
+    turns = NestedTurns(steps, order + 1, order, seed) if nested else GroupTurns(steps, seed, 0)
     taken = np.zeros_like(steps)
     for step in range(steps.sum()):
         assert np.array_equal(turns.taken_before(step), taken)

@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 
-from agnoload.planning.packing.best_fit import best_fit
-from agnoload.planning.packing.corner_maxima import CornerMaxima
-from agnoload.planning.packing.rows import Demand
-from agnoload.planning.packing.several_features import fill_rows
-from agnoload.planning.packing.size_index import SizeIndex
+from agnoload.planning.packing.greedy import best_fit
+from agnoload.planning.packing.problem import Problem
+from agnoload.planning.packing.several_features import CornerMaxima, SizeIndex, fill_rows
 
 
 @pytest.mark.parametrize(
@@ -41,14 +39,14 @@ def test_the_index_never_offers_a_cell_that_has_run_out():
 
 def test_packers_give_up_only_when_they_have_lost():
     sizes = np.random.default_rng(0).integers(10, 50, (2, 400))
-    demand = Demand(sizes, np.ones(400, np.int64), np.array([64, 64]), max_segments=400)
-    row_of = fill_rows(demand, lean=0)
+    problem = Problem(sizes, np.ones(400, np.int64), np.array([64, 64]), max_segments=400)
+    row_of = fill_rows(problem, lean=0)
     rows = row_of.max() + 1
-    assert np.array_equal(fill_rows(demand, lean=0, to_beat=rows + 1), row_of)
-    given_up = fill_rows(demand, lean=0, to_beat=demand.bound + 1)
+    assert np.array_equal(fill_rows(problem, lean=0, to_beat=rows + 1), row_of)
+    given_up = fill_rows(problem, lean=0, to_beat=problem.bound + 1)
     assert rows < given_up.max() + 1 < 400
     assert max(np.bincount(given_up, lengths).max() for lengths in sizes) <= 64
 
-    packed = best_fit(demand)
-    assert np.array_equal(best_fit(demand, max_rows=len(packed)).pools, packed.pools)
-    assert len(best_fit(demand, max_rows=len(packed) - 1)) == 400
+    packed = best_fit(problem)
+    assert np.array_equal(best_fit(problem, max_rows=len(packed)).pools, packed.pools)
+    assert len(best_fit(problem, max_rows=len(packed) - 1)) == 400

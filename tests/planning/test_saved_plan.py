@@ -10,7 +10,7 @@ import pytest
 
 import agnoload as ag
 from agnoload.planning.plan import shareable
-from agnoload.planning.plan_records import RECORDS
+from agnoload.planning.plan_file import RECORDS
 from tests.plans import PLANNERS, build, rebudget, sentence_pairs
 
 PAIRS = sentence_pairs(200)

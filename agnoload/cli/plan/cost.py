@@ -19,7 +19,7 @@ from agnoload.core.checks import whole_number
 from agnoload.core.ragged import ceil_div
 from agnoload.files.access import DEFAULT_CACHE_LIMIT
 from agnoload.files.remote.copies import BLOCK_BYTES
-from agnoload.memory.sizes import format_bytes
+from agnoload.memory.report import format_bytes
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
 from agnoload.sources.features import is_sequence

@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 
 from agnoload.core.checks import PerFeature
 from agnoload.core.ragged import Ints
-from agnoload.memory.sizes import limit_in_bytes
+from agnoload.memory.report import limit_in_bytes
 from agnoload.planning.bucket import bucket
 from agnoload.planning.chunk import chunk
-from agnoload.planning.inputs.histogram import merge_counts
 from agnoload.planning.inputs.items import TooLong
 from agnoload.planning.inputs.lengths import Columns
+from agnoload.planning.inputs.measured import merge_counts
 from agnoload.planning.inputs.mixture import Mixture, mix
-from agnoload.planning.inputs.schedule import Schedule
+from agnoload.planning.inputs.options import Schedule
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from agnoload.core.checks import flag, one_of
 from agnoload.core.ragged import Ints, ceil_div, ranges
-from agnoload.planning.inputs.histogram import ExampleIds, LengthHistogram
+from agnoload.planning.inputs.measured import ExampleIds, LengthHistogram
 
 TooLong = Literal["error", "drop", "truncate", "truncate_start", "split"]
 TooLongOption = TooLong | Mapping[str, TooLong]
@@ -202,7 +202,7 @@ def apply_limits(
         short: marks the bins of the histogram that are dropped for being too short.
         lengths: the bins' lengths, if some features are cut before the limits apply.
 
-    >>> from agnoload.planning.inputs.histogram import measure
+    >>> from agnoload.planning.inputs.measured import measure
     >>> items, losses = apply_limits(measure([3, 10]), Limits((4,), ("4",), "it", ("split",)))
     >>> items.lengths.ravel(), items.count, losses.split
     (array([3, 4, 2]), array([1, 2, 1]), 1)

@@ -14,6 +14,7 @@ from agnoload.core.checks import one_of, whole_number
 from agnoload.planning.inputs.lengths import Columns, LengthsLike, check_lengths, size_of
 
 By = Literal["tokens", "examples"]
+Weights = Mapping[str, float] | Sequence[float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +96,10 @@ class Mixture:
         }
 
 
+Sources = Mapping[str, LengthsLike | Mixture | int]
+"""`{name: lengths}`, with a mixture for a group of sources, or for `fixed` a number of examples."""
+
+
 def nothing_left(name: str, by: str) -> str:
     """The message for a source that has a weight but nothing to draw."""
     return (
@@ -119,9 +124,9 @@ def columns_by_source(lengths: LengthsLike | Mixture) -> list[Columns]:
 
 
 def mix(
-    sources: Mapping[str, LengthsLike | Mixture | int],
+    sources: Sources,
     *,
-    weights: Mapping[str, float] | Sequence[float] | None = None,
+    weights: Weights | None = None,
     temperature: float | None = None,
     by: By | None = None,
 ) -> Mixture:
@@ -183,7 +188,7 @@ def mix(
     ).with_features({name for names in features.values() for name in names})
 
 
-def _flattened(sources: Mapping[str, Any]) -> dict[str, Columns | int]:
+def _flattened(sources: Sources) -> dict[str, Columns | int]:
     flat: dict[str, Columns | int] = {}
     for name, source in sources.items():
         if not isinstance(name, str):
@@ -198,7 +203,7 @@ def _flattened(sources: Mapping[str, Any]) -> dict[str, Columns | int]:
     return flat
 
 
-def _source(name: str, source: Any) -> Columns | int:
+def _source(name: str, source: LengthsLike | int) -> Columns | int:
     if isinstance(source, Integral):
         return whole_number(f"sources[{name!r}]", source)
     try:
@@ -207,7 +212,7 @@ def _source(name: str, source: Any) -> Columns | int:
         raise ValueError(f"In the source {name!r}: {error}") from None
 
 
-def weights_by_name(weights: Any, names: list[str]) -> Mapping[str, Any]:
+def weights_by_name(weights: Weights, names: list[str]) -> Mapping[str, float]:
     """One weight for each name, from a dict or from a sequence in the same order."""
     if not isinstance(weights, Mapping) and hasattr(weights, "__len__"):
         weights = dict(zip(names, weights, strict=True)) if len(weights) == len(names) else weights
@@ -216,7 +221,7 @@ def weights_by_name(weights: Any, names: list[str]) -> Mapping[str, Any]:
     return weights
 
 
-def check_weights(given: Any, names: list[str]) -> tuple[Fraction, ...]:
+def check_weights(given: Weights, names: list[str]) -> tuple[Fraction, ...]:
     weights = weights_by_name(given, names)
     checked = tuple(_fraction(f"weights[{name!r}]", weights[name]) for name in names)
     if not any(checked):

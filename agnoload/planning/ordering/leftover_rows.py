@@ -1,15 +1,22 @@
 """Packed streams after a change of row length: the rest of a pass, and then whole passes."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Ints
-from agnoload.planning.inputs.histogram import ExampleIds
-from agnoload.planning.ordering.row_streams import RowStreams
-from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, merge_entries
+from agnoload.core.ragged import Ints, offsets_of, ranges
+from agnoload.planning.inputs.items import ItemTable, Limits, distinct
+from agnoload.planning.inputs.measured import ExampleIds, LengthHistogram
+from agnoload.planning.ordering.item_rows import ItemRows
+from agnoload.planning.ordering.row_supply import (
+    Counts,
+    Entries,
+    RowSupply,
+    merge_entries,
+    rows_in_blocks,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +33,8 @@ class LeftoverRows(RowSupply):
             this pass, if the row length grows again.
     """
 
-    body: RowStreams
-    head: RowStreams | None
+    body: ItemRows
+    head: ItemRows | None
     head_stream: Ints
     head_rows: Ints
     next_pass: Ints
@@ -95,3 +102,111 @@ class LeftoverRows(RowSupply):
     def fitted_arrays(self) -> list[NDArray[Any]]:
         head = self.head.fitted_arrays() if self.head else []
         return [*self.body.fitted_arrays(), *head, self.head_rows, self.next_pass]
+
+
+class Leftovers(NamedTuple):
+    """The unread examples and pieces, before any limit on length.
+
+    Attributes:
+        items: whole examples, and the unread parts of split ones with their neighbours joined.
+        order: the example ids that `items` refers to.
+        next_pass: for each stream, the pass that follows them.
+    """
+
+    items: ItemTable
+    order: ExampleIds
+    next_pass: Ints
+
+
+def find_leftovers(
+    rows: ItemRows | LeftoverRows,
+    cursors: Ints,
+    stream_source: Ints,
+    histogram: LengthHistogram,
+    limits: Limits,
+) -> Leftovers:
+    """Draw each stream from its cursor to the end of its pass. `limits` are those of `rows`.
+
+    An example that the old limit dropped has not come in this pass, so it is left over too.
+    """
+    body = rows.body if isinstance(rows, LeftoverRows) else rows
+    offset = rows.body_offset if isinstance(rows, LeftoverRows) else 0
+    next_pass = -((cursors + offset) // -body.stream_rows)
+    in_head = np.zeros(len(cursors), bool)
+    if isinstance(rows, LeftoverRows):
+        in_head = cursors < rows.head_rows
+        next_pass[in_head] = rows.next_pass[in_head]
+    counts = next_pass * body.stream_rows - offset - cursors
+
+    unread, pieces = np.zeros(len(histogram.order), bool), []
+    for block in rows_in_blocks(np.arange(len(cursors)), cursors, counts):
+        entries = rows.draw(*block)
+        is_piece = (entries.lengths[0] < entries.source_lengths[0]) & limits.splits
+        unread[entries.examples[~is_piece]] = True
+        facts = entries.examples, entries.starts, entries.lengths[0], entries.source_lengths[0]
+        pieces.append(np.array(facts)[:, is_piece])
+    everything, source_edges = ItemTable.of(histogram), offsets_of(np.array(histogram.sizes))
+    if "drop" in limits.too_long:
+        in_body = np.isin(everything.source, stream_source[(counts > 0) & ~in_head])
+        dropped = everything[limits.drops(everything) & in_body]
+        unread[examples_of(dropped, histogram.order)] = True
+        if isinstance(rows, LeftoverRows):
+            sources = source_edges.searchsorted(rows.passed_over, "right") - 1
+            unread[rows.passed_over[np.isin(sources, stream_source[in_head])]] = True
+
+    items, order = _whole_examples(everything, histogram.order, unread)
+    if sum(part.size for part in pieces):
+        joined = _join_neighbours(np.concatenate(pieces, axis=1))
+        more, ids = _as_items(joined, source_edges, len(histogram.features))
+        items = ItemTable.joined([items, replace(more, first=more.first + len(order))])
+        order = np.concatenate([order, ids.astype(order.dtype)])
+    return Leftovers(items, order, next_pass)
+
+
+def examples_of(items: ItemTable, order: ExampleIds) -> ExampleIds:
+    return order[ranges(items.first, items.members)]
+
+
+def _whole_examples(
+    everything: ItemTable, order: ExampleIds, unread: NDArray[np.bool_]
+) -> tuple[ItemTable, ExampleIds]:
+    """Filtering the ids keeps them sorted by length, so nothing has to be sorted again."""
+    kept = unread[order]
+    counts = np.add.reduceat(kept, everything.first, dtype=np.int64)
+    items = replace(everything, first=offsets_of(counts)[:-1], members=counts, count=counts)
+    return items[counts > 0], order[kept]
+
+
+def _join_neighbours(pieces: Ints) -> Ints:
+    """Join pieces that follow each other in one example. The lines of `pieces` are the example,
+    the first token, the length, and the length of the whole example.
+
+    >>> _join_neighbours(np.array([[7, 7, 7], [4, 0, 12], [4, 4, 1], [13, 13, 13]]))[1:3]
+    array([[ 0, 12],
+           [ 8,  1]])
+    """
+    pieces = pieces[:, np.lexsort(pieces[1::-1])]
+    examples, starts, lengths, _ = pieces
+    follows = (examples[1:] == examples[:-1]) & (starts[1:] == (starts + lengths)[:-1])
+    firsts = np.flatnonzero(np.append(True, ~follows))
+    joined = pieces[:, firsts]
+    joined[2] = np.add.reduceat(lengths, firsts)
+    return joined
+
+
+def _as_items(pieces: Ints, source_edges: Ints, num_features: int) -> tuple[ItemTable, Ints]:
+    """One kind for the pieces of a source that have the same start and lengths."""
+    sources = source_edges.searchsorted(pieces[0], "right") - 1
+    facts = np.column_stack([sources, *pieces[1:]])
+    kinds, counts, kind_of = distinct(facts, np.ones_like(sources))
+    items = ItemTable(
+        source=kinds[:, 0],
+        first=offsets_of(counts)[:-1],
+        members=counts,
+        skip=np.zeros_like(counts),
+        count=counts,
+        start=kinds[:, 1],
+        lengths=kinds[:, 2:3].repeat(num_features, axis=1),
+        source_lengths=kinds[:, 3:4].repeat(num_features, axis=1),
+    )
+    return items, pieces[0][kind_of.argsort(kind="stable")]

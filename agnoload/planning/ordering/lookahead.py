@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from agnoload.core.ragged import Ints, ceil_div, offsets_of
-from agnoload.planning.ordering.phase import Phase
 from agnoload.planning.ordering.row_supply import Entries
-from agnoload.planning.ordering.shape_groups import ShapeGroups
+from agnoload.planning.ordering.step_index import ShapeGroups, StepIndex
 
 # A draw takes hundreds of NumPy calls whatever its size. At this many entries they cease to matter.
 _ENTRIES = 16_384
@@ -27,7 +26,7 @@ class _Drawn(NamedTuple):
 class _Arranged(NamedTuple):
     """Whole steps from the position `first` on. `edges` divides the entries into steps."""
 
-    phase: Phase
+    step_index: StepIndex
     first: int
     edges: list[int]
     entries: Entries
@@ -80,22 +79,22 @@ class Lookahead:
         return Entries(per_row[first:last], table[:, kept.edges[first] : kept.edges[last]].copy())
 
     def keep(
-        self, phase: Phase, step: int, steps: int, entries: Entries, rows: Ints
+        self, index: StepIndex, step: int, steps: int, entries: Entries, rows: Ints
     ) -> tuple[Entries, Ints]:
         """Take note of some steps that have been arranged, and give the first of them."""
         self._last_step, self._entries_a_row = step, len(rows) // len(entries.per_row)
         if steps == 1:
             return entries, rows
         edges = offsets_of(entries.per_row)[:: len(entries.per_row) // steps].tolist()
-        self._arranged = kept = _Arranged(phase, step, edges, entries, rows)
+        self._arranged = kept = _Arranged(index, step, edges, entries, rows)
         return _one_step(kept, 0)
 
-    def arranged(self, phase: Phase, step: int) -> tuple[Entries, Ints] | None:
+    def arranged(self, index: StepIndex, step: int) -> tuple[Entries, Ints] | None:
         """A step's entries and their rows, if it was arranged along with an earlier one."""
         kept = self._arranged
         if (
             kept is None
-            or kept.phase is not phase
+            or kept.step_index is not index
             or not 0 <= step - kept.first < len(kept.edges) - 1
         ):
             return None

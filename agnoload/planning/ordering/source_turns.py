@@ -53,8 +53,8 @@ class TreeTurns(SourceTurns):
     """Ordering 2. A group's streams are split in two by weight, again and again.
 
     1. The streams are sorted from heavy to light, and split where half of the weight lies.
-    2. Of the first n rows that reach a split, the lighter streams get `floor(n * share + phase)`.
-    3. The phase is a hash, so that the small sources do not all come at the same time.
+    2. Of the first n rows that reach a split, the lighter streams get `floor(n * share + offset)`.
+    3. The offset is a hash, so that the small sources do not all come at the same time.
 
     So the two parts of every split share their rows as evenly as whole numbers allow.
 
@@ -98,16 +98,16 @@ class TreeTurns(SourceTurns):
         self._share[self._inner] = (light * 2**64 + total - 1) // total
         last = np.uint64(2**64 - _MARGIN)
         keys = keys_for(seed, Purpose.SOURCE_SPLIT, np.arange(len(low)))
-        self._phase = keys.clip(np.uint64(_MARGIN), last)
+        self._offset = keys.clip(np.uint64(_MARGIN), last)
         if fresh:
-            self._phase[self._share < np.uint64(_RARE)] = last
+            self._offset[self._share < np.uint64(_RARE)] = last
 
     def cursors(self, group_cursors: Ints) -> Ints:
         reached = np.zeros(len(self._heavy), np.int64)
         reached[: len(group_cursors)] = group_cursors
         for first, end in zip(self._level_edges, self._level_edges[1:-1], strict=False):
             nodes = self._inner[first:end]
-            light, _ = _scale(reached[nodes], self._share[nodes], self._phase[nodes])
+            light, _ = _scale(reached[nodes], self._share[nodes], self._offset[nodes])
             reached[self._heavy[nodes]] = reached[nodes] - light
             reached[self._heavy[nodes] + 1] = light
         cursors = np.zeros(self._num_streams, np.int64)
@@ -118,7 +118,7 @@ class TreeTurns(SourceTurns):
         nodes, cursors = np.array([group]), np.arange(begin, end)
         for _ in range(self._depths[group]):
             share = self._share.take(nodes)
-            light, fraction = _scale(cursors, share, self._phase.take(nodes))
+            light, fraction = _scale(cursors, share, self._offset.take(nodes))
             # The row is light if one more share carries the fraction over to a whole row.
             is_light = (fraction + share < fraction).astype(np.int64)
             # A light row's cursor is `light`, and a heavy row's is what that leaves.
@@ -144,8 +144,8 @@ def _halfway(below: Ints, low: Ints, high: Ints) -> Ints:
     return np.asarray(middle - earlier)
 
 
-def _scale(counts: Ints, share: Keys, phase: Keys) -> tuple[Ints, Keys]:
-    """`(counts * share + phase) / 2**64`, as its whole part and 64 bits of fraction."""
+def _scale(counts: Ints, share: Keys, offset: Keys) -> tuple[Ints, Keys]:
+    """`(counts * share + offset) / 2**64`, as its whole part and 64 bits of fraction."""
     count, bits, mask = counts.view(np.uint64), np.uint64(32), np.uint64(2**32 - 1)
     # This is long multiplication, with digits of 32 bits. Most counts have only the low digit.
     is_short = all_below(counts, 2**32)
@@ -154,13 +154,13 @@ def _scale(counts: Ints, share: Keys, phase: Keys) -> tuple[Ints, Keys]:
         share >> bits,
         share & mask,
     )
-    low = count_low * share_low + (phase & mask)
-    middle = count_low * share_high + (low >> bits) + (phase >> bits)
+    low = count_low * share_low + (offset & mask)
+    middle = count_low * share_high + (low >> bits) + (offset >> bits)
     whole = middle >> bits
     if not is_short:
         count_high = count >> bits
         whole += count_high * share_high + (count_high * share_low + (middle & mask) >> bits)
-    return whole.view(np.int64), count * share + phase
+    return whole.view(np.int64), count * share + offset
 
 
 class CascadeTurns(SourceTurns):
@@ -175,20 +175,20 @@ class CascadeTurns(SourceTurns):
     def __init__(
         self, stream_group: Ints, stream_source: Ints, stream_rows: Ints, rates: Sequence[Fraction]
     ) -> None:
-        groups, phases = stream_group.tolist(), self._phases(stream_source, stream_rows).tolist()
+        groups, offsets = stream_group.tolist(), self._offsets(stream_source, stream_rows).tolist()
         self._num_streams = len(rates)
-        # For each group and from its lightest stream on: the stream, its share and its phase.
+        # For each group and from its lightest stream on: the stream, its share and its offset.
         self._steps: list[list[tuple[int, int, int]]] = [[] for _ in range(max(groups) + 1)]
         totals = [Fraction(0)] * len(self._steps)
         for stream in sorted(range(len(rates)), key=lambda k: (rates[k], k), reverse=True):
             if rates[stream]:
                 totals[groups[stream]] += rates[stream]
                 share = math.ceil(rates[stream] / totals[groups[stream]] * self._ONE)
-                self._steps[groups[stream]].append((stream, share, phases[stream]))
+                self._steps[groups[stream]].append((stream, share, offsets[stream]))
         for steps in self._steps:
             steps.reverse()
 
-    def _phases(self, stream_source: Ints, stream_rows: Ints) -> Ints:
+    def _offsets(self, stream_source: Ints, stream_rows: Ints) -> Ints:
         """Where each stream rounds its share. A source's largest stream rounds up, so that even a
         tiny weight is served at once. Its others are staggered, so that they do not round alike.
         """
@@ -197,14 +197,16 @@ class CascadeTurns(SourceTurns):
         rank = np.empty_like(order)
         rank[order] = ranges(np.zeros_like(counts), counts)
         margin = self._ONE >> 20
-        phases: Ints = self._ONE - margin - (self._ONE - 2 * margin) // counts[stream_source] * rank
-        return phases
+        offsets: Ints = (
+            self._ONE - margin - (self._ONE - 2 * margin) // counts[stream_source] * rank
+        )
+        return offsets
 
     def _reached(self, group: int, rows: int) -> tuple[Ints, Ints]:
         """A group's streams, and how many of its first `rows` rows each gives."""
         counts = []
-        for _, share, phase in self._steps[group]:
-            counts.append((rows * share + phase) // self._ONE)
+        for _, share, offset in self._steps[group]:
+            counts.append((rows * share + offset) // self._ONE)
             rows -= counts[-1]
         return np.array([stream for stream, _, _ in self._steps[group]]), np.array(counts)
 

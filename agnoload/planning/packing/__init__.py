@@ -10,10 +10,11 @@ The words of this package:
 - A *pool* is a set of examples that can stand in for each other. At first each size is a pool.
 - A *segment* is the place of one example in a row.
 - A *pattern* names a pool for each segment of a row. Many rows may follow one pattern.
+- A *cohort* is a fixed number of examples of about the same size, which is packed as one example.
 - *Room* is what is still free in a row, in each feature.
 - *Bulk* is one number for a size or a room: its shares of the row length, added over features.
 """
 
-from agnoload.planning.packing.patterns import Patterns, find_patterns
+from agnoload.planning.packing.search import Patterns, find_patterns
 
 __all__ = ["Patterns", "find_patterns"]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from agnoload.core.ragged import Ints, offsets_of
-from agnoload.planning.packing.rows import Demand, Rows, noise, sort_order
+from agnoload.planning.packing.problem import Packing, Problem, noise, sort_order
 
 # Work is counted as segments times rounds. It ends at the first limit, or at one of the others
 # once it has stopped saving rows.
@@ -12,7 +12,7 @@ _MAX_IDLE_WORK = 1 << 21
 _MAX_IDLE_STAGES = 2
 
 
-def rematch(rows: Rows, demand: Demand, goal: int) -> Rows:
+def rematch(rows: Packing, problem: Problem, goal: int) -> Packing:
     """A packing that has no more rows than `rows`. It helps most where rows hold few examples.
 
     It works in stages, until there are only `goal` rows or the work stops paying:
@@ -24,18 +24,18 @@ def rematch(rows: Rows, demand: Demand, goal: int) -> Rows:
     3. Put the sample back, without its empty rows.
     """
     # Segments count as one more feature. They are always limited, or short examples would pile up.
-    sizes = np.vstack([demand.sizes, np.ones_like(demand.counts)])
+    sizes = np.vstack([problem.sizes, np.ones_like(problem.counts)])
     limits = np.append(
-        demand.row_length, min(demand.max_segments, 2 * int(rows.segments.max()) + 8)
+        problem.row_length, min(problem.max_segments, 2 * int(rows.segments.max()) + 8)
     )
     # Room is only worth gathering in the features that decide the number of rows.
-    needs = demand.needs[:-1]
+    needs = problem.needs[:-1]
     tight = [feature for feature, need in enumerate(needs) if 10 * need >= 9 * max(needs)]
     sample = min(max(len(rows.pools) // 2, 1 << 12), 1 << 19)
     rounds = min(_MAX_WORK // (8 * sample), 32)
     scale, turn, work, idle_work, idle_stages = len(rows), 0, 0, 0, 0
     while len(rows) > goal and work < _MAX_WORK:
-        scale, take = _choose(rows, demand, sample, scale, turn)
+        scale, take = _choose(rows, problem, sample, scale, turn)
         every = np.arange(len(take))
         chosen = rows.select(np.repeat(every, take), np.ones(take.sum(), np.int64))
         before = len(rows)
@@ -48,7 +48,7 @@ def rematch(rows: Rows, demand: Demand, goal: int) -> Rows:
                 row_of = _round(row_of, len(chosen), lengths, limits, main, turn)
             work += rounds * len(row_of)
             rest = rows.select(every, rows.repeats - take * scale)
-            rows = rest + Rows.placed(chosen.pools, row_of, scale)
+            rows = rest + Packing.placed(chosen.pools, row_of, scale)
         if before - len(rows) > before >> 14:
             idle_work, idle_stages = 0, 0
             continue
@@ -60,13 +60,15 @@ def rematch(rows: Rows, demand: Demand, goal: int) -> Rows:
     return rows
 
 
-def _choose(rows: Rows, demand: Demand, sample: int, scale: int, seed: int) -> tuple[int, Ints]:
+def _choose(
+    rows: Packing, problem: Problem, sample: int, scale: int, seed: int
+) -> tuple[int, Ints]:
     """A scale of at most `scale`, and how many rows of each pattern the sample takes at it.
 
     Up to `sample` segments come from the loose rows, which have more than the mean free room, and
     as many again from the others.
     """
-    bulks = demand.bulk(demand.sizes)[rows.pools]
+    bulks = problem.bulk(problem.sizes)[rows.pools]
     fill = np.add.reduceat(bulks, offsets_of(rows.segments)[:-1]) >> 12
     loose = fill <= (fill * rows.repeats).sum() // len(rows)
     # The scale is a power of two, so that what one stage leaves divides evenly in the next.

@@ -1,16 +1,17 @@
-"""Decides which examples go into which box."""
+"""Decides which examples go into which box, and lays them out as streams of rows."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Ints, ceil_div
-from agnoload.planning.inputs.budget import shrunk
-from agnoload.planning.inputs.items import distinct
-from agnoload.planning.shaping.grid import Price, search_boxes
-from agnoload.planning.shaping.halving import Capacity, halve
-from agnoload.planning.shaping.one_feature import best_widths
+from agnoload.core.ragged import Ints, ceil_div, offsets_of
+from agnoload.planning.inputs.items import ItemTable, distinct
+from agnoload.planning.inputs.measured import ExampleIds
+from agnoload.planning.inputs.options import shrunk
+from agnoload.planning.ordering.item_rows import ItemRows
+from agnoload.planning.shaping.boxes import Capacity, Price, best_widths, halve, search_boxes
 
 # Past these limits the searches would take too long, and halving does about as well. The first
 # counts boxes, and the second boxes times distinct lengths.
@@ -62,9 +63,9 @@ class Allocation(NamedTuple):
 
 def allocate_freely(sizes: Ints, counts: Ints, capacity: Capacity, multiple: int) -> Allocation:
     """Allocate to as many boxes as pay off. Examples of one kind may be spread over several."""
-    parts = halve(sizes, counts, capacity, multiple, _MOST_SHAPES)
-    kinds, portions = map(np.concatenate, zip(*parts, strict=True))
-    groups = np.repeat(np.arange(len(parts)), [len(part.kinds) for part in parts])
+    subsets = halve(sizes, counts, capacity, multiple, _MOST_SHAPES)
+    kinds, portions = map(np.concatenate, zip(*subsets, strict=True))
+    groups = np.repeat(np.arange(len(subsets)), [len(subset.kinds) for subset in subsets])
     return Allocation(kinds, groups, portions).tidied(sizes)
 
 
@@ -98,8 +99,8 @@ def allocate(
         boxes = search_boxes(points[:, axes], mass, lambda b: price(b[:, copy_of]), most)
         boxes = boxes[:, copy_of]
     else:
-        parts = halve(points, mass, capacity, multiple, most)
-        boxes = np.array([points[part.kinds].max(axis=0) for part in parts])
+        subsets = halve(points, mass, capacity, multiple, most)
+        boxes = np.array([points[subset.kinds].max(axis=0) for subset in subsets])
     groups = np.zeros(len(sizes), np.int64)
     for group in np.argsort(-boxes.sum(axis=1), kind="stable"):
         groups[_fit(sizes, boxes[group])] = group
@@ -184,3 +185,42 @@ def _merge_one(boxes: Ints, totals: Ints, least: int, capacity: Capacity) -> tup
         if len(hosts):
             return group, int(hosts[extra[hosts].argmin()])
     return None
+
+
+def lay_out_streams(
+    items: ItemTable,
+    allocation: Allocation,
+    order: ExampleIds,
+    seed: int | None,
+    *,
+    trading: bool = False,
+) -> tuple[ItemRows, Ints, Ints]:
+    """The streams of rows, and each stream's group and source.
+
+    With `trading`, examples of a kind that is spread over several groups change groups between
+    epochs. Where a group is about one batch, nothing else would change its members. A mixture
+    cannot have that, since its groups do not start their passes together.
+    """
+    num_sources = int(items.source.max()) + 1
+    pairs, streams = np.unique(
+        allocation.groups * num_sources + items.source[allocation.kinds], return_inverse=True
+    )
+    if trading:
+        shares = np.lexsort((allocation.kinds, streams))
+        rows = ItemRows.build(
+            items,
+            order,
+            seed,
+            pool_of=np.arange(len(items.count)),
+            repeats=allocation.counts[shares],
+            segment_edges=np.arange(len(shares) + 1),
+            segment_pool=allocation.kinds[shares],
+            stream_of=streams[shares],
+        )
+    else:
+        shares = np.lexsort((streams, allocation.kinds))
+        kinds, counts = allocation.kinds[shares], allocation.counts[shares]
+        skip = offsets_of(counts)[:-1] - offsets_of(items.count)[kinds]
+        divided = replace(items[kinds], skip=skip, count=counts)
+        rows = ItemRows.one_a_row(divided, order, seed, stream_of=streams[shares])
+    return rows, pairs // num_sources, pairs % num_sources

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from agnoload.core.bins import Bins
 from agnoload.core.ragged import Ints, offsets_of, ranges
-from agnoload.planning.inputs.histogram import ExampleIds
 from agnoload.planning.inputs.items import ItemTable
+from agnoload.planning.inputs.measured import ExampleIds
 from agnoload.planning.ordering.hashing import Purpose, keys_for, permute, unpermute
 from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, rows_in_blocks
 
@@ -32,7 +32,7 @@ class _Items(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class RowStreams(RowSupply):
+class ItemRows(RowSupply):
     """Which items fill which row, in any pass. An array named `_edges` divides something into
     runs: run k is from `edges[k]` up to `edges[k + 1]`.
 
@@ -51,10 +51,10 @@ class RowStreams(RowSupply):
         stream_mixed: whether each stream has several patterns.
         row_order: without a seed, each stream's rows in the order of their first examples.
 
-    >>> from agnoload.planning.inputs.histogram import measure
+    >>> from agnoload.planning.inputs.measured import measure
     >>> histogram = measure([7, 2, 7, 5])
     >>> items, long = ItemTable.of(histogram), np.array([0, 0, 1])
-    >>> rows = RowStreams.one_a_row(items, histogram.order, seed=None, stream_of=long)
+    >>> rows = ItemRows.one_a_row(items, histogram.order, seed=None, stream_of=long)
     >>> rows.draw(np.array([1]), np.arange(4)).examples
     array([0, 2, 0, 2])
     """

@@ -6,7 +6,7 @@ import numpy as np
 
 from agnoload.core.ragged import Ints
 from agnoload.planning.ordering.hashing import Keys
-from agnoload.planning.packing.rows import sort_order
+from agnoload.planning.packing.problem import sort_order
 
 _MANY = 128
 

@@ -1,14 +1,70 @@
-"""Fits a few boxes to several features, by a local search on a grid of widths."""
+"""Three ways to fit boxes to a histogram: exactly, by a local search on a grid, and by halving."""
 
+import heapq
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import count as counter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Ints, ceil_div
-from agnoload.planning.inputs.histogram import merge_counts
+from agnoload.core.ragged import Ints, ceil_div, offsets_of
+from agnoload.planning.inputs.measured import merge_counts
+from agnoload.planning.inputs.options import shrunk
+
+
+def best_widths(lengths: Ints, counts: Ints, most: int) -> Ints:
+    """At most `most` of these distinct, ascending lengths, such that the fewest slots are padded.
+
+    1. With one width, the first j lengths cost their examples times the longest of them.
+    2. With one width more, they cost the least, over all i, of what the first i cost before, plus
+       the other examples times the longest. Note the best i for each j, and repeat.
+    3. Follow those notes back from the longest length.
+
+    >>> best_widths(np.array([1, 2, 9, 10]), np.array([5, 5, 5, 5]), 2)
+    array([ 2, 10])
+    """
+    widths, before = lengths.tolist(), offsets_of(counts).tolist()
+    cost = [0] + [width * count for width, count in zip(widths, before[1:], strict=True)]
+    choices = []
+    for _ in range(most - 1):
+        cost, choice = _add_width(cost, widths, before)
+        choices.append(np.array(choice))
+    ends = [len(widths)]
+    for choice_array in reversed(choices):
+        ends.append(int(choice_array[ends[-1]]))
+    return lengths[sorted({end - 1 for end in ends if end})]
+
+
+def _add_width(
+    cost: list[int], widths: list[int], before: list[int]
+) -> tuple[list[int], list[int]]:
+    """Step 2 of `best_widths`: the new cost of the first j lengths, and the best i, for each j.
+
+    `before[j]` counts the examples of the first j lengths. For a fixed i, the cost is a straight
+    line in the width. `hull` keeps the lines that can still be lowest, so one sweep is enough.
+    """
+    better, choice = [0], [0]
+    hull: deque[int] = deque()
+    for new, width in enumerate(widths):
+        while len(hull) > 1:
+            a, b = hull[-2], hull[-1]
+            rise, span = cost[b] - cost[a], before[b] - before[a]
+            if (cost[new] - cost[a]) * span > rise * (before[new] - before[a]):
+                break
+            hull.pop()
+        hull.append(new)
+        while len(hull) > 1 and (
+            cost[hull[1]] - cost[hull[0]] <= width * (before[hull[1]] - before[hull[0]])
+        ):
+            hull.popleft()
+        better.append(cost[hull[0]] + width * (before[new + 1] - before[hull[0]]))
+        choice.append(hull[0])
+    return better, choice
+
 
 # The most cells of the grid, over all features.
 _CELLS = 6400
@@ -166,3 +222,108 @@ def _thin(lengths: Ints, counts: Ints, most: int) -> Ints:
     weight = np.cumsum(np.minimum(weight, weight.sum() // most))
     chosen = weight.searchsorted(ceil_div(np.arange(1, most + 1) * weight[-1], most))
     return lengths.take(np.unique(np.append(chosen[:-1], len(lengths) - 1)))
+
+
+Capacity = Callable[[Ints], Ints]
+"""From [boxes, features] to the most rows that a step of each box can have."""
+
+# A subset is tried at about this many places along each feature.
+_CANDIDATES = 24
+
+
+class Subset(NamedTuple):
+    """Some of the histogram: `counts[k]` examples of the kind `kinds[k]`."""
+
+    kinds: Ints
+    counts: Ints
+
+
+def halve(sizes: Ints, counts: Ints, capacity: Capacity, multiple: int, most: int) -> list[Subset]:
+    """Divide the histogram into at most `most` subsets, each of which will get a box.
+
+    1. Start with one subset that holds everything.
+    2. For each new subset, find the two halves that would save the most slots.
+    3. Halve the subset that saves most, and go back to 2 for as long as that pays.
+
+    Row counts are multiples of `multiple`.
+
+    >>> sizes, counts = np.array([[2], [9]]), np.array([8, 2])
+    >>> [subset.counts for subset in halve(sizes, counts, lambda boxes: 18 // boxes[:, 0], 1, 4)]
+    [array([8]), array([2])]
+    """
+    tie, done = counter(), []
+    heap: list[tuple[int, int, Subset, list[Subset]]] = []
+    # One more shape must save at least one in 200,000 of all slots.
+    least_gain = int((sizes.sum(axis=1) * counts).sum()) // 200_000
+    fresh = [Subset(np.arange(len(counts)), counts)]
+    while True:
+        for subset in fresh:
+            gain, halves = _halves(sizes[subset.kinds], subset, capacity, multiple)
+            if gain > least_gain:
+                heapq.heappush(heap, (-gain, next(tie), subset, halves))
+            else:
+                done.append(subset)
+        if not heap or len(heap) + len(done) >= most:
+            return done + [subset for _, _, subset, _ in heap]
+        fresh = heapq.heappop(heap)[3]
+
+
+def _halves(
+    sizes: Ints, subset: Subset, capacity: Capacity, multiple: int
+) -> tuple[int, list[Subset]]:
+    """The slots that the best two halves of a subset would save, and those halves."""
+    total, box = int(subset.counts.sum()), sizes.max(axis=0, keepdims=True)
+    rows = max(int(capacity(box)[0]), multiple)
+    if total <= rows or len(sizes) == 1:
+        return 0, []
+    best: tuple[int, int, Ints] | None = None
+    sums = sizes.sum(axis=1)
+    for column in sizes.T:
+        # Examples of one length in this feature are sorted by their other features.
+        order = np.lexsort((sums, column))
+        ordered, ends = sizes[order], np.cumsum(subset.counts[order])
+        # The box of all kinds up to each one, and the box of all kinds from it on.
+        lower = np.maximum.accumulate(ordered)
+        upper = np.maximum.accumulate(ordered[::-1])[::-1]
+        places = _places(ends, lower, upper, capacity, multiple)
+        boxes = np.concatenate(
+            [lower[ends.searchsorted(places)], upper[ends.searchsorted(places, "right")]]
+        )
+        price = _price(np.concatenate([places, total - places]), boxes, capacity, multiple)
+        price = price[: len(places)] + price[len(places) :]
+        if len(places) and (best is None or price.min() < best[0]):
+            best = int(price.min()), int(places[price.argmin()]), order
+    if best is None:
+        return 0, []
+    price_after, place, order = best
+    kinds, counts = subset.kinds[order], subset.counts[order]
+    below = np.clip(place - (np.cumsum(counts) - counts), 0, counts)
+    halves = [Subset(kinds[share > 0], share[share > 0]) for share in (below, counts - below)]
+    return int(_price(np.array([total]), box, capacity, multiple)[0]) - price_after, halves
+
+
+def _places(ends: Ints, lower: Ints, upper: Ints, capacity: Capacity, multiple: int) -> Ints:
+    """How many examples to try in the lower half.
+
+    The numbers are about evenly spaced, and each leaves one half with nothing but full steps.
+    """
+    total = int(ends[-1])
+    near = np.maximum(np.arange(1, _CANDIDATES) * total // _CANDIDATES, 1)
+    at = ends.searchsorted(near)
+    rows = np.maximum(capacity(np.concatenate([lower[at], upper[at]])), multiple)
+    sides = np.concatenate([near, total - near])
+    rounded = np.maximum((sides + rows // 2) // rows, 1) * rows
+    places = np.concatenate([rounded[: len(near)], total - rounded[len(near) :]])
+    return np.unique(places[(places > 0) & (places < total)])
+
+
+def _price(counts: Ints, boxes: Ints, capacity: Capacity, multiple: int) -> Ints:
+    """What `counts` examples cost in each box.
+
+    That is their slots, filler rows included, plus a sixteenth of the slots that the budget would
+    have allowed their steps beyond those.
+    """
+    most = np.maximum(capacity(boxes), multiple)
+    steps, rows = shrunk(counts, most, multiple)
+    price: Ints = (steps * rows + steps * (most - rows) // 16) * boxes.sum(axis=1)
+    return price

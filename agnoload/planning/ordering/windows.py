@@ -1,6 +1,6 @@
-"""Where the rows of a chunked source lie on its tape.
+"""Where the rows of a chunked source lie on its token axis.
 
-A source's *tape* is its tokens, pass after pass without end. Rows are windows on the tape, `stride`
+A source's *token axis* is its tokens, pass after pass without end. Rows are windows on it, `stride`
 tokens apart. Each row *belongs* to the pass in which it starts.
 """
 
@@ -14,7 +14,7 @@ from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.ordering.hashing import Keys, Purpose, keys_for, permute, unpermute
 
 
-class Lap(NamedTuple):
+class PassRows(NamedTuple):
     """The rows that belong to a pass: the first one's cursor, their number, and where it starts."""
 
     first_row: Ints
@@ -23,7 +23,7 @@ class Lap(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Tape:
+class Windows:
     """The arithmetic of rows and passes. Its arrays have one element for each stream.
 
     Attributes:
@@ -38,8 +38,8 @@ class Tape:
         source: the source, which keys the permutations.
 
     >>> one, zero = np.ones(1, int), np.zeros(1, int)
-    >>> tape = Tape(4, 0, True, None, period=10 * one, next_pass=zero, head=zero, source=zero)
-    >>> tape.windows(zero, np.arange(5))[0], tape.pass_of(zero, np.arange(5))
+    >>> rows = Windows(4, 0, True, None, period=10 * one, next_pass=zero, head=zero, source=zero)
+    >>> rows.bounds(zero, np.arange(5))[0], rows.pass_of(zero, np.arange(5))
     (array([ 0,  4,  8, 12, 16]), array([0, 0, 0, 1, 1]))
     """
 
@@ -61,7 +61,7 @@ class Tape:
         return np.maximum(ceil_div(tokens - self.overlap, self.stride), tokens > 0)
 
     def start(self, streams: Ints) -> Ints:
-        """Where on the tape the row at the cursor 0 starts."""
+        """Where on the axis the row at the cursor 0 starts."""
         return self.next_pass[streams] * self.period[streams] - self.head[streams]
 
     def opens_at(self, streams: Ints, places: Ints) -> NDArray[np.bool_]:
@@ -93,14 +93,14 @@ class Tape:
         passes: Ints = self.next_pass[streams] + np.maximum(whole, -1)
         return passes
 
-    def lap(self, streams: Ints, passes: Ints) -> Lap:
+    def pass_rows(self, streams: Ints, passes: Ints) -> PassRows:
         first = self.first_row(streams, passes)
         if self.joined:
             token = self.start(streams) + first * self.stride
         else:
             is_head = passes < self.next_pass[streams]
             token = np.where(is_head, self.start(streams), passes * self.period[streams])
-        return Lap(first, self.first_row(streams, passes + 1) - first, token)
+        return PassRows(first, self.first_row(streams, passes + 1) - first, token)
 
     def _keys(self, streams: Ints, passes: Ints) -> Keys:
         return keys_for(self.seed or 0, Purpose.ROW, passes, self.source[streams])
@@ -116,21 +116,21 @@ class Tape:
         return np.where(turns < num_rows - 1, moved, turns)
 
     def cursors_of(self, streams: Ints, rows: Ints) -> Ints:
-        """The cursors at which rows come, given their numbers in the order of the tape."""
+        """The cursors at which rows come, given their numbers in the order of the axis."""
         if self.seed is None:
             return rows
         passes = self.pass_of(streams, rows)
-        first, num_rows, _ = self.lap(streams, passes)
+        first, num_rows, _ = self.pass_rows(streams, passes)
         others, keys = np.maximum(num_rows - 1, 1), self._keys(streams, passes)
         turns = unpermute(np.minimum(rows - first, others - 1), others, keys)
         return np.where(rows - first < num_rows - 1, first + turns, rows)
 
-    def windows(self, streams: Ints, cursors: Ints) -> tuple[Ints, Ints]:
-        """Where on the tape the row at each cursor begins and ends."""
+    def bounds(self, streams: Ints, cursors: Ints) -> tuple[Ints, Ints]:
+        """Where on the axis the row at each cursor begins and ends."""
         passes = self.pass_of(streams, cursors)
         if len(streams) == 1 and passes.min() == passes.max():
             passes = passes[:1]
-        first, num_rows, token = self.lap(streams, passes)
+        first, num_rows, token = self.pass_rows(streams, passes)
         begins = token + self.shuffled(streams, passes, cursors - first, num_rows) * self.stride
         if self.joined:
             return begins, begins + self.row_length
@@ -140,7 +140,7 @@ class Tape:
         """The pass that a cursor is in, and where the runs of its unread rows begin and end."""
         streams = np.array([stream])
         passes = self.pass_of(streams, np.array([cursor]))
-        first, num_rows, token = self.lap(streams, passes)
+        first, num_rows, token = self.pass_rows(streams, passes)
         count, taken = int(num_rows[0]), cursor - int(first[0])
         # Whichever are fewer, the read rows or the unread, are looked up. Both ends count as read.
         few_read = 2 * taken < count
