@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from agnoload import memory
-from agnoload.adapters.jax.placement import Placement
-from agnoload.adapters.prefetch import require_batches
+from agnoload.adapters.jax.placement import Placement, Tree
+from agnoload.adapters.reading import require_batches
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.checks import whole_number
 from agnoload.core.extras import needs_extra
@@ -23,7 +23,8 @@ with needs_extra("jax"):
 
 __all__ = ["CompiledStep", "fit_budget", "precompile"]
 
-Transform = Callable[[Batch], Any]
+Transform = Callable[[Batch], Tree]
+_Executable = Callable[..., Any]
 _Key = tuple[tuple[int, ...], ...]
 
 
@@ -36,7 +37,7 @@ def precompile(
     batch_argnum: int | None = None,
     sharding: NamedSharding | None = None,
     transform: Transform | None = None,
-    resident: Any = None,
+    resident: Tree = None,
     limit: int | str | None = None,
     progress: bool = True,
     microbatches: int | None = None,
@@ -85,7 +86,7 @@ def fit_budget(
     batch_argnum: int | None = None,
     sharding: NamedSharding | None = None,
     transform: Transform | None = None,
-    resident: Any = None,
+    resident: Tree = None,
     limit: int | str | None = None,
     progress: bool = True,
     microbatches: int | None = None,
@@ -118,7 +119,9 @@ class CompiledStep:
         report: each shape's memory.
     """
 
-    def __init__(self, executables: dict[_Key, Any], place: int, report: MemoryReport) -> None:
+    def __init__(
+        self, executables: dict[_Key, _Executable], place: int, report: MemoryReport
+    ) -> None:
         self._executables, self._place, self.report = executables, place, report
 
     def __call__(self, *args: Any) -> Any:
@@ -138,13 +141,13 @@ class _Compiler:
 
     def __init__(
         self,
-        step: Any,
+        step: Callable[..., Any],
         batches: Batches,
         args: Sequence[Any],
         place: int | None,
         placement: Placement | None,
         transform: Transform | None,
-        resident: Any,
+        resident: Tree,
     ) -> None:
         require_batches(batches)
         if not callable(step):
@@ -162,12 +165,12 @@ class _Compiler:
         limits = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
         self.device_limit: int | None = min(filter(None, limits), default=None)
 
-    def specs(self, shape: Shape) -> Any:
+    def specs(self, shape: Shape) -> Tree:
         dummy = self.batches.dummy(shape)
         batch = dummy if self._transform is None else self._transform(dummy)
         return batch if self._placement is None else self._placement.specs(batch)
 
-    def compile(self, shape: Shape, specs: Any) -> tuple[Any, ShapeMemory | None]:
+    def compile(self, shape: Shape, specs: Tree) -> tuple[Any, ShapeMemory | None]:
         args = [*self._args[: self.place], specs, *self._args[self.place :]]
         lowered = self._step.lower(*args)
         if len(lowered.in_tree.children()[0].children()) != len(args):
@@ -206,7 +209,7 @@ def _placement(
     return Placement(batches, sharding, microbatches=microbatches, scalars=scalars)
 
 
-def _key(batch: Any) -> _Key:
+def _key(batch: Tree) -> _Key:
     """The shapes of all arrays of a batch, by which its executable is looked up."""
     return tuple(np.shape(leaf) for leaf in jax.tree.leaves(batch))
 
@@ -219,5 +222,5 @@ def _bytes_on_device(array: Any) -> int:
     return int(math.prod(shape) * array.dtype.itemsize)
 
 
-def _bar(title: str, progress: bool, total: int | None = None) -> Any:
+def _bar(title: str, progress: bool, total: int | None = None) -> tqdm:
     return tqdm(desc=title, total=total, unit="shape", disable=not progress or jax.process_index())

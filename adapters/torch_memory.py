@@ -1,12 +1,16 @@
 """Measure a PyTorch step's peak memory in trials that leave no trace, and fit a budget to it."""
 
+import copy
 import gc
+import random
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, Self
 
+import numpy as np
+
 from agnoload import memory
-from agnoload.adapters.prefetch import require_batches
+from agnoload.adapters.reading import require_batches
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.extras import needs_extra
 from agnoload.memory.report import MemoryReport, ShapeMemory, limit_in_bytes, require_room
@@ -18,17 +22,17 @@ with needs_extra("torch"):
     from torch.optim.optimizer import register_optimizer_step_pre_hook
     from tqdm.auto import tqdm
 
-    from agnoload.adapters.torch.snapshot import Snapshot
-    from agnoload.adapters.torch.steps import Parcel
+    from agnoload.adapters.torch.steps import to_tensors
 
 __all__ = ["check_memory", "fit_budget"]
 
-TrainStep = Callable[[dict[str, Any]], object]
+TrainStep = Callable[[dict[str, torch.Tensor]], object]
 
 # The CPU's allocator and CUDA's libraries raise a plain RuntimeError.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
 # A gradient scaler skips its first updates, and gradient accumulation most of them.
 _MOST_SKIPPED_UPDATES = 32
+_STATEFUL_TYPES = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 
 
 def check_memory(
@@ -36,7 +40,7 @@ def check_memory(
     batches: Batches,
     start_step: int = 0,
     *,
-    state: Sequence[Any],
+    state: Sequence[object],
     limit: int | str | None = None,
     progress: bool = True,
 ) -> MemoryReport:
@@ -65,7 +69,7 @@ def fit_budget(
     step: TrainStep,
     batches: Batches,
     *,
-    state: Sequence[Any],
+    state: Sequence[object],
     limit: int | str | None = None,
     progress: bool = True,
     **options: Any,
@@ -91,13 +95,15 @@ def fit_budget(
 
 
 class _Trials:
-    def __init__(self, step: TrainStep, batches: Batches, state: Sequence[Any]) -> None:
+    """Runs the step on dummies. At the end of its `with` block, the state is as it was."""
+
+    def __init__(self, step: TrainStep, batches: Batches, state: Sequence[object]) -> None:
         require_batches(batches)
         if not callable(step):
             raise ValueError(f"step={step!r} cannot be called. Pass a function of one batch.")
         if not isinstance(state, list | tuple):
             raise ValueError(f"state is a {type(state).__name__}. Pass [model, optimizer].")
-        self._step, self._batches, self._snapshot = step, batches, Snapshot(state)
+        self._step, self._batches, self._snapshot = step, batches, _Snapshot(state)
         # An optimiser keeps its step counts on the CPU, wherever the model is.
         devices = {tensor.device for tensor in self._snapshot.tensors} - {torch.device("cpu")}
         if len(devices) > 1 or any(device.type != "cuda" for device in devices):
@@ -107,18 +113,18 @@ class _Trials:
             )
         self._device = devices.pop() if devices else torch.device("cpu")
         trains = any(isinstance(held, torch.optim.Optimizer) for held in state)
-        self._patience, self._updated = _MOST_SKIPPED_UPDATES if trains else 1, False
+        self._most_steps, self._updated = _MOST_SKIPPED_UPDATES if trains else 1, False
 
     def __enter__(self) -> Self:
-        self._guard = register_optimizer_step_pre_hook(self._note_update)
+        self._hook = register_optimizer_step_pre_hook(self._note_update)
         return self
 
     def __exit__(self, *details: object) -> None:
-        self._guard.remove()
+        self._hook.remove()
         self._snapshot.restore(gradients=True)
         torch.cuda.empty_cache()
 
-    def _note_update(self, optimizer: torch.optim.Optimizer, *call: Any) -> None:
+    def _note_update(self, optimizer: torch.optim.Optimizer, *call: object) -> None:
         if not self._snapshot.holds(optimizer):
             raise ValueError(
                 f"The step uses a {type(optimizer).__name__} that is not in state, so trials would "
@@ -145,33 +151,33 @@ class _Trials:
         gc.collect()
         return None
 
-    def _repeat(self, batch: Batch) -> None:
+    def _run_past_update(self, batch: Batch) -> None:
         """The first update makes the optimiser's state, so only a step after it has all to hold."""
         self._updated = False
-        for _ in range(self._patience):
+        for _ in range(self._most_steps):
             self._step(self._tensors(batch))
             if self._updated:
                 break
         else:
-            self._patience = 1  # this step never updates: it is an evaluation
+            self._most_steps = 1  # this step never updates: it is an evaluation
         self._step(self._tensors(batch))
 
-    def _tensors(self, batch: Batch) -> dict[str, Any]:
+    def _tensors(self, batch: Batch) -> dict[str, torch.Tensor]:
         # Copied on a CPU too, so that the batch is measured and a step may write to it.
-        return {name: t.to(self._device, copy=True) for name, t in Parcel(batch).open().items()}
+        return {name: t.to(self._device, copy=True) for name, t in to_tensors(batch).items()}
 
     def _on_cuda(self, batch: Batch) -> tuple[int, int]:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
         held = torch.cuda.memory_allocated(self._device)
-        self._repeat(batch)
+        self._run_past_update(batch)
         torch.cuda.synchronize(self._device)
         return held, torch.cuda.max_memory_allocated(self._device) - held
 
     def _on_cpu(self, batch: Batch) -> tuple[int, int]:
         """The profiler sees every allocation of PyTorch's, also those inside an operator."""
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            self._repeat(batch)
+            self._run_past_update(batch)
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         events.sort(key=lambda event: event.start_ns())
         storages = [
@@ -179,3 +185,86 @@ class _Trials:
         ]
         held = {storage.data_ptr(): storage.nbytes() for storage in storages}
         return sum(held.values()), max(accumulate((event.nbytes() for event in events), initial=0))
+
+
+class _Snapshot:
+    """The tensors and attributes of some objects, with values copied to the host, and all RNGs.
+
+    `load_state_dict` would not do: it misses gradients and non-persistent buffers, and it gives
+    an optimiser new tensors.
+    """
+
+    def __init__(self, objects: Sequence[object]) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._values: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
+        self._containers: list[tuple[Any, Any]] = []
+        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
+        self._seen: set[int] = set()
+        for held in objects:
+            self._save(held, named=True)
+        self._python, self._numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+        cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+        for generator in (torch.default_generator, *cuda):
+            self._save(generator)
+
+    def holds(self, value: object) -> bool:
+        return id(value) in self._seen
+
+    def _save(self, value: object, *, named: bool = False) -> None:
+        if id(value) in self._seen:
+            return
+        inside: list[object] = []
+        if isinstance(value, torch.Tensor):
+            self._save_tensor(value)
+        elif isinstance(value, torch.Generator):
+            self._generators.append((value, value.get_state()))
+        elif isinstance(value, dict | list | set):
+            self._containers.append((value, copy.copy(value)))
+            inside = list(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, tuple):
+            inside = list(value)
+        elif isinstance(value, _STATEFUL_TYPES) or (named and hasattr(value, "__dict__")):
+            inside = [vars(value)]
+        elif named:
+            raise ValueError(
+                f"A {type(value).__name__} in state cannot be put back. Pass modules, optimisers, "
+                "schedulers, scalers, generators or tensors."
+            )
+        else:
+            return
+        self._seen.add(id(value))
+        for each in inside:
+            self._save(each)
+
+    def _save_tensor(self, tensor: torch.Tensor) -> None:
+        if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+            raise ValueError("The model has lazy weights. Run one forward pass to make them first.")
+        self.tensors.append(tensor)
+        gradient = tensor.grad if tensor.is_leaf else None
+        self._values.append((tensor.data, _writable(tensor.data).to("cpu", copy=True), gradient))
+
+    def restore(self, *, gradients: bool) -> None:
+        """Put everything back. Without `gradients` they stay aside, where no trial adds to them."""
+        for container, contents in self._containers:
+            if isinstance(container, list):
+                container[:] = contents
+            else:
+                container.clear()
+                container.update(contents)
+        for tensor, (data, values, gradient) in zip(self.tensors, self._values, strict=True):
+            with torch.inference_mode():  # which may also write to tensors that were made in it
+                _writable(data).copy_(values)
+            tensor.data = data
+            if tensor.is_leaf:
+                tensor.grad = gradient if gradients else None
+        for generator, state in self._generators:
+            generator.set_state(state)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)  # noqa: NPY002
+
+
+def _writable(tensor: torch.Tensor) -> torch.Tensor:
+    """An expanded tensor cannot be written to, but its one real slice can."""
+    if tensor.layout != torch.strided or all(tensor.stride()):
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

@@ -1,13 +1,11 @@
 """Batches as torchdata's `StatefulDataLoader`, for trainers that ask for that class."""
 
-from collections.abc import Callable
 from typing import Any
 
-from agnoload.adapters.torch.data_loader import Loader
-from agnoload.adapters.torch.order import StepOrder
+from agnoload.adapters.torch.loading import Loader
 from agnoload.adapters.torch.ranks import Group
-from agnoload.adapters.torch.steps import Steps
-from agnoload.batching.batches import Batch, Batches
+from agnoload.adapters.torch.steps import Transform
+from agnoload.batching.batches import Batches
 from agnoload.core.extras import needs_extra
 
 with needs_extra("torchdata"):
@@ -24,10 +22,9 @@ def loader(
     batches: Batches,
     start_step: int = 0,
     *,
-    transform: Callable[[Batch], Any] | None = None,
+    transform: Transform | None = None,
     group: Group = None,
     **options: Any,
 ) -> StatefulLoader:
     """As `agnoload.adapters.torch.loader`, with `options` for `StatefulDataLoader`."""
-    order = StepOrder(Steps(batches, transform), start_step, group)
-    return StatefulLoader.over(order.steps, order, order.most_rows, options)
+    return StatefulLoader.of_steps(batches, start_step, transform, group, options)

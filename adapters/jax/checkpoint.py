@@ -5,9 +5,10 @@ Process 0 writes the state, which is the same on all. So it restores on any numb
 
 import dataclasses
 import json
-from typing import Any
+from pathlib import Path
 
 from agnoload.adapters.jax.loading import STATE_FILE, Loader
+from agnoload.adapters.reading import State
 from agnoload.core.extras import needs_extra
 
 with needs_extra("orbax"):
@@ -20,13 +21,13 @@ __all__ = ["CheckpointRestore", "CheckpointSave"]
 class LoaderHandler(ocp.CheckpointHandler):  # type: ignore[misc]
     """Orbax records this class's name in checkpoints, so the name must stay."""
 
-    def save(self, directory: Any, args: "CheckpointSave") -> None:
+    def save(self, directory: Path, args: "CheckpointSave") -> None:
         if jax.process_index() == 0:
             (directory / STATE_FILE).write_text(json.dumps(args.item.get_state()))
 
-    def restore(self, directory: Any, args: "CheckpointRestore | None" = None) -> Any:
+    def restore(self, directory: Path, args: "CheckpointRestore | None" = None) -> Loader | State:
         """The loader of `args`, moved to the saved step. Without a loader, the state itself."""
-        state = json.loads((directory / STATE_FILE).read_text())
+        state: State = json.loads((directory / STATE_FILE).read_text())
         if args is None or args.item is None:
             return state
         args.item.set_state(state)

@@ -1,24 +1,50 @@
-"""The JAX loader: an iterator over global arrays that knows its place in the plan."""
+"""The JAX loader: an iterator over global arrays that knows its place in the plan.
+
+One thread reads this process's steps and moves them to its devices, ahead of the training loop.
+Before that, the processes of the mesh check that they are about to read the same steps.
+"""
 
 import asyncio
+import contextlib
+import functools
 import json
-from collections.abc import Awaitable, Generator, Iterator, Mapping, Sequence
-from typing import Any, Self
+import warnings
+from collections import deque
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self, TypedDict, TypeVar
 
-from agnoload.adapters.jax.agreement import report_failure, require_agreement, warn_of_other_padding
-from agnoload.adapters.jax.placement import Placement, Tree, check_ids_fit, row_sharding
-from agnoload.adapters.jax.transfer import Pipeline, placed_steps
-from agnoload.adapters.prefetch import require_same_past
+import numpy as np
+
+from agnoload.adapters.jax.placement import Device, Placement, Tree, check_ids_fit, row_sharding
+from agnoload.adapters.reading import State, checked_prefetch, read_step, require_same_past
 from agnoload.batching.batches import Batches
-from agnoload.core.checks import whole_number
 from agnoload.core.extras import needs_extra
 
 with needs_extra("jax"):
     import jax
-    from jax.sharding import NamedSharding
+    import jax.experimental
+    from jax.sharding import NamedSharding, PartitionSpec
+
+Item = TypeVar("Item")
+Pipeline = Callable[[Batches, int], Iterable[Tree]]
+
+# Before JAX 0.8, this context manager was in jax.experimental.
+_enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
 
 STATE_FILE = "metadata"
 """The file of an Orbax checkpoint that holds the state. `JsonSave` uses the same name."""
+_REPORT_BYTES = 512
+
+
+class _Layout(TypedDict):
+    """The arguments of `Placement`."""
+
+    sharding: NamedSharding | None
+    pmap_devices: Sequence[Device] | None
+    microbatches: int | None
+    scalars: bool
 
 
 def loader(
@@ -31,7 +57,7 @@ def loader(
     prefetch: int = 2,
     microbatches: int | None = None,
     scalars: bool = True,
-    pmap_devices: Sequence[Any] | None = None,
+    pmap_devices: Sequence[Device] | None = None,
 ) -> "Loader":
     """An iterator over the steps from `start_step` on, as dicts of global arrays.
 
@@ -55,7 +81,7 @@ def loader(
         pmap_devices: for `pmap`, in place of `sharding`: its devices, usually `jax.devices()`.
             Every array then has a first axis with one entry for each device of this process.
     """
-    layout = {
+    layout: _Layout = {
         "sharding": sharding,
         "pmap_devices": pmap_devices,
         "microbatches": microbatches,
@@ -78,17 +104,15 @@ class Loader(Iterator[Tree]):
         self,
         batches: Batches,
         start_step: int,
-        layout: Mapping[str, Any],
+        layout: _Layout,
         pipeline: Pipeline | None,
         num_threads: int,
         prefetch: int,
     ) -> None:
-        """`layout` holds the arguments of `Placement`."""
         self._layout, self._pipeline = layout, pipeline
         self._sharding = row_sharding(layout["sharding"], layout["pmap_devices"])
         try:
-            self._threads = whole_number("num_threads", num_threads, 0)
-            self._depth = whole_number("prefetch", prefetch, 0)
+            self._threads, self._depth = checked_prefetch(num_threads, prefetch)
             if pipeline is not None and not callable(pipeline):
                 raise ValueError(
                     f"pipeline={pipeline!r} is no function. Pass one that takes "
@@ -96,7 +120,7 @@ class Loader(Iterator[Tree]):
                 )
             placement, start_step = self._checked(batches, start_step)
         except ValueError as error:
-            report_failure(error, self._sharding)
+            _report_failure(error, self._sharding)
             raise
         self._compare(batches, start_step)
         self._first_step = start_step
@@ -115,17 +139,20 @@ class Loader(Iterator[Tree]):
 
     def _compare(self, batches: Batches, step: int) -> None:
         if not self._sharding.is_fully_addressable:
-            form = {key: self._layout[key] for key in ("microbatches", "scalars")}
-            require_agreement(
+            form = {
+                "microbatches": self._layout["microbatches"],
+                "scalars": self._layout["scalars"],
+            }
+            _require_agreement(
                 f"fingerprint {batches.plan.fingerprint}, {len(batches)} steps, "
                 f"start_step={step}, features {batches.fingerprint}, {form}",
                 self._sharding,
             )
-            warn_of_other_padding(batches.schema.pad_values, self._sharding)
+            _warn_of_other_padding(batches.schema.pad_values, self._sharding)
 
     def _start(self, batches: Batches, placement: Placement, step: int) -> None:
         """Read from `step` on. If the pipeline cannot be built, the loader stays as it was."""
-        steps = placed_steps(placement, step, self._pipeline, self._threads, self._depth)
+        steps = _placed_steps(placement, step, self._pipeline, self._threads, self._depth)
         if hasattr(self, "_steps"):
             self._steps.close()
         self._steps: Generator[Tree, None, None] = steps
@@ -196,7 +223,7 @@ class Loader(Iterator[Tree]):
         """The `PartitionSpec` of each array of a batch, for `shard_map(in_specs=)`."""
         return jax.tree.map(lambda sharding: sharding.spec, self.shardings)
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """The state after the batch last given: a small JSON value, the same on every process."""
         return self.batches.state(self.next_step)
 
@@ -220,7 +247,7 @@ class Loader(Iterator[Tree]):
             require_same_past(self.batches, batches, self.next_step)
             placement, step = self._checked(batches, self.next_step)
         except ValueError as error:
-            report_failure(error, self._sharding)
+            _report_failure(error, self._sharding)
             raise
         self._compare(batches, step)
         self._start(batches, placement, step)
@@ -236,7 +263,7 @@ class Loader(Iterator[Tree]):
 
         return write()
 
-    async def load(self, directory: Any) -> Awaitable[None]:
+    async def load(self, directory: Path) -> Awaitable[None]:
         """The counterpart of `save`."""
 
         async def read() -> None:
@@ -258,3 +285,177 @@ class Loader(Iterator[Tree]):
 
 def _shardings_of(arrays: Tree) -> Tree:
     return jax.tree.map(lambda array: array.sharding, arrays)
+
+
+def _placed_steps(
+    placement: Placement, start_step: int, pipeline: Pipeline | None, num_threads: int, depth: int
+) -> Generator[Tree, None, None]:
+    """The steps from `start_step` on, with up to `depth` of them waiting on the devices."""
+    numbers = range(start_step, len(placement.batches))
+    local: Iterable[Tree]
+    if pipeline is None:
+        read = functools.partial(read_step, placement.batches)
+        # A single reader needs no thread beside the one that transfers.
+        readers = num_threads if num_threads > 1 and depth else 0
+        local = _prefetched(read, numbers, num_threads=readers, depth=readers)
+    else:
+        local = pipeline(placement.batches, start_step)
+    return _transferred(_in_order(iter(local), numbers), numbers, placement, depth)
+
+
+def _in_order(local: Iterator[Tree], numbers: range) -> Generator[Tree, None, None]:
+    """The pipeline's batches, each checked to be the step that is due, if it says which it is.
+
+    A pipeline that skipped a step would join rows of different steps, or leave a host waiting.
+    """
+    advice = "A pipeline must give one batch for each step from start_step on, in order."
+    try:
+        for number in numbers:
+            batch = next(local, None)
+            if batch is None:
+                raise ValueError(f"The pipeline gave nothing for step {number}. {advice}")
+            given: Any = batch.get("step", number) if isinstance(batch, Mapping) else number
+            if getattr(given, "ndim", 0):
+                raise ValueError(
+                    f"The pipeline gave 'step' with shape {given.shape}, so it has stacked its "
+                    "batch. Keep rows on the first axis, and pass microbatches= to the loader."
+                )
+            if given != number:
+                raise ValueError(f"The pipeline gave step {given} for step {number}. {advice}")
+            yield batch
+    finally:
+        if hasattr(local, "close"):
+            local.close()
+
+
+def _transferred(
+    local: Generator[Tree, None, None], numbers: range, placement: Placement, depth: int
+) -> Generator[Tree, None, None]:
+    """One thread reads and transfers, in order, while the devices run an earlier step.
+
+    `jax.enable_x64` holds for one thread only, so the thread copies the setting of the loop. A
+    batch that was placed before the loop changed the setting is placed again.
+    """
+    x64 = _has_x64()
+
+    def place(number: int) -> tuple[Tree, bool, Tree]:
+        batch, setting, arrays = next(local), x64, None
+        # The loop tries a batch that is refused once more, under its own setting, and then raises.
+        with _enable_x64(setting), contextlib.suppress(ValueError):
+            arrays = placement.put(batch)
+        return batch, setting, arrays
+
+    ahead = _prefetched(place, numbers, num_threads=1, depth=depth, finish=local.close)
+    with contextlib.closing(ahead):
+        for batch, setting, arrays in ahead:
+            x64 = _has_x64()
+            yield arrays if arrays is not None and setting == x64 else placement.put(batch)
+
+
+def _has_x64() -> bool:
+    return bool(jax.dtypes.canonicalize_dtype(float).itemsize == 8)
+
+
+def _prefetched(
+    work: Callable[[int], Item],
+    numbers: Iterable[int],
+    *,
+    num_threads: int,
+    depth: int,
+    finish: Callable[[], object] = lambda: None,
+) -> Generator[Item, None, None]:
+    """`map(work, numbers)`, up to `depth` items early. Closing or dropping it ends its threads.
+
+    `finish` is called at the end, however that comes. With one thread, no work is then running.
+
+    >>> list(_prefetched(abs, [-1, -2, -3], num_threads=2, depth=2))
+    [1, 2, 3]
+    """
+    if not (num_threads and depth):
+        try:
+            yield from map(work, numbers)
+        finally:
+            finish()
+        return
+    pool = ThreadPoolExecutor(num_threads, thread_name_prefix="agnoload")
+    pending: deque[Future[Item]] = deque()
+    try:
+        for number in numbers:
+            pending.append(pool.submit(work, number))
+            if len(pending) > depth:
+                yield _take(pending)
+        while pending:
+            yield _take(pending)
+    finally:
+        # Do not wait for the threads, since the garbage collector may run this on one of them.
+        running = [future for future in pending if not future.cancel()]
+        pool.shutdown(wait=False)
+        if running:
+            running[-1].add_done_callback(lambda _: finish())
+        else:
+            finish()
+
+
+def _take(pending: deque[Future[Item]]) -> Item:
+    # The future stays in the queue while it is awaited, so that after a Ctrl-C `_prefetched` still
+    # knows that it is running.
+    item = pending[0].result()
+    pending.popleft()
+    return item
+
+
+def _require_agreement(report: str, sharding: NamedSharding) -> None:
+    """Raise ValueError in every process of the mesh unless all give the same `report`."""
+    if differences := _differences(report, sharding):
+        raise ValueError(
+            f"The processes are not about to read the same steps:\n{differences}\n"
+            "Give all the same files in the same order, the same options and the same checkpoint."
+        )
+
+
+def _warn_of_other_padding(pad_values: str, sharding: NamedSharding) -> None:
+    """Warn in every process unless all pad alike. A loop that masks its padding is still right."""
+    if differences := _differences(pad_values, sharding):
+        warnings.warn(
+            f"The processes pad with different values:\n{differences}\n"
+            "Give all the same pad_value.",
+            stacklevel=2,
+        )
+
+
+def _differences(report: str, sharding: NamedSharding) -> str:
+    """A line for each report that some processes give, or nothing if all give the same."""
+    processes: dict[str, list[int]] = {}
+    for process, text in sorted(_gather(report, sharding).items()):
+        processes.setdefault(text, []).append(process)
+    lines = [
+        f"  process {group[0]}{f' and {len(group) - 1} more' if group[1:] else ''}: {text}"
+        for text, group in list(processes.items())[:8]
+    ]
+    return "\n".join(lines) if len(lines) > 1 else ""
+
+
+def _report_failure(error: Exception, sharding: NamedSharding) -> None:
+    """Tell the processes that wait in `_require_agreement` why this one will not go on."""
+    _gather(f"failed: {error}", sharding)
+
+
+def _gather(report: str, sharding: NamedSharding) -> dict[int, str]:
+    """Each process's report. Those outside the mesh are not asked."""
+    if sharding.is_fully_addressable or not sharding.addressable_devices:
+        return {}
+    mesh, text = sharding.mesh, report.encode()[:_REPORT_BYTES].ljust(_REPORT_BYTES)
+    row = np.frombuffer(text, np.uint8)[None]
+    by_device = sharding.update(spec=PartitionSpec(mesh.axis_names))  # type: ignore[no-untyped-call]
+    everywhere = sharding.update(spec=PartitionSpec())  # type: ignore[no-untyped-call]
+    rows = jax.make_array_from_callback((mesh.size, _REPORT_BYTES), by_device, lambda _: row)
+    gathered = np.asarray(jax.jit(_identity, out_shardings=everywhere)(rows).addressable_data(0))
+    places: Mapping[Device, Any] = by_device.devices_indices_map(rows.shape)
+    return {
+        device.process_index: gathered[index].tobytes().decode(errors="replace").strip()
+        for device, index in places.items()
+    }
+
+
+def _identity(rows: jax.Array) -> jax.Array:
+    return rows

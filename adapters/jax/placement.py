@@ -5,19 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from agnoload.adapters.prefetch import require_batches
+from agnoload.adapters.reading import NON_NUMERIC_KINDS, require_batches
 from agnoload.batching.batches import Batches
 from agnoload.core.checks import flag, whole_number
 from agnoload.core.extras import needs_extra
 
 with needs_extra("jax"):
     import jax
-    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+    from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 Tree = Any
 """A batch, or any pytree that a pipeline has made of one."""
+Device = Any
+"""A `jax.Device`, which JAX does not export as a type."""
 
 _ENABLE_X64 = "Call jax.config.update('jax_enable_x64', True), or leave it out in a pipeline."
 
@@ -56,7 +58,7 @@ class Placement:
         batches: Batches,
         sharding: NamedSharding | None = None,
         *,
-        pmap_devices: Sequence[Any] | None = None,
+        pmap_devices: Sequence[Device] | None = None,
         microbatches: int | None = None,
         scalars: bool = True,
     ) -> None:
@@ -107,10 +109,10 @@ class Placement:
         """Global arrays from a local batch: one of `self.batches`, or of its `dummies()`."""
         return self._map(self._put, batch)
 
-    def _map(self, work: Callable[[str, NDArray[Any], _Target], Any], batch: Tree) -> Tree:
+    def _map(self, work: Callable[[str, NDArray[Any], _Target], object], batch: Tree) -> Tree:
         """The batch with `work` applied to each array. A scalar that is left out becomes None."""
 
-        def one(path: tuple[Any, ...], value: Any) -> Any:
+        def one(path: jax.tree_util.KeyPath[object], value: ArrayLike) -> object:
             name, local = _name_of(path), np.asarray(value)
             if not (local.ndim or self._scalars):
                 return None
@@ -128,7 +130,7 @@ class Placement:
         return {key: value for key, value in done.items() if value is not None}
 
     def _target(self, name: str, local: NDArray[Any]) -> _Target:
-        if local.dtype.kind in "OSUTMm":
+        if local.dtype.kind in NON_NUMERIC_KINDS:
             raise ValueError(
                 f"{name!r} has type {local.dtype}, which JAX cannot hold. Leave it out with "
                 "Batches(features=[...])."
@@ -178,7 +180,7 @@ class Placement:
         return jax.make_array_from_callback(target.shape, target.sharding, piece)
 
 
-def row_sharding(sharding: object, pmap_devices: Any) -> NamedSharding:
+def row_sharding(sharding: object, pmap_devices: Sequence[Device] | None) -> NamedSharding:
     """The sharding that was passed, or one that splits rows among the devices of a `pmap`."""
     if pmap_devices is None:
         if not isinstance(sharding, NamedSharding):
@@ -214,18 +216,18 @@ def check_ids_fit(batches: Batches) -> None:
         )
 
 
-def _named(mesh: Any, *entries: Any) -> NamedSharding:
+def _named(mesh: Mesh | AbstractMesh, *entries: str | tuple[str, ...] | None) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*entries))  # type: ignore[no-untyped-call]
 
 
-def _name_of(path: tuple[Any, ...]) -> str:
+def _name_of(path: jax.tree_util.KeyPath[object]) -> str:
     """The dict key or field name under which a pytree holds a leaf, or else its whole path."""
     last = path[-1] if path else None
     name = getattr(last, "key", None) or getattr(last, "name", None)
     return name if isinstance(name, str) else f"batch{jax.tree_util.keystr(path)}"
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     """Whether a dict's value is one array. A list of plain numbers counts as one."""
     if isinstance(value, list):
         return all(map(np.isscalar, jax.tree.leaves(value)))

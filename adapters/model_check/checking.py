@@ -10,7 +10,7 @@ import numpy as np
 
 from agnoload.adapters.model_check.comparisons import Fault, Precision, find_faults
 from agnoload.adapters.model_check.made_up import MadeUp
-from agnoload.adapters.prefetch import require_batches
+from agnoload.adapters.reading import require_batches
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.checks import whole_number
 

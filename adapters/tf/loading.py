@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.adapters.prefetch import require_batches
-from agnoload.adapters.tf.guard import guarded
-from agnoload.adapters.tf.positions import Positions
+from agnoload.adapters.reading import checked_prefetch, require_batches
+from agnoload.adapters.tf.checkpoints import Positions
+from agnoload.adapters.tf.strategy_check import with_strategy_check
 from agnoload.batching.batches import Batches
-from agnoload.core.checks import whole_number
 from agnoload.core.extras import needs_extra
 from agnoload.planning.step import rows_of
 
@@ -39,7 +38,7 @@ def loader(
     """
     require_batches(batches)
     steps = _with_options(_steps(batches, start_step, num_threads, prefetch))
-    return guarded(steps, batches.shard)
+    return with_strategy_check(steps, batches.shard)
 
 
 def distributed_loader(
@@ -47,7 +46,7 @@ def distributed_loader(
     start_step: int = 0,
     *,
     strategy: tf.distribute.Strategy,
-    transform: Callable[[Tensors], Any] | None = None,
+    transform: Callable[[Tensors], object] | None = None,
     num_threads: int = 1,
     prefetch: int = 4,
 ) -> tf.distribute.DistributedDataset:
@@ -99,8 +98,7 @@ def distributed_loader(
 def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -> tf.data.Dataset:
     positions = Positions(batches)
     numbers = positions.from_step(batches.check_start(start_step))
-    threads = whole_number("num_threads", num_threads, 0)
-    depth = whole_number("prefetch", prefetch, 0)
+    threads, depth = checked_prefetch(num_threads, prefetch)
     spec = _element_spec(batches)
     # Each value that TensorFlow is handed costs it tens of microseconds, so the scalars that have
     # the type of `step` cross as one.

@@ -5,6 +5,9 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NoReturn
 
+from agnoload.adapters.reading import State
+from agnoload.adapters.torch.loading import Loader
+from agnoload.adapters.torch.ranks import Facts, Group, RankCheck, checked_group, shard_in, world
 from agnoload.core.checks import PerFeature, flag, whole_number
 from agnoload.core.extras import needs_extra
 from agnoload.planning.inputs.lengths import LengthsLike
@@ -20,10 +23,6 @@ from agnoload.planning.report import Report
 
 with needs_extra("torch"):
     from torch.utils.data import DataLoader, Sampler
-
-from agnoload.adapters.torch.agreement import Agreement
-from agnoload.adapters.torch.data_loader import Loader
-from agnoload.adapters.torch.ranks import Group, checked_group, shard_in, world
 
 # Options of PyTorch's own samplers, and what takes their place.
 _RENAMED = {"batch_size": "max_rows", "drop_last": "remainder='drop'", "num_replicas": "world_size"}
@@ -82,10 +81,10 @@ class TokenBatchSampler(Sampler[list[int]]):
             request = request.with_shared_budget()
         # One rank of one, asked for by hand, is a process that means to read alone.
         alone = not self._rank_was_found and self.world_size == 1
-        self._agreement = Agreement("self" if alone else self._group)
+        self._rank_check = RankCheck("self" if alone else self._group)
         self._go_to(EpochStart.of(RankEpochs(request), 0), "built")
 
-    def _go_to(self, start: EpochStart, how: Literal["built", "set", "loaded", "unasked"]) -> None:
+    def _go_to(self, start: EpochStart, how: Literal["built", "set", "loaded", "implicit"]) -> None:
         # `_handed_out` counts the batches of the pass. It is None until the pass has started.
         self._start, self._whole, self._how, self._finished = start, start.whole, how, False
         self._handed_out: int | None = None
@@ -99,24 +98,24 @@ class TokenBatchSampler(Sampler[list[int]]):
             self._check_size(loader.dataset)
         # DataLoader makes iterators that it never uses, so only a first batch starts a pass.
         if self._handed_out is not None:
-            if self._agreement.is_blind and not self._finished:
+            if self._rank_check.cannot_meet and not self._finished:
                 warnings.warn(
                     f"Rank {self.rank} left epoch {self._start.epoch} early and goes on to the "
                     "next. Under MPI or torch_xla, it cannot check that all ranks did the same. "
                     "Call set_epoch before every pass.",
                     stacklevel=2,
                 )
-            self._go_to(EpochStart.of(self._whole, self._start.epoch + 1), "unasked")
-        if self._agreement.is_due:
+            self._go_to(EpochStart.of(self._whole, self._start.epoch + 1), "implicit")
+        if self._rank_check.is_due:
             self._check_ranks()
         return self._pass()
 
     def _pass(self) -> Iterator[list[int]]:
         start, self._handed_out = self._start, 0
         if start.epochs:
-            count, unasked = start.remaining, self._how == "unasked"
-            for number in self._agreement.watched(
-                range(count), count, self._place, unasked=unasked
+            count, implicit = start.remaining, self._how == "implicit"
+            for number in self._rank_check.with_meeting(
+                range(count), count, self._place, implicit=implicit
             ):
                 self._handed_out = number + 1
                 yield start.epochs.batch(start.epoch, start.step + number, self.rank).tolist()
@@ -133,8 +132,8 @@ class TokenBatchSampler(Sampler[list[int]]):
                 "Build it after init_process_group or Accelerator(); in Lightning, in "
                 "train_dataloader. To read on one rank alone, pass group='self'."
             )
-        facts = {"the fingerprint": self._whole.plan.fingerprint, **self._place}
-        self._agreement.check_start(facts, (self.rank, self.world_size))
+        facts: Facts = {"the fingerprint": self._whole.plan.fingerprint, **self._place}
+        self._rank_check.check_start(facts, (self.rank, self.world_size))
 
     def _check_size(self, dataset: Any) -> None:
         if hasattr(dataset, "__len__") and len(dataset) != self._whole.plan.num_examples:
@@ -159,7 +158,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         """
         epoch, start = whole_number("epoch", epoch, 0, NUM_EPOCHS - 1), self._start
         if self._handed_out is None and epoch == start.epoch:
-            self._how = "set" if self._how == "unasked" else self._how
+            self._how = "set" if self._how == "implicit" else self._how
             return
         left = start.remaining - self._taken(consumed)
         if start.earlier and left:
@@ -176,14 +175,14 @@ class TokenBatchSampler(Sampler[list[int]]):
                 stacklevel=2,
             )
         self._go_to(EpochStart.of(self._whole, epoch), "set")
-        self._agreement.restart()
+        self._rank_check.reset_meeting()
 
     def _taken(self, consumed: int | None) -> int:
         if consumed is None or self._handed_out is None:
             return self._handed_out or 0
         return whole_number("consumed", consumed, 0, self._handed_out)
 
-    def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
+    def state_dict(self, *, consumed: int | None = None) -> State:
         """The position after `consumed` batches of this pass, as plain JSON, the same on all ranks.
 
         By default that is all batches handed out, which is right without workers and inside a
@@ -200,14 +199,14 @@ class TokenBatchSampler(Sampler[list[int]]):
         On another number of ranks, the examples that the epoch has left are planned anew.
         """
         self._go_to(EpochStart.resume(self._whole, state), "loaded")
-        self._agreement.forget()
+        self._rank_check.reset()
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
         """`DataLoader(dataset, batch_sampler=self, **options)`, with two things more: its
         `state_dict` is that of the batch consumed, and Accelerate and Lightning leave it whole.
         """
         self._check_size(dataset)
-        return Loader.over(dataset, self, self._whole.most_rows, options)
+        return Loader.of_dataset(dataset, self, self._whole.most_rows, options)
 
     @property
     def batch_size(self) -> NoReturn:

@@ -6,7 +6,7 @@ import sys
 import warnings
 from typing import Any
 
-from agnoload.adapters.prefetch import require_batches
+from agnoload.adapters.reading import require_batches
 from agnoload.batching.batches import Batches
 from agnoload.core.checks import flag
 from agnoload.core.extras import needs_extra

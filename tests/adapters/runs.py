@@ -59,10 +59,11 @@ class Watched:
         return self.examples[index]
 
 
-def batches_of(kind, *, reverse=False, shard=(0, 1), changed=True):
+def batches_of(kind, *, reverse=False, shard=(0, 1), changed=True, **mixing):
     """Batches whose rows divide by 4 and whose lengths are even.
 
     The kinds in `CHANGES` change at step 3. With `changed=False` they are as the run began.
+    `mixing` has more options for the planner of a mixture.
     """
     source = Watched(pairs()[:: -1 if reverse else 1])
     options = {"max_tokens": 128, "max_shapes": 2, "row_multiple": 4, "length_multiple": 2}
@@ -88,7 +89,7 @@ def batches_of(kind, *, reverse=False, shard=(0, 1), changed=True):
     elif kind in ("mixture", "remixed"):
         source = {"web": source, "books": Watched(pairs(20, seed=1))}
         mixture = ag.mix({name: part.lengths for name, part in source.items()}, weights=[1, 2])
-        plan = ag.bucket(mixture, **options)
+        plan = ag.bucket(mixture, **options, **mixing)
     else:
         plan = ag.bucket(source.lengths, **options)
     if changed and kind in CHANGES:

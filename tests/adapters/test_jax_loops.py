@@ -4,6 +4,7 @@ import json
 import typing
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
@@ -12,7 +13,6 @@ import pytest
 import agnoload as ag
 from agnoload.adapters.jax import loader
 from agnoload.adapters.jax.checkpoint import CheckpointRestore, CheckpointSave
-from agnoload.adapters.jax.transfer import enable_x64
 from agnoload.adapters.jax_memory import fit_budget, precompile
 from tests.adapters.runs import assert_same, batches_of, survivors, workers
 
@@ -196,6 +196,8 @@ def test_batches_follow_the_x64_setting_of_the_loop(sharding, prefetch):
     ]
     batches = ag.Batches(source, ag.fixed(5, batch_size=1, shuffle=False))
     steps = loader(batches, sharding=sharding, prefetch=prefetch)
+    # Before JAX 0.8, it was in jax.experimental.
+    enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
     with enable_x64(True):
         assert next(steps)["weight"].tolist() == [1 / 3]
     assert [next(steps)["weight"].dtype for _ in range(2)] == [np.float32] * 2

@@ -11,16 +11,15 @@ import tensorflow as tf
 import agnoload as ag
 from agnoload.adapters import grain as ag_grain
 from agnoload.adapters import tf as ag_tf
-from agnoload.adapters.prefetch import under_ordering
 from tests.adapters.runs import assert_same, batches_of
 
 NEW = batches_of("mixture")
-OLD = under_ordering(NEW, 1)
+OLD = batches_of("mixture", ordering=1)
 BY_ORDERING = pytest.mark.parametrize("saved", [OLD, NEW], ids=["ordering 1", "ordering 2"])
 
 
 def test_the_two_orderings_differ():
-    assert (OLD.plan.outline.ordering, NEW.plan.outline.ordering) == (1, 2)
+    assert (OLD.state(0)["ordering"], NEW.state(0)["ordering"]) == (1, 2)
     assert OLD.plan[3:] != NEW.plan[3:]
 
 

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import agnoload as ag
-from agnoload.adapters.tf import BatchesState, PlanState, distributed_loader, guard, loader
+from agnoload.adapters.tf import BatchesState, PlanState, distributed_loader, loader, strategy_check
 from tests.adapters.runs import assert_same, batches_of
 from tests.adapters.tf_worker import fit_and_count, for_keras
 
@@ -126,19 +126,25 @@ def test_bad_arguments_are_refused():
         distributed_loader(batches_of("bucket"), strategy=None)
 
 
-def test_tensorflows_private_parts_are_where_the_adapter_expects_them():
+@pytest.fixture
+def fresh_check(monkeypatch):
+    """A process tries only once whether it notices strategies. With this, it tries again."""
+    monkeypatch.setattr(strategy_check, "_check_works", strategy_check._check_works.__wrapped__)
+
+
+def test_tensorflows_private_parts_are_where_the_adapter_expects_them(fresh_check):
     batches, strategy = batches_of("bucket"), tf.distribute.OneDeviceStrategy("CPU:0")
-    guard.guard_works.cache_clear()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "With TensorFlow")
         loader(batches)
         assert distributed_loader(batches, 1, strategy=strategy).cardinality == len(batches) - 1
 
 
-@pytest.mark.parametrize("method", ["_SPLITS", "_DEALS"])
-def test_a_guard_that_misses_a_strategy_says_so(monkeypatch, method):
-    monkeypatch.setattr(guard, method, guard._distributor.__code__)
-    monkeypatch.setattr(guard, "guard_works", guard.guard_works.__wrapped__)
+@pytest.mark.parametrize(
+    "method", ["experimental_distribute_dataset", "distribute_datasets_from_function"]
+)
+def test_a_tensorflow_whose_strategies_go_unnoticed_is_named(monkeypatch, fresh_check, method):
+    monkeypatch.setattr(tf.distribute.OneDeviceStrategy, method, lambda *arguments: None)
     with pytest.warns(RuntimeWarning, match="cannot tell when a strategy.*distributed_loader"):
         loader(batches_of("bucket"))
 

@@ -36,7 +36,7 @@ def batches_after(step, shard=(0, 1)):
     plan = ag.chunk(mixture, max_tokens=136, row_length=17, overlap=1, row_multiple=2, num_steps=10)
     for at_step, change in CHANGES.items():
         plan = change(plan) if at_step <= step else plan
-    sources = {name: SOURCES[name] for name in plan.outline.source_names}
+    sources = {name: SOURCES[name] for name in SOURCES if name != "maths" or step >= 4}
     return ag.Batches(sources, plan, shard=shard)
 
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils.data import DataLoader
 
 import agnoload as ag
-from agnoload.adapters.torch import TokenBatchSampler, agreement, exchange, loader
+from agnoload.adapters.torch import TokenBatchSampler, loader, ranks
 from tests.trainers.bigram import loss_share, make_model, make_optimizer, reference_weights
 from tests.trainers.ranks import (
     EVERY_EXAMPLE,
@@ -162,7 +162,7 @@ def looking_harmlessly(folder):
 def a_pass_alone(folder):
     sampler, data = sampled("plain", LENGTHS)
     together(data)
-    short = patch.object(agreement, "PATIENCE", timedelta(seconds=0.1))
+    short = patch.object(ranks, "MEETING_TIMEOUT", timedelta(seconds=0.1))
     with short, warnings.catch_warnings(record=True, action="always") as caught:
         if dist.get_rank() == 0:
             list(data)
@@ -195,7 +195,7 @@ def without_a_store(folder):
 def absent_rank(folder):
     if dist.get_rank():
         return None
-    store = exchange.shared_store()
+    store = ranks.shared_store()
     store.set_timeout(timedelta(seconds=0.2))
     return error_of(list, loader(make_batches((0, 2))))
 

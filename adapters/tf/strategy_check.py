@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from agnoload.adapters.tf.positions import ending_quietly
+from agnoload.adapters.tf.checkpoints import ending_normally
 from agnoload.batching.shards import Shard
 from agnoload.core.extras import needs_extra
 
@@ -23,8 +23,8 @@ _SPLITS = inspect.unwrap(tf.distribute.Strategy.experimental_distribute_dataset)
 _DEALS = inspect.unwrap(tf.distribute.Strategy.distribute_datasets_from_function).__code__
 
 
-class Guarded(tf.data.Dataset):  # type: ignore[misc]
-    """The same data set as `steps`, with no operation added. What its methods return is guarded."""
+class _CheckedDataset(tf.data.Dataset):  # type: ignore[misc]
+    """The same data set as `steps`, with no operation added. Its methods keep this class."""
 
     def __init__(self, steps: tf.data.Dataset, shard: Shard) -> None:
         self._steps, self._shard = steps, shard
@@ -43,48 +43,50 @@ class Guarded(tf.data.Dataset):  # type: ignore[misc]
         return spec
 
     def __iter__(self) -> tf.data.Iterator:
-        return ending_quietly(super().__iter__())
+        return ending_normally(super().__iter__())
 
 
-def _keeping_guard(method: Callable[..., Any]) -> Callable[..., Any]:
+def _keeping_check(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def keeping(self: Guarded, /, *args: Any, **options: Any) -> Any:
+    def checked(self: _CheckedDataset, /, *args: Any, **options: Any) -> Any:
         result = method(self._steps, *args, **options)
-        return Guarded(result, self._shard) if isinstance(result, tf.data.Dataset) else result
+        return (
+            _CheckedDataset(result, self._shard) if isinstance(result, tf.data.Dataset) else result
+        )
 
-    return keeping
+    return checked
 
 
 for _name, _method in vars(tf.data.Dataset).items():
     if inspect.isfunction(_method) and not _name.startswith("_"):
-        setattr(Guarded, _name, _keeping_guard(_method))
+        setattr(_CheckedDataset, _name, _keeping_check(_method))
 
 
-def guarded(steps: tf.data.Dataset, shard: Shard) -> Guarded:
-    """`steps` with the guard, and a warning if the guard cannot work in this TensorFlow."""
-    if not guard_works():
+def with_strategy_check(steps: tf.data.Dataset, shard: Shard) -> tf.data.Dataset:
+    """`steps` with the check, and a warning if the check cannot work in this TensorFlow."""
+    if not _check_works():
         warnings.warn(
             f"With TensorFlow {tf.__version__}, agnoload cannot tell when a strategy distributes "
             f"this data set, which could repeat or lose rows. Under tf.distribute: {_ADVICE}",
             RuntimeWarning,
             stacklevel=3,
         )
-    return Guarded(steps, shard)
+    return _CheckedDataset(steps, shard)
 
 
 @functools.cache
-def guard_works() -> bool:
+def _check_works() -> bool:
     """Whether both ways of distributing a data set are noticed, tried once on one CPU.
 
-    The guard rests on what TensorFlow does inside those two methods, which any release may change.
+    The check rests on what TensorFlow does inside those two methods, which any release may change.
     """
     noticed = []
 
-    class Probe(Guarded):
+    class Probe(_CheckedDataset):
         @property
         def element_spec(self) -> Any:
-            noticed.append(_distributor())
+            noticed.append(_distributing_caller())
             return self._steps.element_spec
 
     with tf.init_scope():
@@ -97,7 +99,7 @@ def guard_works() -> bool:
     return split and any(isinstance(each, tf.distribute.InputContext) for each in noticed)
 
 
-def _distributor() -> tf.distribute.Strategy | tf.distribute.InputContext | None:
+def _distributing_caller() -> tf.distribute.Strategy | tf.distribute.InputContext | None:
     """Who is distributing a data set further up the stack, if anyone is.
 
     That is the strategy if it splits batches, or the worker's context if it deals them out.
@@ -117,7 +119,7 @@ def _distributor() -> tf.distribute.Strategy | tf.distribute.InputContext | None
 
 def _problem(spec: Any, shard: Shard) -> str | None:
     """What would go wrong, if this data set is being distributed."""
-    found = _distributor()
+    found = _distributing_caller()
     if isinstance(found, tf.distribute.Strategy):
         return _splitting_problem(found, spec)
     return None if found is None else _dealing_problem(found, shard)

@@ -1,0 +1,157 @@
+"""The place in a run as part of a `tf.train.Checkpoint`: as a state, or in an iterator."""
+
+import functools
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from agnoload.adapters.reading import read_step, require_batches, under_ordering
+from agnoload.batching.batches import Batch, Batches
+from agnoload.core.extras import needs_extra
+from agnoload.planning.plan import Plan
+
+with needs_extra("tf"):
+    import tensorflow as tf
+
+_STRIDE = 2**32
+_MOST_STEPS = 2**30
+_ENDED = "The last step has been read."
+
+
+class PlanState(tf.train.experimental.PythonState):  # type: ignore[misc]
+    """Keeps `plan.state(step)` in a `tf.train.Checkpoint`. A restore onto another plan fails.
+
+    Args:
+        add: `{name: lengths}` for the sources that the run may have added, as for `plan.resume`.
+
+    Attributes:
+        plan: after a restore, the plan with the changes and the ordering that were saved.
+        step: the first step not yet trained on. Set it before saving, and read it after a restore.
+    """
+
+    def __init__(self, plan: Plan, step: int = 0, *, add: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(plan, Plan):
+            raise ValueError(
+                f"A {type(plan).__name__} is no plan. Call PlanState(batches.plan), or "
+                "BatchesState(batches)."
+            )
+        self.plan, self.step, self._add = plan, step, add
+
+    def serialize(self) -> str:
+        return json.dumps(self.plan.state(_on_host(self.step)))
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        self.plan, self.step = self.plan.resume(json.loads(string_value), add=self._add)
+
+
+class BatchesState(tf.train.experimental.PythonState):  # type: ignore[misc]
+    """`PlanState` for `batches.state(step)`: a restore also warns if a source has other content.
+
+    Each of the two restores what the other saved.
+
+    Attributes:
+        batches: after a restore, the batches with the changes and the ordering that were saved.
+        step: as in `PlanState`.
+    """
+
+    def __init__(self, batches: Batches, step: int = 0) -> None:
+        require_batches(batches)
+        self.batches, self.step = batches, step
+
+    def serialize(self) -> str:
+        return json.dumps(self.batches.state(_on_host(self.step)))
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        self.batches, self.step = self.batches.resume(json.loads(string_value))
+
+
+def _on_host(step: tf.Tensor) -> Any:
+    return step.numpy() if tf.is_tensor(step) else step
+
+
+class Positions:
+    """The numbers that a tf.data iterator counts through, which are all that its checkpoint holds.
+
+    A restored iterator takes its position from the checkpoint, but its stride and its end from the
+    plan. Positions are laid out so that one from another ordering is never past that end, where the
+    iterator would stop without a word.
+
+    Under ordering 1 a position is the step's number, as in the first release. A later ordering has
+    a mark in the low 32 bits, and counts down from below zero in strides that leave those bits
+    alone. With either stride, the step's number is the strides taken plus what the low bits have
+    counted.
+    """
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches, self._ordering = batches, batches.plan.outline.ordering
+        self._under_ordering = functools.cache(functools.partial(under_ordering, batches))
+
+    def from_step(self, step: int) -> tf.data.Dataset:
+        end = len(self._batches)
+        if self._ordering == 1:
+            return tf.data.Dataset.range(step, end)
+        if end > _MOST_STEPS:
+            end = _MOST_STEPS
+            warnings.warn(
+                f"The plan has {len(self._batches):,} steps, but tf.data gives only the first "
+                f"{end:,} of a mixture. Lower num_steps or num_epochs.",
+                stacklevel=4,
+            )
+        first = (self._ordering - 1) * _MOST_STEPS - _STRIDE
+        return tf.data.Dataset.range(first - step * _STRIDE, first - end * _STRIDE, -_STRIDE)
+
+    def read(self, position: int) -> Batch:
+        ordering, number = _ordering_and_step(position)
+        if ordering > self._ordering:
+            raise ValueError(
+                f"This iterator was saved under ordering {ordering}, but the plan has ordering "
+                f"{self._ordering}. Build the plan as the run did: a mixture, with "
+                f"ordering={ordering}."
+            )
+        batches = self._under_ordering(ordering)
+        if number >= len(batches):
+            # The range of positions stops only where the plan's own positions end.
+            raise EOFError(
+                f"{_ENDED} This iterator is of a run under ordering {ordering}, and can end "
+                "without an error only if every plan that it is restored onto has "
+                f"ordering={ordering}."
+            )
+        return read_step(batches, number)
+
+
+def _ordering_and_step(position: int) -> tuple[int, int]:
+    """What a position stands for.
+
+    >>> _ordering_and_step(5), _ordering_and_step(5 - 2 * _STRIDE)
+    ((1, 5), (1, 7))
+    >>> _ordering_and_step(_MOST_STEPS - _STRIDE)
+    (2, 0)
+    """
+    if position >= 0:
+        return 1, position
+    high, low = divmod(position, _STRIDE)
+    mark, counted = divmod(low, _MOST_STEPS)
+    # A later ordering's step 0 is already one stride below zero.
+    return mark + 1, counted - high - (mark > 0)
+
+
+def ending_normally(iterator: tf.data.Iterator) -> tf.data.Iterator:
+    """The same iterator, on which a Python loop ends normally under an earlier ordering too."""
+    base: type = type(iterator)
+    iterator.__class__ = _ending_class(base)
+    return iterator
+
+
+@functools.cache
+def _ending_class(base: type) -> type:
+    class Iterator(base):  # type: ignore[misc]
+        def __next__(self) -> Any:
+            try:
+                return super().__next__()
+            except tf.errors.OpError as error:
+                if _ENDED in error.message:
+                    raise StopIteration from None
+                raise
+
+    return Iterator
