@@ -15,7 +15,7 @@ from agnoload.files.locations import Location
 from agnoload.files.locks import locked
 
 SCRATCH_PREFIX = ".unfinished-"
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -121,7 +121,7 @@ def temporary_folder(purpose: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder)
     except OSError as error:
-        if error.errno not in NO_ROOM or error.__cause__:  # That one is explained already.
+        if error.errno not in _NO_ROOM or error.__cause__:  # That one is explained already.
             raise
         raise OSError(
             f"There is no room for {purpose} in the temporary folder {tempfile.gettempdir()} "

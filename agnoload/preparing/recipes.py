@@ -281,14 +281,14 @@ def _chats(
     return Chats(features_for(fields), prompts, corpus.separator, corpus.last_turn, finder)
 
 
-def _is_answer(value: Any) -> bool:
+def _is_answer(value: object) -> bool:
     """Whether a value is a text, or turns that start with the assistant's."""
     with suppress(ValueError, IndexError):
         return bool(turns_of(value, "")[0]["role"] == "assistant")
     return isinstance(value, str)
 
 
-def _is_answer_alone(value: Any) -> bool:
+def _is_answer_alone(value: object) -> bool:
     with suppress(ValueError):
         return {turn["role"] for turn in turns_of(value, "")} == {"assistant"}
     return False
@@ -347,7 +347,7 @@ def _obvious_fields(records: Records) -> dict[str, str]:
     )
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: object) -> bool:
     return isinstance(value, int) or getattr(value, "ndim", 0) > 0
 
 

@@ -14,11 +14,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
+    import loky
     from tqdm import tqdm
 
 Job = TypeVar("Job")
@@ -37,7 +38,7 @@ _MAX_PICKLE_BYTES = 256 * 2**20
 # The accelerators belong to the training process, and each worker is given one core.
 _WORKER_SETTINGS = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
-_function: Callable[[Any], Any]  # In a worker: what it does with each job.
+_function: Callable[[object], object]  # In a worker: what it does with each job.
 
 
 def num_cores() -> int:
@@ -102,7 +103,7 @@ def run_jobs(
     results: dict[int, Result] = {}
     total, done, began = sum(sizes), 0, time.monotonic()
 
-    def feed(pool: Executor) -> None:
+    def feed(pool: "loky.ProcessPoolExecutor") -> None:
         """Keep one worker busy, until a job fails or none is left."""
         if error := pool.submit(int).exception():
             if waiting:
@@ -148,7 +149,9 @@ class _BoundedBuffer(bytearray):
         self.extend(memoryview(data).tobytes())
 
 
-def _pool(count: int, function: object, trial: Callable[[], object] | None, label: str) -> Any:
+def _pool(
+    count: int, function: object, trial: Callable[[], object] | None, label: str
+) -> "loky.ProcessPoolExecutor | None":
     """Return a pool of workers that hold `function`, or None if there can be none."""
     import cloudpickle
     import loky
@@ -183,5 +186,5 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _run(job: Any) -> Any:
+def _run(job: object) -> object:
     return _function(job)

@@ -39,3 +39,25 @@ def documents(bucket):
     examples = [{"tokens": random.integers(300, 50_000, n)} for n in random.integers(1, 400, 400)]
     write_store(bucket / "web", examples)
     return examples
+
+
+@pytest.fixture(scope="module")
+def moto_port():
+    from moto.server import ThreadedMotoServer
+
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    yield moto.get_host_and_port()[1]
+    moto.stop()
+
+
+@pytest.fixture
+def s3(moto_port, monkeypatch, tmp_path):
+    """The URL of a new bucket in moto."""
+    import boto3
+
+    point_clients_at(moto_port, monkeypatch)
+    monkeypatch.setenv("AGNOLOAD_CACHE", str(tmp_path / "cache"))
+    name = os.urandom(8).hex()
+    boto3.client("s3", endpoint_url=f"http://127.0.0.1:{moto_port}").create_bucket(Bucket=name)
+    return f"s3://{name}"

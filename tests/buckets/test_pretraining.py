@@ -2,20 +2,25 @@
 
 import re
 
+import boto3
 import numpy as np
 
 from agnoload import views
 from agnoload.cli.main import main
-from agnoload.files.locations import locate
-from tests.buckets.test_writing import moto_port, s3  # noqa: F401
 from tests.examples.scripts import import_example, run
 from tests.preparing.conftest import tokenizer_json  # noqa: F401
 
 
-def test_two_processes_pretrain_from_a_store_that_prepare_wrote(s3, tokenizer_json, tmp_path):  # noqa: F811
+def test_two_processes_pretrain_from_a_store_that_prepare_wrote(
+    s3,
+    moto_port,
+    tokenizer_json,  # noqa: F811
+    tmp_path,
+):
     words = np.random.default_rng(0).choice(["the", "cat", "sat", "on", "a", "mat"], (80, 9))
     text = "".join(" ".join(line[: 2 + n % 8]) + "\n" for n, line in enumerate(words))
-    locate(f"{s3}/text/web.txt").upload(text.encode())
+    client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{moto_port}")
+    client.put_object(Bucket=s3.removeprefix("s3://"), Key="text/web.txt", Body=text.encode())
     for store in (f"{s3}/web", tmp_path / "web"):
         options = [f"--tokenizer={tokenizer_json}", f"--output={store}"]
         assert main(["prepare", f"{s3}/text/*.txt", *options]) == 0

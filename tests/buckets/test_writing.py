@@ -10,33 +10,10 @@ import pytest
 
 import agnoload as ag
 from agnoload.cli.main import main
-from tests.buckets.conftest import point_clients_at
 from tests.sources.test_store import contents
 from tests.sources.writers import plain
 
 EXAMPLES = [{"tokens": np.arange(n % 9 + 1) * n} for n in range(200)]
-
-
-@pytest.fixture(scope="module")
-def moto_port():
-    from moto.server import ThreadedMotoServer
-
-    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    moto.start()
-    yield moto.get_host_and_port()[1]
-    moto.stop()
-
-
-@pytest.fixture
-def s3(moto_port, monkeypatch, tmp_path):
-    """The URL of a new bucket in moto."""
-    import boto3
-
-    point_clients_at(moto_port, monkeypatch)
-    monkeypatch.setenv("AGNOLOAD_CACHE", str(tmp_path / "cache"))
-    name = os.urandom(8).hex()
-    boto3.client("s3", endpoint_url=f"http://127.0.0.1:{moto_port}").create_bucket(Bucket=name)
-    return f"s3://{name}"
 
 
 def test_a_run_moves_between_a_disk_and_s3_with_its_plan_and_state(s3, tmp_path, recwarn):

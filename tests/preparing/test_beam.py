@@ -13,9 +13,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from agnoload import open_source
 from agnoload.cli.main import main
-from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
-from agnoload.preparing.beam.paths import locate_on_beam
 from tests.preparing.texts import PAIRS, command, contents, decoded, write
 from tests.sources.writers import plain, write_tfrecord
 
@@ -62,12 +60,12 @@ def test_a_failed_pipeline_keeps_the_old_store_and_the_next_replaces_it(tmp_path
     assert "Traceback" not in message
     assert message.splitlines()[-1].startswith("agnoload prepare: error: Parallel files need")
     assert message.endswith("Mend or realign them.\n")
-    assert decoded(Store(tmp_path / "store")) == [("old",)]
+    assert decoded(open_source(tmp_path / "store")) == [("old",)]
 
     write(sides[1], "c\nd\n")
     write(tmp_path / "store/.unfinished-1234.part", "from a worker that died")
     assert main(["prepare", *job, "--overwrite", "--beam=--direct_num_workers=2"]) == 0
-    assert decoded(Store(tmp_path / "store")) == [("a", "c"), ("b", "d")]
+    assert decoded(open_source(tmp_path / "store")) == [("a", "c"), ("b", "d")]
     assert len(os.listdir(tmp_path / "store")) == 7
 
 
@@ -128,7 +126,7 @@ def test_input_and_output_may_be_on_any_of_beam_s_file_systems(tmp_path):
     prepare(write(tmp_path / "old.txt", "old"), tmp_path / "store", tokenizer="bytes")
     corpus = Corpus(f"bucket://{tmp_path}/in", text=["en", "de"])
     prepare_on_beam(corpus, f"bucket://{tmp_path}/store", tokenizer="bytes", overwrite=True)
-    assert decoded(Store(tmp_path / "store")) == PAIRS * 3
+    assert decoded(open_source(tmp_path / "store")) == PAIRS * 3
     assert not list((tmp_path / "store").glob("tokens.*"))
 
 
@@ -136,12 +134,15 @@ def test_input_and_output_may_be_on_any_of_beam_s_file_systems(tmp_path):
     ("scheme", "module", "extra"),
     [("gs", "apache_beam.io.gcp.gcsio", "gcp"), ("s3", "boto3", "aws")],
 )
-def test_a_file_system_that_beam_lacks_is_named_with_its_extra(monkeypatch, scheme, module, extra):
+def test_a_file_system_that_beam_lacks_is_named_with_its_extra(
+    tmp_path, monkeypatch, scheme, module, extra
+):
+    text = write(tmp_path / "t.txt", "a")
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"pip install 'apache-beam\[{extra}\]'"):
-        locate_on_beam(f"{scheme}://corpus/store")
+        prepare_on_beam(text, f"{scheme}://corpus/store", tokenizer="bytes")
     with pytest.raises(ValueError, match=r"Beam cannot reach other://.*without Beam"):
-        locate_on_beam("other://corpus/store")
+        prepare_on_beam(text, "other://corpus/store", tokenizer="bytes")
 
 
 def test_a_mistyped_pipeline_option_is_refused(tmp_path):

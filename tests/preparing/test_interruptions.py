@@ -8,7 +8,7 @@ import tracemalloc
 
 import pytest
 
-from agnoload.formats.store.reader import Store, is_store
+from agnoload import open_source
 from agnoload.preparing import local, prepare
 from tests.preparing.texts import command, contents, decoded, write
 
@@ -55,9 +55,9 @@ def test_a_killed_run_is_picked_up_and_gives_the_same_store(tmp_path, text, capl
             prepare(text, tmp_path / "store", tokenizer="bytes")
 
     stop(text, tmp_path / "store", meanwhile=start_another)
-    assert not is_store(tmp_path / "store")
-    with pytest.raises(ValueError, match="not a finished one"):
-        Store(tmp_path / "store")
+    assert not (tmp_path / "store" / "manifest.json").exists()
+    with pytest.raises(ValueError, match="was interrupted"):
+        open_source(tmp_path / "store")
     whole = prepare(text, tmp_path / "whole", tokenizer="bytes")
     encoded, encode = [], local.Encoder.__call__
     monkeypatch.setattr(
@@ -88,7 +88,7 @@ def test_ctrl_c_says_how_to_go_on_and_keeps_the_old_store(tmp_path, text):
     assert status == 130
     assert message.endswith("interrupted. Run the same command to pick up where it stopped.\n")
     assert message.count("\n") == 1
-    assert decoded(Store(tmp_path / "store")) == [("old",)]
+    assert decoded(open_source(tmp_path / "store")) == [("old",)]
 
 
 @pytest.mark.parametrize("change", ["late line", "early line", "shorter", "options", "damage"])
@@ -112,7 +112,7 @@ def test_a_full_disk_is_explained_and_the_work_is_kept(tmp_path, text, caplog):
     assert message.startswith(
         f"agnoload prepare: error: There is no room to write the store {tmp_path}"
     )
-    assert decoded(Store(tmp_path / "store")) == [("old",)]
+    assert decoded(open_source(tmp_path / "store")) == [("old",)]
     store = prepare(text, tmp_path / "store", tokenizer="bytes", overwrite=True)
     assert decoded(store) == [(line,) for line in LINES]
     assert "Picking up" in caplog.text

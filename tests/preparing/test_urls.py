@@ -10,32 +10,22 @@ import pyarrow.parquet as pq
 import pytest
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
-from moto.server import ThreadedMotoServer
 
 from agnoload import open_source
 from agnoload.cli.main import main
 from agnoload.files.locations import locate
 from agnoload.files.remote.url import Url
-from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, local, prepare, prepare_on_beam
 from agnoload.preparing.beam.paths import locate_on_beam
 from agnoload.preparing.inputs.finding import find_parts
-from tests.buckets.conftest import bucket, point_clients_at, server  # noqa: F401
+from tests.buckets.conftest import bucket, moto_port, point_clients_at, server  # noqa: F401
 from tests.preparing.templates import PLAIN
 from tests.preparing.texts import PAIRS, contents, decoded, write, write_lines
 from tests.sources.writers import plain, write_tfrecord
 
 
-@pytest.fixture(scope="module")
-def moto_port():
-    moto = ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)
-    moto.start()
-    yield moto.get_host_and_port()[1]
-    moto.stop()
-
-
 @pytest.fixture
-def s3(moto_port, monkeypatch, tmp_path):
+def s3(moto_port, monkeypatch, tmp_path):  # noqa: F811
     """A client with the empty bucket "corpus". Every other client is pointed at it too."""
     point_clients_at(moto_port, monkeypatch)
     monkeypatch.setenv("AGNOLOAD_CACHE", str(tmp_path / "cache"))
@@ -126,7 +116,7 @@ def test_a_glob_means_the_same_files_on_a_disk_in_a_bucket_and_on_beam(s3, tmp_p
     prepare(write(tmp_path / "old.txt", "old"), "s3://corpus/out", tokenizer="bytes")
     job = {"tokenizer": "bytes", "options": options, "overwrite": True}
     prepare_on_beam("s3://corpus/in", "s3://corpus/out/", **job)
-    assert decoded(Store("s3://corpus/out")) == [("a",), ("b",), ("c",)]
+    assert decoded(open_source("s3://corpus/out")) == [("a",), ("b",), ("c",)]
     assert len(keys(s3, "out/")) == 6
 
 

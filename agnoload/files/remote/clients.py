@@ -17,9 +17,12 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from agnoload.core.extras import needs_extra
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 
@@ -193,7 +196,7 @@ def _status(info: Mapping[str, Any]) -> tuple[int, str]:
     return int(info["size"]), str(version.timestamp() if isinstance(version, datetime) else version)
 
 
-def _answer(system: Any, path: str, verb: str, *arguments: Any) -> Any:
+def _answer(system: "AbstractFileSystem", path: str, verb: str, *arguments: Any) -> Any:
     if verb == "get":
         begin, end, status = arguments
         with system.open(path, "rb", cache_type="none") as file:  # So that nothing is read ahead.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -149,7 +149,7 @@ def _request(url: Url, status: Status, spans: Sequence[Span]) -> list[Pending]:
     ]
 
 
-def _piece(url: Url, future: Future[Any], offset: int, size: int) -> memoryview:
+def _piece(url: Url, future: Future[bytes | None], offset: int, size: int) -> memoryview:
     return url.received(future)[offset : offset + size]
 
 

@@ -189,11 +189,11 @@ class Url:
         self.access.statuses.clear()
         self.access.listings.clear()
 
-    def start_gets(self, status: Status, spans: Sequence[Span]) -> list[Future[Any]]:
+    def start_gets(self, status: Status, spans: Sequence[Span]) -> list[Future[bytes | None]]:
         """Ask for these ranges of this version of the object. `received` waits for one."""
         return self._submit([("get", self.key, *span, tuple(status)) for span in spans])
 
-    def received(self, future: Future[Any]) -> memoryview:
+    def received(self, future: Future[bytes | None]) -> memoryview:
         data = self._result(future, "get")
         if data is None:
             raise clients.replaced(self)

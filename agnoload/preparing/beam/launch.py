@@ -4,11 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 from agnoload.core.extras import needs_extra
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.job import warn_of
+
+if TYPE_CHECKING:
+    from apache_beam.options.pipeline_options import PipelineOptions
 
 SHARD_BYTES = 256 << 20
 
@@ -21,7 +24,7 @@ def prepare_on_beam(
     bos: bool | str = False,
     eos: bool | str = False,
     overwrite: bool = False,
-    options: Any = (),
+    options: "PipelineOptions | Sequence[str]" = (),
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Run `prepare` on Beam and wait for it: a sharded store, with the same examples in order.

@@ -8,7 +8,7 @@ import os
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -171,9 +171,9 @@ def build(
     bos: bool | str,
     eos: bool | str,
     overwrite: bool,
-    options: Any,
+    options: PipelineOptions | Sequence[str],
     shard_bytes: int,
-) -> Any:
+) -> beam.Pipeline:
     """Check the job, and return its pipeline."""
     options = options if isinstance(options, PipelineOptions) else PipelineOptions(list(options))
     # Beam's default runner would first try to download a program.
