@@ -6,7 +6,6 @@ import numpy as np
 from hypothesis import strategies as st
 
 import agnoload as ag
-from agnoload.planning.inputs.mixture import Mixture
 
 
 def sentence_pairs(count, seed=0, longest=120):
@@ -22,7 +21,7 @@ def sentence_pairs(count, seed=0, longest=120):
 def build(planner, lengths, budget, **options):
     """Any planner over lengths of at most 128, with `budget` in rows of that length."""
     if planner == "fixed":
-        size = lengths if isinstance(lengths, Mixture) else size_of(lengths)
+        size = size_of(lengths) if isinstance(lengths, dict) else lengths
         return ag.fixed(size, batch_size=budget, **options)
     if isinstance(budget, ag.Schedule):
         budget = ag.Schedule({at: rows * 128 for at, rows in budget.stages}, unit=budget.unit)

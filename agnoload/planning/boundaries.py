@@ -22,13 +22,12 @@ from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.inputs.options import Remainder, Run
 from agnoload.planning.plan import Plan
 from agnoload.planning.planner import (
-    Planner,
+    ItemPlanner,
+    PlannerOptions,
     Shapes,
     ShapesInUse,
     Streams,
-    Survey,
     drawn_from,
-    survey_items,
 )
 from agnoload.planning.shaping.allocation import Allocation, lay_out_streams
 from agnoload.planning.tables import make_recipe
@@ -69,7 +68,7 @@ def bucket_by_sequence_length(
     features = histogram.features
     if max_length is not None:
         max_length = whole_number("max_length", max_length, most=LONGEST)
-    options = {
+    options: PlannerOptions = {
         "bucket_boundaries": tuple(boundaries),
         "bucket_batch_sizes": tuple(sizes),
         "min_length": whole_number("min_length", min_length, 0),
@@ -89,15 +88,7 @@ def bucket_by_sequence_length(
         )
     # The budget is whatever the largest bucket takes, which is known only after fitting.
     run = Run.check(
-        "max_tokens",
-        1,
-        features,
-        row_multiple=row_multiple,
-        remainder=remainder,
-        shuffle=shuffle,
-        seed=seed,
-        num_epochs=num_epochs,
-        num_steps=num_steps,
+        "max_tokens", 1, features, row_multiple, remainder, shuffle, seed, num_epochs, num_steps
     )
     planner = BoundariesPlanner(features, options, plain_too_long=isinstance(too_long, str))
     recipe = make_recipe(planner, lengths, histogram, run, ordering)
@@ -105,21 +96,17 @@ def bucket_by_sequence_length(
     return Plan(replace(recipe, run=replace(run, budgets=((tokens,) * len(features),))))
 
 
-class BoundariesPlanner(Planner[LengthHistogram]):
+class BoundariesPlanner(ItemPlanner):
     """Each bucket that has examples is a shape group, with the batch size that it was given."""
 
     name = "boundaries"
-    measure = staticmethod(measure)
 
-    def _items(self, data: LengthHistogram) -> tuple[ItemTable, LengthLosses]:
+    def items(self, data: LengthHistogram, run: Run) -> tuple[ItemTable, LengthLosses]:
         limit, count = self.options["max_length"] or LONGEST, len(self.features)
         names = (f"max_length={limit}",) * count
         limits = Limits((limit,) * count, names, "max_length", self.too_long)
         lengths = np.minimum(data.lengths, self.options.get("truncate_to", LONGEST))
         return apply_limits(data, limits, lengths.max(axis=1) < self.options["min_length"], lengths)
-
-    def survey(self, data: LengthHistogram, run: Run) -> Survey:
-        return survey_items(*self._items(data), data)
 
     def fit(
         self,
@@ -128,7 +115,7 @@ class BoundariesPlanner(Planner[LengthHistogram]):
         run: Run,
         in_use: ShapesInUse | None,
     ) -> Streams:
-        items = drawn_from(self._items(data)[0], passes)
+        items = drawn_from(self.items(data, run)[0], passes)
         boundaries, limit = self.options["bucket_boundaries"], self.options["max_length"]
         longest, kinds = items.lengths.max(axis=1), len(items.count)
         if in_use is not None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -38,13 +37,12 @@ from agnoload.planning.inputs.options import (
 from agnoload.planning.ordering.step_index import EpochEnd
 from agnoload.planning.plan import Plan
 from agnoload.planning.planner import (
-    Planner,
+    ItemPlanner,
+    PlannerOptions,
     Shapes,
     ShapesInUse,
     Streams,
-    Survey,
     drawn_from,
-    survey_items,
 )
 from agnoload.planning.shaping.allocation import (
     Allocation,
@@ -120,12 +118,12 @@ def bucket(
         "max_tokens",
         max_tokens,
         features,
-        row_multiple=row_multiple,
-        remainder=remainder,
-        shuffle=shuffle,
-        seed=seed,
-        num_epochs=num_epochs,
-        num_steps=num_steps,
+        row_multiple,
+        remainder,
+        shuffle,
+        seed,
+        num_epochs,
+        num_steps,
     )
     if max_shapes is not None:
         max_shapes = whole_number("max_shapes", max_shapes)
@@ -140,7 +138,7 @@ def bucket(
         fitting = _longest_that_fit(run, features, multiples, quadratic_length)
         longest = per_feature("max_length", max_length, features, default=fitting)
     row_limit = RowLimit(max_rows, features)
-    options: dict[str, Any] = {
+    options: PlannerOptions = {
         "max_shapes": max_shapes,
         "length_multiple": multiples,
         "max_rows": row_limit.number,
@@ -168,7 +166,7 @@ def bucket(
 
 
 @dataclass(frozen=True)
-class BucketPlanner(Planner[LengthHistogram]):
+class BucketPlanner(ItemPlanner):
     """Shapes are fitted to the histogram, and each source has one stream in each of its shapes.
 
     Attributes:
@@ -181,9 +179,8 @@ class BucketPlanner(Planner[LengthHistogram]):
 
     name = "bucket"
     even_steps = True
-    measure = staticmethod(measure)
 
-    def _items(self, data: LengthHistogram, run: Run) -> tuple[ItemTable, LengthLosses]:
+    def items(self, data: LengthHistogram, run: Run) -> tuple[ItemTable, LengthLosses]:
         options, given = self.options, self.options["max_length"]
         fitting = _longest_that_fit(
             run, self.features, options["length_multiple"], options["quadratic_length"]
@@ -199,9 +196,6 @@ class BucketPlanner(Planner[LengthHistogram]):
         limits = Limits(given or fitting, tuple(names), option, self.too_long)
         return apply_limits(data, limits, (data.lengths < options["min_length"]).any(axis=1))
 
-    def survey(self, data: LengthHistogram, run: Run) -> Survey:
-        return survey_items(*self._items(data, run), data)
-
     def fit(
         self,
         data: LengthHistogram,
@@ -209,11 +203,9 @@ class BucketPlanner(Planner[LengthHistogram]):
         run: Run,
         in_use: ShapesInUse | None,
     ) -> Streams:
-        items = drawn_from(self._items(data, run)[0], passes)
-        multiples, max_shapes = (
-            np.array(self.options["length_multiple"]),
-            self.options["max_shapes"],
-        )
+        items = drawn_from(self.items(data, run)[0], passes)
+        multiples = np.array(self.options["length_multiple"])
+        max_shapes = self.options["max_shapes"]
         padded = np.maximum(ceil_div(items.lengths, multiples), 1) * multiples
         quadratic_length, multiple = self.options["quadratic_length"], run.row_multiple
         row_limit = self.row_limit or self._row_limit_later(in_use)
@@ -257,8 +249,9 @@ class BucketPlanner(Planner[LengthHistogram]):
         """`max_rows` in mid-run. Of a function, only its answers for the shapes in use are known,
         and each of those is taken to hold for all shorter rows.
         """
-        if in_use is None or not isinstance(self.options["max_rows"], str):
-            return RowLimit(self.options["max_rows"], self.features)
+        if not isinstance(max_rows := self.options["max_rows"], str):
+            return RowLimit(max_rows, self.features)
+        assert in_use is not None
         known, allowed = in_use.shapes
         return lambda widths: ((widths[:, None] <= known).all(axis=2) * allowed).max(axis=1)
 

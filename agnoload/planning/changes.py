@@ -14,7 +14,6 @@ import numpy as np
 from agnoload.core.checks import whole_number
 from agnoload.planning.inputs.items import LengthLosses
 from agnoload.planning.inputs.mixture import (
-    By,
     Mixture,
     Sources,
     Weights,
@@ -34,7 +33,7 @@ class Rebudget:
     row_multiple: int | None = None
     row_length: tuple[int, ...] | None = None
 
-    def as_json(self) -> Any:
+    def as_json(self) -> object:
         tokens = self.tokens and list(self.tokens)
         if self.row_length is None:  # This is the form of the first release.
             return [self.at_step, tokens, self.row_multiple]
@@ -79,8 +78,8 @@ class Remix:
         total = sum(whole)
         return tuple(Fraction(weight, total) for weight in whole)
 
-    def as_json(self) -> Any:
-        described: dict[str, Any] = {"at_step": self.at_step, "weights": self.weights}
+    def as_json(self) -> object:
+        described: dict[str, object] = {"at_step": self.at_step, "weights": self.weights}
         if added := self.added:
             sources = {"names": list(added.names), "examples": list(added.sizes)}
             described["add"] = {**sources, "lengths": added.digest}
@@ -94,7 +93,7 @@ class Skip:
     at_step: int
     steps: int
 
-    def as_json(self) -> Any:
+    def as_json(self) -> object:
         return {"at_step": self.at_step, "skip": self.steps}
 
 
@@ -251,8 +250,7 @@ def _to_add(tables: Tables, add: Sources) -> Mixture:
     """The sources in an `add=`, checked."""
     if not isinstance(add, Mapping) or not add:
         raise ValueError(f"add={add!r:.60} names no source. Pass {{name: lengths}}.")
-    by: By = "tokens" if tables.by == "tokens" else "examples"
-    return mix(add, by=by)
+    return mix(add, by=tables.by)
 
 
 def _measure_added(tables: Tables, sources: Mixture) -> tuple[AddedSources, Corpus]:

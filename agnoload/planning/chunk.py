@@ -14,7 +14,6 @@ from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
 from agnoload.planning.inputs.measured import Documents, lay_end_to_end
 from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.inputs.options import (
-    NO_LIMIT,
     Budget,
     MaxRows,
     Remainder,
@@ -27,7 +26,7 @@ from agnoload.planning.ordering.row_supply import RowSupply
 from agnoload.planning.ordering.step_index import EpochEnd
 from agnoload.planning.ordering.token_rows import TokenRows
 from agnoload.planning.plan import Plan
-from agnoload.planning.planner import Planner, Shapes, ShapesInUse, Streams, Survey
+from agnoload.planning.planner import Planner, PlannerOptions, Shapes, ShapesInUse, Streams, Survey
 from agnoload.planning.tables import each_once, make_recipe
 
 
@@ -70,12 +69,12 @@ def chunk(
         "max_tokens",
         max_tokens,
         features,
-        row_multiple=row_multiple,
-        remainder=remainder,
-        shuffle=shuffle,
-        seed=seed,
-        num_epochs=num_epochs,
-        num_steps=num_steps,
+        row_multiple,
+        remainder,
+        shuffle,
+        seed,
+        num_epochs,
+        num_steps,
     )
     total = int(documents.token_edges[-1])
     if not total:
@@ -88,10 +87,9 @@ def chunk(
     ):
         raise ValueError("The run has more tokens than a plan can count. Make it shorter.")
     widths = per_feature("row_length", row_length, features, most=LONGEST)
-    allowed = int(RowLimit(max_rows, features)(np.array([widths]))[0])
-    options = {
+    options: PlannerOptions = {
         "overlap": whole_number("overlap", overlap, 0),
-        "max_rows": None if allowed == NO_LIMIT else allowed,
+        "max_rows": RowLimit(max_rows, features).for_one_shape(widths),
     }
     planner = ChunkPlanner(features, options).with_row_length(widths)
     return Plan(make_recipe(planner, lengths, documents, run, ordering))

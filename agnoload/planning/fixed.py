@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from agnoload.core.checks import whole_number
-from agnoload.core.ragged import Ints, ceil_div, offsets_of
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.inputs.items import ItemTable, LengthLosses
 from agnoload.planning.inputs.lengths import SourceSizes
 from agnoload.planning.inputs.mixture import Mixture
@@ -45,12 +45,12 @@ def fixed(
         "batch_size",
         batch_size,
         _FEATURES,
-        row_multiple=row_multiple,
-        remainder=remainder,
-        shuffle=shuffle,
-        seed=seed,
-        num_epochs=num_epochs,
-        num_steps=num_steps,
+        row_multiple,
+        remainder,
+        shuffle,
+        seed,
+        num_epochs,
+        num_steps,
     )
     if run.unit == "tokens":
         raise ValueError(
@@ -84,19 +84,8 @@ class FixedPlanner(Planner[SourceSizes]):
     def fit(
         self, data: SourceSizes, passes: Sequence[Fraction], run: Run, in_use: ShapesInUse | None
     ) -> Streams:
-        sizes = np.array(data.sizes)
-        zeros, ones = np.zeros_like(sizes), np.ones((len(sizes), 1), np.int64)
-        every_source = ItemTable(
-            source=np.arange(len(sizes)),
-            first=offsets_of(sizes)[:-1],
-            members=sizes,
-            skip=zeros,
-            count=sizes,
-            start=zeros,
-            lengths=ones,
-            source_lengths=ones,
-        )
-        items = drawn_from(every_source, passes)
+        sources, ones = np.arange(len(data.sizes)), np.ones((len(data.sizes), 1), np.int64)
+        items = drawn_from(ItemTable.whole(sources, np.array(data.sizes), ones), passes)
         rows = ItemRows.one_a_row(items, None, run.seed, stream_of=np.arange(len(items.count)))
         shapes = Shapes(ones[:1], np.array([NO_LIMIT]))
         return Streams(rows, items.source, np.zeros_like(items.source), shapes)

@@ -3,11 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 
-import numpy as np
-
-from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.step import Shape
 from agnoload.planning.timeline import Timeline
 
@@ -102,43 +98,3 @@ def make_outline(timeline: Timeline) -> Outline:
         row_multiple=last.budget.row_multiple,
         telling_examples=tuple(recipe.tables.stream_sets[0].rows.telling_examples()),
     )
-
-
-def shapes_from(timeline: Timeline, start: int) -> list[Shape]:
-    """The shapes of the steps from `start` on, largest first."""
-    found = {}
-    for phase, first, end, number in timeline.step_ranges(start):
-        for group in np.flatnonzero(phase.steps_by_group(first, end)) if number is not None else ():
-            shape = phase.shape(int(group))
-            found[tuple(shape.values())] = shape
-    order = sorted(found, key=lambda key: (sum(r * w for r, w in key), [w for _, w in key]))
-    return [found[key] for key in reversed(order)]
-
-
-def row_counts(timeline: Timeline) -> list[list[int]]:
-    """The row counts of the steps, for each part of the run that has one `row_multiple`."""
-    served = (step_range for step_range in timeline.step_ranges() if step_range.number is not None)
-    return [
-        sorted(
-            {
-                rows
-                for phase, first, end, _ in step_ranges
-                for rows in phase.index.rows[phase.steps_by_group(first, end) > 0].tolist()
-            }
-        )
-        for _, step_ranges in groupby(
-            served, lambda step_range: step_range.phase.budget.row_multiple
-        )
-    ]
-
-
-def row_length_at(timeline: Timeline, share: float) -> int:
-    """The length that this share of the rows does not exceed in any feature, and at least 1."""
-    tables = timeline.last_phase.blend.tables
-    rows = tables.stream_sets[0].rows
-    if tables.max_segments or not isinstance(rows, ItemRows):
-        return int(tables.widths.max())
-    lengths = rows.items.lengths.max(axis=1)
-    order = np.argsort(lengths)
-    ends = np.cumsum(rows.items.count[order])
-    return max(int(lengths[order[ends.searchsorted(ends[-1] * share)]]), 1)

@@ -12,6 +12,7 @@ from agnoload.core.checks import PerFeature, per_feature, whole_number
 from agnoload.core.ragged import Ints, ceil_div, offsets_of
 from agnoload.planning.inputs.items import (
     ItemTable,
+    LengthLosses,
     Limits,
     TooLongOption,
     apply_limits,
@@ -23,7 +24,6 @@ from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
 from agnoload.planning.inputs.measured import ExampleIds, LengthHistogram, measure
 from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.inputs.options import (
-    NO_LIMIT,
     Budget,
     MaxRows,
     Remainder,
@@ -39,16 +39,16 @@ from agnoload.planning.ordering.leftover_rows import LeftoverRows, examples_of, 
 from agnoload.planning.ordering.placement import balance, shuffle_shards
 from agnoload.planning.ordering.row_supply import Entries, RowSupply
 from agnoload.planning.ordering.step_index import EpochEnd
-from agnoload.planning.packing import Patterns, find_patterns
+from agnoload.planning.packing.problem import Packing
+from agnoload.planning.packing.search import find_patterns
 from agnoload.planning.plan import Plan
 from agnoload.planning.planner import (
-    Planner,
+    ItemPlanner,
+    PlannerOptions,
     Shapes,
     ShapesInUse,
     Streams,
-    Survey,
     drawn_from,
-    survey_items,
 )
 from agnoload.planning.tables import make_recipe
 
@@ -91,21 +91,20 @@ def pack(
         "max_tokens",
         max_tokens,
         features,
-        row_multiple=row_multiple,
-        remainder=remainder,
-        shuffle=shuffle,
-        seed=seed,
-        num_epochs=num_epochs,
-        num_steps=num_steps,
+        row_multiple,
+        remainder,
+        shuffle,
+        seed,
+        num_epochs,
+        num_steps,
     )
     longest = per_feature("row_length", row_length, features, most=LONGEST)
-    allowed = int(RowLimit(max_rows, features)(np.array([longest]))[0])
-    options = {
+    options: PlannerOptions = {
         "row_length": longest,
         "max_segments": None
         if max_segments is None
         else whole_number("max_segments", max_segments),
-        "max_rows": None if allowed == NO_LIMIT else allowed,
+        "max_rows": RowLimit(max_rows, features).for_one_shape(longest),
         "too_long": check_too_long(too_long, keep_last, features),
         "keep_last": bool(keep_last),
     }
@@ -113,12 +112,11 @@ def pack(
     return Plan(make_recipe(planner, lengths, histogram, run, ordering))
 
 
-class PackPlanner(Planner[LengthHistogram]):
+class PackPlanner(ItemPlanner):
     """Each source is packed by itself into patterns of rows, and is one stream."""
 
     name = "pack"
     arranges_many = True
-    measure = staticmethod(measure)
 
     @property
     def _limits(self) -> Limits:
@@ -126,8 +124,8 @@ class PackPlanner(Planner[LengthHistogram]):
         names = tuple(f"row_length={length}" for length in longest)
         return Limits(longest, names, "row_length", self.too_long)
 
-    def survey(self, data: LengthHistogram, run: Run) -> Survey:
-        return survey_items(*apply_limits(data, self._limits), data)
+    def items(self, data: LengthHistogram, run: Run) -> tuple[ItemTable, LengthLosses]:
+        return apply_limits(data, self._limits)
 
     def fit(
         self,
@@ -136,7 +134,7 @@ class PackPlanner(Planner[LengthHistogram]):
         run: Run,
         in_use: ShapesInUse | None,
     ) -> Streams:
-        items = drawn_from(apply_limits(data, self._limits)[0], passes)
+        items = drawn_from(self.items(data, run)[0], passes)
         rows, sources = self._pack(items, data.order, run)
         return Streams(rows, sources, np.zeros_like(sources), self.one_shape)
 
@@ -145,16 +143,29 @@ class PackPlanner(Planner[LengthHistogram]):
         items = items[np.argsort(items.source, kind="stable")]
         sources, firsts = np.unique(items.source, return_index=True)
         widths, max_rows = self.one_shape
-        parts = []
+        pool_of, packings, pools = np.empty_like(items.count), [], 0
         for first, end in pairwise([*firsts.tolist(), len(items.source)]):
             lengths, counts, place = distinct(items.lengths[first:end], items.count[first:end])
-            found = find_patterns(lengths, counts, widths[0], self.options["max_segments"])
-            parts.append(replace(found, pool_of=found.pool_of[place]))
+            own, packing = find_patterns(lengths, counts, widths[0], self.options["max_segments"])
+            # Pools are numbered on through the sources.
+            pool_of[first:end] = pools + own[place]
+            packings.append(replace(packing, pools=pools + packing.pools))
+            pools += own.max() + 1
         most = int(capacity(widths, run.last_budget, None, max_rows)[0])
         if most and run.remainder == "pad" and not self.mixture:
-            used = int(parts[0].repeats.sum())
-            parts[0] = _loosen(parts[0], ceil_div(used, most) * run.row_multiple - used)
-        return _lay_out(items, parts, order, run.seed), sources
+            used = len(packings[0])
+            packings[0] = _loosen(packings[0], ceil_div(used, most) * run.row_multiple - used)
+        rows = ItemRows.build(
+            items,
+            order,
+            run.seed,
+            pool_of=pool_of,
+            repeats=np.concatenate([each.repeats for each in packings]),
+            segment_edges=offsets_of(np.concatenate([each.segments for each in packings])),
+            segment_pool=np.concatenate([each.pools for each in packings]),
+            stream_of=np.arange(len(packings)).repeat([len(each.repeats) for each in packings]),
+        )
+        return rows, sources
 
     def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, epoch_end: EpochEnd) -> Ints:
         """The full budget, unless a whole epoch would fill less than half of one step."""
@@ -211,12 +222,12 @@ class PackPlanner(Planner[LengthHistogram]):
         return old._replace(rows=rows, shapes=self.one_shape), pieces
 
 
-def _loosen(patterns: Patterns, extra: int) -> Patterns:
+def _loosen(packing: Packing, extra: int) -> Packing:
     """Halve up to `extra` rows, where a shard would otherwise have only filler. It adds no step."""
     if extra <= 0:
-        return patterns
-    rows = np.split(patterns.entries, patterns.edges[1:-1])
-    repeats = patterns.repeats.tolist()
+        return packing
+    rows = np.split(packing.pools, packing.segments.cumsum()[:-1])
+    repeats = packing.repeats.tolist()
     for number, row in enumerate(rows):  # This also visits the halves that it appends.
         halved = min(extra, repeats[number]) if len(row) > 1 else 0
         if halved:
@@ -224,26 +235,5 @@ def _loosen(patterns: Patterns, extra: int) -> Patterns:
             repeats += [halved, halved]
             repeats[number] -= halved
             extra -= halved
-    rows = [row for row, count in zip(rows, repeats, strict=True) if count]
-    edges = offsets_of(np.array([len(row) for row in rows]))
-    return Patterns(
-        patterns.pool_of, np.array([n for n in repeats if n]), edges, np.concatenate(rows)
-    )
-
-
-def _lay_out(
-    items: ItemTable, parts: list[Patterns], order: ExampleIds, seed: int | None
-) -> ItemRows:
-    """One stream for each source's patterns. `items` is sorted by source."""
-    first_pools = offsets_of(np.array([part.pool_of.max() + 1 for part in parts]))
-    numbered = list(zip(parts, first_pools[:-1], strict=True))
-    return ItemRows.build(
-        items,
-        order,
-        seed,
-        pool_of=np.concatenate([part.pool_of + first for part, first in numbered]),
-        repeats=np.concatenate([part.repeats for part in parts]),
-        segment_edges=offsets_of(np.concatenate([np.diff(part.edges) for part in parts])),
-        segment_pool=np.concatenate([part.entries + first for part, first in numbered]),
-        stream_of=np.repeat(np.arange(len(parts)), [len(part.repeats) for part in parts]),
-    )
+    kept = [row.tolist() for row, count in zip(rows, repeats, strict=True) if count]
+    return Packing.listed(kept, [count for count in repeats if count])

@@ -98,7 +98,8 @@ class Blend:
         groups = _groups(tables, shares, at)
         end = groups.rows_before(next_pass)
         origin = end - left.sum()
-        rest = TreeTurns(tables.stream_group, left, num_groups=1, seed=at.key, fresh=False)
+        rates = left.astype(object)
+        rest = TreeTurns(tables.stream_group, rates, num_groups=1, seed=at.key, fresh=False)
         turns = ContinuedTurns(rest, origin, starts, then=ContinuedTurns(groups.turns, end, left))
         blend = Blend(tables, shares, replace(groups, turns=turns), not groups.fraction.any())
         return blend, Place(at.place.epoch, origin)
@@ -293,7 +294,8 @@ def count_between(phase: Phase, first: int, end: int) -> tuple[Counts, Counts]:
     leaves out among them.
     """
     begin, finish, dropped = _ends(phase, first, end)
-    return phase.blend.tables.count(begin, finish).plus(dropped, -1), dropped
+    entries, tokens = phase.blend.tables.count(begin, finish)
+    return Counts(entries - dropped.entries, tokens - dropped.tokens), dropped
 
 
 def entries_between(phase: Phase, first: int, end: int) -> int:

@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
@@ -24,8 +25,9 @@ from agnoload.planning.changes import (
 from agnoload.planning.inputs.lengths import LONGEST
 from agnoload.planning.inputs.mixture import Sources, Weights
 from agnoload.planning.inputs.options import LONGEST_RUN
+from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.ordering.lookahead import Lookahead
-from agnoload.planning.outline import Outline, make_outline, row_counts, row_length_at, shapes_from
+from agnoload.planning.outline import Outline, make_outline
 from agnoload.planning.report import Report, make_report
 from agnoload.planning.state import (
     check_continues,
@@ -83,7 +85,16 @@ class Plan(Sequence[Step]):
 
     def shapes_from(self, step: int) -> list[Shape]:
         """The shapes of the steps from `step` on: what a resumed run still has to compile."""
-        return shapes_from(self._timeline, whole_number("step", step, 0, len(self)))
+        step = whole_number("step", step, 0, len(self))
+        found = {}
+        for phase, first, end, number in self._timeline.step_ranges(step):
+            for group in (
+                np.flatnonzero(phase.steps_by_group(first, end)) if number is not None else ()
+            ):
+                shape = phase.shape(int(group))
+                found[tuple(shape.values())] = shape
+        order = sorted(found, key=lambda key: (sum(r * w for r, w in key), [w for _, w in key]))
+        return [found[key] for key in reversed(order)]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -194,13 +205,7 @@ class Plan(Sequence[Step]):
         )
         return self._changed(change)
 
-    def remix(
-        self,
-        *,
-        at_step: int,
-        weights: Weights,
-        add: Sources | None = None,
-    ) -> "Plan":
+    def remix(self, *, at_step: int, weights: Weights, add: Sources | None = None) -> "Plan":
         """A plan with the same steps before `at_step`, and new weights from there on.
 
         Every source goes on exactly where it was, so nothing comes again before the rest of its
@@ -332,12 +337,24 @@ def check_same_past(old: Plan, new: Plan, step: int) -> None:
 
 def row_counts_by_multiple(plan: Plan) -> list[list[int]]:
     """The row counts of the steps, for each part of the run that has one `row_multiple`."""
-    return row_counts(plan._timeline)
+    served = (steps for steps in plan._timeline.step_ranges() if steps.number is not None)
+    counts = []
+    for _, ranges in groupby(served, lambda steps: steps.phase.budget.row_multiple):
+        used = (phase.index.rows[phase.steps_by_group(a, b) > 0] for phase, a, b, _ in ranges)
+        counts.append(np.unique(np.concatenate(list(used))).tolist())
+    return counts
 
 
 def short_length(plan: Plan, share: float) -> int:
     """The length that this share of the rows does not exceed in any feature, and at least 1."""
-    return row_length_at(plan._timeline, share)
+    tables = plan._timeline.last_phase.blend.tables
+    rows = tables.stream_sets[0].rows
+    if tables.max_segments or not isinstance(rows, ItemRows):
+        return int(tables.widths.max())
+    lengths = rows.items.lengths.max(axis=1)
+    order = np.argsort(lengths)
+    ends = np.cumsum(rows.items.count[order])
+    return max(int(lengths[order[ends.searchsorted(ends[-1] * share)]]), 1)
 
 
 def fewest_entries(plan: Plan) -> int:

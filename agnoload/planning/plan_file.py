@@ -37,7 +37,7 @@ from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.ordering.leftover_rows import LeftoverRows
 from agnoload.planning.ordering.token_rows import TokenRows
 from agnoload.planning.ordering.windows import Windows
-from agnoload.planning.planner import Planner, planner_named
+from agnoload.planning.planner import AnyPlanner, Planner, planner_named
 from agnoload.planning.tables import NEWEST_ORDERING, Corpus, Recipe, StreamSet, Tables
 from agnoload.planning.timeline import Cache, Timeline
 
@@ -50,6 +50,12 @@ class Record(NamedTuple):
         fields: its fields, separated by spaces. `stored:attribute` is a field whose name in the
             file differs from that in the code.
         build: makes the value from its attributes, where calling `kind` does not.
+
+    No field of a class is left out of the file:
+
+    >>> classes = [r for r in RECORDS.values() if hasattr(r.kind, "__match_args__")]
+    >>> [f for r in classes for f in r.kind.__match_args__ if f not in r.attributes.values()]
+    []
     """
 
     kind: type | None
@@ -62,20 +68,16 @@ class Record(NamedTuple):
         return {field.split(":")[0]: field.split(":")[-1] for field in self.fields.split()}
 
 
-def _planner(name: str, **fields: Any) -> Planner[Any]:
+def _planner(name: str, **fields: Any) -> AnyPlanner:
     return planner_named(name)(**fields)
-
-
-def _fraction(numerator: int, denominator: int) -> Fraction:
-    return Fraction(numerator, denominator)
 
 
 def _first_format(
     *,
     layout: ItemRows,
-    groups: Any,
+    groups: SimpleNamespace,
     run: Run,
-    sources: Any,
+    sources: SimpleNamespace,
     ledger: LengthLosses,
     lengths_digest: str,
     options: Mapping[str, Any],
@@ -154,7 +156,7 @@ RECORDS = {
     "Sources": Record(None, "names sizes items asked per_item by", SimpleNamespace),
     # Only format 2 has these.
     "Start": Record(Recipe, "tables run ordering shares"),
-    "Fraction": Record(Fraction, "numerator denominator", _fraction),
+    "Fraction": Record(Fraction, "numerator denominator"),
     "Planner": Record(Planner, "name features options mixture plain_too_long", _planner),
     "Tables": Record(
         Tables,
@@ -198,7 +200,7 @@ class _Encoder:
     """Turns records into JSON nodes and a list of arrays. What occurs twice is written once."""
 
     def __init__(self, timeline: Timeline) -> None:
-        self.arrays: list[NDArray[Any]] = []
+        self.arrays: list[NDArray[np.generic]] = []
         self.size = 0
         self._numbers: dict[int, int] = {}
         cache = timeline.cache
@@ -229,7 +231,7 @@ class _Encoder:
         return {"array": array.dtype.str, "shape": value.shape, "offset": offset, "number": number}
 
     @staticmethod
-    def _name_of(value: Any) -> str | None:
+    def _name_of(value: object) -> str | None:
         names = (name for name, (kind, *_) in RECORDS.items() if kind and isinstance(value, kind))
         return next(names, None)
 
@@ -260,7 +262,7 @@ class _Encoder:
         return sums
 
 
-def _padded_size(array: NDArray[Any]) -> int:
+def _padded_size(array: NDArray[np.generic]) -> int:
     return ceil_div(array.nbytes, 64) * 64
 
 

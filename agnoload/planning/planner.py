@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypedDict, TypeVar
 
 import numpy as np
 
 from agnoload.core.ragged import Ints
-from agnoload.planning.inputs.items import ItemTable, LengthLosses, TooLong
+from agnoload.planning.inputs.items import ItemTable, LengthLosses, TooLong, TooLongOption
+from agnoload.planning.inputs.measured import LengthHistogram, measure
 from agnoload.planning.inputs.options import NO_LIMIT, Budget, Run, capacity, row_cost
 from agnoload.planning.ordering.hashing import Keys
 from agnoload.planning.ordering.placement import rotate_sources, spread
@@ -75,6 +76,25 @@ class ShapesInUse(NamedTuple):
     rows: Ints
 
 
+class PlannerOptions(TypedDict, total=False):
+    """A planner's own options, checked. Tuples are by feature, except those of buckets."""
+
+    row_length: tuple[int, ...]
+    max_rows: int | str | None  # For a function, a hash of its answers.
+    max_segments: int | None
+    max_shapes: int | None
+    length_multiple: tuple[int, ...]
+    quadratic_length: int | None
+    min_length: Any  # `bucket` has these two by feature, and `boundaries` as one number.
+    max_length: Any
+    too_long: TooLongOption
+    keep_last: bool
+    overlap: int
+    bucket_boundaries: tuple[int, ...]
+    bucket_batch_sizes: tuple[int, ...]
+    truncate_to: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Planner(ABC, Generic[Data]):
     """A way to turn lengths into rows. `Plan` does all the rest, and never asks which it has.
@@ -93,7 +113,7 @@ class Planner(ABC, Generic[Data]):
     """
 
     features: tuple[str, ...]
-    options: Mapping[str, Any]
+    options: PlannerOptions
     mixture: Mapping[str, Any] | None = None
     plain_too_long: bool = False
 
@@ -126,7 +146,7 @@ class Planner(ABC, Generic[Data]):
     def too_long(self) -> tuple[TooLong, ...]:
         """For each feature, what happens to an example that is too long in it."""
         given = self.options.get("too_long", "error")
-        return tuple(given[name] if isinstance(given, dict) else given for name in self.features)
+        return tuple(given[name] if isinstance(given, Mapping) else given for name in self.features)
 
     @property
     def one_shape(self) -> Shapes:
@@ -209,9 +229,21 @@ class Planner(ABC, Generic[Data]):
         raise NotImplementedError
 
 
-def survey_items(items: ItemTable, losses: LengthLosses, data: Measured) -> Survey:
-    """The survey of a planner that works with an item table."""
-    return Survey(*items.by_source(len(data.sizes)), losses)
+AnyPlanner = Planner[Any]
+
+
+class ItemPlanner(Planner[LengthHistogram]):
+    """A planner of whole examples, or pieces of them, which works from a histogram of lengths."""
+
+    measure = staticmethod(measure)
+
+    @abstractmethod
+    def items(self, data: LengthHistogram, run: Run) -> tuple[ItemTable, LengthLosses]:
+        """What `apply_limits` gives under this planner's limits on length."""
+
+    def survey(self, data: LengthHistogram, run: Run) -> Survey:
+        items, losses = self.items(data, run)
+        return Survey(*items.by_source(len(data.sizes)), losses)
 
 
 def drawn_from(items: ItemTable, passes: Sequence[Fraction]) -> ItemTable:
@@ -219,11 +251,11 @@ def drawn_from(items: ItemTable, passes: Sequence[Fraction]) -> ItemTable:
     return items[np.array([bool(count) for count in passes])[items.source]]
 
 
-def planner_named(name: str) -> type[Planner[Any]]:
+def planner_named(name: str) -> type[AnyPlanner]:
     """The planner that a saved plan names."""
     planners = Planner.__subclasses__()
     for planner in planners:  # This also visits the subclasses that it appends.
-        if planner.name == name:
+        if getattr(planner, "name", None) == name:
             return planner
         planners += planner.__subclasses__()
     raise ValueError(f"it was made by the unknown planner {name!r}")

@@ -12,8 +12,8 @@ import numpy as np
 from agnoload.core.checks import PerFeature, whole_number
 from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.bucket import bucket
-from agnoload.planning.inputs.lengths import Columns, check_lengths
-from agnoload.planning.inputs.mixture import Mixture
+from agnoload.planning.inputs.lengths import Columns, LengthsLike, check_lengths, size_of
+from agnoload.planning.inputs.mixture import Mixture, columns_by_source
 from agnoload.planning.plan import Plan, fewest_entries
 from agnoload.planning.report import Report
 from agnoload.planning.step import rows_of
@@ -37,7 +37,7 @@ class Request:
         sharing: the number of features that share `max_tokens`, with `lengths` as their longest.
     """
 
-    lengths: Any
+    lengths: LengthsLike | Mixture
     world_size: int
     max_tokens: PerFeature
     max_rows: int | None
@@ -46,7 +46,7 @@ class Request:
 
     def with_shared_budget(self) -> Self:
         """The request for a model that pads all features alike, and stacks them into one batch."""
-        count = len(_sources(self.lengths)[0])
+        count = len(columns_by_source(self.lengths)[0])
         if not isinstance(self.max_tokens, int) or self.max_tokens < count:
             raise ValueError(
                 f"max_tokens={self.max_tokens} cannot be shared by {count} features. With "
@@ -164,17 +164,11 @@ class RankEpochs:
         return self._split[epoch]
 
 
-def _sources(lengths: Any) -> list[Columns]:
-    """The lengths of each source, in the order of their example ids."""
-    sources = lengths.sources.values() if isinstance(lengths, Mixture) else [lengths]
-    return [check_lengths(source) for source in sources]
-
-
-def _take(lengths: Any, ids: Ints) -> Columns:
+def _take(lengths: LengthsLike | Mixture, ids: Ints) -> Columns:
     """The lengths of some examples, given in ascending order, as one data set."""
     parts, first = [], 0
-    for source in _sources(lengths):
-        size = len(next(iter(source.values())))
+    for source in columns_by_source(lengths):
+        size = size_of(source)
         own = ids[slice(*ids.searchsorted([first, first + size]))] - first
         parts.append({name: column[own].astype(np.int64) for name, column in source.items()})
         first += size
@@ -252,7 +246,7 @@ class EpochStart:
         return copy.deepcopy({"epoch": self.epoch, "stints": launches, "plan": self.origin})
 
     @classmethod
-    def resume(cls, whole: RankEpochs, state: Any) -> Self:
+    def resume(cls, whole: RankEpochs, state: object) -> Self:
         """The place of a state. Raises ValueError if it is of other data or options."""
         keys = {"epoch", "stints", "plan"}
         if not isinstance(state, Mapping) or not set(state) >= keys or not state["stints"]:

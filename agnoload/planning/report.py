@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -270,7 +269,7 @@ class _Totals:
             self.shape_tokens[tuple(key)] += tokens
         count = len(tables.sizes)
         passes = np.bincount(tables.stream_source, held.entries, count) / _items(tables)
-        amounts: NDArray[Any] = passes * tables.amounts
+        amounts: NDArray[np.floating | np.integer] = passes * tables.amounts
         if tables.by == "tokens" and tables.planner.knows_lengths:
             amounts = np.bincount(tables.stream_source, held.tokens.sum(axis=1), count)
         self.passes[:count] += passes

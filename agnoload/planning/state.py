@@ -33,7 +33,7 @@ class Saved(NamedTuple):
     tables: str | None
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A short hash of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -64,7 +64,7 @@ def identity(recipe: Recipe, changes: Sequence[Change]) -> dict[str, Any]:
     }
 
 
-def _brief(value: Any) -> Any:
+def _brief(value: object) -> object:
     """A long schedule or a mixture of many sources must not make the state large."""
     text = json.dumps(value)
     return json.loads(text) if len(text) <= _LONGEST_OPTION else f"hash {digest(value)}"

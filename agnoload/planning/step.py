@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from agnoload.core.checks import LARGEST, whole_number
-from agnoload.core.ragged import Ints
+from agnoload.core.ragged import Ints, ranges
 
 Shape = dict[str, tuple[int, int]]
 """`{feature: (rows, length)}`."""
@@ -76,11 +76,15 @@ class Step:
             return self
         each = self.num_rows // count
         part = slice(*self.rows.searchsorted([index * each, (index + 1) * each]))
+        return self._select(part, self.rows[part] - index * each, each)
+
+    def _select(self, part: slice | Ints, rows: Ints, num_rows: int) -> Self:
+        """Some of the entries, in new rows."""
         return replace(
             self,
-            shape={name: (each, length) for name, (_, length) in self.shape.items()},
+            shape={name: (num_rows, length) for name, (_, length) in self.shape.items()},
             indices=self.indices[part],
-            rows=self.rows[part] - index * each,
+            rows=rows,
             sources=self.sources[part],
             passes=self.passes[part],
             context=None if self.context is None else self.context[part],
@@ -99,25 +103,12 @@ def join_shards(step: Step, indices: int | Sequence[int], count: int) -> Step:
     """Several shards of a step, one after another, for a host whose rows are not contiguous."""
     if isinstance(indices, int):
         return step.shard(indices, count)
-    parts = [step.shard(index, count) for index in indices]
-    each = parts[0].num_rows
-    contexts = [part.context for part in parts if part.context is not None]
-
-    def joined(name: str) -> dict[str, Ints]:
-        return {f: np.concatenate([getattr(p, name)[f] for p in parts]) for f in step.lengths}
-
-    return replace(
-        step,
-        shape={name: (each * len(parts), length) for name, (_, length) in step.shape.items()},
-        indices=np.concatenate([part.indices for part in parts]),
-        rows=np.concatenate([part.rows + k * each for k, part in enumerate(parts)]),
-        sources=np.concatenate([part.sources for part in parts]),
-        passes=np.concatenate([part.passes for part in parts]),
-        context=np.concatenate(contexts) if contexts else None,
-        starts=joined("starts"),
-        lengths=joined("lengths"),
-        source_lengths=joined("source_lengths"),
-    )
+    shards = np.array([check_shard(index, count, [step.num_rows])[0] for index in indices])
+    each = step.num_rows // count
+    firsts, ends = step.rows.searchsorted([shards * each, (shards + 1) * each])
+    entries = ranges(firsts, ends - firsts)
+    rows = step.rows[entries] % each + each * np.arange(len(shards)).repeat(ends - firsts)
+    return step._select(entries, rows, each * len(shards))
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -6,20 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from agnoload.core.checks import whole_number
 from agnoload.core.ragged import Ints, offsets_of
 from agnoload.planning.inputs.items import LengthLosses
-from agnoload.planning.inputs.mixture import Mixture, nothing_left
+from agnoload.planning.inputs.mixture import By, Mixture, nothing_left
 from agnoload.planning.inputs.options import Run
 from agnoload.planning.ordering.hashing import Purpose, key_for
 from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, merge_entries
+from agnoload.planning.ordering.source_turns import Rates
 from agnoload.planning.ordering.step_index import RATE_BITS, EpochEnd
-from agnoload.planning.planner import Measured, Planner, Shapes, ShapesInUse, Streams
+from agnoload.planning.planner import AnyPlanner, Measured, Shapes, ShapesInUse, Streams
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +71,8 @@ class Tables:
             of pieces, their tokens, and the tokens of the longest.
     """
 
-    planner: Planner[Any]
-    by: str
+    planner: AnyPlanner
+    by: By
     corpora: tuple[Corpus, ...]
     stream_sets: tuple[StreamSet, ...]
     stream_source: Ints
@@ -107,9 +106,7 @@ class Tables:
 
     @cached_property
     def _stream_edges(self) -> Ints:
-        return offsets_of(
-            np.array([len(stream_set.rows.rows_per_pass[0]) for stream_set in self.stream_sets])
-        )
+        return offsets_of(np.array([len(each.rows.rows_per_pass[0]) for each in self.stream_sets]))
 
     @cached_property
     def _first_examples(self) -> list[int]:
@@ -125,11 +122,9 @@ class Tables:
     @cached_property
     def rows_per_pass(self) -> Ints:
         """[2, streams]: the rows of one pass over each stream, as numerators and denominators."""
-        return np.concatenate(
-            [stream_set.rows.rows_per_pass for stream_set in self.stream_sets], axis=1
-        )
+        return np.concatenate([each.rows.rows_per_pass for each in self.stream_sets], axis=1)
 
-    def rates(self, passes: Sequence[Fraction]) -> NDArray[Any]:
+    def rates(self, passes: Sequence[Fraction]) -> Rates:
         """Each stream's rows in an epoch that has these passes over each source."""
         scaled = [max((n.numerator << RATE_BITS) // n.denominator, bool(n)) for n in passes]
         rows, per = self.rows_per_pass
@@ -159,13 +154,11 @@ class Tables:
 
     def count(self, firsts: Ints, ends: Ints) -> Counts:
         """What each stream's rows hold, from its cursor in `firsts` up to that in `ends`."""
-        counts = [
-            stream_set.rows.count(firsts[own], ends[own]) for stream_set, own in self.each_set()
-        ]
+        counts = [each.rows.count(firsts[own], ends[own]) for each, own in self.each_set()]
         return Counts(*map(np.concatenate, zip(*counts, strict=True)))
 
     def count_entries(self, firsts: Ints, ends: Ints) -> int:
-        return sum(p.rows.count_entries(firsts[own], ends[own]) for p, own in self.each_set())
+        return sum(s.rows.count_entries(firsts[own], ends[own]) for s, own in self.each_set())
 
     def find(self, example: int, firsts: Ints, ends: Ints) -> tuple[Ints, Ints]:
         """The streams and cursors of the rows between these cursors that hold an example."""
@@ -180,18 +173,13 @@ class Tables:
 
     @cached_property
     def max_segments(self) -> int | None:
-        return (
-            max(self.planner.max_segments(stream_set.rows) or 0 for stream_set in self.stream_sets)
-            or None
-        )
+        return max(self.planner.max_segments(each.rows) or 0 for each in self.stream_sets) or None
 
     @cached_property
     def digest(self) -> str:
         """A hash of what was fitted, by which a state notices other rules for fitting."""
         arrays = [self.stream_source, self.stream_group, self.widths]
-        arrays += [
-            array for stream_set in self.stream_sets for array in stream_set.rows.fitted_arrays()
-        ]
+        arrays += [array for each in self.stream_sets for array in each.rows.fitted_arrays()]
         total = hashlib.sha256()
         for array in arrays:
             total.update(repr(array.shape).encode())
@@ -253,7 +241,7 @@ class Recipe:
 
 
 def make_recipe(
-    planner: Planner[Any], given: object, data: Measured, run: Run, ordering: int | None
+    planner: AnyPlanner, given: object, data: Measured, run: Run, ordering: int | None
 ) -> Recipe:
     """Survey the sources, settle their shares, and fit tables to them.
 
@@ -263,7 +251,7 @@ def make_recipe(
     ordering = whole_number("ordering", ordering, most=NEWEST_ORDERING)
     mixture = given if isinstance(given, Mixture) else None
     planner = replace(planner, mixture=mixture.describe() if mixture else None)
-    by = mixture.by if mixture else "tokens"
+    by: By = mixture.by if mixture else "tokens"
     names, within = (mixture.sources, mixture.shares_within_groups()) if mixture else ((), [1.0])
     corpus = make_corpus(planner, data, run, by, tuple(names), tuple(within))
     shares = mixture.shares(corpus.amounts) if mixture else [Fraction(1)]
@@ -284,10 +272,10 @@ def make_recipe(
 
 
 def make_corpus(
-    planner: Planner[Any],
+    planner: AnyPlanner,
     data: Measured,
     run: Run,
-    by: str,
+    by: By,
     names: tuple[str, ...],
     group_shares: tuple[float, ...],
 ) -> Corpus:

@@ -11,7 +11,7 @@ from typing import Any, Literal, ParamSpec
 from agnoload.core.checks import flag, one_of, whole_number
 from agnoload.core.ragged import ceil_div
 from agnoload.planning.boundaries import bucket_by_sequence_length
-from agnoload.planning.inputs.items import TooLong
+from agnoload.planning.inputs.items import TooLongOption
 from agnoload.planning.inputs.lengths import LengthsLike
 from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.pack import pack
@@ -92,7 +92,7 @@ def _what_t2t_does_with_long_examples(keywords: Mapping[str, Any]) -> str:
 @_taking_hparams
 def tensor2tensor(
     lengths: LengthsLike | Mixture,
-    hparams: Any = None,
+    hparams: object = None,
     *,
     batch_size: int = 4096,
     max_length: int = 0,
@@ -101,7 +101,7 @@ def tensor2tensor(
     length_bucket_step: float = 1.1,
     shard_multiplier: int = 1,
     length_multiplier: int = 1,
-    too_long: TooLong | Literal["keep"] = "drop",
+    too_long: TooLongOption | Literal["keep"] = "drop",
     use_fixed_batch_size: bool = False,
     max_input_seq_length: int = 0,
     max_target_seq_length: int = 0,
@@ -224,10 +224,9 @@ def _round_up(length: int, multiple: int) -> int:
     return ceil_div(length, multiple) * multiple
 
 
-def _features_of(lengths: Any) -> list[str]:
-    while isinstance(lengths, Mixture):
-        lengths = next(iter(lengths.sources.values()))
-    return list(lengths) if isinstance(lengths, Mapping) else ["tokens"]
+def _features_of(lengths: LengthsLike | Mixture) -> list[str]:
+    source = next(iter(lengths.sources.values())) if isinstance(lengths, Mixture) else lengths
+    return list(source) if isinstance(source, Mapping) else ["tokens"]
 
 
 def _cuts(features: list[str], max_input: int, max_target: int) -> dict[str, int]:

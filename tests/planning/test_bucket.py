@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agnoload as ag
-from agnoload.planning.shaping.boxes import best_widths
 from tests.plans import assert_once_an_epoch, assert_sound, ids, sentence_pairs
 
 PAIRS = sentence_pairs(20_000)
@@ -23,7 +22,8 @@ def test_widths_for_one_feature_are_the_best_there_are(histogram, most):
         return (np.array(widths)[np.searchsorted(widths, lengths)] * counts).sum()
 
     choices = combinations(lengths[:-1], min(most, len(lengths)) - 1)
-    assert slots(best_widths(lengths, counts, most)) == min(
+    plan = ag.bucket(lengths.repeat(counts), max_tokens=60, max_rows=1, max_shapes=most)
+    assert sum(step.shape["tokens"][1] for step in plan) == min(
         slots([*c, lengths[-1]]) for c in choices
     )
 

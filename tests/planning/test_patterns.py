@@ -1,12 +1,16 @@
+"""How densely `pack` packs. Counts that no memory holds go straight to the packers."""
+
 import hashlib
 from bisect import bisect_left, insort
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agnoload.planning.packing import find_patterns
+import agnoload as ag
+from agnoload.planning.packing.search import find_patterns
 
 
 def histogram(lengths):
@@ -14,10 +18,16 @@ def histogram(lengths):
     return sizes.astype(np.int64), counts.astype(np.int64)
 
 
+def patterns(*problem):
+    pool_of, found = find_patterns(*problem)
+    edges = np.append(0, found.segments.cumsum())
+    return SimpleNamespace(pool_of=pool_of, repeats=found.repeats, edges=edges, entries=found.pools)
+
+
 def checked(sizes, counts, capacity, max_segments=None):
     """Find patterns, and check everything that they promise."""
     capacity = np.broadcast_to(capacity, sizes.shape[1]).astype(np.int64)
-    found = find_patterns(sizes, counts, capacity, max_segments)
+    found = patterns(sizes, counts, capacity, max_segments)
     assert {array.dtype for array in vars(found).values()} == {np.dtype(np.int64)}
     widths, pools = np.diff(found.edges), found.pool_of.max() + 1
     assert len(found.pool_of) == len(sizes)
@@ -36,11 +46,25 @@ def checked(sizes, counts, capacity, max_segments=None):
     return found
 
 
-def density(sizes, counts, capacity, max_segments=None):
+def packed(lengths, capacity, max_segments=None):
+    """The number of examples in each row that `pack` makes of [examples, features] lengths."""
+    columns = {f"f{k:02}": each for k, each in enumerate(lengths.reshape(len(lengths), -1).T)}
+    widths = dict(zip(columns, np.broadcast_to(capacity, len(columns)).tolist(), strict=True))
+    plan = ag.pack(columns, max_tokens=2**40, row_length=widths, max_segments=max_segments)
+    (step,) = plan
+    assert np.array_equal(np.sort(step.indices), np.arange(len(lengths)))
+    for name, column in columns.items():
+        assert np.bincount(step.rows, column[step.indices]).max() <= widths[name]
+    segments = np.unique(step.rows, return_counts=True)[1]
+    assert segments.max() <= (max_segments or np.inf)
+    return segments
+
+
+def density(lengths, capacity, max_segments=None):
     """The fewest rows that tokens and segments allow, over the rows used."""
-    bound = np.ceil(counts @ sizes / capacity).max()
-    bound = max(bound, np.ceil(counts.sum() / (max_segments or np.inf)))
-    return bound / checked(sizes, counts, capacity, max_segments).repeats.sum()
+    bound = np.ceil(lengths.sum(axis=0) / capacity).max()
+    bound = max(bound, np.ceil(len(lengths) / (max_segments or np.inf)))
+    return bound / len(packed(lengths, capacity, max_segments))
 
 
 def best_fit_rows(lengths, capacity):
@@ -107,7 +131,7 @@ def test_billions_of_examples_are_counted_exactly(problem, max_segments):
 def test_one_feature_never_takes_more_rows_than_best_fit(capacity, count, low, divisor):
     high = capacity // divisor
     lengths = uniform(high * low // 4, high, count)
-    assert checked(*histogram(lengths), capacity).repeats.sum() <= best_fit_rows(lengths, capacity)
+    assert len(packed(lengths, capacity)) <= best_fit_rows(lengths, capacity)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +148,7 @@ def test_one_feature_never_takes_more_rows_than_best_fit(capacity, count, low, d
     ids=["lognormal", "narrow", "sparse", "heavy tail", "uniform", "few a row", "bimodal"],
 )
 def test_one_feature_is_packed_densely(lengths, capacity, target):
-    rows = checked(*histogram(lengths), capacity).repeats.sum()
+    rows = len(packed(lengths, capacity))
     assert np.ceil(lengths.sum() / capacity) / rows >= target
     assert rows <= best_fit_rows(lengths.ravel(), capacity)
 
@@ -142,13 +166,13 @@ def test_one_feature_is_packed_densely(lengths, capacity, target):
 )
 def test_several_features_are_packed_densely(medians, correlation, capacity, target):
     lengths = lognormal(6000, medians, 0.6, capacity, correlation)
-    assert density(*histogram(lengths), capacity) >= target
+    assert density(lengths, capacity) >= target
 
 
 @pytest.mark.parametrize("high", [100, 170, 256])
 def test_pairs_take_no_more_rows_than_best_fit(high):
     lengths = uniform(1, high, 1200, 2)
-    assert checked(*histogram(lengths), 256).repeats.sum() <= best_fit_rows_of_pairs(lengths, 256)
+    assert len(packed(lengths, 256)) <= best_fit_rows_of_pairs(lengths, 256)
 
 
 @pytest.mark.parametrize("features", [1, 2])
@@ -158,7 +182,7 @@ def test_density_holds_when_segments_are_as_scarce_as_tokens(max_segments, featu
     lengths = lognormal(2500, [20] * features, 0.5, capacity, 0.9)
     # In the shortest rows the longest examples leave no room for a full set of mates.
     target = {2: 0.95, 3: 0.975}.get(max_segments, 0.985)
-    assert density(*histogram(lengths), capacity, max_segments) >= target
+    assert density(lengths, capacity, max_segments) >= target
 
 
 @pytest.mark.parametrize("medians", [[20], [20, 20]])
@@ -175,17 +199,15 @@ def test_short_and_empty_examples_are_spread_over_the_rows(features):
     lengths = np.concatenate(
         [lognormal(2000, [400] * features, 0.6, 2048), uniform(0, 2, 4000, features)]
     )
-    found = checked(*histogram(lengths), 2048)
     # The mean is 13. Left for last, the short examples would make a row of over a thousand.
-    assert np.diff(found.edges).max() <= 128
+    assert packed(lengths, 2048).max() <= 128
 
 
 def test_empty_examples_add_rows_only_when_segments_run_out():
-    sizes, counts = np.array([[0], [8]]), np.array([10, 5])
-    found = checked(sizes, counts, 8)
-    assert found.repeats.sum() == 5 and set(np.diff(found.edges)) == {3}
-    assert checked(sizes, counts, 8, 2).repeats.sum() == 8
-    assert checked(sizes[:1], counts[:1], 8).repeats.sum() == 1
+    lengths = np.repeat([0, 8], [10, 5])
+    assert packed(lengths, 8).tolist() == [3] * 5
+    assert len(packed(lengths, 8, 2)) == 8
+    assert len(packed(lengths[:10], 8)) == 1
 
 
 def test_distinct_lengths_share_pools_so_that_row_mates_can_change():
@@ -198,11 +220,11 @@ def test_distinct_lengths_share_pools_so_that_row_mates_can_change():
 
 def test_many_features_are_packed():
     lengths = np.repeat(lognormal(400, 20, 0.5, 128), 30, axis=1)
-    assert density(*histogram(lengths), 128) >= 0.97
+    assert density(lengths, 128) >= 0.97
 
 
 def test_no_examples_make_no_rows():
-    found = find_patterns(np.zeros((0, 2), np.int64), np.zeros(0, np.int64), np.array([4, 4]), None)
+    found = patterns(np.zeros((0, 2), np.int64), np.zeros(0, np.int64), np.array([4, 4]), None)
     assert found.edges.tolist() == [0] and len(found.repeats) == len(found.pool_of) == 0
 
 

@@ -1,4 +1,3 @@
-import dataclasses
 import gc
 import pickle
 import resource
@@ -10,7 +9,6 @@ import pytest
 
 import agnoload as ag
 from agnoload.planning.plan import shareable
-from agnoload.planning.plan_file import RECORDS
 from tests.plans import PLANNERS, build, rebudget, sentence_pairs
 
 PAIRS = sentence_pairs(200)
@@ -78,13 +76,6 @@ def test_verify_reads_all_of_a_large_plan(tmp_path):
         file.write(b"\xff" * 4)
     with pytest.raises(ValueError, match="MiB 1 of its arrays"):
         ag.Plan.load(tmp_path / "plan", verify=True)
-
-
-def test_the_table_of_records_lists_every_field_of_their_classes():
-    for name, record in RECORDS.items():
-        if dataclasses.is_dataclass(record.kind):
-            fields = {field.name for field in dataclasses.fields(record.kind)}
-            assert fields <= set(record.attributes.values()), name
 
 
 def test_without_proc_the_file_for_workers_is_closed_and_goes_with_the_plan(monkeypatch, tmp_path):

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import compress
-from typing import Any, Literal, Self, get_args
+from typing import Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.core.checks import flag, one_of
-from agnoload.core.ragged import Ints, ceil_div, ranges
+from agnoload.core.ragged import Ints, ceil_div, offsets_of, ranges
 from agnoload.planning.inputs.measured import ExampleIds, LengthHistogram
 
 TooLong = Literal["error", "drop", "truncate", "truncate_start", "split"]
@@ -48,19 +48,15 @@ class ItemTable:
     source_lengths: Ints
 
     @classmethod
+    def whole(cls, source: Ints, counts: Ints, lengths: Ints) -> Self:
+        """Kinds of `counts` whole examples each, which lie one after another in `order`."""
+        first, zeros = offsets_of(counts)[:-1], np.zeros_like(counts)
+        return cls(source, first, counts, zeros, counts, zeros, lengths, lengths)
+
+    @classmethod
     def of(cls, histogram: LengthHistogram) -> Self:
-        """One kind for each bin of a histogram, with every example as one item."""
-        zeros = np.zeros_like(histogram.counts)
-        return cls(
-            source=histogram.source,
-            first=histogram.firsts,
-            members=histogram.counts,
-            skip=zeros,
-            count=histogram.counts,
-            start=zeros,
-            lengths=histogram.lengths,
-            source_lengths=histogram.lengths,
-        )
+        """One kind for each bin of a histogram."""
+        return cls.whole(histogram.source, histogram.counts, histogram.lengths)
 
     @classmethod
     def joined(cls, tables: Sequence[Self]) -> Self:
@@ -68,7 +64,7 @@ class ItemTable:
         names = [field.name for field in fields(cls)]
         return cls(**{n: np.concatenate([getattr(table, n) for table in tables]) for n in names})
 
-    def __getitem__(self, kinds: NDArray[Any] | slice) -> Self:
+    def __getitem__(self, kinds: Ints | NDArray[np.bool_] | slice) -> Self:
         return type(self)(*(getattr(self, field.name)[kinds] for field in fields(self)))
 
     def pieces_of(self, example: int, order: ExampleIds | None) -> tuple[Ints, Ints]:
@@ -273,7 +269,7 @@ def _too_long(
     return (
         f"{count:,} {'example is' if count == 1 else 'examples are'} longer than "
         f"{limits.names[feature]} in {histogram.features[feature]!r} (longest: example "
-        f"{histogram.order[histogram.firsts[worst]]}, {lengths[worst, feature]} tokens). "
+        f"{histogram.order[histogram.counts[:worst].sum()]}, {lengths[worst, feature]} tokens). "
         f"Raise {limits.option}, or pass too_long='drop', 'truncate' or 'split'."
     )
 

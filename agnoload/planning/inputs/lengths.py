@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 LengthsLike = ArrayLike | Mapping[str, ArrayLike]
-Columns = dict[str, NDArray[np.integer[Any]]]
+Integers = NDArray[np.integer]
+Columns = dict[str, Integers]
 
 # This limit keeps a length times a count of examples within int64.
 LONGEST = 2**31 - 1
@@ -76,7 +77,7 @@ def digest_lengths(sources: Sequence[Columns]) -> str:
     return whole.hexdigest()[:32]
 
 
-def _column(name: str, values: Any) -> NDArray[np.integer[Any]]:
+def _column(name: str, values: ArrayLike) -> Integers:
     if hasattr(type(values), "lengths"):  # Turning a source into an array would read all of it.
         raise ValueError(
             f"Got a {type(values).__name__}, which is a source, where its lengths belong. "

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.core.ragged import Ints, offsets_of, ranges
-from agnoload.planning.inputs.lengths import LengthsLike, digest_lengths, size_of
+from agnoload.planning.inputs.lengths import Integers, LengthsLike, digest_lengths, size_of
 from agnoload.planning.inputs.mixture import Mixture, columns_by_source
 
 # Examples are handled in blocks that are small enough to stay in the processor's cache. That also
@@ -18,7 +18,9 @@ _BLOCK_BITS = 17
 _BLOCK = 1 << _BLOCK_BITS
 _LARGEST_TABLE = 1 << 23
 
-ExampleIds = NDArray[np.integer[Any]]
+ExampleIds = Integers
+# An int64 for each example or, where that is too narrow, a string of bytes.
+_Codes = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +42,6 @@ class LengthHistogram:
     source: Ints
     order: ExampleIds
     digest: str
-
-    @property
-    def firsts(self) -> Ints:
-        """Where each bin starts in `order`."""
-        return offsets_of(self.counts)[:-1]
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -83,13 +80,13 @@ def measure(lengths: LengthsLike | Mixture) -> LengthHistogram:
 class _Coder:
     """GroupTurns the lengths of an example into one *code*, a value that sorts as they do."""
 
-    def __init__(self, columns: Sequence[NDArray[np.integer[Any]]]) -> None:
+    def __init__(self, columns: Sequence[Integers]) -> None:
         self.columns = columns
         self.size = len(columns[0])
         self.bases = [int(column.max()) + 1 for column in columns]
         self.span = math.prod(self.bases)
 
-    def blocks(self) -> Iterator[NDArray[Any]]:
+    def blocks(self) -> Iterator[_Codes]:
         """The codes of all examples, a block at a time."""
         for first in range(0, self.size, _BLOCK):
             parts = [column[first : first + _BLOCK] for column in self.columns]
@@ -104,7 +101,7 @@ class _Coder:
                 np.add(codes, part, out=codes, dtype=np.int64, casting="unsafe")
             yield codes
 
-    def decode(self, codes: NDArray[Any]) -> Ints:
+    def decode(self, codes: _Codes) -> Ints:
         if self.span >= 2**63:
             return codes.view(">u4").reshape(len(codes), -1).astype(np.int64)
         places = [math.prod(self.bases[k + 1 :]) for k in range(len(self.bases))]
@@ -112,10 +109,10 @@ class _Coder:
         return sizes
 
 
-_BinOf = Callable[[NDArray[Any]], NDArray[np.integer[Any]]]
+_BinOf = Callable[[_Codes], Integers]
 
 
-def _count(coder: _Coder) -> tuple[NDArray[Any], Ints, _BinOf]:
+def _count(coder: _Coder) -> tuple[_Codes, Ints, _BinOf]:
     """The distinct codes, how often each occurs, and a function from codes to their bins."""
     if coder.span <= min(_LARGEST_TABLE, 16 * coder.size):
         table = np.zeros(coder.span, np.int64)
@@ -125,7 +122,7 @@ def _count(coder: _Coder) -> tuple[NDArray[Any], Ints, _BinOf]:
         ranks = np.zeros(coder.span, np.uint32)
         ranks[found] = np.arange(len(found))
         return found, table[found], ranks.take
-    parts: list[tuple[NDArray[Any], Ints]] = []
+    parts: list[tuple[_Codes, Ints]] = []
     for codes in coder.blocks():
         parts.append(np.unique(codes, return_counts=True))
         # Merging only when the backlog has doubled keeps both time and memory linear.
@@ -135,7 +132,7 @@ def _count(coder: _Coder) -> tuple[NDArray[Any], Ints, _BinOf]:
     return found, counts, found.searchsorted
 
 
-def merge_counts(parts: Sequence[tuple[NDArray[Any], Ints]]) -> tuple[NDArray[Any], Ints]:
+def merge_counts(parts: Sequence[tuple[_Codes, Ints]]) -> tuple[_Codes, Ints]:
     """Join several pairs of values and their counts into one pair with distinct values."""
     codes, counts = map(np.concatenate, zip(*parts, strict=True))
     found, place = np.unique(codes, return_inverse=True)
@@ -144,7 +141,7 @@ def merge_counts(parts: Sequence[tuple[NDArray[Any], Ints]]) -> tuple[NDArray[An
     return found, merged
 
 
-def _sort(coder: _Coder, bin_of: _BinOf, counts: Ints, order: NDArray[Any], first_id: int) -> None:
+def _sort(coder: _Coder, bin_of: _BinOf, counts: Ints, order: ExampleIds, first_id: int) -> None:
     """Fill `order` with the example ids by a counting sort, a block at a time."""
     free = offsets_of(counts)[:-1]
     word = np.uint32 if len(counts) << _BLOCK_BITS <= 2**32 else np.uint64
@@ -152,7 +149,7 @@ def _sort(coder: _Coder, bin_of: _BinOf, counts: Ints, order: NDArray[Any], firs
     for number, codes in enumerate(coder.blocks()):
         # An example's bin and its position share one word. All words then differ, so any sort
         # is a stable one, and sorting values is several times faster than argsort.
-        words: NDArray[Any] = bin_of(codes).astype(word, copy=False)
+        words: _Codes = bin_of(codes).astype(word, copy=False)
         words <<= word(_BLOCK_BITS)
         words |= within[: len(words)]
         words.sort()

@@ -87,6 +87,11 @@ class RowLimit:
         if max_rows is not None and not callable(max_rows):
             self.number = whole_number("max_rows", max_rows)
 
+    def for_one_shape(self, widths: tuple[int, ...]) -> int | None:
+        """The limit as one number, for a planner whose rows all have these lengths."""
+        allowed = int(self(np.array([widths]))[0])
+        return None if allowed == NO_LIMIT else allowed
+
     def __call__(self, widths: Ints) -> Ints:
         if self._function is None:
             return np.full(len(widths), self.number or NO_LIMIT)
@@ -215,7 +220,6 @@ class Run:
         name: str,
         budget: PerFeature | Schedule,
         features: tuple[str, ...],
-        *,
         row_multiple: int,
         remainder: Remainder,
         shuffle: bool,

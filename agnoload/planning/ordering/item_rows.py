@@ -9,7 +9,7 @@ step or a pass.
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, permutations
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -218,10 +218,10 @@ class ItemRows(RowSupply):
     def _locate(self, kinds: Ints, numbers: Ints) -> tuple[ExampleIds, Ints]:
         """The example id of each item, and its first token. One first token may stand for all."""
         items = self.items
-        starts: NDArray[Any] = np.zeros(1, np.int64)
+        starts: Ints = np.zeros(1, np.int64)
         if self._has_pieces:
             piece, member = np.divmod(items.skip.take(kinds) + numbers, items.members.take(kinds))
-            starts = items.start.take(kinds) + piece * items.lengths[:, 0][kinds]
+            starts = items.start.take(kinds) + items.lengths[:, 0][kinds] * piece
             places = items.first.take(kinds) + member
         else:
             places = self._first_places.take(kinds) + numbers
@@ -317,7 +317,7 @@ class ItemRows(RowSupply):
             examples += range(examples[0], examples[0] + min(int(self.items.count[0]), 8))
         return list(dict.fromkeys(examples))
 
-    def fitted_arrays(self) -> list[NDArray[Any]]:
+    def fitted_arrays(self) -> list[Ints]:
         items = self.items
         kinds = [items.first, items.skip, items.count, items.start, items.lengths]
         patterns = [self.row_edges, self.segment_edges, self.segment_pool, self.segment_seat]

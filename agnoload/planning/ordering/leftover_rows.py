@@ -1,7 +1,7 @@
 """Packed streams after a change of row length: the rest of a pass, and then whole passes."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,7 +99,7 @@ class LeftoverRows(RowSupply):
     def telling_examples(self) -> list[int]:
         return self.body.telling_examples()
 
-    def fitted_arrays(self) -> list[NDArray[Any]]:
+    def fitted_arrays(self) -> list[Ints]:
         head = self.head.fitted_arrays() if self.head else []
         return [*self.body.fitted_arrays(), *head, self.head_rows, self.next_pass]
 
@@ -199,14 +199,7 @@ def _as_items(pieces: Ints, source_edges: Ints, num_features: int) -> tuple[Item
     sources = source_edges.searchsorted(pieces[0], "right") - 1
     facts = np.column_stack([sources, *pieces[1:]])
     kinds, counts, kind_of = distinct(facts, np.ones_like(sources))
-    items = ItemTable(
-        source=kinds[:, 0],
-        first=offsets_of(counts)[:-1],
-        members=counts,
-        skip=np.zeros_like(counts),
-        count=counts,
-        start=kinds[:, 1],
-        lengths=kinds[:, 2:3].repeat(num_features, axis=1),
-        source_lengths=kinds[:, 3:4].repeat(num_features, axis=1),
-    )
+    lengths, source_lengths = (kinds[:, k : k + 1].repeat(num_features, axis=1) for k in (2, 3))
+    items = ItemTable.whole(kinds[:, 0], counts, source_lengths)
+    items = replace(items, start=kinds[:, 1], lengths=lengths)
     return items, pieces[0][kind_of.argsort(kind="stable")]

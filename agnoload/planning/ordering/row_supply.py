@@ -7,7 +7,7 @@ all passes.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,9 +104,6 @@ class Counts(NamedTuple):
     entries: NDArray[np.float64]
     tokens: Ints
 
-    def plus(self, other: "Counts", sign: int = 1) -> "Counts":
-        return Counts(self.entries + sign * other.entries, self.tokens + sign * other.tokens)
-
 
 class RowSupply(ABC):
     """Streams of rows. Arrays named `firsts` and `ends` hold one cursor for each stream."""
@@ -149,7 +146,7 @@ class RowSupply(ABC):
         """The ids of a few examples whose lengths differ as much as can be."""
 
     @abstractmethod
-    def fitted_arrays(self) -> list[NDArray[Any]]:
+    def fitted_arrays(self) -> list[Ints]:
         """The results of fitting. States hold a hash of these, so the list must never change."""
 
 

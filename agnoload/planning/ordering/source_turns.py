@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +21,10 @@ from agnoload.planning.ordering.hashing import Keys, Purpose, keys_for
 _MARGIN = 1 << 44
 # A part with less than this share of its split gets the first row, so that it is served early.
 _RARE = (1 << 64) // 16
+
+
+Rates = NDArray[np.object_]
+"""For each stream, its rows in one epoch, as a Python int on a fixed scale."""
 
 
 class SourceTurns(ABC):
@@ -58,13 +61,14 @@ class TreeTurns(SourceTurns):
 
     So the two parts of every split share their rows as evenly as whole numbers allow.
 
-    >>> turns = TreeTurns(np.zeros(3, int), np.array([4, 2, 2]), num_groups=1, seed=0, fresh=True)
+    >>> rates = np.array([4, 2, 2], object)
+    >>> turns = TreeTurns(np.zeros(3, int), rates, num_groups=1, seed=0, fresh=True)
     >>> turns.rows(0, 0, 8)[0], turns.cursors(np.array([8]))
     (array([2, 0, 1, 0, 2, 0, 1, 0]), array([4, 2, 2]))
     """
 
     def __init__(
-        self, stream_group: Ints, rates: NDArray[Any], *, num_groups: int, seed: int, fresh: bool
+        self, stream_group: Ints, rates: Rates, *, num_groups: int, seed: int, fresh: bool
     ) -> None:
         """`rates` are Python ints on any scale. `fresh` says that the run starts here."""
         self._num_streams = len(rates)
@@ -128,9 +132,8 @@ class TreeTurns(SourceTurns):
         return self._stream.take(nodes), cursors
 
 
-def _within_int64(rates: NDArray[Any]) -> Ints:
+def _within_int64(rates: Rates) -> Ints:
     """The rates, halved until their sum fits 61 bits. A positive rate stays positive."""
-    rates = rates.astype(object)
     shift = max(int(rates.sum()).bit_length() - 61, 0)
     weights: Ints = ((rates + (1 << shift) - 1) >> shift).astype(np.int64)
     return weights

@@ -7,14 +7,13 @@ arithmetic, and a change only has to divide up what the cursors have not passed.
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from agnoload.core.ragged import Ints, ceil_div, offsets_of, ranges
 from agnoload.planning.ordering.hashing import Purpose, keys_for
-from agnoload.planning.ordering.source_turns import SourceTurns
+from agnoload.planning.ordering.source_turns import Rates, SourceTurns
 
 # A *rate* is a stream's rows in one epoch, as a Python int with this many bits of fraction.
 RATE_BITS = 128
@@ -54,7 +53,7 @@ class ShapeGroups:
     def build(
         cls,
         stream_group: Ints,
-        rates: NDArray[Any],
+        rates: Rates,
         num_groups: int,
         turns: SourceTurns,
         *,

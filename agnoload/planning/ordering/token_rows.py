@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -360,5 +360,5 @@ class TokenRows(RowSupply):
     def telling_examples(self) -> list[int]:
         return list(dict.fromkeys(self.documents.extremes[self.windows.source[0]].tolist()))
 
-    def fitted_arrays(self) -> list[NDArray[Any]]:
+    def fitted_arrays(self) -> list[Ints]:
         return [self.windows.period, self.windows.next_pass, self.run_edges, self.run_starts]

@@ -14,7 +14,3 @@ The words of this package:
 - *Room* is what is still free in a row, in each feature.
 - *Bulk* is one number for a size or a room: its shares of the row length, added over features.
 """
-
-from agnoload.planning.packing.search import Patterns, find_patterns
-
-__all__ = ["Patterns", "find_patterns"]

@@ -4,7 +4,6 @@ How hard it tries depends on the input alone and never on a clock, so that all h
 """
 
 from bisect import bisect_right
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -27,28 +26,14 @@ _MAX_ROW_LENGTH = 1 << 24
 _MAX_FEATURES = 6
 
 
-@dataclass(frozen=True)
-class Patterns:
-    """Which pools of examples share a row, and in how many rows.
-
-    A row fits even if every segment gets its pool's largest example, feature by feature. Over all
-    rows, each pool has exactly as many segments as it has examples.
-
-    Attributes:
-        pool_of: [sizes] The pool of each size of the histogram. Pools count from 0, with no gaps.
-        repeats: [patterns] How many rows follow each pattern, at least 1.
-        edges: [patterns + 1] Pattern p is `entries[edges[p] : edges[p + 1]]`, which is not empty.
-        entries: the pool from which each entry of a row is drawn. A pattern may name one twice.
-    """
-
-    pool_of: Ints
-    repeats: Ints
-    edges: Ints
-    entries: Ints
-
-
-def find_patterns(sizes: Ints, counts: Ints, length: Ints, max_segments: int | None) -> Patterns:
+def find_patterns(
+    sizes: Ints, counts: Ints, length: Ints, max_segments: int | None
+) -> tuple[Ints, Packing]:
     """Pack a histogram into few rows, with the same result on any machine.
+
+    Returns the pool of each size, counted from 0 with no gaps, and the packing of those pools. A
+    row fits even if every segment gets its pool's largest example, feature by feature. Over all
+    rows, each pool has exactly as many segments as it has examples.
 
     Args:
         sizes: [sizes, features] The distinct sizes. Each fits in a row.
@@ -56,9 +41,8 @@ def find_patterns(sizes: Ints, counts: Ints, length: Ints, max_segments: int | N
         length: [features] The length of a row.
         max_segments: the most examples in a row, or None for no limit.
 
-    >>> found = find_patterns(np.array([[3], [5]]), np.array([900, 900]), np.array([8]), None)
-    >>> found.repeats, found.entries
-    (array([900]), array([1, 0]))
+    >>> find_patterns(np.array([[3], [5]]), np.array([900, 900]), np.array([8]), None)[1]
+    Packing(repeats=array([900]), segments=array([2]), pools=array([1, 0]))
     """
     sizes, counts, length = (np.asarray(given, np.int64) for given in (sizes, counts, length))
     examples = max(int(counts.sum()), 1)
@@ -71,7 +55,7 @@ def find_patterns(sizes: Ints, counts: Ints, length: Ints, max_segments: int | N
     if not filled.all():
         pool_of[~filled] = pool = int(pool_of[filled].max(initial=-1)) + 1
         rows = _add_empties(rows, pool, int(counts[~filled].sum()), ceil_div(examples, most))
-    return Patterns(pool_of, rows.repeats, offsets_of(rows.segments), rows.pools)
+    return pool_of, rows
 
 
 def _simplify(sizes: Ints, length: Ints) -> tuple[Ints, Ints]:
