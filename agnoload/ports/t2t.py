@@ -174,7 +174,8 @@ def tensor2tensor(
         return (batch_size if fixed else max(1, batch_size // length)) * shard_multiplier
 
     if flag("pack_dataset", pack_dataset):
-        if min_length or too_long == "keep" or (cuts and too_long != "truncate"):
+        truncates = too_long in ("truncate", dict.fromkeys(features, "truncate"))
+        if min_length or too_long == "keep" or (cuts and not truncates):
             raise ValueError(
                 "pack_dataset takes no min_length, keeps no example longer than a row, and with a "
                 "max_input_seq_length or max_target_seq_length cuts all long ones. Leave out "

@@ -119,3 +119,11 @@ def test_a_count_of_examples_that_also_limits_their_length_is_warned_of():
     with pytest.warns(UserWarning, match="batch_size=4 counts examples.*Pass max_length") as caught:
         plan = tensor2tensor([3, 4, 9], batch_size=4, use_fixed_batch_size=True)
     assert plan.kept_examples().tolist() == [0, 1] and caught[0].filename == __file__
+
+
+def test_packed_features_can_be_truncated_by_name():
+    lengths = {"inputs": [3, 30], "targets": [4, 5]}
+    options = {"batch_size": 32, "max_length": 16, "max_input_seq_length": 8, "pack_dataset": True}
+    named = tensor2tensor(lengths, too_long=dict.fromkeys(lengths, "truncate"), **options)
+    assert list(named) == list(tensor2tensor(lengths, **options))
+    assert named.outline.truncated_unnamed == ()
