@@ -2,7 +2,7 @@
 
 from agnoload import views
 from agnoload.batching.batches import Batches
-from agnoload.batching.example_counts import count_loss_tokens
+from agnoload.batching.counting import count_loss_tokens
 from agnoload.formats.opening import open_source
 from agnoload.formats.store.writer import write_store
 from agnoload.planning.bucket import bucket

@@ -72,8 +72,9 @@ def many_hosts(setting, folder, hosts=1024):
     one = whole.with_shard(hosts // 2, hosts)
     seconds = setting.median(lambda: list(one))[0] / len(plan)
 
-    reads, read_columns = [], store.read_columns
-    store.read_columns = lambda ids, names: reads.append(ids) or read_columns(ids, names)
+    reads, shard = [], store.parts[0]
+    read = shard.read
+    shard.read = lambda ids, spans: reads.append(ids) or read(ids, spans)
     number = len(plan) // 2
     parts = [whole.with_shard(host, hosts)[number] for host in range(hosts)]
     joined = np.concatenate([part["tokens"] for part in parts])

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.adapters.model_check.slots import follows, leader
+from agnoload.adapters.model_check.slots import follows
 from agnoload.batching.batches import Batch, Batches
-from agnoload.batching.mask_names import COUNTS
+from agnoload.core.fields import COUNTS
 from agnoload.core.ragged import Ints
 from agnoload.views.keys import is_packed, planned_features, segmented_features
 from agnoload.views.loss import loss_slots, masks_of
@@ -93,11 +93,10 @@ class MadeUp:
             for name in planned_features(batch)
             if (masks := masks_of(batch, name))
         }
-        leaders = {name: leader(batch, name) for name in segmented_features(batch)}
         for row, place in np.argwhere(ids >= 0)[:32]:
             slots: dict[str, Ints] = {
-                name: np.flatnonzero(batch[f"{first}_segment_ids"][row] == place + 1)
-                for name, first in leaders.items()
+                name: np.flatnonzero(batch[f"{name}_segment_ids"][row] == place + 1)
+                for name in segmented_features(batch)
             }
             for name, on in targets.items():
                 end = np.flatnonzero(on[row, slots[name]]).max(initial=-1) + 1

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agnoload.adapters.tf.checkpoints import ending_normally
-from agnoload.batching.shards import Shard
+from agnoload.batching.building import Shard
 from agnoload.core.extras import needs_extra
 
 with needs_extra("tf"):

@@ -17,7 +17,7 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any, Literal, TypeAlias, TypedDict, cast
 
-from agnoload.batching.shards import Shard
+from agnoload.batching.building import Shard
 from agnoload.core.extras import needs_extra
 from agnoload.planning.state import digest
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from agnoload import views
 from agnoload.batching.batches import Batch
-from agnoload.batching.mask_names import IGNORED
 from agnoload.batching.schema import Schema
 from agnoload.core.extras import needs_extra
+from agnoload.core.fields import IGNORED
 from agnoload.views.keys import is_packed, planned_features
 from agnoload.views.loss import loss_slots, masks_of
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from agnoload.batching.mask_names import IGNORED
 from agnoload.core.extras import needs_extra
+from agnoload.core.fields import IGNORED
 
 with needs_extra("transformers"):
     import torch

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.batching.mask_names import IGNORED
 from agnoload.core.extras import needs_extra
+from agnoload.core.fields import IGNORED
 from agnoload.core.ragged import Ints, ceil_div
 
 with needs_extra("transformers"):

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from agnoload.batching.batches import Batches
-from agnoload.batching.mask_names import IGNORED
 from agnoload.core.extras import needs_extra
+from agnoload.core.fields import IGNORED
 
 with needs_extra("transformers"):
     import torch

@@ -7,7 +7,7 @@ from typing import Any
 from agnoload.adapters.transformers.feeding import has_labels
 from agnoload.adapters.transformers.step_loss import Entry, Microbatch
 from agnoload.batching.batches import Batches
-from agnoload.batching.mask_names import IGNORED
+from agnoload.core.fields import IGNORED
 
 CANNOT_TELL = (
     "get_train_dataloader was replaced, so the trainer cannot tell what a microbatch holds. Leave "

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.batching.mask_names import IGNORED
 from agnoload.core.extras import needs_extra
+from agnoload.core.fields import IGNORED
 from agnoload.views import Piece, in_dataset_order
 from agnoload.views.arrays import to_numpy
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from agnoload.batching.mask_names import IGNORED
 from agnoload.core.extras import needs_extra
+from agnoload.core.fields import IGNORED
 
 with needs_extra("transformers"):
     import torch

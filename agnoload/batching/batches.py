@@ -7,19 +7,17 @@ from functools import cached_property
 from typing import Any, Literal, Self, SupportsIndex, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from agnoload.batching.augmenting import Augment
-from agnoload.batching.building import Batch, Builder
-from agnoload.batching.dummy import checked_shape
-from agnoload.batching.options import Options, PadTo
-from agnoload.batching.parts import identities, warn_of_other_data
+from agnoload.batching.building import Batch, Builder, Shard, Window
+from agnoload.batching.counting import check_targets
+from agnoload.batching.inputs import Augment, identities, warn_of_other_data
 from agnoload.batching.read_ahead import ReadAhead
-from agnoload.batching.schema import Schema
-from agnoload.batching.shards import Shard, checked_shard, local_shape
-from agnoload.batching.targets import check_targets
+from agnoload.batching.schema import LossCounts, Options, PadTo, Schema
 from agnoload.core.checks import whole_number
-from agnoload.planning.plan import Plan, shareable
+from agnoload.core.ragged import ceil_div
+from agnoload.core.source import Cost
+from agnoload.planning.plan import Plan, row_counts_by_multiple, shareable
 from agnoload.planning.state import digest
 from agnoload.planning.step import Shape, Step, check_shard, rows_of
 
@@ -27,6 +25,9 @@ __all__ = ["Batch", "Batches"]
 
 # A remote source is asked for about this many of a host's tokens early, within these many steps.
 _TOKENS_AHEAD, _FEWEST_STEPS_AHEAD, _MOST_STEPS_AHEAD = 2**20, 4, 32
+# A window of steps grows until it has this many entries on all hosts, or bytes in its batches.
+_WINDOW_ENTRIES, _WINDOW_BYTES = 2**17, 2**26
+_SAMPLED_STEPS = 16
 
 
 class Batches(Sequence[Batch]):
@@ -39,23 +40,28 @@ class Batches(Sequence[Batch]):
     `num_examples` are scalars. Where documents are split, `example_starts` gives each piece's first
     token. Nothing is shifted.
 
+    All that decides a token's weight in the loss is multiplied into `loss_mask`, or `f_loss_mask`
+    if several features are planned, which has global counts of its own. Slots that the source's
+    `attention_mask` has off are padding.
+
     Args:
         source: any sequence of dicts of arrays or lists. For a mixture, its sources by name or
             in order.
         plan: made from the lengths of this source.
         shard: `(index, count)`. Several indices give those shards' rows, joined.
-        features: the features to read. By default, all that are not text.
-        pad_value: for all features, or by feature.
+        features: the features to read. By default, all that are not text. Masks apply even if
+            they are left out.
+        pad_value: for all features, or by feature. Unless they are named, `labels` are padded with
+            -100 and masks with 0.
         dtypes: by feature. By default integer sequences become int32, and all else keeps its type.
         aligned: `{feature: planned feature}`, or None for a per-example array. By default a few
             examples are read, once, to tell.
-        loss_mask: a feature `m` that is 0 where tokens carry no loss, one for each planned
-            feature, or False for none. By default, each source's `labels` (off at -100) and its
-            loss mask. Views apply it, and it adds the counts `m_num_tokens` and
-            `m_num_next_tokens`. Slots that the source's `attention_mask` has off are padding.
+        loss_mask: features that are loss masks though their names do not say so. They apply along
+            with the source's own masks and its `labels` (off where negative). False applies none.
         loss_counts: a mask's count for each example (see `count_loss_tokens`), or those of several
-            by name. Without them, every host reads the masks of the whole global step. False
-            leaves the counts that depend on masks to `views.add_counts`.
+            by name. Without them a host counts the others' rows only if their masks lie ready, in
+            a list or in local arrays. Otherwise, or with False, views and loaders sum the counts
+            over hosts.
         read_ahead: for data larger than memory, ask the disk for a step this many steps early. A
             remote source is asked early without it.
         extra_keys: any of `"source_ids"` and `"lengths"` (`f_lengths`), which are per-example
@@ -88,7 +94,7 @@ class Batches(Sequence[Batch]):
         dtypes: Mapping[str, DTypeLike] | None = None,
         aligned: Mapping[str, str | None] | None = None,
         loss_mask: str | Sequence[str] | Literal[False] | None = None,
-        loss_counts: ArrayLike | Mapping[str, ArrayLike] | None = None,
+        loss_counts: LossCounts = None,
         read_ahead: int = 0,
         extra_keys: Sequence[str] = (),
         augment: Augment | None = None,
@@ -114,24 +120,24 @@ class Batches(Sequence[Batch]):
             join=join,
         )
         self.plan, self._builder = plan, Builder(source, _checked_plan(plan), self._options)
-        self._set_shard(shard)
-        if augment is None:  # Masks that are drawn at random may well be empty.
-            check_targets(plan, self._builder.shapes, self._builder.reader, self._builder.counter)
+        for counter in self._builder.counters.values():
+            if counter.masks.loss and augment is None:  # Random masks may well be empty.
+                check_targets(plan, self._builder.reader, counter)
+        self._follow(plan, shard)
 
     @property
     def schema(self) -> Schema:
         """What the batches hold, for adapters."""
         return self._builder.schema
 
-    def _set_shard(self, shard: Shard) -> None:
-        self.shard, self._ahead = checked_shard(self.plan, shard), ReadAhead()
-        parts = np.size(self.shard[0])
-        self._steps_ahead = self._options.read_ahead
-        if self._builder.reader.is_remote and not self._steps_ahead:
-            steps = _TOKENS_AHEAD * self.shard[1] // (self._builder.most_slots * parts)
+    def _follow(self, plan: Plan, shard: Shard) -> None:
+        self.plan, self.shard = plan, _checked_shard(plan, shard)
+        self._builder = builder = self._builder.following(self.source, plan, self.shard)
+        self._cost, self._steps_ahead = builder.reader.source.cost, self._options.read_ahead
+        self._ahead: ReadAhead[Window] = ReadAhead()
+        if self._cost is Cost.NETWORK and not self._steps_ahead:
+            steps = _TOKENS_AHEAD * self.shard[1] // (builder.most_slots * np.size(self.shard[0]))
             self._steps_ahead = min(max(steps, _FEWEST_STEPS_AHEAD), _MOST_STEPS_AHEAD)
-        if parts < self.shard[1]:
-            self._builder.counter.warn_of_fetching()
 
     def __len__(self) -> int:
         return len(self.plan)
@@ -143,14 +149,38 @@ class Batches(Sequence[Batch]):
     def __getitem__(self, number: SupportsIndex | slice) -> Batch | list[Batch]:
         if isinstance(number, slice):
             return [self[n] for n in range(len(self))[number]]
-        step = self.plan[operator.index(number)]
+        number, count = operator.index(number), len(self.plan)
+        if not -count <= number < count:
+            raise IndexError(f"Step {number} is out of range: the plan has {count} steps.")
+        number %= count
         try:
             if self._steps_ahead:
-                self._hint(step)
-            return self._builder.build(step, self.shard)
+                self._hint(number)
+            if self._cost is not Cost.ARRAYS:
+                return Window(self._builder, [self._step(number)]).batch(0)
+            window, place = self._ahead.window(number, count, self._window)
+            return window.batch(place)
         except StopIteration as error:
             # Any loop above this would take it for the end of the plan.
-            raise RuntimeError(f"Reading step {step.number} failed with {error!r}.") from error
+            raise RuntimeError(f"Reading step {number} failed with {error!r}.") from error
+
+    def _step(self, number: int) -> Step:
+        return self._builder.reader.completed(self.plan[number])
+
+    def _window(self, numbers: range) -> tuple[int, Window]:
+        steps = [self._step(numbers[0])]
+        most = min(
+            _WINDOW_ENTRIES // len(steps[0].indices),
+            _WINDOW_BYTES // (self._builder.bytes_of(steps[0]) + 1),
+        )
+        steps += map(self._step, numbers[1:most])
+        try:
+            return len(steps), Window(self._builder, steps)
+        except ValueError:
+            if len(steps) == 1:
+                raise
+        # What is wrong with a later step must not keep this one from being read.
+        return 1, Window(self._builder, steps[:1])
 
     def __getitems__(self, numbers: Sequence[int]) -> list[Batch]:
         """torch's `DataLoader` calls this to collate examples, which these are not."""
@@ -166,30 +196,26 @@ class Batches(Sequence[Batch]):
         # Sequence's own would take an IndexError from the source for the end of the plan.
         return (self[number] for number in range(len(self)))
 
-    def _hint(self, step: Step) -> None:
-        if self._builder.reader.is_remote:
-            numbers = self._ahead.steps_to_hint(
-                step.number, depth=self._steps_ahead, stop=len(self)
-            )
+    def _hint(self, number: int) -> None:
+        if self._cost is Cost.NETWORK:
+            numbers = self._ahead.steps_to_hint(number, depth=self._steps_ahead, stop=len(self))
         else:
             # All processes share the disk's cache, so any of them may read the later step.
-            numbers = [n for n in (step.number, step.number + self._steps_ahead) if n < len(self)]
-        for number in numbers:
-            coming = step if number == step.number else self.plan[number]
-            if coming.num_rows % self.shard[1] == 0:
-                self._builder.will_build(coming, self.shard)
+            numbers = [n for n in (number, number + self._steps_ahead) if n < len(self)]
+        for step in map(self._step, numbers):
+            if step.num_rows % self.shard[1] == 0:
+                self._builder.prefetch(step)
 
     def with_shard(self, index: int | Sequence[int], count: int) -> Self:
         """The same batches for another shard. Nothing is read."""
         other = copy.copy(self)
-        other._set_shard((index, count))
+        other._follow(self.plan, (index, count))
         return other
 
     def with_plan(self, plan: Plan) -> Self:
         """The same source, options and shard under another plan, such as one from `rebudget`."""
         other = copy.copy(self)
-        other.plan, other._builder = plan, self._builder.for_plan(self.source, _checked_plan(plan))
-        other._set_shard(self.shard)
+        other._follow(_checked_plan(plan), self.shard)
         return other
 
     def state(self, step: int) -> dict[str, Any]:
@@ -211,22 +237,23 @@ class Batches(Sequence[Batch]):
 
     @cached_property
     def _identities(self) -> list[str]:
-        return identities(self._builder.reader.parts)
+        return identities(self._builder.reader.given)
 
     @property
     def fingerprint(self) -> str:
         """A hash of the plan and of the form of the batches, which all hosts must agree on."""
-        shapes, options = self._builder.shapes, self._options
+        reader, options = self._builder.reader, self._options
         features = [(name, str(f.dtype), f.trailing) for name, f in self.schema.features.items()]
         keys = sorted(options.extra_keys), self.schema.with_segments, self.schema.missing_counts
-        masks = {name: each.names for name, each in self._builder.counter.masks.items()}
-        padded = [shapes.shape(shape) for shape in self.plan.shapes]
+        masks = {name: each.names for name, each in self._builder.masks.items()}
+        padded = [reader.shape(shape) for shape in self.plan.shapes]
         return digest([self.plan.fingerprint, features, keys, masks, padded, self.lengths_hash])
 
     @property
     def lengths_hash(self) -> str:
         """A hash of the lengths in a few steps. It shows other data where the plan knows none."""
-        return digest(self._builder.shapes.sampled_lengths(self.plan))
+        numbers = range(0, len(self), ceil_div(len(self), _SAMPLED_STEPS))
+        return digest(self._builder.reader.sampled_lengths(map(self.plan.__getitem__, numbers)))
 
     def check_start(self, start_step: int) -> int:
         """`start_step` as an int, if this shard can be read from there to the end."""
@@ -240,7 +267,11 @@ class Batches(Sequence[Batch]):
     def shapes(self) -> list[Shape]:
         """The shapes of this shard's batches, largest first."""
         fitting = [shape for shape in self.plan.shapes if rows_of(shape) % self.shard[1] == 0]
-        return [local_shape(self._builder.shapes.shape(shape), self.shard) for shape in fitting]
+        parts, padded = int(np.size(self.shard[0])), map(self._builder.reader.shape, fitting)
+        return [
+            {name: (rows // self.shard[1] * parts, width) for name, (rows, width) in shape.items()}
+            for shape in padded
+        ]
 
     def dummies(self, start_step: int = 0) -> Iterator[Batch]:
         """A made-up batch of every shape from `start_step` on, largest first. Nothing is read.
@@ -252,7 +283,7 @@ class Batches(Sequence[Batch]):
 
     def dummy(self, shape: Shape) -> Batch:
         """This shard's rows of a made-up step of any global shape, as in `dummies`."""
-        return self._builder.dummy(checked_shape(self.plan, shape), self.shard)
+        return self._builder.dummy(_checked_shape(self.plan, shape))
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
@@ -270,3 +301,26 @@ def _checked_plan(plan: Any) -> Plan:
     if not isinstance(plan, Plan):
         raise ValueError(f"A {type(plan).__name__} is no plan. Call Batches(source, plan).")
     return plan
+
+
+def _checked_shard(plan: Plan, shard: Any) -> Shard:
+    if not isinstance(shard, Sequence) or len(shard) != 2 or np.size(shard[0]) == 0:
+        raise ValueError(f"shard={shard!r} names no shard. Pass (index, count), such as (0, 8).")
+    # After a rebudget onto other hosts, the steps before it need not divide among the new ones.
+    eras = row_counts_by_multiple(plan)
+    count = whole_number("shard count", shard[1])
+    rows = next((era for era in eras if all(n % count == 0 for n in era)), eras[-1])
+    if np.ndim(shard[0]) == 0:
+        return check_shard(shard[0], count, rows)
+    return tuple(check_shard(index, count, rows)[0] for index in shard[0]), count
+
+
+def _checked_shape(plan: Plan, shape: Any) -> Shape:
+    pairs = isinstance(shape, Mapping) and all(np.shape(size) == (2,) for size in shape.values())
+    if not pairs or set(shape) != set(plan.features) or len({r for r, _ in shape.values()}) > 1:
+        raise ValueError(
+            f"shape={shape!r} is no shape for these batches. Pass (rows, length) for each "
+            f"feature, with equal rows, as in {plan.shapes[0]}."
+        )
+    rows = whole_number("rows", rows_of(shape))
+    return {name: (rows, whole_number("length", shape[name][1])) for name in plan.features}

@@ -1,215 +1,379 @@
-"""One step of a plan to one batch: read its entries, lay them out, and add the other keys."""
+"""From steps to batches: read a few steps at once, then lay each out and add the other keys."""
 
 import copy
-import warnings
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from agnoload.batching.counting import Counter
-from agnoload.batching.cutting import Cutter
-from agnoload.batching.dummy import full_step
-from agnoload.batching.examples import is_text
-from agnoload.batching.filling import Slots, without_padding
-from agnoload.batching.loss_tokens import count_entries
-from agnoload.batching.made_features import JOIN_MASK, declared_masks
-from agnoload.batching.mask_names import (
-    COUNTS,
-    all_usual_masks,
-    is_companion,
-    is_on,
-    marker,
-    usual_feature,
-)
-from agnoload.batching.masks import settle_masks
-from agnoload.batching.options import Options, require_among
-from agnoload.batching.packed_slots import PackedSlots
-from agnoload.batching.padded_shapes import PaddedShapes
-from agnoload.batching.reading import Reader, some_entries
-from agnoload.batching.samples import Samples
-from agnoload.batching.schema import Feature, Schema, find_features
-from agnoload.batching.shards import Shard
-from agnoload.core.ragged import Column
+from agnoload.batching.counting import Counter, checked_counts
+from agnoload.batching.layout import Places, Slots, converted, filled
+from agnoload.batching.masks import Masks, Tokens, roles_along
+from agnoload.batching.reading import Reader, some_entries, stacked
+from agnoload.batching.schema import Feature, Options, Schema, require_among, unknown_masks
+from agnoload.core.fields import COUNTS, MASKS
+from agnoload.core.ragged import Array, Column, DType, Runs
+from agnoload.core.source import sequences
 from agnoload.planning.plan import Plan
-from agnoload.planning.step import Shape, Step, join_shards
+from agnoload.planning.step import Shape, Step, count_tokens, join_shards, rows_of
 
-Batch = dict[str, NDArray[Any]]
-
+Batch = dict[str, Array]
+Shard = tuple[int | Sequence[int], int]
 _COUNT = Feature(follows=None, dtype=np.dtype(np.int32), trailing=(), pad=0)
 _SOURCE = replace(_COUNT, pad=-1)
 
 
 class Builder:
-    """All that the batches of a run have in common, worked out once and alike on all hosts."""
+    """All that the batches of one shard have in common, worked out once."""
 
-    def __init__(self, source: Any, plan: Plan, options: Options) -> None:
-        self._options, self._data = options, _data_of(plan)
-        self.reader = Reader(source, plan, options)
-        samples = Samples(self.reader, plan.outline.telling_examples)
-        names = _chosen_features(samples, plan, options)
-        unaligned = [name for name in names if name not in options.aligned]
-        self.shapes = PaddedShapes(plan, self.reader, samples, unaligned, options.pad_to)
-        planned = self.shapes.planned
-        # Sorted, since hosts may have built their dicts in different orders.
-        names = sorted({*names, *planned})
-        features = find_features(samples, self.reader.parts, planned, names, options)
-        self._follows = {name: feature.follows for name, feature in features.items()}
-        self.reader.require(self._follows, plan.outline.source_names)
-        inexact = options.exact_lengths
-        bounded = ([] if inexact else planned) if isinstance(inexact, bool) else inexact
-        require_among("exact_lengths", bounded, planned, "planned feature")
+    def __init__(self, data: Any, plan: Plan, options: Options) -> None:
+        self.options, self._data = options, _data_of(plan)
+        self.reader = reader = Reader(data, plan, options)
+        planned, features = reader.planned, reader.features
         require_among("lengths_only", options.lengths_only, planned, "planned feature")
-        self._bounded = frozenset([*bounded, *options.pad_to])
+        has_loss = options.loss_mask is not False
+        every = {
+            name: replace(
+                Masks.of(
+                    name,
+                    roles_along(name, features),
+                    reader.source,
+                    reader.samples,
+                    has_loss=has_loss,
+                ),
+                has_context=plan.outline.overlap > 1 and name in plan.features,
+            )
+            for name in planned
+        }
+        self.masks = {
+            name: masks for name, masks in every.items() if masks.names or masks.has_context
+        }
+        applied = [name for masks in every.values() for name in masks.loss]
+        if unknown := [name for name in options.named_masks if name not in applied]:
+            possible = [
+                n for n, f in features.items() if f.follows not in (None, n) and not f.trailing
+            ]
+            raise ValueError(
+                f"loss_mask={unknown[0]!r} is not a sequence feature that is as long as a planned "
+                f"one. Pass one of {possible}."
+            )
+        keys = {name: "loss_mask" if len(planned) == 1 else f"{name}_loss_mask" for name in planned}
+        # Whoever finds one of those keys in a batch may take it for the loss mask.
+        kept = {
+            n: features[n]
+            for n in reader.kept
+            if n not in keys.values() or features[n].role not in MASKS
+        }
+        keys = {name: keys[name] for name in planned if every[name].has_weights}
+        for name, key in keys.items():
+            kept[key] = _mask_feature(name, key, every[name], features, options)
+        pads = options.pad_value if isinstance(options.pad_value, Mapping) else {}
+        for option, given in (
+            ("aligned", options.aligned),
+            ("pad_value", pads),
+            ("dtypes", options.dtypes),
+        ):
+            require_among(option, given, {**features, **kept}, "feature")
         self.schema = Schema(
-            features=features,
+            features=dict(sorted(kept.items())),
             planned=planned,
             id_type=_index_type(plan.num_examples),
             with_segments=tuple(name for name in planned if name not in options.lengths_only),
             with_lengths=planned if "lengths" in options.extra_keys else (*options.lengths_only,),
+            loss_masks=keys,
         )
+        self._given = checked_counts(options.loss_counts, self.masks, plan.num_examples)
         self._ids = replace(_SOURCE, dtype=self.schema.id_type)
-        declared = declared_masks(self.reader.parts)
-        self._masks = settle_masks(features, samples, options.loss_mask, declared, self.reader.held)
-        if options.features is None and options.loss_mask is not False:
-            strays = {*declared, *all_usual_masks(planned)} - {*names, *samples.head}
-            self.reader.watch_for(strays, plan.outline.source_names)
-        self._padded = {name: each for name, each in self._masks.items() if each.padding}
-        self._follow(plan)
+        self._follow(plan, (0, 1))
         self._check_names()
 
-    def for_plan(self, source: Any, plan: Plan) -> "Builder":
-        """A builder for another plan. If that is of the same data, nothing is read again."""
-        if _data_of(plan) != self._data:
-            return Builder(source, plan, self._options)
-        other = copy.copy(self)
-        other._follow(plan)
+    def following(self, data: Any, plan: Plan, shard: Shard) -> "Builder":
+        """A builder for another plan or shard. If the data are the same, nothing is read again."""
+        other = (
+            copy.copy(self) if _data_of(plan) == self._data else Builder(data, plan, self.options)
+        )
+        other._follow(plan, shard)
         return other
 
-    def _follow(self, plan: Plan) -> None:
-        """Set all that can change when a run changes its course."""
-        self._outline = outline = plan.outline
-        self._cutter = Cutter(self._bounded, outline.has_pieces, outline.keep_last)
-        self.counter = Counter(
-            plan, self.reader, self._cutter, self.schema, self._masks, self._options.loss_counts
-        )
-        self.schema = replace(self.schema, missing_counts=self.counter.missing)
-        self._markers = dict.fromkeys(self._needed_markers(), 1)
-        padded = (self.shapes.shape(shape).values() for shape in plan.shapes)
-        self.most_slots = max(rows * width for shape in padded for rows, width in shape)
+    def _follow(self, plan: Plan, shard: Shard) -> None:
+        """Set all that can change with the shard, or when a run changes."""
+        self.reader = reader = copy.copy(self.reader)
+        reader.outline, self.shard = plan.outline, shard
+        self._is_alone = len(set(np.ravel(shard[0]).tolist())) == shard[1] == np.size(shard[0])
+        self._kinds = COUNTS if plan.outline.overlap else COUNTS[:2]
+        self.counters = {
+            n: Counter(reader, n, masks, self._given) for n, masks in self.masks.items()
+        }
+        shapes = [reader.shape(shape) for shape in plan.shapes]
+        self.most_slots = max(rows * width for shape in shapes for rows, width in shape.values())
         self._count_type = _index_type(max(len(plan), self.most_slots))
-
-    def _needed_markers(self) -> list[str]:
-        """The keys that tie a loss mask to its feature, where views could not tell by its name."""
-        owners = {mask: name for name, masks in self._masks.items() for mask in masks.loss}
-        segmented = self.schema.with_segments
-        sequences = [n for n in segmented if n not in owners and not is_companion(n, segmented)]
-        return [
-            marker(mask, feature)
-            for mask, feature in owners.items()
-            if mask in self.schema.planned
-            or f"{mask}_num_tokens" in self.counter.missing
-            or usual_feature(mask, sequences) != feature
-        ]
+        self._counted: dict[str, list[list[str]]] = {}  # The names of real tokens, and of weights.
+        self._planned, missing = [], []
+        for name in reader.planned:
+            masks, key = self.masks.get(name), self.schema.loss_masks.get(name)
+            names = [[name] if masks and masks.moves_tokens else [], []]
+            if masks and key:
+                names[1] = list({key: 0, **{n: 0 for n in masks.loss if n in self.schema.features}})
+            is_known = name not in reader.bounded and self.options.loss_counts is not False
+            if any(names) and is_known and (self._is_alone or self.counters[name].counts_others):
+                self._counted[name] = names
+            else:
+                missing += [*names[0], *names[1]]
+            if not names[0]:
+                (missing if name in reader.bounded else self._planned).append(name)
+        absent = tuple(f"{name}_{kind}" for name in sorted(missing) for kind in self._kinds)
+        self.schema = replace(self.schema, missing_counts=absent)
+        widths = {width for shape in shapes for _, width in shape.values()}
+        # Scalars that tell views what they could not tell from the arrays.
+        self._markers = [f"{n}_unknown_role" for n in unknown_masks(reader.features, self.options)]
+        for name, feature in self.schema.features.items():
+            if not (feature.follows or plan.outline.segments) and widths & {*feature.trailing[:1]}:
+                self._markers.append(f"{name}_per_example")
 
     def _check_names(self) -> None:
-        stems = [
-            *self.schema.planned,
-            *(m for each in self._masks.values() for m in each.loss),
-        ]
-        added = {f"{stem}_{end}" for stem in stems for end in ("segment_ids", "positions", *COUNTS)}
+        schema = self.schema
+        stems = [*schema.planned, *(n for masks in self.masks.values() for n in masks.loss)]
+        ends = ("segment_ids", "positions", "entry_ids", *COUNTS)
+        added = {f"{stem}_{end}" for stem in (*stems, *schema.loss_masks.values()) for end in ends}
         added |= {"step", "num_examples", "example_ids", "example_starts", *self._markers}
-        added |= {
-            *self._options.extra_keys,
-            *(f"{name}_lengths" for name in self.schema.with_lengths),
+        added |= {*self.options.extra_keys, *(f"{name}_lengths" for name in schema.with_lengths)}
+        added |= {"loss_mask", *(f"{name}_loss_mask" for name in schema.planned)} & {
+            name for name, f in schema.features.items() if f.role not in MASKS and f.follows
         }
-        if taken := sorted((added - {"lengths"}) & set(self._follows)):
+        if taken := sorted((added - {"lengths"}) & set(schema.features)):
             raise ValueError(
                 f"The source has a feature {taken[0]!r}, but batches use that key too. Leave "
                 "it out with features=[...], or rename it with open_source(features={new: old})."
             )
 
-    def will_build(self, whole: Step, shard: Shard) -> None:
-        """Tell the sources, without waiting, all that `build` is going to read."""
-        whole = self.shapes.add_to(whole)
-        self.reader.will_read(join_shards(whole, *shard), self._follows, self._cutter)
-        if (others := self._others(whole, shard)) is not None:
-            self.counter.will_count(others)
-
-    def build(self, whole: Step, shard: Shard) -> Batch:
-        whole = self.shapes.add_to(whole)
-        step = whole if shard == (0, 1) else join_shards(whole, *shard)
-        columns: dict[str, Column] = {}
-        if len(step.indices):
-            step, columns = self.reader.read(step, self._follows, self._cutter)
-        counts = self.counter.counts(whole, step, columns, self._others(whole, shard))
-        return self._lay_out(step, columns, counts)
-
-    def dummy(self, shape: Shape, shard: Shard) -> Batch:
-        whole = full_step(self.shapes.shape(shape))
-        step = join_shards(whole, *shard)
-        batch = self._lay_out(step, {}, self.counter.counts(whole, step, None, None))
-        masks = {name for each in self._masks.values() for name in each.names}
-        for name in self._follows:
-            batch[name][...] = name in masks
-        return batch
-
-    def _others(self, whole: Step, shard: Shard) -> Step | None:
-        """The entries of other hosts, if there are any and the counts depend on their masks."""
-        if not self.counter.needs_others or shard[1] == 1:
-            return None
-        is_own = np.isin(whole.rows // (whole.num_rows // shard[1]), shard[0])
-        return None if is_own.all() else some_entries(whole, ~is_own)
-
-    def _lay_out(self, step: Step, columns: dict[str, Column], counts: dict[str, int]) -> Batch:
-        schema, width = self.schema, self._outline.segments_for(step.shape)
-        slots = Slots(step) if width is None else PackedSlots(step, width)
-        batch = {
-            name: slots.fill(name, f, columns.get(name)) for name, f in schema.features.items()
-        }
-        padded = self._padded if columns else {}
-        for name in schema.with_segments:
-            places = slots.segments_and_positions(name)
-            if name in padded and (padding := padded[name].padding):
-                places = without_padding(*places, is_on(padding, batch[padding]))
-            batch[f"{name}_segment_ids"], batch[f"{name}_positions"] = places
-        for name in schema.with_lengths:
-            real = count_entries(padded[name], columns)[0][:, 0] if name in padded else None
-            batch[f"{name}_lengths"] = slots.per_example(
-                step.lengths[name] if real is None else real, _COUNT
-            )
-        batch["example_ids"] = slots.per_example(step.indices, self._ids)
-        if self._outline.has_pieces:
-            batch["example_starts"] = slots.per_example(step.starts[schema.planned[0]], _COUNT)
-        if "source_ids" in self._options.extra_keys:
-            batch["source_ids"] = slots.per_example(step.sources, _SOURCE)
-        epoch = {"epoch": step.epoch} if "epoch" in self._options.extra_keys else {}
-        always = {"num_examples": step.num_examples, "step": step.number}
-        for key, value in {**counts, **self._markers, **epoch, **always}.items():
-            batch[key] = np.array(value, self._count_type)
-        return batch
-
-
-def _data_of(plan: Plan) -> tuple[Any, ...]:
-    """All of a plan that decides how examples are read and augmented."""
-    outline = plan.outline
-    return plan.features, outline.source_names, outline.source_sizes, outline.seed
-
-
-def _chosen_features(samples: Samples, plan: Plan, options: Options) -> list[str]:
-    if options.features is not None:
-        return [*options.features, *([] if options.join is None else [JOIN_MASK])]
-    needed = (*plan.features, *options.pad_to)
-    text = [name for name, value in samples.head.items() if name not in needed and is_text(value)]
-    if text:
-        warnings.warn(
-            f"Batches leave out {text}, which are not numbers. To say what they should hold, and "
-            "to silence this, pass features=[...].",
-            stacklevel=4,
+    def bytes_of(self, step: Step) -> int:
+        """About the size of this shard's batch."""
+        sizes = (
+            (math.prod(step.shape[f.follows]) if f.follows else len(step.indices))
+            * math.prod(f.trailing)
+            * f.dtype.itemsize
+            for f in self.reader.features.values()
         )
-    return [name for name in samples.head if name not in text]
+        return sum(sizes) * np.size(self.shard[0]) // self.shard[1]
+
+    def own_rows(self, whole: Step) -> Step:
+        return whole if self.shard == (0, 1) else join_shards(whole, *self.shard)
+
+    def other_rows(self, whole: Step) -> Step | None:
+        """The entries of other hosts, if the counts depend on them."""
+        if self._is_alone or not self._counted:
+            return None
+        is_own = np.isin(whole.rows // (whole.num_rows // self.shard[1]), self.shard[0])
+        return some_entries(whole, ~is_own)
+
+    def prefetch(self, whole: Step) -> None:
+        """Tell the sources, without waiting, all that the batch of a step is going to read."""
+        self.reader.prefetch(self.own_rows(whole), self.reader.features)
+        if (others := self.other_rows(whole)) is not None:
+            for name in self._counted:
+                self.counters[name].prefetch(others)
+
+    def dummy(self, shape: Shape) -> Batch:
+        """A made-up step whose rows are each one example of full length, with its masks on."""
+        whole = _full_step(self.reader.shape(shape))
+        return Window(self, [whole], is_made_up=True).batch(0)
+
+    def _from_plan(self, step: Step, name: str) -> Sequence[float]:
+        counts = [step.num_tokens[name], step.num_next_tokens[name]]
+        if len(self._kinds) > 2:
+            counts.append(counts[0] - np.count_nonzero(np.bincount(step.rows, step.lengths[name])))
+        return counts
+
+    def _add_counts(
+        self, batch: Batch, names: list[list[str]], totals: Sequence[Sequence[float]]
+    ) -> None:
+        for k, counts in enumerate(totals):
+            has_fractions = k and names[k] and self.schema.features[names[k][0]].dtype.kind == "f"
+            for name in names[k]:
+                for kind, count in zip(self._kinds, counts, strict=False):
+                    batch[f"{name}_{kind}"] = np.array(
+                        count, np.float32 if has_fractions else self._count_type
+                    )
+
+    def add_scalars(self, batch: Batch, whole: Step, tokens: Mapping[str, Tokens]) -> None:
+        """`tokens` has those of each sequence with masks, unless the step is made up."""
+        dtype = self._count_type
+        for name in self._planned:
+            for kind, count in zip(self._kinds, self._from_plan(whole, name), strict=True):
+                batch[f"{name}_{kind}"] = np.array(count, dtype)
+        others = self.other_rows(whole) if tokens else None
+        for name, names in self._counted.items():
+            planned = [self._from_plan(whole, name)] * 2 if not tokens else ()
+            self._add_counts(
+                batch, names, planned or self.counters[name].totals(tokens[name], others)
+            )
+        if "epoch" in self.options.extra_keys:
+            batch["epoch"] = np.array(whole.epoch, dtype)
+        for key in self._markers:
+            batch[key] = np.array(1, dtype)
+        batch["num_examples"] = np.array(whole.num_examples, dtype)
+        batch["step"] = np.array(whole.number, dtype)
+
+    def add_ids(self, batch: Batch, places: Places, k: int, width: int | None) -> None:
+        step = places.steps[k]
+        batch["example_ids"] = places.per_example(k, width, step.indices, self._ids)
+        if self.reader.outline.has_pieces:
+            starts = step.starts[self.schema.planned[0]]
+            batch["example_starts"] = places.per_example(k, width, starts, _COUNT)
+        if "source_ids" in self.options.extra_keys:
+            batch["source_ids"] = places.per_example(k, width, step.sources, _SOURCE)
 
 
-def _index_type(largest: int) -> np.dtype[Any]:
+class Window:
+    """A few steps of one shard. Their tokens have been found, and are copied batch by batch."""
+
+    def __init__(
+        self, builder: Builder, steps: Sequence[Step], *, is_made_up: bool = False
+    ) -> None:
+        reader = builder.reader
+        self._builder, self._whole, self._is_made_up = builder, steps, is_made_up
+        own = [builder.own_rows(step) for step in steps]
+        entries = stacked(own)
+        self._places = places = Places(own, entries, bool(reader.outline.segments))
+        columns: dict[str, Column] = {}
+        if len(entries.indices) and not is_made_up:
+            columns = reader.read(entries, reader.features)
+            for counter in builder.counters.values():
+                counter.check_given(entries, columns)
+        self._slots = {
+            name: Slots(
+                places, name, sequences(columns[name]).lengths if columns else entries.lengths[name]
+            )
+            for name in reader.planned
+        }
+        for name in reader.bounded.intersection(reader.planned) if places.is_packed else ():
+            for row in np.flatnonzero(self._slots[name].gaps < 0)[:1]:
+                used, gap = self._slots[name].used[row], self._slots[name].gaps[row]
+                ids = entries.indices[entries.rows == row].tolist()
+                raise ValueError(
+                    f"The examples {ids} share a row, and have {used} tokens in {name!r}, which "
+                    f"is padded to {used + gap}. Raise pad_to."
+                )
+        self._sequences, self._values = {}, {}
+        for name, column in columns.items():
+            feature = reader.features[name]
+            if feature.follows:
+                slots = self._slots[feature.follows]
+                self._sequences[name] = slots.filler(name, feature, sequences(column))
+            else:
+                is_array = isinstance(column, np.ndarray)
+                self._values[name] = column if is_array else Runs(sequences(column), places.edges)
+
+    def batch(self, k: int) -> Batch:
+        builder, places, whole = self._builder, self._places, self._whole[k]
+        schema, width = builder.schema, builder.reader.outline.segments_for(whole.shape)
+        laid_out = {name: slots.segments_and_positions(k) for name, slots in self._slots.items()}
+        arrays: Batch = {}
+        for name, feature in builder.reader.features.items():
+            if not feature.follows:
+                arrays[name] = places.per_example(
+                    k, width, self._per_example(k, name, feature), feature
+                )
+            elif name in self._sequences:
+                arrays[name] = self._sequences[name](k, laid_out[feature.follows][0])
+            else:
+                arrays[name] = filled(
+                    (*laid_out[feature.follows][0].shape, *feature.trailing), feature
+                )
+            if self._is_made_up:
+                arrays[name][...] = feature.role in MASKS and feature.follows != name
+        tokens = {name: self._masked(k, name, arrays, *laid_out[name]) for name in builder.masks}
+        batch = {name: arrays[name] for name in schema.features}
+        for name in schema.with_segments:
+            batch[f"{name}_segment_ids"], batch[f"{name}_positions"] = tokens.get(
+                name, laid_out[name]
+            )[:2]
+            if name in tokens and builder.masks[name].is_packed:
+                batch[f"{name}_entry_ids"] = laid_out[name][0] * (tokens[name].segments > 0)
+        for name in schema.with_lengths:
+            lengths = self._slots[name].lengths[places.entries(k)]
+            if name in tokens and builder.masks[name].padding:
+                real = (tokens[name].segments > 0)[laid_out[name][0] > 0]
+                lengths = np.bincount(
+                    np.arange(len(lengths)).repeat(lengths)[real], minlength=len(lengths)
+                )
+            batch[f"{name}_lengths"] = places.per_example(k, width, lengths, _COUNT)
+        builder.add_ids(batch, places, k, width)
+        builder.add_scalars(batch, whole, {} if self._is_made_up else tokens)
+        return batch
+
+    def _per_example(self, k: int, name: str, feature: Feature) -> Array | None:
+        column, ids = self._values.get(name), self._places.steps[k].indices
+        if column is None or not len(ids):
+            return None
+        values = column.copy(k) if isinstance(column, Runs) else column[self._places.entries(k)]
+        return converted(values.reshape(len(ids), *feature.trailing), name, feature, ids, None)
+
+    def _masked(
+        self, k: int, name: str, arrays: Batch, segments: Array, positions: Array
+    ) -> Tokens:
+        """Apply the masks of a sequence, and put their product among the arrays."""
+        step, masks, context = self._places.steps[k], self._builder.masks[name], None
+        if step.context is not None and masks.has_context:
+            context = np.zeros(segments.shape, bool)
+            context[segments > 0] = positions[segments > 0] < step.context.repeat(
+                step.lengths[name]
+            )
+        if self._is_made_up:
+            tokens = Tokens(segments, positions, segments > 0)
+        else:
+            tokens = masks.apply(arrays, segments, positions, context)
+        if tokens.weights is not None and (key := self._builder.schema.loss_masks.get(name)):
+            arrays[key] = tokens.weights.astype(self._builder.schema.features[key].dtype)
+        return tokens
+
+
+def _mask_feature(
+    planned: str, key: str, masks: Masks, features: Mapping[str, Feature], options: Options
+) -> Feature:
+    """The loss mask has the type of the source's mask of that name, if that holds the weights."""
+    dtype = np.dtype(options.dtypes.get(key, features[key].dtype if key in features else np.int32))
+    if dtype.kind != "f" and any(features[name].dtype.kind == "f" for name in masks.loss):
+        dtype = np.dtype(np.float32)
+    return Feature(planned, dtype, (), dtype.type(0), "loss_mask")
+
+
+def _data_of(plan: Plan) -> tuple[object, ...]:
+    """All of a plan that decides how examples are read and what batches hold."""
+    outline = plan.outline
+    sources = outline.source_names, outline.source_sizes
+    return (
+        plan.features,
+        sources,
+        outline.seed,
+        outline.planner,
+        outline.overlap,
+        outline.truncated_unnamed,
+    )
+
+
+def _index_type(largest: int) -> DType:
     return np.dtype(np.int32 if largest < 2**31 else np.int64)
+
+
+def _full_step(shape: Shape) -> Step:
+    rows = rows_of(shape)
+    lengths = {name: np.full(rows, width) for name, (_, width) in shape.items()}
+    tokens, next_tokens = count_tokens(lengths)
+    return Step(
+        number=-1,
+        epoch=0,
+        shape=shape,
+        indices=np.full(rows, -1),
+        rows=np.arange(rows),
+        starts=dict.fromkeys(shape, np.zeros(rows, np.int64)),
+        lengths=lengths,
+        source_lengths=lengths,
+        num_tokens=tokens,
+        num_next_tokens=next_tokens,
+        num_examples=rows,
+        sources=np.zeros(rows, np.int64),
+        passes=np.zeros(rows, np.int64),
+    )

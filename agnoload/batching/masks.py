@@ -1,102 +1,165 @@
-"""Settling, once, which tokens of each sequence are real and which of them carry a loss."""
+"""The one rule for which tokens of a sequence are real, and what weight each has in the loss."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from agnoload.batching.mask_names import (
-    FLAG_MASKS,
-    is_companion,
-    is_labels,
-    named_feature,
-    told_names,
-    usual_names,
-)
-from agnoload.batching.samples import Samples
-from agnoload.batching.schema import Feature
+import numpy as np
+
+from agnoload.batching.schema import PROBE_TOKENS, Feature
+from agnoload.core.fields import IGNORED, Role
+from agnoload.core.ragged import Array, Column, Ints, offsets_of, ranges
+from agnoload.core.source import Source, heads, sequences
+
+
+class Tokens(NamedTuple):
+    """Arrays of [rows, length]. `weights` is None if every real token has the weight 1."""
+
+    segments: Array
+    positions: Array
+    weights: Array | None
 
 
 @dataclass(frozen=True)
 class Masks:
-    """The masks of one planned feature.
+    """The features that bear on one planned sequence, each with its role.
 
     Attributes:
-        padding: the feature that is off where the source itself has padded the example, if any.
-        loss: the features that must all be on for a token to carry a loss.
+        padding: those that are off where the source itself has padded an example.
+        loss: those whose product is a token's weight.
+        edges: those that would show where another tool has packed several examples into one.
+        is_packed: whether they do show that.
+        has_context: whether rows start with tokens that are targets in another row.
     """
 
-    padding: str | None
-    loss: tuple[str, ...]
+    padding: Mapping[str, Role]
+    loss: Mapping[str, Role]
+    edges: Mapping[str, Role]
+    is_packed: bool = False
+    has_context: bool = False
+
+    @classmethod
+    def of(
+        cls, planned: str, roles: Mapping[str, Role], source: Source, ids: Ints, *, has_loss: bool
+    ) -> "Masks":
+        """From the roles of the sequence and of all that follow it, and from the examples `ids`."""
+        padding = {n: r for n, r in roles.items() if r == "padding_mask" and n != planned}
+        if roles[planned] == "labels":  # A decoder's labels are padded with -100.
+            padding[planned] = "labels"
+        loss = {n: r for n, r in roles.items() if r in ("loss_mask", "labels") and n != planned}
+        edges = {
+            n: r for n, r in roles.items() if r in ("padding_mask", "positions") and n != planned
+        }
+        masks = cls(padding, loss if has_loss else {}, {})
+        if not edges:
+            return masks
+        found = heads(source, ids, {*edges, *padding}, PROBE_TOKENS)
+        lengths = found[next(iter(edges))].lengths
+        if any(not np.array_equal(column.lengths, lengths) for column in found.values()):
+            return masks  # Reading them will say so.
+        arrays = {name: column.flatten()[None] for name, column in found.items()}
+        later = replace(masks, loss={}).apply(arrays, *_one_row(lengths)).positions > 0
+        for name, values in arrays.items():
+            # Positions that do not count up are not those of tokens in a sequence.
+            is_odd = (values != np.roll(values, 1) + 1) & (values != 0) & later
+            if roles[name] == "positions" and is_odd.any():
+                del edges[name]
+        masks = replace(masks, edges=edges)
+        return replace(masks, is_packed=bool((masks._inner_starts(arrays) & later).any()))
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*filter(None, [self.padding]), *self.loss]))
+        return list({**self.padding, **self.edges, **self.loss})
 
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.loss) or self.has_context
 
-def settle_masks(
-    features: Mapping[str, Feature],
-    samples: Samples,
-    told: Any,
-    declared: Mapping[str, str],
-    held: Sequence[set[str]],
-) -> dict[str, Masks]:
-    """The masks of each planned feature that has any.
+    @property
+    def moves_tokens(self) -> bool:
+        """Whether the data change which slots are real, or where segments start."""
+        return bool(self.padding) or self.is_packed
 
-    1. Its `attention_mask` marks its padding. So does -100 in `labels` that are a sequence of their
-       own, as a decoder's are.
-    2. Its loss mask is the one in `told`; or else the one that the source has `declared`, or holds
-       under a usual name.
-    3. Its `labels` leave out whatever they have as -100, on top of that.
+    def _inner_starts(self, arrays: Mapping[str, Array]) -> Array:
+        """Where positions restart, or a padding mask goes on to number the next example."""
+        starts = np.zeros((), bool)
+        for name, role in self.edges.items():
+            values = arrays[name]
+            if role == "positions":
+                starts = starts | (values == 0)
+            elif values.max(initial=0) > 1:
+                starts = starts | ((values > 1) & (values != np.roll(values, 1, axis=1)))
+        return starts
 
-    If `told` is False, only the first of these applies. In a mixture, `held` has the features of
-    each source, and `told` may name a mask for each.
-    """
-    names = told_names(told)
-    owners = _possible_masks(features, samples, {*names, *declared})
-    if unknown := [name for name in names if name not in owners]:
-        raise ValueError(
-            f"loss_mask={unknown[0]!r} is not a sequence feature that is as long as a planned one. "
-            f"Pass one of {list(owners)}."
-        )
-    settled = {}
-    for planned in (name for name, feature in features.items() if feature.follows == name):
-        own = [name for name, owner in owners.items() if owner == planned]
-        given = [name for name in names if name in own and not is_labels(name)]
-        if any(len(each.intersection(given)) > 1 for each in held or [set(given)]):
+    def apply(
+        self,
+        arrays: Mapping[str, Array],
+        segments: Array,
+        positions: Array,
+        context: Array | None = None,
+    ) -> Tokens:
+        """`segments` and `positions` are those of the entries. `context` is True in such slots."""
+        real = in_entry = segments > 0
+        for name, role in self.padding.items():
+            real = real & (arrays[name] >= 0 if role == "labels" else arrays[name] != 0)
+        inner = self._inner_starts(arrays)
+        if self.is_packed or (self.padding and not np.array_equal(real, in_entry)):
+            # Positions count the real tokens since the last start.
+            before = real.cumsum(axis=1, dtype=np.int32) - real
+            starts = (positions == 0) | (inner & real & self.is_packed)
+            positions = (before - np.maximum.accumulate(before * starts, axis=1)) * real
+            if self.is_packed:
+                segments = (real & (positions == 0)).cumsum(axis=1, dtype=np.int32)
+            segments = segments * real
+        if inner.ndim and not self.is_packed and (inner & (positions > 0)).any():
             raise ValueError(
-                f"loss_mask has {given}, which all follow {planned!r}. Pass one for each feature, "
-                "and say which each follows in aligned={...} if their lengths do not tell."
+                f"{list(self.edges)} show several examples packed into one, but those from which "
+                "batches take their form show none. With open_source(transform=), give every "
+                "example 'seq_lengths', the lengths of those within it."
             )
-        flags = [n for n in (*declared, *usual_names(FLAG_MASKS, planned)) if n in own]
-        labels = [name for name in names if name in own and is_labels(name)]
-        labels += [n for n in usual_names(["labels"], planned) if n in own and _is_int(features[n])]
-        loss = [*(given or flags[:1]), *labels[:1]] if names or told is None else []
-        padding = next((n for n in usual_names(["attention_mask"], planned) if n in own), None)
-        if planned == "labels" and planned not in owners and _is_int(features[planned]):
-            padding = padding or planned
-        if padding or loss:
-            settled[planned] = Masks(padding, tuple(dict.fromkeys(loss)))
-    return settled
+        if not self.has_weights:
+            return Tokens(segments, positions, None)
+        weights = real if context is None else real & ~context
+        for name, role in self.loss.items():
+            weights = weights * _weights(name, role, arrays[name])
+        return Tokens(segments, positions, weights)
+
+    def tables(self, columns: Mapping[str, Column], lengths: Ints, context: Ints | None) -> Array:
+        """[2, entries, 3]: the sums of the real tokens, and of the weights.
+
+        They are over a whole entry, over the first token of each segment, and over its first slot.
+        """
+        arrays = {name: sequences(columns[name]).flatten()[None] for name in self.names}
+        segments, positions = _one_row(lengths)
+        is_context = None if context is None else positions < context.repeat(lengths)
+        segments, positions, weights = self.apply(arrays, segments, positions, is_context)
+        tables, filled = np.zeros((2, len(lengths), 3)), np.flatnonzero(lengths)
+        firsts, real, is_start = offsets_of(lengths)[filled], segments[0] > 0, positions[0] == 0
+        for table, on in zip(tables, (real, real if weights is None else weights[0]), strict=True):
+            if len(filled):
+                sums = (np.add.reduceat(each, firsts, dtype=float) for each in (on, on * is_start))
+                table[filled] = np.column_stack([*sums, on[firsts]])
+        return tables
 
 
-def _possible_masks(
-    features: Mapping[str, Feature], samples: Samples, named: set[str]
-) -> dict[str, str]:
-    """Each feature with one number for every token of another, and that other feature."""
-    flat = {name: f.follows for name, f in features.items() if f.follows and not f.trailing}
-    owners = {name: follows for name, follows in flat.items() if follows != name}
-    # `pack(source.lengths)` plans masks as features, if the source lists their lengths too.
-    planned = [name for name, feature in features.items() if feature.follows == name]
-    usual = {n for f in planned for n in usual_names(["labels", *FLAG_MASKS], f)} | named
-    masks = [name for name in planned if name in usual or is_companion(name, planned)]
-    sequences = [name for name in planned if name not in masks or name == "labels"]
-    for mask in (name for name in masks if name in flat):
-        alike = [name for name in sequences if name != mask and samples.are_as_long(mask, name)]
-        if alike:
-            owners[mask] = named_feature(mask, alike) or alike[0]
-    # A feature that was aligned with a planned mask belongs to what that mask belongs to.
-    return {name: owners.get(owner, owner) for name, owner in owners.items()}
+def _one_row(lengths: Ints) -> tuple[Array, Array]:
+    """The segment ids and positions of entries that lie end to end."""
+    positions = ranges(np.zeros_like(lengths), lengths)[None]
+    return np.ones(positions.shape, np.int32), positions
 
 
-def _is_int(feature: Feature) -> bool:
-    return feature.dtype.kind == "i" and not feature.trailing
+def _weights(name: str, role: Role, values: Array) -> Array:
+    """Whole numbers are on or off, and others are weights."""
+    if values.dtype.kind != "f":
+        return values >= 0 if role == "labels" else values > 0
+    weights = np.where(values == IGNORED, 0, values).astype(np.float32)
+    for odd in weights[~((weights >= 0) & (weights < np.inf))][:1]:
+        raise ValueError(
+            f"The loss mask {name!r} has the value {odd}, which is no weight. Use 0 for no loss. "
+            f"If it is no mask, rename it with open_source(features={{new: {name!r}}})."
+        )
+    return weights
+
+
+def roles_along(planned: str, features: Mapping[str, Feature]) -> dict[str, Role]:
+    return {name: feature.role for name, feature in features.items() if feature.follows == planned}

@@ -1,298 +1,358 @@
-"""Reading the entries of a step from any source, or from the several sources of a mixture."""
+"""Reading the entries of steps: from a plan and its sources to columns that match the plan."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from agnoload.batching.augmenting import Augmenter
-from agnoload.batching.cutting import Cutter
-from agnoload.batching.examples import Example, as_kind, read_examples, stack
-from agnoload.batching.gathering import SourceGroup, SourceGroups
-from agnoload.batching.made_features import MadeFeature, declared_masks, joined_features
-from agnoload.batching.missing_masks import MixtureMasks, report_stray_masks, warn_of_unused_mask
-from agnoload.batching.options import Options
-from agnoload.batching.parts import checked_parts, feature_names
-from agnoload.batching.ranges import as_if_whole, ranges_of, tokens_taken
-from agnoload.core.ragged import Column, Ints, merge_columns, offsets_of
+from agnoload.batching.inputs import EndToEnd, WithPositions, augmented, checked_parts
+from agnoload.batching.schema import (
+    Feature,
+    Options,
+    check_labels,
+    check_truncation,
+    chosen_features,
+    find_features,
+    require_among,
+    settle_masks,
+    varying_length,
+)
+from agnoload.core.checks import LARGEST, whole_number
+from agnoload.core.fields import MASKS, Field, Fields
+from agnoload.core.ragged import Column, Ints, Ragged, Sequences, concatenate, offsets_of
+from agnoload.core.source import Lengths, Source, Span, Spans, sequences, spread
 from agnoload.planning.plan import Plan
-from agnoload.planning.step import Step
-
-Follows = Mapping[str, str | None]
-"""The features to read, each with the planned one whose lengths it has, or None if it has none."""
-
-# Whole examples are not copied if they have this many times the tokens that a step takes of them.
-_MOSTLY_UNUSED = 64
+from agnoload.planning.step import Shape, Step, count_tokens, rows_of
+from agnoload.sources.examples import as_source
+from agnoload.sources.join import Join, by_part, common_fields
 
 
 class Reader:
     """Reads examples by their ids in the plan, which count through the sources of a mixture.
 
     Attributes:
-        parts: the sources, in the order of the plan.
-        made: for each source, the features that are made from others as it is read.
-        held: for each source of a mixture, the features that it gives.
-        is_remote: whether reading from some source waits for a network.
-        is_augmented: whether examples can differ from those that the sources hold.
+        given: the sources as the user gave them, in the order of the plan.
+        source: all of them as one, with the features that are read.
+        features: how each of those is laid out.
+        kept: those that batches hold. The others are masks.
+        planned: the sequences that have a padded length.
+        bounded: those of them whose planned lengths are only upper bounds.
+        samples: the ids in `source` of a few examples of very different lengths.
     """
 
-    def __init__(self, source: Any, plan: Plan, options: Options) -> None:
-        outline, augment, join = plan.outline, options.augment, options.join
-        self.parts = checked_parts(source, outline)
-        self._edges = offsets_of(np.array([len(part) for part in self.parts]))
-        self.is_remote = any(getattr(part, "is_remote", False) for part in self.parts)
-        self.is_augmented = augment is not None
-        self._augmenter = None if augment is None else Augmenter(augment, outline)
-        self.made: list[dict[str, MadeFeature]] = [{}] * len(self.parts)
-        self.held: list[set[str]] = []
-        self._masks: MixtureMasks | None = None
-        self._stray_masks: frozenset[str] = frozenset()
-        if join is not None:
-            self.made = [joined_features(join, plan)] * len(self.parts)
-        elif len(self.parts) > 1:
-            self.held = [feature_names(part) for part in self.parts]
-            if self.is_augmented:
-                self.held = self._held_after_augment()
-            planned = plan.features if outline.knows_lengths else None
-            self._masks = MixtureMasks(self.held, declared_masks(self.parts), planned, options)
-            self.made = [self._masks.missing_from(held) for held in self.held]
-        self._join = join or ()
-        # The class is asked, since a wrapper may pass on what it does not mean to offer. A feature
-        # that is made from a whole example would be as long as that example.
-        self._gives_views = [
-            hasattr(type(part), "gives_views") and part.gives_views and not made
-            for part, made in zip(self.parts, self.made, strict=True)
+    def __init__(self, data: Any, plan: Plan, options: Options) -> None:
+        outline, self._pad_to = plan.outline, options.pad_to
+        if both := [name for name in options.pad_to if name in plan.features]:
+            raise ValueError(f"pad_to names {both[0]!r}, which the plan pads. Leave it out.")
+        self.given = checked_parts(data, outline)
+        self._edges = offsets_of(np.array([len(part) for part in self.given]))
+        self._passes = 1 if options.augment is None else LARGEST // plan.num_examples
+        telling = np.array(outline.telling_examples, np.int64)
+        self.samples, owners = (
+            telling * self._passes,
+            self._edges.searchsorted(telling, "right") - 1,
+        )
+        samples = [telling[owners == k] - self._edges[k] for k in range(len(self.given))]
+        parts = self._sources(plan, options, samples)
+
+        self._listed: list[Lengths] = []
+        self._longest = {} if outline.knows_lengths else self._find_longest(parts, options)
+        planned = [
+            *(plan.features if outline.knows_lengths else self._longest),
+            *sorted(self._pad_to),
         ]
-        self._groups = SourceGroups(self.parts, self.made)
-
-    def _held_after_augment(self) -> list[set[str]]:
-        """The features of each source's first example. Remote sources that are alike share one."""
-        found: dict[Any, set[str]] = {}
-        kinds = [
-            frozenset(held) if getattr(part, "is_remote", False) else owner
-            for owner, (part, held) in enumerate(zip(self.parts, self.held, strict=True))
-        ]
-        zero = np.zeros(1, np.int64)
-        for owner, kind in enumerate(kinds):
-            if kind not in found:
-                try:
-                    found[kind] = set(
-                        self._examples(owner, zero, zero + self._edges[owner], zero)[0]
-                    )
-                except Exception:  # The plan may leave it out. If not, its step raises this again.
-                    found[kind] = self.held[owner]
-        return [found[kind] for kind in kinds]
-
-    def watch_for(self, masks: Iterable[str], names: Sequence[str]) -> None:
-        """Speak up about these masks, which batches lack, wherever they turn up."""
-        self._stray_masks = frozenset(masks).difference(self._join)
-        for name, held in zip(names, self.held, strict=False):
-            for mask in sorted(held & self._stray_masks):
-                warn_of_unused_mask(name, mask)
-
-    def require(self, follows: Follows, names: Sequence[str]) -> None:
-        """Refuse now a source that lacks a feature, though its first turn may be far off."""
-        for owner, held in enumerate([] if self.is_augmented else self.held):
-            # Only the sequences of a remote source are known without fetching.
-            is_remote = getattr(self.parts[owner], "is_remote", False)
-            wanted = (
-                n for n, planned in self._stored(owner, follows).items() if planned or not is_remote
+        each: dict[int, Fields] = {}
+        # The source of the first sample comes first, since it says what batches hold.
+        for k in dict.fromkeys([int(owners[0]), *np.flatnonzero(np.diff(self._edges)).tolist()]):
+            ids = (samples[k] if len(samples[k]) else spread(len(self.given[k]), 8)) * self._passes
+            each[k] = own = settle_masks(
+                parts[k], planned, ids, options.named_masks, options.aligned
             )
-            if held and (missing := [name for name in wanted if name not in held]):
+            check_labels(parts[k], own, planned, ids, are_used=options.loss_mask is not False)
+        fields = self._choose(parts, each, planned, plan, options)
+        self.source = Join(parts, fields)
+        # A mask whose lengths were planned too is laid out with its tokens.
+        self.planned = tuple(
+            n for n in planned if fields[n].role == "tokens" or n not in self.source.aligned
+        )
+        self.features = find_features(self.source, plan, self.planned, self.samples, options)
+        check_truncation(self.features, plan)
+
+        inexact = options.exact_lengths
+        bounded = ([] if inexact else self.planned) if isinstance(inexact, bool) else inexact
+        require_among("exact_lengths", bounded, planned, "planned feature")
+        if outline.planner == "chunk" and {*bounded} & {*plan.features}:
+            raise ValueError(
+                f"exact_lengths={inexact!r} cannot serve chunk, which cuts rows by the planned "
+                "lengths: they would be mostly empty. Plan by exact lengths, or with pack."
+            )
+        self.bounded = frozenset([*bounded, *self._pad_to])
+        self.outline = outline
+
+    def _sources(self, plan: Plan, options: Options, samples: Sequence[Ints]) -> list[Source]:
+        parts = [as_source(part) for part in self.given]
+        if options.augment is not None:
+            parts = augmented(self.given, options.augment, plan.outline, samples, self._passes)
+        if options.join is not None:
+            if len(plan.features) > 1 or not plan.outline.knows_lengths:
                 raise ValueError(
-                    f"The source {names[owner]!r} has no feature {missing[0]!r}, only "
-                    f"{sorted(held)}. Leave it out with features=[...], or rename another with "
-                    "open_source(features={new: old})."
+                    f"join makes one sequence, but the plan has {list(plan.features)}. Plan with "
+                    f"bucket, pack or chunk, by the sum of the lengths of {list(options.join)}."
                 )
+            return [EndToEnd(p, options.join, plan.features[0]) if len(p) else p for p in parts]
+        leader = next((name for name in plan.features if name != "seq_lengths"), "")
+        return [
+            WithPositions(part, leader)
+            if len(part)
+            and leader in part.fields
+            and "seq_lengths" not in options.aligned
+            and part.fields.get("seq_lengths", Field(None)).holds_ids
+            else part
+            for part in parts
+        ]
 
-    def by_part(self, indices: Ints) -> Iterator[tuple[int, Any, Ints]]:
-        """For each source that has some of `indices`: its number, their places in `indices`, and
-        their ids within the source.
-        """
-        if len(self.parts) == 1:
-            yield 0, slice(None), indices
-            return
-        owners = self._edges.searchsorted(indices, "right") - 1
-        order = owners.argsort(kind="stable")
-        local = (indices - self._edges[owners])[order]
-        numbers, firsts = (found.tolist() for found in np.unique(owners[order], return_index=True))
-        for owner, first, end in zip(numbers, firsts, [*firsts[1:], len(order)], strict=False):
-            yield owner, order[first:end], local[first:end]
-
-    def look_up(self, tables: Sequence[NDArray[Any]], indices: Ints) -> Ints:
-        """From one array for each source, the values of these examples."""
-        values = np.empty(len(indices), np.int64)
-        for owner, places, local in self.by_part(indices):
-            values[places] = np.asarray(tables[owner])[local]
-        return values
-
-    def example(self, index: int) -> Example:
-        """One whole example, as it is in the first pass."""
-        ids = np.array([index])
-        owner, _, local = next(self.by_part(ids))
-        example = self._examples(owner, local, ids, np.zeros_like(ids))[0]
-        return self.with_made_features(example, owner, index)
-
-    def with_made_features(self, example: Example, owner: int, index: int) -> Example:
-        made, wanted = {}, self.made[owner]
-        if self._masks is not None:  # The example may have a mask that its source mostly lacks.
-            wanted = self._masks.missing_from({*self.held[owner], *example})
-        for name, feature in wanted.items():
-            if name in example and name not in self._join:
-                raise ValueError(
-                    f"The source has a feature {name!r}, which join would replace. Leave it out "
-                    "with open_source(features=[...])."
-                )
-            inputs = (stack([example], np.array([index]), n, True) for n in feature.inputs)
-            made[name] = feature.make(*inputs).flatten()
-        return {name: value for name, value in example.items() if name not in self._join} | made
-
-    def read(self, step: Step, follows: Follows, cutter: Cutter) -> tuple[Step, dict[str, Column]]:
-        """The step with the lengths that its entries turn out to have, and just their tokens."""
-        is_mixed = len(self.parts) > 1 and not self.is_augmented
-        found, places = self._gathered(step, follows, cutter) if is_mixed else ([], [])
-        for owner, at, local in self._by_part_except(step.indices, places):
-            if not self._gives_views[owner] and self._reads_ranges(owner, cutter):
-                found.append(self._ranges(owner, local, step, at, follows))
-            else:
-                found.append(self._whole(owner, local, step.indices[at], step.passes[at], follows))
-            places.append(at)
-        columns: dict[str, Column] = {}
-        lengths = dict(step.lengths)
-        for name, planned in follows.items():
-            parts: list[Any] = [part[name] for part in found]
-            if planned is None:
-                columns[name] = merge_columns(parts, places) if len(parts) > 1 else parts[0]
-            else:
-                columns[name] = column = cutter.cut(name, planned, parts, places, step)
-                if name == planned:
-                    lengths[name] = column.lengths
-        if not cutter.bounded:
-            return step, columns
-        step = replace(step, lengths=lengths)
-        cutter.check_found(step, follows, columns)
-        return step, columns
-
-    def _gathered(
-        self, step: Step, follows: Follows, cutter: Cutter
-    ) -> tuple[list[dict[str, Column]], list[Any]]:
-        """Read what can be gathered from many sources at once. Gives columns and their places."""
-        found: list[dict[str, Column]] = []
-        places: list[Any] = []
-        for group in self._groups.of(follows, lambda owner: self._stored(owner, follows)):
-            at = np.arange(len(step.indices))
-            if not group.includes.all():
-                at = at[group.includes[self._edges.searchsorted(step.indices, "right") - 1]]
-            if (columns := self._from_group(group, step, at, follows, cutter)) is not None:
-                found.append(columns)
-                places.append(at)
-        return found, places
-
-    def _by_part_except(
-        self, indices: Ints, done: Sequence[Ints]
-    ) -> Iterator[tuple[int, Any, Ints]]:
-        if not done:
-            yield from self.by_part(indices)
-        elif sum(map(len, done)) < len(indices):
-            left = np.delete(np.arange(len(indices)), np.concatenate(done))
-            yield from ((k, left[at], local) for k, at, local in self.by_part(indices[left]))
-
-    def _from_group(
-        self, group: SourceGroup, step: Step, at: Ints, follows: Follows, cutter: Cutter
-    ) -> dict[str, Column] | None:
-        stored, ids = self._stored(group.first, follows), step.indices[at]
-        taken, whole = tokens_taken(step)
-        is_ranged = taken < whole and not self._needs_whole(cutter)
-        if not is_ranged and whole > _MOSTLY_UNUSED * taken:
-            return None  # A source that is read by itself can give views, and need not copy.
-        read = group.take(ids, *(ranges_of(step, at, stored) if is_ranged else ({}, {})))
-        if read is None:
-            return None
-        columns = self._finished(read[0], group.first, ids, follows)
-        return as_if_whole(columns, read[1], step, at, follows) if is_ranged else columns
-
-    def will_read(self, step: Step, follows: Follows, cutter: Cutter) -> None:
-        """Tell the sources, without waiting, of a `read` that is to come."""
-        for owner, at, local in self.by_part(step.indices) if len(step.indices) else ():
-            part, stored = self.parts[owner], self._stored(owner, follows)
-            if self._reads_ranges(owner, cutter):
-                part.will_read_ranges(local, *ranges_of(step, at, stored), list(stored))
-            elif hasattr(part, "read_ranges") and not self.is_augmented:
-                part.will_read_ranges(local, {}, {}, list(stored))
-            elif hasattr(part, "will_read"):
-                part.will_read(local)
-
-    def _reads_ranges(self, owner: int, cutter: Cutter) -> bool:
-        """Whether to ask for just the tokens that entries take, and not for whole examples."""
-        part = self.parts[owner]
-        is_worth_it = cutter.has_pieces or getattr(part, "is_remote", False)
-        can = hasattr(part, "read_ranges") and not getattr(part, "reads_whole_examples", False)
-        return is_worth_it and can and not self._needs_whole(cutter)
-
-    def _needs_whole(self, cutter: Cutter) -> bool:
-        return bool(self.is_augmented or cutter.bounded or cutter.keep_last or self._join)
-
-    def _ranges(
-        self, owner: int, local: Ints, step: Step, at: Any, follows: Follows
-    ) -> dict[str, Column]:
-        part, stored = self.parts[owner], self._stored(owner, follows)
-        columns = part.read_ranges(local, *ranges_of(step, at, stored), list(stored))
-        whole = {name: table[local] for name, table in part.lengths.items() if name in follows}
-        columns = self._finished(columns, owner, step.indices[at], follows)
-        return as_if_whole(columns, whole, step, at, follows)
-
-    def _whole(
-        self, owner: int, local: Ints, ids: Ints, passes: Ints, follows: Follows
-    ) -> dict[str, Column]:
-        part, stored = self.parts[owner], self._stored(owner, follows)
-        if hasattr(part, "read_columns") and not self.is_augmented:
-            columns = part.read_columns(local, list(stored))
-        else:
-            examples = self._examples(owner, local, ids, passes)
-            keys: set[str] = set().union(*examples)
-            if strays := keys & self._stray_masks:
-                report_stray_masks(examples, ids, strays, self.is_augmented)
-            if self._masks is not None and not keys.isdisjoint(self.made[owner]):
-                numbered = zip(examples, ids.tolist(), strict=True)
-                examples = [self.with_made_features(each, owner, n) for each, n in numbered]
-                return {n: stack(examples, ids, n, follows[n] is not None) for n in follows}
-            columns = {n: stack(examples, ids, n, stored[n] is not None) for n in stored}
-        return self._finished(columns, owner, ids, follows)
-
-    def _finished(
-        self, found: Mapping[str, Column], owner: int, ids: Ints, follows: Follows
-    ) -> dict[str, Column]:
-        """The columns that were read, as sequences or as tables, and the ones made from them."""
-        stored = self._stored(owner, follows)
-        columns = {
-            name: as_kind(found[name], name, stored[name] is not None, ids) for name in stored
+    def _choose(
+        self,
+        parts: list[Source],
+        each: dict[int, Fields],
+        planned: list[str],
+        plan: Plan,
+        options: Options,
+    ) -> dict[str, Field]:
+        """The fields to read. A source that lacks one is refused now, and not at its first turn."""
+        if "seq_lengths" in planned and any(isinstance(part, WithPositions) for part in parts):
+            planned.remove("seq_lengths")
+        unasked = {name for k in each for name in parts[k].unasked}
+        unasked -= {name for k in each for name in each[k] if name not in parts[k].unasked}
+        first = next(iter(each))
+        if not isinstance(self.given[first], Source):  # Nested dicts are records, as text is.
+            unasked |= {name for name in each[first] if "/" in name}
+        self.kept = chosen_features(list(each.values()), unasked, planned, options)
+        roles = {*MASKS, "positions"} - (
+            {"loss_mask", "labels"} if options.loss_mask is False else set()
+        )
+        masks = {
+            name
+            for fields in each.values()
+            for name, field in fields.items()
+            if field.role in roles
+            and field.follows != name
+            and {field.follows, fields.get(field.follows or "", field).follows} & {*planned}
         }
-        if not self.made[owner]:
-            return columns
-        wanted = ((name, each) for name, each in self.made[owner].items() if name in follows)
-        return columns | {name: f.make(*(columns[n] for n in f.inputs)) for name, f in wanted}
+        if options.loss_mask is not False:  # One that fits no tokens must not pass unseen.
+            masks |= {
+                n
+                for f in each.values()
+                for n in f
+                if n == "loss_mask" and f[n].follows == n and planned
+            }
+        names = sorted({*self.kept, *masks, *options.named_masks})
+        fields = common_fields(
+            [{name: own[name] for name in names if name in own} for own in each.values()],
+            ["the sources of the mixture"],
+        )
+        for k, own in each.items():
+            lacks = [name for name in planned if name not in own]
+            for name in names:
+                field = fields.get(name, Field(None))
+                is_mask = field.role in MASKS and field.follows != name
+                may_lack = is_mask or (field.follows and 0 < len(lacks) < len(planned))
+                where = f" {plan.outline.source_names[k]!r}" if len(parts) > 1 else ""
+                if name not in own and not may_lack:
+                    raise ValueError(
+                        f"The source{where} has no feature {name!r}, only {sorted(own)}. Use the "
+                        "same names in the plan and in the data: leave it out with features=[...], "
+                        "or rename another with open_source(features={new: old})."
+                    )
+                if name in own and field.dtype is None:
+                    raise ValueError(
+                        f"{name!r} of the source{where} is not an even array of numbers. Tokenise "
+                        "it, or leave it out with Batches(..., features=[...])."
+                    )
+        return {name: fields[name] for name in names}
 
-    def _stored(self, owner: int, follows: Follows) -> Follows:
-        """What to read from a source: in place of a made feature, those that it is made from."""
-        if not (made := self.made[owner]):
-            return follows
-        stored = {name: planned for name, planned in follows.items() if name not in made}
-        return stored | {n: follows[k] for k in made if k in follows for n in made[k].inputs}
+    def _find_longest(self, parts: Sequence[Source], options: Options) -> dict[str, int]:
+        """A `fixed` plan knows no lengths. Each sequence is padded to its longest, if known."""
+        self._listed = [_varying_lengths(part) for part in self.given]
+        fields = next(part for part in parts if len(part)).fields
+        names = [n for n in options.features or fields if n in fields and fields[n].follows]
+        names = [n for n in sorted(names) if n not in options.aligned and n not in options.pad_to]
+        tables = self._tables() if names else []
+        return {
+            name: max(1, *(int(np.max(table[name])) for table in tables))
+            for name in names
+            if all(name in table for table in tables)
+        }
 
-    def _examples(self, owner: int, local: Ints, ids: Ints, passes: Ints) -> list[Example]:
-        if self._augmenter is None:
-            return read_examples(self.parts[owner], local, ids)
-        return self._augmenter.read(owner, self.parts[owner], local, ids, passes)
+    def _tables(self) -> list[Lengths]:
+        # Taken from the sources each time, so that they are not pickled along with the batches.
+        tables = [getattr(part, "lengths", None) for part in self.given]
+        return [
+            t if isinstance(t, Mapping) else own
+            for t, own in zip(tables, self._listed, strict=True)
+        ]
+
+    def shape(self, planned: Shape) -> Shape:
+        """A shape of the plan, with the sequences that it does not know of."""
+        rows = rows_of(planned)
+        widths = {name: width for name, (_, width) in planned.items()} | self._longest
+        for name, width in sorted(self._pad_to.items()):
+            found = width(dict(widths)) if callable(width) else width
+            widths[name] = whole_number(f"pad_to[{name!r}]", found)
+        return {name: (rows, width) for name, width in widths.items()}
+
+    def completed(self, step: Step) -> Step:
+        """The step with those sequences. The ones in `pad_to` have their bounds for lengths."""
+        if not self._longest and not self._pad_to:
+            return step
+        shape, count = self.shape(step.shape), len(step.indices)
+        lengths = {name: np.full(count, shape[name][1]) for name in (*self._longest, *self._pad_to)}
+        if self._longest:
+            tables, (order, local, parts) = self._tables(), by_part(self._edges, step.indices)
+            for name in self._longest:
+                for number, at in parts:
+                    lengths[name][order[at]] = np.asarray(tables[number][name])[local[at]]
+        tokens, next_tokens = count_tokens(lengths)
+        return replace(
+            step,
+            shape=shape,
+            starts=step.starts | dict.fromkeys(lengths, np.zeros_like(step.indices)),
+            lengths=step.lengths | lengths,
+            source_lengths=step.source_lengths | lengths,
+            num_tokens=step.num_tokens | tokens,
+            num_next_tokens=step.num_next_tokens | next_tokens,
+        )
+
+    def sampled_lengths(self, steps: Iterable[Step]) -> list[list[int]]:
+        """The lengths that a `fixed` plan finds in some steps."""
+        completed = map(self.completed, steps if self._longest else ())
+        return [step.lengths[name].tolist() for step in completed for name in self._longest]
+
+    def _ids(self, step: Step) -> Ints:
+        return step.indices if self._passes == 1 else step.indices * self._passes + step.passes
+
+    def _spans(self, step: Step, names: Collection[str]) -> Spans:
+        """Where lengths are bounds, what a truncated example keeps is known once it is read."""
+        spans = {
+            name: Span(step.starts[name], step.lengths[name])
+            for name in self.planned
+            if (self.outline.has_pieces or name not in self.bounded)
+            and np.count_nonzero(step.lengths[name] != step.source_lengths[name])
+        }
+        return {name: spans.get(self.features[name].follows or "") for name in names}
+
+    def prefetch(self, step: Step, names: Collection[str]) -> None:
+        if len(step.indices):
+            self.source.prefetch(self._ids(step), self._spans(step, names))
+
+    def read(self, step: Step, names: Collection[str]) -> dict[str, Column]:
+        """The tokens that the entries of a step take, once their examples match the plan."""
+        ids, spans = self._ids(step), self._spans(step, names)
+        found, columns = self.source.read(ids, spans), {}
+        for name in names:
+            feature, column = self.features[name], found[name]
+            if not isinstance(column, np.ndarray):
+                self._check(name, feature, column, step)
+                if (planned := feature.follows) in self.bounded and spans[name] is None:
+                    lengths = step.lengths[planned]
+                    last = (column.whole - lengths).clip(0)
+                    column = column.span(np.minimum(step.starts[planned], last), lengths)
+                if planned and self.outline.keep_last:
+                    column = self._with_last_tokens(name, column, ids)
+            columns[name] = column
+        for name in names if self.bounded else ():
+            if (planned := self.features[name].follows) in self.bounded and planned in names:
+                found_lengths = sequences(columns[planned]).whole
+                self._compare(name, planned, sequences(columns[name]).whole, found_lengths, ids)
+        return columns
+
+    def _check(self, name: str, feature: Feature, column: Sequences, step: Step) -> None:
+        found, planned = column.whole, feature.follows
+        if planned is None:
+            for odd in np.flatnonzero(found != feature.trailing[0])[:1]:
+                where = f"Example {step.indices[odd]}"
+                raise ValueError(varying_length(where, name, found[odd], feature.trailing[0]))
+            return
+        expected, is_bound = step.source_lengths[planned], planned in self.bounded
+        wrong = found > expected if is_bound else found != expected
+        if not np.count_nonzero(wrong):
+            return
+        if name != planned:  # If the tokens do not match the plan either, that is the cause.
+            tokens = sequences(self.read(step, [planned])[planned]).whole
+            self._compare(name, planned, found, tokens, self._ids(step))
+        odd, advice = (
+            wrong.argmax(),
+            "Raise that bound, in the lengths that were planned or in pad_to.",
+        )
+        if not is_bound:
+            advice = (
+                "Plan from the lengths of this very source, in its order, after any transform. If "
+                "those are only upper bounds, pass exact_lengths=False."
+            )
+        raise ValueError(
+            f"Example {step.indices[odd]} has length {found[odd]} in {name!r}, "
+            f"but the plan has {'at most ' * is_bound}{expected[odd]}. {advice}"
+        )
+
+    def _compare(self, name: str, planned: str, found: Ints, tokens: Ints, ids: Ints) -> None:
+        for odd in np.flatnonzero(found != tokens)[:1]:
+            advice = "If it is not meant to, say so in aligned={...}."
+            if self.features[name].role in MASKS:
+                advice = (
+                    "A transform or augment that changes lengths must return the mask to match. "
+                    "To train on every token, pass loss_mask=False."
+                )
+            raise ValueError(
+                f"Example {ids[odd] // self._passes} has length {found[odd]} in {name!r}, but "
+                f"{tokens[odd]} in {planned!r}, which it follows. {advice}"
+            )
+
+    def _with_last_tokens(self, name: str, column: Sequences, ids: Ints) -> Sequences:
+        """Each truncated sequence with the last token of its example in place of its own."""
+        is_cut = (column.lengths > 0) & (column.lengths < column.whole)
+        if not is_cut.any():
+            return column
+        span = Span(column.whole[is_cut] - 1, np.ones(np.count_nonzero(is_cut), np.int64))
+        lasts = sequences(self.source.fetch(ids[is_cut], {name: span})[name]).flatten()
+        heads = column.span(np.zeros_like(ids), column.lengths - is_cut)
+        joined = concatenate(
+            [heads, Ragged.end_to_end(lasts, is_cut.astype(np.int64))], column.dtype
+        )
+        joined.whole = column.whole
+        return joined
 
 
-def some_entries(step: Step, keep: NDArray[Any]) -> Step:
+def _varying_lengths(part: Any) -> Lengths:
+    """For a list, which is in memory anyway: the lengths of the features whose length varies."""
+    if not isinstance(part, list | tuple) or not part:
+        return {}
+    source = as_source(part)
+    names = [name for name, field in source.fields.items() if field.follows]
+    sizes = {n: np.array([np.shape(e.get(n, ()))[:1] or (0,) for e in source])[:, 0] for n in names}
+    return {name: lengths for name, lengths in sizes.items() if np.ptp(lengths)}
+
+
+def some_entries(step: Step, keep: Any) -> Step:
     """The step with only the entries that `keep` selects."""
-    by_feature = ("starts", "lengths", "source_lengths")
     changes: dict[str, Any] = {
         field: {name: values[keep] for name, values in getattr(step, field).items()}
-        for field in by_feature
+        for field in ("starts", "lengths", "source_lengths")
     }
     changes |= {f: getattr(step, f)[keep] for f in ("indices", "rows", "sources", "passes")}
-    return replace(step, **changes)
+    return replace(step, **changes, context=None if step.context is None else step.context[keep])
+
+
+def stacked(steps: Sequence[Step]) -> Step:
+    """The entries of several steps as those of one, whose rows count through all of them."""
+    if len(steps) == 1:
+        return steps[0]
+    changes: dict[str, Any] = {
+        field: {n: np.concatenate([getattr(s, field)[n] for s in steps]) for n in steps[0].lengths}
+        for field in ("starts", "lengths", "source_lengths")
+    }
+    for field in ("indices", "rows", "passes"):
+        changes[field] = np.concatenate([getattr(step, field) for step in steps])
+    firsts = offsets_of(np.array([step.num_rows for step in steps]))[:-1]
+    changes["rows"] += firsts.repeat([len(step.rows) for step in steps])
+    return replace(steps[0], **changes)

@@ -1,25 +1,98 @@
-"""What each feature of a source is: planned, aligned with a planned one, or one value an example.
+"""What the batches of a run hold, settled once from the fields of its sources and the options.
 
-All hosts must agree, even one whose rows are all filler. So this is decided once, from a few
-examples that the plan alone picks.
+All hosts must agree, even one whose rows are all filler. So where a source does not say what a
+feature is aligned with, a few examples decide that the plan alone picks.
 """
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from agnoload.batching.examples import shape_mismatch
-from agnoload.batching.made_features import JOIN_MASK, declared_masks
-from agnoload.batching.mask_names import named_feature
-from agnoload.batching.options import Options, require_among
-from agnoload.batching.samples import Samples
+from agnoload.batching.inputs import Augment
+from agnoload.core.checks import one_of, whole_number
+from agnoload.core.fields import (
+    IGNORED,
+    MASKS,
+    Field,
+    Fields,
+    Role,
+    is_per_token,
+    is_unknown_mask,
+    named_leader,
+    usual_role,
+)
+from agnoload.core.ragged import DType, Ints
+from agnoload.core.source import Source, find_leaders, heads
+from agnoload.planning.plan import Plan
+
+PadTo = Mapping[str, int | Callable[[dict[str, int]], int]]
+LossCounts = ArrayLike | Mapping[str, ArrayLike] | None
+PROBE_TOKENS = 2**14  # Of each example that shows what its labels or positions are.
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """Each field is the argument of `Batches` with the same name."""
+
+    features: Sequence[str] | None
+    pad_value: float | Mapping[str, float]
+    dtypes: Mapping[str, DTypeLike]
+    aligned: Mapping[str, str | None]
+    loss_mask: str | Sequence[str] | Literal[False] | None
+    loss_counts: LossCounts
+    read_ahead: int
+    extra_keys: Sequence[str]
+    augment: Augment | None
+    exact_lengths: bool | Sequence[str]
+    pad_to: PadTo
+    lengths_only: Sequence[str]
+    join: Sequence[str] | None
+
+    def __post_init__(self) -> None:
+        for option in ("features", "extra_keys", "exact_lengths", "lengths_only"):
+            value = getattr(self, option)
+            if isinstance(value, str):
+                raise ValueError(f"{option}={value!r} is one string. Pass a list: [{value!r}].")
+        if not isinstance(self.exact_lengths, bool | Sequence):
+            raise ValueError(
+                f"exact_lengths={self.exact_lengths!r} is no truth value. Pass True, False or a "
+                "list of the features whose planned lengths are only bounds."
+            )
+        if not isinstance(self.pad_to, Mapping):
+            raise ValueError(f"pad_to={self.pad_to!r} names no feature. Pass {{feature: length}}.")
+        if self.join is not None and (isinstance(self.join, str) or len(self.join) < 2):
+            raise ValueError(
+                f"join={self.join!r} joins nothing. Pass names, such as ['inputs', 'targets']."
+            )
+        if not isinstance(self.named_masks, Sequence) or {*map(type, self.named_masks)} - {str}:
+            raise ValueError(
+                f"loss_mask={self.loss_mask!r} names no feature. Pass a name, a list of names, or "
+                "False for none."
+            )
+        for key in self.extra_keys:
+            one_of("extra_keys", key, ("source_ids", "epoch", "lengths"))
+        whole_number("read_ahead", self.read_ahead, 0)
+
+    @property
+    def named_masks(self) -> Sequence[str]:
+        told = self.loss_mask
+        return () if told is None or told is False else [told] if isinstance(told, str) else told
+
+
+def require_among(option: str, given: Collection[str], names: Collection[str], kind: str) -> None:
+    if unknown := [name for name in given if name not in names]:
+        raise ValueError(
+            f"{option} names the unknown {kind} {unknown[0]!r}. Batches hold {list(names)}."
+        )
 
 
 @dataclass(frozen=True)
 class Feature:
-    """How one feature of the source is laid out in a batch.
+    """How one feature is laid out in a batch.
 
     Attributes:
         follows: the planned feature whose lengths it has, or None for a per-example value.
@@ -29,9 +102,10 @@ class Feature:
     """
 
     follows: str | None
-    dtype: np.dtype[Any]
+    dtype: DType
     trailing: tuple[int, ...]
     pad: Any
+    role: Role = "other"
 
 
 @dataclass(frozen=True)
@@ -39,19 +113,21 @@ class Schema:
     """What the batches of a run hold. Adapters get it from `batches.schema`.
 
     Attributes:
-        features: the features that are read from the source, in sorted order.
+        features: the features of the source that batches hold, and their loss masks, sorted.
         planned: the features whose padded lengths are in `batches.shapes`.
         id_type: the type of `example_ids`.
         with_segments: the planned features that have segment ids and positions.
         with_lengths: the planned features `f` that have `f_lengths`.
-        missing_counts: the keys of the global counts that cannot be known, and are absent.
+        loss_masks: the key of the loss mask of each planned feature that has one.
+        missing_counts: the keys of the global counts that this shard cannot know, and lacks.
     """
 
     features: Mapping[str, Feature]
     planned: tuple[str, ...]
-    id_type: np.dtype[Any]
+    id_type: DType
     with_segments: tuple[str, ...]
     with_lengths: tuple[str, ...]
+    loss_masks: Mapping[str, str]
     missing_counts: tuple[str, ...] = ()
 
     @property
@@ -68,61 +144,189 @@ class Schema:
         return {*added, *values}
 
 
-def find_features(
-    samples: Samples,
-    parts: Sequence[Any],
-    planned: Sequence[str],
-    names: Sequence[str],
-    options: Options,
-) -> dict[str, Feature]:
-    pad_value, dtypes = options.pad_value, options.dtypes
-    pads = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(names, pad_value)
-    for option, given in (("aligned", options.aligned), ("pad_value", pads), ("dtypes", dtypes)):
-        require_among(option, list(given), names, "feature")
-    known = {**declared_masks(parts), **getattr(parts[0], "aligned", {})}
-    known |= {JOIN_MASK: planned[0]} if options.join else {}
-    aligned = {**{k: v for k, v in known.items() if v in planned}, **options.aligned}
-    features = {}
-    for name in names:
-        sample = samples.first(name)
-        follows = name if name in planned else _follows(samples, name, planned, aligned)
-        if follows and not sample.ndim:
+def settle_masks(
+    part: Source,
+    planned: Collection[str] | None,
+    ids: Ints | None,
+    named: Collection[str],
+    aligned: Mapping[str, str | None],
+) -> dict[str, Field]:
+    """The fields of one source, with each mask tied to its tokens where it has any.
+
+    Args:
+        planned: the sequences that a mask can belong to. None stands for any.
+        ids: the examples to go by.
+        named: features that the user has called loss masks.
+    """
+    fields = dict(part.fields)
+    for name, field in part.fields.items():
+        if name in named and field.is_flat and field.role != "labels":
+            fields[name] = field._replace(role="loss_mask")
+        if name in aligned and field.follows and (leader := aligned[name]):
+            fields[name] = fields[name]._replace(follows=leader)
+        elif name in aligned and field.follows:
+            fields[name] = field._replace(follows=name, role="other")
+    masks = {n: f for n, f in fields.items() if f.role in (*MASKS, "positions")}
+    candidates = [n for n in planned or fields if n not in masks or n == "labels"]
+    for name, leader in find_leaders(part, masks, candidates, ids).items():
+        fields[name] = fields[name]._replace(follows=leader)
+    return fields
+
+
+def check_labels(
+    part: Source, fields: dict[str, Field], planned: Collection[str], ids: Ints, *, are_used: bool
+) -> None:
+    """Tell labels that repeat the tokens from a decoder's, and refuse those that are shifted."""
+    for name, field in list(fields.items()):
+        leader = field.follows or name
+        if field.role != "labels" or leader == name or not fields.get(leader, field).holds_ids:
+            continue
+        found = heads(part, ids, [name, leader], PROBE_TOKENS)
+        if not np.array_equal(found[name].lengths, found[leader].lengths):
+            continue  # Reading them will say so.
+        pairs = list(zip(found[name].split(), found[leader].split(), strict=True))
+        if all(((labels == tokens) | (labels < 0)).all() for labels, tokens in pairs):
+            continue
+        later = np.concatenate([(a[:-1] == b[1:])[a[:-1] >= 0] for a, b in pairs])
+        if are_used and len(later) > 2 and later.all():
             raise ValueError(
-                f"{name!r} is a single number in example {samples.ids[0]}, so it has no length. "
-                "Plan and align sequences only."
+                f"{name!r} is shifted already: each is the token of {leader!r} that comes next. "
+                "Views and trainers shift, so the model would learn to skip a token. Put each "
+                "label beside its own token, with open_source(transform=). If your loss reads "
+                f"{name!r} itself, pass loss_mask=False."
             )
-        is_tokens = follows and sample.ndim == 1 and (sample.dtype.kind in "iu" or not sample.size)
-        # Stores hold tokens as uint16 or less, which embeddings reject, and JAX has no int64.
-        dtype = np.dtype(
-            dtypes.get(name, np.int32 if is_tokens else sample.dtype.newbyteorder("="))
+        if name in planned:
+            fields[name] = field._replace(follows=name)
+
+
+def chosen_features(
+    each: Sequence[Fields], unasked: Collection[str], needed: Collection[str], options: Options
+) -> list[str]:
+    """The features that batches hold. By default, the numeric ones of the first of `each`."""
+    if options.features is not None:
+        return sorted({*options.features, *needed})
+    masks = {name for fields in each for name, field in fields.items() if field.role in MASKS}
+    names = [name for name in {*each[0], *masks} if name not in unasked and name not in needed]
+    if text := [name for name in each[0] if name in names and each[0][name].dtype is None]:
+        warnings.warn(
+            f"Batches leave out {text}, which are not numbers. To say what they should hold, and "
+            "to silence this, pass features=[...].",
+            stacklevel=5,
         )
-        trailing = sample.shape[1:] if follows or not sample.ndim else samples.whole_shape(name)
-        features[name] = Feature(follows, dtype, trailing, _pad(name, pads.get(name, 0), dtype))
+    return sorted({*names, *needed} - {*text})
+
+
+def find_features(
+    source: Source, plan: Plan, planned: Sequence[str], ids: Ints, options: Options
+) -> dict[str, Feature]:
+    """How each field of the source is laid out. `ids` are examples of very different lengths."""
+    fields, aligned = source.fields, options.aligned
+    for name, field in fields.items():
+        if not field.follows and (name in planned or aligned.get(name)):
+            raise ValueError(
+                f"{name!r} is a single number in each example, so it has no length. Plan and "
+                "align sequences only."
+            )
+    free = {
+        name: field._replace(role="other")
+        for name, field in fields.items()
+        if field.follows == name and name not in planned
+    }
+    sizes = {n: c.whole for n, c in heads(source, ids, [*free, *planned]).items()} if free else {}
+    loose = {n: f for n, f in free.items() if n not in aligned and fields[n].role != "loss_mask"}
+    leaders = {**source.aligned, **find_leaders(source, loose, planned, ids)}
+    features = {}
+    for name, field in fields.items():
+        follows = leaders.get(name, name if name in planned else None)
+        follows = leaders.get(follows or "", follows)
+        trailing, role = (
+            field.shape,
+            field.role if field.follows != name or name in planned else "other",
+        )
+        if name in free and not follows:
+            _check_per_example(source, name, ids, sizes[name], options)
+            trailing = (int(sizes[name][0]), *trailing)
+        elif name in free:
+            _check_aligned(name, follows or name, sizes[name], plan)
+        if follows and follows not in planned:
+            raise ValueError(
+                f"{name!r} is aligned with {follows!r}, which the plan does not have. "
+                f"Align it with one of {list(planned)}, or leave it out with features=[...]."
+            )
+        # Stores hold tokens as uint16 or less, which embeddings reject, and JAX has no int64.
+        usual = np.int32 if follows and field.holds_ids else field.dtype
+        dtype = np.dtype(options.dtypes.get(name, usual))
+        features[name] = Feature(follows, dtype, trailing, _pad(name, field, dtype, options), role)
     return features
 
 
-def _follows(
-    samples: Samples, name: str, planned: Sequence[str], aligned: Mapping[str, str | None]
-) -> str | None:
-    if name in aligned:
-        if aligned[name] is not None and aligned[name] not in planned:
+def _check_per_example(source: Source, name: str, ids: Ints, sizes: Ints, options: Options) -> None:
+    is_mask = source.fields[name].role == "loss_mask" and options.loss_mask is not False
+    if is_mask and not named_leader(name, source.fields):
+        raise ValueError(
+            f"The loss mask {name!r} has {sizes[0]} values in {source.locate(ids[0]).lower()}, and "
+            "is not as long as any planned feature. Give it one value for each token, unshifted. "
+            f"If it is no mask of tokens, pass aligned={{{name!r}: None}}, or loss_mask=False."
+        )
+    for odd in np.flatnonzero(sizes != sizes[0])[:1]:
+        raise ValueError(varying_length(source.locate(ids[odd]), name, sizes[odd], sizes[0]))
+
+
+def varying_length(where: str, name: str, length: int, usual: int) -> str:
+    return (
+        f"{where} has length {length} in {name!r}, but others have {usual}. Plan a feature that "
+        "varies in length with bucket or pack, give it a length in pad_to={...}, name the one "
+        "that it follows in aligned={...}, or leave it out with features=[...]."
+    )
+
+
+def _check_aligned(name: str, leader: str, sizes: Ints, plan: Plan) -> None:
+    """Where all examples have one length, a vector may have that length by chance."""
+    if np.ptp(sizes) or plan.num_examples == 1 or is_per_token(name) or leader not in plan.features:
+        return
+    is_same_either_way = {shape[leader][1] for shape in plan.shapes} == {sizes[0]}
+    if usual_role(name) == "other" and (plan.outline.max_segments or not is_same_either_way):
+        raise ValueError(
+            f"{name!r} has {sizes[0]} values in every example, as {leader!r} has, so they may or "
+            f"may not be one for each token. Say which: aligned={{{name!r}: {leader!r}}} or "
+            f"aligned={{{name!r}: None}}."
+        )
+
+
+def unknown_masks(features: Mapping[str, Feature], options: Options) -> list[str]:
+    """The masks of tokens that may or may not mark those with a loss. Views refuse to guess."""
+    return [
+        name
+        for name, feature in features.items()
+        if is_unknown_mask(name) and feature.role == "other" and not feature.trailing
+        if feature.follows not in (None, name) and _is_tokens(features[feature.follows or name])
+        if options.loss_mask is None and name not in options.aligned
+    ]
+
+
+def check_truncation(features: Mapping[str, Feature], plan: Plan) -> None:
+    for name in plan.outline.truncated_unnamed:
+        if name in features and features[name].follows == name and not _is_tokens(features[name]):
             raise ValueError(
-                f"{name!r} is aligned with {aligned[name]!r}, which the plan does not have. "
-                f"Align it with one of {list(planned)}, or leave it out with features=[...]."
+                f"too_long truncates {name!r}, which is not tokens, so it would no longer match "
+                f"the other features. Plan with too_long='drop', or ask for it by name: "
+                f"too_long={{{name!r}: 'truncate'}}."
             )
-        return aligned[name]
-    if not samples.first(name).ndim:
-        return None
-    if alike := [other for other in planned if samples.are_as_long(name, other)]:
-        return named_feature(name, alike) or alike[0]
-    shapes = samples.shapes(name)
-    for number, shape in zip(samples.ids, shapes, strict=True):
-        if shape != shapes[0]:
-            raise ValueError(shape_mismatch(name, number, shape, shapes[0], False))
-    return None
 
 
-def _pad(name: str, value: Any, dtype: np.dtype[Any]) -> Any:
+def _is_tokens(feature: Feature) -> bool:
+    return feature.dtype.kind in "iu" and not feature.trailing
+
+
+def _pad(name: str, field: Field, dtype: DType, options: Options) -> Any:
+    value = options.pad_value
+    is_labels = field.role == "labels" or (name == "labels" and not field.follows)
+    if isinstance(value, Mapping) and name in value:
+        value = value[name]
+    elif is_labels and dtype.kind == "i":
+        value = IGNORED  # 0 is a class, and a loss that reads the labels would train on it.
+    elif isinstance(value, Mapping) or field.role in MASKS:
+        value = 0
     given = np.asarray(value)
     if given.ndim == 0 and given.dtype.kind in "biuf":
         with np.errstate(invalid="ignore", over="ignore"):

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from agnoload.batching.batches import Batches
 from agnoload.cli.parser import Subparsers, add_command, add_tokenizer, in_flags
 from agnoload.core.ragged import Ints
+from agnoload.core.source import Source
 from agnoload.formats.opening import open_source
 from agnoload.planning.bucket import bucket
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
 from agnoload.preparing.tokenisers import Tokeniser, load_tokeniser
-from agnoload.sources.source import Source
 
 NUM_EXAMPLES = 3
 GREEN, PLAIN = "\x1b[32m", "\x1b[0m"

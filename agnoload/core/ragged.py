@@ -1,6 +1,13 @@
-"""Sequences of varying length in one flat array, and how to copy many of them at once."""
+"""Sequences of varying length as runs of flat arrays, and the one way in which they are copied.
 
-from collections.abc import Sequence
+A read says where its tokens lie, as a `Ragged` or a `Scattered`, and copies nothing if they are in
+memory maps. `Runs` copies them when a batch is filled.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, overload
 
@@ -8,11 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Check = Callable[[], None]
+"""Raises if the file behind an array has been cut, since reading it would end the process."""
 
-_LONG = 96  # From this mean length on, a slice for each run is faster than an index for each item.
-_FEW = 4096  # So few items are copied in less time than it takes to lay out blocks.
-_NARROWEST, _WIDEST_BYTES = 4, 512  # Blocks outside these limits gain nothing.
+_LONG = 64  # From this mean length on, a slice for each run is faster than an index for each item.
 _PAGE_BYTES = 4096
+# With more arrays than this, checks would take longer than copies, so they get a share of the time.
+_ALWAYS_CHECKED, _CHECKING_SHARE = 4, 0.05
 
 
 @overload
@@ -68,134 +79,286 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     return joined
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Ragged:
     """Sequence i is `values[starts[i] : starts[i] + lengths[i]]`.
 
-    `values` is [tokens, ...] and may hold far more than these sequences, such as a whole
-    memory-mapped file, so that nothing is copied before the batch is filled.
+    Attributes:
+        values: [tokens, ...]. It may hold far more than these sequences, such as a whole file.
+        cut_from: if the sequences are spans of longer ones, the lengths of those.
     """
 
-    values: NDArray[Any]
+    values: Array
     starts: Ints
     lengths: Ints
+    cut_from: Ints | None = None
+    check: Check | None = None
 
     @classmethod
-    def of(cls, sequences: Sequence[NDArray[Any]]) -> Self:
+    def of(cls, sequences: Sequence[Array]) -> Self:
         """Copy one or more arrays with the same trailing dimensions into one."""
         lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
-        return cls(np.concatenate(sequences), offsets_of(lengths)[:-1], lengths)
+        return cls.end_to_end(np.concatenate(sequences), lengths)
 
-    def flatten(self) -> NDArray[Any]:
-        """The sequences end to end, in a new array.
+    @classmethod
+    def end_to_end(cls, values: Array, lengths: Ints) -> Self:
+        return cls(values, offsets_of(lengths)[:-1], lengths)
 
-        >>> Ragged(np.arange(10), np.array([7, 1]), np.array([2, 3])).flatten()
-        array([7, 8, 1, 2, 3])
+    @classmethod
+    def filled(cls, value: int, dtype: DType, lengths: Ints) -> Self:
+        """Sequences of one value. They all share one run."""
+        return cls(np.full(lengths.max(initial=0), value, dtype), np.zeros_like(lengths), lengths)
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    @property
+    def whole(self) -> Ints:
+        """The length of each whole example."""
+        return self.lengths if self.cut_from is None else self.cut_from
+
+    def span(self, starts: Ints, lengths: Ints) -> "Ragged":
+        """Part of each sequence. As in a slice, what lies past its end is left out.
+
+        >>> Ragged(np.arange(10), np.array([0, 5]), np.array([5, 5])).span(
+        ...     np.array([1, 3]), np.array([2, 9])
+        ... ).flatten()
+        array([1, 2, 8, 9])
         """
-        values = self.values
-        if is_vector(values) and values.flags.aligned:
-            return joined_runs(values, self.starts, self.lengths)
-        return values[ranges(self.starts, self.lengths)]
+        starts = np.minimum(starts, self.lengths)
+        lengths = np.minimum(lengths, self.lengths - starts)
+        return Ragged(self.values, self.starts + starts, lengths, self.whole, self.check)
+
+    def scattered(self) -> "Scattered":
+        runs = np.zeros((3, len(self.starts), 1), np.int64)
+        runs[1, :, 0], runs[2, :, 0] = self.starts, self.lengths
+        return Scattered([self.values], [self.check], self.dtype, runs, self.lengths, self.whole)
+
+    def flatten(self) -> Array:
+        """The sequences end to end, in a new array."""
+        if self.check:
+            self.check()
+        return _copy([self.values], None, self.starts, self.starts + self.lengths, self.dtype)
+
+    def split(self) -> list[Array]:
+        """Each sequence, as a read-only view."""
+        if self.check:
+            self.check()
+        values = self.values.view()
+        values.flags.writeable = False
+        spans = zip(self.starts.tolist(), (self.starts + self.lengths).tolist(), strict=True)
+        return [values[start:end] for start, end in spans]
 
 
-Column = Ragged | NDArray[Any]
+@dataclass(slots=True)
+class Scattered:
+    """Sequences that are each made of a few runs, of any number of arrays.
+
+    Attributes:
+        runs: [3, sequences, runs in each]: the number of the array, the start and the length.
+        dtype: the type that holds the values of all arrays.
+        whole: the length of each whole example.
+    """
+
+    arrays: list[Array]
+    checks: list[Check | None]
+    dtype: DType
+    runs: Ints
+    lengths: Ints
+    whole: Ints
+
+    def span(self, starts: Ints, lengths: Ints) -> "Scattered":
+        """Part of each sequence, as in `Ragged.span`."""
+        runs, skip, left = self.runs.copy(), starts, lengths
+        for k in range(runs.shape[2]):
+            firsts, sizes = runs[1, :, k], runs[2, :, k]
+            skipped = np.minimum(skip, sizes)
+            firsts += skipped
+            np.minimum(sizes - skipped, left, out=sizes)
+            skip, left = skip - skipped, left - sizes
+        return Scattered(self.arrays, self.checks, self.dtype, runs, lengths - left, self.whole)
+
+    def scattered(self) -> "Scattered":
+        return self
+
+    def flatten(self) -> Array:
+        return Runs(self, np.array([0, len(self.lengths)])).copy(0)
+
+    def split(self) -> list[Array]:
+        """Each sequence, read-only. It is a view if it is one run."""
+        if self.runs.shape[2] > 1:
+            return Ragged.end_to_end(self.flatten(), self.lengths).split()
+        for check in filter(None, self.checks):
+            check()
+        sequences = [
+            self.arrays[number][start : start + length].astype(self.dtype, copy=False)
+            for number, start, length in self.runs[:, :, 0].T.tolist()
+        ]
+        for sequence in sequences:
+            sequence.flags.writeable = False
+        return sequences
+
+
+Sequences = Ragged | Scattered
+Column = Sequences | Array
 """One feature of several examples: sequences, or one value an example as [examples, ...]."""
 
 
-def merge_columns(parts: Sequence[Column], places: Sequence[Ints]) -> Column:
-    """Join columns read from several files. Entry j of `parts[k]` becomes entry `places[k][j]`.
+def concatenate(columns: Sequence[Sequences], dtype: DType) -> Scattered:
+    """For each example, its sequences in all these columns as one.
 
-    >>> merge_columns([np.array([5, 6]), np.array([7])], [np.array([2, 0]), np.array([1])])
+    >>> first, second = Ragged.of([[1, 2], [3]]), Ragged.of([[8], [9]])
+    >>> concatenate([first, second], np.dtype(int)).flatten()
+    array([1, 2, 8, 3, 9])
+    """
+    parts = [column.scattered() for column in columns]
+    runs, arrays, checks = np.concatenate([part.runs for part in parts], axis=2), [], []
+    first, lengths = 0, np.zeros_like(parts[0].lengths)
+    for part in parts:
+        runs[0, :, first : first + part.runs.shape[2]] += len(arrays)
+        arrays += part.arrays
+        checks += part.checks
+        first += part.runs.shape[2]
+        lengths += part.lengths
+    return Scattered(arrays, checks, dtype, runs, lengths, lengths)
+
+
+def merge(columns: Sequence[Column], order: Ints, dtype: DType | None) -> Column:
+    """Columns of different examples as one. Its entry i is number `order[i]` among all of theirs.
+
+    >>> merge([np.array([5, 6]), np.array([7])], np.array([1, 2, 0]), np.dtype(int))
     array([6, 7, 5])
     """
-    order = np.argsort(np.concatenate(places))
-    sequences = [part for part in parts if isinstance(part, Ragged)]
-    if not sequences:
-        return np.concatenate([np.asarray(part) for part in parts])[order]
-    lengths = np.concatenate([part.lengths for part in sequences])
-    # Sequences that are all empty may not show the dimensions that their tokens would have.
-    filled = [flat for part in sequences if len(flat := part.flatten())]
-    values = np.concatenate(filled) if filled else sequences[0].flatten()
-    return Ragged(values, offsets_of(lengths)[order], lengths[order])
+    parts = [column for column in columns if not isinstance(column, np.ndarray)]
+    if not parts or dtype is None:
+        return np.concatenate([np.asarray(c) for c in columns], dtype=dtype, casting="unsafe")[
+            order
+        ]
+    lengths = np.concatenate([part.lengths for part in parts]).take(order)
+    whole = np.concatenate([part.whole for part in parts]).take(order)
+    counts = [len(part.lengths) for part in parts]
+    if len(plain := [part for part in parts if isinstance(part, Ragged)]) == len(parts):
+        numbers = np.arange(len(parts)).repeat(counts).take(order)
+        starts = np.concatenate([part.starts for part in plain]).take(order)
+        arrays, checks = [part.values for part in plain], [part.check for part in plain]
+        runs = np.stack([numbers, starts, lengths])[:, :, None]
+        return Scattered(arrays, checks, dtype, runs, lengths, whole)
+    scattered, arrays, checks = [part.scattered() for part in parts], [], []
+    runs = np.zeros((3, len(order), max(part.runs.shape[2] for part in scattered)), np.int64)
+    for part, first in zip(scattered, offsets_of(np.array(counts)).tolist(), strict=False):
+        own = runs[:, first : first + len(part.lengths), : part.runs.shape[2]]
+        own[:] = part.runs
+        own[0] += len(arrays)
+        arrays += part.arrays
+        checks += part.checks
+    return Scattered(arrays, checks, dtype, runs.take(order, axis=1), lengths, whole)
 
 
-def is_vector(values: NDArray[Any]) -> bool:
-    """Whether these are plain numbers, one after another in memory."""
-    return values.ndim == 1 and values.flags.c_contiguous and values.dtype.kind in "biuf"
+class Runs:
+    """A column, ready to be copied a batch at a time. `edges` divides its sequences into batches.
+
+    Runs that follow one another in an array, as the documents of a row of `chunk` do, become one.
+    """
+
+    def __init__(self, column: Sequences, edges: Ints) -> None:
+        column = column.scattered()
+        self._arrays, self._checks, self._dtype = column.arrays, column.checks, column.dtype
+        self._next_check = 0.0
+        runs = column.runs.reshape(3, -1)
+        kept, edges = np.flatnonzero(runs[2]), edges * column.runs.shape[2]
+        if len(kept) < runs.shape[1]:
+            runs, edges = runs.take(kept, axis=1), kept.searchsorted(edges)
+        numbers, starts, ends = runs[0], runs[1], runs[1] + runs[2]
+        is_break = np.ones(len(starts) + 1, bool)
+        is_break[1:-1] = (starts[1:] != ends[:-1]) | (numbers[1:] != numbers[:-1])
+        is_break[edges] = True
+        breaks = np.flatnonzero(is_break)
+        self._numbers, self._starts = numbers.take(breaks[:-1]), starts.take(breaks[:-1])
+        self._ends, self._edges = ends.take(breaks[1:] - 1), breaks.searchsorted(edges).tolist()
+        self._views = _views_of(self._arrays, self._dtype)
+
+    def copy(self, batch: int) -> Array:
+        """The tokens of one batch, end to end in a new array."""
+        part = slice(self._edges[batch], self._edges[batch + 1])
+        numbers, began = self._numbers[part], time.perf_counter()
+        if began >= self._next_check or len(self._arrays) <= _ALWAYS_CHECKED:
+            for number in set(numbers.tolist()) if len(self._arrays) > 1 else (0,):
+                if check := self._checks[number]:
+                    check()
+            self._next_check = began + (time.perf_counter() - began) / _CHECKING_SHARE
+        starts, ends = self._starts[part], self._ends[part]
+        return _copy(self._arrays, numbers, starts, ends, self._dtype, self._views)
 
 
-def windows(values: NDArray[Any], width: int) -> NDArray[Any]:
+def _views_of(arrays: Sequence[Array], dtype: DType) -> list[memoryview] | None:
+    """The arrays' memory, if their bytes can be joined as they are."""
+    if dtype.kind in "biuf" and dtype.isbuiltin == 1:
+        views = [array.data for array in arrays if array.dtype == dtype or not len(array)]
+        if len(views) == len(arrays) and all(view.c_contiguous for view in views):
+            return views
+    return None
+
+
+def _copy(
+    arrays: Sequence[Array],
+    numbers: Ints | None,
+    starts: Ints,
+    ends: Ints,
+    dtype: DType,
+    views: list[memoryview] | None = None,
+) -> Array:
+    """Each `arrays[number][start:end]`, end to end. Slices cannot leave their arrays."""
+    first = arrays[0 if numbers is None or not len(numbers) else numbers[0]]
+    if len(arrays) == 1 or not len(starts):
+        lengths = ends - starts
+        if np.add.reduce(lengths) <= _LONG * len(starts):
+            return _gather(first, ranges(starts, lengths)).astype(dtype, copy=False)
+    numbers = np.zeros_like(starts) if numbers is None else numbers
+    runs = zip(numbers.tolist(), starts.tolist(), ends.tolist(), strict=True)
+    if (views := views or _views_of(arrays, dtype)) is None:
+        slices = [arrays[number][start:end] for number, start, end in runs]
+        return np.concatenate(slices, dtype=dtype, casting="unsafe")
+    if _has_waited_for_disk():
+        _touch(arrays, numbers, starts, ends)
+    joined = bytearray().join([views[number][start:end] for number, start, end in runs])
+    return np.frombuffer(joined, dtype).reshape(-1, *first.shape[1:])
+
+
+def _gather(values: Array, places: Ints) -> Array:
+    """`take` is faster than an index, but would copy the whole of an array that is not plain."""
+    is_plain = values.flags.c_contiguous and values.flags.aligned
+    return values.take(places, axis=0) if is_plain else values[places]
+
+
+_thread = threading.local()
+
+
+def _has_waited_for_disk() -> bool:
+    """Whether this thread has had to wait for a page since it last asked."""
+    if sys.platform != "linux":
+        return False
+    import resource
+
+    faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+    before, _thread.faults = getattr(_thread, "faults", 0), faults
+    return faults > before
+
+
+def _touch(arrays: Sequence[Array], numbers: Ints, starts: Ints, ends: Ints) -> None:
+    """Read from every page of some runs. Unlike joining slices, this lets other threads run."""
+    for number in np.unique(numbers[ends > starts]).tolist():
+        values, own = arrays[number], (numbers == number) & (ends > starts)
+        page = max(_PAGE_BYTES // values.strides[0], 1)
+        counts = (ends[own] - starts[own]) // page + 2
+        places = starts[own].repeat(counts) + page * ranges(np.zeros_like(counts), counts)
+        _gather(values, np.minimum(places, (ends[own] - 1).repeat(counts)))
+
+
+def windows(values: Array, width: int) -> Array:
     """A view in which item i is `values[i : i + width]`, so that NumPy copies it by one memcpy.
 
     NumPy copies byte strings as they are, zeros included, and faster than void items.
     """
     size = values.itemsize
     return np.ndarray(len(values) - width + 1, f"S{width * size}", values, 0, (size,))
-
-
-def joined_runs(values: NDArray[Any], starts: Ints, lengths: Ints) -> NDArray[Any]:
-    """Each `values[start : start + length]`, end to end in a new array.
-
-    `values` is a contiguous, aligned vector of numbers. The caller checks that the runs lie within
-    it, and nothing outside them is read.
-
-    >>> joined_runs(np.arange(99), np.array([50, 1]), np.array([3, 2]))
-    array([50, 51, 52,  1,  2])
-    """
-    if np.count_nonzero(lengths) < len(lengths):
-        starts, lengths = starts.compress(lengths), lengths.compress(lengths)
-    if not len(lengths):
-        return np.empty(0, values.dtype)
-    ends, total = starts + lengths, int(np.add.reduce(lengths))
-    # A run that starts where the last one ends, as in a row of `chunk`, is copied along with it.
-    is_break = np.empty(len(lengths) + 1, bool)
-    is_break[0] = is_break[-1] = True
-    np.not_equal(starts[1:], ends[:-1], out=is_break[1:-1])
-    firsts, stops = starts[is_break[:-1]], ends[is_break[1:]]
-    if total >= _LONG * len(firsts):
-        _touch(values, firsts, stops)
-        return _from_slices(values, firsts.tolist(), stops.tolist())
-    if total > _FEW:
-        shortest = smallest(lengths)
-        if shortest >= _NARROWEST and 4 * shortest * len(lengths) >= total:
-            width = min(shortest, _WIDEST_BYTES // values.itemsize)
-            return _from_blocks(values, starts, lengths, width)
-        _touch(values, firsts, stops)
-    return values.take(ranges(starts, lengths))
-
-
-def _touch(values: NDArray[Any], starts: Ints, ends: Ints) -> None:
-    """Read an item from every page of some runs, so that the copy that follows finds them there.
-
-    The processor fetches these side by side. And if a page has to come from a disk, `take` lets
-    other threads run meanwhile, which joining slices does not.
-    """
-    lasts, page = ends - 1, _PAGE_BYTES // values.itemsize
-    values.take(lasts)
-    spans = lasts - starts
-    if spans.item(spans.argmax()) >= page:
-        counts = spans // page + 1
-        starts = starts.repeat(counts) + page * ranges(np.zeros_like(counts), counts)
-    values.take(starts)
-
-
-def _from_slices(values: NDArray[Any], starts: list[int], ends: list[int]) -> NDArray[Any]:
-    """Slices of a `memoryview` are cheaper than those of an array, and one call joins them all."""
-    view = values.data
-    slices = [view[start:end] for start, end in zip(starts, ends, strict=True)]
-    return np.frombuffer(bytearray().join(slices), values.dtype)
-
-
-def _from_blocks(values: NDArray[Any], starts: Ints, lengths: Ints, width: int) -> NDArray[Any]:
-    """Copy runs of at least `width` items in blocks of that width.
-
-    A run's last block is moved back to end with the run, and so copies some items a second time.
-    """
-    places, counts = offsets_of(lengths), ceil_div(lengths, width)
-    blocks = (starts - offsets_of(counts)[:-1] * width).repeat(counts)
-    blocks += np.arange(0, len(blocks) * width, width)
-    np.minimum(blocks, (starts + lengths - width).repeat(counts), out=blocks)
-    out = np.empty(places[-1], values.dtype)
-    shifts = (places[:-1] - starts).repeat(counts)
-    windows(out, width)[blocks + shifts] = windows(values, width)[blocks]
-    return out

@@ -1,120 +1,77 @@
 """An array inside a file, of which a format reads a few runs at a time."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
-from agnoload.core.ragged import Ints, Ragged, offsets_of
-from agnoload.extents import Layout
+from agnoload.core.ragged import Array, DType, Ints, Ragged
+from agnoload.core.source import Span
 from agnoload.files.memory_map import read_ahead
 from agnoload.files.open_files import DataFile
-from agnoload.files.remote.url import Pending, Span
 
 
-@dataclass(frozen=True)
 class FileArray:
-    """Runs are counted along the first axis, and the caller checks that they lie within it."""
+    """Runs are counted along the first axis, and the caller checks that they lie within it.
 
-    file: DataFile
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    offset: int = 0  # The byte of the file at which the array starts.
+    `offset` is the byte of the file at which the array starts.
+    """
+
+    def __init__(self, file: DataFile, dtype: DType, shape: tuple[int, ...], offset: int = 0):
+        self.file, self.dtype, self.shape, self.offset = file, dtype, shape, offset
+        self._kept: Array | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileArray, (self.file, self.dtype, self.shape, self.offset)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def whole(self) -> NDArray[Any]:
-        """A read-only view of the array. For a file in a bucket, this fetches all of it."""
+    def whole(self) -> Array:
+        """A read-only view of the array. For a file in cloud storage, this fetches all of it."""
         self.file.check_not_cut()
-        return self.file.array(self.dtype, self.shape, offset=self.offset)
+        return self._view() if self._kept is None else self._kept
 
-    def take(self, starts: Ints, lengths: Ints) -> Ragged:
-        """Each `array[start : start + length]`. From a local file nothing is copied."""
-        if self.file.is_remote:
-            return take_from([self], np.zeros(len(starts), np.int64), starts, lengths, self.dtype)
-        return Ragged(self.whole(), starts, lengths)
+    def _view(self) -> Array:
+        view = self.file.array(self.dtype, self.shape, offset=self.offset)
+        if not self.file.is_remote and self.file.pin():
+            self._kept = view
+        return view
 
-    def will_take(self, starts: Ints, lengths: Ints) -> None:
-        """Start fetching these runs, without waiting for them."""
+    def take(self, starts: Ints, lengths: Ints, span: Span | None = None) -> Ragged:
+        """Each `array[start : start + length]`, or a span of each. A local file is not copied."""
         if self.file.is_remote:
-            will_take_from([self], np.zeros(len(starts), np.int64), starts, lengths)
+            runs = _runs(starts, lengths, span)
+            pieces = [pending() for pending in self.file.start_reading(self._bytes_of(runs))]
+            values = np.frombuffer(b"".join(pieces), self.dtype).reshape(-1, *self.shape[1:])
         else:
-            read_ahead(self.whole(), starts, lengths)
+            view = self._view() if self._kept is None else self._kept
+            runs = Ragged(view, starts, lengths, None, self.file.check_not_cut)
+            runs = runs if span is None else runs.span(*span)
+            if self._kept is not None and self.dtype.isnative:
+                return runs
+            values = runs.flatten()  # A map that is not kept must be free to go.
+        column = Ragged.end_to_end(
+            values.astype(self.dtype.newbyteorder("="), copy=False), runs.lengths
+        )
+        column.cut_from = lengths
+        return column
+
+    def prefetch(self, starts: Ints, lengths: Ints, span: Span | None = None) -> None:
+        """Start fetching what `take` will be asked for, without waiting for it."""
+        runs = _runs(starts, lengths, span)
+        if self.file.is_remote:
+            self.file.will_read(self._bytes_of(runs))
+        else:
+            read_ahead(self.whole(), runs.starts, runs.lengths)
+
+    def _bytes_of(self, runs: Ragged) -> list[tuple[int, int]]:
+        stride, filled = math.prod(self.shape[1:]) * self.dtype.itemsize, runs.lengths > 0
+        begins = self.offset + runs.starts[filled] * stride
+        ends = begins + runs.lengths[filled] * stride
+        return list(zip(begins.tolist(), ends.tolist(), strict=True))
 
 
-def pinned_layout(
-    values: FileArray, offsets: FileArray | None = None, *, unit: int = 1, is_sequence: bool = True
-) -> Layout | None:
-    """The layout of arrays in local files, or None if their maps cannot be kept."""
-    files = [values.file, *([offsets.file] if offsets else [])]
-    try:
-        if not all(file.pin() for file in files):
-            return None
-    except FileNotFoundError:  # The format knows better what that means, and will say so.
-        return None
-    return Layout(
-        values=values.whole(),
-        offsets=offsets.whole() if offsets else None,
-        unit=unit,
-        is_sequence=is_sequence,
-        checks=[file.check_not_cut for file in files],
-    )
-
-
-Numbered = Sequence[FileArray] | Mapping[int, FileArray]
-"""Arrays with the same trailing dimensions, numbered from 0."""
-
-
-def take_from(
-    arrays: Numbered, numbers: Ints, starts: Ints, lengths: Ints, dtype: DTypeLike
-) -> Ragged:
-    """Copy run i from `arrays[numbers[i]]`, for every i. Remote runs are all fetched at once."""
-    needed = {number: arrays[number] for number in set(numbers.tolist())}
-    if not any(array.file.is_remote for array in needed.values()):
-        maps = {number: array.whole() for number, array in needed.items()}
-        runs = zip(numbers.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
-        parts = [maps[number][start:end] for number, start, end in runs]
-        values = np.concatenate(parts or [np.empty((0, *arrays[0].shape[1:]), dtype)], dtype=dtype)
-        return Ragged(values, offsets_of(lengths)[:-1], lengths)
-    pieces: list[Any] = [b""] * len(numbers)
-    waiting: list[tuple[int, Pending]] = []
-    by_array = _spans(arrays, numbers, starts, lengths)
-    for number, (places, spans) in by_array.items():
-        waiting += zip(places, arrays[number].file.start_reading(spans), strict=True)
-    for place, pending in waiting:
-        pieces[place] = pending()
-    for number, (places, _) in by_array.items():
-        if (stored := arrays[number].dtype) != dtype:
-            for place in places:
-                pieces[place] = np.frombuffer(pieces[place], stored).astype(dtype).data
-    offsets = offsets_of(lengths)
-    values = np.frombuffer(b"".join(pieces), dtype).reshape(offsets[-1], *arrays[0].shape[1:])
-    return Ragged(values, offsets[:-1], lengths)
-
-
-def will_take_from(arrays: Numbered, numbers: Ints, starts: Ints, lengths: Ints) -> None:
-    """Start fetching what `take_from` will be asked for, without waiting for it."""
-    for number, (_, spans) in _spans(arrays, numbers, starts, lengths).items():
-        arrays[number].file.will_read(spans)
-
-
-def _spans(
-    arrays: Numbered, numbers: Ints, starts: Ints, lengths: Ints
-) -> dict[int, tuple[list[int], list[Span]]]:
-    """For each array that is needed, the places of its runs among all, and their bytes."""
-    found: dict[int, tuple[list[int], list[Span]]] = defaultdict(lambda: ([], []))
-    width = math.prod(arrays[0].shape[1:])
-    runs = zip(numbers.tolist(), starts.tolist(), lengths.tolist(), strict=True)
-    for place, (number, start, length) in enumerate(runs):
-        if length:
-            array, (places, spans) = arrays[number], found[number]
-            stride = width * array.dtype.itemsize
-            begin = array.offset + start * stride
-            places.append(place)
-            spans.append((begin, begin + length * stride))
-    return found
+def _runs(starts: Ints, lengths: Ints, span: Span | None) -> Ragged:
+    runs = Ragged(np.empty(0), starts, lengths)
+    return runs if span is None else runs.span(*span)

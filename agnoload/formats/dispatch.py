@@ -8,22 +8,35 @@ from pathlib import Path
 from typing import Any
 
 from agnoload.core.extras import needs_extra
+from agnoload.core.source import (
+    Source,
+    find_leaders,
+    masks_in,
+)
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
 from agnoload.formats.file_sources import Opened, open_files, open_tfds
 from agnoload.formats.finding import find_data
 from agnoload.formats.flat_layout import FlatOptions
+from agnoload.formats.jsonl.lines import JsonLines
 from agnoload.formats.pairing import check_pairing
 from agnoload.formats.records import tfds
 from agnoload.formats.records.columns import open_records
 from agnoload.formats.records.shards import Records
 from agnoload.formats.splits import USUAL, choose_split, refuse_split
 from agnoload.sources.cache import digest, fingerprint
-from agnoload.sources.concatenation import concatenate, dtypes_of
-from agnoload.sources.features import Names
-from agnoload.sources.scanned import LengthsKey, ScannedSource
-from agnoload.sources.selection import select, selected
-from agnoload.sources.source import Source
+from agnoload.sources.examples import (
+    Items,
+    LengthsKey,
+    Transformed,
+)
+from agnoload.sources.join import join
+from agnoload.sources.selection import (
+    Names,
+    keep_masks,
+    select,
+    selected,
+)
 
 _PATHS = (str, os.PathLike, Location)
 _SET_THE_ORDER = (
@@ -46,20 +59,24 @@ class Opener:
 
     def finish(self, opened: Opened, transform: Callable[[Any], Any] | None = None) -> Source:
         """Make a source of open data. Its lengths are cached if there is a safe name for them."""
-        is_source = isinstance(opened.items, Source)
-        if is_source and transform is None:
-            source: Source = opened.items
-            return source
-        key = None
+        items, key = opened.items, None
+        is_chosen = isinstance(items, Source) and not isinstance(items, Records | JsonLines)
+        if is_chosen and transform is None:
+            return keep_masks(items, self.names)
         if self.cache_key or (opened.fingerprint and transform is None):
             files = opened.fingerprint() if opened.fingerprint else None
             users_name = None if files and transform is None else self.cache_key
             name = digest(files, self.names, users_name, transform is not None)
             key = LengthsKey(self.cache, name)
-        names = None if is_source else self.names
-        if isinstance(opened.items, Records) and transform is None:
-            return open_records(opened.items, names, key, self.access.cache_limit)
-        return ScannedSource(opened.items, names=names, transform=transform, key=key)
+        if transform is None and isinstance(items, Records):
+            items = open_records(items, self.names, key, self.access.cache_limit)
+        elif not is_chosen:
+            items = Items(items, self.names, key)
+        source = keep_masks(items, self.names)
+        if transform is None:
+            return source
+        is_raw = not is_chosen and not self.names
+        return Transformed(source, transform, key, is_raw=is_raw, is_new=is_chosen)
 
     def open(self, data: Any) -> Opened:
         if isinstance(data, _PATHS):
@@ -83,7 +100,7 @@ class Opener:
         if isinstance(data, Source):
             return Opened(selected(data, self.names), file_order=data.file_order)
         if isinstance(data, list | tuple) and data and all(map(_holds_examples, data)):
-            return Opened(concatenate([self._part(n, part) for n, part in enumerate(data)]))
+            return Opened(join([self._part(n, part) for n, part in enumerate(data)]))
         if _is_hugging_face(data):
             return self._hugging_face(data)
         if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
@@ -169,9 +186,12 @@ def _paths_among(items: Iterator[Any]) -> Any:
 
 
 def _feature_for(name: str, source: Source) -> str:
-    available = list(dtypes_of(source)) if len(source) else ["tokens"]
+    available = list(source.fields) if len(source) else ["tokens"]
     if name in available:
         return name
+    if len(available) > 1:  # Masks come along with their tokens.
+        masks = find_leaders(source, masks_in(source.fields))
+        available = [name for name in available if name not in masks]
     if len(available) != 1:
         raise ValueError(
             f"The data for {name!r} have the features {available}. Choose one, by passing "

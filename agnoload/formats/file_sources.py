@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from agnoload.core.extras import needs_extra
+from agnoload.core.source import FileOrder, Source
 from agnoload.files.locations import Location
 from agnoload.formats.finding import DataFiles
 from agnoload.formats.flat import open_flat
@@ -15,12 +16,9 @@ from agnoload.formats.megatron import open_indexed
 from agnoload.formats.records import tfds, tfrecord
 from agnoload.formats.records.shards import ArrayRecordFiles, Records, TFRecordFiles
 from agnoload.formats.store.reader import Store
-from agnoload.formats.token_file import join_token_files
 from agnoload.sources.cache import fingerprint
-from agnoload.sources.concatenation import concatenate
-from agnoload.sources.features import Names
-from agnoload.sources.selection import selected
-from agnoload.sources.source import FileOrder, Source
+from agnoload.sources.join import join
+from agnoload.sources.selection import Names, selected
 from agnoload.sources.workers import map_files
 
 
@@ -87,7 +85,7 @@ def open_files(
     parts: Sequence[Source]
     if data.kind == "store":
         parts = map_files(lambda path: selected(Store(path), names), paths, remote=remote)
-        return opened(concatenate(parts), list(map(len, parts)), lambda: _files_in(paths))
+        return opened(join(parts), list(map(len, parts)), lambda: _files_in(paths))
     if data.kind in ("Parquet", "Arrow"):
         with needs_extra("arrow"):
             from agnoload.formats.arrow.parquet import join_tables, open_tables
@@ -98,7 +96,7 @@ def open_files(
         files = [*paths, *(path.with_suffix(".bin") for path in paths)]
     else:
         files_of_tokens, files = open_flat(data.contents, flat, cache), paths
-    source = selected(join_token_files(files_of_tokens), names)
+    source = selected(join(files_of_tokens), names)
     return opened(source, list(map(len, files_of_tokens)), lambda: files)
 
 

@@ -5,26 +5,25 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from agnoload.core.ragged import Ints, offsets_of
-from agnoload.extents import Layout
-from agnoload.files.arrays import FileArray, pinned_layout
+from agnoload.core.source import LONGEST, Lengths
+from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
+from agnoload.formats.arrays import TokenFile
 from agnoload.formats.flat_layout import FlatOptions, token_array
 from agnoload.formats.sniffing import Content
-from agnoload.formats.token_file import LONGEST, TokenFile
 from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
-from agnoload.sources.lazy_lengths import LazyLengths
-from agnoload.sources.source import Lengths
 from agnoload.sources.workers import map_files, progress
 
 _SCAN_BYTES = 2**23
 
 
-class FlatRows(LazyLengths, TokenFile):
+class FlatRows(TokenFile):
     """A file whose examples are equally long: the rows of an array, or else all of it as one."""
 
     def __init__(self, tokens: FileArray, count: int) -> None:
-        self.tokens, self._count, self._length = tokens, count, len(tokens) // max(count, 1)
+        super().__init__(tokens)
+        self._count, self._length = count, len(tokens) // max(count, 1)
         if self._length > LONGEST:
             raise _too_long(tokens, self._length)
 
@@ -34,21 +33,19 @@ class FlatRows(LazyLengths, TokenFile):
     def __len__(self) -> int:
         return self._count
 
-    def _find_lengths(self) -> Lengths:
+    def find_lengths(self) -> Lengths:
         return {"tokens": np.full(self._count, self._length, np.int32)}
 
-    def spans(self, indices: Ints) -> tuple[Ints, Ints]:
-        return indices.astype(np.int64) * self._length, np.full(len(indices), self._length)
-
-    def _layout(self) -> Layout | None:
-        return pinned_layout(self.tokens)
+    def find(self, name: str, ids: Ints) -> tuple[FileArray, Ints, Ints]:
+        return self.tokens, ids * self._length, np.full(len(ids), self._length)
 
 
 class FlatDocuments(TokenFile):
     """A file whose documents a scan has found. `index` holds the edges of those of all files."""
 
     def __init__(self, tokens: FileArray, index: Arrays, number: int) -> None:
-        self.tokens, self._index = tokens, index
+        super().__init__(tokens)
+        self._index = index
         self._first, self._stop = index["files"][number : number + 2].tolist()
 
     def __repr__(self) -> str:
@@ -57,20 +54,13 @@ class FlatDocuments(TokenFile):
     def __len__(self) -> int:
         return int(self._stop - self._first - 1)
 
-    def _edges(self) -> Ints:
-        return self._index["edges"][self._first : self._stop]
-
-    @property
-    def lengths(self) -> Lengths:
+    def find_lengths(self) -> Lengths:
         return {"tokens": self._index["lengths"][self._first : self._stop - 1]}
 
-    def spans(self, indices: Ints) -> tuple[Ints, Ints]:
-        edges = self._edges()
-        return edges[indices], edges[indices + 1] - edges[indices]
-
-    def _layout(self) -> Layout | None:
-        layout = pinned_layout(self.tokens)
-        return layout and layout._replace(offsets=self._edges())
+    def find(self, name: str, ids: Ints) -> tuple[FileArray, Ints, Ints]:
+        edges = self._index["edges"][self._first : self._stop]
+        starts = edges.take(ids)
+        return self.tokens, starts, edges[1:].take(ids) - starts
 
 
 def open_flat(

@@ -1,7 +1,6 @@
 """Where the ids of a flat file are, and of which dtype: from its header, or from the user."""
 
 import io
-import logging
 import math
 import re
 import struct
@@ -14,8 +13,6 @@ from agnoload.core.checks import whole_number
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
-
-logger = logging.getLogger("agnoload")
 
 # llm.c's header is 256 int32: a magic number, a version, the number of tokens, and zeros.
 _LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
@@ -142,4 +139,8 @@ def _check_dtype(file: DataFile, head: bytes, dtype: np.dtype[Any]) -> None:
         sign = "every second id is about 0, as the halves of wider ids would be"
     else:
         return
-    logger.warning("dtype='%s' may be wrong for %s: %s.", dtype, file.path, sign)
+    raise ValueError(
+        f"dtype='{dtype}' looks wrong for {file.path}: {sign}. Pass the dtype that it was written "
+        "in. If this one is right, give the file a header, by "
+        "numpy.save(new, numpy.fromfile(old, dtype))."
+    )

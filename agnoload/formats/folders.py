@@ -11,8 +11,8 @@ from agnoload.formats.listing import check_all_shards_are_there, files_below
 from agnoload.formats.records.tfds import is_tfds_folder
 from agnoload.formats.sniffing import Content
 from agnoload.formats.splits import choose_split, files_of_split, refuse_split
+from agnoload.formats.store.files import is_store
 from agnoload.formats.store.manifest import FILE_NAME
-from agnoload.formats.store.reader import is_store
 
 _DATA_NAME = re.compile(
     r"\.(parquet|arrow|feather|idx|tfrecords?|array_?record)$|-\d+-of-\d+[^.]*$"

@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Ints
-from agnoload.extents import Layout
-from agnoload.files.arrays import FileArray, pinned_layout
+from agnoload.core.ragged import Column, Ints, Ragged, offsets_of
+from agnoload.core.source import (
+    LONGEST,
+    Lengths,
+    Spans,
+    sequences,
+)
+from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
-from agnoload.formats.token_file import LONGEST, TokenFile
-from agnoload.sources.identity import identity_of
-from agnoload.sources.source import Lengths
+from agnoload.formats.arrays import TokenFile, identity_of
 
 # Codes 6 and 7 are floats, of a width that differs between releases.
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
@@ -60,7 +63,7 @@ class _Indexed(TokenFile):
                 f"{data_path} has {data.size:,} bytes, but {index.path.name} describes "
                 f"{needed:,}. It is {cause}, or the index is corrupt: copy or write both again."
             )
-        self.tokens = FileArray(data, dtype, (data.size // dtype.itemsize,))
+        super().__init__(FileArray(data, dtype, (data.size // dtype.itemsize,)))
 
     @abstractmethod
     def _read_header(
@@ -89,7 +92,7 @@ class _Indexed(TokenFile):
         size = self._index.size
         return self._corrupt(f"{size:,} bytes is not the size for {self._count:,} sequences")
 
-    def _find_identity(self) -> str:
+    def find_identity(self) -> str:
         return identity_of([self._index, self.tokens.file])
 
     def __repr__(self) -> str:
@@ -98,13 +101,14 @@ class _Indexed(TokenFile):
     def __len__(self) -> int:
         return self._count
 
-    def spans(self, indices: Ints) -> tuple[Ints, Ints]:
-        starts, lengths = self._unchecked_spans(indices)
+    def find(self, name: str, ids: Ints) -> tuple[FileArray, Ints, Ints]:
+        self._index.check_not_cut()
+        starts, lengths = self._unchecked_spans(ids)
         if not self._checked:
             outside = (starts < 0) | (lengths < 0) | (starts > len(self.tokens) - lengths)
             if outside.any():
-                raise self._corrupt(f"sequence {indices[outside][0]} lies outside the .bin")
-        return starts, lengths
+                raise self._corrupt(f"sequence {ids[outside][0]} lies outside the .bin")
+        return self.tokens, starts, lengths
 
 
 class IndexedTokens(_Indexed):
@@ -141,13 +145,7 @@ class IndexedTokens(_Indexed):
         sizes, offsets = self._tables()
         return offsets[indices] // self.tokens.dtype.itemsize, sizes[indices].astype(np.int64)
 
-    def _layout(self) -> Layout | None:
-        count = len(self.lengths["tokens"])  # This checks that each ends where the next starts.
-        offsets = FileArray(self._index, np.dtype("<i8"), (count,), self._tables_at + 4 * count)
-        return pinned_layout(self.tokens, offsets, unit=self.tokens.dtype.itemsize)
-
-    @property
-    def lengths(self) -> Lengths:
+    def find_lengths(self) -> Lengths:
         sizes, offsets = self._tables()
         if not self._checked:
             # Both writers lay sequences end to end, so any other layout is damage.
@@ -188,8 +186,7 @@ class LegacyIndexedTokens(_Indexed):
         dtype = self._dtype(code, width == 8)
         if dtype.itemsize != width:
             raise self._corrupt(f"it gives {width} bytes to a token of {dtype}")
-        # fairseq adds 1 to each id in this format, for Lua, and takes it off as it reads.
-        self.stored_above = int(is_fairseq)
+        self._is_fairseq = is_fairseq
         return dtype, int(self._starts()[-1]) * width
 
     def _starts(self) -> Ints:
@@ -199,12 +196,16 @@ class LegacyIndexedTokens(_Indexed):
         starts = self._starts()
         return starts[indices], starts[indices + 1] - starts[indices]
 
-    def _layout(self) -> Layout | None:
-        starts = FileArray(self._index, np.dtype("<i8"), (self._count + 1,), self._starts_at)
-        return pinned_layout(self.tokens, starts)
+    def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
+        column = sequences(super().read(ids, spans)["tokens"])
+        if (
+            self._is_fairseq
+        ):  # It adds 1 to each id in this format, for Lua, and takes it off again.
+            values = column.flatten() - 1
+            column = Ragged(values, offsets_of(column.lengths)[:-1], column.lengths, column.whole)
+        return {"tokens": column}
 
-    @property
-    def lengths(self) -> Lengths:
+    def find_lengths(self) -> Lengths:
         starts = self._starts()
         sizes = self._index.array("<i8", self._count, offset=self._starts_at + starts.nbytes)
         if not self._checked:

@@ -6,15 +6,14 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from agnoload.core.checks import PerFeature
+from agnoload.core.source import Source
 from agnoload.files.access import Access
 from agnoload.files.locations import PathLike
 from agnoload.formats.dispatch import Opener
 from agnoload.formats.flat_layout import FlatOptions
 from agnoload.sources.cache import cache_folder
-from agnoload.sources.features import Features, checked_names
-from agnoload.sources.separator_rules import checked_ids
-from agnoload.sources.separators import with_separators
-from agnoload.sources.source import Source
+from agnoload.sources.selection import Features, checked_names
+from agnoload.sources.separators import checked_ids, with_separators
 
 
 def open_source(

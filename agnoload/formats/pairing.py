@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import permutations, takewhile
 
-from agnoload.sources.source import FileOrder
+from agnoload.core.source import FileOrder
 
 logger = logging.getLogger("agnoload")
 

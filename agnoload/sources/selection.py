@@ -1,179 +1,225 @@
-"""Features chosen from sources, renamed, and put side by side."""
+"""`features=`: features chosen from sources, renamed, and put side by side. Masks come along."""
 
-import logging
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from agnoload.core.fields import MASKS, Field, Fields, named_leader, renamed_field, usual_role
 from agnoload.core.ragged import Column, Ints
-from agnoload.extents import Extent
+from agnoload.core.source import (
+    Example,
+    Lengths,
+    Source,
+    Spans,
+    find_leaders,
+    leads,
+    no_sequences,
+)
 from agnoload.sources.cache import digest
-from agnoload.sources.concatenation import dtypes_of, read_many
-from agnoload.sources.features import Names, no_sequences, resolve
-from agnoload.sources.source import ByFeature, ColumnSource, Example, Lengths, Source
 
-logger = logging.getLogger("agnoload")
-
-
-class Selection(Source):
-    """Example i holds the named features of example i of each of some equally long sources."""
-
-    def __init__(self, parts: Sequence[tuple[Source, Names]]) -> None:
-        self._parts = parts
-
-    def __repr__(self) -> str:
-        return f"Selection({', '.join(f'{list(names)} of {of!r}' for of, names in self._parts)})"
-
-    def __len__(self) -> int:
-        return len(self._parts[0][0])
-
-    def _join(self, *examples: Example) -> Example:
-        return {
-            new: example[old]
-            for example, (_, names) in zip(examples, self._parts, strict=True)
-            for new, old in names.items()
-        }
-
-    def read(self, index: int) -> Example:
-        return self._join(*[source.read(index) for source, _ in self._parts])
-
-    def __getitems__(self, indices: Sequence[int]) -> list[Example]:
-        return list(map(self._join, *[read_many(source, indices) for source, _ in self._parts]))
-
-    def __iter__(self) -> Iterator[Example]:
-        return map(self._join, *(source for source, _ in self._parts))
-
-    def sample(self) -> Example:
-        return self._join(*[source.sample() for source, _ in self._parts])
-
-    @property
-    def aligned(self) -> Mapping[str, str]:
-        aligned = {}
-        for source, names in self._parts:
-            aligned.update(_renamed(source.aligned, names))
-        return aligned
-
-    @property
-    def loss_masks(self) -> Mapping[str, str]:
-        masks = {}
-        for source, _ in self._parts:
-            if source.loss_masks:
-                # A mask and its tokens may have been chosen as two sides, from the same data.
-                same = [
-                    names
-                    for other, names in self._parts
-                    if other is source or (source.identity and other.identity == source.identity)
-                ]
-                masks.update(_renamed(source.loss_masks, dict(ChainMap(*same))))
-        return masks
-
-    @property
-    def identity(self) -> str | None:
-        chosen = [(source.identity, list(names.values())) for source, names in self._parts]
-        return digest(chosen) if all(identity for identity, _ in chosen) else None
-
-    @property
-    def is_remote(self) -> bool:
-        return any(source.is_remote for source, _ in self._parts)
-
-    @property
-    def lengths(self) -> Lengths:
-        lengths, aligned = {}, self.aligned
-        for source, names in self._parts:
-            known = source.lengths
-            for new, old in names.items():
-                # A mask that is kept without its tokens has their lengths as its own.
-                measured = source.aligned.get(old, old)
-                if new not in aligned and measured in known:
-                    lengths[new] = known[measured]
-        if not lengths:
-            raise no_sequences("The selection", [new for _, names in self._parts for new in names])
-        return lengths
-
-    def extents(self, feature: str) -> list[Extent] | None:
-        for source, names in self._parts:
-            if feature in names:
-                return source.extents(names[feature])
-        return None
-
-    def will_read(self, indices: Ints) -> None:
-        for source, _ in self._parts:
-            source.will_read(indices)
-
-    def will_read_ranges(
-        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
-    ) -> None:
-        for source, names, old_starts, old_lengths in self._reads(starts, lengths, features):
-            source.will_read_ranges(indices, old_starts, old_lengths, list(names.values()))
-
-    def _reads(
-        self, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
-    ) -> Iterator[tuple[Any, Names, ByFeature, ByFeature]]:
-        """The reads that give these features: a source, its features, and their ranges.
-
-        A feature that was chosen under two names is read twice, since its ranges may differ.
-        """
-        for source, names in self._parts:
-            left = {new: old for new, old in names.items() if new in features}
-            while left:
-                read = {new: old for old, new in {old: new for new, old in left.items()}.items()}
-                ranged = [(new, old) for new, old in read.items() if new in starts]
-                old_starts = {old: starts[new] for new, old in ranged}
-                yield source, read, old_starts, {old: lengths[new] for new, old in ranged}
-                left = {new: old for new, old in left.items() if new not in read}
+Features = Sequence[str] | Mapping[str, str]
+Names = dict[str, str]
+"""The name that each feature is to have, mapped to the one that it has in the data."""
 
 
-def _renamed(pairs: Mapping[str, str], names: Names) -> dict[str, str]:
-    """Pairs of features under their new names, where both of a pair were chosen.
+def checked_names(features: Features | None) -> Names | None:
+    """The `features` argument in one form.
 
-    >>> _renamed({"mask": "tokens"}, {"m": "mask", "ids": "tokens"})
-    {'m': 'ids'}
+    >>> checked_names(["a"]), checked_names({"new": "old"})
+    ({'a': 'a'}, {'new': 'old'})
     """
-    new_names = {old: new for new, old in reversed(names.items())}
-    return {new: new_names[pairs[old]] for new, old in names.items() if pairs.get(old) in new_names}
+    if features is None:
+        return None
+    if isinstance(features, Mapping):
+        pairs = list(features.items())
+    else:
+        pairs = [(name, name) for name in features] if isinstance(features, list | tuple) else []
+    if not pairs or not all(isinstance(name, str) for pair in pairs for name in pair):
+        raise ValueError(
+            f"features={features!r} is not a list of one or more names, such as ['tokens'], or a "
+            "dict of new names to old, such as {'inputs': 'en'}."
+        )
+    return dict(pairs)
 
 
-class ColumnSelection(Selection, ColumnSource):
-    """A selection from sources that all read by column."""
+def resolve(names: Names, available: Iterable[str], where: str) -> Names:
+    """Check that the features exist. The name of a group stands for all that is in it.
 
-    def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
-        return self.read_ranges(indices, {}, {}, features)
+    >>> resolve({"t": "text"}, ["id", "text/en", "text/de"], "The data")
+    {'t/en': 'text/en', 't/de': 'text/de'}
+    """
+    available = list(available)
+    resolved = {}
+    for new, old in names.items():
+        found = [old] if old in available else [n for n in available if n.startswith(f"{old}/")]
+        if not found:
+            raise ValueError(
+                f"{where} has no feature {old!r}. It has {available}: name some of those in "
+                "features=, as a list or as {new name: old name}."
+            )
+        resolved.update({new + name[len(old) :]: name for name in found})
+    return resolved
 
-    def read_ranges(
-        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
-    ) -> dict[str, Column]:
-        columns = {}
-        for source, names, old_starts, old_lengths in self._reads(starts, lengths, features):
-            found = source.read_ranges(indices, old_starts, old_lengths, list(names.values()))
-            columns.update({new: found[old] for new, old in names.items()})
-        return {name: columns[name] for name in features}
+
+def is_wanted(column: str, names: Names) -> bool:
+    """Whether a top-level feature or something in it was asked for, or it may be a mask."""
+    is_named = any(f"{old}/".startswith(f"{column}/") for old in names.values())
+    return is_named or usual_role(column) in MASKS
+
+
+def masks_beside(names: Names, fields: Fields) -> Names:
+    """The masks that were not chosen, but may belong to a feature that was.
+
+    A format that reads only some columns reads these too. `keep_masks` then sorts them out.
+    """
+    chosen = set(names.values())
+    own = [name for name, field in fields.items() if field.follows == name and leads(name, field)]
+    masks = {}
+    for name, field in fields.items():
+        leader = field.follows if field.follows != name else named_leader(name, own)
+        is_theirs = leader in chosen if leader else not chosen.isdisjoint(own)
+        if field.role in MASKS and name not in chosen and is_theirs:
+            masks[name if name not in names else f"{name}_{field.role}"] = name
+    return masks
+
+
+def keep_masks(source: Source, names: Names | None) -> Source:
+    """Settle the masks that a source has beside the chosen features, and leave out the others."""
+    if not names or not len(source):
+        return source
+    chosen = resolve({new: new for new in names}, source.fields, repr(source))
+    aligned = source.aligned
+    masks = {name: field for name, field in source.fields.items() if name not in chosen}
+    if masks.keys() <= aligned.keys():
+        return source
+    leaders = {n: new for n in masks for new, old in names.items() if named_leader(n, [old])}
+    leaders |= find_leaders(source, {n: f for n, f in masks.items() if n not in leaders}, chosen)
+    return Selection(
+        [(source, chosen)], [{name: name for name in leaders}], aligned | leaders, renames=False
+    )
 
 
 def selected(source: Source, names: Names | None) -> Source:
-    """These features of a source, or all of them if none are named."""
+    """These features of a source with their masks, or all features if none are named."""
     if not names or not len(source):
         return source
-    return select([(source, resolve(names, dtypes_of(source), repr(source)))])
+    return select([(source, resolve(names, source.fields, repr(source)))])
 
 
-def select(parts: Sequence[tuple[Source, Names]]) -> Source:
-    """Put features of equally long sources side by side. The result reads by column if all do."""
-    by_column = all(isinstance(source, ColumnSource) for source, _ in parts)
-    selection = (ColumnSelection if by_column else Selection)(parts)
-    for source, names in parts:
-        for mask, feature in source.loss_masks.items():
-            kept = {new for new, old in names.items() if old == feature}
-            if kept and not kept & set(selection.loss_masks.values()):
-                _warn_of_lost_mask(mask, feature)
-    return selection
+def select(sides: Sequence[tuple[Source, Names]]) -> Source:
+    """Put features of equally long sources side by side, each with its masks."""
+    taken = {new for _, names in sides for new in names}
+    masks, leaders = [], {}
+    for source, names in sides:
+        # A mask and its tokens may have been chosen as two sides, from the same data.
+        same = {n: o for s, more in sides if _is_same(s, source) for n, o in more.items()}
+        new_names = {old: new for new, old in reversed((same | names).items())}
+        beside = masks_beside(same, source.fields) if len(source) else {}
+        found = find_leaders(source, {n: source.fields[n] for n in beside.values()}, new_names)
+        own = {}
+        for mask, leader in found.items():
+            if leader in names.values():
+                is_free = len(sides) == 1 and mask not in taken
+                name = mask if is_free else f"{new_names[leader]}_{mask}"
+                own[name], leaders[name] = mask, new_names[leader]
+        masks.append(own)
+        declared = source.aligned if len(source) else {}
+        leaders |= {
+            n: new_names[declared[o]] for n, o in names.items() if declared.get(o) in new_names
+        }
+    return Selection(sides, masks, leaders)
 
 
-@cache
-def _warn_of_lost_mask(mask: str, feature: str) -> None:
-    logger.warning(
-        "%r was chosen without its loss mask %r, so all its tokens will carry a loss, prompts "
-        "included. Choose the mask too, unless that is meant.",
-        feature,
-        mask,
+def _is_same(one: Source, other: Source) -> bool:
+    return one is other or (
+        bool(len(one) and one.aligned) and one.identity == (other.identity or 0)
     )
+
+
+class Selection(Source):
+    """Example i holds some features of example i of each of some equally long sources.
+
+    Args:
+        sides: each source, with the features that were chosen from it.
+        masks: for each source, the masks that come along.
+        leaders: the feature that each aligned one follows, by their new names.
+        renames: False if the source has made this choice already, and so has its identity.
+    """
+
+    def __init__(
+        self,
+        sides: Sequence[tuple[Source, Names]],
+        masks: Sequence[Names],
+        leaders: Mapping[str, str],
+        *,
+        renames: bool = True,
+    ) -> None:
+        self._chosen, self._leaders, self._renames = sides, leaders, renames
+        self._sides = [(s, names | more) for (s, names), more in zip(sides, masks, strict=True)]
+        self.cost = max(source.cost for source, _ in sides)
+        self.unasked = [name for names in masks for name in names]
+
+    def __repr__(self) -> str:
+        return f"Selection({', '.join(f'{list(names)} of {of!r}' for of, names in self._sides)})"
+
+    def __len__(self) -> int:
+        return len(self._sides[0][0])
+
+    def find_fields(self) -> Fields:
+        return {
+            new: renamed_field(source.fields.get(old, Field(None)), new, self._leaders.get(new))
+            for source, names in self._sides
+            for new, old in names.items()
+        }
+
+    def find_lengths(self) -> Lengths:
+        lengths = {}
+        for source, names in self._sides:
+            known, aligned = source.lengths, source.aligned
+            for new, old in names.items():
+                # A mask that is kept without its tokens has their lengths as its own.
+                if new not in self._leaders and aligned.get(old, old) in known:
+                    lengths[new] = known[aligned.get(old, old)]
+        if not lengths:
+            raise no_sequences("The selection", self.fields)
+        return lengths
+
+    def find_identity(self) -> str | None:
+        if not self._renames:
+            return self._chosen[0][0].identity
+        chosen = [(source.identity, list(names.values())) for source, names in self._chosen]
+        return digest(chosen) if all(identity for identity, _ in chosen) else None
+
+    def locate(self, index: int) -> str:
+        return self._sides[0][0].locate(index)
+
+    def _reads(self, wanted: Collection[str]) -> Iterator[tuple[Source, Names]]:
+        """A feature that was chosen under two names is read twice, since its spans may differ."""
+        for source, names in self._sides:
+            left = {new: old for new, old in names.items() if new in wanted}
+            while left:
+                read = {new: old for old, new in {old: new for new, old in left.items()}.items()}
+                yield source, read
+                left = {new: old for new, old in left.items() if new not in read}
+
+    def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
+        columns = {}
+        for source, names in self._reads(spans):
+            found = source.read(ids, {old: spans[new] for new, old in names.items()})
+            columns |= {new: found[old] for new, old in names.items()}
+        return columns
+
+    def prefetch(self, ids: Ints, spans: Spans) -> None:
+        for source, names in self._reads(spans):
+            source.prefetch(ids, {old: spans[new] for new, old in names.items()})
+
+    def _side_by_side(self, *examples: Example) -> Example:
+        return {
+            new: example[old]
+            for example, (_, names) in zip(examples, self._sides, strict=True)
+            for new, old in names.items()
+        }
+
+    def examples(self, ids: Ints) -> list[Example]:
+        return list(map(self._side_by_side, *(source.examples(ids) for source, _ in self._sides)))
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self._side_by_side, *(source for source, _ in self._sides))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agnoload.batching.mask_names import IGNORED, is_labels
+from agnoload.core.fields import IGNORED
 from agnoload.views.arrays import (
     Array,
     arange,
@@ -155,7 +155,7 @@ def hf_classification(
     values, masks = batch[labels], masks_of(batch, feature)
     is_float = "float" in str(values.dtype)
     # Floats with one value a slot may be several labels an example, as many as the row is long.
-    if labels in masks or (not is_float and values.shape == batch[feature].shape):
+    if not is_float and values.shape == batch[feature].shape:
         on = loss_slots(batch, feature, masks, "num_tokens")
         return {**found, "labels": where(on, cast(values, "int64"), IGNORED)}
     values = cast(values, "float32" if is_float else "int64")
@@ -222,7 +222,12 @@ def _causal_labels(batch: AnyBatch, feature: str, loss_mask: LossMask) -> dict[s
     masks = masks_of(batch, feature, loss_mask)
     on = loss_slots(batch, feature, masks, "num_next_tokens")
     count = global_count(batch, feature, masks, "num_next_tokens")
-    values = batch[next(filter(is_labels, masks), feature)]
+    names = (feature.removesuffix("input_ids").removesuffix("_") + "_labels", "labels")
+    shape = batch[feature].shape
+    values = next(
+        (batch[n] for n in names if masks and n in batch and batch[n].shape == shape),
+        batch[feature],
+    )
     return {
         "labels": where(on, cast(values, "int64"), IGNORED),
         # A step without targets has the loss 0 / 1, where 0 / 0 would ruin the weights.

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from agnoload.batching.mask_names import is_companion, marker
 from agnoload.views.arrays import Array
 
 AnyBatch: TypeAlias = Mapping[str, Array]
@@ -33,18 +32,14 @@ def require_rows(batch: AnyBatch, endings: tuple[str, ...] = ("_segment_ids",)) 
 
 def segmented_features(batch: AnyBatch) -> list[str]:
     require_batch(batch)
-    return [key.removesuffix("_segment_ids") for key in batch if key.endswith("_segment_ids")]
+    names = [key.removesuffix("_segment_ids") for key in batch if key.endswith("_segment_ids")]
+    # A feature of the source may have such a name too, but it has no positions.
+    return [name for name in names if f"{name}_positions" in batch] or names
 
 
 def planned_features(batch: AnyBatch) -> list[str]:
-    """The sequences of a batch. Masks are not among them, even if their lengths were planned."""
     require_rows(batch)
-    names = segmented_features(batch)
-    return [
-        name
-        for name in names
-        if not is_companion(name, names) and not any(marker(name, f) in batch for f in names)
-    ]
+    return segmented_features(batch)
 
 
 def planned(batch: AnyBatch, feature: str | None) -> str:

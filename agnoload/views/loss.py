@@ -1,82 +1,36 @@
 """Which tokens of a batch carry a loss, and how many of them the global step has."""
 
-import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-from agnoload.batching.mask_names import (
-    COUNTS,
-    FLAG_MASKS,
-    IGNORED,
-    is_labels,
-    marker,
-    usual_feature,
-    usual_names,
-)
+from agnoload.core.fields import COUNTS
 from agnoload.views.arrays import Array, arange, cast, checked
-from agnoload.views.keys import AnyBatch, planned_features, require_batch, segmented_features
+from agnoload.views.keys import AnyBatch, planned_features, require_batch
 
 LossMask: TypeAlias = str | Literal[False] | None
 """None for the masks that `Batches` settled on, the name of one of them, or False for none."""
 
 
 def masks_of(batch: AnyBatch, feature: str, loss_mask: LossMask = None) -> list[str]:
-    """The keys of the masks that apply to `feature`. A token needs all of them to be on."""
+    """The key of the loss mask of `feature`, if it has one."""
     if loss_mask is False:
         return []
-    owners = mask_owners(batch)
-    masks = sorted(mask for mask, owner in owners.items() if owner == feature)
-    if "num_examples" not in batch:
-        _check_scalars(batch, feature, owners, loss_mask)
-    if loss_mask is None or loss_mask in masks:
-        return masks
-    if loss_mask not in owners:
+    for name in (
+        key.removesuffix("_unknown_role") for key in batch if key.endswith("_unknown_role")
+    ):
         raise ValueError(
-            f"The batch has no global count for loss_mask={loss_mask!r}. "
-            f"Make it with Batches(..., loss_mask={loss_mask!r})."
+            f"{name!r} is a mask of tokens, but its name does not say whether it marks those that "
+            f"carry a loss. If it does, pass Batches(..., loss_mask={name!r}). If not, pass "
+            f"aligned={{{name!r}: {feature!r}}}."
         )
-    shape = batch[f"{feature}_segment_ids"].shape
-    if owners[loss_mask] is not None or batch[loss_mask].shape != shape:
-        raise ValueError(
-            f"loss_mask={loss_mask!r} is not a mask of {feature!r}. Pass the feature that the mask "
-            "is aligned with."
-        )
-    return [loss_mask]
+    return [key for key, owner in mask_owners(batch).items() if owner == feature]
 
 
-def _check_scalars(
-    batch: AnyBatch, feature: str, owners: Collection[str], loss_mask: LossMask
-) -> None:
-    """For a batch that has lost some of its scalars, without which a mask is not known for one."""
-    if not any(f"{name}_{count}" in batch for name in (feature, *owners) for count in COUNTS):
-        raise ValueError(
-            "The batch has lost its scalars, which say which tokens carry a loss and how many "
-            "there are. Keep them, or apply this view before they are left out."
-        )
-    shape = batch[f"{feature}_segment_ids"].shape
-    for name in usual_names(["labels", *FLAG_MASKS], feature) if loss_mask is None else ():
-        is_left_out = name in batch and name not in owners and f"{name}_segment_ids" not in batch
-        if is_left_out and batch[name].shape == shape:
-            warnings.warn(
-                f"{name!r} is not used as a loss mask, since the batch has lost some of its "
-                "scalars. Keep them all, or pass loss_mask=False if every token is to count.",
-                stacklevel=4,
-            )
-
-
-def _has_count(batch: AnyBatch, name: str) -> bool:
-    return any(getattr(batch.get(f"{name}_{count}"), "ndim", None) == 0 for count in COUNTS)
-
-
-def mask_owners(batch: AnyBatch) -> dict[str, str | None]:
+def mask_owners(batch: AnyBatch) -> dict[str, str]:
     """Every loss mask of the batch, with the feature that it belongs to."""
-    sequences, segmented = planned_features(batch), segmented_features(batch)
-    owners = {
-        key: usual_feature(key, sequences)
-        for key in batch
-        if _has_count(batch, key) and key not in segmented and f"{key}_lengths" not in batch
-    }
-    return owners | {key: f for key in batch for f in segmented if marker(key, f) in batch}
+    names = planned_features(batch)
+    owners = {f"{name}_loss_mask": name for name in names if f"{name}_loss_mask" in batch}
+    return {"loss_mask": names[0]} if len(names) == 1 and "loss_mask" in batch else owners
 
 
 def loss_slots(batch: AnyBatch, feature: str, masks: list[str], count: str) -> Array:
@@ -86,8 +40,7 @@ def loss_slots(batch: AnyBatch, feature: str, masks: list[str], count: str) -> A
     if count == "num_row_targets":
         on = on & (arange(segments.shape[1], segments) > 0)
     for mask in masks:
-        values = cast(batch[mask], "float32")  # No unsigned type can be compared with -100.
-        on = on & (values != IGNORED) & (is_labels(mask) or values != 0)
+        on = on & (batch[mask] != 0)
     return on
 
 

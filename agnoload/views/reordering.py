@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from agnoload.batching.mask_names import usual_feature
 from agnoload.core.checks import whole_number
+from agnoload.core.fields import named_leader
 from agnoload.views.arrays import (
     Array,
     argsort_rows,
@@ -91,6 +91,7 @@ def _token_keys(batch: AnyBatch, per_example: Collection[str]) -> list[str]:
         planned(batch, None)  # Says that the segment ids are missing.
     require_rows(batch, ("_segment_ids", "_segmentation"))
     others = {*_PER_EXAMPLE_KEYS, *per_example, *(f"{key}_lengths" for key in batch)}
+    others |= {key for key in batch if f"{key}_per_example" in batch}
     others -= set(segmented_features(batch))
     keys = [k for k in batch if k not in others and getattr(batch[k], "shape", ())[:2] in shapes]
     if "example_ids" in batch and batch["example_ids"].shape in shapes and not per_example:
@@ -115,7 +116,9 @@ def _feature_of(batch: AnyBatch, key: str) -> str:
     if name in sequences:
         return name
     alike = [f for f in sequences if batch[f"{f}_segment_ids"].shape == batch[key].shape[:2]]
-    if owner := mask_owners(batch).get(name) or usual_feature(name, alike):
+    if owner := mask_owners(batch).get(name) or (
+        alike[0] if len(alike) == 1 else named_leader(name, alike)
+    ):
         return owner
     raise ValueError(
         f"{key!r} may be aligned with any of {alike}. Start its name with that feature's, as in "

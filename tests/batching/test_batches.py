@@ -115,7 +115,7 @@ def test_truncation_cuts_aligned_features_alike(keep_last):
     batch = ag.Batches(source, ag.bucket([5, 1], max_tokens=6, max_shapes=1, **options))[0]
     last = 2 if keep_last else 7
     assert batch["tokens"].tolist() == [[5, 6, last], [9, 0, 0]]
-    assert batch["labels"].tolist() == [[15, 16, last + 10], [19, 0, 0]]
+    assert batch["labels"].tolist() == [[15, 16, last + 10], [19, -100, -100]]
 
 
 @pytest.mark.parametrize("counted", [False, True])
@@ -183,8 +183,8 @@ def test_a_rebudgeted_plan_serves_the_new_hosts_from_the_change_on():
 
 
 def test_reading_ahead_hints_at_the_hosts_future_rows_and_changes_nothing():
-    spy, plan, hints = Spy(EXAMPLES), build("bucket", LENGTHS, 4, row_multiple=2), []
-    spy.will_read = lambda indices: hints.append(indices.tolist())
+    spy, plan, hints = ag.open_source(EXAMPLES), build("bucket", LENGTHS, 4, row_multiple=2), []
+    spy.prefetch = lambda ids, spans: hints.append(ids.tolist())
     ahead, plain = (ag.Batches(spy, plan, shard=(1, 2), read_ahead=k) for k in (3, 0))
     np.testing.assert_equal(ahead[1], plain[1])
     assert hints[-1] == plan[4].shard(1, 2).indices.tolist()
@@ -212,12 +212,16 @@ def changed(number, **values):
         (changed(50, targets=[1] * 77), {}, "Example 50 has length 77 in 'targets'"),
         (changed(50, mask=[1] * 77), {}, "Example 50 has length 77 in 'mask'"),
         (changed(50, label=0.5), {}, "Example 50 has the value 0.5 in 'label'"),
-        (changed(50, label="cat"), {}, "'label' of example 50 is 'cat'"),
+        (changed(50, label="cat"), {}, "Example 50 has 'cat' in 'label'"),
         (changed(50, targets=EXAMPLES[50]["targets"] + 2**32), {}, "Example 50.*dtypes="),
-        (changed(50, inputs=EXAMPLES[50]["inputs"][:, :2]), {}, "example 50"),
-        ([{**e, "extra": [0] * k} for k, e in enumerate(EXAMPLES)], {}, "'extra' has shape"),
+        (changed(50, inputs=EXAMPLES[50]["inputs"][:, :2]), {}, "Example 50 has the shape"),
+        (
+            [{**e, "extra": [0] * k} for k, e in enumerate(EXAMPLES)],
+            {},
+            "in 'extra', but others have",
+        ),
         ([{**e, "step": 1} for e in EXAMPLES], {}, "feature 'step'"),
-        ([e["targets"] for e in EXAMPLES], {}, "not a dict"),
+        ([e["targets"] for e in EXAMPLES], {}, "no feature 'inputs', only"),
         (iter(EXAMPLES), {}, "no source"),
         (EXAMPLES, {"features": ["nope"]}, "no feature 'nope'"),
         (EXAMPLES, {"pad_value": {"nope": 1}}, "unknown feature 'nope'"),

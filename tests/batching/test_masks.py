@@ -125,7 +125,8 @@ def test_a_mask_is_used_unless_batches_or_a_view_is_told_otherwise():
         return view.targets[view.weights > 0].tolist()
 
     assert targets() == [7, 8] and targets(loss_mask="last") == [8]
-    assert targets(False) == targets(loss_mask=False) == targets(features=["tokens"]) == [6, 7, 8]
+    assert targets(False) == targets(loss_mask=False) == [6, 7, 8]
+    assert targets(features=["tokens"]) == [7, 8]
     source[0]["labels"] = [5, 6, 7, -100]
     assert targets() == targets(loss_mask="loss_mask") == [7]
     assert targets(loss_counts=ag.count_loss_tokens(source, "loss_mask")) == [7]
@@ -243,7 +244,6 @@ def test_counts_that_are_left_out_are_absent_until_they_are_added_up():
     ("options", "message"),
     [
         ({"loss_mask": True}, "names no feature"),
-        ({"loss_mask": ["a", "b"]}, "Pass one for each feature"),
         ({"loss_counts": [1]}, "loss_counts is for one mask"),
         ({"loss_mask": "a", "loss_counts": {"b": [1]}}, "loss_counts names 'b'"),
     ],

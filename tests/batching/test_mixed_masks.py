@@ -32,10 +32,14 @@ def plan_of(sources):
 def targets(sources, plan=None, **options):
     """The targets of a run on two hosts, on which the views and the counts must agree."""
     batches = ag.Batches(sources, plan or plan_of(sources), **options)
-    hosts = [[views.next_tokens(b) for b in batches.with_shard(k, 2)] for k in range(2)]
-    for first, second in zip(*hosts, strict=True):
-        assert first.num_targets == second.num_targets == (first.weights + second.weights).sum()
-    return sum(int(view.num_targets) for view in hosts[0])
+    whole = [views.next_tokens(batch) for batch in batches]
+    for number, view in enumerate(whole):
+        halves = [batches.with_shard(k, 2)[number] for k in range(2)]
+        # Where a host would have to decode the other's examples, its batches have no counts.
+        for half in halves if not batches.with_shard(0, 2).schema.missing_counts else ():
+            assert views.next_tokens(half).num_targets == view.num_targets
+        assert view.num_targets == view.weights.sum()
+    return sum(int(view.num_targets) for view in whole)
 
 
 def same(example, rng=None):
@@ -52,12 +56,12 @@ def test_a_source_without_the_mask_has_every_token_on_under_augment(mask, order,
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_an_augment_may_add_a_mask_to_one_source_or_take_it_away(order):
+def test_an_augment_may_add_a_mask_to_one_source_but_not_take_one_away(order):
     def mask_chats(example, rng):
         return {"tokens": TOKENS, **({"loss_mask": ON} if "is_chat" in example else {})}
 
     sources = dict([("web", data("labels")), ("chat", data("is_chat"))][::order])
-    assert targets(sources, augment=mask_chats) == 12 * (PLAIN + MASKED)
+    assert targets(sources, augment=mask_chats) == 24 * MASKED
 
 
 def test_an_augment_need_not_take_an_example_that_the_plan_leaves_out():
@@ -71,22 +75,12 @@ def test_an_augment_need_not_take_an_example_that_the_plan_leaves_out():
 
 
 @pytest.mark.parametrize("augment", [None, same])
-@pytest.mark.parametrize("mask", ["loss_mask", "completion_mask"])
-def test_an_example_keeps_a_mask_that_the_rest_of_its_source_lacks(augment, mask):
+def test_a_mask_that_the_rest_of_its_source_lacks_is_refused(augment):
     web = data()
-    web[5] = data(mask)[0]
-    sources = {"web": web, "a": data("loss_mask"), "b": data("completion_mask")}
-    assert targets(sources, augment=augment) == 11 * PLAIN + 25 * MASKED
-
-
-def test_a_mask_that_batches_lack_is_not_ignored_in_silence():
-    source = data()
-    source[5] = data("loss_mask")[0]
-    with pytest.warns(UserWarning, match="has the mask 'loss_mask'.* not applied"):
-        targets(source)
-    with pytest.raises(ValueError, match="After augment, example 5 has the mask 'loss_mask'"):
-        targets(source, augment=same)
-    assert targets(source, augment=same, features=["tokens"]) == 12 * PLAIN
+    web[5] = data("loss_mask")[0]
+    for sources in (web, {"web": web, "chat": data("loss_mask")}):
+        with pytest.raises(ValueError, match="Example 5 has the mask 'loss_mask', but the first"):
+            targets(sources, augment=augment)
 
 
 @pytest.mark.parametrize(
@@ -118,13 +112,13 @@ def test_masks_of_any_name_can_be_named_or_left_out():
     sources = {"a": data("is_answer"), "b": data("m"), "web": data()}
     assert targets(sources, loss_mask=["is_answer", "m"]) == 12 * (2 * MASKED + PLAIN)
     sources = {"a": data("loss_mask"), "b": data("completion_mask")}
-    assert targets(sources, features=["tokens", "loss_mask"]) == 12 * (MASKED + PLAIN)
+    assert targets(sources, features=["tokens"]) == 24 * MASKED
     assert targets(sources, loss_mask=False) == 24 * PLAIN
 
 
-def test_a_source_with_two_masks_keeps_the_one_that_it_has_alone():
-    both = [{**example, "completion_mask": ~ON} for example in data("loss_mask")]
-    assert targets({"both": both, "b": data("completion_mask")}) == 24 * MASKED
+def test_a_source_with_two_masks_has_both_applied():
+    both = [{**example, "completion_mask": TOKENS % 2} for example in data("loss_mask")]
+    assert targets({"both": both, "b": data("completion_mask")}) == 12 * (5 + MASKED)
 
 
 def test_a_mixture_without_lengths_has_its_masks_too():
@@ -133,7 +127,7 @@ def test_a_mixture_without_lengths_has_its_masks_too():
     assert targets(sources, plan) == 12 * (PLAIN + MASKED)
 
 
-def test_a_mask_whose_feature_is_unknown_is_reported():
+def test_a_mask_that_one_source_has_goes_by_its_lengths():
     plain = [{"a": TOKENS, "b": TOKENS[:5]}] * 4
     sources = {"web": plain, "chat": [{**plain[0], "loss_mask": ON}] * 4}
     plan = ag.pack(
@@ -141,13 +135,11 @@ def test_a_mask_whose_feature_is_unknown_is_reported():
         max_tokens=80,
         row_length=40,
     )
-    with pytest.warns(UserWarning, match="'chat' has the mask 'loss_mask'.* aligned="):
-        ag.Batches(sources, plan)
-    batches = ag.Batches(sources, plan, aligned={"loss_mask": "a"})
+    batches = ag.Batches(sources, plan)
     assert sum(views.next_tokens(b, "a").weights.sum() for b in batches) == 4 * (PLAIN + MASKED)
 
 
-def test_a_declared_mask_holds_behind_a_transform(tmp_path, caplog):
+def test_a_declared_mask_holds_behind_a_transform(tmp_path):
     store = stored(tmp_path, "a_loss_mask")
     source = ag.open_source(store, transform=same)
     assert targets(source) == targets({"a": source, "web": data()}) - 12 * PLAIN == 12 * MASKED
@@ -157,9 +149,7 @@ def test_a_declared_mask_holds_behind_a_transform(tmp_path, caplog):
         return {"ids": example["tokens"], "a_loss_mask": example["a_loss_mask"]}
 
     assert ag.open_source(store, transform=rename).loss_masks == {"a_loss_mask": "ids"}
-    assert not caplog.text
-    assert targets(ag.open_source(store, transform=lambda e: e["tokens"])) == 12 * PLAIN
-    assert "does not give the loss mask 'a_loss_mask'" in caplog.text
+    assert targets(ag.open_source(store, transform=lambda e: e["tokens"])) == 12 * MASKED
 
 
 def test_a_mixture_is_counted_from_a_dict_or_a_list(tmp_path):
@@ -171,15 +161,13 @@ def test_a_mixture_is_counted_from_a_dict_or_a_list(tmp_path):
     sources = {"web": web, "chat": chat, "padded": padded}
     counts = {m: ag.count_loss_tokens(sources, m) for m in ("loss_mask", "attention_mask")}
     assert targets(sources, loss_counts=counts) == 12 * (PLAIN + MASKED + 9)
-    with pytest.raises(ValueError, match=r"'loss_mask' is not a feature.*pass all its sources"):
+    with pytest.raises(ValueError, match=r"'loss_mask' is not a sequence.*pass all its sources"):
         ag.count_loss_tokens(web, "loss_mask")
 
 
-def test_lengths_that_list_a_mask_get_advice_that_works():
+def test_lengths_that_list_a_mask_can_be_mixed_with_those_that_do_not():
     sources = {"web": ag.open_source(data()), "chat": ag.open_source(data("loss_mask"))}
-    with pytest.raises(ValueError, match=r"as \{'tokens': source.lengths\['tokens'\]\} for each"):
-        ag.mix({name: source.lengths for name, source in sources.items()})
-    mixture = ag.mix({name: {"tokens": s.lengths["tokens"]} for name, s in sources.items()})
+    mixture = ag.mix({name: source.lengths for name, source in sources.items()})
     plan = ag.pack(mixture, max_tokens=160, row_length=40, row_multiple=2)
     assert targets(sources, plan) == 12 * (PLAIN + MASKED)
 

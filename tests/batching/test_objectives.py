@@ -56,7 +56,7 @@ def test_the_stream_of_noise_is_pinned():
     assert noise_by_visit(batches)[0, 5] == {rng.integers(1, 10**6)}
 
 
-def test_random_labels_are_counted_over_the_global_step():
+def test_random_labels_are_counted_by_a_host_that_has_the_whole_step():
     def hide(example, rng):
         is_hidden = rng.random(len(example["tokens"])) < 0.3
         labels = np.where(is_hidden, example["tokens"], -100)
@@ -66,7 +66,8 @@ def test_random_labels_are_counted_over_the_global_step():
     for batch, half in zip(batches, batches.with_shard(1, 2), strict=True):
         found = views.hf_classification(batch)
         assert np.array_equal(found["labels"] != -100, found["input_ids"] == 99)
-        assert half["labels_num_tokens"] == (batch["tokens"] == 99).sum()
+        assert batch["labels_num_tokens"] == (batch["tokens"] == 99).sum()
+        assert "labels_num_tokens" not in half
 
 
 @pytest.mark.parametrize(
@@ -147,8 +148,8 @@ def fails(example, rng):
     ("options", "message"),
     [
         ({"augment": 3}, "no function"),
-        ({"augment": lambda e, rng: None}, "was augmented to a NoneType"),
-        ({"augment": fails}, r"augment raised this for example \d"),
+        ({"augment": lambda e, rng: None}, "Example 0 is None"),
+        ({"augment": fails}, r"Example \d was being augmented"),
         ({"augment": lambda e, rng: {"tokens": [1]}}, "pass exact_lengths=False"),
         (
             {"augment": lambda e, rng: {"tokens": [1] * 4}, "exact_lengths": False},

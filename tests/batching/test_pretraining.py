@@ -15,7 +15,7 @@ def corpus(count, longest, first=1, seed=0):
     lengths = np.random.default_rng(seed).integers(0, longest, count)
     documents = np.split(first + np.arange(lengths.sum()), lengths.cumsum()[:-1])
     return [
-        {"tokens": tokens, "mask": tokens % 3, "label": k} for k, tokens in enumerate(documents)
+        {"tokens": tokens, "flags": tokens % 3, "label": k} for k, tokens in enumerate(documents)
     ]
 
 
@@ -40,7 +40,7 @@ def test_overlapping_rows_predict_every_token_once(longest, width, stored, tmp_p
         lengths_of(examples), max_tokens=4 * width, row_length=width, overlap=1, row_multiple=2
     )
     with warnings.catch_warnings(action="ignore"):
-        batches = ag.Batches(source, plan, loss_mask="mask")
+        batches = ag.Batches(source, plan, loss_mask="flags")
     for across in (False, True):
         for loss_mask in (False, None):
             found = []

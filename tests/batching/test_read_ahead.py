@@ -8,37 +8,33 @@ import numpy as np
 import pytest
 
 import agnoload as ag
+from agnoload.core.source import Cost, Wrapper
 from tests.buckets.conftest import bucket, server  # noqa: F401
 
 LENGTHS = np.random.default_rng(0).integers(1, 60, 400)
 EXAMPLES = [{"tokens": np.arange(n), "mask": np.ones(n, bool)} for n in LENGTHS]
 
 
-class Recorder:
-    """A store that calls itself remote, and lists the ranges that are hinted and read."""
-
-    is_remote = True
+class Recorder(Wrapper):
+    """A store that calls itself remote, and lists the spans that are hinted and read."""
 
     def __init__(self, store):
-        self.store, self.hinted, self.fetched = store, [], []
-        self.lengths, self.aligned, self.sample = store.lengths, store.aligned, store.sample
+        super().__init__(store)
+        self.cost, self.hinted, self.fetched = Cost.NETWORK, [], []
 
-    def __len__(self):
-        return len(self.store)
+    def find_fields(self):
+        return self.inner.fields
 
-    def __getitem__(self, index):
-        raise AssertionError("A whole example was read.")
+    def prefetch(self, ids, spans):
+        self.hinted += self.spans_in(ids, spans)
 
-    def will_read_ranges(self, *arguments):
-        self.hinted += self.listed(*arguments)
+    def read(self, ids, spans):
+        self.fetched += self.spans_in(ids, spans)
+        return self.inner.read(ids, spans)
 
-    def read_ranges(self, *arguments):
-        self.fetched += self.listed(*arguments)
-        return self.store.read_ranges(*arguments)
-
-    @staticmethod
-    def listed(indices, starts, lengths, features):
-        return [(f, *e) for f in features for e in zip(indices, starts[f], lengths[f], strict=True)]
+    def spans_in(self, ids, spans):
+        whole = np.zeros_like(ids), LENGTHS[ids]
+        return [(f, *e) for f, span in spans.items() for e in zip(ids, *span or whole, strict=True)]
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +47,8 @@ PLAN = ag.chunk(LENGTHS, max_tokens=64, row_length=16, row_multiple=2)
 
 def own_ranges(numbers):
     steps = (PLAN[number].shard(1, 2) for number in numbers)
-    return [r for s in steps for r in Recorder.listed(s.indices, s.starts, s.lengths, ["tokens"])]
+    spans = (zip(s.indices, s.starts["tokens"], s.lengths["tokens"], strict=True) for s in steps)
+    return [("tokens", *span) for each in spans for span in each]
 
 
 @pytest.mark.parametrize(("first", "workers"), [(0, 1), (5, 4), (1, 16)])
@@ -88,18 +85,17 @@ def test_looking_at_steps_here_and_there_hints_little(store):
     assert len(source.hinted) <= 2 * len(source.fetched)
 
 
-@pytest.mark.parametrize("counts", [None, False])
-def test_other_hosts_masks_are_fetched_only_for_counts_and_with_a_warning(store, counts, recwarn):
+def test_other_hosts_masks_are_not_fetched(store):
     source = Recorder(store)
-    batches = ag.Batches(source, PLAN, shard=(1, 2), loss_mask="mask", loss_counts=counts)
+    batches = ag.Batches(source, PLAN, shard=(1, 2), loss_mask="mask")
     source.hinted.clear(), source.fetched.clear()
     list(batches)
     assert Counter(source.hinted) == Counter(source.fetched)
     tokens = Counter()
     for feature, _, _, length in source.fetched:
         tokens[feature] += length
-    assert tokens["mask"] == (LENGTHS.sum() if counts is None else tokens["tokens"])
-    assert any("loss_counts=False" in str(each.message) for each in recwarn) == (counts is None)
+    assert tokens["mask"] == tokens["tokens"] < LENGTHS.sum()
+    assert "loss_mask_num_tokens" in batches.schema.missing_counts
 
 
 def read_every_third(batches, first):

@@ -19,7 +19,7 @@ import agnoload as ag
 from agnoload.cli.main import main
 from agnoload.files.remote import clients, copies
 from tests.buckets.server import SECRET
-from tests.sources.writers import plain
+from tests.sources.writers import plain, read_columns
 
 SOON = timedelta(milliseconds=5)
 QUICK = {
@@ -238,6 +238,6 @@ def test_a_fetcher_that_is_killed_is_an_error_once_and_is_started_again(server, 
     assert plain([source[2]]) == plain([documents[2]])
     server.fault = lambda method, key: fetcher.kill() or "drop"
     with pytest.raises(OSError, match="the process that fetches data ended"):
-        source.read_columns(np.array([1]), ["tokens"])
+        read_columns(source, np.array([1]), ["tokens"])
     server.fault = lambda method, key: None
     assert plain([source[1]]) == plain([documents[1]])

@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 
 import agnoload as ag
 from agnoload.cli.main import main
+from agnoload.core.source import Span
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.files.remote import copies, reading
 from agnoload.files.remote.url import Status, seekable_file
 from agnoload.sources import cache
-from tests.sources.writers import plain, write_indexed
+from tests.sources.writers import plain, prefetch, write_indexed
 
 
 def test_hosts_fetch_their_own_rows_once_in_one_request_each(server, documents):
@@ -36,10 +37,9 @@ def test_hosts_fetch_their_own_rows_once_in_one_request_each(server, documents):
 def test_a_piece_of_a_long_document_is_fetched_alone(server, bucket):
     ag.write_store(bucket / "book", [{"tokens": np.arange(50_000)}])
     source = ag.open_source("s3://corpus/book", cache_limit=0)
-    ask = np.array([0]), {"tokens": np.array([700])}, {"tokens": np.array([3])}, ["tokens"]
-    assert source.read_ranges(*ask)["tokens"].flatten().tolist() == [700, 701, 702]
-    assert len(source.sample()["tokens"]) == 16
-    assert server.bytes_of("values") == 2 * (3 + 16)
+    spans = {"tokens": Span(np.array([700]), np.array([3]))}
+    assert source.read(np.array([0]), spans)["tokens"].flatten().tolist() == [700, 701, 702]
+    assert server.bytes_of("values") == 2 * 3
 
 
 @given(st.lists(st.tuples(st.integers(0, 60), st.integers(1, 9)), max_size=12))
@@ -58,7 +58,7 @@ def test_hints_are_held_in_bounded_memory(server, documents, monkeypatch):
     monkeypatch.setattr(reading, "MAX_HELD_BYTES", 20_000)
     reading.PIECES.forget()
     source, ids = ag.open_source("s3://corpus/web", cache_limit=0), np.arange(0, 400, 2)
-    source.will_read(ids)
+    prefetch(source, ids)
     assert plain([source[1]]) == plain([documents[1]])
     assert server.bytes_of("values") < 20_000
     assert plain(source[i] for i in ids) == plain(documents[::2])
@@ -69,12 +69,12 @@ def test_hints_that_were_passed_over_make_way(server, documents, monkeypatch):
     monkeypatch.setattr(reading, "MAX_HELD_BYTES", 20_000)
     reading.PIECES.forget()
     source = ag.open_source("s3://corpus/web", cache_limit=0)
-    source.will_read(np.array([399]))
-    source.will_read(np.arange(100))
-    source.will_read(np.array([399]))
+    prefetch(source, np.array([399]))
+    prefetch(source, np.arange(100))
+    prefetch(source, np.array([399]))
     source[399], source[399]
     server.served.clear()
-    source.will_read(np.arange(200, 210))
+    prefetch(source, np.arange(200, 210))
     assert plain(source[i] for i in range(200, 210)) == plain(documents[200:210])
     start = 128 + 2 * source.lengths["tokens"][:200].sum()
     assert len([got for got in server.gets("values") if got.begin >= start]) == 1

@@ -14,7 +14,7 @@ import pytest
 import agnoload as ag
 from tests.sources import writers
 from tests.sources.test_store import write_shards
-from tests.sources.writers import check_holds, plain
+from tests.sources.writers import check_holds, plain, prefetch
 
 EXAMPLES = [{"tokens": np.append(ids + 2, 2)} for ids in writers.sequences(30, longest=200)]
 
@@ -75,7 +75,7 @@ def test_a_second_run_fetches_only_the_examples_that_it_reads(server, bucket, ki
     assert source.lengths
     server.served.clear()
     ids = np.array([20, 3, 27])
-    source.will_read(ids)
+    prefetch(source, ids)
     assert plain(source[i] for i in ids) == plain(EXAMPLES[i] for i in ids)
     assert len(server.served) == 3
     kept = b"".join(file.read_bytes() for file in (tmp_path / "cache").rglob("*") if file.is_file())
@@ -138,7 +138,7 @@ def read_in_child(source, answers):
 @pytest.mark.parametrize(("method", "limit"), [("fork", 0), ("fork", None), ("spawn", 0)])
 def test_a_child_reads_after_its_parent_has(documents, method, limit):
     source = ag.open_source("s3://corpus/web", cache_limit=limit)
-    source.will_read(np.arange(50))
+    prefetch(source, np.arange(50))
     assert plain([source[0]]) == plain(documents[:1])
     context = multiprocessing.get_context(method)
     answers = context.Queue()

@@ -196,6 +196,8 @@ def planned(planner, data, **more):
         sizes = ag.mix({name: size(each) for name, each in data.items()}, weights=[4, 3, 2, 1])
     else:
         sizes = size(data)
+    if "frames" in getattr(data, "fields", ()) and "too_long" in options:
+        options = options | {"too_long": dict.fromkeys(sizes, options["too_long"])}
     return function(sizes, **options, **{"row_multiple": 4, "seed": 2, "num_epochs": 2, **more})
 
 

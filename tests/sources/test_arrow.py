@@ -6,14 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from agnoload.core.source import Cost
 from agnoload.formats.opening import open_source
-from agnoload.sources.source import ColumnSource
 from tests.sources.writers import (
     check_holds,
     cut,
     flip_byte,
     pairs,
     plain,
+    read_columns,
     sequences,
     table_of,
     unpacked,
@@ -63,7 +64,7 @@ def test_every_numeric_column_is_gathered(tmp_path, place, column):
         data, examples = data.slice(3, 33), examples[3:36]
     source = open_source(data)
     check_holds(source, examples)
-    for name, found in source.read_columns(np.array([32, 0, 9, 9]), list(scalars)).items():
+    for name, found in read_columns(source, np.array([32, 0, 9, 9]), list(scalars)).items():
         assert unpacked(found) == [examples[i][name] for i in (32, 0, 9, 9)]
 
 
@@ -83,7 +84,7 @@ def test_a_null_names_its_file_row_and_column(tmp_path, write, null):
     write(tmp_path / "b", pa.table({"good": [[1]] * 9, "bad": [[1]] * 8 + [null]}))
     source = open_source(tmp_path)
     assert source[17]["bad"] == null
-    for use in (lambda: source.lengths, lambda: source.read_columns(np.array([17]), ["bad"])):
+    for use in (lambda: source.lengths, lambda: read_columns(source, np.array([17]), ["bad"])):
         with pytest.raises(ValueError, match=r"Row 8 of .*/b has a null in 'bad'"):
             use()
     assert open_source(tmp_path, features=["good"]).lengths["good"].sum() == 18
@@ -192,7 +193,7 @@ def saved(tmp_path_factory):
 def test_a_dataset_is_gathered_as_it_shows_itself(saved, change):
     dataset = change(datasets.load_from_disk(saved)["train"])
     source = open_source(dataset)
-    assert isinstance(source, ColumnSource)
+    assert source.cost is Cost.ARRAYS
     expected = [{name: np.array(value) for name, value in row.items()} for row in dataset]
     check_holds(source, expected)
     check_holds(pickle.loads(pickle.dumps(source)), expected)

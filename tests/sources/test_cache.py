@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from agnoload import open_source
-from agnoload.sources import cache, scanned
+from agnoload.sources import cache, examples
 from tests.sources.writers import check_holds, cut, flip_byte, pairs, write_tfrecord
 
 PAIRS = pairs(200)
@@ -24,10 +24,8 @@ def path(tmp_path):
 @pytest.fixture
 def scans(monkeypatch):
     """Grows by one with each scan of lengths."""
-    counted, scan = [], scanned.ScannedSource._scan
-    monkeypatch.setattr(
-        scanned.ScannedSource, "_scan", lambda self: counted.append(1) or scan(self)
-    )
+    counted, scan = [], examples.Examples.scan
+    monkeypatch.setattr(examples.Examples, "scan", lambda self: counted.append(1) or scan(self))
     return counted
 
 

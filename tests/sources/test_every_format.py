@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from agnoload.core.source import Cost
 from agnoload.files import open_files
 from agnoload.formats.opening import open_source
 from agnoload.formats.store.writer import write_store
-from agnoload.sources.source import ColumnSource
 from tests.sources import writers
-from tests.sources.writers import check_holds, plain
+from tests.sources.writers import check_holds, plain, read_columns
 
 WRITERS = {
     "tfrecord": writers.write_tfrecord,
@@ -127,8 +127,8 @@ def test_threads_read_while_files_are_evicted(pattern, monkeypatch):
 @pytest.mark.parametrize("kind", ["parquet", "arrow", "arrow_lz4", "megatron"])
 def test_flat_formats_hand_over_plain_views(globs, kind):
     source = open_source(globs[kind].replace("*", "0*"))
-    assert isinstance(source, ColumnSource)
-    first, second = (source.read_columns(np.array([i]), ["tokens"])["tokens"] for i in (0, 24))
+    assert source.cost is Cost.ARRAYS
+    first, second = (read_columns(source, np.array([i]), ["tokens"])["tokens"] for i in (0, 24))
     assert type(first.values) is np.ndarray
     assert not first.values.flags.writeable
     assert np.shares_memory(first.values, second.values)
@@ -188,8 +188,7 @@ def test_5000_shards_are_read_under_a_limit_of_1024_open_files(tmp_path, kind):
         assert (source.lengths["tokens"][ids] == ids % 3 + 1).all()
         kept = source.__getitems__(ids.tolist())
         assert [len(example["tokens"]) for example in kept] == (ids % 3 + 1).tolist()
-        if hasattr(source, "read_columns"):
-            assert (source.read_columns(ids, ["tokens"])["tokens"].lengths == ids % 3 + 1).all()
+        assert (source.read(ids, {"tokens": None})["tokens"].lengths == ids % 3 + 1).all()
         print(len(source))
     """
     command = [sys.executable, "-c", script, str(tmp_path / "shard*")]

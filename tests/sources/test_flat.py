@@ -96,12 +96,11 @@ def test_a_dtype_is_never_guessed(tmp_path, name, options):
 
 
 @pytest.mark.parametrize(("stored", "given"), [("u2", "u4"), ("u4", "u2"), ("i8", "i4")])
-def test_a_dtype_that_shows_itself_wrong_is_warned_of(tmp_path, caplog, stored, given):
+def test_a_dtype_that_shows_itself_wrong_is_refused(tmp_path, stored, given):
     path = write_flat(tmp_path / "a.bin", IDS[:400].astype(stored))
     open_source(path, dtype=stored)
-    assert not caplog.text
-    open_source(path, dtype=given)
-    assert "may be wrong for" in caplog.text
+    with pytest.raises(ValueError, match=f"dtype='{np.dtype(given)}' looks wrong for"):
+        open_source(path, dtype=given)
 
 
 @pytest.mark.parametrize(
@@ -170,11 +169,10 @@ def test_a_file_of_no_bytes_is_refused_with_a_way_out(tmp_path):
     assert len(open_source(tmp_path / "a*.bin", dtype="uint16", split_at=END)) == len(DOCUMENTS)
 
 
-def test_a_transform_gets_the_stored_dtype(tmp_path):
+def test_a_transform_gets_ids_that_do_not_wrap(tmp_path):
     np.array([65_000], np.uint16).tofile(tmp_path / "a.bin")
 
     def shifted(example):
-        assert example["tokens"].dtype == np.uint16
-        return example["tokens"].astype(np.int32) + 1000
+        return example["tokens"] + 1000
 
     assert open_source(tmp_path, dtype="uint16", transform=shifted)[0]["tokens"] == [66_000]

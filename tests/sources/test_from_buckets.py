@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 import agnoload as ag
+from agnoload.core.source import Span
 from tests.buckets.conftest import bucket, server  # noqa: F401
 from tests.sources import writers
 from tests.sources.writers import check_holds, plain
@@ -73,11 +74,10 @@ def test_a_piece_fetches_its_own_bytes_through_joins_pairs_and_added_ids(server,
     sides = dict.fromkeys(["inputs", "targets"], "gs://corpus/data/part*")
     source = ag.open_source(sides, features={"x": "targets"}, bos=0, cache_limit=0, **options)
     indices = np.flatnonzero(source.lengths["x"] > 40)
-    arguments = indices, {"x": np.full(len(indices), 21)}, {"x": np.full(len(indices), 9)}, ["x"]
+    spans = {"x": Span(np.full(len(indices), 21), np.full(len(indices), 9))}
     requests, fetched = len(server.gets()), server.bytes_of()
     assert source.is_remote
-    source.will_read_ranges(*arguments)
-    pieces = writers.unpacked(source.read_ranges(*arguments)["x"])
+    pieces = writers.unpacked(source.fetch(indices, spans)["x"])
     assert pieces == [DOCUMENTS[index][20:29].tolist() for index in indices]
     assert len(server.gets()) - requests == len(indices)
     assert server.bytes_of() - fetched == 9 * 4 * len(indices)

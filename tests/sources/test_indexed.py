@@ -3,13 +3,14 @@ import struct
 import numpy as np
 import pytest
 
+from agnoload.core.source import Cost
 from agnoload.formats.opening import open_source
-from agnoload.sources.source import ColumnSource
 from tests.sources.writers import (
     DTYPE_CODES,
     check_holds,
     cut,
     flip_byte,
+    read_columns,
     sequences,
     write_indexed,
     write_legacy_indexed,
@@ -42,7 +43,7 @@ def test_two_pair_up_as_inputs_and_targets(tmp_path):
         "targets": write_indexed(tmp_path / "train.de", german, "fairseq"),
     }
     source = open_source(data)
-    assert isinstance(source, ColumnSource)
+    assert source.cost is Cost.ARRAYS
     check_holds(source, [{"inputs": a, "targets": b} for a, b in zip(TOKENS, german, strict=True)])
     with pytest.raises(ValueError, match=r"holds different token files.* Pair them"):
         open_source(tmp_path)
@@ -62,7 +63,7 @@ def test_shards_of_different_widths_are_read_in_the_widest(tmp_path):
     write_indexed(tmp_path / "b", [np.array([100_000], np.int32)])
     source = open_source(tmp_path / "*")
     assert source[0]["tokens"].dtype == np.int32
-    assert source.read_columns(np.array([0]), ["tokens"])["tokens"].values.dtype == np.int32
+    assert read_columns(source, np.array([0]), ["tokens"])["tokens"].dtype == np.int32
     check_holds(source, [{"tokens": np.array([7])}, {"tokens": np.array([100_000])}])
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import agnoload as ag
-from agnoload.sources import selection
 
 ROWS = [{"tokens": np.array([5, 6, 7]), "loss_mask": np.array([False, True, True])}] * 2
 
@@ -24,7 +23,8 @@ def test_through_joining_and_added_ids(stores, tmp_path):
     ("features", "expected"),
     [
         ({"input_ids": "tokens", "answer": "loss_mask"}, {"answer": "input_ids"}),
-        (["tokens"], {}),
+        (["tokens"], {"loss_mask": "tokens"}),
+        ({"ids": "tokens"}, {"loss_mask": "ids"}),
         (["loss_mask"], {}),
     ],
 )
@@ -39,9 +39,7 @@ def test_through_pairing(stores, tmp_path):
         assert paired.loss_masks == {"loss_mask": "tokens"}
 
 
-def test_tokens_chosen_without_their_mask_are_warned_of(stores, caplog):
-    selection._warn_of_lost_mask.cache_clear()
-    ag.open_source(stores[0], features=["tokens", "loss_mask"])
-    assert not caplog.text
-    ag.open_source({"tokens": stores[0], "other": [[1], [2]]})
-    assert "'tokens' was chosen without its loss mask 'loss_mask'" in caplog.text
+def test_a_side_brings_its_mask_along(stores):
+    paired = ag.open_source({"inputs": [[1], [2]], "targets": stores[0]})
+    assert paired.loss_masks == {"targets_loss_mask": "targets"}
+    assert list(paired.lengths) == ["inputs", "targets"]

@@ -17,6 +17,7 @@ from tests.sources.writers import (
     check_holds,
     flip_byte,
     pairs,
+    read_columns,
     same_batches,
     serialise,
     unpacked,
@@ -111,7 +112,6 @@ def test_unusual_records_among_usual_ones_give_the_same_batches(tmp_path):
     unusual = [record(field(0x1A, not_packed)), record(field(0x1A, two_runs)), record(b"")]
     examples = [{"tokens": np.array(ids, np.int64)} for ids in ([1, 2], [5, 6], [7, 8], [])]
     source = ag.open_source(write_tfrecord(tmp_path / "a", [examples[0], *unusual]))
-    assert hasattr(source, "read_columns")
     check_holds(source, examples)
 
 
@@ -125,7 +125,7 @@ def test_every_byte_of_a_tfrecord_is_verified_when_read_by_column(tmp_path):
         frames.values[at] ^= 1
     flip_byte(path, -6)
     with pytest.raises(ValueError, match=r"Record 2 of .* does not match its checksum"):
-        ag.open_source(path).read_columns(np.arange(3), ["inputs"])
+        read_columns(ag.open_source(path), np.arange(3), ["inputs"])
 
 
 def test_array_records_are_copied_within_the_limit_and_never_depend_on_it(tmp_path, monkeypatch):
@@ -143,7 +143,7 @@ def test_array_records_are_copied_within_the_limit_and_never_depend_on_it(tmp_pa
     source = opened("cache")
     with monkeypatch.context() as patch:
         patch.delattr(arrayrecord, "read_record")
-        column = source.read_columns(np.arange(50), ["inputs"])["inputs"]
+        column = read_columns(source, np.arange(50), ["inputs"])["inputs"]
     assert unpacked(column) == [example["inputs"].tolist() for example in examples]
     flip_byte(copy, 100)
     check_holds(opened("cache"), examples)

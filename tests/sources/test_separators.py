@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 import agnoload as ag
+from agnoload.core.source import Cost
 from agnoload.formats.opening import open_source
-from agnoload.sources.source import ColumnSource
 from tests.sources import writers
 from tests.sources.writers import check_holds, plain, sequences
 
@@ -36,7 +36,7 @@ def test_the_ids_are_in_every_read_and_in_the_lengths(tmp_path, form, ids):
     expected = arrays({"tokens": [*before, *tokens.tolist(), *after]} for tokens in TOKENS)
     check_holds(source, expected)
     check_holds(pickle.loads(pickle.dumps(source)), expected)
-    assert isinstance(source, ColumnSource) == (form not in ("json", "list"))
+    assert (source.cost is Cost.ARRAYS) == (form not in ("json", "list"))
 
 
 @pytest.mark.parametrize(
@@ -130,11 +130,10 @@ def test_chunks_are_the_documents_end_to_end_with_their_ids(tmp_path):
     assert served.tolist() == [n for tokens in TOKENS for n in [101, *tokens, 102]]
 
 
-def test_ids_that_are_there_already_are_warned_of(caplog):
-    open_source([{"tokens": [5, 2]}, {"tokens": [6, 2]}], bos=1)
-    assert not caplog.text
-    open_source([{"tokens": [5, 2]}, {"tokens": [6, 2]}], eos=2)
-    assert "already have the id 2 there, so eos= gives each two" in caplog.text
+def test_ids_that_are_there_already_are_refused():
+    assert open_source([{"tokens": [5, 2]}], bos=1)[0]["tokens"].tolist() == [1, 5, 2]
+    with pytest.raises(ValueError, match="already end with the id 2, so eos= would give each two"):
+        open_source([{"tokens": [5, 2]}, {"tokens": [6, 2]}], eos=2)
 
 
 @pytest.mark.parametrize(
@@ -143,6 +142,8 @@ def test_ids_that_are_there_already_are_warned_of(caplog):
         ({"tokens": [5]}, {"eos": "</s>"}, "not an integer"),
         ({"tokens": [5]}, {"bos": -1}, "out of range"),
         ({"tokens": [5]}, {"eos": {"ids": 2}}, r"names 'ids'.* \['tokens'\]"),
+        ({"input_ids": [5, 6, 7], "answer": [1, 2]}, {"eos": 2}, "may not be token ids"),
+        ({"text": [5, 6, 7], "spans": [1, 2]}, {"eos": 2}, "may not be token ids"),
         ({"audio": [0.5]}, {"eos": 2}, "need a sequence of token ids"),
         ({"tokens": [5], "position_ids": [0]}, {"bos": 1}, "numbers the tokens"),
         ({"tokens": [5], "word_ids": [0]}, {"eos": 2}, r"Name the ids: eos=\{'tokens': id\}"),

@@ -134,7 +134,7 @@ def test_a_transform_that_stops_does_not_pass_for_the_end_of_the_data(tmp_path):
     stored = write_store(tmp_path / "store", [{"tokens": [n]} for n in range(5)])
     source = open_source(stored, transform=transform)
     for read in (list, lambda source: source.__getitems__([1, 2, 3])):
-        with pytest.raises(RuntimeError, match=r"Example 2: the transform raised StopIteration"):
+        with pytest.raises(RuntimeError, match=r"Example 2.*: the transform raised StopIteration"):
             read(source)
 
 

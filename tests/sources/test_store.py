@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 
 from agnoload.formats.store import writer as store_writer
 from agnoload.formats.store.arrays import ShardWriter, make_manifest
-from agnoload.formats.store.reader import Store, is_store
+from agnoload.formats.store.files import is_store
+from agnoload.formats.store.reader import Store
 from agnoload.formats.store.writer import write_store
-from tests.sources.writers import plain, unpacked
+from tests.sources.writers import plain, prefetch, read_columns, unpacked
 
 OLD = [{"tokens": [1, 2, 3]}, {"tokens": [4]}]
 GOLDEN = Path(__file__).with_name("golden_store")
@@ -88,31 +89,28 @@ def test_every_kind_of_feature_comes_back_in_one_dtype(store):
 
 @pytest.mark.parametrize("ids", [[29, 0, 7, 7, 12, 3], [2, 3], [0], [*range(30)][::-1] * 2])
 def test_columns_hold_the_examples_asked_for(store, ids):
-    store.will_read(np.array(ids))
-    for name, column in store.read_columns(np.array(ids), list(store[0])).items():
+    prefetch(store, np.array(ids))
+    for name, column in read_columns(store, np.array(ids), list(store[0])).items():
         assert unpacked(column) == [store[i][name].tolist() for i in ids]
-        assert getattr(column, "values", column).dtype == store[0][name].dtype
+        assert column.dtype == store[0][name].dtype
 
 
-def test_unknown_features_and_ids_are_refused(store):
-    with pytest.raises(ValueError, match=r"no feature 'text'.*'tokens'"):
-        store.read_columns(np.array([0]), ["text"])
-    for index in (-1, 30):
+def test_ids_out_of_range_are_refused(store):
+    for index in (-31, 30):
         with pytest.raises(IndexError):
-            store.read_columns(np.array([index]), ["tokens"])
+            store[index]
 
 
 def test_opening_and_reading_copy_nothing(tmp_path):
     write_store(tmp_path, ({"tokens": [n] * 20} for n in range(30_000)))
     tracemalloc.start()
     store = Store(tmp_path)
-    lengths, column = store.lengths["tokens"], store.read_columns(np.array([7]), ["tokens"])
+    column = read_columns(store, np.array([7]), ["tokens"])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 25_000
     values = column["tokens"].values
     assert (type(values), len(values), values.flags.writeable) == (np.ndarray, 600_000, False)
-    assert lengths.nbytes == 30_000
 
 
 def test_writing_takes_bounded_memory(tmp_path):
@@ -325,7 +323,7 @@ def test_what_is_wrong_with_a_store_is_named(tmp_path):
     ]:
         sound = file.read_bytes()
         file.write_bytes(damage(sound))
-        for read in (list, lambda store: store.read_columns(np.array([1]), ["tokens"])):
+        for read in (list, lambda store: read_columns(store, np.array([1]), ["tokens"])):
             with pytest.raises(ValueError, match=message):
                 read(Store(tmp_path))
         file.write_bytes(sound)
@@ -357,6 +355,7 @@ from pathlib import Path
 import numpy as np, psutil
 from agnoload.formats.store.reader import Store
 from tests.sources.fuzz import damaged
+from tests.sources.writers import prefetch, read_columns
 
 ODD = [None, True, -1, 0, 1, 2**62, 10**30, 1.5, "", "O", "tokens", "float64"]
 ODD += [[], [0], [2**61] * 9, {}]
@@ -383,8 +382,8 @@ for number in range(1500):
     file.write_bytes(json.dumps(tree).encode() if number % 3 == 1 else damaged(sound, dice))
     try:
         store = Store(folder)
-        list(store), store.lengths, store.will_read(np.arange(len(store)))
-        store.read_columns(np.arange(len(store)), list(store[0]))
+        list(store), store.lengths, prefetch(store, np.arange(len(store)))
+        read_columns(store, np.arange(len(store)), list(store[0]))
     except ValueError as error:
         if type(error) is not ValueError or str(folder) not in str(error):
             raise

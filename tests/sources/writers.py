@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from agnoload.core.ragged import Ragged
+from agnoload.core.source import Span
 
 DTYPE_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
 
@@ -118,10 +118,17 @@ def plain(examples):
 
 
 def unpacked(column):
-    if not isinstance(column, Ragged):
-        return column.tolist()
-    spans = zip(column.starts, column.lengths, strict=True)
-    return [column.values[start : start + length].tolist() for start, length in spans]
+    return [
+        each.tolist() for each in (column if isinstance(column, np.ndarray) else column.split())
+    ]
+
+
+def read_columns(source, ids, names):
+    return source.read(ids, dict.fromkeys(names))
+
+
+def prefetch(source, ids):
+    source.prefetch(ids, dict.fromkeys(source.fields))
 
 
 def check_holds(source, examples):
@@ -131,16 +138,14 @@ def check_holds(source, examples):
     assert plain(source) == expected
     ids = np.random.default_rng(0).integers(0, len(expected), 2 * len(expected))
     assert plain(source[i] for i in ids) == [expected[i] for i in ids]
-    source.will_read(ids)
+    prefetch(source, ids)
     names = [name for name, value in examples[0].items() if getattr(value, "ndim", 0)]
     lengths = {name: [len(example[name]) for example in examples] for name in names}
     assert {name: found.tolist() for name, found in source.lengths.items()} == lengths
-    if hasattr(source, "__getitems__"):
-        assert plain(source.__getitems__(ids.tolist())) == [expected[i] for i in ids]
-    if hasattr(source, "read_columns"):
-        for name, column in source.read_columns(ids, names).items():
-            assert unpacked(column) == [expected[i][name] for i in ids]
-        check_ranges(source, expected, ids, names)
+    assert plain(source.__getitems__(ids.tolist())) == [expected[i] for i in ids]
+    for name, column in read_columns(source, ids, names).items():
+        assert unpacked(column) == [expected[i][name] for i in ids]
+    check_ranges(source, expected, ids, names)
 
 
 def check_ranges(source, expected, ids, names):
@@ -149,9 +154,10 @@ def check_ranges(source, expected, ids, names):
     for name in names:
         whole = np.array([len(expected[i][name]) for i in ids])
         starts[name] = random.integers(0, whole + 1)
-        lengths[name] = random.integers(0, whole - starts[name] + 1)
-    source.will_read_ranges(ids, starts, lengths, names)
-    for name, column in source.read_ranges(ids, starts, lengths, names).items():
+        lengths[name] = random.integers(0, whole - starts[name] + 3)
+    asked = {name: Span(starts[name], lengths[name]) for name in names}
+    for name, column in source.fetch(ids, asked).items():
+        assert column.whole.tolist() == [len(expected[i][name]) for i in ids]
         spans = zip(ids, starts[name], lengths[name], strict=True)
         assert unpacked(column) == [expected[i][name][at : at + n] for i, at, n in spans]
 

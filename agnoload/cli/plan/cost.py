@@ -11,19 +11,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.batching.mask_names import FLAG_MASKS, is_labels
 from agnoload.cli.plan.data import Data
 from agnoload.cli.plan.flags import DOLLARS_PER_MILLION_REQUESTS
 from agnoload.cli.plan.sections import sample_steps, section
 from agnoload.core.checks import whole_number
 from agnoload.core.ragged import ceil_div
+from agnoload.core.source import (
+    heads,
+    masks_in,
+)
 from agnoload.files.access import DEFAULT_CACHE_LIMIT
 from agnoload.files.remote.copies import BLOCK_BYTES
 from agnoload.memory.report import format_bytes
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
-from agnoload.sources.features import is_sequence
-from agnoload.sources.source import ColumnSource
+from agnoload.sources.examples import (
+    Examples,
+)
 
 Reads = NDArray[np.float64]
 """A number of requests, and their bytes."""
@@ -35,7 +39,6 @@ _MOST_STEPS = 200
 # request brings fewer bytes than this.
 _USUAL_STEP_TIME = 1.0
 _FEW_BYTES = 1024
-_MASKS = (*FLAG_MASKS, "attention_mask")
 
 
 @dataclass(frozen=True)
@@ -80,25 +83,25 @@ def _stored(name: str, data: Data, *, only_masks: bool = False) -> _Stored:
             f"The cost depends on the bytes of the data, and {name!r} is only a file of lengths. "
             "Pass the data themselves, or leave out the flags for cost."
         )
-    example = {k: v for k, v in source.sample().items() if isinstance(v, np.ndarray | np.generic)}
-    masks = {
-        k: v
-        for k, v in example.items()
-        if is_sequence(v) and (k in source.loss_masks or k.endswith(_MASKS) or is_labels(k))
-    }
+    numeric = {name: field for name, field in source.fields.items() if field.dtype is not None}
+    masks = masks_in(numeric)
     if only_masks and not masks:
         return _Stored(size=0, arrays=0, token_bytes={}, entry_bytes=0)
-    by_record, sides = not isinstance(source, ColumnSource), len(data.paths)
+    by_record, sides = isinstance(source, Examples), len(data.paths)
     if by_record and (size := data.record_bytes()):
         return _Stored(size, sides, token_bytes={}, entry_bytes=size / len(source), by_record=True)
-    read = masks if only_masks and not by_record else example
+    read = masks if only_masks and not by_record else numeric
     token_bytes, entry_bytes = dict.fromkeys(data.lengths, 0), 0
-    for feature, value in read.items():
-        planned = source.aligned.get(feature, feature)
-        if planned in token_bytes and is_sequence(value):
-            token_bytes[planned] += value.itemsize * int(np.prod(value.shape[1:]))
+    for feature, field in read.items():
+        size = np.dtype(field.dtype).itemsize * int(np.prod(field.shape))
+        if field.follows in token_bytes:
+            token_bytes[field.follows] += size
+        elif field.follows:
+            entry_bytes += size * int(
+                heads(source, np.zeros(1, np.int64), [feature])[feature].whole[0]
+            )
         else:
-            entry_bytes += value.nbytes
+            entry_bytes += size
     size = len(source) * entry_bytes
     size += sum(n * int(data.lengths[f].sum(dtype=np.int64)) for f, n in token_bytes.items())
     return _Stored(size, sides if by_record else len(read), token_bytes, entry_bytes, by_record)

@@ -12,12 +12,12 @@ from agnoload.cli.parser import in_flags
 from agnoload.cli.plan import fields
 from agnoload.cli.plan.flags import flag
 from agnoload.cli.plan.lengths_file import is_npy, read_lengths
+from agnoload.core.source import Source
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
 from agnoload.formats.finding import find_data
 from agnoload.formats.opening import open_source
 from agnoload.planning.inputs.lengths import Columns, check_lengths
-from agnoload.sources.source import Source
 
 logger = logging.getLogger("agnoload")
 

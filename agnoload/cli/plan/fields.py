@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from agnoload.core.ragged import Ints
-from agnoload.sources.features import is_sequence
-from agnoload.sources.source import ColumnSource, Source
+from agnoload.core.source import Cost, Source
+from agnoload.sources.examples import (
+    is_sequence,
+)
 
 logger = logging.getLogger("agnoload")
 
@@ -29,7 +31,7 @@ def check_choice(source: Source, shown: str) -> None:
 
     SQuAD, say, has texts and the offsets of its answers, and only the offsets have lengths.
     """
-    example = source.sample()
+    example = source[0]
     texts = {name: len(value) for name, value in example.items() if isinstance(value, str)}
     if not texts or not source.lengths:
         return
@@ -70,9 +72,9 @@ def sequence_lengths(source: Source, shown: str) -> dict[str, Any]:
         if lengths := dict(source.lengths):
             return lengths
     except ValueError:
-        if any(map(is_sequence, source.sample().values())):
+        if any(map(is_sequence, source[0].values())):
             raise
-    example = source.sample()
+    example = source[0]
     numbers = [name for name, value in example.items() if _is_number(value)]
     hint = "".join(f" If {n!r} gives the length, pass --length-field {n}." for n in numbers[:3])
     raise ValueError(
@@ -126,11 +128,11 @@ def _numbers(source: Source, fields: Mapping[str, str], shown: str) -> dict[str,
 
     if not len(source):
         raise ValueError(f"{shown} holds no examples. A plan needs at least one.")
-    row(0, source.sample())
-    if isinstance(source, ColumnSource):
+    row(0, source[0])
+    if source.cost is Cost.ARRAYS:
         starts = range(0, len(source), _EXAMPLES_AT_ONCE)
         ids = (np.arange(at, min(at + _EXAMPLES_AT_ONCE, len(source))) for at in starts)
-        parts: list[Any] = [source.read_columns(some, list(fields)) for some in ids]
+        parts: list[Any] = [source.read(some, dict.fromkeys(fields)) for some in ids]
         columns = [np.concatenate([part[name] for part in parts]) for name in fields]
     else:
         rows = (row(index, example) for index, example in enumerate(source))

@@ -6,8 +6,7 @@ map, the chunks are one array, and a batch is one gather.
 """
 
 import math
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -15,11 +14,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Column, Ints, Ragged, merge_columns, offsets_of, ranges
-from agnoload.extents import Extent, ExtentTable
+from agnoload.core.ragged import Check, Column, Ints, Ragged, merge, offsets_of, ranges
+from agnoload.core.source import (
+    Span,
+)
 from agnoload.files.memory_map import read_ahead
-from agnoload.formats.arrow.runs import Chunk, Run
-from agnoload.sources.concatenation import by_part
+from agnoload.sources.join import by_part
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -86,6 +86,67 @@ def _allocation_of(buffer: Any, itemsize: int) -> tuple[Any, int]:
     return (buffer, 0) if misaligned else (whole, start)
 
 
+class OffsetError(ValueError):
+    """A row's offsets point outside its chunk."""
+
+
+@dataclass
+class Chunk:
+    """Where the numbers of one Arrow chunk lie in memory.
+
+    Row j starts at element `values_at + offsets[offsets_at + j] * (elements in a token)`.
+
+    Attributes:
+        rows: The number of rows in the chunk.
+        tokens: The number of tokens in all its rows, which no offset may exceed.
+        values: The allocation that holds the numbers: as a rule, the map of a whole file.
+        values_at: The element of `values` at which this chunk's numbers begin.
+        offsets: The allocation that holds the list offsets. It is None for scalars and for lists
+            of a fixed size, whose offset would be `j * size`.
+        offsets_at: The element of `offsets` that belongs to the chunk's first row.
+    """
+
+    rows: int
+    tokens: int
+    offsets: Any
+    offsets_at: int
+    values: Any = None
+    values_at: int = 0
+
+
+class Run:
+    """Consecutive chunks that lie in the same memory: as a rule, all those of one file."""
+
+    def __init__(self, chunks: list[Chunk], dtype: np.dtype[Any], offset_dtype: str) -> None:
+        self.starts = offsets_of(np.array([chunk.rows for chunk in chunks]))
+        self.values = _view(chunks[0].values, dtype)
+        self._offsets = _view(chunks[0].offsets, np.dtype(offset_dtype)) if offset_dtype else None
+        self._tokens = np.array([chunk.tokens for chunk in chunks])
+        self._values_at = np.array([chunk.values_at for chunk in chunks])
+        self._offsets_at = np.array([chunk.offsets_at for chunk in chunks]) - self.starts[:-1]
+
+    def find(self, rows: Ints, fixed_length: int, token_size: int) -> tuple[Ints, Ints]:
+        """Return the element of `values` at which each row starts, and its number of tokens."""
+        chunks = self.starts.searchsorted(rows, side="right") - 1
+        offset_ids = self._offsets_at[chunks] + rows
+        if self._offsets is None:
+            first, lengths = offset_ids * fixed_length, np.full(len(rows), fixed_length)
+        else:
+            first = self._offsets[offset_ids].astype(np.int64)
+            lengths = self._offsets[offset_ids + 1] - first
+            # The whole file is in view, so a corrupt offset would otherwise read another column.
+            if ((first < 0) | (lengths < 0) | (lengths > self._tokens[chunks] - first)).any():
+                raise OffsetError("the offsets of a list point outside its values")
+        return self._values_at[chunks] + first * token_size, lengths
+
+
+def _view(buffer: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    data = b"" if buffer is None else buffer
+    view = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+    view.flags.writeable = False
+    return view
+
+
 class NumericColumn:
     """A column of scalars, of lists of numbers, or of lists of equally shaped arrays.
 
@@ -111,7 +172,6 @@ class NumericColumn:
             chunks = [self._describe(_joined(self._arrays))]
             self._runs = self._group(chunks)
         self._run_starts = offsets_of(np.array([run.starts[-1] for run in self._runs], np.int64))
-        self._table = ExtentTable(self.extents() or ()) if len(self._runs) > 1 else None
 
     def _describe(self, array: Any) -> Chunk:
         """Find a chunk's numbers and offsets. This also learns the shape of a token."""
@@ -157,55 +217,48 @@ class NumericColumn:
         parts = [np.diff(_bounds(array)).astype(np.int32) for array in self._arrays]
         return np.concatenate([np.zeros(0, np.int32), *parts])
 
-    def extents(self) -> list[Extent] | None:
-        """One for each chunk, unless the column has nulls, or booleans, which are kept as bits."""
-        if len(self.null_rows) or self.dtype == bool:
-            return None
-        form = self._fixed_length, self._shape
-        return [
-            Extent(rows, partial(run.layout, chunk, *form, is_sequence=self.is_sequence))
-            for run in self._runs
-            for chunk, rows in enumerate(np.diff(run.starts).tolist())
-        ]
-
-    def take(self, rows: Ints) -> Column:
-        """Gather these rows. Lists of numbers that lie in one file are not copied."""
+    def take(self, rows: Ints, span: Span | None = None, check: Check | None = None) -> Column:
+        """These rows, or a span of each. Lists of numbers are not copied."""
         if len(self._runs) == 1:
-            return self._take(self._runs[0], rows)
-        if self._table and (gathered := self._table.take(rows)):
-            return gathered[0]
-        found = list(by_part(self._run_starts, rows))
-        parts = [self._take(self._runs[run], local) for run, local, _ in found]
-        return parts[0] if len(parts) == 1 else merge_columns(parts, [at for _, _, at in found])
-
-    def _take(self, run: Run, rows: Ints) -> Column:
-        starts, lengths = run.find(rows, self._fixed_length, self._token_size)
-        values: NDArray[Any]
-        if self.dtype == bool:
-            bits = ranges(starts, lengths * self._token_size)
-            values = (run.values[bits >> 3] >> (bits & 7) & 1).astype(bool)
-        elif not self.is_sequence:
-            values = run.values[starts]
-        elif not self._shape:
-            return Ragged(run.values, starts, lengths)
-        else:
-            # The map cannot be seen as [tokens, ...], since chunks start at any multiple of 8.
-            spans = zip(
-                starts.tolist(), (starts + lengths * self._token_size).tolist(), strict=True
+            return self._take(self._runs[0], rows, span, check)
+        order, local, runs = by_part(self._run_starts, rows)
+        parts = [
+            self._take(
+                self._runs[n], local[at], span and Span(*(s[order[at]] for s in span)), check
             )
-            values = np.concatenate([run.values[start:end] for start, end in spans])
+            for n, at in runs
+        ]
+        return merge(parts, order.argsort(), self.dtype)
+
+    def _find(self, run: Run, rows: Ints, span: Span | None) -> Ragged:
+        """Where the rows lie, counted in numbers and not in tokens."""
+        size = self._token_size
+        starts, lengths = run.find(rows, self._fixed_length, size)
+        found = Ragged(run.values, starts, lengths if size == 1 else lengths * size)
+        return found if span is None else found.span(span.starts * size, span.lengths * size)
+
+    def _take(self, run: Run, rows: Ints, span: Span | None, check: Check | None) -> Column:
+        found = self._find(run, rows, span)
+        if self.dtype == bool:
+            bits = ranges(found.starts, found.lengths)
+            values = (run.values[bits >> 3] >> (bits & 7) & 1).astype(bool)
+        elif self.is_sequence and not self._shape:
+            found.check = check
+            return found
+        else:  # The map cannot be seen as [tokens, ...], since chunks start at any multiple of 8.
+            values = found.flatten()
         if not self.is_sequence:
             return values
+        lengths, whole = (each // max(self._token_size, 1) for each in (found.lengths, found.whole))
         offsets = offsets_of(lengths)
-        return Ragged(values.reshape(offsets[-1], *self._shape), offsets[:-1], lengths)
+        return Ragged(values.reshape(offsets[-1], *self._shape), offsets[:-1], lengths, whole)
 
-    def will_read(self, rows: Ints) -> None:
-        if self.dtype != bool:
-            for number, local, _ in by_part(self._run_starts, rows):
-                starts, lengths = self._runs[number].find(
-                    local, self._fixed_length, self._token_size
-                )
-                read_ahead(self._runs[number].values, starts, lengths * self._token_size)
+    def prefetch(self, rows: Ints, span: Span | None) -> None:
+        order, local, runs = by_part(self._run_starts, rows)
+        for number, at in runs if self.dtype != bool else ():
+            own = span and Span(*(each[order[at]] for each in span))
+            found = self._find(self._runs[number], local[at], own)
+            read_ahead(found.values, found.starts, found.lengths)
 
 
 def _is_in_memory(array: Any) -> bool:

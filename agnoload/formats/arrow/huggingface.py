@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from agnoload.core.ragged import Ints
-from agnoload.extents import Extent
 from agnoload.formats.arrow.table import ArrowSource
-from agnoload.sources.features import Names, is_wanted
+from agnoload.sources.selection import Names, is_wanted
 
 
 def holds_what_it_shows(dataset: Any, names: Names | None) -> bool:
@@ -42,9 +41,6 @@ class DatasetSource(ArrowSource):
         if self._order is None:
             self._order = self._dataset._indices.column(0).to_numpy().astype(np.int64)
         return self._order[indices]
-
-    def extents(self, feature: str) -> list[Extent] | None:
-        return super().extents(feature) if self._dataset._indices is None else None
 
     def reordered(self, by_row: Any) -> Any:
         return by_row if self._dataset._indices is None else by_row[self.rows(np.arange(len(self)))]

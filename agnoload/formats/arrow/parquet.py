@@ -12,19 +12,24 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
+from agnoload.core.source import (
+    Example,
+    Lengths,
+    Source,
+)
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
-from agnoload.formats.arrow.chosen import ChosenColumns
+from agnoload.formats.arrays import identity_of
 from agnoload.formats.arrow.ipc import corrupt_file, map_table, naming_damage, open_batches
 from agnoload.formats.arrow.parquet_reader import ParquetReader
 from agnoload.formats.arrow.remote import NeedsWholeFileError, RemoteArrowFile
-from agnoload.formats.arrow.table import ArrowFile, ArrowSource
+from agnoload.formats.arrow.table import ArrowFile, ArrowSource, ChosenColumns
 from agnoload.formats.copies import cached_copy
 from agnoload.sources.cache import digest
-from agnoload.sources.concatenation import ColumnConcatenation, concatenate
-from agnoload.sources.features import Names
-from agnoload.sources.identity import identity_of
-from agnoload.sources.source import Example, Lengths, Source
+from agnoload.sources.join import Join, join
+from agnoload.sources.selection import (
+    Names,
+)
 from agnoload.sources.workers import map_files, num_cores, progress
 
 _BATCH_BYTES = 16 * 2**20
@@ -38,7 +43,7 @@ class ConvertedFile(ArrowSource):
         self, file: DataFile, schema: Any, size: int, names: Names | None, folder: Location
     ) -> None:
         super().__init__(str(file.path), schema, size, names)
-        self._file, self.has_remote_file = file, file.is_remote
+        self._file = file
         self._wanted = sorted({path[0] for path in self.paths.values()})
         self._schema = pa.schema([schema.field(name) for name in self._wanted])
         self._folder = folder
@@ -74,8 +79,9 @@ class ConvertedFile(ArrowSource):
             self._file, self._folder, "arrow", self._wanted, self._load_copy, self._write_copy
         )
 
-    def _find_identity(self) -> str:
-        return digest(identity_of([self._file]), list(self.paths.values()))
+    def find_identity(self) -> str:
+        paths = [path for name, path in self.paths.items() if name not in self.unasked]
+        return digest(identity_of([self._file]), paths)
 
 
 class ParquetFile(ConvertedFile):
@@ -118,10 +124,10 @@ def _open_arrow(file: DataFile, names: Names | None, folder: Location) -> Chosen
     return ConvertedFile(file, schema, size, names, folder)
 
 
-class ConvertedFiles(ColumnConcatenation):
+class ConvertedFiles(Join):
     """Converts its files side by side when the lengths of all are asked for."""
 
-    def _find_lengths(self) -> Lengths:
+    def find_lengths(self) -> Lengths:
         pool = ThreadPoolExecutor(min(num_cores(), _MAX_THREADS))
         try:
             with progress("Converting to Arrow", len(self), " rows") as advance:
@@ -130,7 +136,7 @@ class ConvertedFiles(ColumnConcatenation):
                     advance(len(part))
         finally:
             pool.shutdown(cancel_futures=True)
-        return super()._find_lengths()
+        return super().find_lengths()
 
 
 def open_tables(
@@ -143,6 +149,7 @@ def open_tables(
 
 
 def join_tables(parts: Sequence[Source]) -> Source:
-    if len(parts) > 1 and any(isinstance(part, ConvertedFile) for part in parts):
-        return ConvertedFiles(parts)
-    return concatenate(parts)
+    joined = join(parts)
+    if isinstance(joined, Join) and any(isinstance(part, ConvertedFile) for part in parts):
+        return ConvertedFiles(joined.parts, joined.fields)
+    return joined

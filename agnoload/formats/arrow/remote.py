@@ -13,15 +13,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from agnoload.core.ragged import Column, Ints
+from agnoload.core.ragged import Ints
+from agnoload.core.source import (
+    Cost,
+    Lengths,
+    no_sequences,
+)
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
-from agnoload.formats.arrow.chosen import ChosenColumns
+from agnoload.formats.arrays import ArraySource
 from agnoload.formats.arrow.ipc import corrupt_file, naming_damage, unfinished_stream
+from agnoload.formats.arrow.table import ChosenColumns
 from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
-from agnoload.sources.features import Names, no_sequences, resolve
-from agnoload.sources.source import ByFeature, Example, Lengths, check_ranges
+from agnoload.sources.selection import (
+    Names,
+)
 
 _MESSAGE_BYTES = 2048  # Enough for most messages, so that each takes one request.
 
@@ -30,11 +37,11 @@ class NeedsWholeFileError(Exception):
     """The chosen columns cannot be read by range. The argument says why."""
 
 
-class RemoteArrowFile(ChosenColumns):
+class RemoteArrowFile(ChosenColumns, ArraySource):
     """Numbers, and lists of numbers, of an uncompressed Arrow file or stream."""
 
     def __init__(self, file: DataFile, names: Names | None, folder: Location) -> None:
-        self._file = file
+        self._file, self.cost = file, Cost.NETWORK
         with naming_damage(file.path):
             schema = _Outline(file).schema()
         super().__init__(str(file.path), schema, 0, names)
@@ -59,56 +66,17 @@ class RemoteArrowFile(ChosenColumns):
             index |= {f"starts/{name}": starts, f"lengths/{name}": lengths.astype(np.int32)}
         return index
 
-    @property
-    def is_remote(self) -> bool:
-        return True
-
-    def _find_lengths(self) -> Lengths:
-        sequences = [name for name, (_, depth) in self.types.items() if depth]
-        if not sequences:
+    def find_lengths(self) -> Lengths:
+        names = [name for name, (_, depth) in self.types.items() if depth]
+        if not names:
             raise no_sequences(self.where, self.types)
-        return {name: self._index[f"lengths/{name}"] for name in sequences}
+        return {name: self._index[f"lengths/{name}"] for name in names}
 
-    def _spans(
-        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
-    ) -> Iterator[tuple[str, FileArray, Ints, Ints]]:
-        for name in resolve({name: name for name in features}, self.types, self.where):
-            dtype = np.dtype(self.types[name][0])
-            array = FileArray(self._file, dtype, (self._file.size // dtype.itemsize,))
-            firsts = self._index[f"starts/{name}"][indices]
-            whole = self._index[f"lengths/{name}"][indices].astype(np.int64)
-            if name in starts:
-                check_ranges(whole, starts[name], lengths[name], name)
-                firsts, whole = firsts + starts[name], lengths[name]
-            yield name, array, firsts, whole
-
-    def read(self, index: int) -> Example:
-        example = {}
-        for name, array, starts, lengths in self._spans(np.array([index]), {}, {}, [*self.types]):
-            values = array.take(starts, lengths).flatten()
-            example[name] = values if self.types[name][1] else values[0]
-        return example
-
-    def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
-        return self.read_ranges(indices, {}, {}, features)
-
-    def read_ranges(
-        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
-    ) -> dict[str, Column]:
-        columns: dict[str, Column] = {}
-        for name, array, firsts, counts in self._spans(indices, starts, lengths, features):
-            column = array.take(firsts, counts)
-            columns[name] = column if self.types[name][1] else column.flatten()
-        return columns
-
-    def will_read(self, indices: Ints) -> None:
-        self.will_read_ranges(indices, {}, {}, list(self.types))
-
-    def will_read_ranges(
-        self, indices: Ints, starts: ByFeature, lengths: ByFeature, features: Sequence[str]
-    ) -> None:
-        for _, array, firsts, counts in self._spans(indices, starts, lengths, features):
-            array.will_take(firsts, counts)
+    def find(self, name: str, ids: Ints) -> tuple[FileArray, Ints, Ints]:
+        dtype = np.dtype(self.types[name][0])
+        array = FileArray(self._file, dtype, (self._file.size // dtype.itemsize,))
+        lengths = self._index[f"lengths/{name}"][ids].astype(np.int64)
+        return array, self._index[f"starts/{name}"][ids], lengths
 
 
 def _has_offsets(chunk: Any) -> bool:

@@ -1,28 +1,115 @@
 """Arrow tables as sources: lengths from the list offsets, and batches by gathering."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from agnoload.core.ragged import Column, Ints, Ragged
-from agnoload.extents import Extent
+from agnoload.core.fields import Field, Fields, renamed_field, sequence_field
+from agnoload.core.ragged import Check, Column, Ints
+from agnoload.core.source import (
+    Example,
+    Lengths,
+    Source,
+    Span,
+    Spans,
+    no_sequences,
+    split_examples,
+)
 from agnoload.files.open_files import DataFile
-from agnoload.formats.arrow.chosen import ChosenColumns
-from agnoload.formats.arrow.column import NumericColumn, UnevenError
-from agnoload.formats.arrow.ipc import corrupt_file, map_table
-from agnoload.formats.arrow.runs import OffsetError
-from agnoload.sources.features import Names, no_sequences
-from agnoload.sources.source import Example, Lengths
+from agnoload.formats.arrays import identity_of_rows
+from agnoload.formats.arrow.column import NumericColumn, OffsetError, UnevenError, element_type
+from agnoload.formats.arrow.ipc import corrupt_file, map_table, naming_damage
+from agnoload.sources.examples import (
+    fields_of,
+)
+from agnoload.sources.selection import (
+    Names,
+    masks_beside,
+    resolve,
+)
+
+
+def _leaf_columns(fields: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """The path and the type of each column, with structs opened up."""
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from _leaf_columns(field.type, (*path, field.name))
+        else:
+            yield (*path, field.name), field.type
+
+
+def _field_of(name: str, dtype: np.dtype[Any] | None, depth: int) -> Field:
+    if dtype is None or not depth:
+        return Field(dtype)
+    return sequence_field(name, dtype, (0,) * (depth - 1))
+
+
+class ChosenColumns(Source):
+    """The columns of a schema that the user chose, under their new names.
+
+    Attributes:
+        where: The file or table, for errors.
+        paths: For each feature, its top-level column and then any struct fields that lead to it.
+        types: For each feature, its dtype (None if it is not numeric) and how deep its lists nest.
+    """
+
+    def __init__(self, where: str, schema: Any, size: int, names: Names | None) -> None:
+        self.where, self._size = where, size
+        with naming_damage(where):
+            found = list(_leaf_columns(schema))
+        columns = {"/".join(path): (path, kind) for path, kind in found}
+        if len(columns) != len(found):
+            raise ValueError(f"Two columns of {where} have the same name. Rename one.")
+        kinds = {name: element_type(kind) for name, (_, kind) in columns.items()}
+        self._all = {name: _field_of(name, *kind) for name, kind in kinds.items()}
+        names = resolve(names, columns, where) if names else {name: name for name in columns}
+        self.unasked = masks = masks_beside(names, self._all)
+        self._names = names = names | masks
+        self.paths = {new: columns[old][0] for new, old in names.items()}
+        self.types = {new: kinds[old] for new, old in names.items()}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.where!r})"
+
+    def __len__(self) -> int:
+        return self._size
+
+    def find_fields(self) -> Fields:
+        fields = {new: renamed_field(self._all[old], new, None) for new, old in self._names.items()}
+        if deep := [name for name, (dtype, depth) in self.types.items() if dtype and depth > 1]:
+            # The schema need not give the shape of the arrays in a list.
+            found = fields_of({name: each[name] for name in deep} for each in islice(self, 16))
+            fields |= {
+                n: fields[n]._replace(shape=f.shape) if f.dtype else f for n, f in found.items()
+            }
+        return fields
+
+    def find_identity(self) -> str | None:
+        # Samples of an Arrow file's bytes might all fall within a mask, so rows are sampled.
+        return identity_of_rows(self)
+
+    def columns_of(self, table: Any) -> dict[str, Any]:
+        """The chosen columns of a table, under their new names."""
+        columns = {}
+        for name, (top, *within) in self.paths.items():
+            column = table.column(top)
+            for field in within:
+                column = column.flatten()[column.type.get_field_index(field)]
+            columns[name] = column
+        return columns
 
 
 class ArrowSource(ChosenColumns):
     """The chosen columns of a table, which is loaded in each process when it is first needed."""
 
     _loaded: tuple[dict[str, Any], dict[str, NumericColumn]] | None = None
+
+    check: Check | None = None  # Of the file that the table is mapped from.
 
     @abstractmethod
     def load(self) -> Any:
@@ -56,8 +143,13 @@ class ArrowSource(ChosenColumns):
                     continue
         return numeric
 
-    def read(self, index: int) -> Example:
-        return self.example_at(*self._columns(), self.rows(np.array([index])), index)
+    def examples(self, ids: Ints) -> list[Example]:
+        columns, numeric = self._columns()
+        rows = self.rows(ids)
+        if numeric.keys() == columns.keys() and not any(len(c.null_rows) for c in numeric.values()):
+            return split_examples({name: self._take(c, rows) for name, c in numeric.items()})
+        places = zip(rows[:, None], ids.tolist(), strict=True)
+        return [self.example_at(columns, numeric, row, index) for row, index in places]
 
     def example_at(
         self,
@@ -70,20 +162,22 @@ class ArrowSource(ChosenColumns):
         example = {}
         for name, column in columns.items():
             if name in numeric and not _null_among(numeric[name], row).any():
-                example[name] = _only(self._take(numeric[name], row))
+                example[name] = split_examples({name: self._take(numeric[name], row)})[0][name]
                 continue
             try:
                 example[name] = column[int(row[0])].as_py()
             except UnicodeDecodeError:
                 raise ValueError(
-                    f"{self.locate(index)} has invalid UTF-8 in {name!r}. Mend it, or leave the "
+                    f"{self.locate(index)} has invalid UTF-8 in {name!r}. Fix it, or leave the "
                     "column out of features=."
                 ) from None
         return example
 
-    def _take(self, column: NumericColumn, rows: Ints) -> Column:
+    def _take(self, column: NumericColumn, rows: Ints, span: Span | None = None) -> Column:
+        if self.check:
+            self.check()
         try:
-            return column.take(rows)
+            return column.take(rows, span, self.check)
         except OffsetError as error:
             raise corrupt_file(self.where, error) from None
 
@@ -98,22 +192,19 @@ class ArrowSource(ChosenColumns):
                 "them in with transform=, or leave the column out of features=."
             )
 
-    def read_columns(self, indices: Ints, features: Sequence[str]) -> dict[str, Column]:
-        for name in features:
-            if name not in self._numeric:
+    def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
+        numeric = self._numeric
+        for name in spans:
+            if name not in numeric:
                 raise ValueError(
                     f"{self.where} has no numeric feature {name!r}. It has {list(self._numeric)}."
                 )
-            if len(self._numeric[name].null_rows):
-                self._refuse_nulls(name, indices)
-        rows = self.rows(indices)
-        return {name: self._take(self._numeric[name], rows) for name in features}
+            if len(numeric[name].null_rows):
+                self._refuse_nulls(name, ids)
+        rows = self.rows(ids)
+        return {name: self._take(numeric[name], rows, span) for name, span in spans.items()}
 
-    def extents(self, feature: str) -> list[Extent] | None:
-        column = None if self.is_remote else self._numeric.get(feature)
-        return None if column is None else column.extents()
-
-    def _find_lengths(self) -> Lengths:
+    def find_lengths(self) -> Lengths:
         # The schema is asked first, so that a file of text is not converted only to be refused.
         if not any(dtype is not None and depth for dtype, depth in self.types.values()):
             raise no_sequences(self.where, self.types)
@@ -136,11 +227,10 @@ class ArrowSource(ChosenColumns):
         """Put values that are in the order of the table's rows into the order of the examples."""
         return by_row
 
-    def will_read(self, indices: Ints) -> None:
-        rows = self.rows(indices)
-        for column in self._numeric.values():
+    def prefetch(self, ids: Ints, spans: Spans) -> None:
+        for name in spans.keys() & self._numeric.keys():
             with suppress(OffsetError):  # The read itself will say so.
-                column.will_read(rows)
+                self._numeric[name].prefetch(self.rows(ids), spans[name])
 
 
 def _null_among(column: NumericColumn, rows: Ints) -> Any:
@@ -148,13 +238,6 @@ def _null_among(column: NumericColumn, rows: Ints) -> Any:
     if not len(nulls):
         return np.zeros(len(rows), bool)
     return nulls[np.minimum(nulls.searchsorted(rows), len(nulls) - 1)] == rows
-
-
-def _only(column: Column) -> Any:
-    if isinstance(column, Ragged):
-        start = int(column.starts[0])
-        return column.values[start : start + int(column.lengths[0])]
-    return column[0]
 
 
 class TableSource(ArrowSource):
@@ -175,7 +258,7 @@ class ArrowFile(ArrowSource):
     """An uncompressed Arrow file or stream, memory-mapped."""
 
     def __init__(self, file: DataFile, names: Names | None) -> None:
-        self._file = file
+        self._file, self.check = file, file.check_not_cut
         table = self.load()
         super().__init__(str(file.path), table.schema, table.num_rows, names)
 

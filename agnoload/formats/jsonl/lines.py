@@ -5,16 +5,18 @@ records or indented records are first copied into the cache as such lines.
 """
 
 import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 
 from agnoload.core.ragged import Ints, offsets_of
+from agnoload.core.source import Cost, Example, Spans
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
+from agnoload.formats.arrays import cost_of, identity_of
 from agnoload.formats.copies import cached_copy
 from agnoload.formats.jsonl.record import lines_within_limits
 from agnoload.formats.jsonl.text import (
@@ -29,13 +31,14 @@ from agnoload.formats.jsonl.text import (
 )
 from agnoload.formats.sniffing import Content
 from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
-from agnoload.sources.concatenation import by_part
-from agnoload.sources.identity import identity_of
-from agnoload.sources.source import Example
+from agnoload.sources.examples import (
+    Examples,
+)
+from agnoload.sources.join import by_part
 from agnoload.sources.workers import map_files, progress
 
 
-class JsonLines:
+class JsonLines(Examples):
     """The records of some files, as a sequence. Blank lines are no records."""
 
     def __init__(
@@ -43,7 +46,6 @@ class JsonLines:
     ) -> None:
         """With `needs_numbers`, files of text are refused before any is copied or indexed."""
         self._originals = [DataFile(path) for path in contents]
-        self._identity: str | None = None
         for file in self._originals:
             if (first := first_record(file, contents[file.path])) is not None:
                 if needs_numbers:
@@ -57,7 +59,7 @@ class JsonLines:
         self._index = cached_arrays(name, self._find_lines)
         self._bounds = np.array(self._index["files"])
         self.counts: list[int] = np.diff(self._bounds).tolist()
-        self.is_remote = any(file.is_remote for file in self._files)
+        self.cost = cost_of(self._files, Cost.DECODING)
 
     def _find_lines(self) -> Arrays:
         with progress("Indexing lines", sum(file.size for file in self._files), "B") as advance:
@@ -70,10 +72,8 @@ class JsonLines:
         files = offsets_of(np.array([len(lines) for lines in found]))
         return {"files": files, "starts": starts, "sizes": sizes, "numbers": numbers}
 
-    @property
-    def identity(self) -> str:
-        self._identity = self._identity or identity_of(self._originals)
-        return self._identity
+    def find_identity(self) -> str:
+        return identity_of(self._originals)
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
@@ -84,26 +84,23 @@ class JsonLines:
 
     def _spans(self, indices: Ints) -> Iterator[tuple[FileArray, Ints, Ints, Ints]]:
         """For each file: its bytes, where these lines start, their sizes, and their places."""
-        for number, _, places in by_part(self._bounds, indices):
-            file, wanted = self._files[number], indices[places]
+        order, _, parts = by_part(self._bounds, indices)
+        for number, at in parts:
+            file, places = self._files[number], order[at]
+            wanted = indices[places]
             data = FileArray(file, np.dtype(np.uint8), (file.size,))
             yield data, self._index["starts"][wanted], self._index["sizes"][wanted], places
 
-    def will_read(self, indices: Ints) -> None:
-        for data, starts, sizes, _ in self._spans(indices):
-            data.will_take(starts, sizes)
+    def prefetch(self, ids: Ints, spans: Spans) -> None:
+        for data, starts, sizes, _ in self._spans(ids):
+            data.prefetch(starts, sizes)
 
-    def __getitem__(self, index: int) -> Example:
-        return self.__getitems__([index])[0]
-
-    def __getitems__(self, indices: Sequence[int]) -> list[Example]:
+    def examples(self, ids: Ints) -> list[Example]:
         examples = {}
-        for data, starts, sizes, places in self._spans(np.array(indices, np.int64)):
-            lines = data.take(starts, sizes)
-            for place, start, size in zip(places.tolist(), lines.starts, sizes, strict=True):
-                line = lines.values[start : start + size].tobytes()
-                examples[place] = parsed(line, partial(self.locate, indices[place]))
-        return [examples[place] for place in range(len(indices))]
+        for data, starts, sizes, places in self._spans(ids):
+            for place, line in zip(places.tolist(), data.take(starts, sizes).split(), strict=True):
+                examples[place] = parsed(line.tobytes(), partial(self.locate, ids.item(place)))
+        return [examples[place] for place in range(len(ids))]
 
 
 def _as_lines(file: DataFile, content: Content, cache: Location) -> DataFile:

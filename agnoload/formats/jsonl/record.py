@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from agnoload.sources.features import as_example
-from agnoload.sources.source import Example
+from agnoload.core.source import Example
+from agnoload.sources.examples import (
+    as_example,
+)
 
 MAX_RECORD_BYTES = 64 * 2**20
 # Python needs up to 100 bytes for a value that takes two in the file.

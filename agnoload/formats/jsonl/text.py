@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from agnoload.core.source import Example
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.files.streams import open_stream
@@ -17,8 +18,9 @@ from agnoload.formats.jsonl.record import (
 )
 from agnoload.formats.jsonl.stream import INDENTED, LINES_OF_LISTS, read_array, read_values
 from agnoload.formats.sniffing import HEAD_BYTES, Content
-from agnoload.sources.features import is_sequence
-from agnoload.sources.source import Example
+from agnoload.sources.examples import (
+    is_sequence,
+)
 
 _ARRAY_START = re.compile(r"\s*\[\s*[][{]")
 _READ_CHARACTERS = 2**20

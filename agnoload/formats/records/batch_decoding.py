@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Column, Ints, Ragged, joined_runs, offsets_of, windows
+from agnoload.core.ragged import Column, Ints, Ragged, offsets_of, windows
 
 Bytes = NDArray[np.uint8]
 
@@ -112,7 +112,7 @@ def _column(data: Bytes, features: Ints, stops: Ints, kind: Wanted) -> Column:
     filled = np.flatnonzero(begins < stops)  # An empty list has no field for its values.
     begins[filled], ends[filled] = _content(data, begins[filled], _FIELD_1)
     _require(ends == stops)
-    packed, edges = joined_runs(data, begins, ends - begins), offsets_of(ends - begins)
+    packed, edges = Ragged(data, begins, ends - begins).flatten(), offsets_of(ends - begins)
     if is_float:
         _require(edges % 4 == 0)
         values, offsets = packed.view("<f4"), edges // 4

@@ -6,24 +6,29 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from agnoload.core.ragged import Ints, Ragged, offsets_of
-from agnoload.extents import Extent, ExtentTables, Layout
-from agnoload.files.arrays import FileArray, pinned_layout
+from agnoload.core.ragged import Ints, Ragged, Scattered, offsets_of
+from agnoload.core.source import (
+    Cost,
+    Example,
+    Spans,
+)
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.files.remote.url import Span
+from agnoload.formats.arrays import cost_of
 from agnoload.formats.records import arrayrecord, tfrecord
 from agnoload.formats.records.arrayrecord import ChunkIndex
 from agnoload.formats.records.batch_decoding import Wanted
 from agnoload.formats.records.plain_copies import copy_paths, make_copies
 from agnoload.formats.records.tf_example import decode_example, is_example, keep_raw, undecodable
 from agnoload.sources.cache import Arrays, cached_arrays, digest, entry, fingerprint, local_folder
-from agnoload.sources.source import as_ragged
+from agnoload.sources.examples import (
+    Examples,
+)
 from agnoload.sources.workers import run_jobs
 
 _SAMPLED_RECORDS = 16
@@ -93,19 +98,17 @@ class TFRecordFiles(RecordFiles):
     def __init__(self, paths: Sequence[Location], folder: Location) -> None:
         super().__init__(paths, folder, tfrecord.find_records)
         self.counts = (np.diff(self._starts) - 1).tolist()
-        self._firsts, self._tables = offsets_of(np.array(self.counts)), ExtentTables()
+        self._firsts = np.array(self._starts)
 
     def read_many(self, files: Ints, numbers: Ints) -> Ragged | None:
-        found = self._tables.take(self._extents, self._firsts[files] + numbers, {}, {}, ["frames"])
-        if found is None:
-            return super().read_many(files, numbers)
-        return tfrecord.unframed(as_ragged(found[0]["frames"]))
-
-    def _extents(self, _: str) -> list[Extent] | None:
-        if self.is_remote:
-            return None
-        found = enumerate(zip(self.counts, self.files, strict=True))
-        return [Extent(n, partial(_frames, file, self._found(k))) for k, (n, file) in found]
+        at, offsets = self._firsts[files] + numbers, self._index["found"]
+        starts, sizes = offsets[at], offsets[at + 1] - offsets[at]
+        used, files = np.unique(files, return_inverse=True)
+        own = [self.files[number] for number in used.tolist()]
+        runs = np.stack([files, starts, sizes])[:, :, None]
+        arrays, checks = [file.bytes() for file in own], [file.check_not_cut for file in own]
+        frames = Scattered(arrays, checks, np.dtype(np.uint8), runs, sizes, sizes)
+        return tfrecord.unframed(Ragged.end_to_end(frames.flatten(), sizes))
 
     def span_of(self, file: int, number: int) -> Span:
         at = self._starts[file] + number
@@ -114,11 +117,6 @@ class TFRecordFiles(RecordFiles):
 
     def read(self, file: int, number: int) -> bytes:
         return tfrecord.record_at(self.files[file], *self.span_of(file, number), number)
-
-
-def _frames(file: DataFile, offsets: Ints) -> Layout | None:
-    layout = pinned_layout(FileArray(file, np.dtype(np.uint8), (file.size,)))
-    return layout and layout._replace(offsets=offsets)
 
 
 class ArrayRecordFiles(RecordFiles):
@@ -165,7 +163,7 @@ class ArrayRecordFiles(RecordFiles):
         return arrayrecord.read_record(self.files[file], number)
 
 
-class Records:
+class Records(Examples):
     """The decoded records of some spans of the files; by default, of all of them.
 
     With no `decode`, the first record says whether they are tf.Examples or plain bytes.
@@ -183,7 +181,7 @@ class Records:
         self._files, self._spans = files, list(spans)
         self._bounds: list[int] = offsets_of(np.array([span[2] for span in spans])).tolist()
         self._table = np.array([*zip(*spans, strict=True), self._bounds[:-1]], np.int64)
-        self.mean_bytes = files.mean_bytes
+        self.mean_bytes, self.cost = files.mean_bytes, cost_of(files.files, Cost.DECODING)
         if decode is None:
             examples = len(self) and is_example(files.read(*self._find(0)))
             decode = decode_example if examples else keep_raw
@@ -193,12 +191,7 @@ class Records:
     def fingerprint(self) -> str:
         return digest(self._files.fingerprint, self._spans)
 
-    @property
-    def is_remote(self) -> bool:
-        return self._files.is_remote
-
-    @cached_property
-    def identity(self) -> str:
+    def find_identity(self) -> str:
         """A name for the content, from the size of every file and from a few of the records."""
         steps = range(_SAMPLED_RECORDS if len(self) else 0)
         places = [self._find((len(self) - 1) * k // (_SAMPLED_RECORDS - 1)) for k in steps]
@@ -218,7 +211,10 @@ class Records:
         file, number = self._find(index)
         return f"Record {number} of {self._files.files[file].path}"
 
-    def __getitem__(self, index: int) -> Any:
+    def examples(self, ids: Ints) -> list[Example]:
+        return list(map(self._decoded, ids.tolist()))
+
+    def _decoded(self, index: int) -> Any:
         record = self._files.read(*self._find(index))
         try:
             return self._decode(record)
@@ -246,5 +242,5 @@ class Records:
     def keep_plain_copy(self, limit: int) -> None:
         self._files.keep_plain_copy(limit)
 
-    def will_read(self, indices: Ints) -> None:
-        self._files.will_read(map(self._find, indices.tolist()))
+    def prefetch(self, ids: Ints, spans: Spans) -> None:
+        self._files.will_read(map(self._find, ids.tolist()))

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from agnoload.core.extras import needs_extra
+from agnoload.core.source import Example
 from agnoload.files.locations import Location, PathLike
 from agnoload.formats.records.tfrecord import iter_records
-from agnoload.sources.source import Example
 
 # An Example is a SequenceExample with no lists, so one schema reads both. On the wire a map is a
 # repeated pair, and a oneof is its members.

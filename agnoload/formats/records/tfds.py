@@ -11,14 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from agnoload.core.extras import needs_extra
+from agnoload.core.source import Example
 from agnoload.files.locations import Location, locate
 from agnoload.files.writing import write_atomically
 from agnoload.formats.records.shards import ArrayRecordFiles, Records, TFRecordFiles
 from agnoload.formats.records.tf_example import decode_example
 from agnoload.formats.splits import only_split
 from agnoload.sources.cache import digest, entry, fingerprint, local_folder
-from agnoload.sources.features import Names, as_example, is_wanted
-from agnoload.sources.source import Example
+from agnoload.sources.examples import (
+    as_example,
+)
+from agnoload.sources.selection import Names, is_wanted
 
 INFO, FEATURES = "dataset_info.json", "features.json"
 _DESCRIPTION = re.compile(r".*\.(json|txt|subwords|tokens)")

@@ -11,7 +11,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Column, Ragged
+from agnoload.core.fields import MASKS, Role, sequence_field
+from agnoload.core.ragged import Ragged
 from agnoload.formats.store.manifest import HEADER_BYTES, ArrayFile, Manifest, Shard, npy_header
 
 BLOCK_BYTES = 8 << 20
@@ -151,7 +152,7 @@ class ShardWriter:
         if is_sequence and name not in self.aligned:
             self._offsets[name] = ArrayWriter(stem, name, "offsets")
 
-    def append(self, columns: Mapping[str, Column]) -> None:
+    def append(self, columns: Mapping[str, Ragged | NDArray[Any]]) -> None:
         """Add examples. Every call has the same features, and each `Ragged` is gap-free."""
         if not self._values:
             for name, column in columns.items():
@@ -205,8 +206,12 @@ def make_manifest(
     aligned: Mapping[str, str],
     folder: Path,
     open_file: Callable[[str], IO[bytes]],
+    roles: Mapping[str, Role] | None = None,
 ) -> tuple[Manifest, dict[str, Path]]:
-    """Write the lengths of all shards into `folder`. Returns the manifest and the new files."""
+    """Write the lengths of all shards into `folder`. Returns the manifest and the new files.
+
+    It records the role of each mask: that in `roles`, or else the one that its name gives it.
+    """
     writers = {}
     for number, name in enumerate(name for name in shards[0].offsets if name not in aligned):
         writers[name] = ArrayWriter(folder / str(number), name, "lengths", narrow=True)
@@ -217,4 +222,7 @@ def make_manifest(
                     writers[name].append(np.diff(offsets, prepend=last))
                     last = offsets[-1:]
     files: dict[str, Path] = {}
-    return Manifest(dict(aligned), _finish(writers, files), tuple(shards)), files
+    arrays = {name: shards[0].values[name] for name in shards[0].offsets}
+    usual = {n: sequence_field(n, a.numpy_dtype, a.shape[1:]).role for n, a in arrays.items()}
+    masks = {name: role for name, role in (usual | dict(roles or {})).items() if role in MASKS}
+    return Manifest(dict(aligned), _finish(writers, files), tuple(shards), masks), files

@@ -2,11 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
-
-import numpy as np
 
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location, PathLike, locate
@@ -82,7 +79,7 @@ class StoreFiles:
         return StoreFiles, (self.folder, self._version)
 
     def open(self, array: ArrayFile) -> FileArray:
-        if array.file not in self._opened:
+        if (opened := self._opened.get(array.file)) is None:
             self.check_size(array)
             file = DataFile(self.folder / array.file, is_index=".lengths." in array.file)
             header = npy_header(array.numpy_dtype, array.shape)
@@ -90,8 +87,9 @@ class StoreFiles:
             if not self.is_remote and file.read(0, HEADER_BYTES) != header:
                 wanted = f"{array.dtype}{list(array.shape)}"
                 raise damaged(self.folder, f"the header of {array.file} does not say {wanted}")
-            self._opened[array.file] = FileArray(file, array.numpy_dtype, array.shape, HEADER_BYTES)
-        return self._opened[array.file]
+            opened = FileArray(file, array.numpy_dtype, array.shape, HEADER_BYTES)
+            self._opened[array.file] = opened
+        return opened
 
     def check_size(self, array: ArrayFile) -> None:
         try:
@@ -114,14 +112,3 @@ class StoreFiles:
             f"The store {self.folder} was replaced by another one after it was opened. "
             "Open it again and make a new plan, or write new data to a new folder."
         )
-
-
-class ByShard(dict[int, FileArray]):
-    """One feature's values, or its offsets, by the number of the shard."""
-
-    def __init__(self, files: StoreFiles, arrays: Sequence[ArrayFile]) -> None:
-        self._files, self._arrays = files, arrays
-        self.sizes = np.array([array.shape[0] for array in arrays], np.int64)
-
-    def __missing__(self, number: int) -> FileArray:
-        return self.setdefault(number, self._files.open(self._arrays[number]))

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from agnoload.core.fields import Role
 from agnoload.files.locations import Location
 from agnoload.files.locks import locked
 from agnoload.files.remote.url import Url
@@ -56,11 +57,13 @@ def explain_full_disk(path: object, advice: str) -> Iterator[None]:
         ) from error
 
 
-def publish(path: Location, writer: ShardWriter, *, overwrite: bool) -> None:
+def publish(
+    path: Location, writer: ShardWriter, *, overwrite: bool, roles: Mapping[str, Role] | None = None
+) -> None:
     """Make the writer's shard the store at `path`. Until then, an older store stays whole."""
     shard = writer.finish()
     manifest, lengths = make_manifest(
-        [shard], writer.aligned, writer.folder, lambda name: writer.files[name].open("rb")
+        [shard], writer.aligned, writer.folder, lambda name: writer.files[name].open("rb"), roles
     )
     files = writer.files | lengths
     if isinstance(path, Path):

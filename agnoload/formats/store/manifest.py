@@ -5,11 +5,13 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, get_args
 
 import numpy as np
+
+from agnoload.core.fields import Role
 
 FORMAT = "agnoload-store"
 VERSION = 1
@@ -101,6 +103,9 @@ class Manifest:
     aligned: Mapping[str, str]  # Features that have the lengths of another, and that other.
     lengths: Mapping[str, ArrayFile]  # For each sequence feature that is not aligned.
     shards: tuple[Shard, ...]  # In the order of their examples.
+    roles: Mapping[str, Role] = field(
+        default_factory=dict
+    )  # Of masks. Without one, the name tells.
 
     @property
     def num_examples(self) -> int:
@@ -117,11 +122,13 @@ class Manifest:
     @cached_property
     def identity(self) -> str:
         """A name for the content, since the name of each file holds the hash of its own."""
-        return _checksum(asdict(self))
+        return _checksum({key: value for key, value in asdict(self).items() if key != "roles"})
 
     def to_bytes(self) -> bytes:
         head = {"format": FORMAT, "version": VERSION, "num_examples": self.num_examples}
-        entry = head | asdict(self)
+        entry = head | {
+            key: value for key, value in asdict(self).items() if value or key != "roles"
+        }
         return json.dumps(entry | {"checksum": _checksum(entry)}, indent=1).encode() + b"\n"
 
     @classmethod
@@ -147,7 +154,9 @@ class Manifest:
     @classmethod
     def _parse(cls, entry: Any) -> Self:
         shards = tuple(map(Shard.parse, _field(entry, "shards", list)))
-        self = cls(_field(entry, "aligned", dict), _arrays(entry, "lengths"), shards)
+        roles = _field(entry, "roles", dict) if "roles" in entry else {}
+        _require(all(role in get_args(Role) for role in roles.values()), "it has an unknown role")
+        self = cls(_field(entry, "aligned", dict), _arrays(entry, "lengths"), shards, roles)
         count = _field(entry, "num_examples", int)
         _require(0 < count == self.num_examples, f"its shards do not hold {count} examples")
         for array in self.lengths.values():

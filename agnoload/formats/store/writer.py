@@ -6,7 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Column, Ragged, offsets_of
+from agnoload.core.ragged import Ragged, offsets_of
+from agnoload.core.source import (
+    Source,
+    masks_in,
+)
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.writing import scratch_folder
@@ -14,7 +18,6 @@ from agnoload.formats.store.arrays import BLOCK_BYTES, ShardWriter, exact_dtype
 from agnoload.formats.store.folder import check_folder, explain_full_disk, publish
 from agnoload.formats.store.manifest import DTYPES
 from agnoload.formats.store.reader import Store
-from agnoload.sources.source import Source
 
 BLOCK_EXAMPLES = 4096
 
@@ -33,7 +36,8 @@ def write_store(
     integer sequences are stored in the narrowest dtype that holds them; all else keeps its dtype.
 
     `aligned={"loss_mask": "tokens"}` says that one feature always has the length of another, so
-    that only the other is planned. If `examples` is a source, the default is what it knows.
+    that only the other is planned. If `examples` is a source, the store keeps what it knows
+    of that, and its masks stay masks under any name.
 
     The store appears whole or not at all. One that is there already is replaced only with
     `overwrite=True`, and stays as it is if writing fails.
@@ -46,10 +50,11 @@ def write_store(
             "examples is one dict, and should be an iterable with a dict for each example. "
             'For a dict of columns, pass ({"tokens": row} for row in columns["tokens"]).'
         )
-    if aligned is None:
-        aligned = examples.aligned if isinstance(examples, Source) else {}
-    if not isinstance(aligned, Mapping):
+    if not isinstance(aligned, Mapping | None):
         raise ValueError(f"aligned={aligned!r} should be a dict like {{'loss_mask': 'tokens'}}.")
+    source = examples if isinstance(examples, Source) and len(examples) else None
+    roles = {name: field.role for name, field in masks_in(source.fields).items()} if source else {}
+    aligned = {**(source.aligned if source else {}), **(aligned or {})}
     folder = locate(path, Access(storage_options=storage_options))
     check_folder(folder, overwrite=overwrite)
     with explain_full_disk(folder, "and write it again"), scratch_folder(folder) as scratch:
@@ -60,7 +65,7 @@ def write_store(
             raise ValueError(
                 f"There are no examples to write to {folder}. Was the iterator used up before?"
             )
-        publish(folder, writer, overwrite=overwrite)
+        publish(folder, writer, overwrite=overwrite, roles=roles)
     return Store(folder)
 
 
@@ -129,7 +134,7 @@ class _Feature:
         dtype = exact_dtype(self.name, low, high, with_floats=len(integers) < len(self.arrays))
         return np.concatenate(self.arrays, dtype=dtype, casting="unsafe")
 
-    def take(self) -> Column:
+    def take(self) -> Ragged | NDArray[Any]:
         values = self._joined() if self.arrays else self.empty
         lengths = np.array(self.lengths, np.int64)
         self.arrays, self.lengths = [], []
@@ -138,7 +143,7 @@ class _Feature:
 
 def _blocks(
     examples: Iterable[Mapping[str, Any]], aligned: Mapping[str, str]
-) -> Iterator[dict[str, Column]]:
+) -> Iterator[dict[str, Ragged | NDArray[Any]]]:
     features: dict[str, _Feature] = {}
     count = size = 0
     for number, example in enumerate(examples):

@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from agnoload.core.extras import needs_extra
+from agnoload.core.source import Source
 from agnoload.files.locations import Location, locate
 from agnoload.files.writing import temporary_folder
 from agnoload.formats.listing import ListedPath
@@ -18,7 +19,6 @@ from agnoload.formats.records.tf_example import iter_examples
 from agnoload.preparing.inputs.fields import Records, list_fields
 from agnoload.preparing.inputs.input_file import InputFile
 from agnoload.preparing.inputs.lines import READ_BYTES
-from agnoload.sources.source import Source
 
 
 def read_container(

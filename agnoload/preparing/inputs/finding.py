@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from agnoload.core.source import FileOrder
 from agnoload.formats.listing import (
     check_all_shards_are_there,
     expand,
@@ -17,7 +18,6 @@ from agnoload.formats.splits import files_of_split
 from agnoload.formats.store.manifest import FILE_NAME
 from agnoload.preparing.corpus import Corpus
 from agnoload.preparing.inputs.input_file import TOKENISED, InputFile
-from agnoload.sources.source import FileOrder
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Many shards and sources are read in one gather, which gives what reading each by itself does."""
+"""Many shards and sources are read as one, which gives what reading each by itself does."""
 
 import os
 import pickle
@@ -9,14 +9,11 @@ import numpy as np
 import pytest
 
 import agnoload as ag
-from agnoload.addresses import MEMORY
-from agnoload.core.ragged import Ragged
-from agnoload.extents import Extent, ExtentTable, Layout
 from agnoload.files import open_files
 from agnoload.files.recently_used import OpenFiles
 from tests.sources import writers
 from tests.sources.test_store import mixed, write_shards
-from tests.sources.writers import check_holds, same_batches, sequences, unpacked
+from tests.sources.writers import check_holds, read_columns, same_batches, sequences, unpacked
 
 # The later shards need a wider dtype, one holds long examples, and one has only empty ones.
 SHARDS = [
@@ -55,20 +52,8 @@ PLANS = {
     ),
     "chunk": lambda lengths: ag.chunk(lengths, max_tokens=256, row_length=32, num_steps=6),
 }
-
-
-@pytest.fixture
-def gathers(monkeypatch):
-    """Whether each call of `ExtentTable.take` gave a result."""
-    results, take = [], ExtentTable.take
-
-    def noting(*arguments):
-        found = take(*arguments)
-        results.append(found is not None)
-        return found
-
-    monkeypatch.setattr(ExtentTable, "take", noting)
-    return results
+CASES = [(name, {}) for name in PLANS]
+CASES += [(name, {"exact_lengths": False}) for name in PLANS if name != "chunk"]
 
 
 def written(folder, kind):
@@ -76,7 +61,7 @@ def written(folder, kind):
 
 
 @pytest.mark.parametrize("kind", [*WRITERS, "sharded store"])
-def test_shards_give_the_batches_of_a_list(tmp_path, kind, gathers):
+def test_shards_give_the_batches_of_a_list(tmp_path, kind):
     if kind == "sharded store":
         source = write_shards(tmp_path / "store", EXAMPLES, {})
     else:
@@ -88,34 +73,29 @@ def test_shards_give_the_batches_of_a_list(tmp_path, kind, gathers):
         same_batches(
             ag.Batches(pickle.loads(pickle.dumps(source)), plan), ag.Batches(examples, plan)
         )
-    assert len(gathers) > 24
-    assert all(gathers)
 
 
 @pytest.mark.parametrize("split_at", [None, 5])
-def test_flat_files_give_their_documents(tmp_path, split_at, gathers):
+def test_flat_files_give_their_documents(tmp_path, split_at):
     files = [np.arange(n, 9 * n).astype(np.uint16) % 7 for n in range(1, 5)]
     paths = [writers.write_flat(tmp_path / f"{n}.bin", ids) for n, ids in enumerate(files)]
     parts = [np.split(ids, np.flatnonzero(ids[:-1] == split_at) + 1) for ids in files]
     source = ag.open_source(paths, dtype="uint16", split_at=split_at)
     check_holds(source, [{"tokens": ids} for part in parts for ids in part])
-    assert set(gathers) == {True}
 
 
-def test_scalars_masks_and_frames_are_gathered_in_their_dtypes(tmp_path, gathers):
+def test_scalars_masks_and_frames_are_joined_in_their_dtypes(tmp_path):
     examples = list(mixed(40))
     stores = [ag.write_store(tmp_path / str(n), examples[n : n + 10]) for n in range(0, 40, 10)]
     source = ag.open_source(stores)
     check_holds(source, examples)
     for index, example in zip([39, 0, 1], source.__getitems__([39, 0, 1]), strict=True):
         assert [v.dtype for v in example.values()] == [v.dtype for v in source[index].values()]
-    assert set(gathers) == {True}
 
 
-@pytest.mark.parametrize("planner", PLANS)
-@pytest.mark.parametrize("options", [{}, {"exact_lengths": False}])
+@pytest.mark.parametrize(("planner", "options"), CASES)
 @pytest.mark.filterwarnings("ignore:.*have no target")
-def test_a_mixture_of_any_sources_gives_the_batches_of_lists(tmp_path, planner, options, gathers):
+def test_a_mixture_of_any_sources_gives_the_batches_of_lists(tmp_path, planner, options):
     options = options | ({"shard": (1, 2)} if planner in ("pack", "chunk") else {})
     examples = [example for shard in EXAMPLES for example in shard]
     sources = {kind: ag.open_source(written(tmp_path, kind)) for kind in WRITERS}
@@ -129,15 +109,12 @@ def test_a_mixture_of_any_sources_gives_the_batches_of_lists(tmp_path, planner, 
     plan = PLANS[planner](ag.mix({name: source.lengths for name, source in sources.items()}))
     batches = pickle.loads(pickle.dumps(ag.Batches(sources, plan, **options)))
     same_batches(batches, ag.Batches(lists, plan, **options))
-    assert sum(gathers) >= len(plan)
 
 
-@pytest.mark.parametrize("planner", PLANS)
-@pytest.mark.parametrize("options", [{}, {"exact_lengths": False}])
-def test_sources_with_separators_are_gathered_too(tmp_path, planner, options, gathers):
+@pytest.mark.parametrize(("planner", "options"), CASES)
+def test_sources_with_separators_give_the_batches_of_lists(tmp_path, planner, options):
     paths = written(tmp_path, "Megatron")
-    # Ten more sources have ids of their own, which is more than are gathered.
-    ids = [(None, 2), (None, 2), (None, None), (1, 70_000), *((n, None) for n in range(10))]
+    ids = [(None, 2), (None, 2), (None, None), (1, 70_000), *((n, None) for n in range(3))]
     sources = {str(n): ag.open_source(paths, bos=bos, eos=eos) for n, (bos, eos) in enumerate(ids)}
 
     def grown(bos, eos):
@@ -155,9 +132,6 @@ def test_sources_with_separators_are_gathered_too(tmp_path, planner, options, ga
         batches = ag.Batches({name: sources[name] for name in names}, plan, **options)
         expected = ag.Batches({name: lists[name] for name in names}, plan, **options)
         same_batches(pickle.loads(pickle.dumps(batches)), expected)
-    gathers.clear()
-    batches[0]
-    assert gathers == [True]
 
 
 def test_a_wrapper_that_changes_what_is_read_is_not_bypassed(tmp_path):
@@ -174,10 +148,6 @@ def test_a_wrapper_that_changes_what_is_read_is_not_bypassed(tmp_path):
         def __getitem__(self, index):
             return {"tokens": self.inner[index]["tokens"] + 100}
 
-        def read_ranges(self, *arguments):
-            column = self.inner.read_ranges(*arguments)["tokens"]
-            return {"tokens": Ragged(column.values + 100, column.starts, column.lengths)}
-
     store = ag.write_store(tmp_path / "store", [{"tokens": [1] * 16}])
     plan = ag.chunk(store.lengths, max_tokens=8, row_length=4)
     assert ag.Batches(Shifted(store), plan)[0]["tokens"].tolist() == [[101] * 4] * 2
@@ -193,31 +163,23 @@ def test_a_mixture_still_refuses_lengths_that_are_not_its_own(tmp_path):
             list(ag.Batches(sources, plan))
 
 
-@pytest.mark.parametrize("offsets", [[0, 9, 4], [-1, 2, 4], [0, 3, 2], [0, -(2**63), 2**63 - 1]])
-def test_nothing_outside_an_array_is_read(offsets):
-    table = ExtentTable([Extent(2, lambda: Layout(np.arange(4), np.array(offsets)))])
-    assert table.take(np.arange(2)) is None
-    table = ExtentTable([Extent(2, lambda: Layout(np.arange(4)))])
-    for index, start, length in (2, 0, 1), (-1, 0, 1), (1, 1, 2), (0, -1, 1), (0, 2**62, 2**62):
-        assert table.take(*np.array([[index], [start], [length]])) is None
-    assert unpacked(table.take(*np.array([[1], [1], [1]]))[0]) == [[3]]
-
-
 def test_a_shard_that_is_cut_after_its_first_read_is_refused(tmp_path):
     source = ag.open_source(written(tmp_path, "Megatron")[2:])
-    ids = np.arange(len(source))
-    source.read_columns(ids, ["tokens"])
+    batches = ag.Batches(
+        source, ag.chunk(source.lengths, max_tokens=256, row_length=32, num_steps=99)
+    )
+    for number in range(20):  # The steps that follow have now been found, but not yet copied.
+        batches[number]
     os.truncate(tmp_path / "Megatron4.bin", 0)
-    time.sleep(0.001)  # Reads that follow at once share a check.
+    time.sleep(0.01)  # Reads that follow at once share a check.
     with pytest.raises(ValueError, match=r"Megatron4\.bin was cut from"):
-        source.read_columns(ids, ["tokens"])
+        batches[20]
 
 
-def test_shards_past_the_limit_on_maps_are_read_one_by_one(tmp_path, monkeypatch, gathers):
+def test_shards_past_the_limit_on_maps_are_read_one_by_one(tmp_path, monkeypatch):
     monkeypatch.setattr(open_files, "MAPS", OpenFiles(6, survives_fork=True))
     source = ag.open_source(written(tmp_path, "Megatron"))
     check_holds(source, [example for shard in EXAMPLES for example in shard])
-    assert set(gathers) == {False}
 
 
 def test_threads_may_open_the_shards_together(tmp_path):
@@ -225,12 +187,5 @@ def test_threads_may_open_the_shards_together(tmp_path):
     expected = [ids.tolist() for shard in SHARDS for ids in shard]
     orders = [np.random.default_rng(n).permutation(len(source))[:9] for n in range(40)]
     with ThreadPoolExecutor(8) as pool:
-        found = pool.map(lambda ids: source.read_columns(ids, ["tokens"])["tokens"], orders)
+        found = pool.map(lambda ids: read_columns(source, ids, ["tokens"])["tokens"], orders)
     assert list(map(unpacked, found)) == [[expected[i] for i in ids] for ids in orders]
-
-
-def test_a_traceback_that_shows_its_variables_does_not_read_all_memory():
-    values = np.zeros(5000, np.uint16)
-    with pytest.raises(TypeError) as caught:  # Places have to be integers.
-        MEMORY.runs_at(np.array([MEMORY.place_of(values)], float), np.array([5000]), values.dtype)
-    assert "<all memory>" in str(caught.getrepr(showlocals=True))

@@ -1,0 +1,552 @@
+"""Sources that are read an example at a time: any sequence, and whatever is behind a transform.
+
+Their fields come from their first example, and their lengths from a scan.
+"""
+
+import dataclasses
+import hashlib
+import itertools
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from agnoload.core.fields import MASKS, Field, Fields, renamed_field, sequence_field, usual_role
+from agnoload.core.ragged import Array, Column, Ints, Ragged
+from agnoload.core.source import (
+    Cost,
+    Example,
+    Lengths,
+    Source,
+    Spans,
+    find_leaders,
+    leads,
+    masks_in,
+    narrowed,
+    no_sequences,
+    spread,
+)
+from agnoload.files.locations import Location
+from agnoload.sources.cache import cached_arrays, digest, entry
+from agnoload.sources.selection import Names, masks_beside, resolve
+from agnoload.sources.workers import num_cores, run_jobs
+
+_PROBES = 32
+_FETCH_AT_ONCE = 2048  # Remote examples that a scan asks for together, so in few requests.
+_READ_AT_ONCE = 32  # Examples may be minutes of audio, so few are held at a time.
+_NUMBERS = "biufcV"  # bfloat16 and its kin have the kind V.
+
+
+def as_example(item: Any) -> Example:
+    """Flatten whatever a data set or a transform returned, with numbers as NumPy values.
+
+    >>> as_example({"text": {"en": "Hi"}, "ids": [4, 2]})
+    {'text/en': 'Hi', 'ids': array([4, 2])}
+    >>> as_example([4, 2]), as_example(([4], [2]))
+    ({'tokens': array([4, 2])}, {'0': array([4]), '1': array([2])})
+    """
+    if type(item) is dict:
+        for name, value in item.items():
+            if type(value) is not np.ndarray or type(name) is not str:
+                break
+        else:  # The usual result of a transform, which is read for every example of every batch.
+            return item.copy()
+    elif isinstance(item, str | bytes):
+        return {"text" if isinstance(item, str) else "record": item}
+    elif dataclasses.is_dataclass(item):
+        item = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    elif hasattr(item, "_asdict"):
+        item = item._asdict()
+    elif isinstance(item, tuple) and not all(isinstance(part, Number) for part in item):
+        item = dict(enumerate(item))
+    elif not isinstance(item, Mapping):
+        item = {"tokens": item}
+    example: Example = {}
+    _flatten(item, "", example)
+    return example
+
+
+def _flatten(nested: Mapping[Any, Any], prefix: str, example: Example) -> None:
+    for key, value in nested.items():
+        name = f"{prefix}{key}"
+        if name in example:
+            raise ValueError(f"Two features are both called {name!r} once flattened. Rename one.")
+        if type(value) is np.ndarray or isinstance(value, str | bytes):
+            example[name] = value
+        elif type(value) is not list and isinstance(value, Mapping):
+            _flatten(value, f"{name}/", example)
+        else:
+            example[name] = _as_numpy(value)
+
+
+def _as_numpy(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        if not value:
+            return np.zeros(0, np.int64)  # NumPy would choose float64, which no token is.
+        if isinstance(value[0], str | bytes | Mapping):
+            return value
+    elif hasattr(value, "detach"):
+        value = value.detach().cpu()
+    try:
+        array = np.asarray(value)
+    except ValueError:  # Rows of unequal length.
+        return value
+    return array[()] if array.dtype.kind in _NUMBERS else value
+
+
+def is_numeric(value: object) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _NUMBERS
+
+
+def is_sequence(value: object) -> bool:
+    """Whether a value of an example is a numeric sequence, which is what has a length."""
+    return isinstance(value, np.ndarray) and value.ndim > 0 and value.dtype.kind in _NUMBERS
+
+
+def fields_of(examples: Iterable[Example]) -> dict[str, Field]:
+    """The fields of the first example. Later ones are read for those that it has empty or null."""
+    fields: dict[str, Field] = {}
+    unknown: list[str] | None = None
+    for example in examples:
+        names, unknown = list(example) if unknown is None else unknown, []
+        for name in names:
+            value = example.get(name)
+            if value is None or (is_sequence(value) and value.shape == (0,)):
+                # Any other type of number holds a byte, should another source have one.
+                empty = sequence_field(name, np.dtype(np.uint8))
+                fields[name] = fields.get(name, Field(None)) if value is None else empty
+                unknown.append(name)
+            elif not is_numeric(value):
+                fields[name] = Field(None)
+            else:
+                dtype = value.dtype.newbyteorder("=")
+                is_one = not value.ndim
+                fields[name] = (
+                    Field(dtype) if is_one else sequence_field(name, dtype, value.shape[1:])
+                )
+        if not unknown:
+            break
+    return fields
+
+
+class LengthsKey(NamedTuple):
+    """Where lengths are kept, and a name for the data and the transform that they came from."""
+
+    folder: Location
+    name: str
+
+
+class Examples(Source):
+    """A source that gives `examples`. Columns are stacked from those."""
+
+    cost = Cost.DECODING
+    key: LengthsKey | None = None
+    names: Names | None = None  # The features that were chosen, on which cached lengths depend.
+
+    @abstractmethod
+    def examples(self, ids: Ints) -> list[Example]: ...
+
+    def sample_ids(self) -> Ints:
+        return spread(len(self))
+
+    def find_fields(self) -> Fields:
+        return fields_of(self._one(index) for index in self.sample_ids().tolist())
+
+    def _one(self, index: int) -> Example:
+        return self.examples(np.array([index]))[0]
+
+    def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
+        back = None
+        if any(span is not None for span in spans.values()):  # Pieces may be of one example.
+            ids, back = np.unique(ids, return_inverse=True)
+        examples = self.examples(ids)
+        self._refuse_other_masks(examples, ids)
+        columns: dict[str, Column] = {}
+        for name, span in spans.items():
+            column = self._stack(examples, ids, name)
+            if not isinstance(column, Ragged):
+                columns[name] = column if back is None else column[back]
+                continue
+            if back is not None:
+                column = Ragged(column.values, column.starts[back], column.lengths[back])
+            columns[name] = narrowed(column, span)
+        return columns
+
+    def _refuse_other_masks(self, examples: list[Example], ids: Ints) -> None:
+        for name in set().union(*examples) - self.fields.keys():
+            having = (n for n, e in zip(ids, examples, strict=True) if is_sequence(e.get(name)))
+            if usual_role(name) in MASKS and (number := next(having, None)) is not None:
+                raise ValueError(
+                    f"{self.locate(number)} has the mask {name!r}, but the first example has none, "
+                    "so it would not be applied. Give every example the mask, with all tokens on "
+                    "where none is to be left out."
+                )
+
+    def _stack(self, examples: list[Example], ids: Ints, name: str) -> Ragged | Array:
+        """One feature of several examples, each checked against its field."""
+        field, values = self.fields[name], [example.get(name) for example in examples]
+        is_sequence = field.follows is not None
+        forms = {(v.dtype.kind, v.ndim) if type(v) is np.ndarray else None for v in values}
+        if field.is_flat and forms in ({("i", 1)}, {("u", 1)}, {("f", 1)}, {("b", 1)}):
+            return Ragged.of(values)  # type: ignore[arg-type]
+        arrays: list[Array] = []
+        for number, example, value in zip(ids.tolist(), examples, values, strict=True):
+            if name not in example:
+                raise ValueError(
+                    f"{self.locate(number)} has no feature {name!r}, only {list(example)}. "
+                    "Use the same names in the plan and in every example."
+                )
+            if not is_numeric(value):
+                raise ValueError(
+                    f"{self.locate(number)} has {value!r:.60} in {name!r}, which is not an even "
+                    "array of numbers. Tokenise it, or leave it out with features=[...]."
+                )
+            value = example[name]
+            if is_sequence and value.shape[:1] == (0,):  # An empty list has no type of its own.
+                value = np.empty((0, *field.shape), bool)
+            if value.shape[is_sequence:] != field.shape or value.ndim < is_sequence:
+                usual = ("n", *field.shape) if is_sequence else field.shape
+                raise ValueError(
+                    f"{self.locate(number)} has the shape {value.shape} in {name!r}, but others "
+                    f"have {usual}. Only the first dimension of a sequence may vary."
+                )
+            arrays.append(value)
+        if not is_sequence:
+            return np.array(arrays)
+        filled = [array for array in arrays if len(array)] or [
+            np.empty(arrays[0].shape, field.dtype)
+        ]
+        return Ragged.end_to_end(np.concatenate(filled), np.array(list(map(len, arrays))))
+
+    def find_lengths(self) -> Lengths:
+        if not len(self):
+            raise ValueError("The source has no examples, so it has no lengths. Check the data.")
+        if not self._measured():
+            raise no_sequences(self.locate(0), self.fields)
+        probes = [self._probe(), self._probe()]
+        if probes[0][0] != probes[1][0]:
+            raise ValueError(
+                "Reading the same examples twice gave different lengths, so no plan could hold. "
+                "Make the length of each example the same every time: seed random crops by example."
+            )
+        if self.key is None:
+            return self.scan()
+        # The user vouches for a transform with cache_key=, and may forget to change it. What it
+        # makes of some examples is therefore in the name too; only their lengths, if it is random.
+        sample = probes[0] if probes[0] == probes[1] else probes[0][0]
+        path = entry(self.key.folder, "lengths", self.key.name, len(self), self.names, sample)
+        return cached_arrays(path, self.scan)
+
+    def _measured(self) -> list[str]:
+        return [name for name, field in self.fields.items() if field.follows == name]
+
+    def _probe(self) -> tuple[str, str]:
+        """Hashes of the lengths, and of the values, of a few examples from all over the data."""
+        lengths, values = [], hashlib.sha256()
+        ids = spread(len(self), _PROBES)
+        self._fetch_ahead(ids)
+        for index in ids.tolist():
+            for name, value in sorted(self._one(index).items()):
+                if is_sequence(value):
+                    lengths.append((name, len(value)))
+                    values.update(value.tobytes())
+        return digest(lengths), values.hexdigest()
+
+    def _probe_lengths(self) -> str:
+        return self._probe()[0]
+
+    def _fetch_ahead(self, ids: Ints) -> None:
+        if self.is_remote and len(ids):
+            self.prefetch(ids, dict.fromkeys(self.fields))
+
+    def scan(self) -> Lengths:
+        size = len(self)
+        step = min(max(size // (64 * num_cores()), 64), 16_384)
+        jobs = [range(at, min(at + step, size)) for at in range(0, size, step)]
+        advice = " (cache_key= would keep them)" if self.key is None else ""
+        parts = run_jobs(
+            self.measure,
+            jobs,
+            sizes=[len(job) for job in jobs],
+            label=f"Measuring lengths{advice}",
+            unit=" examples",
+            trial=self._probe_lengths,
+            # Sending a list to a worker would take longer than measuring it.
+            share=self.cost > Cost.OBJECTS,
+        )
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def measure(self, indices: range) -> Lengths:
+        """The lengths of some examples. A misfit is refused now, and not in mid-run."""
+        ids, lengths = np.arange(indices.start, indices.stop), []
+        names = self._measured()
+        self._fetch_ahead(ids[:_FETCH_AT_ONCE])
+        for at in range(0, len(ids), _READ_AT_ONCE):
+            if not at % _FETCH_AT_ONCE:
+                self._fetch_ahead(ids[at + _FETCH_AT_ONCE :][:_FETCH_AT_ONCE])
+            some = ids[at : at + _READ_AT_ONCE]
+            for index, example in zip(some.tolist(), self.examples(some), strict=True):
+                self.check_alike(example, index)
+                lengths.append([len(example[name]) for name in names])
+        return dict(zip(names, np.array(lengths, np.int32).T, strict=True))
+
+    def check_alike(self, example: Example, index: int) -> None:
+        found = {name: value for name, value in example.items() if is_sequence(value)}
+        usual = {name: field for name, field in self.fields.items() if field.follows}
+        if found.keys() != usual.keys():
+            raise ValueError(
+                f"{self.locate(index)} has the sequence features {sorted(found)}, but the first "
+                f"example has {sorted(usual)}. Fix the missing or null value, fill it in with "
+                "transform=, or leave the feature out of features=."
+            )
+        for name, value in found.items():
+            dtype, shape = usual[name][:2]
+            fits = value.dtype == dtype or np.can_cast(value.dtype, dtype, "same_kind")
+            fits = fits or (value.dtype.kind in "iu" and usual[name].holds_ids)
+            if len(value) and not (fits and value.shape[1:] == shape):
+                raise ValueError(
+                    f"{self.locate(index)} has {value.dtype}{list(value.shape)} in {name!r}, but "
+                    f"the first example has {dtype}{['n', *shape]}. Give every example an array "
+                    "of one dtype, that differs only in its first dimension."
+                )
+
+
+class Items(Examples):
+    """Anything with `len` and `[i]`, such as a list or a data set, or the records of some files.
+
+    If features are named, it has those and the masks that may be theirs.
+    """
+
+    def __init__(self, items: Any, names: Names | None = None, key: LengthsKey | None = None):
+        self._items, self._size, self.key = items, len(items), key
+        self.chosen: Names | None = None
+        if isinstance(items, Source):
+            self.cost = max(items.cost, Cost.OBJECTS)
+        elif isinstance(items, list | tuple | np.ndarray):
+            self.cost = Cost.OBJECTS
+        if names and self._size:
+            fields = super().find_fields()
+            self.names = resolve(names, fields, self.locate(0))
+            self.unasked = masks = masks_beside(self.names, fields)
+            self.chosen = read = self.names | masks
+            self._fields = {new: _renamed(fields[old], old, new) for new, old in read.items()}
+
+    def __repr__(self) -> str:
+        return f"Items({self._size:,} examples from {type(self._items).__name__})"
+
+    def __len__(self) -> int:
+        return self._size
+
+    def find_identity(self) -> str | None:
+        inner = getattr(self._items, "identity", None)
+        return digest(inner, self.names) if isinstance(inner, str) else None
+
+    def locate(self, index: int) -> str:
+        return (self._items if isinstance(self._items, Source) else super()).locate(index)
+
+    def prefetch(self, ids: Ints, spans: Spans) -> None:
+        if isinstance(self._items, Source):
+            self._items.prefetch(ids, {})
+
+    def as_given(self, ids: Ints) -> list[Any]:
+        """The items as they are, in one call where the data set has one for that."""
+        items, indices, found = self._items, ids.tolist(), []
+        if isinstance(items, Source):
+            return items.examples(ids)
+        try:
+            # The class is asked, since a wrapper may pass on what it does not mean to offer.
+            if callable(getattr(type(items), "__getitems__", None)):
+                together = items.__getitems__(indices)
+                # A torch Dataset may return a collated batch instead, which is of no use here.
+                if isinstance(together, list) and len(together) == len(indices):
+                    return together
+            for index in indices:
+                found.append(items[index])
+        except Exception as error:
+            alone = found or not hasattr(type(items), "__getitems__")
+            which = indices[len(found)] if alone else f"one of {indices[:20]}"
+            error.add_note(f"The source raised this while reading example {which}.")
+            raise
+        return found
+
+    def examples(self, ids: Ints) -> list[Example]:
+        examples = []
+        for index, item in zip(ids.tolist(), self.as_given(ids), strict=True):
+            example = as_example(_present(item, self, index))
+            if self.chosen:
+                if not all(old in example for old in (self.names or {}).values()):
+                    resolve(self.names or {}, example, self.locate(index))
+                example = {new: example[old] for new, old in self.chosen.items() if old in example}
+            examples.append(example)
+        return examples
+
+
+def _renamed(field: Field, old: str, new: str) -> Field:
+    return field if old == new else renamed_field(field, new, None)
+
+
+def _present(item: Any, source: Source, index: int) -> Any:
+    if item is None:
+        raise ValueError(
+            f"{source.locate(index)} is None, as from a filter or a transform that returns "
+            "nothing. A plan needs an example at every index: filter the data beforehand."
+        )
+    return item
+
+
+def as_source(data: Any) -> Source:
+    return data if isinstance(data, Source) else Items(data)
+
+
+class Transformed(Examples):
+    """A function of each example. Masks that it does not return are carried past it.
+
+    Args:
+        is_raw: whether the function gets the items of an `Items` as they are.
+        is_new: False to keep the identity of `inner`, as the states of such sources have it.
+    """
+
+    action = "transformed"
+
+    def __init__(
+        self,
+        inner: Source,
+        function: Callable[..., Any],
+        key: LengthsKey | None = None,
+        *,
+        is_raw: bool = False,
+        is_new: bool = True,
+    ) -> None:
+        self._is_new = is_new
+        self.inner, self.function, self.key, self._is_raw = inner, function, key, is_raw
+        self.cost = max(inner.cost, Cost.DECODING)
+        self._carried: dict[str, Field] = {}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.inner!r})"
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def find_identity(self) -> str | None:
+        """What the function does is not in it."""
+        inner = self.inner.identity
+        return inner and (digest(inner, None) if self._is_new else inner)
+
+    def locate(self, index: int) -> str:
+        return self.inner.locate(index)
+
+    def prefetch(self, ids: Ints, spans: Spans) -> None:
+        self.inner.prefetch(ids, dict.fromkeys(self.inner.fields))
+
+    def inputs(self, ids: Ints) -> list[Any]:
+        if self._is_raw and isinstance(self.inner, Items):
+            return self.inner.as_given(ids)
+        return self.inner.examples(ids)
+
+    def function_for(self) -> Callable[[Any, int], Any]:
+        """The function of an item and its id, for one thread to use."""
+        return lambda item, _: self.function(widened(item))
+
+    def _results(self, items: list[Any], ids: list[int]) -> list[Example]:
+        examples, apply = [], self.function_for()
+        for item, index in zip(items, ids, strict=True):
+            try:
+                result = None if item is None else apply(item, index)
+            except StopIteration as error:
+                # A loop above this would take it for the end of the data, and lose the rest.
+                place = self.locate(index)
+                raise RuntimeError(f"{place}: the transform raised {error!r}.") from error
+            except Exception as error:
+                error.add_note(f"{self.locate(index)} was being {self.action}.")
+                raise
+            examples.append(as_example(_present(result, self, index)))
+        return examples
+
+    def find_fields(self) -> Fields:
+        """A mask keeps its role under its name. One that the function drops is carried along."""
+        ids = self.sample_ids()
+        results = (
+            self._results(self.inputs(ids[k : k + 1]), [ids.item(k)])[0] for k in range(len(ids))
+        )
+        first, results = itertools.tee(results)
+        fields = fields_of(first)
+        before = masks_in(self.inner.fields)
+        leaders = find_leaders(self.inner, before)
+        if not leaders:
+            return fields
+        samples = list(results)
+        for name in leaders.keys() & fields.keys():
+            if fields[name].is_flat:
+                fields[name] = fields[name]._replace(role=before[name].role)
+        own = [name for name, field in fields.items() if field.follows and leads(name, field)]
+        made = {f.role for name, f in masks_in(fields).items() if name not in leaders}
+        inputs = [as_example(item) for item in self.inputs(ids)]
+        carried = {}
+        for name, leader in leaders.items():
+            field, masks = before[name], samples if name in fields else inputs
+            if name in fields and (name not in self.inner.aligned or not fields[name].is_flat):
+                continue
+            sizes = [np.shape(example.get(name))[:1] for example in masks]
+            alike = [n for n in own if [np.shape(e.get(n))[:1] for e in samples] == sizes]
+            alike = [n for n in alike if n != "labels"]
+            tokens = [n for n in own if n != "labels"] or own
+            found = leader if leader in (alike or tokens) else (alike or tokens or [name])[-1]
+            if name in fields:
+                fields[name] = fields[name]._replace(follows=found if alike else name)
+            elif field.role == "padding_mask":
+                if alike and field.role not in made:
+                    carried[name] = field._replace(follows=found)
+            # A function that makes a mask of its own has taken charge of the loss.
+            elif tokens and "loss_mask" not in made and (alike or "labels" not in made):
+                carried[name] = field._replace(follows=found)
+        self._carried, self.unasked = carried, {*carried, *self.inner.unasked}
+        return fields | carried
+
+    def _finished(self, items: list[Any], ids: list[int]) -> list[Example]:
+        fields = self.fields if masks_in(self.inner.fields) else {}
+        if not self._carried:
+            return self._results(items, ids)
+        masks = [
+            {name: np.array(item[name]) for name in self._carried}
+            for item in map(as_example, items)
+        ]
+        examples = self._results(items, ids)
+        for example, own in zip(examples, masks, strict=True):
+            for name, mask in own.items():
+                tokens = example.get(fields[name].follows or "", ())
+                example.setdefault(name, _fitted(mask, fields[name], tokens))
+        return examples
+
+    def examples(self, ids: Ints) -> list[Example]:
+        return self._finished(self.inputs(ids), ids.tolist())
+
+    def __iter__(self) -> Iterator[Example]:
+        if self._is_raw:
+            return super().__iter__()
+        # The inner source may have a quicker way to read in order.
+        return (self._finished([item], [index])[0] for index, item in enumerate(self.inner))
+
+
+def _fitted(mask: Array, field: Field, tokens: Array) -> Array:
+    """A carried mask for its tokens. Batches refuse one that has some off and does not fit."""
+    is_on = mask >= 0 if field.role == "labels" else mask == 1
+    if len(mask) == len(tokens) or not (field.role == "padding_mask" or is_on.all()):
+        return mask
+    return (
+        np.array(tokens, mask.dtype) if field.role == "labels" else np.ones(len(tokens), mask.dtype)
+    )
+
+
+def widened(item: Any) -> Any:
+    """An example with token ids as int32 or wider. In a store's uint16, -100 would wrap round."""
+    if type(item) is not dict:
+        return item
+    return {
+        name: value.astype(np.promote_types(value.dtype, np.int32))
+        if type(value) is np.ndarray and value.ndim == 1 and value.dtype.char in "bBhHI"
+        else value
+        for name, value in item.items()
+    }
