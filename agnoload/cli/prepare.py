@@ -5,7 +5,7 @@ import logging
 import shlex
 from typing import Any
 
-from agnoload.cli.parser import Subparsers, add_command, add_tokenizer
+from agnoload.cli.parser import Subparsers, add_command, add_tokenizer, in_flags
 from agnoload.files.access import local_path
 from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
@@ -135,7 +135,7 @@ def run(arguments: argparse.Namespace) -> None:
         except KeyboardInterrupt:
             raise KeyboardInterrupt("Run the same command to pick up where it stopped.") from None
         except ValueError as error:  # Errors about splits come from `open_source`, in its terms.
-            raise ValueError(str(error).replace("with split=", "with --split")) from error
+            raise ValueError(in_flags(str(error), ["split"])) from error
         summary = _summary(store)
     if not arguments.quiet:
         print(summary)

@@ -1,122 +1,473 @@
-"""From the paths, globs and folders that a user named to sorted files of one kind."""
+"""From the paths, globs and folders that a user named to data files, by one set of rules.
 
+No file is left out that may be data, none is read twice, and none is taken for tokens that only
+goes with them. Where the names and first bytes leave a doubt, the error says what to name.
+"""
+
+import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Literal
 
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
-from agnoload.formats.folders import data_in, is_data_set
-from agnoload.formats.kinds import Found, Kind, examine, index_for, unreadable
-from agnoload.formats.listing import expand, refuse_unpacked_copies
-from agnoload.formats.sniffing import Content
-from agnoload.formats.splits import refuse_split
+from agnoload.files.remote.url import Url
+from agnoload.formats import splits
+from agnoload.formats.listing import expand, files_below
+from agnoload.formats.sniffing import COMPRESSED, FORMATS, Content, sniff, unreadable
+from agnoload.formats.store.manifest import FILE_NAME
 from agnoload.sources.workers import map_files
 
+Wanted = Literal["tokens", "flat", "text"]
+"""What the caller reads. "flat" is tokens, with a dtype for files that have no header."""
+
+# What comes with a data set and is never part of it.
+_NOTES = re.compile(
+    r"(?i:(readme|licen[sc]e)(\.(md|txt|rst|html))?|(md5|sha\d*|check)sums?(\.txt)?)"
+    r"|(README|LICEN[SC]E|COPYING|NOTICE|CITATION|CHANGELOG)([-._].*)?"
+    r"|_(SUCCESS|(common_)?metadata|(started|committed)_\d+)|Thumbs\.db|desktop\.ini"
+    r"|(config|dataset_infos|tokenizer(_config)?|special_tokens_map|added_tokens|vocab)\.json"
+    r"|merges\.txt|tokenizer\.model|.*\.(md5|sha\d+|crc|png|jpe?g|gif|svg)"
+)
+_DESCRIPTIONS = ("dataset_info.json", "dataset_dict.json", "state.json")
+SCRIPTS = re.compile(r"Makefile|.*\.(sh|py|ipynb|log|ya?ml|toml|cfg|ini)")
+"""What is seldom data, though a corpus of code or of logs is made of it."""
+_DATA_NAME = re.compile(
+    r"(\.(parquet|arrow|feather|idx|bin|npy|tfrecords?|array_?record|jsonl|ndjson|orc|avro|mds|h5"
+    rf"|hdf5)|-\d+-of-\d+[^.]*){COMPRESSED}$",
+    re.IGNORECASE,
+)
+# The words by which arrays that go with tokens are known, such as Megatron's shuffle index.
+_INDEX_WORDS = frozenset({"lengths", "lens", "sizes", "offsets", "idx", "index", "indices"})
+_SIDE_WORDS = _INDEX_WORDS | {"mask", "masks", "label", "labels", "weights", "position", "segment"}
+# What follows the count may be a hash that differs from shard to shard.
+_SHARD = re.compile(r"(.*)[-_.](\d+)-of-(\d+)(?:-[0-9a-f]{8,})?([^/]*)")
+_FORMAT_ENDING = re.compile(rf"(\.(jsonl?|ndjson|csv|tsv|parquet|arrow|tfrecords?))?{COMPRESSED}$")
+_STREAMED = ("json", "jsonl", "TFRecord")
 _MAP_RESULT = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
+
+
+class Found:
+    """A file, or a folder that stands for its files, such as a store.
+
+    Its path may also be one of Beam's, which has the few members that are used here.
+    """
+
+    def __init__(self, path: Location, content: Content | None = None) -> None:
+        self.path, self._content = path, content
+        self.is_folder = content is not None and FORMATS[content.format].is_folder is not None
+
+    @property
+    def content(self) -> Content:
+        """What it holds. A file is opened when this is first asked."""
+        if self._content is None:
+            with self.path.open("rb") as file:
+                self._content = sniff(str(self.path), file)
+        return self._content
+
+    def reader(self, wanted: Wanted) -> str | None:
+        """The function with which `open_source` reads it, if there is one."""
+        format = self.content.format
+        if wanted == "flat" and format in ("binary", "text"):  # Ids may look like either.
+            format = "npy"
+        if format not in FORMATS or (self.content.compression and format not in _STREAMED):
+            return None
+        return FORMATS[format].open
 
 
 @dataclass(frozen=True)
 class DataFiles:
-    """All that was named.
+    """All that was named to `open_source`.
 
     Attributes:
-        kind: The one kind of reader that takes it.
+        kind: The one reader that takes it.
         contents: The files, sorted by name, and what each holds. For stores and TFDS, folders.
         is_as_given: False if sorting changed the order of a list of names.
     """
 
-    kind: Kind
+    kind: str
     contents: dict[Location, Content]
     is_as_given: bool
+
+
+def find(
+    name: PathLike | Location,
+    split: str | None,
+    wanted: Wanted,
+    locate: Callable[[PathLike | Location], Location],
+) -> list[Found]:
+    """The data that one path, folder or glob stands for, sorted by name."""
+    text = str(name) if isinstance(name, Location) else os.fspath(name)
+    if not text:
+        raise ValueError("The path is empty. Name a file, a folder or a glob.")
+    path = locate(name)
+
+    def data_in(match: Location) -> list[Found]:
+        if match.is_dir() or (not match.exists() and _is_data_set(match)):
+            return _in_folder(match, split, wanted)
+        splits.refuse_split(split, f"the file {match}")
+        if match.name in _DESCRIPTIONS:
+            raise ValueError(
+                f"{match} describes the data set around it. Name that folder, and not the files "
+                "in it."
+            )
+        return _files([match])
+
+    matches = _matches(path, only_folders=text.endswith("/"))
+    insides = map_files(data_in, matches, remote=isinstance(path, Url))
+    found = {each.path: each for some in insides for each in some}
+    if not found:
+        shown = (text if isinstance(path, Path) else str(path))[:300]  # A URL may hold a password.
+        advice = "Check the path."
+        if shown.startswith(("http://", "https://")):
+            advice = (
+                "Check the URL. A web server lists no folders, so name each file, a store or a "
+                "TFDS folder."
+            )
+        elif wanted != "text":
+            advice += (
+                " If this is an example and not a path, pass a list of dicts, such as "
+                "[{'text': ...}]."
+            )
+        raise FileNotFoundError(f"No file or folder matches {shown!r}. {advice}")
+    refuse_twice(list(found))
+    _refuse_copies(list(found))
+    return [found[path] for path in sorted(found, key=str)]
 
 
 def find_data(
     named: Sequence[PathLike | Location], access: Access, split: str | None, wants_flat: bool
 ) -> DataFiles:
-    """Find the files. `wants_flat` says that a dtype was given for files that have no header."""
-    found: dict[Location, Found] = {}
-    files: list[Location] = []
-    given: dict[Location, None] = {}
-
-    def data_within(path: Location) -> dict[Location, Found] | None:
-        is_folder = path.is_dir() or (not path.exists() and is_data_set(path))
-        return data_in(path, split, wants_flat) if is_folder else None
-
+    """The files of one source. `wants_flat` says that a dtype was given for flat files."""
+    wanted: Wanted = "flat" if wants_flat else "tokens"
+    given: list[Found] = []
     for name in named:
-        more: list[Location] = []
-        matches = _matches(name, access)
-        insides = map_files(data_within, matches, remote=not isinstance(matches[0], Path))
-        for path, inside in zip(matches, insides, strict=True):
-            if inside is not None:
-                found.update(inside)
-                more += inside
-            else:
-                refuse_split(split, f"the file {path}")
-                files.append(index_for(path))
-                more.append(files[-1])
-        if twice := given.keys() & more:
-            raise ValueError(
-                f"{min(map(str, twice))} is named twice, which would repeat it. Name it once."
-            )
-        given.update(dict.fromkeys(sorted(more, key=str)))
-    found.update(examine(list(dict.fromkeys(files)), wants_flat))
-    found = {path: found[path] for path in sorted(found, key=str)}
-    kind = _one_kind(found)
-    if kind == "JSON":
-        refuse_unpacked_copies(list(found))
-    if len({bool(_MAP_RESULT.fullmatch(path.name)) for path in found}) > 1:
-        made = next(path for path in found if _MAP_RESULT.fullmatch(path.name))
-        raise ValueError(
-            f"Going by its name, Hugging Face made {made} from the files beside it, so it would "
-            "repeat their examples. Name the save_to_disk folder, or use a narrower glob."
-        )
-    contents = {path: each.content for path, each in found.items()}
-    return DataFiles(kind, contents, is_as_given=list(given) == list(found))
+        given += find(name, split, wanted, lambda each: locate(each, access))
+    if not given:
+        raise ValueError("No path was given. Name at least one file or folder.")
+    files = sorted(given, key=lambda each: str(each.path))
+    if named[1:]:
+        refuse_twice([each.path for each in files])
+        _refuse_copies([each.path for each in files])
+    reader = _one_reader(files, wanted)
+    _refuse_side_arrays([each for each in files if _is_flat(each, wanted)])
+    return DataFiles(reader, {each.path: each.content for each in files}, given == files)
 
 
-def _matches(name: PathLike | Location, access: Access) -> list[Location]:
-    text = str(name) if isinstance(name, Location) else os.fspath(name)
-    if not text:
-        raise ValueError("The path is empty. Name a file, a folder or a glob.")
-    path = locate(name, access)
+def examine(files: Sequence[Found]) -> None:
+    """Read the first bytes of each, many at a time if they are in a bucket."""
+    remote = any(isinstance(each.path, Url) for each in files)
+    map_files(lambda each: each.content, files, remote=remote)
+
+
+def _matches(path: Location, *, only_folders: bool) -> list[Location]:
+    """The files and folders that a path or a glob names, of which none lies within another."""
     if path.exists():
         return [path]
-    if path.name and (index := path.with_name(f"{path.name}.idx")).exists():
+    if path.name and (index := path.parent / f"{path.name}.idx").exists():
         return [index]  # Megatron and fairseq name a pair of files by what their names share.
-    if not isinstance(path, Path) and is_data_set(path):  # A web server lists no folders.
-        return [path]
-    matches = [match for match in expand(path) if not text.endswith("/") or match.is_dir()]
-    if not matches:
-        shown = text if isinstance(path, Path) else str(path)  # A URL may hold credentials.
-        if shown.startswith(("http://", "https://")):
-            raise FileNotFoundError(
-                f"No file or folder matches {shown[:300]!r}. Check the URL. A web server lists no "
-                "folders, so name each file, a store or a TFDS folder."
-            )
-        raise FileNotFoundError(
-            f"No file or folder matches {shown[:300]!r}. Check the path. If this is an example and "
-            "not a path, pass a list of dicts, such as [{'text': ...}]."
-        )
-    return matches
+    if isinstance(path, Url) and "*" not in str(path) and _is_data_set(path):
+        return [path]  # A web server lists no folders.
+    matches = [match for match in expand(path) if not only_folders or match.is_dir()]
+    if "**" in str(path):
+        whole = {m for m in matches if m.is_dir() and (only_folders or _is_data_set(m))}
+        within = tuple(f"{folder}/" for folder in whole)
+        opened = {match.parent for match in matches} - whole
+        matches = [m for m in matches if m not in opened and not str(m).startswith(within)]
+    return [match for match in matches if not _is_note(match)] or matches
 
 
-def _one_kind(found: dict[Location, Found]) -> Kind:
-    first = next((path for path, each in found.items() if each.kind), None)
-    kind = found[first].kind if first else None
-    for path, each in found.items():
-        # In these two formats, a file with no records has no bytes either.
-        has_no_records = each.content.format == "empty" and kind in ("TFRecord", "JSON")
-        if each.kind is None and not has_no_records:
-            raise unreadable(path, each.content)
-        if first and each.kind not in (kind, None):
+def _is_note(path: Location) -> bool:
+    name = path.name
+    return bool(_NOTES.fullmatch(name)) and not _DATA_NAME.search(name) and not path.is_dir()
+
+
+def _files(paths: Iterable[Location]) -> list[Found]:
+    """Each file once. A .bin goes by the name of its .idx, if it has one."""
+    found = {}
+    for path in paths:
+        if isinstance(path, Path) and path.exists() and not path.is_file():
             raise ValueError(
-                f"{first} is {found[first].content.description}, but {path} is "
-                f"{each.content.description}. Name the files of one format, or open each format "
-                "by itself and pass a list of the sources."
+                f"{path} is not a regular file, but a pipe or a device, which cannot be read "
+                "twice. Save it to a file first."
             )
-    if kind is None:
-        raise ValueError("No path was given. Name at least one file or folder.")
-    return kind
+        index = path.parent / f"{path.name[:-4]}.idx" if path.name.endswith(".bin") else None
+        chosen = index if index is not None and index.is_file() else path
+        found[chosen] = Found(chosen)
+    return list(found.values())
+
+
+# Folders
+
+
+def _format_of(folder: Location) -> str | None:
+    return next((name for name, f in FORMATS.items() if f.is_folder and f.is_folder(folder)), None)
+
+
+def _is_saved_split(folder: Location) -> bool:
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def _is_data_set(folder: Location) -> bool:
+    """Whether a folder says itself which files are its data."""
+    return bool(
+        _format_of(folder)
+        or _is_saved_split(folder)
+        or (folder / "dataset_dict.json").is_file()
+        or splits.front_matter(folder)
+    )
+
+
+def _in_folder(folder: Location, split: str | None, wanted: Wanted) -> list[Found]:
+    if format := _format_of(folder):
+        if format != "TFDS":  # Its reader chooses the split, which may be a slice.
+            splits.refuse_split(split, str(folder))
+        return [Found(folder, Content(format, FORMATS[format].description))]
+    if (folder / "dataset_dict.json").is_file():
+        names = _listed(folder / "dataset_dict.json", "splits")
+        return _in_folder(folder / splits.choose_split(names, split, str(folder)), None, wanted)
+    if _is_saved_split(folder):
+        splits.refuse_split(split, str(folder))
+        paths = [folder / n for n in _listed(folder / "state.json", "_data_files", "filename")]
+        if lost := [path for path in paths if not path.is_file()]:
+            raise FileNotFoundError(f"The shard {lost[0]} is missing. Copy or save the data again.")
+        return [Found(path, Content("Arrow", FORMATS["Arrow"].description)) for path in paths]
+    if configs := splits.read_configs(folder):
+        config, split = splits.choose_config(configs, split, str(folder))
+        if not config.splits:
+            return _below(config.folder, split, wanted, unnamed="train")
+        split = splits.choose_split(list(config.splits), split, str(folder))
+        listed = splits.files_listed(config, split)
+        for pattern, paths in listed.items():
+            if not re.search(r"[\d?[]", pattern.name):  # Else it may choose some shards.
+                _refuse_missing_shards(paths)
+        return _data_among(folder, [path for some in listed.values() for path in some], wanted)
+    return _below(folder, split, wanted)
+
+
+def _listed(path: Location, key: str, inner: str | None = None) -> list[str]:
+    """The names of files or folders that a JSON file of `save_to_disk` lists."""
+    with path.open("rb") as file:
+        text = file.read()
+    try:
+        names = [entry[inner] if inner else entry for entry in json.loads(text)[key]]
+        if names and all(name == PurePath(name).name and name not in ("", "..") for name in names):
+            return names
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise ValueError(f"{path} lists no data, or is corrupt. Copy or save the data set again.")
+
+
+def _below(
+    folder: Location, split: str | None, wanted: Wanted, unnamed: str | None = None
+) -> list[Found]:
+    """The data at any depth below a folder. `unnamed` is the split of files that name none."""
+    paths = [path for path in files_below(folder, _is_data_set) if not _is_note(path)]
+    if whole := [path for path in paths if path.is_dir()]:
+        # TFDS keeps a data set in name/config/version, and users point at any of the three.
+        if len(paths) == 1:
+            return _in_folder(whole[0], split, wanted)
+        raise ValueError(
+            f"{folder} holds the data set {whole[-1]}, among other things. Name the one you want, "
+            "or several with a glob, or the other files with one such as 'data/**/*.jsonl'."
+        )
+    data = {str(f.path).removeprefix(f"{folder}/"): f for f in _data_among(folder, paths, wanted)}
+    if not data or (split == unnamed and not any(map(splits.splits_in, data))):
+        split = None
+    files = [data[name] for name in splits.names_of_split(folder, list(data), split)]
+    if wanted != "text":
+        _refuse_rivals(folder, files, wanted)
+    _refuse_copies([each.path for each in files])
+    _refuse_missing_shards([each.path for each in files])
+    return files
+
+
+def _data_among(folder: Location, paths: Sequence[Location], wanted: Wanted) -> list[Found]:
+    """Tell a folder's data from the scripts, vocabularies and statistics kept with them."""
+    files = _files(path for path in paths if not _is_note(path) and path.name not in _DESCRIPTIONS)
+    if wanted == "text":  # Among plain text a script may be data, so it stays, to be asked about.
+        others = [each for each in files if not SCRIPTS.fullmatch(each.path.name)]
+        first = next((each for each in others if each.content.format != "empty"), None)
+        return others if first and first.content.format != "text" else files
+    examine(files)
+    if any(FILE_NAME.fullmatch(each.path.name) for each in files):
+        files = []  # The arrays of a store that has no manifest yet.
+    # A damaged shard must not be passed over as a note, so it is known by its name.
+    data = [f for f in files if f.reader("tokens") or _DATA_NAME.search(f.path.name)]
+    if main := [f for f in data if not _is_json(f) and not _words(f) & _INDEX_WORDS]:
+        data = [each for each in data if not _goes_with(each, main[0], wanted)]
+    families, stems = {_family(f.path.name) for f in data}, {_stem(f) for f in data}
+    shards, chosen = set(map(_family, stems)), set(data)
+    data = [
+        each
+        for each in files
+        if each in chosen
+        or _family(each.path.name) in families
+        # part-2.zip is a shard beside part-1.npy, whereas part-1.csv only describes that one.
+        or (_stem(each) not in stems and _family(_stem(each)) in shards)
+    ]
+    if data:
+        return data
+    for each in files:
+        if each.content.format == "other":
+            raise unreadable(each.path, each.content)
+    raise ValueError(
+        f"{folder} holds no store, TFDS or Hugging Face data set, and no TFRecord, ArrayRecord, "
+        "Parquet, Arrow, JSON or token file. Text needs `agnoload prepare` first; if that was "
+        "interrupted, run it again."
+    )
+
+
+def _goes_with(file: Found, data: Found, wanted: Wanted) -> bool:
+    """Whether a file that could be read holds only the settings, an index or the text of `data`."""
+    if _is_json(file):
+        are_ids = data.content.format == "indexed" or wanted == "flat"
+        return file.content.looks_like == "object" or (are_ids and not file.content.looks_like)
+    is_index = file.content.format == "npy" and bool(_words(file) & _INDEX_WORDS)
+    return is_index and not _is_flat(data, wanted)
+
+
+def _is_json(file: Found) -> bool:
+    return file.content.format in ("json", "jsonl")
+
+
+def _is_flat(file: Found, wanted: Wanted) -> bool:
+    return file.reader(wanted) == FORMATS["npy"].open
+
+
+def _family(name: str) -> str:
+    """A name without its numbers, which the shards of one data set share."""
+    return re.sub(r"\d+", "#", name)
+
+
+def _stem(file: Found) -> str:
+    return re.sub(r"(\.[A-Za-z]\w*)+$", "", file.path.name)
+
+
+def _words(file: Found) -> set[str]:
+    """The words of a file's name."""
+    return set(re.findall("[a-z]+", _stem(file).lower()))
+
+
+# What is refused
+
+
+def _one_reader(files: Sequence[Found], wanted: Wanted) -> str:
+    examine(files)
+    first = next((each for each in files if each.reader(wanted)), files[0])
+    reader = first.reader(wanted)
+    for each in files:
+        # In these formats, a file with no records has no bytes either.
+        if each.content.format == "empty" and first.content.format in _STREAMED:
+            continue
+        if each.reader(wanted) is None:
+            raise unreadable(each.path, each.content)
+        if each.reader(wanted) != reader:
+            raise ValueError(
+                f"{first.path} is {_what(first)}, but {each.path} is {_what(each)}. Name the files "
+                "of one format with a glob, or open each format by itself and pass a list of the "
+                "sources."
+            )
+    assert reader is not None
+    return reader
+
+
+def _what(file: Found) -> str:
+    return "a flat file" if file.content.format == "binary" else file.content.description
+
+
+def _refuse_rivals(folder: Location, files: Sequence[Found], wanted: Wanted) -> None:
+    """Refuse a folder's files of one format if they need not all be the same data."""
+    _one_reader(files, wanted)
+    _refuse_side_arrays([each for each in files if _is_flat(each, wanted)])
+    families = {_family(each.path.name): each for each in files}
+    # Statistics and settings are often kept in a .json beside JSON lines.
+    kinds = {
+        (each.content.format, each.content.looks_like == "object"): each.path.name
+        for each in families.values()
+        if _is_json(each)
+    }
+    if len(kinds) > 1:
+        one, other = (kinds[kind] for kind in sorted(kinds)[:2])
+        raise ValueError(
+            f"{folder} holds both {one} and {other}, and either may be the data. Name the files "
+            "that are, with a glob."
+        )
+    if len(families) > 1 and (files[0].content.format == "indexed" or _is_flat(files[0], wanted)):
+        one, other, *_ = (each.path.name for each in families.values())
+        raise ValueError(
+            f"{folder} holds different token files, such as {one} and {other}. Pair them as "
+            "{'inputs': path, 'targets': path}, or join them with a list or a glob."
+        )
+
+
+def _refuse_side_arrays(files: Sequence[Found]) -> None:
+    """Refuse flat files of which some are masks, labels or offsets. Any bytes can pass for ids."""
+    kinds: dict[frozenset[str], Found] = {}
+    for each in {_family(str(each.path)): each for each in reversed(files)}.values():
+        words = (_words(each) | {each.path.parent.name}) & _SIDE_WORDS
+        kinds[frozenset(words or ["mask"] * (each.content.looks_like == "mask"))] = each
+    if len(kinds) > 1:
+        tokens, *_, side = (kinds[words] for words in sorted(kinds, key=len))
+        raise ValueError(
+            f"{side.path} seems to hold a mask, labels or an index for {tokens.path.name}, and not "
+            "more token ids. Name the token files alone, with a narrower glob. To train with a "
+            "mask, write it and the ids into a store with write_store."
+        )
+
+
+def refuse_twice(paths: Sequence[Location]) -> None:
+    """Refuse a file that is there twice, by its name or through a link."""
+    seen: dict[Location, Location] = {}
+    for path in paths:
+        if (real := path.resolve()) not in seen:
+            seen[real] = path
+        elif seen[real] == path:
+            raise ValueError(f"{path} is named twice, which would repeat it. Name it once.")
+        elif path.is_dir() or path.stat().st_size:  # Hugging Face links all empty files to one.
+            raise ValueError(
+                f"{seen[real]} and {path} are the same file, through a link, which would repeat "
+                "its examples. Name one of them."
+            )
+
+
+def _refuse_copies(paths: Sequence[Location]) -> None:
+    """Refuse files whose names say that they hold the same examples."""
+    made = [path for path in paths if _MAP_RESULT.fullmatch(path.name)]
+    if 0 < len(made) < len(paths):
+        raise ValueError(
+            f"Going by its name, Hugging Face made {made[0]} from the files beside it, so it would "
+            "repeat their examples. Name the save_to_disk folder, or use a narrower glob."
+        )
+    # By the name of the whole: into how many shards it is cut, and the file of each.
+    wholes: dict[str, tuple[int, dict[int, str]]] = {}
+    for path in map(str, paths):
+        shard = _SHARD.fullmatch(path)
+        whole = _FORMAT_ENDING.sub("", shard[1] + shard[4] if shard else path, count=1)
+        number, count = (int(shard[2]), int(shard[3])) if shard else (0, 0)
+        first_count, seen = wholes.setdefault(whole, (count, {}))
+        if count != first_count or number in seen:
+            other = seen.get(number) or next(iter(seen.values()))
+            how = "cut into other shards" if count != first_count else "saved again or unpacked"
+            raise ValueError(
+                f"{other} seems to be {path} {how}, which would repeat its examples. Delete the "
+                "old files, or name one set with a glob."
+            )
+        seen[number] = path
+
+
+def _refuse_missing_shards(paths: Sequence[Location]) -> None:
+    """Refuse files named as "-00001-of-00008" if any of the eight is missing."""
+    numbers: dict[tuple[str, int], set[int]] = {}
+    for path in paths:
+        if shard := _SHARD.fullmatch(str(path)):
+            numbers.setdefault((shard[1], int(shard[3])), set()).add(int(shard[2]))
+    for (prefix, count), present in numbers.items():
+        if len(present) < count:
+            raise ValueError(
+                f"Only {len(present)} of the {count} shards of {prefix} are there. Copy the rest, "
+                "or name those that you have with a glob."
+            )

@@ -5,15 +5,12 @@ number of folders, none included, and no wildcard matches a name that starts wit
 """
 
 import glob
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Self, TypeVar
 
 from agnoload.files.locations import Location
-
-_NUMBERED_SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(.*)")
 
 
 @dataclass(frozen=True)
@@ -117,30 +114,3 @@ def _visible(folder: AnyPath, hidden: str | tuple[str, ...]) -> list[AnyPath]:
     if folder.name == "lost+found":  # Every mounted disk has one, and only root may list it.
         return []
     return [path for path in folder.iterdir() if not path.name.startswith(hidden)]
-
-
-def check_all_shards_are_there(paths: Sequence[object]) -> None:
-    """Refuse files named as "-00001-of-00008" if any of the eight is missing."""
-    numbers: dict[tuple[str, int], set[int]] = {}
-    for path in paths:
-        if shard := _NUMBERED_SHARD.fullmatch(str(path)):
-            # What follows the count may be a hash that differs from shard to shard.
-            numbers.setdefault((shard[1], int(shard[3])), set()).add(int(shard[2]))
-    for (prefix, count), present in numbers.items():
-        if len(present) < count:
-            raise ValueError(
-                f"Only {len(present)} of the {count} shards of {prefix} are there. Copy the rest, "
-                "or name those that you have with a glob."
-            )
-
-
-def refuse_unpacked_copies(paths: Sequence[object]) -> None:
-    """Refuse a.jsonl together with a.jsonl.gz, which hold the same examples."""
-    names = set(map(str, paths))
-    for name in sorted(names):
-        unpacked = re.sub(r"\.(gz|bz2|xz|zstd?)$", "", name)
-        if unpacked != name and unpacked in names:
-            raise ValueError(
-                f"{unpacked} seems to be {name} unpacked, which would repeat its examples. Name "
-                "the files to read, or quote a glob that matches only one of the two."
-            )

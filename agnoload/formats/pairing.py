@@ -4,14 +4,11 @@ Files are read in the order of their names, in which `src_10` comes before `src_
 source that does no harm, but beside a side that is in another order it makes wrong pairs.
 """
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
-from itertools import permutations, takewhile
+from itertools import chain, permutations, takewhile
 
 from agnoload.core.source import FileOrder
-
-logger = logging.getLogger("agnoload")
 
 
 def check_pairing(sides: Mapping[str, FileOrder], advice: str) -> None:
@@ -33,56 +30,38 @@ def check_pairing(sides: Mapping[str, FileOrder], advice: str) -> None:
 def _doubt(side: FileOrder, other: FileOrder) -> str | None:
     marks, other_marks = _marks(side.names), _marks(other.names)
     counts, other_counts = list(side.counts or ()), list(other.counts or ())
-    same_counts = counts == other_counts or not (counts and other_counts)
-    if marks == other_marks and same_counts:
+    is_cut_alike = len(marks) == len(other_marks) and (
+        counts == other_counts or not (counts and other_counts)
+    )
+    if is_cut_alike and _match(marks, other_marks):
         return None  # The files belong together one by one, so any order will do.
-    have_same_numbers = same_counts and _have_same_numbers(marks, other_marks)
     for name, meant in zip(side.names, sorted(side.names, key=_by_number), strict=True):
-        if name != meant and not have_same_numbers:
+        if name != meant:
             return f"{name} is read before {meant}, as files are sorted by name"
     if not side.is_as_given:
-        doubt = f"the list with {side.names[0]} was given in another order than that of its names"
-        if not all(word.isdigit() or not word for mark in marks for word in mark):
-            return doubt
-        # `glob.glob` gives numbered files in any order, and there sorting is what was meant.
-        logger.warning("Files are paired in the order of their numbers, but %s.", doubt)
-    if marks != other_marks:  # Do the names, or else the sizes, match in another order?
-        for these, those in (marks, other_marks), (counts, other_counts):
-            if these != those and sorted(these) == sorted(those):
-                at = [this == that for this, that in zip(these, those, strict=True)].index(False)
-                return f"{side.names[at]} would be paired with {other.names[at]}"
-    if len(marks) == len(other_marks) and same_counts:
-        at = [this == that for this, that in zip(marks, other_marks, strict=True)].index(False)
-        # If some names do match, each side lacks a file that the other has.
-        if {*map(tuple, marks)} & {*map(tuple, other_marks)} and not _is_shift(marks, other_marks):
+        return f"the list with {side.names[0]} was given in another order than that of its names"
+    if marks == other_marks:
+        return None
+    for these, those in (marks, other_marks), (counts, other_counts):
+        # Files of equal sizes with other names, or names or sizes that match in another order.
+        if these != those and (is_cut_alike or sorted(these) == sorted(those)):
+            at = [this == that for this, that in zip(these, those, strict=True)].index(False)
             return f"{side.names[at]} would be paired with {other.names[at]}"
-        if side.names[at] < other.names[at]:  # Each two sides come here in both orders.
-            logger.warning(
-                "%s is paired with %s, though their names do not match. Check that they belong "
-                "together.",
-                *(side.names[at], other.names[at]),
-            )
     return None
 
 
-def _have_same_numbers(marks: list[list[str]], others: list[list[str]]) -> bool:
-    """Whether numbers alone tell the files apart, and both sides have them in the same order.
+def _match(marks: list[list[str]], others: list[list[str]]) -> bool:
+    """Whether the names match one by one. Words that only one side has, such as "de", may differ.
 
-    >>> _have_same_numbers([["10", "de"], ["2", "fr"]], [["10"], ["2"]])
-    True
+    >>> _match([["10", "de"], ["2", "fr"]], [["10"], ["2"]]), _match([["1"], ["2"]], [["2"], ["3"]])
+    (True, False)
     """
+    shared = set(chain(*marks)) & set(chain(*others))
     these, those = (
-        [tuple(word for word in mark if f"0{word}".isdecimal()) for mark in side]
+        [tuple(dict.fromkeys(w for w in mark if w in shared or not w.isalpha())) for mark in side]
         for side in (marks, others)
     )
-    return these == those and len(set(these)) == len(these)
-
-
-def _is_shift(marks: list[list[str]], others: list[list[str]]) -> bool:
-    """Whether two sides only start to count from different numbers, such as 0 and 1."""
-    if not all(len(mark) == 1 and f"0{mark[0]}".isdecimal() for mark in marks + others):
-        return False
-    return len({int(f"0{a}") - int(f"0{b}") for (a,), (b,) in zip(marks, others, strict=True)}) == 1
+    return marks == others or (these == those and all(these) and len(set(these)) == len(these))
 
 
 def _by_number(name: str) -> str:

@@ -1,55 +1,111 @@
-"""What a file holds, told by its first bytes. `open_source` and `agnoload prepare` both ask here.
+"""The table of formats, and how a file's format is told. All that reads files asks here.
 
-Only the kinds of text are told apart by the file's name, as their bytes often do not say.
+A format is told by a file's first bytes. Only the kinds of text also go by the file's name, as
+their bytes often do not say.
 """
 
 import os
 import re
+import struct
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
+from agnoload.files.locations import Location
 from agnoload.files.streams import compression_of, unpacked
-from agnoload.formats.records import arrayrecord, tfrecord
-
-Format = Literal[
-    "text", "csv", "tsv", "json", "jsonl",
-    "Parquet", "Arrow", "TFRecord", "ArrayRecord",
-    "indexed", "npy", "llm.c",
-    "empty", "binary", "other",
-]  # fmt: skip
+from agnoload.formats.records import arrayrecord, tfds, tfrecord
+from agnoload.formats.store.files import is_store
+from agnoload.formats.store.manifest import FILE_NAME
 
 HEAD_BYTES = 4096
-NUMBERS_AS_TEXT = "text that holds only numbers"
-LISTS_IN_A_TABLE = "a table with lists of numbers in its cells"
+COMPRESSED = r"(\.(gz|bz2|xz|zstd?))?"
+"""A pattern for the ending that a compressed file may have."""
 
 
 @dataclass(frozen=True)
 class Content:
-    """What a file holds.
+    """What a file or a data set's folder holds.
 
     Attributes:
-        format: "indexed" is the .idx of Megatron or fairseq, "other" is a known format that is
-            not read here, and "binary" is neither text nor any known format.
+        format: A name in `FORMATS`. Or else "empty", or "other" for a known format that is not
+            read here.
         description: Words to follow "The file is". For "other" and "binary", they end in advice.
         compression: What the file is compressed with, if it is. The other fields then describe
             the bytes inside.
+        looks_like: What the first bytes seem to be: text of nothing but "numbers", a table or JSON
+            with "lists" of numbers, JSON that is one "object", or a "mask" of zeros and ones.
     """
 
-    format: Format
+    format: str
     description: str
     compression: str | None = None
+    looks_like: Literal["numbers", "lists", "object", "mask"] | None = None
 
 
-# Each pattern is matched at the start of the file. They are long enough that a flat file of token
-# ids, which may begin with any bytes, does not match one by chance.
-_SIGNATURES: dict[bytes, tuple[Format, str]] = {
-    rb"MMIDIDX\0|TNTIDX\0\0": ("indexed", "a Megatron or fairseq index"),
-    re.escape(arrayrecord.MAGIC): ("ArrayRecord", "ArrayRecord data"),
-    rb"PAR1(\x15|.*[\0-\x08])": ("Parquet", "Parquet data"),
-    rb"ARROW1\0|\xff{4}": ("Arrow", "Arrow data"),
-    rb"\x93NUMPY": ("npy", "a NumPy array"),
-    rb"(\x88\xd8|\xa1\xd9)\x34\x01": ("llm.c", "an llm.c file of token ids"),
+class Format(NamedTuple):
+    """One way to store examples.
+
+    Attributes:
+        description: Words to follow "The file is".
+        open: Opens files or folders of this format as one source. Formats with the same function
+            may be joined. Text that needs `agnoload prepare` has none.
+        matches: Whether a file with this name and these first bytes is of this format.
+        is_folder: For a format that is a whole folder: whether this folder is one.
+    """
+
+    description: str
+    open: str | None = None
+    matches: Callable[[str, bytes], bool] | None = None
+    is_folder: Callable[[Location], bool] | None = None
+
+
+def _starts(pattern: bytes) -> Callable[[str, bytes], bool]:
+    """Make it so long that a flat file of ids, which may start with any bytes, does not match."""
+    return lambda name, head: re.match(pattern, head, re.DOTALL) is not None
+
+
+def _is_arrow(name: str, head: bytes) -> bool:
+    """A stream from before Arrow 0.15 has no marker. It starts with the message for its schema."""
+    if re.match(rb"ARROW1\0|\xff{4}", head):
+        return True
+    try:  # The message's size, and then a flatbuffer, whose table says where its fields are.
+        size, root = struct.unpack_from("<iI", head)
+        (back,) = struct.unpack_from("<i", head, table := 4 + root)
+        slots, _, version, kind = struct.unpack_from("<4H", head, table - back)
+        is_laid_out = size % 4 == 0 and 0 < back < root < min(size, 64) and slots in (10, 12, 14)
+        return is_laid_out and head[table + version] in (3, 4) and head[table + kind] == 1
+    except (struct.error, IndexError):
+        return False
+
+
+def _is_store(folder: Location) -> bool:
+    if isinstance(folder, Location):
+        return is_store(folder)
+    return any(FILE_NAME.fullmatch(path.name) for path in folder.iterdir())  # One of Beam's.
+
+
+FORMATS = {
+    "store": Format("a store", "store", is_folder=_is_store),
+    "TFDS": Format("a TFDS data set", "TFDS", is_folder=tfds.is_tfds_folder),
+    "indexed": Format("a Megatron or fairseq index", "indexed", _starts(rb"MMIDIDX\0|TNTIDX\0\0")),
+    "ArrayRecord": Format("ArrayRecord data", "ArrayRecord", _starts(re.escape(arrayrecord.MAGIC))),
+    "Parquet": Format("Parquet data", "Parquet", _starts(rb"PAR1(\x15|.*[\0-\x08])")),
+    "Arrow": Format("Arrow data", "Arrow", _is_arrow),
+    "npy": Format("a NumPy array", "flat", _starts(rb"\x93NUMPY")),
+    "llm.c": Format("an llm.c file of token ids", "flat", _starts(rb"(\x88\xd8|\xa1\xd9)\x34\x01")),
+    "TFRecord": Format("TFRecord data", "TFRecord", lambda name, head: _holds_tfrecords(head)),
+    # These have no signature. `_content` tells them apart.
+    "json": Format("JSON", "JSON"),
+    "jsonl": Format("JSON lines", "JSON"),
+    "csv": Format("a CSV table"),
+    "tsv": Format("a TSV table"),
+    "text": Format("plain text"),
+    "binary": Format(
+        "binary data that does not begin as any format that is read here. If it should be one of "
+        "those, it is corrupt: copy it again. If not, leave it out"
+    ),
 }
+
 _AS_JSON = "Save its records as JSON lines or Parquet"
 _NOT_READ = {
     rb"version https://git-lfs": (
@@ -71,6 +127,10 @@ _NOT_READ = {
     rb"7z\xbc\xaf|Rar!\x1a\x07|\x04\x22\x4d\x18": "a 7z, RAR or LZ4 archive. Unpack it",
     rb"\x80[\x02-\x05](\x95.{4}\0{4}|c[\w.]+\n|[]})(](q[\0\1]|\x94))": (
         f"a pickle, and those are never loaded. {_AS_JSON}"
+    ),
+    rb"\x93NUMPY.{4,6}\{[^\n]*'\|O'": (
+        "a NumPy array of pickled objects, like NeMo's packed files, and pickles are never loaded. "
+        "If you trust it, pass list(numpy.load(path, allow_pickle=True)) to open_source"
     ),
     rb"WARC/[01]\.\d+\r?\n": (
         "a WARC web archive, whose lines are headers and pages and not examples. Extract the text "
@@ -106,14 +166,7 @@ _IS_MARKUP = (
     "an XML or HTML document, whose lines are markup and not examples. If it should be data, a "
     "download failed. If not, extract its texts and save those as JSON lines"
 )
-_TEXT_NAMES: dict[Format, str] = {
-    "text": "plain text",
-    "csv": "a CSV table",
-    "tsv": "a TSV table",
-    "json": "JSON",
-    "jsonl": "JSON lines",
-}
-_EXTENSIONS: dict[str, Format] = {
+_EXTENSIONS = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".tab": "tsv",
@@ -125,9 +178,9 @@ _EXTENSIONS: dict[str, Format] = {
 _JSON_START = re.compile(rb'(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _ONLY_NUMBERS = re.compile(rb"[][\s]*\d[][\d\s,]*")
 _LIST_IN_A_CELL = re.compile(rb'(^|[\t,;])"?\[ *-?\d+([ ,]+-?\d+)+', re.MULTILINE)
-_UNKNOWN = (
-    "binary data that does not begin as any format that is read here. If it should be one of "
-    "those, it is corrupt: copy it again. If not, leave it out"
+_PASS_DTYPE = (
+    "If it is a flat file of token ids, pass dtype=, which is never guessed: 'uint16' for nanoGPT "
+    "and for most vocabularies of up to 65,536 ids, and else usually 'uint32'"
 )
 
 
@@ -157,33 +210,51 @@ def sniff(name: str, raw: IO[bytes]) -> Content:
 def _content(name: str, head: bytes, compression: str | None) -> Content:
     if not head:
         return Content("empty", "empty", compression)
-    for magic, (format, description) in _SIGNATURES.items():
-        if re.match(magic, head, re.DOTALL):
-            return Content(format, description, compression)
     for magic, description in _NOT_READ.items():
         if re.match(magic, head, re.DOTALL):
             return Content("other", description, compression)
-    if _holds_tfrecords(head):
-        return Content("TFRecord", "TFRecord data", compression)
+    for format, entry in FORMATS.items():
+        if entry.matches and entry.matches(name, head):
+            return Content(format, entry.description, compression)
     for pattern, description in _NOT_READ_BY_NAME.items():
         if re.search(pattern, name) and not _is_text(head[:16]):
             return Content("other", description, compression)
-    bare = re.sub(r"(-\d+-of-\d+)?(\.(gz|bz2|xz|zstd?))?$", "", name.lower(), count=1)
-    text_format = _EXTENSIONS.get(os.path.splitext(bare)[1])
+    named = text_format_of(name)
     # The first cell of a table may be a web page.
-    has_rows = text_format == "tsv" and all(b"\t" in line for line in head.splitlines()[:2])
-    if text_format != "text" and not has_rows and _MARKUP.match(head):
+    has_rows = named == "tsv" and all(b"\t" in line for line in head.splitlines()[:2])
+    if named != "text" and not has_rows and _MARKUP.match(head):
         return Content("other", _IS_MARKUP, compression)
-    if text_format is None and not _is_text(head):
-        return Content("binary", _UNKNOWN, compression)
+    if named is None and not _is_text(head):
+        format = "binary"
     # Without its zeros, the start of UTF-16 and UTF-32 looks like that of UTF-8.
-    looks_like_json = _JSON_START.match(head.replace(b"\0", b""))
-    text_format = text_format or ("json" if looks_like_json else "text")
-    if text_format in ("text", "csv", "tsv") and _ONLY_NUMBERS.fullmatch(head):
-        return Content(text_format, NUMBERS_AS_TEXT, compression)
-    if text_format in ("csv", "tsv") and _LIST_IN_A_CELL.search(head):
-        return Content(text_format, LISTS_IN_A_TABLE, compression)
-    return Content(text_format, _TEXT_NAMES[text_format], compression)
+    elif named in (None, "text") and _JSON_START.match(head.replace(b"\0", b"")):
+        format = "json"
+    else:
+        format = named or "text"
+    return Content(format, FORMATS[format].description, compression, _look_of(format, head))
+
+
+def text_format_of(name: str) -> str | None:
+    """The kind of text that a file's name gives, if any.
+
+    >>> text_format_of("part.JSONL-00000-of-00008.gz"), text_format_of("train.en")
+    ('jsonl', None)
+    """
+    bare = re.sub(rf"(-\d+-of-\d+)?{COMPRESSED}$", "", name.lower(), count=1)
+    return _EXTENSIONS.get(os.path.splitext(bare)[1])
+
+
+def _look_of(format: str, head: bytes) -> Literal["numbers", "lists", "object", "mask"] | None:
+    if format in ("json", "jsonl"):
+        is_whole = len(head) < HEAD_BYTES or re.match(rb"\s*\{\s*\n", head)
+        if format == "json" and is_whole and len(re.findall(rb"(?m)^[\[{]", head)) == 1:
+            return "object" if head.lstrip().startswith(b"{") else None
+        return "lists" if re.search(rb'(^|":)\s*\[\s*-?\d+\s*[,\]]', head) else None
+    if b"\1" in head and not head.strip(b"\0\1"):
+        return "mask"
+    if _ONLY_NUMBERS.fullmatch(head):
+        return "numbers"
+    return "lists" if format in ("csv", "tsv") and _LIST_IN_A_CELL.search(head) else None
 
 
 def _holds_tfrecords(head: bytes) -> bool:
@@ -203,3 +274,44 @@ def _is_text(head: bytes) -> bool:
     is_utf8 = "\ufffd" not in head.decode(errors="replace")[:-1]
     controls = rb"\0" if is_utf8 else rb"[\0-\x08\x0e-\x1a]"
     return len(re.findall(controls, head)) <= len(head) // 32
+
+
+def unreadable(path: Location, content: Content) -> ValueError:
+    """The error for a file that `open_source` cannot read. It says what it is, and what to do."""
+    if content.format == "empty":
+        cause = (
+            "is empty, as after a failed copy. Copy it or write it again. If it is meant to hold "
+            "nothing, delete it, or name the other files with a glob or a list"
+        )
+    elif content.format == "other":
+        cause = f"is {content.description}"
+    elif content.compression and content.format not in ("text", "csv", "tsv"):
+        what = "binary data" if content.format == "binary" else content.description
+        cause = (
+            f"is {what} compressed with {content.compression}, which has no random access. "
+            "Decompress it"
+        )
+    elif content.looks_like == "numbers":
+        cause = (
+            "is text that holds only numbers. If each line holds the ids of an example, pass "
+            "[list(map(int, re.findall('[0-9]+', line))) for line in file] to open_source"
+        )
+    elif content.looks_like == "lists":
+        cause = (
+            "is a table with lists of numbers in its cells. If those are token ids, pass "
+            "[list(map(int, re.findall('-?[0-9]+', row[name]))) for row in csv.DictReader(file)] "
+            "to open_source, with the name of their column. To tokenise a column of text, use "
+            "`agnoload prepare`"
+        )
+    elif path.suffix == ".bin":
+        cause = (
+            f"has no header, and no {path.with_suffix('.idx').name} beside it. {_PASS_DTYPE}. "
+            "If Megatron or fairseq wrote it, keep its two files together"
+        )
+    elif path.suffix == ".npy":
+        cause = f"has no NumPy header, like OLMo's files. {_PASS_DTYPE}"
+    elif content.format == "binary":
+        cause = f"is {content.description}. {_PASS_DTYPE}"
+    else:
+        cause = f"is {content.description}, with no tokens yet. Tokenise it with `agnoload prepare`"
+    return ValueError(f"{path} {cause}.")

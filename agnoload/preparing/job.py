@@ -19,7 +19,7 @@ from agnoload.core.ragged import Column, Ints, Ragged, offsets_of
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.preparing.corpus import Corpus, PathLike
-from agnoload.preparing.inputs.finding import Part, find_parts
+from agnoload.preparing.inputs.files import Part, find_parts
 from agnoload.preparing.inputs.reading import check_options_apply, first_records, read_part
 from agnoload.preparing.recipes import Recipe, choose_recipe
 from agnoload.preparing.texts import Block, MaskedText, Span, spans_of

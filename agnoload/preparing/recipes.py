@@ -26,9 +26,9 @@ from agnoload.preparing.chat.turns import (
     turns_of,
 )
 from agnoload.preparing.corpus import Corpus, as_list, name_features
-from agnoload.preparing.inputs.fields import Records, leaves, list_fields
-from agnoload.preparing.inputs.finding import Part
+from agnoload.preparing.inputs.files import Part
 from agnoload.preparing.inputs.reading import fields_of_plain_text, first_records
+from agnoload.preparing.inputs.records import Records, leaves, list_fields
 from agnoload.preparing.texts import Block, MaskedText
 from agnoload.preparing.tokenisers import SentencePiece, Tokeniser
 

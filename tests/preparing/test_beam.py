@@ -20,7 +20,7 @@ from tests.sources.writers import plain, write_tfrecord
 
 @pytest.fixture(autouse=True)
 def small_reads(monkeypatch):
-    monkeypatch.setattr("agnoload.preparing.inputs.lines.READ_BYTES", 300)
+    monkeypatch.setattr("agnoload.preparing.inputs.files.READ_BYTES", 300)
 
 
 def test_several_workers_and_retried_bundles_give_the_local_store(

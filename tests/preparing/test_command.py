@@ -52,8 +52,8 @@ def test_options_choose_the_features(run, line, first):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("none.txt", "No file matches none.txt"),
-        ("\x1b[2J.txt", r"No file matches \x1b[2J.txt"),
+        ("none.txt", "No file or folder matches 'none.txt'"),
+        ("\x1b[2J.txt", r"No file or folder matches '\x1b[2J.txt'"),
         ("/dev/null", "a pipe or a device"),
         ("t.en --parallel", "two or more plain text files"),
         ("t.en t.tsv --parallel", "t.tsv seems to be tsv"),
@@ -73,7 +73,7 @@ def test_options_choose_the_features(run, line, first):
         ("t.en --chat-template t.de", "go with --chat"),
         ("t.tsv --prompt q --answer a --answer a", "Name each once"),
         ("t.tsv --chat q", "no chat template"),
-        ("t.en --split train", "is not one"),
+        ("t.en --split train", "--split='train' was given, but the file"),
         ("t.en --max-record-bytes 0", "1 or more"),
         ("t.en --shard-bytes 9", "goes with --beam"),
         ("t.en --beam t.de", "not a pipeline option"),

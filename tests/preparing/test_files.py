@@ -16,7 +16,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agnoload.preparing import Corpus, prepare
-from agnoload.preparing.inputs import json_files, lines
 from tests.preparing.texts import PAIRS, contents, read, write
 from tests.sources.fuzz import damaged
 
@@ -58,8 +57,8 @@ def no_fsync(monkeypatch):
 
 @pytest.fixture(params=[17, 2**19], ids=["tiny reads", "usual reads"])
 def any_read_size(request, monkeypatch):
-    monkeypatch.setattr(lines, "READ_BYTES", request.param)
-    monkeypatch.setattr(json_files, "READ_BYTES", request.param)
+    monkeypatch.setattr("agnoload.preparing.inputs.files.READ_BYTES", request.param)
+    monkeypatch.setattr("agnoload.preparing.inputs.reading.READ_BYTES", request.param)
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -132,7 +131,7 @@ TEXTS = st.text(st.sampled_from('ab "\t\n,;é\\]'), min_size=1)
 @settings(max_examples=60)
 @given(st.lists(st.tuples(TEXTS, TEXTS), min_size=1), st.sampled_from(",;\t"))
 def test_what_a_csv_or_json_writer_wrote_is_never_misread(tmp_path, monkeypatch, pairs, delimiter):
-    monkeypatch.setattr(lines, "READ_BYTES", 11)
+    monkeypatch.setattr("agnoload.preparing.inputs.files.READ_BYTES", 11)
     array = write(tmp_path / "t.json", json.dumps([{"en": en, "de": de} for en, de in pairs]))
     assert read(tmp_path, array, **FIELDS) == pairs
     path = write(tmp_path / "t.csv", table([("en", "de"), *pairs], delimiter=delimiter))
@@ -199,7 +198,7 @@ def test_globs_and_folders_are_sorted_and_lists_keep_their_order(tmp_path):
     in_turn = read(tmp_path, tmp_path / "in", parallel=False)
     assert in_turn == [("a.de",), ("a.en",), ("b.de",), ("b.en",)]
     assert read(tmp_path, tmp_path.glob("in/*.de")) == [("a.de",), ("b.de",)]
-    with pytest.raises(ValueError, match=r"a\.en is given twice"):
+    with pytest.raises(ValueError, match=r"a\.en is named twice"):
         read(tmp_path, [*sides, tmp_path / "in/a.en"])
     with pytest.raises(ValueError, match=r"matches 3 and .* matches 1"):
         read(tmp_path, [sides[0], tmp_path / "in/a.de"], parallel=True)
@@ -216,11 +215,13 @@ def test_the_splits_in_a_folder_are_not_joined(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("SHA256SUMS", "0f3a  a.jsonl", "SHA256SUMS is plain text and .*a.jsonl is not"),
+        ("notes.md", "Scraped in May", "notes.md is plain text and .*a.jsonl is not"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}'), "a.jsonl seems to be .*gz unpacked"),
+        ("a.csv", "text\na", "a.csv seems to be .*a.jsonl saved again or unpacked"),
+        ("a-00000-of-00001.jsonl", '{"text": "a"}', "cut into other shards"),
         ("b-00000-of-00002.jsonl", '{"text": "b"}', "Only 1 of the 2 shards"),
     ],
-    ids=["notes", "a packed copy", "a missing shard"],
+    ids=["notes", "a packed copy", "another format", "other shards", "a missing shard"],
 )
 def test_a_folder_that_holds_more_or_less_than_the_data_is_refused(
     tmp_path, name, content, message

@@ -14,9 +14,9 @@ from tests.preparing.texts import command, contents, decoded, write
 
 LINES = [f"line {n} " + "x" * random.Random(n).randrange(60) for n in range(4000)]
 SMALL_STEPS = """
-from agnoload.preparing.inputs import lines
+from agnoload.preparing.inputs import files
 from agnoload.preparing import local
-lines.READ_BYTES, local.BLOCK_BYTES_PER_CORE, local.CHECKPOINT_SECONDS = 5000, 1, 0
+files.READ_BYTES, local.BLOCK_BYTES_PER_CORE, local.CHECKPOINT_SECONDS = 5000, 1, 0
 """
 # Tells the test when some examples are saved and a further block is written, and waits there.
 PAUSE = """

@@ -61,18 +61,19 @@ def test_a_delimiter_makes_a_table_of_plain_text(tmp_path, caplog):
     assert read(tmp_path, path, delimiter="\t", header=False) == [("a", "b"), ("c", "d")]
     assert read(tmp_path, path, format="text") == [("a\tb",), ("c\td",)]
     assert not caplog.text
-    assert read(tmp_path, path) == [("a\tb",), ("c\td",)]
-    assert "--format tsv" in caplog.text
+    with pytest.raises(ValueError, match=r"--format tsv.*--format text"):
+        read(tmp_path, path)
     with pytest.raises(ValueError, match=r"--no-header cannot apply .*--format tsv"):
         read(tmp_path, path, header=False)
     assert read(tmp_path, path, header=False, format="tsv") == [("a", "b"), ("c", "d")]
 
 
-def test_json_lines_under_the_name_of_plain_text_get_a_warning(tmp_path, caplog):
+def test_json_lines_under_the_name_of_plain_text_are_read_as_json(tmp_path):
     path = write_lines(tmp_path / "t.txt", [{"text": "a"}, {"text": "b"}])
-    assert read(tmp_path, path)[0] == ('{"text": "a"}',)
-    assert "--format jsonl" in caplog.text
-    assert read(tmp_path, path, format="jsonl") == AB
+    assert read(tmp_path, path) == read(tmp_path, path, format="jsonl") == AB
+    assert read(tmp_path, path, format="text")[0] == ('{"text": "a"}',)
+    sides = [write(tmp_path / "questions.txt", "A?\nB?\n"), path]
+    assert read(tmp_path, sides, parallel=True)[0] == ("A?", '{"text": "a"}')
 
 
 @pytest.mark.parametrize(
@@ -143,12 +144,15 @@ def test_sides_are_paired_only_where_their_orders_agree(tmp_path, target):
             read(tmp_path, sides, parallel=True)
 
 
-def test_a_glob_that_matches_more_than_the_data_gets_a_warning(tmp_path, caplog):
+def test_a_glob_reads_the_folders_that_it_matches_and_no_notes(tmp_path):
     write_lines(tmp_path / "in/a.jsonl", [{"text": "a"}])
-    write(tmp_path / "in/notes.md", "b"), write(tmp_path / "in/more/c.jsonl", '"c"')
-    assert read(tmp_path, f"{tmp_path}/in/*") == AB
-    assert "more, whose files are not read" in caplog.text
-    assert "notes.md is plain text" in caplog.text
+    write(tmp_path / "in/README.md", "c"), write(tmp_path / "in/more/b.jsonl", '"b"')
+    for pattern in ("*", "**", "**/*"):
+        assert read(tmp_path, f"{tmp_path}/in/{pattern}") == AB
+    assert read(tmp_path, f"{tmp_path}/in/*.md") == [("c",)]
+    write(tmp_path / "in/notes.md", "d")
+    with pytest.raises(ValueError, match=r"notes.md is plain text"):
+        read(tmp_path, f"{tmp_path}/in/*")
 
 
 def test_the_program_s_own_limit_for_csv_cells_stays(tmp_path):
@@ -265,7 +269,7 @@ def test_a_store_among_the_text_is_named(tmp_path):
     assert read(tmp_path, tmp_path / "a.txt") == AB
     write(tmp_path / "in" / "a.txt", "a\nb\n")
     (tmp_path / "store").rename(tmp_path / "in" / "store")
-    with pytest.raises(ValueError, match=r"store is a store, and lies among the text"):
+    with pytest.raises(ValueError, match=r"holds the data set .*store, among other things"):
         read(tmp_path, tmp_path / "in")
     assert read(tmp_path, tmp_path / "in/**/*.txt") == AB
 
@@ -289,26 +293,30 @@ def test_rows_that_end_in_cr_around_cells_with_newlines_get_advice_that_works(tm
 
 
 @pytest.mark.parametrize(
-    ("text", "warning"),
+    ("text", "message"),
     [
         ('id\ttext\r\n1\t"a\nb"\r\n2\tc\r\n'.encode("utf-16"), "--format tsv"),
         ("1 2 3\n4 5\n", "holds only numbers"),
     ],
 )
-def test_plain_text_that_may_be_something_else_gets_a_warning(tmp_path, caplog, text, warning):
-    read(tmp_path, write(tmp_path / "t.txt", text), format="text")
-    assert not caplog.text
-    read(tmp_path, tmp_path / "t.txt")
-    assert warning in caplog.text
+def test_plain_text_that_may_be_something_else_is_asked_about(tmp_path, text, message):
+    assert read(tmp_path, write(tmp_path / "t.txt", text), format="text")
+    with pytest.raises(ValueError, match=f"{message}.*--format text"):
+        read(tmp_path, tmp_path / "t.txt")
 
 
-def test_checksums_and_scripts_in_a_folder_of_text_get_a_warning(tmp_path, caplog):
-    for name in ("MD5SUMS", "a.txt", "get.sh"):
+def test_checksums_and_scripts_are_not_read_as_text(tmp_path):
+    for name in ("MD5SUMS", "LICENSE-MIT", "README.txt", "a.txt", "a.txt.sha256"):
         write(tmp_path / "in" / name, name[0])
-    assert read(tmp_path, tmp_path / "in/*.txt") == [("a",)]
-    assert not caplog.text
-    assert read(tmp_path, tmp_path / "in") == [("M",), ("a",), ("g",)]
-    assert f"MD5SUMS, {tmp_path}/in/get.sh does not seem to be data" in caplog.text
+    assert read(tmp_path, tmp_path / "in") == read(tmp_path, tmp_path / "in/*.txt") == [("a",)]
+    write(tmp_path / "in/get.sh", "g")
+    with pytest.raises(ValueError, match=r"get.sh is a script"):  # It may be a corpus of code.
+        read(tmp_path, tmp_path / "in")
+    each = [tmp_path / "in/*.txt", tmp_path / "in/*.sh"]
+    assert read(tmp_path, each, parallel=False) == [("a",), ("g",)]
+    (tmp_path / "in/a.txt").unlink()
+    write_lines(tmp_path / "in/license.jsonl", [{"text": "a"}, {"text": "b"}])
+    assert read(tmp_path, tmp_path / "in") == AB
 
 
 def test_text_that_begins_like_a_compressed_file_is_text(tmp_path):

@@ -17,7 +17,7 @@ from agnoload.files.locations import locate
 from agnoload.files.remote.url import Url
 from agnoload.preparing import Corpus, local, prepare, prepare_on_beam
 from agnoload.preparing.beam.paths import locate_on_beam
-from agnoload.preparing.inputs.finding import find_parts
+from agnoload.preparing.inputs.files import find_parts
 from tests.buckets.conftest import bucket, moto_port, point_clients_at, server  # noqa: F401
 from tests.preparing.templates import PLAIN
 from tests.preparing.texts import PAIRS, contents, decoded, write, write_lines
@@ -143,7 +143,7 @@ def test_a_saved_data_set_is_read_from_a_bucket(bucket, tmp_path):  # noqa: F811
 
 def test_no_message_holds_the_secrets_of_a_url(server, bucket, tmp_path):  # noqa: F811
     write(bucket / "bad.jsonl", '{"text": "a"}\n{')
-    for name, message in [("none.txt", "No file matches"), ("bad.jsonl", "line 2")]:
+    for name, message in [("none.txt", "No file or folder matches"), ("bad.jsonl", "line 2")]:
         url = f"http://me:secret@127.0.0.1:{server.port}/corpus/{name}?signature=secret"
         with pytest.raises((ValueError, OSError), match=message) as caught:
             prepare(url, tmp_path / "store", tokenizer="bytes")

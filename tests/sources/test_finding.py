@@ -1,10 +1,23 @@
 import gzip
 import os
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
-from agnoload.formats.opening import open_source
-from tests.sources.writers import check_holds, cut, flip_byte, pairs, write_arrow, write_parquet
+from agnoload import open_source
+from agnoload.cli.main import main
+from tests.sources.writers import (
+    check_holds,
+    cut,
+    flip_byte,
+    pairs,
+    table_of,
+    write_arrow,
+    write_indexed,
+    write_json_lines,
+    write_parquet,
+)
 
 PAIRS = pairs(12)
 
@@ -83,3 +96,95 @@ def test_what_is_not_a_regular_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ValueError, match="is not a regular file"):
         open_source(tmp_path / "pipe")
+
+
+TOKENS = [{"tokens": np.arange(n, dtype=np.int32)} for n in (3, 4)]
+
+
+def write_megatron(path):
+    write_indexed(path, [example["tokens"] for example in TOKENS])
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("more.jsonl", lambda path: write_json_lines(path, PAIRS)),
+        ("more.json", lambda path: write_json_lines(path, PAIRS)),
+        ("more.npy", lambda path: np.save(path, np.arange(9))),
+        ("more.bin", lambda path: np.arange(9).tofile(path)),
+        ("more.arrow", lambda path: write_arrow(path, PAIRS)),
+        ("more.parquet.gz", lambda path: path.write_bytes(gzip.compress(b"PAR1\x15"))),
+        ("part-1.csv", lambda path: path.write_text("ids\n[1, 2]\n")),
+    ],
+)
+@pytest.mark.parametrize("first", ["Parquet", "Megatron"])
+def test_data_of_a_second_format_are_not_left_out(tmp_path, first, name, write):
+    if first == "Parquet":
+        write_parquet(tmp_path / "part-0.parquet", PAIRS)
+    else:
+        write_megatron(tmp_path / "part-0")
+    write(tmp_path / name)
+    with pytest.raises(ValueError, match=name):
+        open_source(tmp_path)
+
+
+def test_what_only_goes_with_the_data_is_left_out(tmp_path):
+    write_megatron(tmp_path / "web_text_document")
+    np.save(tmp_path / "web_text_document_train_indexmap_9ns_shuffle_idx.npy", np.arange(9))
+    (tmp_path / "web.jsonl").write_text('{"text": "a"}\n{"text": "b"}\n')
+    (tmp_path / "stats.json").write_text('{"percentiles": [3, 4]}')
+    for name in ("dict.txt", "preprocess.log", "run.sh", "SHA256SUMS"):
+        (tmp_path / name).write_text("words")
+    check_holds(open_source(tmp_path), TOKENS)
+
+
+@pytest.mark.parametrize("name", ["train-00000-of-00001", "train", "train-00001-of-00003-0f3a9c1d"])
+def test_the_files_of_an_earlier_export_are_not_read_too(folder, name):
+    write_parquet(folder / f"data/{name}.parquet", PAIRS)
+    for data in (folder, folder / "data/train*", sorted(folder.glob("data/train*"))):
+        with pytest.raises(ValueError, match="would repeat its examples"):
+            open_source(data)
+    check_holds(open_source(folder / "data/*-of-00003.parquet"), PAIRS)
+
+
+def test_a_file_is_not_read_again_through_a_link(folder):
+    (folder / "latest").symlink_to(folder / "data")
+    with pytest.raises(ValueError, match="are the same file"):
+        open_source(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "side"),
+    [
+        ("labels_mask_part_0.npy", np.arange(8) > 3),
+        ("trained_part_0.npy", np.arange(8) > 3),
+        ("doc_offsets_0.npy", np.array([0, 4, 8])),
+    ],
+)
+def test_arrays_beside_flat_files_are_not_taken_for_tokens(tmp_path, name, side):
+    np.arange(8, dtype=np.uint32).tofile(tmp_path / "token_ids_part_0.npy")
+    side.tofile(tmp_path / name)
+    for data in (tmp_path, tmp_path / "*.npy", list(tmp_path.iterdir())):
+        with pytest.raises(ValueError, match=f"{name} seems to hold a mask"):
+            open_source(data, dtype="uint32")
+    assert open_source(tmp_path / "token*", dtype="uint32").lengths["tokens"].tolist() == [8]
+
+
+def test_the_plan_command_names_a_pickled_array(tmp_path, capsys):
+    np.save(tmp_path / "packed.npy", np.array([{"input_ids": [4, 5]}], object))
+    assert main(["plan", str(tmp_path / "packed.npy"), "--max-tokens", "64"]) == 1
+    assert "pickled objects" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("version", ["V4", "V5"])
+def test_an_arrow_stream_in_the_legacy_format_is_read(tmp_path, version):
+    table, path = table_of(PAIRS), tmp_path / "data"
+    options = pa.ipc.IpcWriteOptions(
+        use_legacy_format=True, metadata_version=pa.ipc.MetadataVersion[version]
+    )
+    with pa.ipc.new_stream(str(path), table.schema, options=options) as writer:
+        writer.write_table(table, max_chunksize=5)
+    (tmp_path / "unfinished").write_bytes(path.read_bytes()[:-4])
+    check_holds(open_source(path), PAIRS)
+    with pytest.raises(ValueError, match="no end marker"):
+        open_source(tmp_path / "unfinished")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from agnoload.formats.opening import open_source
+from agnoload import open_source
 from tests.sources.writers import write_indexed
 
 
@@ -64,6 +64,7 @@ def test_a_glob_is_refused_beside_one_file_or_a_list_in_memory(tmp_path):
         (TWELVE, {f"tgt_{n}": [n] for n in range(12)}),
         ({f"src_{n:02}": [n] for n in range(12)}, {"tgt": range(12)}),
         ({"wiki.en": [0], "news.en": [1, 2]}, {"wiki.de": [0], "news.de": [1, 2]}),
+        ({"de-en.de": [0], "fr-en.fr": [1]}, {"de-en.en": [0], "fr-en.en": [1]}),
         ({"src_0": [0], "src_1": [1, 2]}, {"tgt_0": [0, 1], "tgt_1": [2]}),
     ],
 )
@@ -72,10 +73,12 @@ def test_sides_in_one_order_are_paired(tmp_path, inputs, targets):
     assert are_right(open_source(sides))
 
 
-def test_a_shuffled_list_of_numbered_files_is_sorted_with_a_warning(tmp_path, caplog):
+def test_a_shuffled_list_is_paired_only_with_files_that_match_it(tmp_path):
     inputs = write(tmp_path, {"src_2": [2], "src_0": [0], "src_1": [1]})
-    assert are_right(open_source({"inputs": inputs, "targets": write(tmp_path, {"t": range(3)})}))
-    assert "paired in the order of their numbers" in caplog.text
+    targets = write(tmp_path, {"tgt_1": [1], "tgt_2": [2], "tgt_0": [0]})
+    assert are_right(open_source({"inputs": inputs, "targets": targets}))
+    with pytest.raises(ValueError, match="given in another order"):
+        open_source({"inputs": inputs, "targets": write(tmp_path, {"t": [2, 0, 1]})})
 
 
 @pytest.mark.parametrize(("these", "those"), [("124", "134"), ("ab", "bc")])
@@ -86,15 +89,15 @@ def test_sides_that_each_lack_a_shard_of_the_others_are_refused(tmp_path, these,
 
 
 @pytest.mark.parametrize("names", ["123", "xyz"])
-def test_shards_whose_names_do_not_match_are_paired_with_a_warning(tmp_path, caplog, names):
+def test_shards_whose_names_do_not_match_are_refused(tmp_path, names):
     inputs = write(tmp_path, {f"src_{n}": [n] for n in range(3)})
     targets = write(tmp_path, {f"tgt_{name}": [n] for n, name in enumerate(names)})
-    assert are_right(open_source({"inputs": inputs, "targets": targets}))
-    assert caplog.text.count("though their names do not match") == 1
+    with pytest.raises(ValueError, match=r"src_0.idx would be paired with .*tgt_[1x].idx"):
+        open_source({"inputs": inputs, "targets": targets})
 
 
 def test_shards_with_the_same_numbers_are_paired_whatever_else_their_names_hold(tmp_path, caplog):
     write(tmp_path, {f"src_{n}-{'de' if n % 2 else 'fr'}": [n] for n in range(12)})
     write(tmp_path, {f"tgt_{n}-en": [n] for n in range(12)})
     assert are_right(open_source({"inputs": tmp_path / "src_*", "targets": tmp_path / "tgt_*"}))
-    assert caplog.text.count("though their names do not match") == 1
+    assert not caplog.text

@@ -151,7 +151,7 @@ def test_the_arrays_of_an_unfinished_store_are_not_taken_for_tokens(tmp_path):
 def test_tokens_beside_a_manifest_are_not_chosen_for_the_user(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(5))
     write_json_lines(tmp_path / "manifest.jsonl", PAIRS)
-    with pytest.raises(ValueError, match=r"both a.npy and manifest.jsonl.* with a glob"):
+    with pytest.raises(ValueError, match=r"a.npy is a NumPy.*manifest.jsonl is JSON.* with a glob"):
         open_source(tmp_path)
     check_holds(open_source(tmp_path / "*.jsonl"), PAIRS)
 

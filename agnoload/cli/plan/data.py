@@ -1,5 +1,6 @@
 """From the paths on the command line to named sources and their lengths."""
 
+import glob
 import logging
 import os
 import re
@@ -8,15 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from agnoload.cli.parser import in_flags
 from agnoload.cli.plan import fields
 from agnoload.cli.plan.flags import flag
-from agnoload.cli.plan.lengths_file import is_npy, read_lengths
+from agnoload.core.checks import per_feature
 from agnoload.core.source import Source
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
-from agnoload.formats.finding import find_data
+from agnoload.formats.finding import Found, find_data
 from agnoload.formats.opening import open_source
+from agnoload.formats.sniffing import unreadable
+from agnoload.formats.splits import refuse_split
 from agnoload.planning.inputs.lengths import Columns, check_lengths
 
 logger = logging.getLogger("agnoload")
@@ -24,6 +29,7 @@ logger = logging.getLogger("agnoload")
 _BY_SOURCE = ("dtype", "split_at", "bos", "eos")
 _OPENING = ("split", *_BY_SOURCE, "cache_dir", "cache_limit", "storage_options")
 _SIDES = re.compile(r"(inputs?|targets?|src|tgt|trg|source|labels|prompt|answer)")
+_COLUMN_NAMES = {1: ["tokens"], 2: ["inputs", "targets"]}
 _FLAGS = ("dtype", "split_at", "split", "features", "bos", "eos", "cache_limit", "cache_dir")
 
 
@@ -64,7 +70,7 @@ def load(paths: Sequence[str], options: Mapping[str, Any]) -> dict[str, Data]:
     wanted = _paired(named) if "pair" in options else _by_name(named)
     if "length_scale" in options and "length_field" not in options:
         raise ValueError("--length-scale multiplies a field's values. Pass --length-field too.")
-    if "tokens" in options and not any(is_npy(_shown(path)) for _, path in named):
+    if "tokens" in options and not any(_is_npy(_shown(path)) for _, path in named):
         raise ValueError("--tokens says what a .npy file holds, but no path is one. Leave it out.")
     for name in ("dtype", "split_at"):
         if isinstance(by_source := options.get(name), dict) and by_source.keys() - wanted.keys():
@@ -137,13 +143,13 @@ def _load(path: str | dict[str, str], options: Mapping[str, Any]) -> Data:
     shown = " with ".join(map(_shown, paths))
     holds_ids = not options.keys().isdisjoint(["tokens", "dtype", "split_at"])
     source = None
-    if holds_ids or not any(is_npy(_shown(each)) for each in paths):
+    if holds_ids or not any(_is_npy(_shown(each)) for each in paths):
         try:
             source, lengths, taken = _from_source(path, shown, options)
         except ValueError as error:
             raise ValueError(_in_flags(str(error))) from None
     else:
-        lengths = read_lengths(path, options)
+        lengths = _read_lengths(path, options)
         taken = "whose numbers are taken as their lengths. If they are token ids, pass --tokens"
     try:
         columns = check_lengths(lengths)
@@ -193,3 +199,73 @@ def _from_source(
         lengths |= fields.as_lengths(of_numbers, numbers, options.get("length_scale"), shown)
         parts.append(f"the number in {', '.join(numbers.values())}")
     return source, lengths, f"planned by {' and '.join(parts)}"
+
+
+# A .npy file that holds the lengths of examples, and not the examples
+
+
+def _is_npy(path: str) -> bool:
+    return path.lower().endswith(".npy")
+
+
+def _read_lengths(path: str | dict[str, str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns of one file, or of one file for each side. `options` are the given flags."""
+    names = options.get("features", {})
+    access = Access(storage_options=options.get("storage_options"))
+    if "length_field" in options or list(names) != list(names.values()):
+        raise ValueError(
+            "A .npy file of lengths has no fields. Name its columns, as --features A,B."
+        )
+    if isinstance(path, str):
+        refuse_split(options.get("split"), str(locate(path)))
+        columns = _columns(path, list(names), access)
+    elif names or "split" in options or not all(_is_npy(str(locate(p))) for p in path.values()):
+        raise ValueError(
+            "Sides that are .npy files of lengths pair only with each other, and take neither "
+            "--features nor --split. If they hold token ids, pass --tokens."
+        )
+    else:
+        columns = {name: _columns(side, [name], access)[name] for name, side in path.items()}
+    for separator in ("bos", "eos"):
+        if (ids := options.get(separator)) is not None:
+            added = dict.fromkeys(ids, 1) if isinstance(ids, dict) else 1
+            more = per_feature(separator, added, list(columns), default=[0] * len(columns))
+            pairs = zip(columns.items(), more, strict=True)
+            columns = {name: column + np.int64(n) for (name, column), n in pairs}
+    return columns
+
+
+def _columns(text: str, features: list[str], access: Access) -> dict[str, Any]:
+    path = locate(text, access)
+    array: Any
+    if glob.has_magic(str(path)) and not path.exists():
+        raise ValueError(
+            f"{path} is a glob of .npy files. If they hold token ids, pass --tokens. If they hold "
+            "lengths, join them into one file, or name each as a source of its own."
+        )
+    if (content := Found(path).content).format == "other" or content.compression:
+        raise unreadable(path, content)
+    try:
+        if isinstance(path, Path):
+            array = np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call, unused-ignore]
+        else:
+            with path.open("rb") as file:
+                array = np.lib.format.read_array(file)  # type: ignore[no-untyped-call, unused-ignore]
+    except ValueError as error:
+        raise ValueError(
+            f"{path} is not a whole .npy file of numbers ({error}). Write lengths with numpy.save. "
+            "If it holds token ids and has no header, pass --dtype, such as --dtype uint16."
+        ) from None
+    if array.ndim not in (1, 2):
+        raise ValueError(
+            f"{path} has shape {array.shape}, but lengths are [examples] or [examples, features]."
+        )
+    count = 1 if array.ndim == 1 else array.shape[1]
+    names = features or _COLUMN_NAMES.get(count, [])
+    if len(names) != count:
+        raise ValueError(
+            f"{path} has shape {array.shape}, so it is taken for the lengths of {count} "
+            f"feature{'s' * (count != 1)}. Give each a name of its own with --features. If it "
+            "holds token ids, pass --tokens."
+        )
+    return dict(zip(names, [array] if array.ndim == 1 else array.T, strict=True))

@@ -45,10 +45,20 @@ def open_batches(file: DataFile) -> tuple[Any, Iterator[Any]]:
     if data[:6].tobytes() == b"ARROW1":
         reader = pa.ipc.open_file(pa.py_buffer(data))
         return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
-    if data[-8:].tobytes() != _END_OF_STREAM:  # Arrow would read what there is, and say nothing.
+    if not _is_finished(pa.py_buffer(data)):  # Arrow would read what there is, and say nothing.
         raise unfinished_stream(file.path)
     reader = pa.ipc.open_stream(pa.py_buffer(data))
     return reader.schema, iter(reader)
+
+
+def _is_finished(stream: Any) -> bool:
+    if stream[:4].to_pybytes() == _END_OF_STREAM[:4]:
+        return bool(stream[-8:].to_pybytes() == _END_OF_STREAM)
+    # Before Arrow 0.15 the end marker was four zeros, in which the data of a batch may end too.
+    reader = pa.BufferReader(stream)
+    while (size := stream[reader.tell() :][:4].to_pybytes()) not in (b"", bytes(4)):
+        pa.ipc.read_message(reader)
+    return bool(size)
 
 
 def map_table(file: DataFile) -> Any:

@@ -30,8 +30,7 @@ from agnoload.formats.store.folder import (
 from agnoload.formats.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard
 from agnoload.preparing.beam.paths import locate_on_beam
 from agnoload.preparing.corpus import Corpus, PathLike
-from agnoload.preparing.inputs.finding import Part
-from agnoload.preparing.inputs.lines import READ_BYTES
+from agnoload.preparing.inputs.files import READ_BYTES, Part
 from agnoload.preparing.inputs.reading import nothing_found
 from agnoload.preparing.job import (
     Encoder,

@@ -1,19 +1,48 @@
-"""From files to records: which reader takes which format, and which options it can use."""
+"""From files to records: plain text, JSON in all its layouts, and text in binary files."""
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+import re
+import shutil
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
 
-from agnoload.formats.sniffing import NUMBERS_AS_TEXT
-from agnoload.preparing.inputs.containers import read_container
-from agnoload.preparing.inputs.fields import Records, list_fields
-from agnoload.preparing.inputs.finding import Part
-from agnoload.preparing.inputs.input_file import TEXT_FORMATS, InputFile
-from agnoload.preparing.inputs.json_files import JSON_OBJECT, read_json
-from agnoload.preparing.inputs.lines import read_parallel
+import numpy as np
+
+from agnoload.core.extras import needs_extra
+from agnoload.core.source import Source
+from agnoload.files.locations import Location, locate
+from agnoload.files.writing import temporary_folder
+from agnoload.formats.jsonl.stream import (
+    DECODER,
+    INDENTED,
+    LINES_OF_LISTS,
+    TOO_DEEP,
+    check_values,
+    read_array,
+    read_values,
+)
+from agnoload.formats.opening import open_source
+from agnoload.formats.records.tf_example import iter_examples
+from agnoload.preparing.chat.turns import is_conversation
+from agnoload.preparing.inputs.files import (
+    READ_BYTES,
+    TEXT_FORMATS,
+    InputFile,
+    Part,
+    read_lines,
+    read_parallel,
+    read_text,
+)
+from agnoload.preparing.inputs.records import Records, list_fields, look_up
 from agnoload.preparing.inputs.tables import read_table
 
 log = logging.getLogger(__name__)
+
+# A number that is not expected to be a line of any file. `_parse_quickly` puts it between lines.
+FENCE = 730_914_682_557_301
 
 
 def read_part(
@@ -27,9 +56,9 @@ def read_part(
         elif file.format in ("csv", "tsv"):
             yield from read_table(file, fields, optional)
         elif file.format in ("json", "jsonl"):
-            yield from read_json(file, fields)
+            yield from _read_json(file, fields)
         else:
-            yield from read_container(file, fields, optional)
+            yield from _read_container(file, fields, optional)
     except MemoryError:
         raise MemoryError(
             f"There is not enough memory to read {file.path}, within its first "
@@ -75,37 +104,27 @@ def _read_plain_text(part: Part, fields: Sequence[str]) -> Iterator[Records]:
     first = 1
     for sides in read_parallel(part):
         if first == 1 and fields and not part[1:]:
-            _warn_if_not_plain(part[0], sides[0][:100])
+            _refuse_if_not_plain(part[0], sides[0][:100])
         numbers = range(first, first := first + len(sides[0]))
         yield Records(part[0], "line", numbers, columns=dict(zip(names, sides, strict=True)))
 
 
-def _warn_if_not_plain(file: InputFile, lines: list[str]) -> None:
+def _refuse_if_not_plain(file: InputFile, lines: list[str]) -> None:
     """A file called .txt is plain text by its name, but people save anything under that name."""
     if file.corpus.format is not None:
         return
     tabs = [line.strip().count("\t") for line in lines if line]
     # A cell in quotes may hold line ends, and then only some lines have all the tabs of a row.
-    is_quoted = any('\t"' in line for line in lines)
-    is_even = any(tabs[:1]) and tabs.count(tabs[0]) > (
-        len(tabs) // 2 if is_quoted else len(tabs) - 1
-    )
-    if file.content.description == NUMBERS_AS_TEXT:
-        log.warning(
-            "%s holds only numbers, which are tokenised as text. If they are token ids already, "
-            "use open_source. If not, pass --format text.",
-            file.path,
-        )
-    if all(JSON_OBJECT.match(line) for line in lines[:10]):
-        kind, way = "JSON", "--format jsonl"
-    elif is_even and lines[1:]:
-        kind, way = "columns with tabs between them", "--format tsv"
+    needed = len(tabs) // 2 + 1 if any('\t"' in line for line in lines) else len(tabs)
+    if file.found.content.looks_like == "numbers":
+        what, way = "only numbers", "If they are token ids already, use open_source"
+    elif tabs[1:] and tabs[0] and tabs.count(tabs[0]) >= needed:
+        what, way = "columns with tabs between them", "Pass --format tsv to read its fields"
     else:
         return
-    log.warning(
-        "%s seems to hold %s, and each whole line is taken for one text. Pass %s to read its "
-        "fields, or --format text if this is what you want.",
-        *(file.path, kind, way),
+    raise ValueError(
+        f"{file.path} holds {what}, so it may not be plain text. {way}. If each whole line is one "
+        "text, pass --format text."
     )
 
 
@@ -135,6 +154,229 @@ def check_options_apply(parts: Sequence[Part]) -> None:
 
 
 def _kind_of(file: InputFile) -> str:
-    if file.is_data_set:
-        return "a data set"
-    return file.content.description if file.format == "source" else f"read as {file.format}"
+    is_source = file.format == "source"
+    return file.found.content.description if is_source else f"read as {file.format}"
+
+
+# JSON
+
+
+def _read_json(file: InputFile, fields: Sequence[str]) -> Iterator[Records]:
+    """Read JSON lines or an array. The content says which, as people mix up the extensions."""
+    head = next(read_text(file), "").lstrip()
+    one_list = file.format == "jsonl" and re.match(r'\[ *"', head) is not None
+    if head.startswith("[") and not LINES_OF_LISTS.match(head) and not one_list:
+        return _gathered(file, ((v, len(text)) for v, text in read_array(file, read_text(file))), 1)
+    if INDENTED.match(head):
+        sized = ((value, len(text)) for value, text in read_values(file, read_text(file)))
+        return _opening_a_lone_object(_gathered(file, sized, 1), fields)
+    return _opening_a_lone_object(_read_json_lines(file), fields)
+
+
+def _gathered(file: InputFile, sized: Iterable[tuple[Any, int]], first: int) -> Iterator[Records]:
+    """Records, each given with its size, in blocks. `first` is the number of the first."""
+    size, values = 0, []
+    for value, more in sized:
+        values.append(value)
+        size += more
+        if size >= READ_BYTES:
+            yield Records(file, "record", range(first, first + len(values)), values)
+            first, size, values = first + len(values), 0, []
+    yield Records(file, "record", range(first, first + len(values)), values)
+
+
+def _opening_a_lone_object(some: Iterator[Records], fields: Sequence[str]) -> Iterator[Records]:
+    """If a file is one object that holds the records, keyed by id or in a list, give those."""
+    some = (records for records in some if records.numbers)
+    first = list(islice(some, 1))
+    if first and len(first[0].numbers) == 1:
+        first += islice(some, 1)
+        if not first[1:] and (inside := _records_in(first[0].values[0], fields)):
+            first = [Records(first[0].file, "record", range(1, len(inside) + 1), inside)]
+    yield from first
+    yield from some
+
+
+def _records_in(whole: Any, fields: Sequence[str]) -> list[Any]:
+    for field in fields or ("text", "inputs", "messages", "conversations", "chosen"):
+        with suppress(KeyError):
+            look_up(whole, field)
+            return []  # The object is a record itself.
+    values = list(whole.values()) if isinstance(whole, dict) else []
+    lists = [v for v in values if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(lists) == 1 and not is_conversation(lists[0]):
+        return lists[0]
+    # Inner keys that are all numbers are the rows of a data frame that was saved by columns.
+    are_records = all(isinstance(v, dict) and not "".join(v).isdigit() for v in values)
+    return values if values[1:] and are_records else []
+
+
+def _read_json_lines(file: InputFile) -> Iterator[Records]:
+    first = 1
+    for lines in read_lines(file, allow_cr=True):
+        if len(lines[0]) > file.max_values:  # Only a first line can be longer than one read.
+            check_values(file, f"line {first}", lines[0], 0)
+        if (values := _parse_quickly(lines)) is not None:
+            yield Records(file, "line", range(first, first + len(lines)), values)
+        else:
+            # Files that were joined with `cat` keep a byte-order mark in the middle.
+            stripped = enumerate((line.lstrip("\ufeff").strip() for line in lines), first)
+            parsed = {number: _parse(file, number, line) for number, line in stripped if line}
+            yield Records(file, "line", list(parsed), list(parsed.values()))
+        first += len(lines)
+
+
+def _parse_quickly(lines: list[str]) -> list[Any] | None:
+    """Parse all the lines in one call, or return None unless each holds exactly one value.
+
+    The lines become one array, with `FENCE` after each. A line that holds half a value, or two
+    values, moves a fence from its place, and that is how it is noticed.
+    """
+    try:
+        items: list[Any] = DECODER.decode("[" + f",{FENCE},".join(lines) + f",{FENCE}]")
+    except (ValueError, RecursionError):
+        return None
+    return items[::2] if len(items) == 2 * len(lines) == 2 * items[1::2].count(FENCE) else None
+
+
+def _parse(file: InputFile, number: int, line: str) -> Any:
+    try:
+        return DECODER.decode(line)
+    except RecursionError:
+        raise file.error(f"line {number}", TOO_DEEP) from None
+    except ValueError as error:
+        cause = re.sub(r"line 1 (column \d+).*", r"\1", str(error))
+        at = getattr(error, "pos", 0)
+        shown = repr(line[:40]) if at < 40 else f"the part that ends {line[at - 30 : at + 1]!r}"
+        raise file.error(
+            f"line {number}",
+            f"{shown} is not valid JSON ({cause}). The file should hold one whole record on "
+            "each line, or one array of records and nothing else. Fix or remove the line, or "
+            "pass --format text if each line is one text.",
+        ) from None
+
+
+# Parquet, TFRecord, and whatever `open_source` reads, such as TFDS
+
+
+def _read_container(
+    file: InputFile, fields: Sequence[str], optional: Sequence[str]
+) -> Iterator[Records]:
+    """Rows and records count from 0 here, as they do in these formats' own libraries."""
+    if file.format == "parquet":
+        yield from _read_parquet(file, fields, optional)
+        return
+    with _readable(file) as path:
+        try:
+            if file.format == "tfrecord":
+                yield from _gathered(file, _sized(file, iter_examples(path)), 0)
+            else:
+                # The split of a file was chosen by the file's name.
+                split = file.corpus.split if file.found.is_folder else None
+                # Any of a conversation's optional fields may be there, so all are read.
+                choices = [] if file.corpus.chat else [[*fields, *optional], fields]
+                yield from _gathered(file, _sized(file, _open(path, split, choices)), 0)
+        except ValueError as error:
+            raise ValueError(str(error).replace(str(path), file.path)) from None
+
+
+@contextmanager
+def _readable(file: InputFile) -> Iterator[Location]:
+    """A location for readers that take no open file. Beam's files are copied to this machine."""
+    if isinstance(file.location, Location):
+        yield file.location
+    elif file.found.is_folder:
+        yield locate(file.path)
+    else:
+        with _copy(file, file.open_raw) as copy:
+            yield Path(copy.name)
+
+
+@contextmanager
+def _copy(file: InputFile, open_file: Callable[[], Any]) -> Iterator[IO[bytes]]:
+    with temporary_folder(f"a copy of {file.path}") as folder:
+        with open_file() as source, open(folder / "copy", "wb") as target:
+            shutil.copyfileobj(source, target)
+        with open(folder / "copy", "rb") as copy:
+            yield copy
+
+
+def _open(path: Location, split: str | None, choices: Sequence[Sequence[str]]) -> Source:
+    """The source with the first of these choices of fields that it has, or else with all."""
+    # Naming the features spares decoding images beside the text. If the names are not right,
+    # the first record will show that, along with the fields that it has.
+    for fields in choices:
+        names = {re.sub(r"/\d+(/.*)?$", "", field.replace(".", "/")) for field in fields}
+        with suppress(ValueError):
+            return open_source(path, split=split, features=sorted(names) or None)
+    return open_source(path, split=split)
+
+
+def _sized(file: InputFile, examples: Iterable[dict[str, Any]]) -> Iterator[tuple[Any, int]]:
+    for number, example in enumerate(examples):
+        for name, value in example.items():
+            if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+                example[name] = value.tolist()  # A sequence of texts, as TFDS gives it.
+            elif isinstance(value, bytes | str) and len(value) > file.max_bytes:
+                raise file.too_long(f"record {number}")
+        yield example, sum(map(_size_of, example.values()))
+
+
+def _size_of(value: Any) -> int:
+    if isinstance(value, bytes | str):
+        return len(value) + 32
+    return sum(map(_size_of, value)) if isinstance(value, list) else getattr(value, "nbytes", 32)
+
+
+def _read_parquet(
+    file: InputFile, fields: Sequence[str], optional: Sequence[str]
+) -> Iterator[Records]:
+    with needs_extra("arrow"):
+        from agnoload.formats.arrow.parquet_reader import ParquetReader
+
+    # Parquet is read from its end, so a file that was compressed as a whole is unpacked first.
+    with _copy(file, file.open) if file.found.content.compression else file.open_raw() as stream:
+        reader = ParquetReader(stream, file.path)
+        columns = _columns_for(file, reader.schema.names, fields)
+        columns += [n for n in optional if n in reader.schema.names and n not in columns]
+        for group in reader.row_groups(columns):
+            row = group.first_row
+            if group.row_bytes > file.corpus.max_record_bytes:
+                raise file.too_long(f"row {row} or another of the {group.num_rows} in its group")
+            # A dictionary can make long texts look short, so the count has a cap as well.
+            rows = max(1, min(READ_BYTES // (group.row_bytes + 1), 1024))
+            for batch in reader.batches(group, columns, rows):
+                yield Records(
+                    file, "row", range(row, row + len(batch)), _as_dicts(file, batch, row)
+                )
+                row += len(batch)
+
+
+def _columns_for(file: InputFile, names: list[str], fields: Sequence[str]) -> list[str]:
+    """The top-level columns that hold the fields; with no fields, all."""
+    columns = []
+    for field in fields:
+        holders = [n for n in names if field == n or field.startswith((f"{n}.", f"{n}/"))]
+        if not holders:
+            raise ValueError(
+                f"{file.path} has no column {field!r}, only {list_fields(names)}. Name one."
+            )
+        columns += holders
+    return list(dict.fromkeys(columns)) or names
+
+
+def _as_dicts(file: InputFile, batch: Any, first: int) -> list[Any]:
+    if batch.nbytes > file.corpus.max_record_bytes:
+        for number in range(len(batch)):
+            if batch.slice(number, 1).nbytes > file.corpus.max_record_bytes:
+                raise file.too_long(f"row {first + number}")
+    try:
+        return list(batch.to_pylist())
+    except UnicodeDecodeError:
+        for number in range(len(batch)):
+            try:
+                batch.slice(number, 1).to_pylist()
+            except UnicodeDecodeError as error:
+                problem = f"invalid UTF-8 ({error}). Fix or remove this row."
+                raise file.error(f"row {first + number}", problem) from None
+        raise

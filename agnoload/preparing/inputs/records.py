@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from agnoload.preparing.chat.turns import chat_flags, is_conversation
-from agnoload.preparing.inputs.input_file import TEXT_FORMATS, InputFile
+from agnoload.preparing.inputs.files import TEXT_FORMATS, InputFile
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Records:
         raise self.error(
             index,
             f"there is no field {field!r}, only {list_fields(names)}. Name another field, or "
-            "mend or remove this record.",
+            "fix or remove this record.",
         )
 
     def _text(self, index: int, field: str, may_be_null: bool) -> str:
@@ -79,7 +79,7 @@ class Records:
         if not isinstance(value, str | bytes):
             shown = "null" if value is None else reprlib.repr(value)[:60]
             nested = [name for name, _ in islice(leaves(value, f"{field}."), 21) if name != field]
-            advice = "Name another field, or mend or remove this record."
+            advice = "Name another field, or fix or remove this record."
             if is_conversation(value):
                 flags = chat_flags(self.values[index]) or f"--chat {field}"
                 advice = f"It is a conversation: name the fields with {flags} instead."
@@ -91,7 +91,7 @@ class Records:
         try:
             return (value.encode() if isinstance(value, str) else value).decode()
         except UnicodeError as error:
-            problem = f"{field!r} is not valid UTF-8 text ({error}). Mend or remove this record."
+            problem = f"{field!r} is not valid UTF-8 text ({error}). Fix or remove this record."
             raise self.error(index, problem) from None
 
 

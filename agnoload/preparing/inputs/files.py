@@ -1,0 +1,305 @@
+"""The files of a corpus: which they are, which are read side by side, and their text and lines."""
+
+import codecs
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+from typing import IO, Any, cast
+
+from agnoload.core.source import FileOrder
+from agnoload.files.locations import Location
+from agnoload.files.streams import unpacked
+from agnoload.formats.finding import SCRIPTS, Found, examine, find, refuse_twice
+from agnoload.formats.pairing import check_pairing
+from agnoload.formats.sniffing import text_format_of
+from agnoload.preparing.corpus import MAX_RECORD_BYTES, Corpus
+from agnoload.preparing.texts import Block
+
+READ_BYTES = 1 << 19
+TEXT_FORMATS = ("text", "csv", "tsv", "json", "jsonl")
+
+
+@dataclass
+class InputFile:
+    """One file of a corpus, or the folder of a data set that has its own reader, such as TFDS.
+
+    Attributes:
+        found: Where it is, and what its first bytes and its name say that it holds.
+        corpus: The options with which it is read.
+        bytes_read: How far the latest reading of it has come, before any decompression.
+    """
+
+    found: Found
+    corpus: Corpus
+    bytes_read: int = 0
+
+    @property
+    def location(self) -> Location:
+        return self.found.path
+
+    @property
+    def path(self) -> str:
+        return str(self.location)
+
+    @property
+    def size(self) -> int:
+        return 0 if self.found.is_folder else int(self.location.stat().st_size)
+
+    @contextmanager
+    def open_raw(self) -> Iterator[IO[bytes]]:
+        """The file as it is stored. What is read from it counts towards `bytes_read`."""
+        from tqdm.utils import CallbackIOWrapper
+
+        def count(size: int) -> None:
+            self.bytes_read += size
+
+        self.bytes_read = 0
+        with self.location.open("rb") as raw:
+            yield CallbackIOWrapper(count, raw)
+
+    @contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
+        """The content, decompressed if need be."""
+        with self.open_raw() as raw, unpacked(raw, self.path) as content:
+            yield cast(io.BufferedReader, content)
+
+    @cached_property
+    def format(self) -> str:
+        """One of `Corpus.format`'s values, or "source" for what is left to `open_source`."""
+        corpus, name = self.corpus, self.location.name
+        if corpus.format is not None and not self.found.is_folder:
+            return corpus.format
+        content = self.found.content
+        found = content.format
+        if found in ("store", "indexed", "npy", "llm.c"):
+            raise ValueError(
+                f"{self.path} is tokenised already, so it needs no preparing. Use open_source."
+            )
+        if found == "other" or (found == "binary" and corpus.encoding is None):
+            flat = " If it holds token ids, it needs no preparing: use open_source with dtype=."
+            raise ValueError(
+                f"{self.path} is {content.description}.{flat * (found == 'binary')} If it is "
+                "text after all, say which kind with --format."
+            )
+        if found in ("Parquet", "TFRecord"):
+            return found.lower()
+        if found not in (*TEXT_FORMATS, "empty", "binary"):
+            return "source"
+        # A shard that is empty or damaged is left to its own reader, which says what is wrong.
+        if binary := re.search(r"\.(parquet|tfrecord)s?(-\d+-of-\d+)?(\.gz)?$", name.lower()):
+            return binary[1]
+        # One side of parallel text may well be JSON, for a model that learns to write it.
+        if found not in TEXT_FORMATS or (corpus.parallel and text_format_of(name) == "text"):
+            found = text_format_of(name) or "text"
+        if found == "text" and corpus.delimiter is not None and not corpus.parallel:
+            return "tsv" if corpus.delimiter == "\t" else "csv"
+        return found
+
+    def error(self, place: str, problem: str) -> ValueError:
+        return ValueError(f"{self.path}, {place}: {problem}")
+
+    @property
+    def max_bytes(self) -> int:
+        return self.corpus.max_record_bytes
+
+    @property
+    def max_values(self) -> int:
+        """The most values in one record. Each takes far more room in memory than in the file."""
+        return max(self.max_bytes, MAX_RECORD_BYTES) // 32
+
+    def too_many_values(self, place: str) -> ValueError:
+        return self.error(
+            place,
+            f"it holds more than the limit of {self.max_values:,} values. Check the file's format "
+            "and line ends, or raise --max-record-bytes, which allows one value for each 32 bytes.",
+        )
+
+    def too_long(self, place: str) -> ValueError:
+        return self.error(
+            place,
+            f"it is longer than the limit of {self.max_bytes:,} bytes. Check the "
+            "file's format, quotes and line ends, or raise --max-record-bytes.",
+        )
+
+
+Part = tuple[InputFile, ...]
+"""One file, or one from each side of parallel text."""
+
+
+def find_parts(corpus: Corpus, locate: Callable[[Any], Location]) -> list[Part]:
+    """Find the files. `locate` turns a name into a path on the file system that is to be used."""
+    sides = []
+    for pattern in corpus.patterns:
+        # Beam pickles each part by itself, so none may carry the names of all the others.
+        options = corpus if corpus.parallel else replace(corpus, files=pattern)
+        files = [InputFile(each, options) for each in find(pattern, corpus.split, "text", locate)]
+        _refuse_notes(files)
+        # A URL may hold a password.
+        sides.append((str(locate(pattern)) if "://" in pattern else pattern, files))
+    if corpus.parallel:
+        if len({len(files) for _, files in sides}) > 1:
+            counts = (f"{name} matches {len(files)}" for name, files in sides)
+            raise ValueError(f"Each side needs as many files, but {' and '.join(counts)}.")
+        check_pairing(
+            {name: FileOrder([file.path for file in files]) for name, files in sides},
+            "Check that no file is missing, and name the files of each side alike, as in "
+            "train-01.en and train-01.de.",
+        )
+        return list(zip(*(files for _, files in sides), strict=True))
+    files = [file for _, some in sides for file in some]
+    refuse_twice([file.location for file in files])
+    if corpus.parallel is None:
+        _refuse_possible_sides(files, len(sides))
+    return [(file,) for file in files]
+
+
+def _refuse_notes(files: list[InputFile]) -> None:
+    """Each line of a note or a script among the files of a folder or a glob would be an example."""
+    # Opening every file would be slow in a bucket, and notes seldom share the data's ending.
+    by_ending = {re.sub(r"\d", "", file.location.name.rpartition(".")[2]): file for file in files}
+    if len(by_ending) < 2:
+        return
+    examine([file.found for file in by_ending.values()])
+    some = [file for file in by_ending.values() if file.found.content.format != "empty"]
+    for what, is_so in [
+        ("a script, a log or settings", lambda file: bool(SCRIPTS.fullmatch(file.location.name))),
+        ("plain text", lambda file: file.format == "text"),
+    ]:
+        if len(paths := {is_so(file): file.path for file in some}) > 1:
+            raise ValueError(
+                f"{paths[True]} is {what} and {paths[False]} is not, so it may not be part of the "
+                "data. Name the files that are, or quote a glob for each kind, such as "
+                "'data/*.jsonl'."
+            )
+
+
+def _refuse_possible_sides(files: list[InputFile], num_patterns: int) -> None:
+    """Reading train.en and then train.de as one text would be a silent mistake."""
+    suspects = [files] if len(files) == num_patterns == 2 else []
+    stems: dict[str, InputFile] = {}
+    for file in files:
+        stem = re.sub(r"\.[A-Za-z_-]+(\.(txt|gz|bz2|xz|zstd?))*$", "", file.path)
+        if stems.setdefault(stem, file) is not file:
+            suspects.append([stems[stem], file])
+            break
+    for one, other in suspects:
+        if one.format == other.format == "text":
+            raise ValueError(
+                f"{one.path} and {other.path} may be the two sides of parallel text, or two parts "
+                "of one text. Name the sides after --parallel to pair their lines, or pass "
+                "--no-parallel to read one after the other."
+            )
+
+
+@contextmanager
+def _open_text(file: InputFile) -> Iterator[io.TextIOWrapper]:
+    with file.open() as stream:
+        head = stream.peek(4)[:4]
+        encoding = file.corpus.encoding or json.detect_encoding(head)
+        is_marked = head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        if is_marked and not codecs.lookup(encoding).name.startswith("utf"):
+            raise ValueError(
+                f"{file.path} starts with a byte-order mark, so it is Unicode and not {encoding}. "
+                "Leave out --encoding, and convert any files that need it to UTF-8."
+            )
+        with io.TextIOWrapper(stream, encoding, newline="\n") as text:
+            yield text
+
+
+def read_text(file: InputFile) -> Iterator[str]:
+    """Yield the file's text, a piece at a time."""
+    try:
+        with _open_text(file) as text:
+            pieces = iter(partial(text.read, READ_BYTES), "")
+            if file.corpus.encoding:  # A codec such as "utf-8" leaves a byte-order mark in.
+                yield next(pieces, "").removeprefix("\ufeff")
+            yield from pieces
+    except UnicodeDecodeError as error:
+        raise file.error(
+            f"line {_first_invalid_line(file)}",
+            f"invalid {error.encoding.upper()} (byte 0x{error.object[error.start]:02x}). Fix the "
+            "line, or name the file's true encoding, as in --encoding cp1252.",
+        ) from None
+
+
+def _first_invalid_line(file: InputFile) -> int:
+    """Read again line by line, since a large read that fails does not say how far it came."""
+    number = 1
+    try:
+        with _open_text(file) as text:
+            for line in iter(partial(text.readline, READ_BYTES), ""):
+                number += line.endswith("\n")
+    except UnicodeDecodeError as error:
+        number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+    return number
+
+
+def read_lines(file: InputFile, *, allow_cr: bool = False) -> Iterator[list[str]]:
+    """Yield lists of lines, without their line ends. Only LF and CRLF end a line.
+
+    With `allow_cr`, a lone CR does too, in a file that has no other line ends.
+    """
+    pieces = read_text(file)
+    first = next(pieces, "")
+    pieces = chain([first], pieces)
+    if "\n" not in first and (first.count("\r") > 1 or (allow_cr and "\r" in first[:-1])):
+        if not allow_cr:
+            raise ValueError(
+                f"{file.path} seems to end its lines with CR alone, and only a newline ends a "
+                r"line here. Convert it, for instance with: tr '\r' '\n'"
+            )
+        pieces = (piece.replace("\r", "\n") for piece in pieces)
+    limit, count = file.corpus.max_record_bytes, 0
+    begun: list[str] = []  # A line whose end has not been read yet.
+    begun_bytes = 0
+    for piece in pieces:
+        if "\n" not in piece:
+            begun.append(piece)
+            begun_bytes += len(piece.encode())
+            if begun_bytes > limit:
+                raise file.too_long(f"line {count + 1}")
+            continue
+        text = "".join([*begun, piece])
+        *lines, rest = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
+        begun, begun_bytes = [rest], len(rest.encode())
+        if 4 * len(text) > limit:
+            for number, line in enumerate([*lines, rest], count + 1):
+                if len(line.encode()) > limit:
+                    raise file.too_long(f"line {number}")
+        count += len(lines)
+        yield lines
+    if begun_bytes:
+        yield ["".join(begun)]
+
+
+def read_parallel(files: Sequence[InputFile]) -> Iterator[Block]:
+    """Yield blocks that hold as many lines of each file. Unequal line counts are an error."""
+    readers = [read_lines(file) for file in files]
+    waiting: Block = [[] for _ in files]
+    count = 0
+    while True:
+        waiting = [lines or next(more, []) for lines, more in zip(waiting, readers, strict=True)]
+        ready = min(map(len, waiting))
+        if not ready:
+            break
+        yield [lines[:ready] for lines in waiting]
+        waiting = [lines[ready:] for lines in waiting]
+        count += ready
+    if any(waiting):
+        totals, all_blank = [], True
+        for file, lines, more in zip(files, waiting, readers, strict=True):
+            total = count
+            for extra in chain([lines], more):
+                total += len(extra)
+                all_blank = all_blank and not any(map(str.strip, extra))
+            totals.append(f"{file.path} has {total:,}")
+        advice = "Remove the blank lines at the end." if all_blank else "Fix or realign them."
+        raise ValueError(
+            f"Parallel files need the same number of lines, but {' and '.join(totals)}, "
+            f"so line {count + 1} has no partner. {advice}"
+        )
