@@ -8,7 +8,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Literal
 
@@ -16,9 +15,10 @@ from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.remote.url import Url
 from agnoload.formats import splits
+from agnoload.formats.format import Content, Files, Reader
 from agnoload.formats.listing import expand, files_below
-from agnoload.formats.sniffing import COMPRESSED, FORMATS, Content, sniff, unreadable
 from agnoload.formats.store.manifest import FILE_NAME
+from agnoload.formats.table import COMPRESSED, FORMATS, sniff, unreadable
 from agnoload.sources.workers import map_files
 
 Wanted = Literal["tokens", "flat", "text"]
@@ -68,7 +68,7 @@ class Found:
                 self._content = sniff(str(self.path), file)
         return self._content
 
-    def reader(self, wanted: Wanted) -> str | None:
+    def reader(self, wanted: Wanted) -> Reader | None:
         """The function with which `open_source` reads it, if there is one."""
         format = self.content.format
         if wanted == "flat" and format in ("binary", "text"):  # Ids may look like either.
@@ -76,21 +76,6 @@ class Found:
         if format not in FORMATS or (self.content.compression and format not in _STREAMED):
             return None
         return FORMATS[format].open
-
-
-@dataclass(frozen=True)
-class DataFiles:
-    """All that was named to `open_source`.
-
-    Attributes:
-        kind: The one reader that takes it.
-        contents: The files, sorted by name, and what each holds. For stores and TFDS, folders.
-        is_as_given: False if sorting changed the order of a list of names.
-    """
-
-    kind: str
-    contents: dict[Location, Content]
-    is_as_given: bool
 
 
 def find(
@@ -138,23 +123,18 @@ def find(
     return [found[path] for path in sorted(found, key=str)]
 
 
-def find_data(
-    named: Sequence[PathLike | Location], access: Access, split: str | None, wants_flat: bool
-) -> DataFiles:
-    """The files of one source. `wants_flat` says that a dtype was given for flat files."""
-    wanted: Wanted = "flat" if wants_flat else "tokens"
+def find_source(
+    named: Sequence[PathLike | Location], split: str | None, wanted: Wanted, access: Access
+) -> tuple[Reader, Files, bool]:
+    """The one reader of all that is named, its files sorted by name, and if they were given so."""
     given: list[Found] = []
     for name in named:
         given += find(name, split, wanted, lambda each: locate(each, access))
-    if not given:
-        raise ValueError("No path was given. Name at least one file or folder.")
     files = sorted(given, key=lambda each: str(each.path))
     if named[1:]:
         refuse_twice([each.path for each in files])
         _refuse_copies([each.path for each in files])
-    reader = _one_reader(files, wanted)
-    _refuse_side_arrays([each for each in files if _is_flat(each, wanted)])
-    return DataFiles(reader, {each.path: each.content for each in files}, given == files)
+    return _one_reader(files, wanted), {each.path: each.content for each in files}, given == files
 
 
 def examine(files: Sequence[Found]) -> None:
@@ -355,7 +335,7 @@ def _words(file: Found) -> set[str]:
 # What is refused
 
 
-def _one_reader(files: Sequence[Found], wanted: Wanted) -> str:
+def _one_reader(files: Sequence[Found], wanted: Wanted) -> Reader:
     examine(files)
     first = next((each for each in files if each.reader(wanted)), files[0])
     reader = first.reader(wanted)
@@ -372,6 +352,7 @@ def _one_reader(files: Sequence[Found], wanted: Wanted) -> str:
                 "sources."
             )
     assert reader is not None
+    _refuse_side_arrays([each for each in files if _is_flat(each, wanted)])
     return reader
 
 
@@ -382,7 +363,6 @@ def _what(file: Found) -> str:
 def _refuse_rivals(folder: Location, files: Sequence[Found], wanted: Wanted) -> None:
     """Refuse a folder's files of one format if they need not all be the same data."""
     _one_reader(files, wanted)
-    _refuse_side_arrays([each for each in files if _is_flat(each, wanted)])
     families = {_family(each.path.name): each for each in files}
     # Statistics and settings are often kept in a .json beside JSON lines.
     kinds = {

@@ -1,6 +1,6 @@
 """Flat files of token ids, as nanoGPT, llm.c and OLMo write them, read where they are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,9 +10,11 @@ from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import TokenFile
-from agnoload.formats.flat_layout import FlatOptions, token_array
-from agnoload.formats.sniffing import Content
+from agnoload.formats.flat_layout import token_array
+from agnoload.formats.format import Files, FlatOptions, Opened, Options
 from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
+from agnoload.sources.join import join
+from agnoload.sources.selection import selected
 from agnoload.sources.workers import map_files, progress
 
 _SCAN_BYTES = 2**23
@@ -63,9 +65,12 @@ class FlatDocuments(TokenFile):
         return self.tokens, starts, edges[1:].take(ids) - starts
 
 
-def open_flat(
-    contents: Mapping[Location, Content], options: FlatOptions, cache: Location
-) -> list[TokenFile]:
+def open_flat(files: Files, options: Options) -> Opened:
+    parts = _open_each(files, options.flat, options.cache)
+    return Opened.of_parts(files, parts, join=lambda each: selected(join(each), options.names))
+
+
+def _open_each(contents: Files, options: FlatOptions, cache: Location) -> list[TokenFile]:
     """One source for each file, in the order given."""
     paths = list(contents)
     files = [DataFile(path) for path in paths]

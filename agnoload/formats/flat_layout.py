@@ -4,54 +4,20 @@ import io
 import math
 import re
 import struct
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from agnoload.core.checks import whole_number
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
+from agnoload.formats.format import FlatOptions
 
 # llm.c's header is 256 int32: a magic number, a version, the number of tokens, and zeros.
 _LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_HEADER_BYTES = 1024
 _HEAD_BYTES = 2**14
 _LARGEST_VOCABULARY = 2**22
-
-
-@dataclass(frozen=True)
-class FlatOptions:
-    """`dtype=` and `split_at=` of `open_source`, checked. Either may be None."""
-
-    dtype: np.dtype[Any] | None = None
-    split_at: int | None = None
-
-    @classmethod
-    def of(cls, dtype: Any, split_at: Any) -> "FlatOptions":
-        if split_at is not None:
-            split_at = whole_number("split_at", split_at, least=0)
-        try:
-            checked = None if dtype is None else np.dtype(dtype)
-        except (TypeError, ValueError, SyntaxError):
-            checked = np.dtype(object)
-        if checked is not None and checked.kind not in "iu":
-            raise ValueError(f"dtype={dtype!r} is not one of token ids. Pass one such as 'uint16'.")
-        return cls(checked, split_at)
-
-    @property
-    def label(self) -> str:
-        """The options as text, for the names of cache entries. It is empty if none was given."""
-        return "" if self.dtype is None and self.split_at is None else repr(self)
-
-    def refuse(self, what: str) -> None:
-        """Raise if either option was given for data that are no flat file."""
-        for name, value in vars(self).items():
-            if value is not None:
-                raise ValueError(
-                    f"{name}= is for flat files of token ids, but {what}. Leave it out."
-                )
 
 
 def token_array(file: DataFile, format: str, options: FlatOptions) -> tuple[FileArray, int]:
@@ -97,11 +63,6 @@ def _npy_header(head: bytes, path: Location) -> tuple[np.dtype[Any], tuple[int, 
     is_rows = len(shape) == 2 and shape[0] >= 0 and shape[1] > 0 and not is_by_column
     if dtype.kind in "iu" and (is_rows or (len(shape) == 1 and shape[0] >= 0)):
         return dtype, shape, stream.tell()
-    if dtype.hasobject:
-        raise ValueError(
-            f"{path} is a NumPy array of pickled objects, and pickles are never loaded. If you "
-            "trust it, pass list(numpy.load(path, allow_pickle=True)) to open_source."
-        )
     raise ValueError(
         f"{path} is a NumPy array of {dtype}{list(shape)}, and not token ids laid out as [tokens] "
         "or [rows, tokens]. To make an example of each row, pass numpy.load(path, mmap_mode='r')."

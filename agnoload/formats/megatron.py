@@ -20,15 +20,30 @@ from agnoload.core.source import (
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
+from agnoload.files.remote.url import Url
 from agnoload.formats.arrays import TokenFile, identity_of
+from agnoload.formats.format import Files, Opened, Options
+from agnoload.sources.join import join
+from agnoload.sources.selection import selected
+from agnoload.sources.workers import map_files
 
 # Codes 6 and 7 are floats, of a width that differs between releases.
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _CHECKED_AT_ONCE = 2**16
 
 
-def open_indexed(index_path: Location) -> TokenFile:
-    """Open a pair of files by its .idx. Each sequence in the index is an example."""
+def open_indexed(files: Files, options: Options) -> Opened:
+    """Open pairs of files by their .idx. Each sequence in an index is an example."""
+    remote = any(isinstance(path, Url) for path in files)
+    return Opened.of_parts(
+        files,
+        map_files(_open_pair, list(files), remote=remote),
+        lambda: [*files, *(path.with_suffix(".bin") for path in files)],
+        lambda parts: selected(join(parts), options.names),
+    )
+
+
+def _open_pair(index_path: Location) -> TokenFile:
     index = DataFile(index_path, is_index=True)
     return (LegacyIndexedTokens if index.read(0, 6) == b"TNTIDX" else IndexedTokens)(index)
 

@@ -18,10 +18,10 @@ from agnoload.core.checks import per_feature
 from agnoload.core.source import Source
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
-from agnoload.formats.finding import Found, find_data
+from agnoload.formats.finding import Found, examine, find
 from agnoload.formats.opening import open_source
-from agnoload.formats.sniffing import unreadable
 from agnoload.formats.splits import refuse_split
+from agnoload.formats.table import unreadable
 from agnoload.planning.inputs.lengths import Columns, check_lengths
 
 logger = logging.getLogger("agnoload")
@@ -29,6 +29,7 @@ logger = logging.getLogger("agnoload")
 _BY_SOURCE = ("dtype", "split_at", "bos", "eos")
 _OPENING = ("split", *_BY_SOURCE, "cache_dir", "cache_limit", "storage_options")
 _SIDES = re.compile(r"(inputs?|targets?|src|tgt|trg|source|labels|prompt|answer)")
+_RECORDS = {"TFRecord", "ArrayRecord", "json", "jsonl", "empty"}
 _COLUMN_NAMES = {1: ["tokens"], 2: ["inputs", "targets"]}
 _FLAGS = ("dtype", "split_at", "split", "features", "bos", "eos", "cache_limit", "cache_dir")
 
@@ -58,10 +59,11 @@ class Data:
 
     def record_bytes(self) -> int:
         """The size of its files of records. It is 0 for other formats, and for TFDS folders."""
-        found = [find_data([path], Access(), self.split, wants_flat=False) for path in self.paths]
-        if any(each.kind not in ("TFRecord", "ArrayRecord", "JSON") for each in found):
+        files = [each for path in self.paths for each in find(path, self.split, "tokens", locate)]
+        examine(files)
+        if not {each.content.format for each in files} <= _RECORDS:
             return 0
-        return sum(path.stat().st_size for each in found for path in each.contents)
+        return sum(each.path.stat().st_size for each in files)
 
 
 def load(paths: Sequence[str], options: Mapping[str, Any]) -> dict[str, Data]:

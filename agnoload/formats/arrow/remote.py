@@ -107,6 +107,8 @@ class _Outline:
             if len(prefix) < 8 or prefix[:4] != b"\xff" * 4:
                 if self._first:
                     raise NeedsWholeFileError("a layout that only its footer describes")
+                if not at:
+                    raise NeedsWholeFileError("the stream format from before Arrow 0.15")
                 raise unfinished_stream(self._file.path)
             if not (size := int.from_bytes(prefix[4:], "little")):
                 return

@@ -12,12 +12,13 @@ from typing import BinaryIO
 import numpy as np
 
 from agnoload.core.ragged import Ints, offsets_of
-from agnoload.core.source import Cost, Example, Spans
+from agnoload.core.source import Cost, Example, FileOrder, Spans
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import cost_of, identity_of
 from agnoload.formats.copies import cached_copy
+from agnoload.formats.format import Content, Files, Opened, Options
 from agnoload.formats.jsonl.record import lines_within_limits
 from agnoload.formats.jsonl.text import (
     first_record,
@@ -29,7 +30,6 @@ from agnoload.formats.jsonl.text import (
     unit_of,
     utf8_lines,
 )
-from agnoload.formats.sniffing import Content
 from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
 from agnoload.sources.examples import (
     Examples,
@@ -126,3 +126,10 @@ def _lines_of(file: DataFile, path: Location, advance: Callable[[int], object]) 
             at += len(line)
             advance(len(line))
     return np.frombuffer(found, np.int64).reshape(-1, 3)
+
+
+def open_json(files: Files, options: Options) -> Opened:
+    needs_numbers = not (options.names or options.has_transform)
+    lines = JsonLines(files, options.cache, needs_numbers=needs_numbers)
+    order = FileOrder(list(map(str, files)), lines.counts)
+    return Opened(lines, lambda: fingerprint(list(files)), order)

@@ -10,6 +10,7 @@ from agnoload.core.source import Example
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.files.streams import open_stream
+from agnoload.formats.format import HEAD_BYTES, Content
 from agnoload.formats.jsonl.record import (
     JsonFile,
     lines_within_limits,
@@ -17,7 +18,6 @@ from agnoload.formats.jsonl.record import (
     refuse_one_object,
 )
 from agnoload.formats.jsonl.stream import INDENTED, LINES_OF_LISTS, read_array, read_values
-from agnoload.formats.sniffing import HEAD_BYTES, Content
 from agnoload.sources.examples import (
     is_sequence,
 )

@@ -14,12 +14,14 @@ from agnoload.core.ragged import Ints, Ragged, Scattered, offsets_of
 from agnoload.core.source import (
     Cost,
     Example,
+    FileOrder,
     Spans,
 )
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.files.remote.url import Span
 from agnoload.formats.arrays import cost_of
+from agnoload.formats.format import Files, Opened, Options
 from agnoload.formats.records import arrayrecord, tfrecord
 from agnoload.formats.records.arrayrecord import ChunkIndex
 from agnoload.formats.records.batch_decoding import Wanted
@@ -244,3 +246,19 @@ class Records(Examples):
 
     def prefetch(self, ids: Ints, spans: Spans) -> None:
         self._files.will_read(map(self._find, ids.tolist()))
+
+
+def open_tfrecords(files: Files, options: Options) -> Opened:
+    for path, content in files.items():
+        if content.compression:
+            raise tfrecord.no_random_access(path, content.compression)
+    return _opened(files, TFRecordFiles(list(files), options.cache))
+
+
+def open_array_records(files: Files, options: Options) -> Opened:
+    return _opened(files, ArrayRecordFiles(list(files), options.cache))
+
+
+def _opened(files: Files, shards: RecordFiles) -> Opened:
+    records, order = Records(shards), FileOrder(list(map(str, files)), shards.counts)
+    return Opened(records, lambda: records.fingerprint, order)

@@ -14,6 +14,7 @@ from agnoload.core.extras import needs_extra
 from agnoload.core.source import Example
 from agnoload.files.locations import Location, locate
 from agnoload.files.writing import write_atomically
+from agnoload.formats.format import Files, Opened, Options
 from agnoload.formats.records.shards import ArrayRecordFiles, Records, TFRecordFiles
 from agnoload.formats.records.tf_example import decode_example
 from agnoload.formats.splits import only_split
@@ -163,10 +164,18 @@ class _Decoder:
             raise ValueError(f"{type(error).__name__}: {error}") from error
 
 
-def open_tfds(
-    folder: Location, split: Any, names: Names | None, cache: Location
-) -> tuple[Records, str]:
-    """The examples of a split, such as "train[:5%]", and a fingerprint of them."""
+def open_folder(files: Files, options: Options) -> Opened:
+    folder, *others = files
+    if others:
+        raise ValueError(
+            f"{folder} and {others[0]} are separate TFDS data sets. Name one, or open each by "
+            "itself and pass a list of the sources."
+        )
+    return open_tfds(folder, options.split, options.names, options.cache)
+
+
+def open_tfds(folder: Location, split: Any, names: Names | None, cache: Location) -> Opened:
+    """The examples of a split, such as "train[:5%]"."""
     folder = locate(folder)
     if not is_tfds_folder(folder):
         raise ValueError(
@@ -208,4 +217,5 @@ def open_tfds(
         for part in instructions
     ]
     records = Records(files, spans=spans, decode=_Decoder(folder, names, cache))
-    return records, digest(records.fingerprint, fingerprint([folder / FEATURES]))
+    name = digest(records.fingerprint, fingerprint([folder / FEATURES]))
+    return Opened(records, lambda: name)

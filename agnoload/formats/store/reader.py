@@ -9,10 +9,14 @@ from agnoload.core.ragged import Array, Column, Ints, all_below, offsets_of, sma
 from agnoload.core.source import Cost, Lengths, Spans
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location, PathLike, locate
+from agnoload.files.remote.url import Url
 from agnoload.formats.arrays import ArraySource
+from agnoload.formats.format import Files, Opened, Options
 from agnoload.formats.store.files import StoreFiles
 from agnoload.formats.store.manifest import Manifest, Shard, damaged
 from agnoload.sources.join import Join
+from agnoload.sources.selection import selected
+from agnoload.sources.workers import map_files
 
 _STRIDE = 32
 
@@ -122,3 +126,13 @@ class _Shard(ArraySource):
         earlier = lengths.take(nearby, mode="clip") * (nearby < ids[:, None])
         starts = self._sums[name][groups] + earlier.sum(axis=1, dtype=np.int64)
         return starts, lengths[ids].astype(np.int64)
+
+
+def open_stores(files: Files, options: Options) -> Opened:
+    def behind() -> list[Location]:
+        paths: list[Location] = [path for folder in files for path in folder.iterdir()]
+        return sorted((path for path in paths if path.is_file()), key=str)
+
+    remote = any(isinstance(path, Url) for path in files)
+    parts = map_files(lambda path: selected(Store(path), options.names), list(files), remote=remote)
+    return Opened.of_parts(files, parts, behind)

@@ -16,7 +16,7 @@ from agnoload.files.locations import Location
 from agnoload.files.streams import unpacked
 from agnoload.formats.finding import SCRIPTS, Found, examine, find, refuse_twice
 from agnoload.formats.pairing import check_pairing
-from agnoload.formats.sniffing import text_format_of
+from agnoload.formats.table import text_format_of
 from agnoload.preparing.corpus import MAX_RECORD_BYTES, Corpus
 from agnoload.preparing.texts import Block
 

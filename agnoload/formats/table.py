@@ -8,55 +8,23 @@ import os
 import re
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import IO, Literal, NamedTuple
+from typing import IO
 
 from agnoload.files.locations import Location
 from agnoload.files.streams import compression_of, unpacked
+from agnoload.formats.arrow import open_arrow, open_parquet
+from agnoload.formats.flat import open_flat
+from agnoload.formats.format import HEAD_BYTES, Content, Format, Look
+from agnoload.formats.jsonl.lines import open_json
+from agnoload.formats.megatron import open_indexed
 from agnoload.formats.records import arrayrecord, tfds, tfrecord
+from agnoload.formats.records.shards import open_array_records, open_tfrecords
 from agnoload.formats.store.files import is_store
 from agnoload.formats.store.manifest import FILE_NAME
+from agnoload.formats.store.reader import open_stores
 
-HEAD_BYTES = 4096
 COMPRESSED = r"(\.(gz|bz2|xz|zstd?))?"
 """A pattern for the ending that a compressed file may have."""
-
-
-@dataclass(frozen=True)
-class Content:
-    """What a file or a data set's folder holds.
-
-    Attributes:
-        format: A name in `FORMATS`. Or else "empty", or "other" for a known format that is not
-            read here.
-        description: Words to follow "The file is". For "other" and "binary", they end in advice.
-        compression: What the file is compressed with, if it is. The other fields then describe
-            the bytes inside.
-        looks_like: What the first bytes seem to be: text of nothing but "numbers", a table or JSON
-            with "lists" of numbers, JSON that is one "object", or a "mask" of zeros and ones.
-    """
-
-    format: str
-    description: str
-    compression: str | None = None
-    looks_like: Literal["numbers", "lists", "object", "mask"] | None = None
-
-
-class Format(NamedTuple):
-    """One way to store examples.
-
-    Attributes:
-        description: Words to follow "The file is".
-        open: Opens files or folders of this format as one source. Formats with the same function
-            may be joined. Text that needs `agnoload prepare` has none.
-        matches: Whether a file with this name and these first bytes is of this format.
-        is_folder: For a format that is a whole folder: whether this folder is one.
-    """
-
-    description: str
-    open: str | None = None
-    matches: Callable[[str, bytes], bool] | None = None
-    is_folder: Callable[[Location], bool] | None = None
 
 
 def _starts(pattern: bytes) -> Callable[[str, bytes], bool]:
@@ -85,18 +53,24 @@ def _is_store(folder: Location) -> bool:
 
 
 FORMATS = {
-    "store": Format("a store", "store", is_folder=_is_store),
-    "TFDS": Format("a TFDS data set", "TFDS", is_folder=tfds.is_tfds_folder),
-    "indexed": Format("a Megatron or fairseq index", "indexed", _starts(rb"MMIDIDX\0|TNTIDX\0\0")),
-    "ArrayRecord": Format("ArrayRecord data", "ArrayRecord", _starts(re.escape(arrayrecord.MAGIC))),
-    "Parquet": Format("Parquet data", "Parquet", _starts(rb"PAR1(\x15|.*[\0-\x08])")),
-    "Arrow": Format("Arrow data", "Arrow", _is_arrow),
-    "npy": Format("a NumPy array", "flat", _starts(rb"\x93NUMPY")),
-    "llm.c": Format("an llm.c file of token ids", "flat", _starts(rb"(\x88\xd8|\xa1\xd9)\x34\x01")),
-    "TFRecord": Format("TFRecord data", "TFRecord", lambda name, head: _holds_tfrecords(head)),
+    "store": Format("a store", open_stores, is_folder=_is_store),
+    "TFDS": Format("a TFDS data set", tfds.open_folder, is_folder=tfds.is_tfds_folder),
+    "indexed": Format(
+        "a Megatron or fairseq index", open_indexed, _starts(rb"MMIDIDX\0|TNTIDX\0\0")
+    ),
+    "ArrayRecord": Format(
+        "ArrayRecord data", open_array_records, _starts(re.escape(arrayrecord.MAGIC))
+    ),
+    "Parquet": Format("Parquet data", open_parquet, _starts(rb"PAR1(\x15|.*[\0-\x08])")),
+    "Arrow": Format("Arrow data", open_arrow, _is_arrow),
+    "npy": Format("a NumPy array", open_flat, _starts(rb"\x93NUMPY")),
+    "llm.c": Format(
+        "an llm.c file of token ids", open_flat, _starts(rb"(\x88\xd8|\xa1\xd9)\x34\x01")
+    ),
+    "TFRecord": Format("TFRecord data", open_tfrecords, lambda name, head: _holds_tfrecords(head)),
     # These have no signature. `_content` tells them apart.
-    "json": Format("JSON", "JSON"),
-    "jsonl": Format("JSON lines", "JSON"),
+    "json": Format("JSON", open_json),
+    "jsonl": Format("JSON lines", open_json),
     "csv": Format("a CSV table"),
     "tsv": Format("a TSV table"),
     "text": Format("plain text"),
@@ -244,7 +218,7 @@ def text_format_of(name: str) -> str | None:
     return _EXTENSIONS.get(os.path.splitext(bare)[1])
 
 
-def _look_of(format: str, head: bytes) -> Literal["numbers", "lists", "object", "mask"] | None:
+def _look_of(format: str, head: bytes) -> Look | None:
     if format in ("json", "jsonl"):
         is_whole = len(head) < HEAD_BYTES or re.match(rb"\s*\{\s*\n", head)
         if format == "json" and is_whole and len(re.findall(rb"(?m)^[\[{]", head)) == 1:

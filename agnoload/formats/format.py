@@ -1,0 +1,144 @@
+"""What a format is: how it is recognised, what its reader is given, and what that returns.
+
+To add one, write a file with these two functions, and list them in `table.FORMATS`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from agnoload.core.checks import whole_number
+from agnoload.core.source import FileOrder, Source
+from agnoload.files.locations import Location
+from agnoload.sources.cache import fingerprint
+from agnoload.sources.join import join
+from agnoload.sources.selection import Names
+
+HEAD_BYTES = 4096
+Look = Literal["numbers", "lists", "object", "mask"]
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a file or a data set's folder holds.
+
+    Attributes:
+        format: A name in `FORMATS`. Or else "empty", or "other" for a known format that is not
+            read here.
+        description: Words to follow "The file is". For "other" and "binary", they end in advice.
+        compression: What the file is compressed with, if it is. The other fields then describe
+            the bytes inside.
+        looks_like: What the first bytes seem to be: text of nothing but "numbers", a table or JSON
+            with "lists" of numbers, JSON that is one "object", or a "mask" of zeros and ones.
+    """
+
+    format: str
+    description: str
+    compression: str | None = None
+    looks_like: Look | None = None
+
+
+Files = Mapping[Location, Content]
+"""The files or folders of one source, in order, and what each holds."""
+
+
+@dataclass(frozen=True)
+class FlatOptions:
+    """`dtype=` and `split_at=` of `open_source`, checked. Either may be None."""
+
+    dtype: np.dtype[Any] | None = None
+    split_at: int | None = None
+
+    @classmethod
+    def of(cls, dtype: Any, split_at: Any) -> "FlatOptions":
+        if split_at is not None:
+            split_at = whole_number("split_at", split_at, least=0)
+        try:
+            checked = None if dtype is None else np.dtype(dtype)
+        except (TypeError, ValueError, SyntaxError):
+            checked = np.dtype(object)
+        if checked is not None and checked.kind not in "iu":
+            raise ValueError(f"dtype={dtype!r} is not one of token ids. Pass one such as 'uint16'.")
+        return cls(checked, split_at)
+
+    @property
+    def label(self) -> str:
+        """The options as text, for the names of cache entries. It is empty if none was given."""
+        return "" if self.dtype is None and self.split_at is None else repr(self)
+
+    def refuse(self, what: str) -> None:
+        """Raise if either option was given for data that are no flat file."""
+        for name, value in vars(self).items():
+            if value is not None:
+                raise ValueError(
+                    f"{name}= is for flat files of token ids, but {what}. Leave it out."
+                )
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `open_source` that a reader may need.
+
+    Attributes:
+        names: The features to keep, as `{new name: old name}`, or None for all.
+        split: The split that was asked for. Only a TFDS folder comes with it still to be chosen.
+        cache: The folder for indexes, lengths and copies.
+        flat: How to read flat files.
+        has_transform: Whether a transform will make tokens of the examples.
+    """
+
+    names: Names | None
+    split: str | None
+    cache: Location
+    flat: FlatOptions
+    has_transform: bool
+
+
+@dataclass(frozen=True)
+class Opened:
+    """Data that are open, but not yet transformed.
+
+    Attributes:
+        items: A source, whose features have been chosen, or a sequence, whose have not.
+        fingerprint: If the data are files, gives a name for them as they are now. It reads each,
+            so it is only called when lengths are to be cached.
+        file_order: The order in which files were joined, which pairing must check.
+    """
+
+    items: Any
+    fingerprint: Callable[[], str] | None = None
+    file_order: FileOrder = field(default_factory=FileOrder)
+
+    @classmethod
+    def of_parts(
+        cls,
+        files: Files,
+        parts: Sequence[Source],
+        behind: Callable[[], Sequence[Location]] | None = None,
+        join: Callable[[Sequence[Source]], Source] = join,
+    ) -> Self:
+        """One source for each of `files`, joined. `behind` lists what they read, if it is more."""
+        order = FileOrder(list(map(str, files)), list(map(len, parts)))
+        return cls(join(parts), lambda: fingerprint(behind() if behind else list(files)), order)
+
+
+Reader = Callable[[Files, Options], Opened]
+
+
+class Format(NamedTuple):
+    """One way to store examples.
+
+    Attributes:
+        description: Words to follow "The file is".
+        open: Opens files or folders of this format as one source. Formats with the same function
+            may be joined. Text that needs `agnoload prepare` has none.
+        matches: Whether a file with this name and these first bytes is of this format.
+        is_folder: For a format that is a whole folder: whether this folder is one.
+    """
+
+    description: str
+    open: Reader | None = None
+    matches: Callable[[str, bytes], bool] | None = None
+    is_folder: Callable[[Location], bool] | None = None
