@@ -30,7 +30,7 @@ _NOTES = re.compile(
     r"|(README|LICEN[SC]E|COPYING|NOTICE|CITATION|CHANGELOG)([-._].*)?"
     r"|_(SUCCESS|(common_)?metadata|(started|committed)_\d+)|Thumbs\.db|desktop\.ini"
     r"|(config|dataset_infos|tokenizer(_config)?|special_tokens_map|added_tokens|vocab)\.json"
-    r"|merges\.txt|tokenizer\.model|.*\.(md5|sha\d+|crc|png|jpe?g|gif|svg)"
+    r"|merges\.txt|.*\.(model|md5|sha\d+|crc|png|jpe?g|gif|svg)"
 )
 _DESCRIPTIONS = ("dataset_info.json", "dataset_dict.json", "state.json")
 SCRIPTS = re.compile(r"Makefile|.*\.(sh|py|ipynb|log|ya?ml|toml|cfg|ini)")
@@ -275,10 +275,11 @@ def _data_among(folder: Location, paths: Sequence[Location], wanted: Wanted) -> 
     examine(files)
     if any(FILE_NAME.fullmatch(each.path.name) for each in files):
         files = []  # The arrays of a store that has no manifest yet.
-    # A damaged shard must not be passed over as a note, so it is known by its name.
-    data = [f for f in files if f.reader("tokens") or _DATA_NAME.search(f.path.name)]
+    data = [each for each in files if _may_be_data(each, wanted)]
     if main := [f for f in data if not _is_json(f) and not _words(f) & _INDEX_WORDS]:
         data = [each for each in data if not _goes_with(each, main[0], wanted)]
+    if data and not any(_holds_ids(each, wanted) for each in data):
+        data += [each for each in files if each.content.format in ("csv", "tsv")]
     families, stems = {_family(f.path.name) for f in data}, {_stem(f) for f in data}
     shards, chosen = set(map(_family, stems)), set(data)
     data = [
@@ -301,11 +302,19 @@ def _data_among(folder: Location, paths: Sequence[Location], wanted: Wanted) -> 
     )
 
 
+def _may_be_data(file: Found, wanted: Wanted) -> bool:
+    if _DATA_NAME.search(file.path.name):  # A damaged shard must not be passed over as a note.
+        return True
+    is_read = file.reader(wanted) is not None and file.content.format != "text"
+    return is_read or file.content.looks_like == "lists"
+
+
 def _goes_with(file: Found, data: Found, wanted: Wanted) -> bool:
     """Whether a file that could be read holds only the settings, an index or the text of `data`."""
     if _is_json(file):
-        are_ids = data.content.format == "indexed" or wanted == "flat"
-        return file.content.looks_like == "object" or (are_ids and not file.content.looks_like)
+        # An array with a header may hold features, for which JSON lines are the manifest.
+        is_raw = _holds_ids(data, wanted) and (wanted == "flat" or data.content.format != "npy")
+        return file.content.looks_like == "object" or (is_raw and not file.content.looks_like)
     is_index = file.content.format == "npy" and bool(_words(file) & _INDEX_WORDS)
     return is_index and not _is_flat(data, wanted)
 
@@ -316,6 +325,11 @@ def _is_json(file: Found) -> bool:
 
 def _is_flat(file: Found, wanted: Wanted) -> bool:
     return file.reader(wanted) == FORMATS["npy"].open
+
+
+def _holds_ids(file: Found, wanted: Wanted) -> bool:
+    """Whether it holds nothing but ids, so that text beside it is not more of the same."""
+    return file.content.format == "indexed" or _is_flat(file, wanted)
 
 
 def _family(name: str) -> str:
@@ -344,7 +358,10 @@ def _one_reader(files: Sequence[Found], wanted: Wanted) -> Reader:
         if each.content.format == "empty" and first.content.format in _STREAMED:
             continue
         if each.reader(wanted) is None:
-            raise unreadable(each.path, each.content)
+            error = unreadable(each.path, each.content)
+            if reader is None or each.content.format == "empty":
+                raise error
+            raise ValueError(f"{error} If it is not data, name the other files with a glob.")
         if each.reader(wanted) != reader:
             raise ValueError(
                 f"{first.path} is {_what(first)}, but {each.path} is {_what(each)}. Name the files "
@@ -376,7 +393,7 @@ def _refuse_rivals(folder: Location, files: Sequence[Found], wanted: Wanted) -> 
             f"{folder} holds both {one} and {other}, and either may be the data. Name the files "
             "that are, with a glob."
         )
-    if len(families) > 1 and (files[0].content.format == "indexed" or _is_flat(files[0], wanted)):
+    if len(families) > 1 and _holds_ids(files[0], wanted):
         one, other, *_ = (each.path.name for each in families.values())
         raise ValueError(
             f"{folder} holds different token files, such as {one} and {other}. Pair them as "

@@ -221,8 +221,8 @@ def text_format_of(name: str) -> str | None:
 def _look_of(format: str, head: bytes) -> Look | None:
     if format in ("json", "jsonl"):
         is_whole = len(head) < HEAD_BYTES or re.match(rb"\s*\{\s*\n", head)
-        if format == "json" and is_whole and len(re.findall(rb"(?m)^[\[{]", head)) == 1:
-            return "object" if head.lstrip().startswith(b"{") else None
+        if format == "json" and is_whole and re.findall(rb"(?m)^[\[{]", head) == [b"{"]:
+            return "object"
         return "lists" if re.search(rb'(^|":)\s*\[\s*-?\d+\s*[,\]]', head) else None
     if b"\1" in head and not head.strip(b"\0\1"):
         return "mask"

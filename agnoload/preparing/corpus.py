@@ -36,7 +36,8 @@ class Corpus:
         quoting: Whether a column may be wrapped in quotes, for files that do not tell.
         encoding: The encoding of text files, such as "cp1252". By default it is UTF-8, or the
             UTF-16 or UTF-32 that a file's first bytes show.
-        split: Which split of a folder or data set. TFDS takes slices too, as in "train[:10%]".
+        split: Which split of a folder or data set. TFDS takes slices too, as in "train[:10%]",
+            and a Hugging Face repository takes a config, as in "maths/train".
         max_record_bytes: A longer line or record is refused before it is read whole.
     """
 

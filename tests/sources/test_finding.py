@@ -7,6 +7,7 @@ import pytest
 
 from agnoload import open_source
 from agnoload.cli.main import main
+from tests.buckets.conftest import bucket, server  # noqa: F401
 from tests.sources.writers import (
     check_holds,
     cut,
@@ -114,6 +115,8 @@ def write_megatron(path):
         ("more.bin", lambda path: np.arange(9).tofile(path)),
         ("more.arrow", lambda path: write_arrow(path, PAIRS)),
         ("more.parquet.gz", lambda path: path.write_bytes(gzip.compress(b"PAR1\x15"))),
+        ("more.csv", lambda path: path.write_text('ids\n"[1, 2]"\n')),
+        ("array.json", lambda path: path.write_text('[{"tokens": [1, 2]}]')),
         ("part-1.csv", lambda path: path.write_text("ids\n[1, 2]\n")),
     ],
 )
@@ -125,6 +128,16 @@ def test_data_of_a_second_format_are_not_left_out(tmp_path, first, name, write):
         write_megatron(tmp_path / "part-0")
     write(tmp_path / name)
     with pytest.raises(ValueError, match=name):
+        open_source(tmp_path)
+
+
+def test_a_table_of_text_is_left_out_only_beside_ids(tmp_path):
+    (tmp_path / "more.tsv").write_text("id\ttext\n1\ta\n")
+    np.arange(9, dtype=np.uint16).tofile(tmp_path / "ids.dat")
+    assert open_source(tmp_path, dtype="uint16").lengths["tokens"].tolist() == [9]
+    (tmp_path / "ids.dat").unlink()
+    write_parquet(tmp_path / "data.parquet", PAIRS)
+    with pytest.raises(ValueError, match=r"more.tsv is a TSV table.* with a glob"):
         open_source(tmp_path)
 
 
@@ -177,7 +190,7 @@ def test_the_plan_command_names_a_pickled_array(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("version", ["V4", "V5"])
-def test_an_arrow_stream_in_the_legacy_format_is_read(tmp_path, version):
+def test_an_arrow_stream_in_the_legacy_format_is_read(tmp_path, bucket, version):  # noqa: F811
     table, path = table_of(PAIRS), tmp_path / "data"
     options = pa.ipc.IpcWriteOptions(
         use_legacy_format=True, metadata_version=pa.ipc.MetadataVersion[version]
@@ -186,5 +199,9 @@ def test_an_arrow_stream_in_the_legacy_format_is_read(tmp_path, version):
         writer.write_table(table, max_chunksize=5)
     (tmp_path / "unfinished").write_bytes(path.read_bytes()[:-4])
     check_holds(open_source(path), PAIRS)
+    (bucket / "data").write_bytes(path.read_bytes())
+    with pytest.raises(ValueError, match=r"before Arrow 0.15 cannot be read by range"):
+        open_source("s3://corpus/data", cache_limit=0)
+    check_holds(open_source("s3://corpus/data"), PAIRS)
     with pytest.raises(ValueError, match="no end marker"):
         open_source(tmp_path / "unfinished")

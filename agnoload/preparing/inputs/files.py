@@ -166,11 +166,11 @@ def _refuse_notes(files: list[InputFile]) -> None:
         return
     examine([file.found for file in by_ending.values()])
     some = [file for file in by_ending.values() if file.found.content.format != "empty"]
-    for what, is_so in [
-        ("a script, a log or settings", lambda file: bool(SCRIPTS.fullmatch(file.location.name))),
-        ("plain text", lambda file: file.format == "text"),
+    for what, paths in [
+        ("a script or a log", {bool(SCRIPTS.fullmatch(f.location.name)): f.path for f in some}),
+        ("plain text", {file.format == "text": file.path for file in some}),
     ]:
-        if len(paths := {is_so(file): file.path for file in some}) > 1:
+        if len(paths) > 1:
             raise ValueError(
                 f"{paths[True]} is {what} and {paths[False]} is not, so it may not be part of the "
                 "data. Name the files that are, or quote a glob for each kind, such as "
