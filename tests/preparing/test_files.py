@@ -272,7 +272,7 @@ LIMIT = {"max_record_bytes": 50}
         ("t.json", '["a", "' + "b" * 99 + '"]', LIMIT, r"record 2\): it is longer than"),
         ("t.json", "[]", {}, "no examples in"),
         ("t.tsv", "a\tb\nc\td\n", {}, "'a', 'b'. Say which.*--no-header"),
-        ("t.tsv", "en\tde\na\tb\nc\td\te\n", FIELDS, "line 3: it has 3 columns"),
+        ("t.tsv", "en\tde\na\tb\nc\td\te\n", FIELDS, "line 3: it has 3 columns.* with 'c'"),
         ("t.csv", 'en,de\n"a\nb",c\n"d,e\nf,g\n', FIELDS, "line 4: the quotes do not add up"),
         ("t.csv", 'text\n"' + "a\n" * 99, LIMIT, "line 2: it is longer than"),
         ("t.csv", "Pairs,March\n\nen,de\na,b\n", FIELDS, "header seems to be line 3"),

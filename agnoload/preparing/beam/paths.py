@@ -1,7 +1,7 @@
 """Paths on Beam's file systems, which take their credentials from the pipeline's options.
 
 Beam's own globs have other rules than a shell's: `*` and `**/` would each leave out some files of
-a folder with subfolders. So Beam only lists names here, and `sources.listing` does the matching.
+a folder with subfolders. So Beam only lists names here, and `formats.listing` does the matching.
 """
 
 import glob

@@ -128,9 +128,9 @@ def _data_rows(
             if len(row) != width:
                 raise file.error(
                     f"line {number}",
-                    f"it has {len(row)} columns, and the first line has {width}. A text that holds "
-                    f"{delimiter!r} must be in quotes: fix the line, or check --delimiter and "
-                    "--quoting.",
+                    f"it has {len(row)} columns, and the first line has {width}. It starts with "
+                    f"{row[0][:40]!r}. A text that holds {delimiter!r} must be in quotes: fix or "
+                    "remove the line, or check --delimiter and --quoting.",
                 )
             if row in headers:
                 repeated += 1
