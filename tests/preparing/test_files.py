@@ -216,7 +216,7 @@ def test_the_splits_in_a_folder_are_not_joined(tmp_path):
     ("name", "content", "message"),
     [
         ("notes.md", "Scraped in May", "notes.md is plain text and .*a.jsonl is not"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}'), "a.jsonl seems to be .*gz unpacked"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}'), "a.jsonl seems to be .*gz .*unpacked"),
         ("a.csv", "text\na", "a.csv seems to be .*a.jsonl saved again or unpacked"),
         ("a-00000-of-00001.jsonl", '{"text": "a"}', "cut into other shards"),
         ("b-00000-of-00002.jsonl", '{"text": "b"}', "Only 1 of the 2 shards"),
