@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from agnoload.core.ragged import Ragged, offsets_of
-from agnoload.formats.store.arrays import ShardWriter, make_manifest
+from agnoload.formats.store.writer import ShardWriter, make_manifest
 
 END_ID = 0
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from agnoload.cli.parser import Subparsers, add_command
 from agnoload.files.locations import Location, locate
-from agnoload.formats.store.files import is_store
-from agnoload.formats.store.verifying import StoreCheck
+from agnoload.formats.store.reader import StoreCheck, is_store
 from agnoload.planning.plan import Plan
 from agnoload.sources.workers import progress
 

@@ -24,7 +24,7 @@ from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.memory_map import map_file, read_ahead
 from agnoload.files.recently_used import OpenFiles
 from agnoload.files.remote.reading import COPIES, RemoteFile
-from agnoload.files.remote.url import Pending, Span, seekable_file
+from agnoload.files.remote.url import ByteRange, Pending, seekable_file
 
 T = TypeVar("T")
 
@@ -103,13 +103,13 @@ class DataFile:
         self.check_not_cut()
         return self.bytes().data[begin:end] if begin < end else memoryview(b"")
 
-    def start_reading(self, spans: Sequence[Span]) -> list[Pending]:
+    def start_reading(self, spans: Sequence[ByteRange]) -> list[Pending]:
         """Start on several pieces at once, none of them empty. Call each result for its bytes."""
         if self._remote:
             return self._remote.start(spans)
         return [partial(self.piece, *span) for span in spans]
 
-    def will_read(self, spans: Sequence[Span]) -> None:
+    def will_read(self, spans: Sequence[ByteRange]) -> None:
         """Start fetching these pieces, none of them empty, without waiting for them."""
         if self._remote:
             self._remote.hint(spans)

@@ -16,11 +16,10 @@ from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.formats.finding import Wanted, find_source
 from agnoload.formats.format import FlatOptions, Opened, Options
-from agnoload.formats.jsonl.lines import JsonLines
+from agnoload.formats.jsonl.reader import JsonLines
 from agnoload.formats.pairing import check_pairing
 from agnoload.formats.records import tfds
-from agnoload.formats.records.columns import open_records
-from agnoload.formats.records.shards import Records
+from agnoload.formats.records.reader import Records, open_records
 from agnoload.formats.splits import USUAL, choose_split, refuse_split
 from agnoload.formats.table import FORMATS
 from agnoload.sources.cache import cache_folder, digest, fingerprint
@@ -178,7 +177,7 @@ class Opener(Options):
         return opener.finish(opener.open(data))
 
     def _hugging_face(self, dataset: Any) -> Opened:
-        from agnoload.formats.arrow.huggingface import DatasetSource, holds_what_it_shows
+        from agnoload.formats.arrow.table import DatasetSource, holds_what_it_shows
 
         if not holds_what_it_shows(dataset, self.names):
             return Opened(dataset)

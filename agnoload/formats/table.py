@@ -15,13 +15,12 @@ from agnoload.files.streams import compression_of, unpacked
 from agnoload.formats.arrow import open_arrow, open_parquet
 from agnoload.formats.flat import open_flat
 from agnoload.formats.format import HEAD_BYTES, Content, Format, Look
-from agnoload.formats.jsonl.lines import open_json
+from agnoload.formats.jsonl.reader import open_json
 from agnoload.formats.megatron import open_indexed
 from agnoload.formats.records import arrayrecord, tfds, tfrecord
-from agnoload.formats.records.shards import open_array_records, open_tfrecords
-from agnoload.formats.store.files import is_store
+from agnoload.formats.records.reader import open_array_records, open_tfrecords
 from agnoload.formats.store.manifest import FILE_NAME
-from agnoload.formats.store.reader import open_stores
+from agnoload.formats.store.reader import is_store, open_stores
 
 COMPRESSED = r"(\.(gz|bz2|xz|zstd?))?"
 """A pattern for the ending that a compressed file may have."""

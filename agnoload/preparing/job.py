@@ -22,7 +22,7 @@ from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.inputs.files import Part, find_parts
 from agnoload.preparing.inputs.reading import check_options_apply, first_records, read_part
 from agnoload.preparing.recipes import Recipe, choose_recipe
-from agnoload.preparing.texts import Block, MaskedText, Span, spans_of
+from agnoload.preparing.texts import Block, CharRange, MaskedText, spans_of
 from agnoload.preparing.tokenisers import Tokeniser, load_tokeniser
 
 log = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ class Encoder:
         return lacks
 
 
-def _ends_within(spans: tuple[Span, ...], length: int) -> bool:
+def _ends_within(spans: tuple[CharRange, ...], length: int) -> bool:
     return bool(spans) and spans[-1][1] == length
 
 

@@ -19,10 +19,9 @@ from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
 from agnoload.files.locks import locked
 from agnoload.files.writing import SCRATCH_PREFIX, write_atomically
-from agnoload.formats.store.arrays import ShardWriter
-from agnoload.formats.store.folder import check_folder, explain_full_disk, publish
 from agnoload.formats.store.manifest import VERSION
 from agnoload.formats.store.reader import Store
+from agnoload.formats.store.writer import ShardWriter, check_folder, explain_full_disk, publish
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.inputs.reading import nothing_found
 from agnoload.preparing.job import Encoder, Job, check_something_is_trained, count_oddities, warn_of

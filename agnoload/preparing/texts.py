@@ -6,7 +6,7 @@ from typing import Self, cast
 Block = list[list[str]]
 """The texts of some examples, as one list for each feature."""
 
-Span = tuple[int, int]
+CharRange = tuple[int, int]
 """Where a part of a text or of a sequence starts, and where it stops."""
 
 
@@ -20,17 +20,17 @@ class MaskedText(str):
     ('1+1=2', ((4, 5),))
     """
 
-    spans: tuple[Span, ...]
+    spans: tuple[CharRange, ...]
     lacks_history = False
 
     @classmethod
-    def of(cls, text: str, spans: Sequence[Span]) -> Self:
+    def of(cls, text: str, spans: Sequence[CharRange]) -> Self:
         self = cls(text)
         self.spans = tuple(spans)
         return self
 
 
-def spans_of(text: str) -> tuple[Span, ...]:
+def spans_of(text: str) -> tuple[CharRange, ...]:
     """The parts that are trained on, of a text in a block that is known to have masks."""
     return cast(MaskedText, text).spans
 

@@ -22,7 +22,7 @@ from agnoload.core.extras import needs_extra
 from agnoload.core.ragged import Ragged, offsets_of
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
-from agnoload.preparing.texts import Span, spans_of
+from agnoload.preparing.texts import CharRange, spans_of
 from agnoload.sources.workers import num_cores
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Tokeniser(ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """The text of some ids, with special tokens spelled out."""
 
-    def encode_spans(self, texts: list[str]) -> tuple[Ragged, list[list[Span]]]:
+    def encode_spans(self, texts: list[str]) -> tuple[Ragged, list[list[CharRange]]]:
         """The ids of each whole text, and for each of its spans the tokens that overlap it.
 
         Not every library gives the offsets of tokens. So this finds where a span starts or stops
@@ -130,7 +130,7 @@ def _lists(ids: Ragged) -> list[list[int]]:
     return [part.tolist() for part in np.split(ids.values, ids.starts[1:])][: len(ids.starts)]
 
 
-def _filled_spans(text: str) -> list[Span]:
+def _filled_spans(text: str) -> list[CharRange]:
     return [(start, stop) for start, stop in spans_of(text) if start < stop]
 
 
@@ -195,7 +195,7 @@ class HuggingFace(Tokeniser):
             encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
             return _from_lists(one.ids for one in encode(texts, add_special_tokens=False))
 
-    def encode_spans(self, texts: list[str]) -> tuple[Ragged, list[list[Span]]]:
+    def encode_spans(self, texts: list[str]) -> tuple[Ragged, list[list[CharRange]]]:
         if hasattr(self._loaded, "compile"):  # 1.0 gives no offsets.
             return super().encode_spans(texts)
         with _explaining_failure():

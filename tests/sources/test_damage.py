@@ -10,7 +10,7 @@ import pytest
 import agnoload as ag
 from agnoload.cli.main import main
 from agnoload.files.writing import write_atomically
-from agnoload.formats.store.verifying import StoreCheck
+from agnoload.formats.store.reader import StoreCheck
 from tests.sources.test_store import GOLDEN, run_python, write_shards
 from tests.sources.writers import flip_byte, write_indexed
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 import agnoload as ag
-from agnoload.formats.jsonl import text
+from agnoload.formats.jsonl import reader
 from agnoload.formats.opening import open_source
 from tests.sources.writers import check_holds, plain, sequences, write_json_lines
 
@@ -49,7 +49,7 @@ SAVED_AS = {
 
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_a_file_as_people_save_it_gives_its_records(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(text, "_READ_CHARACTERS", 7)
+    monkeypatch.setattr(reader, "_READ_CHARACTERS", 7)
     (tmp_path / name).write_bytes(SAVED_AS[name])
     source = open_source(tmp_path / name)
     check_holds(source, EXAMPLES)

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 import agnoload as ag
 from agnoload.core.ragged import Ragged
-from agnoload.formats.records import arrayrecord, shards
-from agnoload.formats.records.batch_decoding import Wanted, decode_columns
-from agnoload.formats.records.tf_example import decode_example
+from agnoload.formats.records import arrayrecord, reader
+from agnoload.formats.records.tf_example import Wanted, decode_columns, decode_example
 from tests.sources.writers import (
     check_holds,
     flip_byte,
@@ -85,8 +84,8 @@ def test_a_changed_byte_gives_what_protobuf_gives_or_is_left_to_it():
 @pytest.fixture
 def single_reads(monkeypatch):
     """The records that have been read one by one."""
-    read, get = [], shards.Records.__getitem__
-    monkeypatch.setattr(shards.Records, "__getitem__", lambda of, i: read.append(i) or get(of, i))
+    read, get = [], reader.Records._decoded
+    monkeypatch.setattr(reader.Records, "_decoded", lambda of, i: read.append(i) or get(of, i))
     return read
 
 
@@ -118,10 +117,10 @@ def test_unusual_records_among_usual_ones_give_the_same_batches(tmp_path):
 def test_every_byte_of_a_tfrecord_is_verified_when_read_by_column(tmp_path):
     path = write_tfrecord(tmp_path / "a", pairs(3))
     frames = Ragged.of([np.fromfile(path, np.uint8)[: 16 + len(serialise(pairs(3)[0]))]])
-    assert shards.tfrecord.unframed(frames) is not None
+    assert reader.tfrecord.unframed(frames) is not None
     for at in range(len(frames.values)):
         frames.values[at] ^= 1
-        assert shards.tfrecord.unframed(frames) is None
+        assert reader.tfrecord.unframed(frames) is None
         frames.values[at] ^= 1
     flip_byte(path, -6)
     with pytest.raises(ValueError, match=r"Record 2 of .* does not match its checksum"):

@@ -14,10 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agnoload.formats.store import writer as store_writer
-from agnoload.formats.store.arrays import ShardWriter, make_manifest
-from agnoload.formats.store.files import is_store
-from agnoload.formats.store.reader import Store
-from agnoload.formats.store.writer import write_store
+from agnoload.formats.store.reader import Store, is_store
+from agnoload.formats.store.writer import ShardWriter, make_manifest, write_store
 from tests.sources.writers import plain, prefetch, read_columns, unpacked
 
 OLD = [{"tokens": [1, 2, 3]}, {"tokens": [4]}]

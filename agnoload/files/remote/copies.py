@@ -29,7 +29,7 @@ from agnoload.files.access import Access
 from agnoload.files.locks import locked
 from agnoload.files.memory_map import map_file
 from agnoload.files.remote.clients import Background, PerProcess, RemoteError
-from agnoload.files.remote.url import Span, Status, Url
+from agnoload.files.remote.url import ByteRange, Status, Url
 
 FOLDER = "_remote"
 DATA, FETCHED, ADDRESS = "data", "fetched", "url"
@@ -192,7 +192,7 @@ class Copy:
         marks = (folder / FETCHED).read_bytes()[: self._count]
         self._missing = set(range(self._count)) - {n for n, mark in enumerate(marks) if mark}
 
-    def missing(self, spans: Iterable[Span]) -> list[int]:
+    def missing(self, spans: Iterable[ByteRange]) -> list[int]:
         """The blocks that these spans touch and that are not known to be there, as first needed."""
         if not self._missing:
             return []

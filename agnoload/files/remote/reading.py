@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from agnoload.files.recently_used import OpenFiles
 from agnoload.files.remote.clients import PerProcess
 from agnoload.files.remote.copies import Copy, DiskError, open_copy
-from agnoload.files.remote.url import Pending, Span, Status, Url, seekable_file
+from agnoload.files.remote.url import ByteRange, Pending, Status, Url, seekable_file
 
 logger = logging.getLogger("agnoload")
 
@@ -37,20 +37,20 @@ class RemoteFile:
         if not is_index:
             url.access.count(str(url), self.status.st_size)
 
-    def start(self, spans: Sequence[Span]) -> list[Pending]:
+    def start(self, spans: Sequence[ByteRange]) -> list[Pending]:
         """Start reading some pieces, none of them empty."""
         copy = self._copy()
         if copy is None:
             return PIECES.get().start(self.url, self.status, spans)
         return [partial(self._from_copy, copy, s, copy.fetch(copy.missing([s]))) for s in spans]
 
-    def hint(self, spans: Sequence[Span]) -> None:
+    def hint(self, spans: Sequence[ByteRange]) -> None:
         if copy := self._copy():
             copy.fetch(copy.missing(spans))
         else:
             PIECES.get().hint(self.url, self.status, spans)
 
-    def exactly(self, span: Span) -> memoryview:
+    def exactly(self, span: ByteRange) -> memoryview:
         """A few bytes, such as a header, for which no whole block is fetched."""
         return self.url.received(*self.url.start_gets(self.status, [span]))
 
@@ -94,7 +94,7 @@ class RemoteFile:
             _warn_of_disk(self.url.access.cache_folder, error.strerror)
             return None
 
-    def _from_copy(self, copy: Copy, span: Span, blocks: list[Future[None]]) -> memoryview:
+    def _from_copy(self, copy: Copy, span: ByteRange, blocks: list[Future[None]]) -> memoryview:
         return copy.bytes.data[slice(*span)] if self._is_filled(blocks) else self.exactly(span)
 
     def _is_filled(self, blocks: list[Future[None]]) -> bool:
@@ -120,13 +120,13 @@ def _warn_of_disk(folder: Path, cause: str) -> None:
     )
 
 
-def merge(spans: Sequence[Span]) -> tuple[list[Span], list[int]]:
+def merge(spans: Sequence[ByteRange]) -> tuple[list[ByteRange], list[int]]:
     """Join spans that touch or overlap. Also gives the number of the joined span that holds each.
 
     >>> merge([(20, 30), (0, 5), (5, 8)])
     ([(0, 8), (20, 30)], [1, 0, 0])
     """
-    merged: list[Span] = []
+    merged: list[ByteRange] = []
     numbers = [0] * len(spans)
     for place in sorted(range(len(spans)), key=spans.__getitem__):
         begin, end = spans[place]
@@ -138,7 +138,7 @@ def merge(spans: Sequence[Span]) -> tuple[list[Span], list[int]]:
     return merged, numbers
 
 
-def _request(url: Url, status: Status, spans: Sequence[Span]) -> list[Pending]:
+def _request(url: Url, status: Status, spans: Sequence[ByteRange]) -> list[Pending]:
     if not spans:
         return []
     merged, numbers = merge(spans)
@@ -167,16 +167,16 @@ class HintedPieces:
     """
 
     def __init__(self) -> None:
-        self._held: OrderedDict[tuple[str, Span], _Held] = OrderedDict()
+        self._held: OrderedDict[tuple[str, ByteRange], _Held] = OrderedDict()
         self._bytes = 0
         self._read_up_to = 0.0  # When the piece that was read last had been hinted.
         self._lock = threading.Lock()
 
-    def hint(self, url: Url, status: Status, spans: Sequence[Span]) -> None:
+    def hint(self, url: Url, status: Status, spans: Sequence[ByteRange]) -> None:
         """Start fetching as many of these pieces as there is room for."""
         name, now = f"{url} {status.version}", time.monotonic()
         with self._lock:
-            new: dict[Span, int] = {}
+            new: dict[ByteRange, int] = {}
             for span in spans:
                 if held := self._held.get((name, span)):
                     self._held[name, span] = _Held(held.pending, now, held.reads + 1)
@@ -186,7 +186,7 @@ class HintedPieces:
             for span, pending in zip(new, _request(url, status, list(new)), strict=True):
                 self._held[name, span] = _Held(pending, now, new[span])
 
-    def start(self, url: Url, status: Status, spans: Sequence[Span]) -> list[Pending]:
+    def start(self, url: Url, status: Status, spans: Sequence[ByteRange]) -> list[Pending]:
         """Take these pieces for a read, and ask for those that were not hinted."""
         name = f"{url} {status.version}"
         with self._lock:
@@ -195,7 +195,7 @@ class HintedPieces:
         asked = iter(_request(url, status, missing))
         return [pending or next(asked) for pending in found]
 
-    def _take(self, key: tuple[str, Span]) -> Pending | None:
+    def _take(self, key: tuple[str, ByteRange]) -> Pending | None:
         held = self._held.get(key)
         if held is None:
             return None
@@ -224,7 +224,7 @@ class HintedPieces:
         return True
 
 
-def _cost(span: Span) -> int:
+def _cost(span: ByteRange) -> int:
     return span[1] - span[0] + _BOOKKEEPING_BYTES
 
 

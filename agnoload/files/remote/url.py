@@ -19,7 +19,7 @@ from agnoload.files.remote import clients
 
 logger = logging.getLogger("agnoload")
 
-Span = tuple[int, int]
+ByteRange = tuple[int, int]
 """The first byte of a piece, and the byte after its last."""
 Pending = Callable[[], memoryview]
 """Bytes that are on their way. Calling it waits for them."""
@@ -189,7 +189,7 @@ class Url:
         self.access.statuses.clear()
         self.access.listings.clear()
 
-    def start_gets(self, status: Status, spans: Sequence[Span]) -> list[Future[bytes | None]]:
+    def start_gets(self, status: Status, spans: Sequence[ByteRange]) -> list[Future[bytes | None]]:
         """Ask for these ranges of this version of the object. `received` waits for one."""
         return self._submit([("get", self.key, *span, tuple(status)) for span in spans])
 

@@ -91,7 +91,7 @@ class OffsetError(ValueError):
 
 
 @dataclass
-class Chunk:
+class ChunkLayout:
     """Where the numbers of one Arrow chunk lie in memory.
 
     Row j starts at element `values_at + offsets[offsets_at + j] * (elements in a token)`.
@@ -114,10 +114,10 @@ class Chunk:
     values_at: int = 0
 
 
-class Run:
+class ChunkGroup:
     """Consecutive chunks that lie in the same memory: as a rule, all those of one file."""
 
-    def __init__(self, chunks: list[Chunk], dtype: np.dtype[Any], offset_dtype: str) -> None:
+    def __init__(self, chunks: list[ChunkLayout], dtype: np.dtype[Any], offset_dtype: str) -> None:
         self.starts = offsets_of(np.array([chunk.rows for chunk in chunks]))
         self.values = _view(chunks[0].values, dtype)
         self._offsets = _view(chunks[0].offsets, np.dtype(offset_dtype)) if offset_dtype else None
@@ -167,13 +167,15 @@ class NumericColumn:
         chunks = [self._describe(array) for array in self._arrays]
         self._shape = self._token_shape or ()
         self._token_size = math.prod(self._shape)
-        self._runs = self._group(chunks)
-        if len(self._runs) > 1 and any(_is_in_memory(array) for array in self._arrays):
+        self._groups = self._group(chunks)
+        if len(self._groups) > 1 and any(_is_in_memory(array) for array in self._arrays):
             chunks = [self._describe(_joined(self._arrays))]
-            self._runs = self._group(chunks)
-        self._run_starts = offsets_of(np.array([run.starts[-1] for run in self._runs], np.int64))
+            self._groups = self._group(chunks)
+        self._group_starts = offsets_of(
+            np.array([group.starts[-1] for group in self._groups], np.int64)
+        )
 
-    def _describe(self, array: Any) -> Chunk:
+    def _describe(self, array: Any) -> ChunkLayout:
         """Find a chunk's numbers and offsets. This also learns the shape of a token."""
         offsets, offsets_at, first, inner = None, 0, 0, array
         if self.is_sequence:
@@ -191,7 +193,7 @@ class NumericColumn:
             if (np.diff(bounds) != shape[-1]).any():
                 raise UnevenError
             first, inner = first * shape[-1] + int(bounds[0]), _storage_of(inner.values)
-        chunk = Chunk(len(array), tokens, offsets=offsets, offsets_at=offsets_at)
+        chunk = ChunkLayout(len(array), tokens, offsets=offsets, offsets_at=offsets_at)
         if not len(inner):
             return chunk
         if self._token_shape not in (None, tuple(shape)):
@@ -201,16 +203,19 @@ class NumericColumn:
         values_at *= 8 if self.dtype == bool else 1  # Arrow packs booleans into bits.
         return replace(chunk, values=values, values_at=values_at + inner.offset + first)
 
-    def _group(self, chunks: list[Chunk]) -> list[Run]:
+    def _group(self, chunks: list[ChunkLayout]) -> list[ChunkGroup]:
         """Join neighbouring chunks that lie in the same allocations."""
 
-        def memory(chunk: Chunk) -> list[Any]:
+        def memory(chunk: ChunkLayout) -> list[Any]:
             return [
                 None if b is None else (b.address, b.size) for b in (chunk.values, chunk.offsets)
             ]
 
         dtype = np.dtype(np.uint8) if self.dtype == bool else self.dtype
-        return [Run(list(run), dtype, self._offset_dtype) for _, run in groupby(chunks, memory)]
+        return [
+            ChunkGroup(list(group), dtype, self._offset_dtype)
+            for _, group in groupby(chunks, memory)
+        ]
 
     def lengths(self) -> NDArray[np.int32]:
         """Tokens in each row; negative if the offsets are corrupt."""
@@ -219,29 +224,31 @@ class NumericColumn:
 
     def take(self, rows: Ints, span: Span | None = None, check: Check | None = None) -> Column:
         """These rows, or a span of each. Lists of numbers are not copied."""
-        if len(self._runs) == 1:
-            return self._take(self._runs[0], rows, span, check)
-        order, local, runs = by_part(self._run_starts, rows)
+        if len(self._groups) == 1:
+            return self._take(self._groups[0], rows, span, check)
+        order, local, groups = by_part(self._group_starts, rows)
         parts = [
             self._take(
-                self._runs[n], local[at], span and Span(*(s[order[at]] for s in span)), check
+                self._groups[n], local[at], span and Span(*(s[order[at]] for s in span)), check
             )
-            for n, at in runs
+            for n, at in groups
         ]
         return merge(parts, order.argsort(), self.dtype)
 
-    def _find(self, run: Run, rows: Ints, span: Span | None) -> Ragged:
+    def _find(self, group: ChunkGroup, rows: Ints, span: Span | None) -> Ragged:
         """Where the rows lie, counted in numbers and not in tokens."""
         size = self._token_size
-        starts, lengths = run.find(rows, self._fixed_length, size)
-        found = Ragged(run.values, starts, lengths if size == 1 else lengths * size)
+        starts, lengths = group.find(rows, self._fixed_length, size)
+        found = Ragged(group.values, starts, lengths if size == 1 else lengths * size)
         return found if span is None else found.span(span.starts * size, span.lengths * size)
 
-    def _take(self, run: Run, rows: Ints, span: Span | None, check: Check | None) -> Column:
-        found = self._find(run, rows, span)
+    def _take(
+        self, group: ChunkGroup, rows: Ints, span: Span | None, check: Check | None
+    ) -> Column:
+        found = self._find(group, rows, span)
         if self.dtype == bool:
             bits = ranges(found.starts, found.lengths)
-            values = (run.values[bits >> 3] >> (bits & 7) & 1).astype(bool)
+            values = (group.values[bits >> 3] >> (bits & 7) & 1).astype(bool)
         elif self.is_sequence and not self._shape:
             found.check = check
             return found
@@ -254,10 +261,10 @@ class NumericColumn:
         return Ragged(values.reshape(offsets[-1], *self._shape), offsets[:-1], lengths, whole)
 
     def prefetch(self, rows: Ints, span: Span | None) -> None:
-        order, local, runs = by_part(self._run_starts, rows)
-        for number, at in runs if self.dtype != bool else ():
+        order, local, groups = by_part(self._group_starts, rows)
+        for number, at in groups if self.dtype != bool else ():
             own = span and Span(*(each[order[at]] for each in span))
-            found = self._find(self._runs[number], local[at], own)
+            found = self._find(self._groups[number], local[at], own)
             read_ahead(found.values, found.starts, found.lengths)
 
 

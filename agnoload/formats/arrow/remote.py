@@ -23,8 +23,12 @@ from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import ArraySource
-from agnoload.formats.arrow.ipc import corrupt_file, naming_damage, unfinished_stream
-from agnoload.formats.arrow.table import ChosenColumns
+from agnoload.formats.arrow.table import (
+    ChosenColumns,
+    corrupt_file,
+    naming_damage,
+    unfinished_stream,
+)
 from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
 from agnoload.sources.selection import (
     Names,

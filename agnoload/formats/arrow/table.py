@@ -1,8 +1,11 @@
-"""Arrow tables as sources: lengths from the list offsets, and batches by gathering."""
+"""Arrow tables as sources: in memory, mapped from a file, or behind a Hugging Face `Dataset`.
+
+Lengths come from the list offsets, and numbers are read in place.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -11,27 +14,72 @@ import pyarrow as pa
 
 from agnoload.core.fields import Field, Fields, renamed_field, sequence_field
 from agnoload.core.ragged import Check, Column, Ints
-from agnoload.core.source import (
-    Example,
-    Lengths,
-    Source,
-    Span,
-    Spans,
-    no_sequences,
-    split_examples,
-)
+from agnoload.core.source import Example, Lengths, Source, Span, Spans, no_sequences, split_examples
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import identity_of_rows
 from agnoload.formats.arrow.column import NumericColumn, OffsetError, UnevenError, element_type
-from agnoload.formats.arrow.ipc import corrupt_file, map_table, naming_damage
-from agnoload.sources.examples import (
-    fields_of,
-)
-from agnoload.sources.selection import (
-    Names,
-    masks_beside,
-    resolve,
-)
+from agnoload.sources.examples import fields_of
+from agnoload.sources.selection import Names, is_wanted, masks_beside, resolve
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+def corrupt_file(path: object, reason: object) -> ValueError:
+    return ValueError(f"{path} is truncated or corrupt: {reason}. Copy it or write it again.")
+
+
+def unfinished_stream(path: object) -> ValueError:
+    return ValueError(
+        f"{path} is an Arrow stream with no end marker. Either it is truncated, so copy it again, "
+        "or its writer was never closed. To read the rows that are there, pass "
+        "pyarrow.ipc.open_stream(path).read_all() to open_source."
+    )
+
+
+@contextmanager
+def naming_damage(path: object, place: str = "") -> Iterator[None]:
+    """Turn what pyarrow raises about a file's content into an error that names the file."""
+    try:
+        yield
+    except MemoryError:
+        raise ValueError(
+            f"{path} takes more memory to decode than there is. Either it is corrupt, so copy it "
+            "again, or its row groups or batches are too large, so write it with smaller ones."
+        ) from None
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if getattr(error, "errno", None):  # The system's fault, not the file's.
+            raise
+        raise corrupt_file(path, f"{str(error).strip().rstrip('.')} {place}".strip()) from None
+
+
+def open_batches(file: DataFile) -> tuple[Any, Iterator[Any]]:
+    """The schema and the record batches of an Arrow file or stream, as views of its map."""
+    data = file.bytes()
+    if data[:6].tobytes() == b"ARROW1":
+        reader = pa.ipc.open_file(pa.py_buffer(data))
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    if not _is_finished(pa.py_buffer(data)):  # Arrow would read what there is, and say nothing.
+        raise unfinished_stream(file.path)
+    reader = pa.ipc.open_stream(pa.py_buffer(data))
+    return reader.schema, iter(reader)
+
+
+def _is_finished(stream: Any) -> bool:
+    if stream[:4].to_pybytes() == _END_OF_STREAM[:4]:
+        return bool(stream[-8:].to_pybytes() == _END_OF_STREAM)
+    # Before Arrow 0.15 the end marker was four zeros, in which the data of a batch may end too.
+    reader = pa.BufferReader(stream)
+    while (size := stream[reader.tell() :][:4].to_pybytes()) not in (b"", bytes(4)):
+        pa.ipc.read_message(reader)
+    return bool(size)
+
+
+def map_table(file: DataFile) -> Any:
+    with naming_damage(file.path):
+        schema, batches = open_batches(file)
+        table = pa.Table.from_batches(batches, schema)
+        table.validate()
+    return table
 
 
 def _leaf_columns(fields: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -264,3 +312,40 @@ class ArrowFile(ArrowSource):
 
     def load(self) -> Any:
         return map_table(self._file)
+
+
+def holds_what_it_shows(dataset: Any, names: Names | None) -> bool:
+    """Whether the table is the data, and not the input of `with_transform` or of a decoder."""
+    shown = dataset.format["columns"]
+    if names:
+        shown = [column for column in shown if is_wanted(column, names)]
+    decoded = dataset.features._column_requires_decoding
+    return dataset.format["type"] != "custom" and not any(decoded[column] for column in shown)
+
+
+class DatasetSource(ArrowSource):
+    """Pickles as its `Dataset` does: by path, if that is memory-mapped."""
+
+    def __init__(self, dataset: Any, names: Names | None) -> None:
+        schema, shown = dataset.data.schema, dataset.format
+        fields = [f for f in schema if shown["output_all_columns"] or f.name in shown["columns"]]
+        super().__init__("the Hugging Face data set", fields, len(dataset), names)
+        self._dataset = dataset
+        self._order: Ints | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_order": None}
+
+    def load(self) -> Any:
+        return self._dataset.data.table
+
+    def rows(self, indices: Ints) -> Ints:
+        # `select`, `shuffle` and `filter` leave the table alone, and keep a list of its rows.
+        if self._dataset._indices is None:
+            return indices
+        if self._order is None:
+            self._order = self._dataset._indices.column(0).to_numpy().astype(np.int64)
+        return self._order[indices]
+
+    def reordered(self, by_row: Any) -> Any:
+        return by_row if self._dataset._indices is None else by_row[self.rows(np.arange(len(self)))]

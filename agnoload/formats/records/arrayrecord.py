@@ -1,16 +1,24 @@
-"""ArrayRecord files, read by the array-record library."""
+"""ArrayRecord files, read by the array-record library, and their copies in the cache.
+
+The library takes several microseconds for each record, which for a sentence is far longer than all
+else that a batch needs. So short records are copied into TFRecords. The copies only save time, and
+nothing depends on them.
+"""
 
 import logging
 import os
+import shutil
 import struct
 import tempfile
 import threading
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from io import FileIO
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -18,6 +26,8 @@ from agnoload.core.extras import needs_extra
 from agnoload.core.ragged import Ints
 from agnoload.files.open_files import DataFile
 from agnoload.formats.records import tfrecord
+from agnoload.sources.cache import entry, load_or_write
+from agnoload.sources.workers import run_jobs
 
 logger = logging.getLogger("agnoload")
 
@@ -27,6 +37,10 @@ MAGIC = bytes.fromhex("83af70d10d884a3f")
 _BLOCK, _BLOCK_HEADER = 2**16, 24
 _USABLE = _BLOCK - _BLOCK_HEADER
 _CHUNK = struct.Struct("<8xQ8xQQ")  # Stored size, kind in a byte and then records, decoded size.
+
+
+_SUFFIX = "records"
+_Job = tuple[DataFile, Path, int]  # A file, the place of its copy, and the bytes that it may take.
 
 
 def _damaged(path: object, what: str) -> ValueError:
@@ -40,14 +54,14 @@ def _after(position: int, size: int) -> int:
     return position + size + (size + (position + _USABLE - 1) % _BLOCK) // _USABLE * _BLOCK_HEADER
 
 
-class Chunk(NamedTuple):
+class RiegeliChunk(NamedTuple):
     begin: int  # The byte of the file at which it starts.
     end: int  # Where the next one starts.
     first: int  # The number of its first record.
     records: int
 
 
-def _chunks(file: DataFile) -> Iterator[Chunk]:
+def _chunks(file: DataFile) -> Iterator[RiegeliChunk]:
     """Walk a file, and refuse a chunk that is too large. The footer is a chunk of records too.
 
     The library allocates whatever a chunk says that it decompresses to, and takes no limit.
@@ -74,7 +88,7 @@ def _chunks(file: DataFile) -> Iterator[Chunk]:
             padded = at + records
             end = max(end, padded + max(-padded % _BLOCK - _USABLE + 1, 0))
             if records:
-                yield Chunk(at, end, seen, records)
+                yield RiegeliChunk(at, end, seen, records)
             at, seen = end, seen + records
 
 
@@ -115,7 +129,7 @@ class ChunkIndex:
         self._begins, self._ends, self._firsts = found[3 : 3 + 3 * count].reshape(3, count)
         self._tail = found[3 + 3 * count :]
 
-    def span_of(self, number: int) -> tuple[int, int]:
+    def range_of(self, number: int) -> tuple[int, int]:
         """The bytes of the chunk that holds a record."""
         chunk = self._firsts.searchsorted(number, "right") - 1
         return int(self._begins[chunk]), int(self._ends[chunk])
@@ -198,7 +212,7 @@ def iter_records(file: DataFile) -> Iterator[bytes]:
 
 
 def read_remote_record(file: DataFile, index: ChunkIndex, number: int) -> bytes:
-    begin, end = index.span_of(number)
+    begin, end = index.range_of(number)
     reader = file.reader(lambda _: _SparseReader(file, index))
     return reader.read_from(begin, file.piece(begin, end), number)
 
@@ -210,3 +224,42 @@ def warn_of_groups(path: object, group: int) -> None:
         path,
         group,
     )
+
+
+class _TooLargeError(Exception):
+    """A copy has outgrown its share of the limit."""
+
+
+def copy_paths(folder: Path, fingerprint: str, count: int) -> list[Path]:
+    return [entry(folder, _SUFFIX, fingerprint, number) for number in range(count)]
+
+
+def make_copies(files: Sequence[DataFile], paths: Sequence[Path], limit: int) -> None:
+    """Copy all the files, unless the copies in their folder would then take over `limit` bytes."""
+    folder, sizes = paths[0].parent, [file.size for file in files]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        others = set(folder.glob(f"_*.{_SUFFIX}")) - set(paths)
+        room = limit - sum(path.stat().st_size for path in others)
+        room, total = min(room, shutil.disk_usage(folder).free // 2), sum(sizes)
+        if total <= room:
+            jobs = [(f, path, room * f.size // total) for f, path in zip(files, paths, strict=True)]
+            run_jobs(_copy, jobs, sizes=sizes, label="Copying records", unit="B")
+    except (OSError, _TooLargeError) as error:
+        logger.info("No copy of %s is kept in %s: %r.", files[0].path, folder, error)
+        for path in paths:
+            with suppress(OSError):
+                path.unlink()
+
+
+def _copy(job: _Job) -> None:
+    file, path, limit = job
+
+    def write(copy: BinaryIO) -> None:
+        size = 0
+        for record in iter_records(file):
+            size += copy.write(tfrecord.framed(record))
+            if size > limit:
+                raise _TooLargeError
+
+    load_or_write(path, Path.stat, write)

@@ -15,7 +15,7 @@ from agnoload.core.source import Example
 from agnoload.files.locations import Location, locate
 from agnoload.files.writing import write_atomically
 from agnoload.formats.format import Files, Opened, Options
-from agnoload.formats.records.shards import ArrayRecordFiles, Records, TFRecordFiles
+from agnoload.formats.records.reader import ArrayRecordFiles, Records, TFRecordFiles
 from agnoload.formats.records.tf_example import decode_example
 from agnoload.formats.splits import only_split
 from agnoload.sources.cache import digest, entry, fingerprint, local_folder

@@ -18,6 +18,7 @@ VERSION = 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
 HEADER_BYTES = 128
+BLOCK_BYTES = 8 << 20  # How much of a file is held at a time, to write it or to check it.
 # A file is named after its content, so two versions of a store can never be mixed up, and a
 # writer that is run twice writes the same files.
 FILE_NAME = re.compile(r"[A-Za-z0-9_-]{1,40}\.(values|offsets|lengths)\.[0-9a-f]{20}\.npy")

@@ -1,5 +1,10 @@
-"""Reading a store: a manifest and .npy files, mapped from a disk or fetched from cloud storage."""
+"""Reading a store, from a disk or from cloud storage, and checking every byte of one."""
 
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,16 +14,120 @@ from agnoload.core.ragged import Array, Column, Ints, all_below, offsets_of, sma
 from agnoload.core.source import Cost, Lengths, Spans
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location, PathLike, locate
+from agnoload.files.open_files import DataFile
 from agnoload.files.remote.url import Url
 from agnoload.formats.arrays import ArraySource
 from agnoload.formats.format import Files, Opened, Options
-from agnoload.formats.store.files import StoreFiles
-from agnoload.formats.store.manifest import Manifest, Shard, damaged
+from agnoload.formats.store.manifest import (
+    BLOCK_BYTES,
+    FILE_NAME,
+    FORMAT,
+    HEADER_BYTES,
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    ArrayFile,
+    Manifest,
+    Shard,
+    damaged,
+    npy_header,
+)
 from agnoload.sources.join import Join
 from agnoload.sources.selection import selected
 from agnoload.sources.workers import map_files
 
+_NO_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
 _STRIDE = 32
+
+
+def is_store(path: PathLike | Location) -> bool:
+    """Whether this folder is a store, sound or damaged, rather than some other data."""
+    folder = locate(path)
+    try:
+        with (folder / MANIFEST).open("rb") as file:
+            if FORMAT.encode() in file.read(4096):
+                return True
+        return any(FILE_NAME.fullmatch(child.name) for child in folder.iterdir())
+    except _NO_FILE:
+        return False
+
+
+def read_manifest(folder: Location) -> bytes:
+    try:
+        with (folder / MANIFEST).open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            return file.read(min(size, MAX_MANIFEST_BYTES) + 1)
+    except _NO_FILE:
+        if not folder.exists():
+            raise FileNotFoundError(f"There is no store at {folder}: no such folder.") from None
+        raise ValueError(
+            f"{folder} is not a store, or not a finished one: it has no {MANIFEST}. "
+            "If writing it was interrupted, run the same job again."
+        ) from None
+
+
+class StoreFiles:
+    """The files that one manifest names, each opened when it is first needed.
+
+    It pickles as its location, and is refused on the other side if the store was replaced.
+    """
+
+    def __init__(self, folder: Location, expected: str | None = None) -> None:
+        self.folder, self.is_remote = folder, isinstance(folder, Url)
+        if isinstance(folder, Url):
+            with suppress(OSError):  # One listing, where it is allowed, saves a request a file.
+                folder.iterdir()
+        self._text = read_manifest(folder)
+        self.manifest = Manifest.from_bytes(self._text, folder)
+        self._opened: dict[str, FileArray] = {}
+        version = hashlib.sha256(self._text)
+        if isinstance(folder, Url):
+            # Offsets are not fetched: they follow from the lengths.
+            values = [array for shard in self.manifest.shards for array in shard.values.values()]
+            for array in [*self.manifest.lengths.values(), *values]:
+                version.update(str(self.open(array).file.version).encode())
+        self._version = version.hexdigest()
+        if expected not in (None, self._version):
+            raise self._replaced()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoreFiles, (self.folder, self._version)
+
+    def open(self, array: ArrayFile) -> FileArray:
+        if (opened := self._opened.get(array.file)) is None:
+            self.check_size(array)
+            file = DataFile(self.folder / array.file, is_index=".lengths." in array.file)
+            header = npy_header(array.numpy_dtype, array.shape)
+            # The manifest says all that a header does, so none is worth a request.
+            if not self.is_remote and file.read(0, HEADER_BYTES) != header:
+                wanted = f"{array.dtype}{list(array.shape)}"
+                raise damaged(self.folder, f"the header of {array.file} does not say {wanted}")
+            opened = FileArray(file, array.numpy_dtype, array.shape, HEADER_BYTES)
+            self._opened[array.file] = opened
+        return opened
+
+    def check_size(self, array: ArrayFile) -> None:
+        try:
+            size = (self.folder / array.file).stat().st_size
+        except FileNotFoundError:
+            raise self.missing(array.file) from None
+        if size != array.size:
+            raise damaged(self.folder, f"{array.file} has {size:,} bytes instead of {array.size:,}")
+
+    def missing(self, name: object) -> ValueError:
+        """The error for a file that is gone, which is what a new store does to the old one's."""
+        if isinstance(self.folder, Url):
+            self.folder.refresh()
+        if read_manifest(self.folder) != self._text:
+            return self._replaced()
+        return damaged(self.folder, f"{name} is missing")
+
+    def _replaced(self) -> ValueError:
+        return ValueError(
+            f"The store {self.folder} was replaced by another one after it was opened. "
+            "Open it again and make a new plan, or write new data to a new folder."
+        )
 
 
 class Store(Join):
@@ -136,3 +245,60 @@ def open_stores(files: Files, options: Options) -> Opened:
     remote = any(isinstance(path, Url) for path in files)
     parts = map_files(lambda path: selected(Store(path), options.names), list(files), remote=remote)
     return Opened.of_parts(files, parts, behind)
+
+
+class StoreCheck:
+    """The files of a store that are to be read. If its manifest is damaged, all that are there."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder, self._manifest_problem = folder, ""
+        self._arrays: dict[str, ArrayFile | None] = {}
+        text = read_manifest(folder)
+        try:
+            manifest = Manifest.from_bytes(text, folder)
+        except ValueError as error:
+            self._manifest_problem = f"cannot be used. {error}"
+            files = [file for file in folder.iterdir() if FILE_NAME.fullmatch(file.name)]
+            self._arrays = dict.fromkeys(sorted(file.name for file in files))
+            self.has_checksum, self.size = False, sum(file.stat().st_size for file in files)
+            return
+        entry, expected = json.loads(text), json.loads(manifest.to_bytes())
+        self.has_checksum = "checksum" in entry
+        if not self.has_checksum and expected["checksum"] in entry.values():
+            self._manifest_problem = "has its checksum under a damaged key."
+        self._arrays = {array.file: array for array in manifest.arrays}
+        self.size = sum(array.size for array in set(manifest.arrays))
+
+    @property
+    def num_files(self) -> int:
+        return len(self._arrays) + 1
+
+    def problems(self, advance: Callable[[int], object]) -> Iterator[str]:
+        """A sentence for each damaged file. `advance` is told of the bytes as they are read."""
+        if self._manifest_problem:
+            yield f"{self._folder / MANIFEST} {self._manifest_problem}"
+        for name, array in self._arrays.items():
+            if problem := _problem_of(self._folder / name, array, advance):
+                yield f"{self._folder / name} {problem}."
+
+
+def _problem_of(path: Location, array: ArrayFile | None, advance: Callable[[int], object]) -> str:
+    digest, size, header = hashlib.sha256(), 0, b""
+    try:
+        with path.open("rb") as file:
+            while block := file.read(BLOCK_BYTES):
+                header = header or block[:HEADER_BYTES]
+                digest.update(block)
+                size += len(block)
+                advance(len(block))
+    except FileNotFoundError:
+        return "is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    if array and size != array.size:
+        return f"has {size:,} bytes instead of {array.size:,}"
+    if digest.hexdigest()[:20] != path.name.split(".")[2]:
+        return "does not match the hash in its name"
+    if array and header != npy_header(array.numpy_dtype, array.shape):
+        return f"is not the {array.dtype}{list(array.shape)} that {MANIFEST} says"
+    return ""

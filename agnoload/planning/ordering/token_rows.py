@@ -15,33 +15,33 @@ from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, ro
 from agnoload.planning.ordering.windows import Windows
 
 
-class Runs(NamedTuple):
+class RowRuns(NamedTuple):
     """Run k is the tokens from `begins[k]` up to `ends[k]`, and it belongs to the row `rows[k]`."""
 
     rows: Ints
     begins: Ints
     ends: Ints
 
-    def select(self, chosen: Ints) -> "Runs":
-        return Runs(self.rows[chosen], self.begins[chosen], self.ends[chosen])
+    def select(self, chosen: Ints) -> "RowRuns":
+        return RowRuns(self.rows[chosen], self.begins[chosen], self.ends[chosen])
 
-    def moved(self, by: Ints) -> "Runs":
-        return Runs(self.rows, self.begins + by, self.ends + by)
+    def moved(self, by: Ints) -> "RowRuns":
+        return RowRuns(self.rows, self.begins + by, self.ends + by)
 
 
-def _parts(runs: Runs, first: Ints, last: Ints) -> tuple[Runs, Ints]:
+def _parts(runs: RowRuns, first: Ints, last: Ints) -> tuple[RowRuns, Ints]:
     """Each run once for every number from `first` to `last`, and those numbers."""
     counts = last - first + 1
     if counts.max(initial=1) == 1:
         return runs, first
-    return Runs(*(column.repeat(counts) for column in runs)), ranges(first, counts)
+    return RowRuns(*(column.repeat(counts) for column in runs)), ranges(first, counts)
 
 
-def cut_at(runs: Runs, edges: Ints) -> tuple[Runs, Ints]:
+def cut_at(runs: RowRuns, edges: Ints) -> tuple[RowRuns, Ints]:
     """Cut runs wherever they cross an edge. Returns the pieces, each counted from the edge before
     it, and the number of that edge.
 
-    >>> pieces, numbers = cut_at(Runs(*np.array([[0], [2], [7]])), np.array([0, 3, 3, 9]))
+    >>> pieces, numbers = cut_at(RowRuns(*np.array([[0], [2], [7]])), np.array([0, 3, 3, 9]))
     >>> pieces.begins, pieces.ends, numbers
     (array([2, 0]), array([3, 4]), array([0, 2]))
     """
@@ -49,19 +49,19 @@ def cut_at(runs: Runs, edges: Ints) -> tuple[Runs, Ints]:
     runs, numbers = _parts(runs, first, edges.searchsorted(runs.ends) - 1)
     low = edges.take(numbers)
     begins = np.maximum(runs.begins - low, 0)
-    pieces = Runs(runs.rows, begins, np.minimum(runs.ends, edges.take(numbers + 1)) - low)
+    pieces = RowRuns(runs.rows, begins, np.minimum(runs.ends, edges.take(numbers + 1)) - low)
     if (filled := pieces.ends > begins).all():
         return pieces, numbers
     return pieces.select(np.flatnonzero(filled)), numbers[filled]
 
 
-def cut_every(runs: Runs, periods: Ints) -> tuple[Runs, Ints]:
+def cut_every(runs: RowRuns, periods: Ints) -> tuple[RowRuns, Ints]:
     """`cut_at`, for edges at the multiples of a period. `periods` has one for each row."""
     period = periods.take(runs.rows)
     runs, numbers = _parts(runs, runs.begins // period, (runs.ends - 1) // period)
     period = periods.take(runs.rows)
     rows, begins, ends = runs.moved(-numbers * period)
-    return Runs(rows, np.maximum(begins, 0), np.minimum(ends, period)), numbers
+    return RowRuns(rows, np.maximum(begins, 0), np.minimum(ends, period)), numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +123,7 @@ class TokenRows(RowSupply):
         passes, lengths, starts = [], [], []
         for stream, cursor in enumerate(cursors.tolist()):
             current, begins, ends = old.windows.unread(stream, cursor)
-            runs = old._traced(Runs(np.zeros_like(begins), begins, ends), np.array([stream]))
+            runs = old._traced(RowRuns(np.zeros_like(begins), begins, ends), np.array([stream]))
             passes.append(current)
             starts.append(runs.begins)
             lengths.append(runs.ends - runs.begins)
@@ -233,7 +233,7 @@ class TokenRows(RowSupply):
             ends = np.where(repeats, np.maximum(ends, run_ends), ends)
         return (ends - places).clip(0, lengths)
 
-    def _documents_at_ends(self, runs: Runs) -> tuple[Ints, Ints]:
+    def _documents_at_ends(self, runs: RowRuns) -> tuple[Ints, Ints]:
         """The documents that hold each run's first token, and its last."""
         # Searching for the two in turn finds the second where the first left the cache warm.
         tokens = np.empty((len(runs.rows), 2), np.int64)
@@ -249,10 +249,10 @@ class TokenRows(RowSupply):
     def _has_empty(self) -> bool:
         return bool(self.documents.empty.any())
 
-    def _runs(self, streams: Ints, begins: Ints, ends: Ints) -> tuple[Runs, Ints]:
+    def _runs(self, streams: Ints, begins: Ints, ends: Ints) -> tuple[RowRuns, Ints]:
         """The unbroken runs of stored tokens in windows on the token axis, and the pass of each."""
         streams = np.broadcast_to(streams, begins.shape)
-        runs = self._traced(Runs(np.arange(len(begins)), begins, ends), streams)
+        runs = self._traced(RowRuns(np.arange(len(begins)), begins, ends), streams)
         runs, passes = cut_every(runs, self.windows.period[streams])
         of_run = streams[runs.rows]
         numbered = runs._replace(rows=np.arange(len(passes))).moved(self._shifts(of_run, passes))
@@ -260,28 +260,28 @@ class TokenRows(RowSupply):
         parts = parts.moved(self._first_tokens[of_run][parts.rows])
         return parts._replace(rows=runs.rows[parts.rows]), passes[parts.rows]
 
-    def _most_documents(self, runs: Runs) -> int:
+    def _most_documents(self, runs: RowRuns) -> int:
         """The most documents that the runs of one row touch."""
         if self._has_empty:  # Only cutting the runs leaves the empty documents out.
             return int(np.bincount(cut_at(runs, self.documents.token_edges)[0].rows).max())
         first, last = self._documents_at_ends(runs)
         return int(np.bincount(runs.rows, last - first + 1).max())
 
-    def _traced(self, runs: Runs, streams: Ints) -> Runs:
+    def _traced(self, runs: RowRuns, streams: Ints) -> RowRuns:
         """Replace what lies in a head by the runs that it stands for. `streams` is by row."""
         if not len(self.run_starts):
             return runs
         windows, of_run = self.windows, streams[runs.rows]
         head_end = windows.next_pass[of_run] * windows.period[of_run]
-        head = Runs(runs.rows, runs.begins, np.minimum(runs.ends, head_end))
+        head = RowRuns(runs.rows, runs.begins, np.minimum(runs.ends, head_end))
         head = head.moved(self._head_edges[of_run + 1] - head_end)
         head, numbers = cut_at(head.select(np.flatnonzero(runs.begins < head_end)), self.run_edges)
-        body = Runs(runs.rows, np.maximum(runs.begins, head_end), runs.ends)
+        body = RowRuns(runs.rows, np.maximum(runs.begins, head_end), runs.ends)
         parts = (
             head.moved(self.run_starts[numbers]),
             body.select(np.flatnonzero(runs.ends > head_end)),
         )
-        both = Runs(*np.concatenate(parts, axis=1))
+        both = RowRuns(*np.concatenate(parts, axis=1))
         return both.select(both.rows.argsort(kind="stable"))
 
     def _shifts(self, streams: Ints, passes: Ints) -> Ints:
@@ -334,7 +334,7 @@ class TokenRows(RowSupply):
         places = places[:, None] + tokens * np.arange(period // tokens + 2)
         low, high = places.clip(0, period).ravel(), (places + end - begin).clip(0, period).ravel()
         passes = passes.repeat(places.shape[1])
-        runs = Runs(passes, low, high).moved(passes * period).select(np.flatnonzero(low < high))
+        runs = RowRuns(passes, low, high).moved(passes * period).select(np.flatnonzero(low < high))
         in_head = runs.rows < windows.next_pass[stream]
         parts = [runs.select(np.flatnonzero(~in_head))]
         parts += [self._in_head(stream[0], *run) for run in np.array(runs).T[in_head].tolist()]
@@ -348,13 +348,13 @@ class TokenRows(RowSupply):
         streams = stream.repeat(np.count_nonzero(rows >= 0))
         return streams, windows.cursors_of(streams, rows[rows >= 0])
 
-    def _in_head(self, stream: int, number: int, begin: int, end: int) -> Runs:
+    def _in_head(self, stream: int, number: int, begin: int, end: int) -> RowRuns:
         """Where a run of the pass before `next_pass` has gone in a stream's head."""
         first, stop = self.run_edges.searchsorted(self._head_edges[stream : stream + 2])
         edges, starts = self.run_edges[first : stop + 1], self.run_starts[first:stop]
         low, high = np.maximum(begin - starts, 0), np.minimum(end - starts, np.diff(edges))
         places = edges[:-1] - edges[0] + self.windows.start(np.array([stream]))
-        runs = Runs(np.full_like(low, number), low, high).moved(places)
+        runs = RowRuns(np.full_like(low, number), low, high).moved(places)
         return runs.select(np.flatnonzero(low < high))
 
     def telling_examples(self) -> list[int]:

@@ -22,12 +22,13 @@ from apache_beam.options.pipeline_options import PipelineOptions, StandardOption
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from agnoload.files.writing import SCRATCH_PREFIX, sync_folder, temporary_folder
-from agnoload.formats.store.arrays import ShardWriter, make_manifest
-from agnoload.formats.store.folder import (
+from agnoload.formats.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard
+from agnoload.formats.store.writer import (
+    ShardWriter,
     check_target,
     explain_full_disk,
+    make_manifest,
 )
-from agnoload.formats.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard
 from agnoload.preparing.beam.paths import locate_on_beam
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.inputs.files import READ_BYTES, Part

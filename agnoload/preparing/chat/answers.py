@@ -23,7 +23,7 @@ from typing import Any, Self
 
 from agnoload.preparing.chat.template import START, STOP, ChatTemplate
 from agnoload.preparing.chat.turns import Turn
-from agnoload.preparing.texts import MaskedText, Span
+from agnoload.preparing.texts import CharRange, MaskedText
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class AnswerFinder:
 
     def _by_blocks(
         self, turns: list[Turn], trained: Sequence[int], extras: Extras, text: str
-    ) -> list[Span] | None:
+    ) -> list[CharRange] | None:
         def marked(count: int) -> str:
             return self._render(turns[:count], extras, mark_generation=True) if count else ""
 
@@ -125,7 +125,7 @@ class AnswerFinder:
 
     def _by_marks(
         self, turns: list[Turn], trained: Sequence[int], extras: Extras, text: str
-    ) -> dict[int, Span]:
+    ) -> dict[int, CharRange]:
         for is_trimmed in (False, True):  # Many templates strip the spaces around a content.
             changed = list(turns)
             for index in trained:
@@ -149,7 +149,7 @@ class AnswerFinder:
         token = delimiters.token.search(text, stop) if delimiters.ends_with_token else None
         return token.end() if token and not text[stop : token.start()].strip() else None
 
-    def _by_prefix(self, turns: list[Turn], index: int, extras: Extras, text: str) -> Span:
+    def _by_prefix(self, turns: list[Turn], index: int, extras: Extras, text: str) -> CharRange:
         start = self._start_of(turns, index, extras, text)
         stop = start and self._stop_of(turns, index, extras, text, start)
         # Its last word must be there. What came before may be reasoning, which can be left out.
@@ -244,7 +244,7 @@ def _has_more_than_text(turn: Turn) -> bool:
     return any(turn.get(key) for key in _MORE_THAN_TEXT)
 
 
-def _spans_in(marked: str, text: str) -> list[Span]:
+def _spans_in(marked: str, text: str) -> list[CharRange]:
     """The spans between the marks in `marked`. There are none unless the rest of it is `text`."""
     marks = list(re.finditer(f"[{START}{STOP}]", marked))
     is_paired = "".join(mark[0] for mark in marks) == (START + STOP) * (len(marks) // 2)

@@ -15,7 +15,7 @@ from agnoload.core.extras import needs_extra
 from agnoload.core.source import Source
 from agnoload.files.locations import Location, locate
 from agnoload.files.writing import temporary_folder
-from agnoload.formats.jsonl.stream import (
+from agnoload.formats.jsonl.parsing import (
     DECODER,
     INDENTED,
     LINES_OF_LISTS,
@@ -332,7 +332,7 @@ def _read_parquet(
     file: InputFile, fields: Sequence[str], optional: Sequence[str]
 ) -> Iterator[Records]:
     with needs_extra("arrow"):
-        from agnoload.formats.arrow.parquet_reader import ParquetReader
+        from agnoload.formats.arrow.parquet import ParquetReader
 
     # Parquet is read from its end, so a file that was compressed as a whole is unpacked first.
     with _copy(file, file.open) if file.found.content.compression else file.open_raw() as stream:

@@ -1,4 +1,4 @@
-"""Shards of serialised records, in TFRecord or ArrayRecord files, as one sequence of examples."""
+"""Shards of TFRecord or ArrayRecord files as a source. Numbers are decoded a batch at a time."""
 
 import bisect
 import zlib
@@ -6,31 +6,40 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from agnoload.core.ragged import Ints, Ragged, Scattered, offsets_of
+from agnoload.core.ragged import Column, Ints, Ragged, Scattered, offsets_of
 from agnoload.core.source import (
     Cost,
     Example,
     FileOrder,
+    Lengths,
+    Source,
     Spans,
+    narrowed,
+    sequences,
 )
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
-from agnoload.files.remote.url import Span
+from agnoload.files.remote.url import ByteRange
 from agnoload.formats.arrays import cost_of
 from agnoload.formats.format import Files, Opened, Options
 from agnoload.formats.records import arrayrecord, tfrecord
-from agnoload.formats.records.arrayrecord import ChunkIndex
-from agnoload.formats.records.batch_decoding import Wanted
-from agnoload.formats.records.plain_copies import copy_paths, make_copies
-from agnoload.formats.records.tf_example import decode_example, is_example, keep_raw, undecodable
-from agnoload.sources.cache import Arrays, cached_arrays, digest, entry, fingerprint, local_folder
-from agnoload.sources.examples import (
-    Examples,
+from agnoload.formats.records.arrayrecord import ChunkIndex, copy_paths, make_copies
+from agnoload.formats.records.tf_example import (
+    Wanted,
+    decode_columns,
+    decode_example,
+    is_example,
+    keep_raw,
+    undecodable,
 )
+from agnoload.sources.cache import Arrays, cached_arrays, digest, entry, fingerprint, local_folder
+from agnoload.sources.examples import Examples, Items, LengthsKey, as_example, is_numeric
+from agnoload.sources.selection import Names
 from agnoload.sources.workers import run_jobs
 
 _SAMPLED_RECORDS = 16
@@ -38,6 +47,8 @@ _SHORT_BYTES = 4096  # Records up to this mean size take longer to fetch than to
 
 Slice = tuple[int, int, int]
 """A file's number, the first record that is taken from it, and how many are."""
+
+_SCAN_BYTES, _SCAN_RECORDS = 2**20, 4096  # The most that a scan decodes at once.
 
 
 class RecordFiles(ABC):
@@ -83,14 +94,14 @@ class RecordFiles(ABC):
         return sum(file.size for file in self.files) // max(sum(self.counts), 1) + 1
 
     @abstractmethod
-    def span_of(self, file: int, number: int) -> Span | None:
+    def range_of(self, file: int, number: int) -> ByteRange | None:
         """The bytes of the file that `read` needs for a record, if they are known."""
 
     def will_read(self, records: Iterable[tuple[int, int]]) -> None:
         """Hint that these records, each given by its file and its number, are needed soon."""
         spans = defaultdict(list)
         for file, number in records:
-            if span := self.span_of(file, number):
+            if span := self.range_of(file, number):
                 spans[file].append(span)
         for file, some in spans.items():
             self.files[file].will_read(some)
@@ -112,13 +123,13 @@ class TFRecordFiles(RecordFiles):
         frames = Scattered(arrays, checks, np.dtype(np.uint8), runs, sizes, sizes)
         return tfrecord.unframed(Ragged.end_to_end(frames.flatten(), sizes))
 
-    def span_of(self, file: int, number: int) -> Span:
+    def range_of(self, file: int, number: int) -> ByteRange:
         at = self._starts[file] + number
         begin, end = self._index["found"][at : at + 2].tolist()
         return begin, end
 
     def read(self, file: int, number: int) -> bytes:
-        return tfrecord.record_at(self.files[file], *self.span_of(file, number), number)
+        return tfrecord.record_at(self.files[file], *self.range_of(file, number), number)
 
 
 class ArrayRecordFiles(RecordFiles):
@@ -154,9 +165,9 @@ class ArrayRecordFiles(RecordFiles):
                 return found
         return super().read_many(files, numbers)
 
-    def span_of(self, file: int, number: int) -> Span | None:
+    def range_of(self, file: int, number: int) -> ByteRange | None:
         is_remote = self.files[file].is_remote
-        return ChunkIndex(self._found(file)).span_of(number) if is_remote else None
+        return ChunkIndex(self._found(file)).range_of(number) if is_remote else None
 
     def read(self, file: int, number: int) -> bytes:
         if self.files[file].is_remote:
@@ -262,3 +273,78 @@ def open_array_records(files: Files, options: Options) -> Opened:
 def _opened(files: Files, shards: RecordFiles) -> Opened:
     records, order = Records(shards), FileOrder(list(map(str, files)), shards.counts)
     return Opened(records, lambda: records.fingerprint, order)
+
+
+def open_records(
+    records: Records, names: Names | None, key: LengthsKey | None, cache_limit: int
+) -> Source:
+    """The result reads by column if that gives the first example just as its decoder does."""
+    source = RecordColumns(records, names, key, cache_limit)
+    if records.is_remote or not len(records):
+        return source
+    try:
+        first = as_example(records[0])
+    except (ValueError, ImportError):  # Reading it will say so.
+        return source
+    chosen = source.chosen or {name: name for name in first}
+    numeric = {new: old for new, old in chosen.items() if is_numeric(first[old])}
+    wanted = {old: records.wanted(old, first[old]) for old in numeric.values()}
+    known = {name: kind for name, kind in wanted.items() if kind is not None}
+    if len(known) < len(wanted) or not any(kind.is_sequence for kind in known.values()):
+        return source
+    found = records.read_many(np.zeros(1, np.int64))
+    columns = found and decode_columns(found, known)
+    if not columns or any(_bytes_of(columns[name]) != first[name].tobytes() for name in known):
+        return source
+    source.kinds = {new: (old, known[old]) for new, old in numeric.items()}
+    return source
+
+
+def _bytes_of(column: Column) -> bytes:
+    return (column if isinstance(column, np.ndarray) else column.flatten()).tobytes()
+
+
+class RecordColumns(Items):
+    """A batch that holds an unusual or a damaged record is read record by record instead.
+
+    Attributes:
+        kinds: for each feature that is decoded in bulk, its name in the records and its form.
+    """
+
+    def __init__(
+        self, records: Records, names: Names | None, key: LengthsKey | None, cache_limit: int
+    ) -> None:
+        super().__init__(records, names, key)
+        self._records, self._cache_limit = records, cache_limit
+        self.kinds: dict[str, tuple[str, Wanted]] = {}
+
+    def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
+        if (columns := self._decoded(ids, list(spans))) is None:
+            return super().read(ids, spans)
+        spanned = {n: narrowed(sequences(columns[n]), s) for n, s in spans.items() if s is not None}
+        return columns | spanned
+
+    def _decoded(self, ids: Ints, names: Sequence[str]) -> dict[str, Column] | None:
+        records = self._records.read_many(ids) if self.kinds else None
+        columns = records and decode_columns(records, dict(self.kinds[name] for name in names))
+        return {name: columns[self.kinds[name][0]] for name in names} if columns else None
+
+    def scan(self) -> Lengths:
+        if self.kinds:
+            self._records.keep_plain_copy(self._cache_limit)
+        return super().scan()
+
+    def measure(self, indices: range) -> Lengths:
+        if not self.kinds:
+            return super().measure(indices)
+        names = [name for name, (_, kind) in self.kinds.items() if kind.is_sequence]
+        step = min(max(_SCAN_BYTES // self._records.mean_bytes, 1), _SCAN_RECORDS)
+        parts = []
+        for begin, end in pairwise([*indices[::step], indices.stop]):
+            # With the first example among them, all are known to have as many features as it has.
+            columns = self._decoded(np.append(0, np.arange(begin, end)), list(self.kinds))
+            if columns is None:
+                parts.append(super().measure(range(begin, end)))
+            else:
+                parts.append({name: sequences(columns[name]).lengths[1:] for name in names})
+        return {name: np.concatenate([p[name] for p in parts], dtype=np.int32) for name in names}
