@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from agnoload.batching.counting import Counter, checked_counts
-from agnoload.batching.layout import Places, Slots, converted, filled
+from agnoload.batching.layout import Filler, Layout, Places, Slots, converted, filled
 from agnoload.batching.masks import Masks, Tokens, roles_along
 from agnoload.batching.reading import Reader, some_entries, stacked
 from agnoload.batching.schema import Feature, Options, Schema, require_among, unknown_masks
 from agnoload.core.fields import COUNTS, MASKS
-from agnoload.core.ragged import Array, Column, DType, Runs
+from agnoload.core.ragged import Array, Column, DType, Runs, offsets_of
 from agnoload.core.source import sequences
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Shape, Step, count_tokens, join_shards, rows_of
@@ -216,14 +216,14 @@ class Builder:
         batch["num_examples"] = np.array(whole.num_examples, dtype)
         batch["step"] = np.array(whole.number, dtype)
 
-    def add_ids(self, batch: Batch, places: Places, k: int, width: int | None) -> None:
-        step = places.steps[k]
-        batch["example_ids"] = places.per_example(k, width, step.indices, self._ids)
+    def ids_of(self, entries: Step) -> dict[str, tuple[Array, Feature]]:
+        """The per-example values that come from the plan."""
+        found = {"example_ids": (entries.indices, self._ids)}
         if self.reader.outline.has_pieces:
-            starts = step.starts[self.schema.planned[0]]
-            batch["example_starts"] = places.per_example(k, width, starts, _COUNT)
+            found["example_starts"] = entries.starts[self.schema.planned[0]], _COUNT
         if "source_ids" in self.options.extra_keys:
-            batch["source_ids"] = places.per_example(k, width, step.sources, _SOURCE)
+            found["source_ids"] = entries.sources, _SOURCE
+        return found
 
 
 class Window:
@@ -236,7 +236,9 @@ class Window:
         self._builder, self._whole, self._is_made_up = builder, steps, is_made_up
         own = [builder.own_rows(step) for step in steps]
         entries = stacked(own)
-        self._places = places = Places(own, entries, bool(reader.outline.segments))
+        widths = [reader.outline.segments_for(step.shape) for step in steps]
+        self._places = places = Places(own, entries.rows, widths)
+        self._ids = {key: places.spread(*each) for key, each in builder.ids_of(entries).items()}
         columns: dict[str, Column] = {}
         if len(entries.indices) and not is_made_up:
             columns = reader.read(entries, reader.features)
@@ -261,61 +263,55 @@ class Window:
             feature = reader.features[name]
             if feature.follows:
                 slots = self._slots[feature.follows]
-                self._sequences[name] = slots.filler(name, feature, sequences(column))
+                self._sequences[name] = Filler(slots, name, feature, sequences(column))
             else:
                 is_array = isinstance(column, np.ndarray)
                 self._values[name] = column if is_array else Runs(sequences(column), places.edges)
 
     def batch(self, k: int) -> Batch:
-        builder, places, whole = self._builder, self._places, self._whole[k]
-        schema, width = builder.schema, builder.reader.outline.segments_for(whole.shape)
-        laid_out = {name: slots.segments_and_positions(k) for name, slots in self._slots.items()}
+        builder, places, schema = self._builder, self._places, self._builder.schema
+        layouts = {name: slots.layout(k) for name, slots in self._slots.items()}
         arrays: Batch = {}
         for name, feature in builder.reader.features.items():
-            if not feature.follows:
-                arrays[name] = places.per_example(
-                    k, width, self._per_example(k, name, feature), feature
-                )
-            elif name in self._sequences:
-                arrays[name] = self._sequences[name](k, laid_out[feature.follows][0])
-            else:
+            if name in self._sequences:
+                arrays[name] = self._sequences[name].fill(k, layouts[feature.follows or name])
+            elif feature.follows:
                 arrays[name] = filled(
-                    (*laid_out[feature.follows][0].shape, *feature.trailing), feature
+                    layouts[feature.follows].segments.shape + feature.trailing, feature
                 )
+            else:
+                arrays[name] = places.spread(self._per_example(k, name, feature), feature, k)
             if self._is_made_up:
                 arrays[name][...] = feature.role in MASKS and feature.follows != name
-        tokens = {name: self._masked(k, name, arrays, *laid_out[name]) for name in builder.masks}
+        tokens = {name: self._masked(k, name, arrays, layouts[name]) for name in builder.masks}
         batch = {name: arrays[name] for name in schema.features}
         for name in schema.with_segments:
-            batch[f"{name}_segment_ids"], batch[f"{name}_positions"] = tokens.get(
-                name, laid_out[name]
-            )[:2]
+            own = tokens.get(name) or layouts[name]
+            batch[f"{name}_segment_ids"], batch[f"{name}_positions"] = own.segments, own.positions
             if name in tokens and builder.masks[name].is_packed:
-                batch[f"{name}_entry_ids"] = laid_out[name][0] * (tokens[name].segments > 0)
+                batch[f"{name}_entry_ids"] = layouts[name].segments * (own.segments > 0)
         for name in schema.with_lengths:
-            lengths = self._slots[name].lengths[places.entries(k)]
+            lengths = self._slots[name].lengths[places.entries_of[k]]
             if name in tokens and builder.masks[name].padding:
-                real = (tokens[name].segments > 0)[laid_out[name][0] > 0]
-                lengths = np.bincount(
-                    np.arange(len(lengths)).repeat(lengths)[real], minlength=len(lengths)
-                )
-            batch[f"{name}_lengths"] = places.per_example(k, width, lengths, _COUNT)
-        builder.add_ids(batch, places, k, width)
-        builder.add_scalars(batch, whole, {} if self._is_made_up else tokens)
+                is_real = (tokens[name].segments > 0)[layouts[name].segments > 0]
+                lengths = np.diff(offsets_of(is_real)[offsets_of(lengths)])
+            batch[f"{name}_lengths"] = places.spread(lengths, _COUNT, k)
+        for key, spread in self._ids.items():
+            batch[key] = places.part(spread, k)
+        builder.add_scalars(batch, self._whole[k], {} if self._is_made_up else tokens)
         return batch
 
     def _per_example(self, k: int, name: str, feature: Feature) -> Array | None:
         column, ids = self._values.get(name), self._places.steps[k].indices
         if column is None or not len(ids):
             return None
-        values = column.copy(k) if isinstance(column, Runs) else column[self._places.entries(k)]
-        return converted(values.reshape(len(ids), *feature.trailing), name, feature, ids, None)
+        values = column.copy(k) if isinstance(column, Runs) else column[self._places.entries_of[k]]
+        return converted(values.reshape(len(ids), *feature.trailing), name, feature, ids.item)
 
-    def _masked(
-        self, k: int, name: str, arrays: Batch, segments: Array, positions: Array
-    ) -> Tokens:
+    def _masked(self, k: int, name: str, arrays: Batch, layout: Layout) -> Tokens:
         """Apply the masks of a sequence, and put their product among the arrays."""
         step, masks, context = self._places.steps[k], self._builder.masks[name], None
+        segments, positions, _ = layout
         if step.context is not None and masks.has_context:
             context = np.zeros(segments.shape, bool)
             context[segments > 0] = positions[segments > 0] < step.context.repeat(

@@ -5,6 +5,8 @@ A *slot* is one place in a [rows, length] array. It holds a token or padding.
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,48 +34,63 @@ class Places:
     """The rows and entries of some steps, counted through all of them.
 
     Attributes:
+        widths: for each step, the width of its per-example arrays, or None if rows are not packed.
         rows: each entry's row.
         segments: for packed rows, each entry's place in its row.
         row_edges, edges: these divide the rows, and the entries, into steps.
     """
 
-    def __init__(self, steps: Sequence[Step], entries: Step, is_packed: bool) -> None:
-        self.steps, self.rows, self.is_packed = steps, entries.rows, is_packed
+    def __init__(self, steps: Sequence[Step], rows: Ints, widths: Sequence[int | None]) -> None:
+        self.steps, self.rows, self.widths, self.is_packed = steps, rows, widths, bool(widths[0])
         self.row_edges = offsets_of(np.array([step.num_rows for step in steps]))
         self.edges = offsets_of(np.array([len(step.rows) for step in steps]))
-        self._edges = self.edges.tolist()
-        if is_packed:
-            self.by_row = self.rows.searchsorted(np.arange(self.row_edges[-1] + 1))
-            self.segments = np.arange(len(self.rows)) - self.by_row.take(self.rows)
+        self.entries_of = [slice(*ends) for ends in pairwise(self.edges.tolist())]
+        self.rows_of = [slice(*ends) for ends in pairwise(self.row_edges.tolist())]
+        if self.is_packed:
+            self.by_row = rows.searchsorted(np.arange(self.row_edges[-1] + 1))
+            self.segments = np.arange(len(rows)) - self.by_row.take(rows)
 
-    def entries(self, k: int) -> slice:
-        return slice(self._edges[k], self._edges[k + 1])
-
-    def per_example(
-        self, k: int, width: int | None, values: Array | None, feature: Feature
-    ) -> Array:
-        """[rows, ...] or [rows, width, ...], from a value for each entry of step k."""
-        step = self.steps[k]
-        rows = step.num_rows
-        if values is not None and width is None and len(values) == rows:
+    def spread(self, values: Array | None, feature: Feature, k: int | None = None) -> Array:
+        """[rows, ...] or [rows, width, ...], from a value for each entry: of step k, or of all."""
+        at = slice(None) if k is None else self.entries_of[k]
+        count = self.rows_of[-1].stop if k is None else self.steps[k].num_rows
+        rows = self.rows if k is None else self.steps[k].rows
+        width = max(w or 0 for w in self.widths) if k is None else self.widths[k]
+        if values is not None and not width and len(values) == count:
             return values.astype(feature.dtype, order="C")
-        out = filled((rows, *([width] if width else []), *feature.trailing), feature)
+        out = filled((count, *([width] if width else []), *feature.trailing), feature)
         if values is not None:
-            out[(step.rows, self.segments[self.entries(k)]) if width else step.rows] = values
+            out[(rows, self.segments[at]) if width else rows] = values
         return out
+
+    def part(self, spread: Array, k: int) -> Array:
+        """Step k of what `spread` gave for all steps."""
+        rows = self.rows_of[k]
+        return (spread[rows, : self.widths[k]] if self.is_packed else spread[rows]).copy()
+
+
+class Layout(NamedTuple):
+    """The slots of one step. `padding` lists those of packed rows that hold no token."""
+
+    segments: Int32s
+    positions: Int32s
+    padding: Ints | None = None
 
 
 class Slots:
-    """The slots of one planned feature, whose entries have these lengths."""
+    """The slots of one planned feature, whose entries have these lengths.
+
+    Attributes:
+        used, gaps: the tokens, and for packed rows the padding, of each row.
+    """
 
     def __init__(self, places: Places, name: str, lengths: Ints) -> None:
         self.places, self.lengths = places, lengths
         self.shapes = [step.shape[name] for step in places.steps]
-        self._rows = places.row_edges.tolist()
         before = offsets_of(lengths)
-        self._tokens = np.diff(before.take(places.edges)).tolist()
+        self.tokens = np.diff(before.take(places.edges)).tolist()
         if not places.is_packed:
-            self.used = self._by_row(lengths)
+            self.used = self.by_row(lengths)
             return
         # Each entry is a run of slots, and each row ends with a run of padding.
         self.used = np.diff(before.take(places.by_row))
@@ -88,105 +105,120 @@ class Slots:
         run_edges, firsts = places.edges + places.row_edges, offsets_of(self._sizes)
         firsts = firsts[:-1] - firsts.take(run_edges[:-1]).repeat(np.diff(run_edges))
         self._firsts, self._gap_firsts = firsts.astype(np.int32), firsts.take(gap_runs)
-        self._runs = run_edges.tolist()
+        self._runs_of = [slice(*ends) for ends in pairwise(run_edges.tolist())]
 
-    def _by_row(self, values: Ints) -> Ints:
+    def by_row(self, values: Ints) -> Ints:
         """Each row's one entry's value, and 0 for filler."""
-        if len(values) == self._rows[-1]:
+        count = self.places.rows_of[-1].stop
+        if len(values) == count:
             return values
-        by_row = np.zeros(self._rows[-1], np.int64)
+        by_row = np.zeros(count, np.int64)
         by_row[self.places.rows] = values
         return by_row
 
-    def segments_and_positions(self, k: int) -> tuple[Int32s, Int32s]:
-        (rows, width), own = self.shapes[k], slice(self._rows[k], self._rows[k + 1])
+    def layout(self, k: int) -> Layout:
+        (rows, width), own = self.shapes[k], self.places.rows_of[k]
         if not self.places.is_packed and width <= _NARROW:
             ones, positions = _narrow_rows(width)
-            return ones.take(self.used[own], axis=0), positions.take(self.used[own], axis=0)
+            return Layout(ones.take(self.used[own], axis=0), positions.take(self.used[own], axis=0))
         if not self.places.is_packed:
             ones = _rows_at(np.array([1, 0], np.int32).repeat(width), width, width - self.used[own])
-            return ones, ones * _counting(width)
-        runs = slice(self._runs[k], self._runs[k + 1])
-        segments = self._segments[runs].repeat(self._sizes[runs])
+            return Layout(ones, ones * _counting(width))
+        runs, padding = self._runs_of[k], None
+        sizes = self._sizes[runs]
         # A slot's position is its own number, less that of the first slot of its run.
-        positions = self._firsts[runs].repeat(self._sizes[runs])
+        positions = self._firsts[runs].repeat(sizes)
         np.subtract(_counting(rows * width), positions, out=positions)
-        if self._tokens[k] < rows * width:
-            positions[ranges(self._gap_firsts[own], self.gaps[own])] = 0
-        return segments.reshape(rows, width), positions.reshape(rows, width)
+        if self.tokens[k] < rows * width:
+            padding = ranges(self._gap_firsts[own], self.gaps[own])
+            positions[padding] = 0
+        segments = self._segments[runs].repeat(sizes)
+        return Layout(segments.reshape(rows, width), positions.reshape(rows, width), padding)
 
-    def filler(
-        self, name: str, feature: Feature, column: Sequences
-    ) -> Callable[[int, Int32s], Array]:
-        """A function that gives a feature's array in step k, given its segment ids."""
-        edges = self.places.edges
-        runs: list[Runs] = []
 
-        def convert(k: int, values: Array, lengths: Ints) -> Array:
-            return converted(values, name, feature, self.places.steps[k].indices, lengths)
+class Filler:
+    """Copies one feature into the slots of each step.
 
-        def copy(k: int, segments: Int32s) -> Array:
-            runs[:] = runs or [Runs(column, edges)]
-            tokens, shape = runs[0].copy(k), (*self.shapes[k], *feature.trailing)
-            if not len(tokens):
-                return filled(shape, feature)
-            if not _can_cast(tokens.dtype, feature.dtype):
-                tokens = convert(k, tokens, self.lengths[self.places.entries(k)])
-            if len(tokens) == segments.size:
-                return tokens.astype(feature.dtype, copy=False).reshape(shape)
+    The tokens of a step are first put end to end, unless each row is a run of one array already.
+    Rows of ids are then copied whole, with whatever follows them, which is blanked.
+    """
+
+    def __init__(self, slots: Slots, name: str, feature: Feature, column: Sequences) -> None:
+        self._slots, self._name, self._feature, self._column = slots, name, feature, column
+        self._is_ids = (
+            column.dtype.kind in "biu" and feature.dtype.kind == "i" and not feature.trailing
+        )
+        self._runs: Runs | None = None
+        self._in_place: Ragged | None = None
+        if isinstance(column, Ragged) and self._is_ids and not slots.places.is_packed:
+            values, starts = np.ascontiguousarray(column.values), slots.by_row(column.starts)
+            self._in_place = Ragged(values, starts, slots.used, None, column.check)
+
+    def _row_starts(self, k: int, width: int) -> tuple[Array, Ints | None]:
+        """An array, and where each row starts in it. That is None if they lie end to end."""
+        if (rows := self._in_place) is not None:
+            starts = rows.starts[self._slots.places.rows_of[k]]
+            if starts.item(starts.argmax()) <= len(rows.values) - width:
+                if rows.check:
+                    rows.check()
+                return rows.values, starts
+        if self._runs is None:
+            self._runs = Runs(self._column, self._slots.places.edges)
+        return self._runs.copy(k), None
+
+    def fill(self, k: int, layout: Layout) -> Array:
+        slots, feature, segments = self._slots, self._feature, layout.segments
+        shape, width = segments.shape + feature.trailing, segments.shape[1]
+        if not slots.tokens[k]:
+            return filled(shape, feature)
+        values, starts = self._row_starts(k, width)
+        if starts is None and len(values) == segments.size:
+            return self._converted(values, k, segments).reshape(shape)
+        if not self._is_ids:
             out = filled(shape, feature)
-            out[segments > 0] = tokens
+            out[segments > 0] = self._converted(values, k, None)
             return out
+        if starts is None:
+            starts = offsets_of(slots.used[slots.places.rows_of[k]])[:-1]
+            values = np.concatenate([values, np.zeros(width, values.dtype)])
+        out = _rows_at(values, width, starts)
+        if not _can_cast(out.dtype, feature.dtype):  # What follows a row must not be blamed.
+            out *= segments > 0
+        out = self._converted(out.ravel(), k, segments)
+        if layout.padding is not None:
+            out[layout.padding] = feature.pad
+            return out.reshape(shape)
+        out = out.reshape(shape)
+        if feature.pad:
+            return np.where(segments, out, feature.pad)
+        out *= segments
+        return out
 
-        is_one_array = isinstance(column, Ragged) and not self.places.is_packed
-        if not (is_one_array and isinstance(column, Ragged) and _is_ids(column.values, feature)):
-            return copy
-        values, starts, check = column.values, self._by_row(column.starts), column.check
+    def _converted(self, values: Array, k: int, segments: Int32s | None) -> Array:
+        """`values` has one token for each of `segments`, or else the tokens end to end."""
 
-        def gather(k: int, segments: Int32s) -> Array:
-            """Every row is copied whole, with whatever follows its entry, which is then blanked."""
-            width, own = self.shapes[k][1], starts[self._rows[k] : self._rows[k + 1]]
-            array = values
-            if own.item(own.argmax()) > len(values) - width:
-                if len(values) > 2 * segments.size:
-                    return copy(k, segments)
-                array = np.concatenate([values, np.zeros(width, values.dtype)])
-            if check:
-                check()
-            out = _rows_at(array, width, own)
-            if _can_cast(out.dtype, feature.dtype):
-                out = out.astype(feature.dtype, copy=False)
-                out *= segments
-            else:
-                out *= segments > 0
-                entries = self.places.steps[k].rows
-                slots = np.diff(entries, append=len(out), prepend=0)[1:] * width
-                slots[:1] += entries[:1] * width
-                out = convert(k, out.ravel(), slots).reshape(out.shape)
-            return np.where(segments, out, feature.pad) if feature.pad else out
+        def example(at: int) -> int:
+            if segments is not None:
+                at = np.count_nonzero(segments.ravel()[:at])
+            edges = offsets_of(self._slots.lengths[self._slots.places.entries_of[k]])
+            return int(self._slots.places.steps[k].indices[edges.searchsorted(at, "right") - 1])
 
-        return gather
+        return converted(values, self._name, self._feature, example)
 
 
-def converted(values: Array, name: str, feature: Feature, ids: Ints, sizes: Ints | None) -> Array:
-    """`values` in the feature's dtype, if that changes no integer. Each of `ids` has `sizes`."""
+def converted(values: Array, name: str, feature: Feature, example: Callable[[int], int]) -> Array:
+    """`values` in the feature's dtype, if that changes no integer. `example` says whose each is."""
+    if _can_cast(values.dtype, feature.dtype):
+        return values.astype(feature.dtype, copy=False)
     with np.errstate(invalid="ignore"):
-        result = values.astype(feature.dtype, copy=False)
-    if feature.dtype.kind in "biu" and not _can_cast(values.dtype, feature.dtype):
-        changed = result != values
-        if changed.any():
-            at = tuple(np.argwhere(changed)[0])
-            entry = at[0] if sizes is None else offsets_of(sizes).searchsorted(at[0], "right") - 1
-            raise ValueError(
-                f"Example {ids[entry]} has the value {values[at]} in {name!r}, which does not "
-                f"fit {feature.dtype}. Pass dtypes={{{name!r}: np.{values.dtype}}}."
-            )
+        result = values.astype(feature.dtype)
+    if feature.dtype.kind in "biu" and (changed := result != values).any():
+        at = tuple(np.argwhere(changed)[0])
+        raise ValueError(
+            f"Example {example(at[0])} has the value {values[at]} in {name!r}, which does not "
+            f"fit {feature.dtype}. Pass dtypes={{{name!r}: np.{values.dtype}}}."
+        )
     return result
-
-
-def _is_ids(values: Array, feature: Feature) -> bool:
-    is_plain = values.ndim == 1 and values.flags.c_contiguous and values.dtype.kind in "biu"
-    return is_plain and not feature.trailing and feature.dtype.kind == "i"
 
 
 @cache

@@ -351,7 +351,7 @@ def stacked(steps: Sequence[Step]) -> Step:
         field: {n: np.concatenate([getattr(s, field)[n] for s in steps]) for n in steps[0].lengths}
         for field in ("starts", "lengths", "source_lengths")
     }
-    for field in ("indices", "rows", "passes"):
+    for field in ("indices", "rows", "sources", "passes"):
         changes[field] = np.concatenate([getattr(step, field) for step in steps])
     firsts = offsets_of(np.array([step.num_rows for step in steps]))[:-1]
     changes["rows"] += firsts.repeat([len(step.rows) for step in steps])

@@ -14,6 +14,9 @@ from typing import Any, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
+if sys.platform == "linux":
+    import resource
+
 Ints = NDArray[np.int64]
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -338,8 +341,6 @@ def _has_waited_for_disk() -> bool:
     """Whether this thread has had to wait for a page since it last asked."""
     if sys.platform != "linux":
         return False
-    import resource
-
     faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
     before, _thread.faults = getattr(_thread, "faults", 0), faults
     return faults > before

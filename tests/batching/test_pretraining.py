@@ -156,7 +156,7 @@ def test_an_added_source_without_a_feature_is_refused_before_its_turn():
     web, maths = corpus(9, 9), [{"tokens": [1, 2]}]
     plan = ag.chunk(ag.mix({"web": lengths_of(web)}), max_tokens=4, row_length=4, num_steps=9999)
     plan = plan.remix(at_step=9000, weights={"web": 1, "maths": 1}, add={"maths": [2]})
-    with pytest.raises(ValueError, match="source 'maths' has no feature 'label'"):
+    with pytest.raises(ValueError, match="source 'maths' has no feature 'flags'"):
         ag.Batches({"web": web, "maths": maths}, plan)
 
 
