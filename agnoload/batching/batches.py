@@ -15,7 +15,7 @@ from agnoload.batching.inputs import Augment, identities, warn_of_other_data
 from agnoload.batching.read_ahead import ReadAhead
 from agnoload.batching.schema import LossCounts, Options, PadTo, Schema
 from agnoload.core.checks import whole_number
-from agnoload.core.ragged import ceil_div
+from agnoload.core.ragged import ceil_div, has_waited_for_disk
 from agnoload.core.source import Cost
 from agnoload.planning.plan import Plan, row_counts_by_multiple, shareable
 from agnoload.planning.state import digest
@@ -27,7 +27,7 @@ __all__ = ["Batch", "Batches"]
 _TOKENS_AHEAD, _FEWEST_STEPS_AHEAD, _MOST_STEPS_AHEAD = 2**20, 4, 32
 # A window of steps grows until it has this many entries on all hosts, or bytes in its batches.
 _WINDOW_ENTRIES, _WINDOW_BYTES = 2**17, 2**26
-_SAMPLED_STEPS = 16
+_STEPS_FROM_DISK, _SAMPLED_STEPS = 4, 16
 
 
 class Batches(Sequence[Batch]):
@@ -173,6 +173,8 @@ class Batches(Sequence[Batch]):
             _WINDOW_ENTRIES // len(steps[0].indices),
             _WINDOW_BYTES // (self._builder.bytes_of(steps[0]) + 1),
         )
+        if has_waited_for_disk("window"):  # Many steps' waits at once would empty any queue.
+            most = min(most, _STEPS_FROM_DISK)
         steps += map(self._step, numbers[1:most])
         try:
             return len(steps), Window(self._builder, steps)

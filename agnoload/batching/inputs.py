@@ -20,7 +20,7 @@ from agnoload.core.source import (
 )
 from agnoload.planning.outline import Outline
 from agnoload.planning.state import digest
-from agnoload.sources.examples import Transformed, as_source, widened
+from agnoload.sources.examples import Transformed, as_source
 
 # The type is quoted, since naming it would load all of numpy.random along with agnoload.
 Augment = Callable[[dict[str, Any], "np.random.Generator"], Mapping[str, Any]]
@@ -149,7 +149,7 @@ class Augmented(Transformed):
     The generator depends only on the seed, the source's name, the pass and the example.
     """
 
-    action = "augmented"
+    action, copies = "augmented", True  # A change in place must not alter later passes.
 
     def __init__(
         self, inner: Any, augment: Augment, passes: int, key: tuple[int, int], samples: Ints
@@ -182,11 +182,6 @@ class Augmented(Transformed):
             place, epoch = divmod(index, self._passes)
             state["state"] = {"counter": (0, 0, epoch, place), "key": self._key}
             bits.state = state  # type: ignore[assignment]
-            if isinstance(item, Mapping):  # A change in place must not alter later passes.
-                given, item = item, widened(dict(item))
-                for name, value in item.items():
-                    if value is given[name] and isinstance(value, np.ndarray | list):
-                        item[name] = value.copy()
             return self.function(item, rng)
 
         return augment

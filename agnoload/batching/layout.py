@@ -18,6 +18,7 @@ from agnoload.core.ragged import (
     Ints,
     Ragged,
     Runs,
+    Scattered,
     Sequences,
     offsets_of,
     ranges,
@@ -144,6 +145,8 @@ class Filler:
     """
 
     def __init__(self, slots: Slots, name: str, feature: Feature, column: Sequences) -> None:
+        if isinstance(column, Scattered) and len(slots.shapes) > 1:
+            column = column.compact()
         self._slots, self._name, self._feature, self._column = slots, name, feature, column
         self._is_ids = (
             column.dtype.kind in "biu" and feature.dtype.kind == "i" and not feature.trailing

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self, overload
 
 import numpy as np
@@ -185,6 +186,29 @@ class Scattered:
     def scattered(self) -> "Scattered":
         return self
 
+    def compact(self) -> "Sequences":
+        """Short runs, gathered array by array into one. A slice for each would take longer."""
+        if len(self.arrays) < 2 or self.runs.shape[2] > 1 or self.lengths.mean() > _LONG:
+            return self
+        numbers, starts, lengths = self.runs[:, :, 0]
+        order = numbers.astype(np.min_scalar_type(len(self.arrays))).argsort(kind="stable")
+        lengths = lengths.take(order)
+        firsts = offsets_of(lengths)
+        shifts = starts.take(order) - firsts[:-1]
+        edges = numbers.take(order).searchsorted(np.arange(len(self.arrays) + 1))
+        shape = max(self.arrays, key=len).shape[1:]
+        values, ends = np.empty((firsts[-1], *shape), self.dtype), firsts.take(edges).tolist()
+        for k, (first, last) in enumerate(pairwise(edges.tolist())):
+            if ends[k] < ends[k + 1]:
+                if check := self.checks[k]:
+                    check()
+                places = shifts[first:last].repeat(lengths[first:last])
+                places += np.arange(ends[k], ends[k + 1])
+                values[ends[k] : ends[k + 1]] = _gather(self.arrays[k], places)
+        starts = np.empty_like(order)
+        starts[order] = firsts[:-1]
+        return Ragged(values, starts, self.lengths, self.whole)
+
     def flatten(self) -> Array:
         return Runs(self, np.array([0, len(self.lengths)])).copy(0)
 
@@ -322,7 +346,7 @@ def _copy(
     if (views := views or _views_of(arrays, dtype)) is None:
         slices = [arrays[number][start:end] for number, start, end in runs]
         return np.concatenate(slices, dtype=dtype, casting="unsafe")
-    if _has_waited_for_disk():
+    if has_waited_for_disk("copy"):
         _touch(arrays, numbers, starts, ends)
     joined = bytearray().join([views[number][start:end] for number, start, end in runs])
     return np.frombuffer(joined, dtype).reshape(-1, *first.shape[1:])
@@ -337,12 +361,13 @@ def _gather(values: Array, places: Ints) -> Array:
 _thread = threading.local()
 
 
-def _has_waited_for_disk() -> bool:
-    """Whether this thread has had to wait for a page since it last asked."""
+def has_waited_for_disk(asker: str) -> bool:
+    """Whether this thread has had to wait for a page since `asker` last asked."""
     if sys.platform != "linux":
         return False
     faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
-    before, _thread.faults = getattr(_thread, "faults", 0), faults
+    before = getattr(_thread, asker, faults)
+    setattr(_thread, asker, faults)
     return faults > before
 
 

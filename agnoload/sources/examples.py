@@ -8,13 +8,14 @@ import hashlib
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from agnoload.core.fields import MASKS, Field, Fields, renamed_field, sequence_field, usual_role
-from agnoload.core.ragged import Array, Column, Ints, Ragged
+from agnoload.core.ragged import Array, Column, DType, Ints, Ragged, offsets_of
 from agnoload.core.source import (
     Cost,
     Example,
@@ -408,7 +409,7 @@ class Transformed(Examples):
         is_new: False to keep the identity of `inner`, as the states of such sources have it.
     """
 
-    action = "transformed"
+    action, copies = "transformed", False
 
     def __init__(
         self,
@@ -442,13 +443,23 @@ class Transformed(Examples):
         self.inner.prefetch(ids, dict.fromkeys(self.inner.fields))
 
     def inputs(self, ids: Ints) -> list[Any]:
-        if self._is_raw and isinstance(self.inner, Items):
-            return self.inner.as_given(ids)
-        return self.inner.examples(ids)
+        """What the function gets. Arrays are widened, and are copies if `copies` says so."""
+        inner = self.inner
+        if inner.cost is Cost.ARRAYS and all(f.dtype is not None for f in inner.fields.values()):
+            with suppress(ValueError):  # A null, which the function may be there to fill in.
+                columns = inner.read(ids, dict.fromkeys(inner.fields))
+                values = zip(*map(_fresh_values, columns.values()), strict=True)
+                return [dict(zip(columns, each, strict=True)) for each in values]
+        items = (
+            inner.as_given(ids)
+            if self._is_raw and isinstance(inner, Items)
+            else inner.examples(ids)
+        )
+        return [_widened(item, self.copies) for item in items]
 
     def function_for(self) -> Callable[[Any, int], Any]:
         """The function of an item and its id, for one thread to use."""
-        return lambda item, _: self.function(widened(item))
+        return lambda item, _: self.function(item)
 
     def _results(self, items: list[Any], ids: list[int]) -> list[Example]:
         examples, apply = [], self.function_for()
@@ -527,7 +538,10 @@ class Transformed(Examples):
         if self._is_raw:
             return super().__iter__()
         # The inner source may have a quicker way to read in order.
-        return (self._finished([item], [index])[0] for index, item in enumerate(self.inner))
+        return (
+            self._finished([_widened(item, self.copies)], [index])[0]
+            for index, item in enumerate(self.inner)
+        )
 
 
 def _fitted(mask: Array, field: Field, tokens: Array) -> Array:
@@ -540,13 +554,27 @@ def _fitted(mask: Array, field: Field, tokens: Array) -> Array:
     )
 
 
-def widened(item: Any) -> Any:
-    """An example with token ids as int32 or wider. In a store's uint16, -100 would wrap round."""
-    if type(item) is not dict:
+def _wide_type(values: Array) -> DType:
+    """Token ids become int32 or wider. In a store's uint16, -100 would silently wrap round."""
+    is_narrow = values.ndim == 1 and values.dtype.char in "bBhHI"
+    return np.promote_types(values.dtype, np.int32) if is_narrow else values.dtype
+
+
+def _fresh_values(column: Column) -> list[Any]:
+    if isinstance(column, np.ndarray):
+        return list(column)
+    values = column.flatten()
+    values, edges = values.astype(_wide_type(values), copy=False), offsets_of(column.lengths)
+    return [values[start:end] for start, end in itertools.pairwise(edges.tolist())]
+
+
+def _widened(item: Any, copies: bool) -> Any:
+    if type(item) is not dict and not (copies and isinstance(item, Mapping)):
         return item
-    return {
-        name: value.astype(np.promote_types(value.dtype, np.int32))
-        if type(value) is np.ndarray and value.ndim == 1 and value.dtype.char in "bBhHI"
-        else value
-        for name, value in item.items()
-    }
+    item = dict(item)
+    for name, value in item.items():
+        if isinstance(value, np.ndarray):
+            item[name] = value.astype(_wide_type(value), copy=copies)
+        elif copies and isinstance(value, list):
+            item[name] = value.copy()
+    return item

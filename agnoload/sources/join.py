@@ -106,6 +106,14 @@ class Join(Source):
         self.parts, self._fields = list(parts), fields
         self.edges = offsets_of(np.array([len(part) for part in parts], np.int64))
         self.cost, self.unasked = max(part.cost for part in parts), parts[0].unasked
+        # The features that some part holds in a narrower type.
+        self._narrower = {
+            name: dtype
+            for part in parts
+            if len(part) and part.fields is not fields
+            for name, own in part.fields.items()
+            if name in fields and (dtype := fields[name].dtype) is not None and own.dtype != dtype
+        }
         self._readers = [
             _Completed(part, fields) if len(part) and fields.keys() - part.fields.keys() else part
             for part in parts
@@ -178,11 +186,9 @@ class Join(Source):
         return map(self._widened, chain.from_iterable(self._readers))
 
     def _widened(self, example: Example) -> Example:
-        for name, field in self.fields.items():
-            value = example.get(name)
-            is_number = isinstance(value, np.ndarray | np.generic) and field.dtype is not None
-            if is_number and value.dtype != field.dtype and np.can_cast(value.dtype, field.dtype):
-                example = {**example, name: value.astype(field.dtype)}
+        for name, dtype in self._narrower.items():
+            if isinstance(value := example.get(name), np.ndarray | np.generic):
+                example = {**example, name: value.astype(dtype, copy=False)}
         return example
 
 
