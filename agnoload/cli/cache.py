@@ -22,6 +22,8 @@ _KINDS = {
     "index": "indexes of files",
     "records": "plain copies of ArrayRecord files",
     "arrow": "Arrow copies of Parquet and compressed files",
+    "jsonl": "plain copies of JSON files",
+    "mds": "unpacked shards of MDS data sets",
     "tfds": "descriptions of remote TFDS data sets",
 }
 

@@ -6,16 +6,18 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import IO, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.batching.batches import Batches
+from agnoload.batching.masks import Masks
 from agnoload.cli.parser import Subparsers, add_command, add_tokenizer, in_flags
+from agnoload.core.fields import MASKS, Role, is_per_token
 from agnoload.core.ragged import Ints
-from agnoload.core.source import Source
+from agnoload.core.source import Source, find_leaders, heads, leads, spread
 from agnoload.formats.opening import open_source
 from agnoload.planning.bucket import bucket
 from agnoload.planning.pack import pack
@@ -27,8 +29,6 @@ GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
 CONTEXT_TOKENS = 8
 # A flat file may be one example of billions of tokens.
 MAX_TOKENS_SHOWN = 100_000
-# What a tokenised Hugging Face data set keeps beside its `input_ids`.
-NOT_TOKENS = ("attention_mask", "labels", "position_ids", "token_type_ids")
 SOURCE_OPTIONS = ("split", "features", "dtype", "split_at", "bos", "eos")
 PLAN_OPTIONS = ("max_tokens", "row_length", "too_long", "seed")
 EXAMPLES = """examples:
@@ -206,43 +206,48 @@ def _numbers(given: str | None, size: int) -> list[int]:
     return numbers
 
 
-def _losses(source: Source, values: Mapping[str, Any], ndim: int) -> dict[str, Any]:
-    """For each feature of tokens, where it carries loss. None if the data do not say."""
-    masks = {feature: values[mask] != 0 for mask, feature in source.loss_masks.items()}
-    if np.shape(values.get("labels", 0)) == np.shape(values.get("input_ids", 0)) != ():
-        masks.setdefault("input_ids", np.asarray(values["labels"]) != -100)
-    skipped = {*source.loss_masks, *source.aligned}
-    if "input_ids" in values:
-        skipped |= {*NOT_TOKENS} if "input_ids" in masks else {*NOT_TOKENS} - {"labels"}
-    losses = {
-        name: masks.get(name)
-        for name in source[0]
-        if name not in skipped
-        and np.ndim(values[name]) == ndim
-        and np.asarray(values[name]).dtype.kind in "iu"
+def _token_features(source: Source) -> dict[str, dict[str, Role]]:
+    """Each sequence of token ids, with its own role and those of the features that go with it."""
+    fields = source.fields
+    beside = {n: f for n, f in fields.items() if f.role in MASKS or is_per_token(n)}
+    leaders = source.aligned | find_leaders(source, beside)
+    found = {
+        name: {n: f.role for n, f in fields.items() if name in (n, leaders.get(n))}
+        for name, field in fields.items()
+        if field.holds_ids and name not in leaders and leads(name, field)
     }
-    if not losses:
+    if not found:
         raise ValueError(
-            f"None of the features {list(source[0])} holds token ids. If they are text, tokenise "
+            f"None of the features {list(fields)} holds token ids. If they are text, tokenise "
             "them first with agnoload prepare."
         )
-    return losses
+    return found
 
 
 def _examples(source: Source, numbers: list[int], marker: Marker) -> Iterator[str]:
-    for number in numbers:
-        example = source[number]
-        losses = _losses(source, example, ndim=1)
-        if number == numbers[0]:
-            yield marker.legend(has_masks=any(loss is not None for loss in losses.values()))
-        for name, loss in losses.items():
-            yield f"\nexample {number}, {name}: {_counts(len(example[name]), loss)}"
-            shown = slice(MAX_TOKENS_SHOWN)
-            yield marker.sequence(
-                np.asarray(example[name][shown]), None if loss is None else loss[shown]
-            )
-            if len(example[name]) > MAX_TOKENS_SHOWN:
-                yield f"Only its first {MAX_TOKENS_SHOWN:,} tokens are shown."
+    features = {
+        name: Masks.of(name, roles, source, spread(len(source)), has_loss=True)
+        for name, roles in _token_features(source).items()
+    }
+    yield marker.legend(has_masks=any(masks.loss for masks in features.values()))
+    for number, (name, masks) in product(numbers, features.items()):
+        found = heads(source, np.array([number]), [name, *masks.names], MAX_TOKENS_SHOWN)
+        length, arrays = found[name].whole.item(), {n: c.flatten()[None] for n, c in found.items()}
+        for other, column in found.items():
+            if column.whole.item() != length:
+                raise ValueError(
+                    f"{source.locate(number)} has {length:,} tokens in {name!r}, but "
+                    f"{column.whole.item():,} values in {other!r}. Give them one length."
+                )
+        positions = np.arange(arrays[name].size)[None]
+        segments, _, weights = masks.apply(arrays, np.ones_like(positions), positions)
+        loss, is_cut = None if weights is None else weights[0] > 0, length > MAX_TOKENS_SHOWN
+        counts = _counts(length - np.count_nonzero(segments == 0), loss)
+        among = " among those shown" * (is_cut and loss is not None)
+        yield f"\nexample {number}, {name}: {counts}{among}"
+        yield marker.row(arrays[name][0], loss, segments[0])
+        if is_cut:
+            yield f"Only its first {MAX_TOKENS_SHOWN:,} tokens are shown."
 
 
 def _rows(sources: dict[str, Source], plan: Plan, step: int, marker: Marker) -> Iterator[str]:
@@ -250,9 +255,13 @@ def _rows(sources: dict[str, Source], plan: Plan, step: int, marker: Marker) -> 
         raise ValueError(f"--step is {step}, and the plan has the steps 0 to {len(plan) - 1}.")
     first, *others = sources.values()
     is_named = not any(name.startswith("#") for name in sources)
-    batch = Batches((sources if is_named else [first, *others]) if others else first, plan)[step]
-    losses = _losses(first, batch, ndim=2)
-    losses = {name: loss for name, loss in losses.items() if f"{name}_segment_ids" in batch}
+    batches = Batches((sources if is_named else [first, *others]) if others else first, plan)
+    batch, keys = batches[step], batches.schema.loss_masks
+    losses = {
+        name: batch[keys[name]] > 0 if name in keys else None
+        for name in _token_features(first)
+        if name in batches.schema.with_segments
+    }
     yield marker.legend(has_masks=any(loss is not None for loss in losses.values()), has_rows=True)
     for row, ids in enumerate(batch["example_ids"]):
         held = [str(number) for number in np.atleast_1d(ids) if number >= 0]

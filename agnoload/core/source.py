@@ -149,7 +149,7 @@ class Source(ABC):
         if not len(ids):
             return []
         ids = ids % size
-        if self.is_remote:
+        if self.is_remote and len(ids) > 1:  # The caller may have announced a single one.
             self.prefetch(ids, dict.fromkeys(self.fields))
         return self.examples(ids)
 

@@ -11,12 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.core.ragged import Column, Ints, Ragged, offsets_of
-from agnoload.core.source import (
-    LONGEST,
-    Lengths,
-    Spans,
-    sequences,
-)
+from agnoload.core.source import LONGEST, Lengths, Spans, sequences
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile

@@ -57,7 +57,7 @@ def open_source(
     ({'tokens': array([5])}, {'tokens': array([3, 1], dtype=int32)})
 
     Args:
-        data: A path, a URL, a glob or a list of them: stores, TFDS or Hugging Face folders,
+        data: A path, a URL, a glob or a list of them: stores, TFDS, MDS or Hugging Face folders,
             TFRecord, ArrayRecord, Parquet, Arrow, JSON lines, Megatron, fairseq or flat token
             files. Or a TFDS builder or data source, a Hugging Face `Dataset`, an Arrow table, or
             any sequence of examples. A dict `{feature: data}` pairs data up, and a list of

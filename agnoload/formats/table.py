@@ -16,6 +16,7 @@ from agnoload.formats.arrow import open_arrow, open_parquet
 from agnoload.formats.flat import open_flat
 from agnoload.formats.format import HEAD_BYTES, Content, Format, Look
 from agnoload.formats.jsonl.reader import open_json
+from agnoload.formats.mds import is_mds, open_mds
 from agnoload.formats.megatron import open_indexed
 from agnoload.formats.records import arrayrecord, tfds, tfrecord
 from agnoload.formats.records.reader import open_array_records, open_tfrecords
@@ -54,6 +55,7 @@ def _is_store(folder: Location) -> bool:
 FORMATS = {
     "store": Format("a store", open_stores, is_folder=_is_store),
     "TFDS": Format("a TFDS data set", tfds.open_folder, is_folder=tfds.is_tfds_folder),
+    "MDS": Format("a Mosaic MDS data set", open_mds, is_folder=is_mds),
     "indexed": Format(
         "a Megatron or fairseq index", open_indexed, _starts(rb"MMIDIDX\0|TNTIDX\0\0")
     ),
@@ -127,8 +129,8 @@ _NOT_READ = {
 # These formats have no signature.
 _NOT_READ_BY_NAME = {
     r"\.mds(\.\w+)?$": (
-        "a shard of a Mosaic MDS data set. Pass streaming.LocalDataset(folder) to open_source, "
-        "once the shards are decompressed"
+        "a shard of a Mosaic MDS data set. Name the folder that holds its index.json. If "
+        "that file is missing or corrupt, copy it again"
     ),
     r"(^|/)chunk-\d+-\d+(\.\w+)?\.bin$": (
         "a chunk of a LitData data set. Pass litdata.StreamingDataset(folder) to write_store"

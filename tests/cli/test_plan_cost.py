@@ -32,7 +32,6 @@ def facts(capsys, line):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.filterwarnings("ignore:To count the tokens of a step")
 @pytest.mark.parametrize(
     ("url", "flags", "planner", "options"),
     [
@@ -40,20 +39,21 @@ def facts(capsys, line):
         (URL, "--row-length 128", ag.pack, {"row_length": 128}),
         (URL, "--row-length 128 --chunk", ag.chunk, {"row_length": 128}),
         (f"{URL}.jsonl", "", ag.bucket, {}),
+        (f"{URL}.jsonl", "--features tokens --eos 0", ag.bucket, {}),
     ],
 )
 def test_the_estimate_is_what_two_hosts_fetch(capsys, server, url, flags, planner, options):  # noqa: F811
     line = f"{url} --max-tokens 512 --row-multiple 2 --hosts 2 --cache-limit 0 {flags}"
     cost = facts(capsys, line)["cost"]
-    source = ag.open_source(url, cache_limit=0)
+    opening = {"cache_limit": 0} | ({"features": ["tokens"], "eos": 0} if "eos" in flags else {})
+    source = ag.open_source(url, **opening)
     plan = planner(source.lengths, max_tokens=512, row_multiple=2, **options)
-    hosts = [ag.Batches(ag.open_source(url, cache_limit=0), plan, shard=(k, 2)) for k in (0, 1)]
+    hosts = [ag.Batches(ag.open_source(url, **opening), plan, shard=(k, 2)) for k in (0, 1)]
     server.served.clear()
     assert all(len(list(batches)) == len(plan) for batches in hosts)
     word = "jsonl" if url.endswith("jsonl") else "values"
     assert cost["run"]["bytes"] == pytest.approx(server.bytes_of(word), rel=0.05)
     assert cost["run"]["requests"] == pytest.approx(len(server.gets(word)), rel=0.1)
-    assert ("33% of the requests are for the loss masks" in str(cost["notes"])) == (url == URL)
     assert cost["step"]["requests"] == 2 * cost["host_step"]["requests"]
     assert cost["dollars"] == pytest.approx(cost["run"]["requests"] * 0.4e-6)
 

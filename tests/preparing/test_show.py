@@ -88,6 +88,24 @@ def test_labels_mark_the_loss_of_a_tokenised_data_set(show):
     assert show("hf") == [LEGEND, "example 0, input_ids: 3 tokens, 2 with loss", "a⟦bc⟧"]
 
 
+def test_all_masks_are_shown_together_under_any_name(show):
+    example = {
+        "input_ids": [*b"abcde", 0],
+        "attention_mask": [1, 1, 1, 1, 1, 0],
+        "labels": [-100, *b"bcde", 0],
+        "completion_mask": [1, 1, 0, 1, 1, 1],
+        "loss_weights": [1, 1, 1, 0.5, 0, 1],
+        "token_type_ids": [0] * 6,
+    }
+    names = {"keep" if name == "completion_mask" else name: name for name in example}
+    ag.write_store("hf", ag.open_source([example], features=names))
+    text = "a⟦b⟧c⟦d⟧e┃⟨1 padding⟩"
+    assert show("hf")[1:] == ["example 0, input_ids: 5 tokens, 2 with loss", text]
+    assert show("hf --features input_ids")[2:] == [text]
+    assert show("hf --features input_ids --max-tokens 6")[2:] == [text]
+    assert show("hf --max-tokens 6")[2:] == [text]
+
+
 def test_the_space_before_an_answer_is_kept(show, tmp_path, sentencepiece_model):
     path = write_lines(tmp_path / "t.jsonl", [{"q": "the cat", "a": "sat"}])
     corpus = Corpus(path, prompt="q", answer="a", separator=" ")

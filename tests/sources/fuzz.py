@@ -13,9 +13,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from agnoload import Plan, bucket
+from agnoload import Plan, bucket, open_source
 from agnoload.files.open_files import DataFile
-from agnoload.formats.opening import open_source
 from agnoload.formats.records import tfrecord
 from agnoload.formats.records.tf_example import iter_examples
 from agnoload.sources.cache import CachedArrays, cache_folder

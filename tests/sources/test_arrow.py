@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from agnoload import open_source
 from agnoload.core.source import Cost
-from agnoload.formats.opening import open_source
 from tests.sources.writers import (
     check_holds,
     cut,

@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from agnoload import open_source, write_store
 from agnoload.core.source import Cost
 from agnoload.files import open_files
-from agnoload.formats.opening import open_source
-from agnoload.formats.store.writer import write_store
 from tests.sources import writers
 from tests.sources.writers import check_holds, plain, read_columns
 

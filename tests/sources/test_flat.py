@@ -4,8 +4,8 @@ import pickle
 import numpy as np
 import pytest
 
+from agnoload import open_source
 from agnoload.formats import flat
-from agnoload.formats.opening import open_source
 from tests.sources.writers import check_holds, cut, sequences, write_flat, write_indexed
 
 END = 50_256

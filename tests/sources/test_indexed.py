@@ -3,8 +3,8 @@ import struct
 import numpy as np
 import pytest
 
+from agnoload import open_source
 from agnoload.core.source import Cost
-from agnoload.formats.opening import open_source
 from tests.sources.writers import (
     DTYPE_CODES,
     check_holds,

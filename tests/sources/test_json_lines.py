@@ -13,8 +13,8 @@ import pyarrow as pa
 import pytest
 
 import agnoload as ag
+from agnoload import open_source
 from agnoload.formats.jsonl import reader
-from agnoload.formats.opening import open_source
 from tests.sources.writers import check_holds, plain, sequences, write_json_lines
 
 EXAMPLES = [{"input_ids": ids, "note": f"é\u2028{n}"} for n, ids in enumerate(sequences(30))]

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from agnoload.formats.opening import open_source
+from agnoload import open_source
 from agnoload.formats.records import tfrecord
 from agnoload.formats.records.tf_example import iter_examples
 from tests.sources.writers import (

@@ -15,7 +15,7 @@ import pytest
 from pyarrow import feather, orc
 
 import agnoload as ag
-from agnoload.formats.opening import open_source
+from agnoload import open_source
 from tests.sources.writers import (
     check_holds,
     cut,
@@ -45,7 +45,7 @@ WARC = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 5\r\n\r\nHello\r\n
         ("a.hdf5", b"\x89HDF\r\n\x1a\n" + NOISE, "an HDF5 file"),
         ("a.jsonl.lz4", pa.compress(b'{"a": 1}', "lz4", asbytes=True), "LZ4 archive"),
         ("a.jsonl.gz", gzip.compress(b'{"a": [1]}')[:-9], "truncated or corrupt compressed"),
-        ("shard.00000.mds", bytes([2, 0, 0, 0, 99, 0, 0, 0]) + NOISE, "Mosaic MDS.*LocalDataset"),
+        ("shard.00000.mds", bytes([2, 0, 0, 0, 99, 0, 0, 0]) + NOISE, "Mosaic MDS.*index.json"),
         ("chunk-0-0.bin", bytes([2, 0, 0, 0, 16, 0, 0, 0]) + NOISE, "LitData"),
     ],
     ids=range(12),
@@ -54,7 +54,7 @@ WARC = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 5\r\n\r\nHello\r\n
 def test_a_foreign_format_is_named_in_a_folder_too(tmp_path, name, content, message, options):
     (tmp_path / name).write_bytes(content)
     if "MDS" in message or "LitData" in message:
-        (tmp_path / "index.json").write_text('{"shards": [], "version": 2}')
+        (tmp_path / "index.json").write_text('{"chunks": []}')
     for data in (tmp_path / name, tmp_path):
         with pytest.raises(ValueError, match=f"{name} is .*{message}"):
             open_source(data, **options)

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 import agnoload as ag
+from agnoload import open_source
 from agnoload.core.source import Cost
-from agnoload.formats.opening import open_source
 from tests.sources import writers
 from tests.sources.writers import check_holds, plain, sequences
 

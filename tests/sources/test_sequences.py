@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from agnoload.formats.opening import open_source
-from agnoload.formats.store.writer import write_store
+from agnoload import open_source, write_store
 from tests.sources.writers import check_holds, pairs, plain, sequences
 
 PAIRS = pairs(30)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
-from agnoload.formats.opening import open_source
+from agnoload import open_source
 from tests.sources.writers import check_holds, plain, sequences
 
 TOKENS = sequences(40)

@@ -4,6 +4,7 @@ A source that fits in a host's cache is fetched once by each host, in large bloc
 read by exact ranges, with one request for each run of neighbouring tokens in each stored feature.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,18 +17,12 @@ from agnoload.cli.plan.flags import DOLLARS_PER_MILLION_REQUESTS
 from agnoload.cli.plan.sections import sample_steps, section
 from agnoload.core.checks import whole_number
 from agnoload.core.ragged import ceil_div
-from agnoload.core.source import (
-    heads,
-    masks_in,
-)
+from agnoload.core.source import heads, spread
 from agnoload.files.access import DEFAULT_CACHE_LIMIT
 from agnoload.files.remote.copies import BLOCK_BYTES
 from agnoload.memory.report import format_bytes
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Step
-from agnoload.sources.examples import (
-    Examples,
-)
 
 Reads = NDArray[np.float64]
 """A number of requests, and their bytes."""
@@ -35,6 +30,7 @@ Reads = NDArray[np.float64]
 # A new Google bucket serves about this many reads a second, and an S3 prefix 5,500.
 BUCKET_REQUESTS_PER_SECOND = 5000
 _MOST_STEPS = 200
+_RECORDS = {"TFRecord", "ArrayRecord", "json", "jsonl", "empty"}  # Each is fetched whole.
 # With no --step-time, the warning comes if the limit binds at steps of this many seconds, or if a
 # request brings fewer bytes than this.
 _USUAL_STEP_TIME = 1.0
@@ -50,21 +46,21 @@ class _Stored:
         arrays: how many arrays an entry is read from.
         token_bytes: for each planned feature, the bytes of a token with all that is aligned to it.
         entry_bytes: the bytes of an entry that do not depend on its length.
-        by_record: whether each example is a record, which is fetched whole and by itself.
+        is_apart: whether each example takes requests of its own, even beside its neighbour.
     """
 
     size: int
     arrays: int
     token_bytes: dict[str, int]
     entry_bytes: float
-    by_record: bool = False
+    is_apart: bool = False
 
     def reads(self, step: Step, own: NDArray[np.bool_]) -> tuple[float, float]:
         """The requests and the bytes for those entries of a step that `own` marks."""
         tokens = sum(
             size * step.lengths[name][own].sum() for name, size in self.token_bytes.items()
         )
-        runs = own.sum() if self.by_record else (own & ~_continues(step)).sum()
+        runs = own.sum() if self.is_apart else (own & ~_continues(step)).sum()
         return runs * self.arrays, tokens + own.sum() * self.entry_bytes
 
 
@@ -76,35 +72,35 @@ def _continues(step: Step) -> NDArray[np.bool_]:
     return np.append(False, follows & (ends == step.source_lengths[name])[:-1])
 
 
-def _stored(name: str, data: Data, *, only_masks: bool = False) -> _Stored:
+def _stored(name: str, data: Data) -> _Stored:
     source = data.source
     if source is None:
         raise ValueError(
             f"The cost depends on the bytes of the data, and {name!r} is only a file of lengths. "
             "Pass the data themselves, or leave out the flags for cost."
         )
-    numeric = {name: field for name, field in source.fields.items() if field.dtype is not None}
-    masks = masks_in(numeric)
-    if only_masks and not masks:
-        return _Stored(size=0, arrays=0, token_bytes={}, entry_bytes=0)
-    by_record, sides = isinstance(source, Examples), len(data.paths)
-    if by_record and (size := data.record_bytes()):
-        return _Stored(size, sides, token_bytes={}, entry_bytes=size / len(source), by_record=True)
-    read = masks if only_masks and not by_record else numeric
-    token_bytes, entry_bytes = dict.fromkeys(data.lengths, 0), 0
-    for feature, field in read.items():
-        size = np.dtype(field.dtype).itemsize * int(np.prod(field.shape))
+    files, sides = data.files(), len(data.paths)
+    formats = {file.content.format for file in files}
+    if formats <= _RECORDS:
+        size = sum(file.path.stat().st_size for file in files)
+        return _Stored(size, sides, token_bytes={}, entry_bytes=size / len(source), is_apart=True)
+    token_bytes, entry_bytes, arrays = dict.fromkeys(data.lengths, 0), 0.0, 0
+    for feature, field in source.fields.items():
+        if field.dtype is None:
+            continue
+        size, arrays = field.dtype.itemsize * math.prod(field.shape), arrays + 1
         if field.follows in token_bytes:
             token_bytes[field.follows] += size
         elif field.follows:
-            entry_bytes += size * int(
-                heads(source, np.zeros(1, np.int64), [feature])[feature].whole[0]
+            entry_bytes += (
+                size * heads(source, spread(len(source)), [feature])[feature].whole.mean()
             )
         else:
             entry_bytes += size
-    size = len(source) * entry_bytes
+    size = round(len(source) * entry_bytes)
     size += sum(n * int(data.lengths[f].sum(dtype=np.int64)) for f, n in token_bytes.items())
-    return _Stored(size, sides if by_record else len(read), token_bytes, entry_bytes, by_record)
+    is_apart = not formats.isdisjoint(["TFDS", "MDS"])
+    return _Stored(size, sides if "TFDS" in formats else arrays, token_bytes, entry_bytes, is_apart)
 
 
 def _mean_reads(plan: Plan, names: list[str], stored: Mapping[str, _Stored]) -> Reads:
@@ -134,10 +130,7 @@ def estimate(
     stored = {name: _stored(name, data) for name, data in (remote or sources).items()}
     ranged = {name: each for name, each in stored.items() if each.size > limit}
     names = list(plan.outline.source_names or sources)
-    # To count a step's loss tokens, each host also reads the masks of the other hosts' rows.
-    masks = {name: _stored(name, sources[name], only_masks=True) for name in ranged}
-    for_masks = (hosts - 1) * _mean_reads(plan, names, masks)
-    per_step = _mean_reads(plan, names, ranged) + for_masks
+    per_step = _mean_reads(plan, names, ranged)
     cached = [each.size for name, each in stored.items() if name not in ranged]
     once = hosts * np.array([sum(ceil_div(size, BLOCK_BYTES) for size in cached), sum(cached)])
     figures = {"host_step": per_step / hosts, "step": per_step}
@@ -155,13 +148,11 @@ def estimate(
         "dollars_per_million": price,
         "dollars": float(figures["run"][0]) * price / 1e6,
         "least_step_time": float(per_step[0]) / BUCKET_REQUESTS_PER_SECOND,
-        "notes": _notes(per_step, for_masks, options.get("step_time"), ranged),
+        "notes": _notes(per_step, options.get("step_time"), ranged),
     }
 
 
-def _notes(
-    per_step: Reads, for_masks: Reads, step_time: float | None, ranged: Mapping[str, _Stored]
-) -> list[str]:
+def _notes(per_step: Reads, step_time: float | None, ranged: Mapping[str, _Stored]) -> list[str]:
     requests, size = per_step
     if not requests:
         return []
@@ -170,11 +161,6 @@ def _notes(
         f"A bucket starts at about {BUCKET_REQUESTS_PER_SECOND:,} requests a second, which allows "
         f"a step every {least:.3g} s."
     ]
-    if for_masks[0]:
-        notes.append(
-            f"{for_masks[0] / requests:.0%} of the requests are for the loss masks of other hosts' "
-            "rows. Batches(loss_counts=...) spares them."
-        )
     short = size / requests < _FEW_BYTES
     if least > step_time if step_time else least > _USUAL_STEP_TIME or short:
         cause = "the examples or rows are so short that a" if short else "a"

@@ -18,7 +18,7 @@ from agnoload.core.checks import per_feature
 from agnoload.core.source import Source
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
-from agnoload.formats.finding import Found, examine, find
+from agnoload.formats.finding import Found, Wanted, examine, find
 from agnoload.formats.opening import open_source
 from agnoload.formats.splits import refuse_split
 from agnoload.formats.table import unreadable
@@ -29,7 +29,6 @@ logger = logging.getLogger("agnoload")
 _BY_SOURCE = ("dtype", "split_at", "bos", "eos")
 _OPENING = ("split", *_BY_SOURCE, "cache_dir", "cache_limit", "storage_options")
 _SIDES = re.compile(r"(inputs?|targets?|src|tgt|trg|source|labels|prompt|answer)")
-_RECORDS = {"TFRecord", "ArrayRecord", "json", "jsonl", "empty"}
 _COLUMN_NAMES = {1: ["tokens"], 2: ["inputs", "targets"]}
 _FLAGS = ("dtype", "split_at", "split", "features", "bos", "eos", "cache_limit", "cache_dir")
 
@@ -44,6 +43,7 @@ class Data:
         description: what the path was taken for, as a sentence.
         paths: where it is. Paired data have one for each side.
         split: the split that was asked for, if any.
+        wanted: what the paths were searched for.
     """
 
     lengths: Columns
@@ -51,19 +51,18 @@ class Data:
     description: str
     paths: list[Location]
     split: str | None
+    wanted: Wanted
 
     @property
     def is_remote(self) -> bool:
         """Whether there are data to read from a bucket, and not only their lengths."""
         return self.source is not None and not all(isinstance(p, Path) for p in self.paths)
 
-    def record_bytes(self) -> int:
-        """The size of its files of records. It is 0 for other formats, and for TFDS folders."""
-        files = [each for path in self.paths for each in find(path, self.split, "tokens", locate)]
+    def files(self) -> list[Found]:
+        """The files, or the folders of data sets, that the source reads."""
+        files = [each for p in self.paths for each in find(p, self.split, self.wanted, locate)]
         examine(files)
-        if not {each.content.format for each in files} <= _RECORDS:
-            return 0
-        return sum(each.path.stat().st_size for each in files)
+        return files
 
 
 def load(paths: Sequence[str], options: Mapping[str, Any]) -> dict[str, Data]:
@@ -166,6 +165,7 @@ def _load(path: str | dict[str, str], options: Mapping[str, Any]) -> Data:
             locate(each, Access(storage_options=options.get("storage_options"))) for each in paths
         ],
         split=options.get("split"),
+        wanted="flat" if "dtype" in options else "tokens",
     )
 
 

@@ -3,22 +3,18 @@
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from agnoload.core.ragged import Ints
-from agnoload.core.source import Cost, Source
-from agnoload.sources.examples import (
-    is_sequence,
-)
+from agnoload.core.fields import Field
+from agnoload.core.ragged import Array, Ints
+from agnoload.core.source import Cost, Source, blocks
 
 logger = logging.getLogger("agnoload")
 
 _PLACES = re.compile(
     r"(^|[/_])(start|end|offset|span|bbox|box)(s|es)?($|_(idx|index|char|pos))", re.I
 )
-_TOKENS = re.compile(r"(^|[/_])(input_ids|token_ids|tokens|inputs|targets)$|^ids$", re.I)
 _EMBEDDING = re.compile(r"emb|vec", re.I)
 # Text has at most this many characters for each of its tokens, on any tokeniser.
 _MOST_CHARACTERS = 16
@@ -31,19 +27,21 @@ def check_choice(source: Source, shown: str) -> None:
 
     SQuAD, say, has texts and the offsets of its answers, and only the offsets have lengths.
     """
+    if all(field.dtype is not None for field in source.fields.values()):
+        return
     example = source[0]
     texts = {name: len(value) for name, value in example.items() if isinstance(value, str)}
     if not texts or not source.lengths:
         return
     doubts, may_be_data = {}, False
     for name, lengths in source.lengths.items():
-        mean = float(lengths.mean())
+        field, mean = source.fields[name], float(lengths.mean())
         if _PLACES.search(name):
             doubts[name] = "is named like positions"
         elif mean < _FEW and max(mean, 1) * _MOST_CHARACTERS < max(texts.values()):
             doubts[name] = f"has {mean:.1f} numbers an example, too few to be the text's tokens"
-            may_be_data |= bool(_TOKENS.search(name))
-        elif example[name].dtype.kind == "f" and example[name].ndim == 1 and not np.ptp(lengths):
+            may_be_data |= field.role == "tokens"
+        elif field.is_flat and np.dtype(field.dtype).kind == "f" and not np.ptp(lengths):
             doubts[name] = "has as many floats in every example, as an embedding does"
             may_be_data |= not _EMBEDDING.search(name)  # Clips of audio may be equally long too.
     why = "; ".join(f"{name!r} {doubt}" for name, doubt in doubts.items())
@@ -64,18 +62,13 @@ def check_choice(source: Source, shown: str) -> None:
         logger.warning("In %s, %s. To leave that out, pass --features %s.", shown, why, rest)
 
 
-def sequence_lengths(source: Source, shown: str) -> dict[str, Any]:
+def sequence_lengths(source: Source, shown: str) -> dict[str, Array]:
     """The source's lengths. If it has none, the error says what else could be planned."""
     if not len(source):
         raise ValueError(f"{shown} holds no examples. A plan needs at least one.")
-    try:
-        if lengths := dict(source.lengths):
-            return lengths
-    except ValueError:
-        if any(map(is_sequence, source[0].values())):
-            raise
-    example = source[0]
-    numbers = [name for name, value in example.items() if _is_number(value)]
+    if any(field.follows for field in source.fields.values()):
+        return dict(source.lengths)
+    numbers = [name for name, field in source.fields.items() if _is_number(field)]
     hint = "".join(f" If {n!r} gives the length, pass --length-field {n}." for n in numbers[:3])
     raise ValueError(
         f"{shown} has no sequences of numbers to plan. Tokenise text with `agnoload prepare`, or "
@@ -83,12 +76,13 @@ def sequence_lengths(source: Source, shown: str) -> dict[str, Any]:
     )
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, np.integer | np.floating)
+def _is_number(field: Field) -> bool:
+    is_one = field.follows is None and not field.shape
+    return is_one and field.dtype is not None and field.dtype.kind in "iuf"
 
 
 def as_lengths(
-    source: Source, fields: Mapping[str, str], scale: Any, shown: str
+    source: Source, fields: Mapping[str, str], scale: float | dict[str, float] | None, shown: str
 ) -> dict[str, Ints]:
     """Each field's numbers, times `scale` and rounded up. `scale` may be None, or by feature."""
     scales = scale if isinstance(scale, dict) else dict.fromkeys(fields, scale)
@@ -113,29 +107,31 @@ def as_lengths(
     return lengths
 
 
-def _numbers(source: Source, fields: Mapping[str, str], shown: str) -> dict[str, Any]:
-    def checked(name: str, index: int, value: Any) -> Any:
-        if not _is_number(value):
-            sequence = " A sequence is planned by --features." * is_sequence(value)
+def _numbers(source: Source, fields: Mapping[str, str], shown: str) -> dict[str, Array]:
+    def checked(name: str, index: int, value: object) -> object:
+        if not isinstance(value, np.integer | np.floating):
             raise ValueError(
                 f"--length-field needs a number, but in {shown} example {index} has {value!r:.60} "
-                f"in {fields[name]!r}.{sequence}"
+                f"in {fields[name]!r}."
             )
         return value
 
-    def row(index: int, example: Mapping[str, Any]) -> list[Any]:
-        return [checked(name, index, example.get(name)) for name in fields]
-
     if not len(source):
         raise ValueError(f"{shown} holds no examples. A plan needs at least one.")
-    row(0, source[0])
-    if source.cost is Cost.ARRAYS:
-        starts = range(0, len(source), _EXAMPLES_AT_ONCE)
-        ids = (np.arange(at, min(at + _EXAMPLES_AT_ONCE, len(source))) for at in starts)
-        parts: list[Any] = [source.read(some, dict.fromkeys(fields)) for some in ids]
-        columns = [np.concatenate([part[name] for part in parts]) for name in fields]
+    for name, old in fields.items():
+        if name in source.fields and source.fields[name].follows:
+            raise ValueError(
+                f"--length-field needs a number, but in {shown} {old!r} is a sequence. A sequence "
+                "is planned by --features."
+            )
+    are_numbers = all(_is_number(source.fields.get(name, Field(None))) for name in fields)
+    if source.cost is Cost.ARRAYS and are_numbers:
+        parts = [
+            source.read(i, dict.fromkeys(fields)) for i in blocks(len(source), _EXAMPLES_AT_ONCE)
+        ]
+        columns = [np.concatenate([np.asarray(part[name]) for part in parts]) for name in fields]
     else:
-        rows = (row(index, example) for index, example in enumerate(source))
+        rows = ([checked(n, i, each.get(n)) for n in fields] for i, each in enumerate(source))
         columns = list(np.fromiter(rows, np.dtype((np.float64, (len(fields),)))).T)
     # A float32 is read as the decimal that it was written from.
     exact = [c.astype(str) if c.dtype == np.float32 else c for c in columns]

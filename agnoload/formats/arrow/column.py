@@ -15,9 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from agnoload.core.ragged import Check, Column, Ints, Ragged, merge, offsets_of, ranges
-from agnoload.core.source import (
-    Span,
-)
+from agnoload.core.source import Span
 from agnoload.files.memory_map import read_ahead
 from agnoload.sources.join import by_part
 

@@ -133,6 +133,9 @@ class ConvertedFile(ArrowSource):
         self._schema = pa.schema([schema.field(name) for name in self._wanted])
         self._folder = folder
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "check": None}  # The copy may be made again.
+
     def _read_batches(self) -> Iterator[Any]:
         with naming_damage(self._file.path):
             for batch in open_batches(self._file)[1]:
@@ -154,9 +157,10 @@ class ConvertedFile(ArrowSource):
                 writer.write_batch(batch)
 
     def _load_copy(self, path: Path) -> Any:
-        table = map_table(DataFile(path))
+        table = map_table(copy := DataFile(path))
         if table.num_rows != len(self) or table.column_names != self._wanted:
             raise corrupt_file(path, f"it is not a copy of {self.where}")
+        self.check = copy.check_not_cut
         return table
 
     def load(self) -> Any:

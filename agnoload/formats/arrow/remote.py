@@ -14,11 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from agnoload.core.ragged import Ints
-from agnoload.core.source import (
-    Cost,
-    Lengths,
-    no_sequences,
-)
+from agnoload.core.source import Cost, Lengths, no_sequences
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
@@ -30,9 +26,7 @@ from agnoload.formats.arrow.table import (
     unfinished_stream,
 )
 from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
-from agnoload.sources.selection import (
-    Names,
-)
+from agnoload.sources.selection import Names
 
 _MESSAGE_BYTES = 2048  # Enough for most messages, so that each takes one request.
 

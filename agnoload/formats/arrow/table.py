@@ -171,6 +171,8 @@ class ArrowSource(ChosenColumns):
         return {**super().__getstate__(), "_loaded": None}
 
     def _columns(self) -> tuple[dict[str, Any], dict[str, NumericColumn]]:
+        if self.check:
+            self.check()
         if self._loaded is None:
             columns = self.columns_of(self.load())
             self._loaded = columns, self.numeric_among(columns)
@@ -222,8 +224,6 @@ class ArrowSource(ChosenColumns):
         return example
 
     def _take(self, column: NumericColumn, rows: Ints, span: Span | None = None) -> Column:
-        if self.check:
-            self.check()
         try:
             return column.take(rows, span, self.check)
         except OffsetError as error:

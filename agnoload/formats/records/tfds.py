@@ -19,9 +19,7 @@ from agnoload.formats.records.reader import ArrayRecordFiles, Records, TFRecordF
 from agnoload.formats.records.tf_example import decode_example
 from agnoload.formats.splits import only_split
 from agnoload.sources.cache import digest, entry, fingerprint, local_folder
-from agnoload.sources.examples import (
-    as_example,
-)
+from agnoload.sources.examples import as_example
 from agnoload.sources.selection import Names, is_wanted
 
 INFO, FEATURES = "dataset_info.json", "features.json"

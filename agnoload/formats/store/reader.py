@@ -205,6 +205,12 @@ class _Shard(ArraySource):
         except FileNotFoundError as error:
             raise self._files.missing(error.filename) from None
 
+    def prefetch(self, ids: Ints, spans: Spans) -> None:
+        try:
+            super().prefetch(ids, spans)
+        except FileNotFoundError as error:
+            raise self._files.missing(error.filename) from None
+
     def find(self, name: str, ids: Ints) -> tuple[FileArray, Ints, Ints]:
         values, entry = self._files.open(self._shard.values[name]), self._shard.offsets.get(name)
         if entry is None:
