@@ -110,7 +110,8 @@ class Builder:
         self.most_slots = max(rows * width for shape in shapes for rows, width in shape.values())
         self._count_type = _index_type(max(len(plan), self.most_slots))
         self._counted: dict[str, list[list[str]]] = {}  # The names of real tokens, and of weights.
-        self._planned, missing = [], []
+        self._planned: list[str] = []  # The sequences that the plan counts.
+        missing: list[str] = []
         for name in reader.planned:
             masks, key = self.masks.get(name), self.schema.loss_masks.get(name)
             names = [[name] if masks and masks.moves_tokens else [], []]
@@ -183,7 +184,9 @@ class Builder:
     def _from_plan(self, step: Step, name: str) -> Sequence[float]:
         counts = [step.num_tokens[name], step.num_next_tokens[name]]
         if len(self._kinds) > 2:
-            counts.append(counts[0] - np.count_nonzero(np.bincount(step.rows, step.lengths[name])))
+            counts.append(
+                counts[0] - int(np.count_nonzero(np.bincount(step.rows, step.lengths[name])))
+            )
         return counts
 
     def _add_counts(
@@ -258,15 +261,17 @@ class Window:
                     f"The examples {ids} share a row, and have {used} tokens in {name!r}, which "
                     f"is padded to {used + gap}. Raise pad_to."
                 )
-        self._sequences, self._values = {}, {}
+        self._sequences: dict[str, Filler] = {}
+        self._values: dict[str, Array | Runs] = {}
         for name, column in columns.items():
             feature = reader.features[name]
             if feature.follows:
                 slots = self._slots[feature.follows]
                 self._sequences[name] = Filler(slots, name, feature, sequences(column))
+            elif isinstance(column, np.ndarray):
+                self._values[name] = column
             else:
-                is_array = isinstance(column, np.ndarray)
-                self._values[name] = column if is_array else Runs(sequences(column), places.edges)
+                self._values[name] = Runs(column, places.edges)
 
     def batch(self, k: int) -> Batch:
         builder, places, schema = self._builder, self._places, self._builder.schema
@@ -294,7 +299,7 @@ class Window:
             lengths = self._slots[name].lengths[places.entries_of[k]]
             if name in tokens and builder.masks[name].padding:
                 is_real = (tokens[name].segments > 0)[layouts[name].segments > 0]
-                lengths = np.diff(offsets_of(is_real)[offsets_of(lengths)])
+                lengths = np.ediff1d(offsets_of(is_real)[offsets_of(lengths)])
             batch[f"{name}_lengths"] = places.spread(lengths, _COUNT, k)
         for key, spread in self._ids.items():
             batch[key] = places.part(spread, k)

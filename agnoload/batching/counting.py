@@ -165,7 +165,7 @@ class Counter:
 
 
 def _sum(values: Array) -> float:
-    return np.count_nonzero(values) if values.dtype == bool else float(values.sum(dtype=float))
+    return float(np.count_nonzero(values) if values.dtype == bool else values.sum(dtype=float))
 
 
 def checked_counts(counts: LossCounts, masks: Mapping[str, Masks], size: int) -> dict[str, Array]:

@@ -202,7 +202,7 @@ class Filler:
 
         def example(at: int) -> int:
             if segments is not None:
-                at = np.count_nonzero(segments.ravel()[:at])
+                at = int(np.count_nonzero(segments.ravel()[:at]))
             edges = offsets_of(self._slots.lengths[self._slots.places.entries_of[k]])
             return int(self._slots.places.steps[k].indices[edges.searchsorted(at, "right") - 1])
 
@@ -246,7 +246,7 @@ def _rows_at(values: Array, width: int, starts: Ints) -> Array:
 def _narrow_rows(width: int) -> tuple[Int32s, Int32s]:
     """Row n of these holds the ones, and the positions, of a row with n tokens."""
     ones = np.tri(width + 1, width, -1, np.int32)
-    return ones, ones * np.arange(width, dtype=np.int32)
+    return ones, np.multiply(ones, _counting(width))
 
 
 @lru_cache(maxsize=32)

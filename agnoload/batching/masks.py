@@ -43,7 +43,9 @@ class Masks:
         cls, planned: str, roles: Mapping[str, Role], source: Source, ids: Ints, *, has_loss: bool
     ) -> "Masks":
         """From the roles of the sequence and of all that follow it, and from the examples `ids`."""
-        padding = {n: r for n, r in roles.items() if r == "padding_mask" and n != planned}
+        padding: dict[str, Role] = {
+            n: r for n, r in roles.items() if r == "padding_mask" and n != planned
+        }
         if roles[planned] == "labels":  # A decoder's labels are padded with -100.
             padding[planned] = "labels"
         loss = {n: r for n, r in roles.items() if r in ("loss_mask", "labels") and n != planned}

@@ -19,7 +19,7 @@ from agnoload.batching.schema import (
     varying_length,
 )
 from agnoload.core.checks import LARGEST, whole_number
-from agnoload.core.fields import MASKS, Field, Fields
+from agnoload.core.fields import MASKS, Field, Fields, named_leader
 from agnoload.core.ragged import Column, Ints, Ragged, Sequences, concatenate, offsets_of
 from agnoload.core.source import Lengths, Source, Span, Spans, sequences, spread
 from agnoload.planning.plan import Plan
@@ -140,13 +140,10 @@ class Reader:
             and field.follows != name
             and {field.follows, fields.get(field.follows or "", field).follows} & {*planned}
         }
-        if options.loss_mask is not False:  # One that fits no tokens must not pass unseen.
-            masks |= {
-                n
-                for f in each.values()
-                for n in f
-                if n == "loss_mask" and f[n].follows == n and planned
-            }
+        for fields in each.values() if planned and "loss_mask" in roles else ():
+            # One that fits no tokens must not pass unseen.
+            loose = (n for n, f in fields.items() if f.role == "loss_mask" and f.follows == n)
+            masks |= {name for name in loose if not named_leader(name, fields)}
         names = sorted({*self.kept, *masks, *options.named_masks})
         fields = common_fields(
             [{name: own[name] for name in names if name in own} for own in each.values()],
@@ -254,7 +251,7 @@ class Reader:
             feature, column = self.features[name], found[name]
             if not isinstance(column, np.ndarray):
                 self._check(name, feature, column, step)
-                if (planned := feature.follows) in self.bounded and spans[name] is None:
+                if (planned := feature.follows) and planned in self.bounded and spans[name] is None:
                     lengths = step.lengths[planned]
                     last = (column.whole - lengths).clip(0)
                     column = column.span(np.minimum(step.starts[planned], last), lengths)
@@ -262,7 +259,7 @@ class Reader:
                     column = self._with_last_tokens(name, column, ids)
             columns[name] = column
         for name in names if self.bounded else ():
-            if (planned := self.features[name].follows) in self.bounded and planned in names:
+            if (planned := self.features[name].follows or "") in self.bounded and planned in names:
                 found_lengths = sequences(columns[planned]).whole
                 self._compare(name, planned, sequences(columns[name]).whole, found_lengths, ids)
         return columns

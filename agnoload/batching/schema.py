@@ -168,7 +168,10 @@ def settle_masks(
             fields[name] = field._replace(follows=name, role="other")
     masks = {n: f for n, f in fields.items() if f.role in (*MASKS, "positions")}
     candidates = [n for n in planned or fields if n not in masks or n == "labels"]
-    for name, leader in find_leaders(part, masks, candidates, ids).items():
+    leaders = find_leaders(part, masks, candidates, ids)
+    # A loss mask that fits no planned sequence may belong to one that is not used.
+    left = {n: f for n, f in masks.items() if f.role == "loss_mask" and n not in leaders}
+    for name, leader in (leaders | find_leaders(part, left, None, ids)).items():
         fields[name] = fields[name]._replace(follows=leader)
     return fields
 

@@ -60,7 +60,7 @@ def all_below(values: Ints, limit: int) -> bool:
     return not len(values) or bool(unsigned.item(unsigned.argmax()) < limit)
 
 
-def offsets_of(lengths: NDArray[np.integer[Any]]) -> Ints:
+def offsets_of(lengths: NDArray[np.integer[Any] | np.bool_]) -> Ints:
     """Where each run starts when they are laid end to end, and then where the last one ends.
 
     >>> offsets_of(np.array([2, 0, 3]))
@@ -240,7 +240,9 @@ def concatenate(columns: Sequence[Sequences], dtype: DType) -> Scattered:
     array([1, 2, 8, 3, 9])
     """
     parts = [column.scattered() for column in columns]
-    runs, arrays, checks = np.concatenate([part.runs for part in parts], axis=2), [], []
+    runs = np.concatenate([part.runs for part in parts], axis=2)
+    arrays: list[Array] = []
+    checks: list[Check | None] = []
     first, lengths = 0, np.zeros_like(parts[0].lengths)
     for part in parts:
         runs[0, :, first : first + part.runs.shape[2]] += len(arrays)

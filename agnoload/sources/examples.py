@@ -23,7 +23,6 @@ from agnoload.core.source import (
     Source,
     Spans,
     find_leaders,
-    leads,
     masks_in,
     narrowed,
     no_sequences,
@@ -303,7 +302,7 @@ class Examples(Source):
                 "transform=, or leave the feature out of features=."
             )
         for name, value in found.items():
-            dtype, shape = usual[name][:2]
+            dtype, shape = np.dtype(usual[name].dtype), usual[name].shape
             fits = value.dtype == dtype or np.can_cast(value.dtype, dtype, "same_kind")
             fits = fits or (value.dtype.kind in "iu" and usual[name].holds_ids)
             if len(value) and not (fits and value.shape[1:] == shape):
@@ -345,7 +344,7 @@ class Items(Examples):
         return digest(inner, self.names) if isinstance(inner, str) else None
 
     def locate(self, index: int) -> str:
-        return (self._items if isinstance(self._items, Source) else super()).locate(index)
+        return self._items.locate(index) if isinstance(self._items, Source) else f"Example {index}"
 
     def prefetch(self, ids: Ints, spans: Spans) -> None:
         if isinstance(self._items, Source):
@@ -478,41 +477,34 @@ class Transformed(Examples):
 
     def find_fields(self) -> Fields:
         """A mask keeps its role under its name. One that the function drops is carried along."""
-        ids = self.sample_ids()
-        results = (
-            self._results(self.inputs(ids[k : k + 1]), [ids.item(k)])[0] for k in range(len(ids))
-        )
-        first, results = itertools.tee(results)
-        fields = fields_of(first)
-        before = masks_in(self.inner.fields)
-        leaders = find_leaders(self.inner, before)
-        if not leaders:
-            return fields
-        samples = list(results)
-        for name in leaders.keys() & fields.keys():
-            if fields[name].is_flat:
-                fields[name] = fields[name]._replace(role=before[name].role)
-        own = [name for name, field in fields.items() if field.follows and leads(name, field)]
-        made = {f.role for name, f in masks_in(fields).items() if name not in leaders}
-        inputs = [as_example(item) for item in self.inputs(ids)]
+        ids, before = self.sample_ids(), masks_in(self.inner.fields)
+        each = (self._results(self.inputs(one), one.tolist())[0] for one in ids[:, None])
+        if not (leaders := find_leaders(self.inner, before)):
+            return fields_of(each)
+        results, inputs = list(each), list(map(as_example, self.inputs(ids)))
+        fields = fields_of(results)
+        kept = [name for name in leaders if name in fields and fields[name].is_flat]
+        fields |= {name: fields[name]._replace(role=before[name].role) for name in kept}
+        made = {field.role for name, field in masks_in(fields).items() if name not in leaders}
+        own = [n for n, field in fields.items() if field.follows and field.role not in MASKS]
+
+        def sizes(examples: list[Example], name: str) -> list[tuple[int, ...]]:
+            return [np.shape(example.get(name, 0))[:1] for example in examples]
+
         carried = {}
-        for name, leader in leaders.items():
-            field, masks = before[name], samples if name in fields else inputs
-            if name in fields and (name not in self.inner.aligned or not fields[name].is_flat):
-                continue
-            sizes = [np.shape(example.get(name))[:1] for example in masks]
-            alike = [n for n in own if [np.shape(e.get(n))[:1] for e in samples] == sizes]
-            alike = [n for n in alike if n != "labels"]
-            tokens = [n for n in own if n != "labels"] or own
-            found = leader if leader in (alike or tokens) else (alike or tokens or [name])[-1]
+        for name, leader in leaders.items() if own else ():
+            wanted = sizes(results if name in fields else inputs, name)
+            alike = [other for other in own if sizes(results, other) == wanted]
+            follows = leader if leader in (alike or own) else (alike or own)[-1]
             if name in fields:
-                fields[name] = fields[name]._replace(follows=found if alike else name)
-            elif field.role == "padding_mask":
-                if alike and field.role not in made:
-                    carried[name] = field._replace(follows=found)
+                if name in kept and name in self.inner.aligned and alike:
+                    fields[name] = fields[name]._replace(follows=follows)
+            elif before[name].role == "padding_mask":
+                if alike and "padding_mask" not in made:  # Else the padding is gone.
+                    carried[name] = before[name]._replace(follows=follows)
             # A function that makes a mask of its own has taken charge of the loss.
-            elif tokens and "loss_mask" not in made and (alike or "labels" not in made):
-                carried[name] = field._replace(follows=found)
+            elif "loss_mask" not in made and (alike or "labels" not in made):
+                carried[name] = before[name]._replace(follows=follows)
         self._carried, self.unasked = carried, {*carried, *self.inner.unasked}
         return fields | carried
 

@@ -201,7 +201,7 @@ class Selection(Source):
                 left = {new: old for new, old in left.items() if new not in read}
 
     def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
-        columns = {}
+        columns: dict[str, Column] = {}
         for source, names in self._reads(spans):
             found = source.read(ids, {old: spans[new] for new, old in names.items()})
             columns |= {new: found[old] for new, old in names.items()}
