@@ -1,7 +1,6 @@
 """An array inside a file, of which a format reads a few runs at a time."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ class FileArray:
         self.file, self.dtype, self.shape, self.offset = file, dtype, shape, offset
         self._kept: Array | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return FileArray, (self.file, self.dtype, self.shape, self.offset)
 
     def __len__(self) -> int:

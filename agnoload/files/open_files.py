@@ -20,6 +20,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from agnoload.core.ragged import Array
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.memory_map import map_file, read_ahead
 from agnoload.files.recently_used import OpenFiles
@@ -30,7 +31,7 @@ T = TypeVar("T")
 
 # A map holds no descriptor, but Linux allows a process 65,530 of them by default.
 # Each value holds the views of one map, by dtype, shape and offset; None is the key of the whole.
-MAPS: OpenFiles[dict[Any, NDArray[Any]]] = OpenFiles(40_960, survives_fork=True)
+MAPS: OpenFiles[dict[object, Array]] = OpenFiles(40_960, survives_fork=True)
 # A reader holds a descriptor, of which macOS allows 256 by default.
 READERS: OpenFiles[Any] = OpenFiles(128, survives_fork=False)
 
@@ -149,9 +150,7 @@ class DataFile:
         """Keep the map for as long as this object lives. False if too many are kept already."""
         return MAPS.pin(self._key, self._map)
 
-    def array(
-        self, dtype: DTypeLike, shape: int | tuple[int, ...], *, offset: int = 0
-    ) -> NDArray[Any]:
+    def array(self, dtype: DTypeLike, shape: int | tuple[int, ...], *, offset: int = 0) -> Array:
         """A read-only view of the array that starts `offset` bytes into `bytes()`."""
         views, key = MAPS.get(self._key, self._map), (dtype, shape, offset)
         if key in views:
@@ -168,7 +167,7 @@ class DataFile:
             views[key] = view
         return view
 
-    def reader(self, opener: Callable[[Any], T]) -> T:
+    def reader(self, opener: Callable[[Location], T]) -> T:
         """What `opener(path)` returned, in this process. It must close its file when freed."""
 
         def open_unchanged() -> T:
@@ -206,7 +205,7 @@ class DataFile:
             self._sound_for = min(self._sound_for + _SOUND_SECONDS, _MOST_SOUND_SECONDS)
             self._sound_until = now + self._sound_for
 
-    def _map(self) -> dict[Any, NDArray[Any]]:
+    def _map(self) -> dict[object, Array]:
         if self._remote:
             return {None: self._remote.whole()}
         with open(self._name, "rb", buffering=0) as file:

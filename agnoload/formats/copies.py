@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
@@ -25,7 +25,7 @@ def cached_copy(
     file: DataFile,
     folder: Location,
     suffix: str,
-    depends_on: Any,
+    depends_on: object,
     load: Callable[[Path], T],
     write: Callable[[BinaryIO], None],
 ) -> T:

@@ -5,11 +5,10 @@ import math
 import re
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from agnoload.core.ragged import Ints, offsets_of
+from agnoload.core.ragged import DType, Ints, offsets_of
 from agnoload.core.source import LONGEST, Lengths
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
@@ -178,7 +177,7 @@ def token_array(file: DataFile, format: str, options: FlatOptions) -> tuple[File
     return FileArray(file, dtype, (math.prod(shape),), offset), rows
 
 
-def _npy_header(head: bytes, path: Location) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+def _npy_header(head: bytes, path: Location) -> tuple[DType, tuple[int, ...], int]:
     stream, formats = io.BytesIO(head), np.lib.format
     try:
         is_first = formats.read_magic(stream) == (1, 0)
@@ -197,7 +196,7 @@ def _npy_header(head: bytes, path: Location) -> tuple[np.dtype[Any], tuple[int, 
     )
 
 
-def _llm_c_header(head: bytes, path: Location) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+def _llm_c_header(head: bytes, path: Location) -> tuple[DType, tuple[int, ...], int]:
     magic, version, count = struct.unpack("<III", head[:12].ljust(12, b"\0"))
     if (magic, version) not in _LLM_C_DTYPES:
         raise ValueError(
@@ -207,7 +206,7 @@ def _llm_c_header(head: bytes, path: Location) -> tuple[np.dtype[Any], tuple[int
     return np.dtype(_LLM_C_DTYPES[magic, version]), (count,), _LLM_C_HEADER_BYTES
 
 
-def _check_dtype(file: DataFile, head: bytes, dtype: np.dtype[Any]) -> None:
+def _check_dtype(file: DataFile, head: bytes, dtype: DType) -> None:
     """A file without a header cannot confirm its dtype, but a wrong one often shows."""
     if file.size % dtype.itemsize:
         raise ValueError(

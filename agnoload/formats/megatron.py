@@ -5,12 +5,11 @@ There are two kinds of index, and both projects have written both. All numbers a
 
 import struct
 from abc import abstractmethod
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Column, Ints, Ragged, offsets_of
+from agnoload.core.ragged import Column, DType, Ints, Ragged, offsets_of
 from agnoload.core.source import LONGEST, Lengths, Spans, sequences
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
@@ -76,9 +75,7 @@ class _Indexed(TokenFile):
         super().__init__(FileArray(data, dtype, (data.size // dtype.itemsize,)))
 
     @abstractmethod
-    def _read_header(
-        self, fields: list[int], documents: int, data_size: int
-    ) -> tuple[np.dtype[Any], int]:
+    def _read_header(self, fields: list[int], documents: int, data_size: int) -> tuple[DType, int]:
         """Find the tables. Return the dtype, and the bytes that the .bin should have.
 
         `documents` is the number that follows the header, and counts only in Megatron's files.
@@ -87,7 +84,7 @@ class _Indexed(TokenFile):
     @abstractmethod
     def _unchecked_spans(self, indices: Ints) -> tuple[Ints, Ints]: ...
 
-    def _dtype(self, code: int, floats_are_wide: bool) -> np.dtype[Any]:
+    def _dtype(self, code: int, floats_are_wide: bool) -> DType:
         if code not in (*_DTYPES, 6, 7):
             raise self._corrupt(f"it has the unknown dtype code {code}")
         return np.dtype(_DTYPES.get(code, "<f8" if floats_are_wide else "<f4"))
@@ -126,9 +123,7 @@ class IndexedTokens(_Indexed):
 
     _HEADER = struct.Struct("<9xQBQ")  # Magic, version, dtype code, sequences.
 
-    def _read_header(
-        self, fields: list[int], documents: int, data_size: int
-    ) -> tuple[np.dtype[Any], int]:
+    def _read_header(self, fields: list[int], documents: int, data_size: int) -> tuple[DType, int]:
         code, self._count = fields
         self._tables_at = self._HEADER.size
         # The two projects have one magic number, so only the size tells their files apart.
@@ -181,9 +176,7 @@ class LegacyIndexedTokens(_Indexed):
     # Magic, version, dtype code, bytes in a token, sequences, sizes.
     _HEADER = struct.Struct("<8xQQQQQ")
 
-    def _read_header(
-        self, fields: list[int], documents: int, data_size: int
-    ) -> tuple[np.dtype[Any], int]:
+    def _read_header(self, fields: list[int], documents: int, data_size: int) -> tuple[DType, int]:
         code, width, self._count, num_sizes = fields
         tables, at = 16 * (self._count + 1) + 8 * num_sizes, self._HEADER.size
         is_fairseq = self._index.size == at + tables
@@ -208,9 +201,7 @@ class LegacyIndexedTokens(_Indexed):
 
     def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
         column = sequences(super().read(ids, spans)["tokens"])
-        if (
-            self._is_fairseq
-        ):  # It adds 1 to each id in this format, for Lua, and takes it off again.
+        if self._is_fairseq:  # It adds 1 to each id in this format, for Lua, and takes it off.
             values = column.flatten() - 1
             column = Ragged(values, offsets_of(column.lengths)[:-1], column.lengths, column.whole)
         return {"tokens": column}

@@ -5,7 +5,9 @@ import shutil
 import time
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import feather, parquet
 
 import agnoload as ag
 from agnoload.cli.main import main
@@ -57,19 +59,25 @@ def test_verify_reads_all_of_a_plan(tmp_path, capsys):
     assert str(path) in capsys.readouterr().out.splitlines()[-1]
 
 
-@pytest.mark.parametrize("kind", ["store", "shards", "megatron"])
+@pytest.mark.parametrize("kind", ["store", "shards", "megatron", "arrow", "parquet"])
 def test_a_file_that_is_cut_during_a_run_is_an_error(tmp_path, kind):
     if kind == "megatron":
         write_indexed(tmp_path / "data", [example["tokens"] for example in EXAMPLES])
+    elif kind in ("arrow", "parquet"):  # What is cut of Parquet is its copy in the cache.
+        table = pa.table({"tokens": [example["tokens"] for example in EXAMPLES]})
+        (tmp_path / "data").mkdir()
+        write = parquet.write_table if kind == "parquet" else feather.write_feather
+        compression = {"parquet": "snappy", "arrow": "uncompressed"}[kind]
+        write(table, tmp_path / f"data/all.{kind}", compression=compression)
     else:
         runs = [EXAMPLES] if kind == "store" else [EXAMPLES[:2], EXAMPLES[2:]]
         write_shards(tmp_path / "data", runs, ALIGNED)
     code = """if True:
         import os, pathlib, sys, agnoload as ag
-        source = ag.open_source(sys.argv[1] + "/data")
+        source = ag.open_source(sys.argv[1] + "/data", cache_dir=sys.argv[1] + "/cache")
         batches = ag.Batches(source, ag.pack(source.lengths, max_tokens=5000, row_length=5000))
         list(batches)
-        for pattern in ("*.bin", "tokens.values.*"):
+        for pattern in ("*.bin", "*.arrow", "tokens.values.*"):
             [os.truncate(file, 200) for file in pathlib.Path(sys.argv[1]).rglob(pattern)]
         for read in (lambda: source[3]["tokens"].sum(), lambda: batches[1]):
             try:

@@ -8,13 +8,22 @@ map, the chunks are one array, and a batch is one gather.
 import math
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Check, Column, Ints, Ragged, merge, offsets_of, ranges
+from agnoload.core.ragged import (
+    Array,
+    Check,
+    Column,
+    DType,
+    Ints,
+    Ragged,
+    merge,
+    offsets_of,
+    ranges,
+)
 from agnoload.core.source import Span
 from agnoload.files.memory_map import read_ahead
 from agnoload.sources.join import by_part
@@ -22,7 +31,7 @@ from agnoload.sources.join import by_part
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
-def element_type(kind: Any) -> tuple[np.dtype[Any] | None, int]:
+def element_type(kind: pa.DataType) -> tuple[DType | None, int]:
     """The dtype within a type's lists, or None if it is not numeric, and how deep they nest.
 
     >>> element_type(pa.list_(pa.int32())), element_type(pa.string())
@@ -43,12 +52,12 @@ class UnevenError(ValueError):
     """The lists within lists differ in length, so the column is no array."""
 
 
-def _storage_of(array: Any) -> Any:
+def _storage_of(array: pa.Array) -> pa.Array:
     """An extension array, such as Hugging Face's `Array2D`, keeps its numbers in a plain one."""
     return getattr(array, "storage", array)
 
 
-def _bounds(lists: Any) -> Ints:
+def _bounds(lists: pa.Array) -> Ints:
     """Where each list starts in `lists.values`, and where the last one ends."""
     if isinstance(lists.type, pa.FixedSizeListType):
         return (int(lists.offset) + np.arange(len(lists) + 1)) * int(lists.type.list_size)
@@ -56,11 +65,11 @@ def _bounds(lists: Any) -> Ints:
     return offsets[lists.offset :].astype(np.int64)
 
 
-def _offset_dtype(lists: Any) -> str:
+def _offset_dtype(lists: pa.Array) -> str:
     return "i8" if isinstance(lists.type, pa.LargeListType) else "i4"
 
 
-def _rows_with_nulls(array: Any) -> Ints:
+def _rows_with_nulls(array: pa.Array) -> Ints:
     array = _storage_of(array)
     rows = np.zeros(0, np.int64)
     if array.null_count:
@@ -73,7 +82,7 @@ def _rows_with_nulls(array: Any) -> Ints:
     return rows
 
 
-def _allocation_of(buffer: Any, itemsize: int) -> tuple[Any, int]:
+def _allocation_of(buffer: pa.Buffer | None, itemsize: int) -> tuple[pa.Buffer | None, int]:
     """The whole allocation that a buffer is a slice of, and the item at which it starts there."""
     if buffer is None or not buffer.size:
         return None, 0
@@ -106,16 +115,16 @@ class ChunkLayout:
 
     rows: int
     tokens: int
-    offsets: Any
+    offsets: pa.Buffer | None
     offsets_at: int
-    values: Any = None
+    values: pa.Buffer | None = None
     values_at: int = 0
 
 
 class ChunkGroup:
     """Consecutive chunks that lie in the same memory: as a rule, all those of one file."""
 
-    def __init__(self, chunks: list[ChunkLayout], dtype: np.dtype[Any], offset_dtype: str) -> None:
+    def __init__(self, chunks: list[ChunkLayout], dtype: DType, offset_dtype: str) -> None:
         self.starts = offsets_of(np.array([chunk.rows for chunk in chunks]))
         self.values = _view(chunks[0].values, dtype)
         self._offsets = _view(chunks[0].offsets, np.dtype(offset_dtype)) if offset_dtype else None
@@ -138,7 +147,7 @@ class ChunkGroup:
         return self._values_at[chunks] + first * token_size, lengths
 
 
-def _view(buffer: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _view(buffer: pa.Buffer | None, dtype: DType) -> Array:
     data = b"" if buffer is None else buffer
     view = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
     view.flags.writeable = False
@@ -152,7 +161,7 @@ class NumericColumn:
         UnevenError: The arrays in the lists differ in shape.
     """
 
-    def __init__(self, column: Any) -> None:
+    def __init__(self, column: pa.ChunkedArray) -> None:
         dtype, depth = element_type(column.type)
         self.dtype, self.is_sequence = np.dtype(dtype), depth > 0
         self._arrays = [_storage_of(chunk) for chunk in column.chunks if len(chunk)]
@@ -173,7 +182,7 @@ class NumericColumn:
             np.array([group.starts[-1] for group in self._groups], np.int64)
         )
 
-    def _describe(self, array: Any) -> ChunkLayout:
+    def _describe(self, array: pa.Array) -> ChunkLayout:
         """Find a chunk's numbers and offsets. This also learns the shape of a token."""
         offsets, offsets_at, first, inner = None, 0, 0, array
         if self.is_sequence:
@@ -204,7 +213,7 @@ class NumericColumn:
     def _group(self, chunks: list[ChunkLayout]) -> list[ChunkGroup]:
         """Join neighbouring chunks that lie in the same allocations."""
 
-        def memory(chunk: ChunkLayout) -> list[Any]:
+        def memory(chunk: ChunkLayout) -> list[tuple[int, int] | None]:
             return [
                 None if b is None else (b.address, b.size) for b in (chunk.values, chunk.offsets)
             ]
@@ -246,7 +255,7 @@ class NumericColumn:
         found = self._find(group, rows, span)
         if self.dtype == bool:
             bits = ranges(found.starts, found.lengths)
-            values = (group.values[bits >> 3] >> (bits & 7) & 1).astype(bool)
+            values: Array = (group.values[bits >> 3] >> (bits & 7) & 1).astype(bool)
         elif self.is_sequence and not self._shape:
             found.check = check
             return found
@@ -266,13 +275,13 @@ class NumericColumn:
             read_ahead(found.values, found.starts, found.lengths)
 
 
-def _is_in_memory(array: Any) -> bool:
+def _is_in_memory(array: pa.Array) -> bool:
     """Whether a chunk has memory of its own, and is not a view of a mapped file."""
     last = array.buffers()[-1]
     return last is not None and last.size > 0 and (last.is_mutable or last.parent is None)
 
 
-def _joined(arrays: list[Any]) -> Any:
+def _joined(arrays: list[pa.Array]) -> pa.Array:
     """Chunks that were allocated one by one, copied into one whose offsets cannot overflow."""
     if isinstance(kind := arrays[0].type, pa.ListType):
         arrays = [array.cast(pa.large_list(kind.value_type)) for array in arrays]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -58,7 +58,7 @@ class RowGroup:
 class ParquetReader:
     """Reads an open file in order, with page checksums verified. `name` is for errors."""
 
-    def __init__(self, stream: Any, name: object) -> None:
+    def __init__(self, stream: IO[bytes] | pa.BufferReader, name: object) -> None:
         self._name = name
         with naming_damage(name):
             self._file = parquet.ParquetFile(
@@ -89,7 +89,9 @@ class ParquetReader:
                 first_row += group.num_rows
         return found
 
-    def batches(self, group: RowGroup, columns: Sequence[str], rows: int) -> Iterator[Any]:
+    def batches(
+        self, group: RowGroup, columns: Sequence[str], rows: int
+    ) -> Iterator[pa.RecordBatch]:
         """These columns of one group, as record batches of at most `rows` rows."""
         count, place = 0, f"in the {group.num_rows:,} rows from row {group.first_row}"
         with naming_damage(self._name, place):
@@ -125,7 +127,7 @@ class ConvertedFile(ArrowSource):
     """A compressed Arrow file. `ParquetFile` differs only in how it reads batches in order."""
 
     def __init__(
-        self, file: DataFile, schema: Any, size: int, names: Names | None, folder: Location
+        self, file: DataFile, schema: pa.Schema, size: int, names: Names | None, folder: Location
     ) -> None:
         super().__init__(str(file.path), schema, size, names)
         self._file = file
@@ -136,7 +138,7 @@ class ConvertedFile(ArrowSource):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "check": None}  # The copy may be made again.
 
-    def _read_batches(self) -> Iterator[Any]:
+    def _read_batches(self) -> Iterator[pa.RecordBatch]:
         with naming_damage(self._file.path):
             for batch in open_batches(self._file)[1]:
                 batch.validate()
@@ -156,14 +158,14 @@ class ConvertedFile(ArrowSource):
             for batch in self._read_batches():
                 writer.write_batch(batch)
 
-    def _load_copy(self, path: Path) -> Any:
+    def _load_copy(self, path: Path) -> pa.Table:
         table = map_table(copy := DataFile(path))
         if table.num_rows != len(self) or table.column_names != self._wanted:
             raise corrupt_file(path, f"it is not a copy of {self.where}")
         self.check = copy.check_not_cut
         return table
 
-    def load(self) -> Any:
+    def load(self) -> pa.Table:
         return cached_copy(
             self._file, self._folder, "arrow", self._wanted, self._load_copy, self._write_copy
         )
@@ -178,7 +180,7 @@ class ParquetFile(ConvertedFile):
         reader = _open_parquet(file)
         super().__init__(file, reader.schema, reader.num_rows, names, folder)
 
-    def _read_batches(self) -> Iterator[Any]:
+    def _read_batches(self) -> Iterator[pa.RecordBatch]:
         reader = _open_parquet(self._file)
         for group in reader.row_groups(self._wanted):
             rows = min(max(_BATCH_BYTES // (group.row_bytes + 1), 1), 8192)

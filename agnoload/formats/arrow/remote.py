@@ -8,7 +8,6 @@ fetched, and what they say is kept in the cache.
 
 import mmap
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -77,7 +76,7 @@ class RemoteArrowFile(ChosenColumns, ArraySource):
         return array, self._index[f"starts/{name}"][ids], lengths
 
 
-def _has_offsets(chunk: Any) -> bool:
+def _has_offsets(chunk: pa.Array) -> bool:
     return isinstance(chunk.type, pa.ListType | pa.LargeListType)
 
 
@@ -94,7 +93,7 @@ class _Outline:
         data = self._file.read(offset, size)
         self._memory[offset : offset + len(data)] = data
 
-    def _messages(self) -> Iterator[Any]:
+    def _messages(self) -> Iterator[pa.Message]:
         """Fetch each message in turn, but not the data that follow it."""
         reader = pa.BufferReader(self._buffer)
         reader.seek(self._first)
@@ -113,12 +112,12 @@ class _Outline:
             self._fill(at + _MESSAGE_BYTES, min(8 + size - _MESSAGE_BYTES, 2**26))
             yield pa.ipc.read_message(reader)
 
-    def schema(self) -> Any:
+    def schema(self) -> pa.Schema:
         next(self._messages(), None)
         # Not `read_schema`, which crashes on a message of another kind.
         return pa.ipc.open_stream(self._buffer[self._first :]).schema
 
-    def table(self) -> Any:
+    def table(self) -> pa.Table:
         """The table with all its buffers in place, and zeros in them."""
         for _ in self._messages():
             pass
@@ -129,20 +128,20 @@ class _Outline:
             raise NeedsWholeFileError("compression") from None
         return table
 
-    def _offset_of(self, buffer: Any) -> int:
+    def _offset_of(self, buffer: pa.Buffer) -> int:
         offset: int = buffer.address - self._buffer.address
         if not 0 <= offset <= self._file.size - buffer.size:
             raise NeedsWholeFileError("compression")
         return offset
 
-    def fetch(self, buffers: Sequence[Any]) -> None:
+    def fetch(self, buffers: Sequence[pa.Buffer]) -> None:
         spans = [(at, at + b.size) for b in buffers if b.size for at in [self._offset_of(b)]]
         for first in range(0, len(spans), 256):
             some = spans[first : first + 256]
             for (begin, end), pending in zip(some, self._file.start_reading(some), strict=True):
                 self._memory[begin:end] = pending()
 
-    def rows(self, chunk: Any, name: str) -> Ints:
+    def rows(self, chunk: pa.Array, name: str) -> Ints:
         """The element of the file at which each row of a chunk starts, and the rows' lengths."""
         values = chunk.values if chunk.type.num_fields else chunk
         if chunk.null_count or values.null_count:

@@ -4,22 +4,28 @@ Lengths come from the list offsets, and numbers are read in place.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from agnoload.core.fields import Field, Fields, renamed_field, sequence_field
-from agnoload.core.ragged import Check, Column, Ints
+from agnoload.core.ragged import Array, Check, Column, DType, Ints
 from agnoload.core.source import Example, Lengths, Source, Span, Spans, no_sequences, split_examples
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import identity_of_rows
 from agnoload.formats.arrow.column import NumericColumn, OffsetError, UnevenError, element_type
 from agnoload.sources.examples import fields_of
 from agnoload.sources.selection import Names, is_wanted, masks_beside, resolve
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+ArrowColumns = Mapping[str, pa.ChunkedArray]
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -52,7 +58,7 @@ def naming_damage(path: object, place: str = "") -> Iterator[None]:
         raise corrupt_file(path, f"{str(error).strip().rstrip('.')} {place}".strip()) from None
 
 
-def open_batches(file: DataFile) -> tuple[Any, Iterator[Any]]:
+def open_batches(file: DataFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     """The schema and the record batches of an Arrow file or stream, as views of its map."""
     data = file.bytes()
     if data[:6].tobytes() == b"ARROW1":
@@ -64,7 +70,7 @@ def open_batches(file: DataFile) -> tuple[Any, Iterator[Any]]:
     return reader.schema, iter(reader)
 
 
-def _is_finished(stream: Any) -> bool:
+def _is_finished(stream: pa.Buffer) -> bool:
     if stream[:4].to_pybytes() == _END_OF_STREAM[:4]:
         return bool(stream[-8:].to_pybytes() == _END_OF_STREAM)
     # Before Arrow 0.15 the end marker was four zeros, in which the data of a batch may end too.
@@ -74,7 +80,7 @@ def _is_finished(stream: Any) -> bool:
     return bool(size)
 
 
-def map_table(file: DataFile) -> Any:
+def map_table(file: DataFile) -> pa.Table:
     with naming_damage(file.path):
         schema, batches = open_batches(file)
         table = pa.Table.from_batches(batches, schema)
@@ -82,7 +88,9 @@ def map_table(file: DataFile) -> Any:
     return table
 
 
-def _leaf_columns(fields: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _leaf_columns(
+    fields: Iterable[pa.Field], path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], pa.DataType]]:
     """The path and the type of each column, with structs opened up."""
     for field in fields:
         if pa.types.is_struct(field.type):
@@ -91,7 +99,7 @@ def _leaf_columns(fields: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tup
             yield (*path, field.name), field.type
 
 
-def _field_of(name: str, dtype: np.dtype[Any] | None, depth: int) -> Field:
+def _field_of(name: str, dtype: DType | None, depth: int) -> Field:
     if dtype is None or not depth:
         return Field(dtype)
     return sequence_field(name, dtype, (0,) * (depth - 1))
@@ -106,7 +114,9 @@ class ChosenColumns(Source):
         types: For each feature, its dtype (None if it is not numeric) and how deep its lists nest.
     """
 
-    def __init__(self, where: str, schema: Any, size: int, names: Names | None) -> None:
+    def __init__(
+        self, where: str, schema: Iterable[pa.Field], size: int, names: Names | None
+    ) -> None:
         self.where, self._size = where, size
         with naming_damage(where):
             found = list(_leaf_columns(schema))
@@ -141,7 +151,7 @@ class ChosenColumns(Source):
         # Samples of an Arrow file's bytes might all fall within a mask, so rows are sampled.
         return identity_of_rows(self)
 
-    def columns_of(self, table: Any) -> dict[str, Any]:
+    def columns_of(self, table: pa.Table) -> ArrowColumns:
         """The chosen columns of a table, under their new names."""
         columns = {}
         for name, (top, *within) in self.paths.items():
@@ -155,12 +165,12 @@ class ChosenColumns(Source):
 class ArrowSource(ChosenColumns):
     """The chosen columns of a table, which is loaded in each process when it is first needed."""
 
-    _loaded: tuple[dict[str, Any], dict[str, NumericColumn]] | None = None
+    _loaded: tuple[ArrowColumns, dict[str, NumericColumn]] | None = None
 
     check: Check | None = None  # Of the file that the table is mapped from.
 
     @abstractmethod
-    def load(self) -> Any:
+    def load(self) -> pa.Table:
         """Return the pyarrow Table."""
 
     def rows(self, indices: Ints) -> Ints:
@@ -170,7 +180,7 @@ class ArrowSource(ChosenColumns):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_loaded": None}
 
-    def _columns(self) -> tuple[dict[str, Any], dict[str, NumericColumn]]:
+    def _columns(self) -> tuple[ArrowColumns, dict[str, NumericColumn]]:
         if self.check:
             self.check()
         if self._loaded is None:
@@ -182,7 +192,7 @@ class ArrowSource(ChosenColumns):
     def _numeric(self) -> dict[str, NumericColumn]:
         return self._columns()[1]
 
-    def numeric_among(self, columns: Mapping[str, Any]) -> dict[str, NumericColumn]:
+    def numeric_among(self, columns: ArrowColumns) -> dict[str, NumericColumn]:
         """Those of the columns that NumPy can hold as arrays."""
         numeric = {}
         for name, (dtype, _) in self.types.items():
@@ -203,7 +213,7 @@ class ArrowSource(ChosenColumns):
 
     def example_at(
         self,
-        columns: Mapping[str, Any],
+        columns: ArrowColumns,
         numeric: Mapping[str, NumericColumn],
         row: Ints,
         index: int,
@@ -271,7 +281,7 @@ class ArrowSource(ChosenColumns):
             raise no_sequences(self.where, self.types)
         return lengths
 
-    def reordered(self, by_row: Any) -> Any:
+    def reordered(self, by_row: Array) -> Array:
         """Put values that are in the order of the table's rows into the order of the examples."""
         return by_row
 
@@ -281,11 +291,11 @@ class ArrowSource(ChosenColumns):
                 self._numeric[name].prefetch(self.rows(ids), spans[name])
 
 
-def _null_among(column: NumericColumn, rows: Ints) -> Any:
+def _null_among(column: NumericColumn, rows: Ints) -> NDArray[np.bool_]:
     nulls = column.null_rows
     if not len(nulls):
         return np.zeros(len(rows), bool)
-    return nulls[np.minimum(nulls.searchsorted(rows), len(nulls) - 1)] == rows
+    return np.equal(nulls[np.minimum(nulls.searchsorted(rows), len(nulls) - 1)], rows)
 
 
 class TableSource(ArrowSource):
@@ -298,7 +308,7 @@ class TableSource(ArrowSource):
         super().__init__("the Arrow table", table.schema, table.num_rows, names)
         self._table = table
 
-    def load(self) -> Any:
+    def load(self) -> pa.Table:
         return self._table
 
 
@@ -310,11 +320,11 @@ class ArrowFile(ArrowSource):
         table = self.load()
         super().__init__(str(file.path), table.schema, table.num_rows, names)
 
-    def load(self) -> Any:
+    def load(self) -> pa.Table:
         return map_table(self._file)
 
 
-def holds_what_it_shows(dataset: Any, names: Names | None) -> bool:
+def holds_what_it_shows(dataset: "Dataset", names: Names | None) -> bool:
     """Whether the table is the data, and not the input of `with_transform` or of a decoder."""
     shown = dataset.format["columns"]
     if names:
@@ -326,7 +336,7 @@ def holds_what_it_shows(dataset: Any, names: Names | None) -> bool:
 class DatasetSource(ArrowSource):
     """Pickles as its `Dataset` does: by path, if that is memory-mapped."""
 
-    def __init__(self, dataset: Any, names: Names | None) -> None:
+    def __init__(self, dataset: "Dataset", names: Names | None) -> None:
         schema, shown = dataset.data.schema, dataset.format
         fields = [f for f in schema if shown["output_all_columns"] or f.name in shown["columns"]]
         super().__init__("the Hugging Face data set", fields, len(dataset), names)
@@ -336,7 +346,7 @@ class DatasetSource(ArrowSource):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_order": None}
 
-    def load(self) -> Any:
+    def load(self) -> pa.Table:
         return self._dataset.data.table
 
     def rows(self, indices: Ints) -> Ints:
@@ -347,5 +357,5 @@ class DatasetSource(ArrowSource):
             self._order = self._dataset._indices.column(0).to_numpy().astype(np.int64)
         return self._order[indices]
 
-    def reordered(self, by_row: Any) -> Any:
+    def reordered(self, by_row: Array) -> Array:
         return by_row if self._dataset._indices is None else by_row[self.rows(np.arange(len(self)))]

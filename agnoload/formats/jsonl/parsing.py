@@ -249,5 +249,5 @@ def _layout_of(whole: dict[str, Any], is_spread: bool) -> tuple[str, str] | None
     return ("a single record", "[data]") if is_spread else None
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: object) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], int | float)

@@ -7,11 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from agnoload.core.ragged import Column, Ints, Ragged, Scattered, offsets_of
+from agnoload.core.ragged import Array, Column, Ints, Ragged, Scattered, offsets_of
 from agnoload.core.source import (
     Cost,
     Example,
@@ -187,7 +186,7 @@ class Records(Examples):
         files: RecordFiles,
         *,
         spans: Sequence[Slice] | None = None,
-        decode: Callable[[bytes], Any] | None = None,
+        decode: Callable[[bytes], Example] | None = None,
     ) -> None:
         if spans is None:
             spans = [(file, 0, count) for file, count in enumerate(files.counts)]
@@ -227,7 +226,7 @@ class Records(Examples):
     def examples(self, ids: Ints) -> list[Example]:
         return list(map(self._decoded, ids.tolist()))
 
-    def _decoded(self, index: int) -> Any:
+    def _decoded(self, index: int) -> Example:
         record = self._files.read(*self._find(index))
         try:
             return self._decode(record)
@@ -240,7 +239,7 @@ class Records(Examples):
         files, firsts, _, starts = self._table.take(spans, axis=1)
         return self._files.read_many(files, firsts + indices - starts)
 
-    def wanted(self, name: str, first: Any) -> Wanted | None:
+    def wanted(self, name: str, first: Array) -> Wanted | None:
         """How a feature is decoded, if it is just the numbers that the records hold by its name.
 
         `first` is its value in the first example.

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.core.extras import needs_extra
-from agnoload.core.ragged import Column, Ints, Ragged, offsets_of, windows
+from agnoload.core.ragged import Array, Column, DType, Ints, Ragged, offsets_of, windows
 from agnoload.core.source import Example
 from agnoload.files.locations import Location, PathLike
 from agnoload.formats.records.tfrecord import iter_records
@@ -132,7 +132,7 @@ def undecodable(where: str, error: Exception) -> ValueError:
 class Wanted(NamedTuple):
     """A feature to decode. Floats are float32 on the wire, and all else is int64."""
 
-    dtype: np.dtype[Any]
+    dtype: DType
     length: int | None = None  # The number of values, if it is fixed.
     is_sequence: bool = True
 
@@ -165,7 +165,7 @@ def decode_columns(records: Ragged, wanted: Mapping[str, Wanted]) -> dict[str, C
     return columns
 
 
-def _require(holds: Any) -> None:
+def _require(holds: NDArray[np.bool_] | bool) -> None:
     if np.count_nonzero(holds) != np.size(holds):
         raise _UnusualError
 
@@ -230,7 +230,7 @@ def _column(data: Bytes, features: Ints, stops: Ints, kind: Wanted) -> Column:
     return Ragged(values, offsets[:-1], lengths) if kind.is_sequence else values
 
 
-def _varints(packed: Bytes) -> tuple[NDArray[Any], Ints]:
+def _varints(packed: Bytes) -> tuple[Array, Ints]:
     """Decode varints that stand end to end, and give the place of each one's last byte.
 
     Each byte holds 7 bits, the lowest first, and its top bit says that another byte follows.

@@ -30,17 +30,17 @@ def is_tfds_folder(path: Location) -> bool:
     return (path / INFO).is_file() and (path / FEATURES).is_file()
 
 
-def _is_a(data: Any, module: str, name: str) -> bool:
+def _is_a(data: object, module: str, name: str) -> bool:
     # Whoever holds such an object has imported its module, so nothing is imported to ask.
     loaded = sys.modules.get(f"tensorflow_datasets.core.{module}")
     return loaded is not None and isinstance(data, getattr(loaded, name))
 
 
-def is_builder(data: Any) -> bool:
+def is_builder(data: object) -> bool:
     return _is_a(data, "dataset_builder", "DatasetBuilder")
 
 
-def is_data_source(data: Any) -> bool:
+def is_data_source(data: object) -> bool:
     return _is_a(data, "data_sources.base", "BaseDataSource")
 
 

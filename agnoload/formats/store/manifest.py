@@ -7,11 +7,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Self, TypeVar, get_args
+from typing import Self, TypeVar, get_args
 
 import numpy as np
 
 from agnoload.core.fields import Role
+from agnoload.core.ragged import DType
 
 FORMAT = "agnoload-store"
 VERSION = 1
@@ -30,7 +31,7 @@ DTYPES = frozenset(
 T = TypeVar("T")
 
 
-def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def npy_header(dtype: DType, shape: tuple[int, ...]) -> bytes:
     """What `numpy.save` puts before such an array. Readers compare it, so nothing is evaluated.
 
     >>> npy_header(np.dtype("uint16"), (3,))[10:].strip()
@@ -52,7 +53,7 @@ class ArrayFile:
     shape: tuple[int, ...]  # The first axis counts tokens, or else examples.
 
     @property
-    def numpy_dtype(self) -> np.dtype[Any]:
+    def numpy_dtype(self) -> DType:
         return np.dtype(self.dtype).newbyteorder("<")
 
     @property
@@ -61,7 +62,7 @@ class ArrayFile:
         return HEADER_BYTES + math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     @classmethod
-    def parse(cls, entry: Any) -> Self:
+    def parse(cls, entry: object) -> Self:
         file, dtype = _field(entry, "file", str), _field(entry, "dtype", str)
         _require(FILE_NAME.fullmatch(file) is not None, f"{file[:80]!r} is not a store's file")
         _require(dtype in DTYPES, f"{file} has the unknown dtype {dtype[:80]!r}")
@@ -84,7 +85,7 @@ class Shard:
         return [*self.values.values(), *self.offsets.values()]
 
     @classmethod
-    def parse(cls, entry: Any) -> Self:
+    def parse(cls, entry: object) -> Self:
         count = _field(entry, "num_examples", int)
         values, offsets = _arrays(entry, "values"), _arrays(entry, "offsets")
         _require(count > 0 and len(values) > 0, "a shard is empty")
@@ -104,9 +105,8 @@ class Manifest:
     aligned: Mapping[str, str]  # Features that have the lengths of another, and that other.
     lengths: Mapping[str, ArrayFile]  # For each sequence feature that is not aligned.
     shards: tuple[Shard, ...]  # In the order of their examples.
-    roles: Mapping[str, Role] = field(
-        default_factory=dict
-    )  # Of masks. Without one, the name tells.
+    # Those of the masks. A feature that is not here goes by its name.
+    roles: Mapping[str, Role] = field(default_factory=dict)
 
     @property
     def num_examples(self) -> int:
@@ -116,7 +116,7 @@ class Manifest:
     def arrays(self) -> list[ArrayFile]:
         return [*self.lengths.values(), *(a for shard in self.shards for a in shard.arrays)]
 
-    def dtype_of(self, feature: str) -> np.dtype[Any]:
+    def dtype_of(self, feature: str) -> DType:
         """The dtype that holds this feature in every shard."""
         return np.result_type(*{shard.values[feature].dtype for shard in self.shards})
 
@@ -153,9 +153,9 @@ class Manifest:
         )
 
     @classmethod
-    def _parse(cls, entry: Any) -> Self:
+    def _parse(cls, entry: object) -> Self:
         shards = tuple(map(Shard.parse, _field(entry, "shards", list)))
-        roles = _field(entry, "roles", dict) if "roles" in entry else {}
+        roles = _field(entry, "roles", dict) if isinstance(entry, dict) and "roles" in entry else {}
         _require(all(role in get_args(Role) for role in roles.values()), "it has an unknown role")
         self = cls(_field(entry, "aligned", dict), _arrays(entry, "lengths"), shards, roles)
         count = _field(entry, "num_examples", int)
@@ -184,7 +184,7 @@ def damaged(path: object, cause: str) -> ValueError:
     return ValueError(f"The store {path} is damaged: {cause}. Copy it again, or write it again.")
 
 
-def _checksum(entry: Mapping[str, Any]) -> str:
+def _checksum(entry: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(entry).encode()).hexdigest()[:32]
 
 
@@ -193,12 +193,12 @@ def _require(holds: bool, problem: str) -> None:
         raise ValueError(problem)
 
 
-def _field(entry: Any, key: str, kind: type[T]) -> T:
+def _field(entry: object, key: str, kind: type[T]) -> T:
     value = entry.get(key) if isinstance(entry, dict) else None
     if type(value) is not kind:
         raise ValueError(f"{key!r} is missing or is no {kind.__name__}")
     return value
 
 
-def _arrays(entry: Any, key: str) -> dict[str, ArrayFile]:
+def _arrays(entry: object, key: str) -> dict[str, ArrayFile]:
     return {name: ArrayFile.parse(array) for name, array in _field(entry, key, dict).items()}

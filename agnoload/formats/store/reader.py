@@ -91,7 +91,7 @@ class StoreFiles:
         if expected not in (None, self._version):
             raise self._replaced()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return StoreFiles, (self.folder, self._version)
 
     def open(self, array: ArrayFile) -> FileArray:

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from agnoload.core.fields import MASKS, Role, sequence_field
-from agnoload.core.ragged import Ragged, offsets_of
+from agnoload.core.ragged import Array, Ragged, offsets_of
 from agnoload.core.source import Source, masks_in
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
@@ -94,16 +94,16 @@ def write_store(
 class _Feature:
     """The values of one feature that wait to be written, and the form they all must have."""
 
-    def __init__(self, name: str, first: Any) -> None:
+    def __init__(self, name: str, first: ArrayLike) -> None:
         self.name = name
         self.is_sequence = self._numbers(first, 0).ndim > 0
         self.trailing: tuple[int, ...] | None = None
-        self.arrays: list[NDArray[Any]] = []
+        self.arrays: list[Array] = []
         self.lengths: list[int] = []
         # An empty list has no dtype or trailing shape, so such values only count if all are empty.
-        self.empty: NDArray[Any] = np.zeros(0, np.uint8)
+        self.empty: Array = np.zeros(0, np.uint8)
 
-    def _numbers(self, value: Any, number: int) -> NDArray[Any]:
+    def _numbers(self, value: ArrayLike, number: int) -> Array:
         try:
             array = np.asarray(value).copy()  # The caller may fill the same buffer again.
             if array.dtype.kind in "biu" or array.dtype.name in DTYPES:
@@ -116,7 +116,7 @@ class _Feature:
             "Tokenise or convert this feature, or leave it out."
         )
 
-    def add(self, value: Any, number: int) -> int:
+    def add(self, value: ArrayLike, number: int) -> int:
         """Take the value of example `number`, and return its size in bytes."""
         array = self._numbers(value, number)
         if self.is_sequence != (array.ndim > 0):
@@ -144,7 +144,7 @@ class _Feature:
             self.empty = array
         return array.nbytes
 
-    def _joined(self) -> NDArray[Any]:
+    def _joined(self) -> Array:
         joined = np.concatenate(self.arrays)
         if joined.dtype.kind != "f":
             return joined
@@ -156,7 +156,7 @@ class _Feature:
         dtype = exact_dtype(self.name, low, high, with_floats=len(integers) < len(self.arrays))
         return np.concatenate(self.arrays, dtype=dtype, casting="unsafe")
 
-    def take(self) -> Ragged | NDArray[Any]:
+    def take(self) -> Ragged | Array:
         values = self._joined() if self.arrays else self.empty
         lengths = np.array(self.lengths, np.int64)
         self.arrays, self.lengths = [], []
@@ -165,7 +165,7 @@ class _Feature:
 
 def _blocks(
     examples: Iterable[Mapping[str, Any]], aligned: Mapping[str, str]
-) -> Iterator[dict[str, Ragged | NDArray[Any]]]:
+) -> Iterator[dict[str, Ragged | Array]]:
     features: dict[str, _Feature] = {}
     count = size = 0
     for number, example in enumerate(examples):
@@ -229,7 +229,7 @@ def exact_dtype(feature: str, low: int, high: int, *, with_floats: bool = False)
     )
 
 
-def read_blocks(file: IO[bytes], dtype: str) -> Iterator[NDArray[Any]]:
+def read_blocks(file: IO[bytes], dtype: str) -> Iterator[Array]:
     """The flat values of a store's file, a few megabytes at a time."""
     file.seek(HEADER_BYTES)
     while block := file.read(BLOCK_BYTES):
@@ -253,7 +253,7 @@ class ArrayWriter:
         self.stem, self.feature, self.role, self.narrow = stem, feature, role, narrow
         self.state = self._saved = ArrayState()
 
-    def append(self, values: NDArray[Any]) -> None:
+    def append(self, values: Array) -> None:
         old = self.state
         if old.shape[0] and not len(values):
             return
@@ -270,7 +270,7 @@ class ArrayWriter:
             file.write(_little_endian(values, new.dtype))
         self.state = new
 
-    def _dtype_for(self, values: NDArray[Any], low: int, high: int) -> str:
+    def _dtype_for(self, values: Array, low: int, high: int) -> str:
         dtype = values.dtype
         kinds = {dtype.kind}
         if self.state.shape[0]:
@@ -320,7 +320,7 @@ class ArrayWriter:
         return self.stem.with_name(f"{self.stem.name}.{self.role}.{state.dtype}.part")
 
 
-def _little_endian(values: NDArray[Any], dtype: str) -> memoryview:
+def _little_endian(values: Array, dtype: str) -> memoryview:
     flat = np.ascontiguousarray(values, np.dtype(dtype).newbyteorder("<")).reshape(-1)
     return flat.view(np.uint8).data
 
@@ -344,7 +344,7 @@ class ShardWriter:
         if is_sequence and name not in self.aligned:
             self._offsets[name] = ArrayWriter(stem, name, "offsets")
 
-    def append(self, columns: Mapping[str, Ragged | NDArray[Any]]) -> None:
+    def append(self, columns: Mapping[str, Ragged | Array]) -> None:
         """Add examples. Every call has the same features, and each `Ragged` is gap-free."""
         if not self._values:
             for name, column in columns.items():
