@@ -185,7 +185,11 @@ class _Shard(ArraySource):
     """The examples from number `first` on. Its files are opened when they are first read."""
 
     def __init__(self, files: StoreFiles, fields: Fields, shard: Shard, first: int) -> None:
-        self._files, self._fields, self._shard, self._first = files, fields, shard, first
+        self._files, self._shard, self._first = files, shard, first
+        self._fields = {  # Its dtypes may be narrower than those of the whole store.
+            name: field._replace(dtype=np.dtype(shard.values[name].dtype))
+            for name, field in fields.items()
+        }
         self.cost = Cost.NETWORK if files.is_remote else Cost.ARRAYS
         self._sums: dict[str, Ints] = {}
 

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from agnoload.core.fields import MASKS, Role, sequence_field
-from agnoload.core.ragged import Array, Ragged, offsets_of
+from agnoload.core.ragged import Array, Column, Ragged, offsets_of
 from agnoload.core.source import Source, masks_in
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
@@ -344,19 +344,19 @@ class ShardWriter:
         if is_sequence and name not in self.aligned:
             self._offsets[name] = ArrayWriter(stem, name, "offsets")
 
-    def append(self, columns: Mapping[str, Ragged | Array]) -> None:
+    def append(self, columns: Mapping[str, Column]) -> None:
         """Add examples. Every call has the same features, and each `Ragged` is gap-free."""
         if not self._values:
             for name, column in columns.items():
-                self._add_feature(name, is_sequence=isinstance(column, Ragged))
+                self._add_feature(name, is_sequence=not isinstance(column, np.ndarray))
             for offsets in self._offsets.values():
                 offsets.append(np.zeros(1, np.int64))
         for name, column in columns.items():
             writer = self._values[name]
-            if isinstance(column, Ragged):
+            if not isinstance(column, np.ndarray):
                 if name in self._offsets:
                     self._offsets[name].append(column.lengths.cumsum() + writer.state.shape[0])
-                writer.append(column.values)
+                writer.append(column.values if isinstance(column, Ragged) else column.flatten())
                 count = len(column.lengths)
             else:
                 writer.append(column)
