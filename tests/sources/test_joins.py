@@ -166,14 +166,16 @@ def test_a_mixture_still_refuses_lengths_that_are_not_its_own(tmp_path):
 def test_a_shard_that_is_cut_after_its_first_read_is_refused(tmp_path):
     source = ag.open_source(written(tmp_path, "Megatron")[2:])
     batches = ag.Batches(
-        source, ag.chunk(source.lengths, max_tokens=256, row_length=32, num_steps=99)
+        source, ag.chunk(source.lengths, max_tokens=256, row_length=32, num_steps=400)
     )
-    for number in range(20):  # The steps that follow have now been found, but not yet copied.
+    sound = list(ag.Batches(source, batches.plan))
+    for number in range(20):  # The steps that follow have now been found, and may be copied.
         batches[number]
     os.truncate(tmp_path / "Megatron4.bin", 0)
     time.sleep(0.01)  # Reads that follow at once share a check.
     with pytest.raises(ValueError, match=r"Megatron4\.bin was cut from"):
-        batches[20]
+        for number in range(20, 400):
+            same_batches([batches[number]], [sound[number]])
 
 
 def test_shards_past_the_limit_on_maps_are_read_one_by_one(tmp_path, monkeypatch):
