@@ -6,6 +6,7 @@ from agnoload.batching.batches import Batch, Batches
 from agnoload.core.checks import whole_number
 from agnoload.planning.plan import check_same_past, with_ordering
 from agnoload.planning.tables import NEWEST_ORDERING
+from agnoload.views.segments import is_prepacked
 
 State = dict[str, Any]
 """A loader's place in a run, as plain JSON."""
@@ -33,6 +34,12 @@ def under_ordering(batches: Batches, ordering: int) -> Batches:
         return batches
     whole_number("ordering", ordering, most=NEWEST_ORDERING)
     return batches.with_plan(with_ordering(batches.plan, ordering))
+
+
+def has_prepacked_rows(batches: Batches) -> bool:
+    """Whether another tool has packed several examples into those of the source."""
+    dummy = next(batches.dummies(len(batches) - 1))
+    return any(is_prepacked(dummy, name) for name in batches.schema.with_segments)
 
 
 def read_step(batches: Batches, number: int) -> Batch:

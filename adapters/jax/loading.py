@@ -17,7 +17,14 @@ from typing import Any, Self, TypedDict, TypeVar
 
 import numpy as np
 
-from agnoload.adapters.jax.placement import Device, Placement, Tree, check_ids_fit, row_sharding
+from agnoload.adapters.jax.placement import (
+    Device,
+    Placement,
+    Transferred,
+    Tree,
+    check_ids_fit,
+    row_sharding,
+)
 from agnoload.adapters.reading import State, checked_prefetch, read_step, require_same_past
 from agnoload.batching.batches import Batches
 from agnoload.core.extras import needs_extra
@@ -63,7 +70,7 @@ def loader(
 
     Every process of the mesh must make this call: they compare their plans and start steps, and
     all raise ValueError if any differs. Each then reads only the rows that its devices hold,
-    whatever shard `batches` was built with.
+    whatever shard `batches` was built with. Global counts that these lack are summed on the devices.
 
     Args:
         batches: the run's batches.
@@ -338,18 +345,20 @@ def _transferred(
     """
     x64 = _has_x64()
 
-    def place(number: int) -> tuple[Tree, bool, Tree]:
+    def place(number: int) -> tuple[Tree, bool, Transferred | None]:
         batch, setting, arrays = next(local), x64, None
         # The loop tries a batch that is refused once more, under its own setting, and then raises.
         with _enable_x64(setting), contextlib.suppress(ValueError):
-            arrays = placement.put(batch)
+            arrays = placement.transfer(batch)
         return batch, setting, arrays
 
     ahead = _prefetched(place, numbers, num_threads=1, depth=depth, finish=local.close)
     with contextlib.closing(ahead):
         for batch, setting, arrays in ahead:
             x64 = _has_x64()
-            yield arrays if arrays is not None and setting == x64 else placement.put(batch)
+            is_ready = arrays is not None and setting == x64
+            # Only on the loop's thread is a sum over processes in order with their other work.
+            yield placement.summed(arrays) if arrays and is_ready else placement.put(batch)
 
 
 def _has_x64() -> bool:

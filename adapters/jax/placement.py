@@ -1,5 +1,6 @@
 """Which rows a process reads under a sharding, and how they become `jax.Array`s."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from agnoload.adapters.reading import NON_NUMERIC_KINDS, require_batches
 from agnoload.batching.batches import Batches
 from agnoload.core.checks import flag, whole_number
 from agnoload.core.extras import needs_extra
+from agnoload.views.loss import counts_by_row, with_totals
 
 with needs_extra("jax"):
     import jax
@@ -32,11 +34,19 @@ class _Target(NamedTuple):
     sharding: NamedSharding
 
 
+class Transferred(NamedTuple):
+    """A batch on the devices, and what each part of its rows adds to the counts that it lacks."""
+
+    arrays: Tree
+    counts: dict[str, jax.Array]
+
+
 class Placement:
-    """Lays batches out on a mesh. It neither reads data nor talks to other processes.
+    """Lays batches out on a mesh. It reads no data.
 
     The first entry of the sharding's spec splits rows, and the later ones split the later axes of
     the sequences that have them. Per-example values are split by rows only; scalars are replicated.
+    Global counts that a batch lacks are summed on the devices, which is all that takes other processes.
 
     Args:
         batches: the run's batches, of any shard.
@@ -71,7 +81,7 @@ class Placement:
         self._stack = () if microbatches is None else (whole_number("microbatches", microbatches),)
         # Rows are cut into `_parts` equal parts, of which this process has those in `_held`.
         self._parts = self._parts_along(0)
-        by_rows = _named(self._mesh, *self._spec[:1])
+        self._by_rows = by_rows = _named(self._mesh, *self._spec[:1])
         places = by_rows.addressable_devices_indices_map((self._parts,)).values()
         self._held = sorted({index[0].start or 0 for index in places if index})
         if not self._held:
@@ -103,11 +113,58 @@ class Placement:
         def spec(name: str, local: NDArray[Any], target: _Target) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(target.shape, target.dtype, sharding=target.sharding)  # type: ignore[no-untyped-call]
 
-        return self._map(spec, batch)
+        return self._map(spec, self._with_own_counts(batch, self._counts_by_row(batch)))
 
     def put(self, batch: Tree) -> Tree:
-        """Global arrays from a local batch: one of `self.batches`, or of its `dummies()`."""
-        return self._map(self._put, batch)
+        """Global arrays from a local batch: one of `self.batches`, or of its `dummies()`.
+
+        If it lacks counts, every process must make this call, as it must call a jitted function.
+        """
+        return self.summed(self.transfer(batch))
+
+    def transfer(self, batch: Tree) -> Transferred:
+        """The part of `put` that needs no other process, and so may run on any thread."""
+        by_row = self._counts_by_row(batch)
+        if not by_row or len(self._held) == self._parts or batch.get("step", 0) < 0:
+            return Transferred(self._map(self._put, self._with_own_counts(batch, by_row)), {})
+        counts = {}
+        for key, like in with_totals({}, {key: rows[0] for key, rows in by_row.items()}).items():
+            parts = np.zeros(self._parts, like.dtype)
+            parts[self._held] = (
+                by_row[key].reshape(math.prod(self._stack), len(self._held), -1).sum((0, 2))
+            )
+            counts[key] = jax.make_array_from_callback(
+                parts.shape, self._by_rows, parts.__getitem__
+            )
+        return Transferred(self._map(self._put, batch), counts)
+
+    def summed(self, step: Transferred) -> Tree:
+        """The rest of `put`. All processes must start their computations in one order."""
+        if not step.counts:
+            return step.arrays
+        shape = (1, *self._stack) if self._for_pmap else self._stack
+        totals = _summing(_named(self._mesh), shape)(step.counts)
+        for key, total in totals.items():
+            target = self._target(key, np.zeros((), total.dtype))
+            pieces = [shard.data for shard in total.addressable_shards]
+            totals[key] = jax.make_array_from_single_device_arrays(
+                target.shape, target.sharding, pieces
+            )
+        return {**step.arrays, **totals}
+
+    def _counts_by_row(self, batch: Tree) -> dict[str, NDArray[Any]]:
+        schema = self.batches.schema
+        if not (schema.missing_counts and self._scalars and isinstance(batch, Mapping)):
+            return {}
+        return counts_by_row(batch, schema)
+
+    def _with_own_counts(self, batch: Tree, by_row: Mapping[str, NDArray[Any]]) -> Tree:
+        """For a process that holds all rows, or a dummy step, whose rows are all alike."""
+        totals = {
+            key: (rows.sum() * self._parts / len(self._held)).astype(rows.dtype)
+            for key, rows in by_row.items()
+        }
+        return with_totals(batch, totals) if totals else batch
 
     def _map(self, work: Callable[[str, NDArray[Any], _Target], object], batch: Tree) -> Tree:
         """The batch with `work` applied to each array. A scalar that is left out becomes None."""
@@ -178,6 +235,16 @@ class Placement:
             return values[self._held.index(part), *index[:stacked], :, *index[stacked + 1 :]]
 
         return jax.make_array_from_callback(target.shape, target.sharding, piece)
+
+
+@functools.cache
+def _summing(
+    everywhere: NamedSharding, shape: tuple[int, ...]
+) -> Callable[[Tree], dict[str, jax.Array]]:
+    def summed(counts: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        return {key: jax.numpy.full(shape, parts.sum()) for key, parts in counts.items()}
+
+    return jax.jit(summed, out_shardings=everywhere)
 
 
 def row_sharding(sharding: object, pmap_devices: Sequence[Device] | None) -> NamedSharding:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,15 @@ from agnoload.adapters.model_check.slots import follows
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.fields import COUNTS
 from agnoload.core.ragged import Ints
-from agnoload.views.keys import is_packed, planned_features, segmented_features
-from agnoload.views.loss import loss_slots, masks_of
+from agnoload.views.loss import applied_mask, mask_key, slot_weights, with_totals
+from agnoload.views.segments import (
+    entry_ids,
+    has_places,
+    is_packed,
+    is_prepacked,
+    planned_features,
+    segmented_features,
+)
 
 Example = dict[str, NDArray[Any]]
 """The tokens and per-example values of one example, under the keys of a batch."""
@@ -62,6 +70,7 @@ class MadeUp:
         if not real:
             raise RuntimeError("The first steps hold no example with a token to predict.")
         self.is_packed = is_packed(self._template)
+        self._has_places = has_places(self._template)
         self._sequences = segmented_features(self._template)
         self.is_continuous = any(
             name not in self._template or self._template[name].dtype.kind not in "iub"
@@ -79,6 +88,8 @@ class MadeUp:
             for example in real
             for name, longest in self._longest.items()
         )
+        masks = [name for name, f in self._schema.features.items() if f.role == "padding_mask"]
+        self._numbering = {name for name in masks if self._template[name].max() > 1}
         self._values = self._values_in(real)
         self.examples = self._shortened(real)
         self._widths = {name: self._width(name) for name in self._sequences}
@@ -87,17 +98,12 @@ class MadeUp:
 
     def _examples_of(self, batch: Batch) -> Iterator[Example]:
         """The examples that have a target, each up to its last one."""
-        ids = batch["example_ids"].reshape(len(batch["example_ids"]), -1)
         targets = {
-            name: loss_slots(batch, name, masks, "num_tokens")
+            name: slot_weights(batch, name, mask, "num_tokens")
             for name in planned_features(batch)
-            if (masks := masks_of(batch, name))
+            if (mask := applied_mask(batch, name))
         }
-        for row, place in np.argwhere(ids >= 0)[:32]:
-            slots: dict[str, Ints] = {
-                name: np.flatnonzero(batch[f"{name}_segment_ids"][row] == place + 1)
-                for name in segmented_features(batch)
-            }
+        for row, place, slots in islice(_segments_of(batch), 32):
             for name, on in targets.items():
                 end = np.flatnonzero(on[row, slots[name]]).max(initial=-1) + 1
                 whole = len(slots[name])
@@ -105,7 +111,7 @@ class MadeUp:
                 slots = {k: each[:end] if len(each) == whole else each for k, each in slots.items()}
             sizes = [len(each) for each in slots.values()]
             if min(sizes, default=1) and max(sizes, default=2) > 1:
-                own = (row, place) if is_packed(batch) else row
+                own = (row, place) if has_places(batch) else row
                 yield {
                     key: values[row, slots[f]] if (f := self._follows(key)) else values[own]
                     for key, values in batch.items()
@@ -146,13 +152,16 @@ class MadeUp:
 
     def _counts(self, whole: Batch) -> Batch:
         """The scalars of the made-up step, which is step -1 and holds each example once."""
-        found = {"step": -1, "num_examples": len(whole["example_ids"])}
-        for feature in planned_features(whole):
-            masks = masks_of(whole, feature)
-            for name, applied in [(feature, []), *((mask, masks) for mask in masks)]:
-                for count in COUNTS:
-                    found[f"{name}_{count}"] = loss_slots(whole, feature, applied, count).sum()
-        return {key: np.array(value, np.int32) for key, value in found.items()}
+        found = {"step": np.int32(-1), "num_examples": np.int32(len(whole["example_ids"]))}
+        counted = {*self._template, *self._schema.missing_counts}
+        for name in (*self._sequences, *self._schema.features):
+            feature = self._follows(name)
+            if feature in self._sequences and f"{name}_num_tokens" in counted:
+                mask = None if name == feature else mask_key(whole, feature)
+                found |= {
+                    f"{name}_{n}": slot_weights(whole, feature, mask, n).sum() for n in COUNTS
+                }
+        return with_totals({}, found)
 
     def varied(self, example: Example) -> Example:
         """The example with other tokens. One of three tokens or more keeps its last."""
@@ -172,27 +181,52 @@ class MadeUp:
         for key in (key for key, values in self._template.items() if values.ndim):
             name, like = self._follows(key), self._template[key]
             shape = (widths[name], *like.shape[2:]) if name else like.shape[1:]
-            if not name and self.is_packed:
+            if not name and self._has_places:
                 shape = (max(shape[0], 2), *shape[1:])
             feature = self._schema.features.get(key)
             pad = feature.pad if feature else -1 if key in ("example_ids", "source_ids") else 0
             batch[key] = np.full((len(rows), *shape), pad, like.dtype)
             for number, row in enumerate(rows):
                 if row and name:
-                    values = np.concatenate([_slots(key, name, *pair) for pair in enumerate(row)])
+                    values = np.concatenate(
+                        [self._slots(key, name, *pair) for pair in enumerate(row)]
+                    )
                     batch[key][number, : len(values)] = values
+                elif row and self._has_places:
+                    batch[key][number, : len(row)] = [example[key] for example in row]
                 elif row:
-                    places = (number, slice(len(row))) if self.is_packed else [number]
-                    batch[key][places] = [example[key] for example in row]
+                    batch[key][number] = row[0][key]
         return batch
+
+    def _slots(self, key: str, name: str, place: int, example: Example) -> NDArray[Any]:
+        """What an example at this place in its row puts under a key that follows `name`."""
+        length, feature = _length(example, name), self._schema.features.get(key)
+        # In rows that another tool packed, the source's own features show the edges too.
+        role = feature.role if feature and is_prepacked(example, name) else None
+        if key == f"{name}_entry_ids":
+            return np.full(length, place * self._has_places + 1)
+        if key == f"{name}_segment_ids" or (role == "padding_mask" and key in self._numbering):
+            return np.full(length, place + 1)
+        return (
+            np.arange(length) if key == f"{name}_positions" or role == "positions" else example[key]
+        )
 
 
 def _length(example: Example, name: str) -> int:
     return len(example[f"{name}_segment_ids"])
 
 
-def _slots(key: str, name: str, place: int, example: Example) -> NDArray[Any]:
-    """What an example at this place in its row puts under a key that follows `name`."""
-    if key == f"{name}_segment_ids":
-        return np.full(_length(example, name), place + 1)
-    return np.arange(_length(example, name)) if key == f"{name}_positions" else example[key]
+def _segments_of(batch: Batch) -> Iterator[tuple[int, int, dict[str, Ints]]]:
+    """The row and place of each example, and its slots in each sequence.
+
+    Those that another tool packed into one are examples each.
+    """
+    ids, names = batch["example_ids"], segmented_features(batch)
+    for row, place in np.argwhere(ids.reshape(len(ids), -1) >= 0):
+        slots = {name: np.flatnonzero(entry_ids(batch, name)[row] == place + 1) for name in names}
+        parts = {
+            name: np.split(own, np.flatnonzero(batch[f"{name}_positions"][row, own] == 0)[1:])
+            for name, own in slots.items()
+        }
+        for k in range(max(map(len, parts.values()), default=1)):
+            yield row, place, {name: each[min(k, len(each) - 1)] for name, each in parts.items()}

@@ -1,10 +1,12 @@
 """Which keys of a batch share their slots, so that tokens can be cut or moved in all of them."""
 
+import re
+
 import numpy as np
 
 from agnoload.batching.batches import Batch
 from agnoload.batching.schema import Schema
-from agnoload.views.keys import is_packed, planned_features
+from agnoload.views.segments import is_packed, planned_features
 
 
 def follows(schema: Schema, key: str) -> str | None:
@@ -13,7 +15,7 @@ def follows(schema: Schema, key: str) -> str | None:
         return None
     if key in schema.features:
         return schema.features[key].follows or key
-    return key.removesuffix("_segment_ids").removesuffix("_positions")
+    return re.sub("_(segment_ids|positions|entry_ids)$", "", key)
 
 
 def starting_their_rows(schema: Schema, batch: Batch) -> Batch:

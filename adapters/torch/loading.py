@@ -13,6 +13,7 @@ from agnoload.adapters.torch.steps import (
     StepDataset,
     StepSampler,
     Transform,
+    Uncounted,
     check_context_parallelism,
 )
 from agnoload.batching.batches import Batches
@@ -41,13 +42,15 @@ def loader(
 
     It has `state_dict` and `load_state_dict`, whose state is the plan's. Under `torch.distributed`
     its first pass checks that all ranks have the same plan and start, and shards that cover a step.
+    Global counts that the batches lack are summed over the ranks, by one all-reduce a step.
 
     Args:
         batches: this rank's shard, or with `group`, whole steps.
         start_step: the first step to read.
         num_workers: processes that read ahead.
         transform: runs in the workers on each batch of NumPy arrays. The arrays in its result,
-            which may be nested, become tensors.
+            which may be nested, become tensors. If counts are summed, it runs after that, in the
+            process of the loop.
         group: the data-parallel ranks, among which whole steps are divided: `"world"`, a process
             group, a dimension of a `DeviceMesh`, or `"self"` for a rank that reads alone.
         options: for `DataLoader`, such as `pin_memory`, `persistent_workers`, `prefetch_factor`
@@ -189,7 +192,8 @@ class Loader(DataLoader[Any]):
 
     def _until_a_change(self, pass_number: int) -> Iterator[Any]:
         reading = self._start_reading()
-        reader, count = self._reader, self.sampler.order.remaining
+        reader, order = self._reader, self.sampler.order
+        count = order.remaining
         try:
             for number in range(count):
                 try:
@@ -199,6 +203,10 @@ class Loader(DataLoader[Any]):
                         f"The data set or collate_fn raised StopIteration at batch {number} of "
                         f"{count}."
                     ) from error
+                if isinstance(batch, Uncounted) and isinstance(order, StepSampler):
+                    batch = order.counted(batch.contents)
+                    if self.pin_memory and torch.cuda.is_available():
+                        batch = batch.pin_memory()
                 self.sampler.consumed = number + 1
                 yield batch.open() if isinstance(batch, Parcel) else batch
                 if pass_number != self._pass_number:
@@ -211,6 +219,8 @@ class Loader(DataLoader[Any]):
                 if self._has_changed:
                     return
             next(reading, None)
+            if isinstance(order, StepSampler):
+                order.end_pass()
         except Exception:
             self._reader = None
             raise

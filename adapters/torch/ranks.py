@@ -1,7 +1,8 @@
 """Which ranks there are, and the checks that all of them read one plan from one place in it.
 
 Ranks talk through the process group's store rather than a collective. So a check needs no device,
-cannot pair up with one of the model's collectives, and can tell when a rank is missing.
+cannot pair up with one of the model's collectives, and can tell when a rank is missing. Counts that
+batches lack are summed at every step, in a group of the loader's own and on the CPU.
 """
 
 import contextlib
@@ -22,6 +23,7 @@ from agnoload.core.extras import needs_extra
 from agnoload.planning.state import digest
 
 with needs_extra("torch"):
+    import torch
     import torch.distributed as dist
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -140,6 +142,8 @@ class RankCheck:
         self._checked_world, self._size, self._name = 0, 1, ""
         self._meeting_batch = _MEETING_BATCH
         self._met_implicitly: Facts | None = None
+        self._ranks: list[int] = []
+        self._summing: dist.ProcessGroup | dist.ProcessGroupGloo | None = None
 
     @property
     def is_due(self) -> bool:
@@ -171,7 +175,34 @@ class RankCheck:
                 warnings.warn(problem, stacklevel=2)
             elif problem:
                 raise ValueError(problem)
+            self._ranks, self._summing = ranks, None
         self._checked_world, self._size = size, len(ranks)
+
+    @property
+    def can_sum(self) -> bool:
+        """Whether `check_start` has found other ranks, whose shards cover each step."""
+        return bool(self._ranks) and _is_distributed()
+
+    def sum(self, values: list[float]) -> list[float]:
+        """One all-reduce over those ranks. It needs no device, and waits for none."""
+        summed = torch.tensor(values, dtype=torch.float64, device="cpu")
+        try:
+            if self._summing is None and self._name:
+                store = dist.PrefixStore(f"agnoload/{self._name}/sums", shared_store())  # type: ignore[attr-defined]
+                rank, timeout = self._ranks.index(dist.get_rank()), dist.default_pg_timeout
+                self._summing = dist.ProcessGroupGloo(store, rank, len(self._ranks), timeout)
+            if self._summing is None:  # MPI
+                group = self._group if isinstance(self._group, dist.ProcessGroup) else None
+                dist.all_reduce(summed, group=group)
+            else:
+                self._summing.allreduce([summed]).wait()
+        except RuntimeError as error:
+            raise RuntimeError(
+                "The ranks could not sum the counts of a step. Every rank must take every batch, "
+                "and reach the others through Gloo (see GLOO_SOCKET_IFNAME). To need no sum, pass "
+                "Batches(loss_counts=count_loss_tokens(source, mask))."
+            ) from error
+        return summed.tolist()
 
     def with_meeting(
         self, items: Iterable[int], count: int, facts: Facts, *, implicit: bool = False
@@ -196,6 +227,9 @@ class RankCheck:
     def cannot_meet(self) -> bool:
         """Whether there are other ranks, but no store through which to meet them."""
         return self._size > 1 and not self._name
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_summing": None}
 
     def reset_meeting(self) -> None:
         """Note that the next pass was chosen by hand, whatever became of the last one."""

@@ -1,5 +1,6 @@
 """A plan's steps as the data set and the sampler of a `DataLoader`."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from agnoload.adapters.reading import (
     NON_NUMERIC_KINDS,
     State,
+    has_prepacked_rows,
     read_step,
     require_batches,
     require_same_past,
@@ -26,6 +28,7 @@ from agnoload.adapters.torch.ranks import (
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.extras import needs_extra
 from agnoload.planning.step import rows_of
+from agnoload.views.loss import counts_by_row, with_totals
 
 with needs_extra("torch"):
     import torch
@@ -56,8 +59,22 @@ class Parcel:
         return Parcel(tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.open()))
 
 
+class Uncounted(Parcel):
+    """A batch that stays in NumPy until the ranks have summed its counts."""
+
+    def pin_memory(self) -> Parcel:
+        return self
+
+
 class StepDataset(Dataset[Parcel]):
-    """A data set with one item a step."""
+    """A data set with one item a step.
+
+    Attributes:
+        awaits_counts: whether items are batches that lack counts, which the ranks are going to sum.
+            The transform may need those, so it has not been applied.
+    """
+
+    awaits_counts = False
 
     def __init__(self, batches: Batches, transform: Transform | None) -> None:
         require_batches(batches)
@@ -69,7 +86,15 @@ class StepDataset(Dataset[Parcel]):
         return len(self.batches)
 
     def __getitem__(self, number: int) -> Parcel:
-        batch = read_step(self.batches, number)
+        batch, (index, count) = read_step(self.batches, number), self.batches.shard
+        if self.awaits_counts:
+            return Uncounted(batch)
+        if self.batches.schema.missing_counts and sorted(np.ravel(index)) == [*range(count)]:
+            by_row = counts_by_row(batch, self.batches.schema)
+            batch = with_totals(batch, {key: each.sum() for key, each in by_row.items()})
+        return self.transformed(batch, number)
+
+    def transformed(self, batch: Batch, number: int) -> Parcel:
         try:
             return Parcel(batch if self.transform is None else self.transform(batch))
         except StopIteration as error:
@@ -83,7 +108,9 @@ def check_context_parallelism(batches: Batches, *, is_prepared: bool) -> None:
     A loader that Accelerate has not prepared may feed an attention of the user's own, or a model
     that is meant to attend across documents, so it only warns.
     """
-    if accelerate_peers()[1] == 1 or (batches.plan.outline.max_segments or 1) == 1:
+    if accelerate_peers()[1] == 1:
+        return
+    if (batches.plan.outline.max_segments or 1) == 1 and not has_prepacked_rows(batches):
         return
     problem = (
         "The rows hold several examples, but Accelerate's context parallelism drops the attention "
@@ -130,6 +157,7 @@ class StepSampler:
         self._started = self._was_moved = False
         self._whole_pass_in: int | None = None  # the trainer's epoch of the last whole pass
         self._epoch: int | None = None
+        self._peeked: Batch | None = None  # a pass's first batch, until its second is asked for
 
     def __len__(self) -> int:
         return len(self.steps) - self._start
@@ -186,10 +214,44 @@ class StepSampler:
             "the number of steps": len(batches),
             "the start step": self._first,
             "the lengths' hash": not batches.plan.outline.knows_lengths and batches.lengths_hash,
+            "the list of counts to sum": " ".join(batches.schema.missing_counts) or "empty",
         }
         form = f"{batches.fingerprint} {batches.schema.pad_values}"
         self._rank_check.check_start(facts, batches.shard, form)
-        self.steps.batches = batches
+        is_part = np.size(batches.shard[0]) < batches.shard[1]
+        sums = bool(batches.schema.missing_counts) and is_part and self._rank_check.can_sum
+        # Workers that were started before this do not know that they must not transform.
+        self.steps.batches = copy.copy(batches) if sums else batches
+        self.steps.awaits_counts = sums
+
+    def counted(self, batch: Batch) -> Parcel:
+        """The finished item, from this rank's batch. All ranks make this call, step by step.
+
+        A rank that only looks at the first batch has summed it with the others' real one. So when
+        it starts again, it gets the same batch and sums nothing.
+        """
+        number, (index, count) = int(batch["step"]), self.steps.batches.shard
+        if self._peeked is not None and self._peeked["step"] == number:
+            return self.steps.transformed(copy.deepcopy(self._peeked), number)
+        own = {k: v.sum() for k, v in counts_by_row(batch, self.steps.batches.schema).items()}
+        shards = np.size(index)
+        held, steps, *sums = self._rank_check.sum([shards, shards * number, *own.values()])
+        if steps != held * number:
+            raise ValueError(
+                f"This rank is at step {number} and others are not, so they cannot sum the counts "
+                "that their batches lack. To read on one rank alone, build a second loader with "
+                "group='self'."
+            )
+        # Under tensor or context parallelism, several ranks hold each shard.
+        totals = (
+            each.dtype.type(n / (held // count)) for each, n in zip(own.values(), sums, strict=True)
+        )
+        batch = with_totals(batch, dict(zip(own, totals, strict=True)))
+        self._peeked = copy.deepcopy(batch) if number == self._first else None
+        return self.steps.transformed(batch, number)
+
+    def end_pass(self) -> None:
+        self._peeked = None
 
     @property
     def remaining(self) -> int:
@@ -238,4 +300,5 @@ class StepSampler:
         self._go_to(batches.check_start(step))
         self.steps.batches, self._start = batches, min(self._start, step)
         self._was_moved, self._whole_pass_in = step != self._start, None
+        self._peeked = None
         self._rank_check.reset()

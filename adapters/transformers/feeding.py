@@ -6,14 +6,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from agnoload import views
 from agnoload.batching.batches import Batch
 from agnoload.batching.schema import Schema
 from agnoload.core.extras import needs_extra
 from agnoload.core.fields import IGNORED
-from agnoload.views.keys import is_packed, planned_features
-from agnoload.views.loss import loss_slots, masks_of
+from agnoload.core.ragged import Array
+from agnoload.views.loss import labels_key, mask_key, slot_weights
+from agnoload.views.segments import entry_ids, is_packed, planned_features
 
 with needs_extra("transformers"):
     import transformers
@@ -22,7 +24,13 @@ with needs_extra("transformers"):
 from agnoload.adapters.model_check.slots import starting_their_rows
 from agnoload.adapters.model_check.torch_runs import seeded
 from agnoload.adapters.torch.steps import Parcel
-from agnoload.adapters.transformers.step_loss import COUNT, Entry, Microbatch, is_causal
+from agnoload.adapters.transformers.step_loss import (
+    COUNT,
+    Entry,
+    Microbatch,
+    has_fractions,
+    is_causal,
+)
 
 Transform = Callable[[Batch], Mapping[str, Any]]
 
@@ -125,7 +133,9 @@ class Feeding:
         transform: makes the model's arguments.
         keeps_filler: whether filler rows stay, so that microbatches have the plan's shapes.
         parts: the microbatches of a step.
-        missing_counts: the global counts that the batches lack. Views need some value for them.
+        missing_counts: the global counts that a batch lacks unless the loader has summed them.
+            Views need some value for them.
+        applies_weights: False if the user's transform and loss are to deal with loss weights.
         schema: of the batches, if padding on the left is to be moved to the right. Some models take
             no positions, and others count them from another number than 0.
         shift: an encoder-decoder model's way to make its decoder's inputs from labels, for a loss
@@ -136,6 +146,7 @@ class Feeding:
     keeps_filler: bool
     parts: int
     missing_counts: tuple[str, ...]
+    applies_weights: bool
     schema: Schema | None
     shift: Callable[..., Any] | None
 
@@ -149,18 +160,48 @@ class Feeding:
         batch = batch if self.keeps_filler else views.without_filler(batch)
         batch = batch if self.schema is None else starting_their_rows(self.schema, batch)
         missing = {key: np.array(1) for key in self.missing_counts if key not in batch}
-        inputs = dict(self.transform({**batch, **missing}))
-        if self.missing_counts:
+        feature, weights = _labelled(batch), None
+        key = feature and self.applies_weights and mask_key(batch, feature)
+        if feature and key and has_fractions(batch[key]):
+            # Labels can only turn a token on or off, so its weight travels beside them.
+            inputs = dict(
+                self.transform({**batch, **missing, key: (batch[key] > 0).astype(batch[key].dtype)})
+            )
+            weights = self._weights_of_labels(batch, feature, batch[key], inputs.get("labels"))
+        else:
+            inputs = dict(self.transform({**batch, **missing}))
+        if missing:
             inputs.pop(COUNT, None)
-        return {"inputs": inputs, **_entries(batch)}
+        return {"inputs": inputs, "weights": weights, **_entries(batch)}
+
+    def _weights_of_labels(
+        self, batch: Batch, feature: str, weights: Array, labels: ArrayLike | None
+    ) -> Array | None:
+        """The loss mask, laid out as the transform has laid out the labels."""
+        if labels is None or (labels := np.asarray(labels)).ndim < 2 or labels.dtype.kind == "f":
+            return None  # The loss is not over tokens.
+        values, real = batch[labels_key(batch, feature) or feature], entry_ids(batch, feature) > 0
+        if labels.shape != values.shape:  # all tokens in one row, without padding
+            values, weights = values[real][None], weights[real][None]
+        if isinstance(self.transform, Causal) and self.transform.shifts:
+            values, weights = np.roll(values, -1, axis=1), np.roll(weights, -1, axis=1)
+        if labels.shape != values.shape or ((labels != values) & (labels != IGNORED)).any():
+            raise ValueError(
+                f"The loss mask has weights other than 0 and 1, but the labels are no longer the "
+                f"slots of {feature!r}, so it is not known which label has which weight. Leave "
+                "transform= and data_collator= out, or apply the weights in your own compute_loss."
+            )
+        return weights.astype(np.float32)
 
     def microbatch(self, batch: Batch) -> Microbatch | None:
-        prepared = self.prepared(batch)
-        return None if prepared is None else self.as_microbatch(Parcel(prepared).open())
+        """For a trial or a stand-in, in which every label has the same weight."""
+        if (prepared := self.prepared(batch)) is None:
+            return None
+        return self.as_microbatch(Parcel({**prepared, "weights": None}).open())
 
     def as_microbatch(self, prepared: Mapping[str, Any]) -> Microbatch:
         part = Microbatch(prepared["inputs"])
-        part.width = prepared["width"]
+        part.width, part.weights = prepared["width"], prepared["weights"]
         part.entries = [
             Entry(example, start, row, slice(first, stop), bool(has_prompt))
             for example, start, row, first, stop, has_prompt in prepared["entries"].tolist()
@@ -171,22 +212,27 @@ class Feeding:
         return part
 
 
+def _labelled(batch: Batch) -> str | None:
+    """The sequence whose slots the labels have."""
+    sequences = planned_features(batch)
+    names = [name for name in ("labels", "targets") if name in sequences] or sequences[-1:]
+    return names[0] if names else None
+
+
 def _entries(batch: Batch) -> dict[str, Any]:
     """The example, first token, row, first slot, end and `has_prompt` of each entry."""
     ids = batch["example_ids"].reshape(len(batch["example_ids"]), -1)
     rows, places = np.nonzero(ids >= 0)
     starts = batch.get("example_starts", np.zeros_like(ids)).reshape(ids.shape)
-    sequences = planned_features(batch)
-    labelled = [name for name in ("labels", "targets") if name in sequences] or sequences[-1:]
     first = stop = has_prompt = np.zeros_like(rows)
     width = None
-    if labelled:
-        segments = batch[f"{labelled[0]}_segment_ids"]
-        own, width = segments[rows] == places[:, None] + 1, segments.shape[1]
+    if feature := _labelled(batch):
+        entries = entry_ids(batch, feature)
+        own, width = entries[rows] == places[:, None] + 1, entries.shape[1]
         first = own.argmax(axis=1)
         stop = first + own.sum(axis=1)
-        on = loss_slots(batch, labelled[0], masks_of(batch, labelled[0]), "num_tokens")
-        has_prompt = ~on[rows, first]
+        weights = slot_weights(batch, feature, mask_key(batch, feature), "num_tokens")
+        has_prompt = weights[rows, first] == 0
     table = np.column_stack(
         [ids[rows, places], starts[rows, places], rows, first, stop, has_prompt]
     )

@@ -74,7 +74,11 @@ def _prompts(part: Microbatch) -> list[torch.Tensor]:
     """Each example up to its last answer, if labels mark answers, and otherwise all of it."""
     if part.stands_in:
         return [part["input_ids"][0, :1]]
-    if len({entry.row for entry in part.entries}) < len(part.entries):
+    is_shared = len({entry.row for entry in part.entries}) < len(part.entries)
+    if not is_shared and "position_ids" in part:  # Another tool may have packed them.
+        positions = by_example(part, part["position_ids"], per_token=True)
+        is_shared = any((each[1:-1] == 0).any() for each in positions)
+    if is_shared:
         raise ValueError(
             "Generation needs a row for each prompt, and these are packed. Use bucket."
         )

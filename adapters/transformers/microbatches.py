@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from agnoload.adapters.reading import has_prepacked_rows
 from agnoload.batching.batches import Batches
 from agnoload.core.extras import needs_extra
 from agnoload.core.fields import IGNORED
@@ -29,6 +30,7 @@ from agnoload.adapters.transformers.step_loss import (
     Microbatch,
     balances_experts,
     expected_kind,
+    has_own_loss,
     inner_model,
 )
 from agnoload.adapters.transformers.trying import try_model
@@ -36,6 +38,10 @@ from agnoload.adapters.transformers.weighing import MicrobatchLoader
 
 Tried = dict[tuple[Any, ...], tuple[Feeding, LossKind | None]]
 """What trying the model found, for each form of batches, so that it is tried once."""
+
+
+def _has_packed_rows(batches: Batches) -> bool:
+    return bool(batches.plan.outline.max_segments) or has_prepacked_rows(batches)
 
 
 class Microbatches(MicrobatchLoader):
@@ -62,7 +68,7 @@ class Microbatches(MicrobatchLoader):
 
     def set_batches(self, batches: Batches) -> None:
         """Read these batches from the next step on. What was read ahead is discarded."""
-        if batches.plan.outline.max_segments and self._trainer.get_cp_size() > 1:
+        if self._trainer.get_cp_size() > 1 and _has_packed_rows(batches):
             raise ValueError(
                 "Context parallelism drops the attention mask, so the examples of a packed row "
                 "would see each other. Plan with bucket, or train without context parallelism."
@@ -137,6 +143,7 @@ class Microbatches(MicrobatchLoader):
             keeps_filler=keeps_filler and not balances_experts(model),
             parts=self._parts,
             missing_counts=tuple(batches.schema.missing_counts),
+            applies_weights=not (is_users and has_own_loss(trainer)),
             schema=None if is_users else batches.schema,
             shift=shift if hides_labels or not is_users else None,
         )
@@ -144,7 +151,7 @@ class Microbatches(MicrobatchLoader):
             return feeding, None
         outline = batches.plan.outline
         form: tuple[Any, ...] = (*batches.schema.features, *feeding.missing_counts)
-        form += (outline.max_segments is None, outline.overlap)
+        form += (outline.max_segments is None, outline.overlap, has_prepacked_rows(batches))
         if form not in self._tried:
             is_split = self._parts * batches.shard[1] > 1
             self._tried[form] = try_model(

@@ -1,7 +1,7 @@
 """Token-budget batches for any `transformers` trainer, from its own data set and collator."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ with needs_extra("transformers"):
 
 from agnoload.adapters.torch import TokenBatchSampler
 from agnoload.adapters.transformers.measuring import count_without_target, measure
-from agnoload.adapters.transformers.own_data import Collating, OwnData
+from agnoload.adapters.transformers.own_data import Collating, OwnData, WeightColumns
 from agnoload.adapters.transformers.results import by_example
 from agnoload.adapters.transformers.settings import STATE_KEY, data_shard, saved_state
 from agnoload.adapters.transformers.step_loss import (
@@ -32,7 +32,8 @@ class TokenBudgetMixin(Weighing):
 
         class Budgeted(TokenBudgetMixin, trl.SFTTrainer): ...
 
-    Each microbatch is weighed by its labels or examples, whichever the loss is a mean over.
+    Each microbatch is weighed by its labels or examples, whichever the loss is a mean over. A
+    column of floats such as `loss_mask` or `loss_weights` gives each label its weight.
 
     Args:
         max_tokens: the most slots, padding included, in one microbatch on one rank. For an
@@ -85,7 +86,7 @@ class TokenBudgetMixin(Weighing):
 
     def get_train_dataloader(self) -> OwnData:
         args, (rank, size) = self.args, data_shard(self)
-        data = self._collating(super().get_train_dataloader())
+        data = self._collating(super().get_train_dataloader(), self.train_dataset)
         _check_targets(data.dataset)
         if self._given_lengths is None:
             lengths = measure(data.dataset, data.collator, inner_model(self))
@@ -132,7 +133,7 @@ class TokenBudgetMixin(Weighing):
         return self._evaluating(plain, test_dataset, needs_outputs=True)
 
     def _evaluating(self, plain: Any, given: Any, *, needs_outputs: bool) -> Any:
-        data, model = self._collating(plain), inner_model(self)
+        data, model = self._collating(plain, given), inner_model(self)
         pair = data[0, [0, 0]].get(getattr(model, "main_input_name", "input_ids"))
         if pair is None or (needs_outputs and len(pair) != 2):
             return plain  # Its examples cannot be measured, or its rows are not examples.
@@ -153,7 +154,7 @@ class TokenBudgetMixin(Weighing):
         )
         return self._loader(data, sampler, trains=False)
 
-    def _collating(self, plain: Any) -> Collating:
+    def _collating(self, plain: Any, given: Any) -> Collating:
         """The data set and collator of the trainer's own loader, without unused columns."""
         if not hasattr(plain.dataset, "__getitem__") or isinstance(
             plain.dataset, torch.utils.data.IterableDataset
@@ -163,7 +164,10 @@ class TokenBudgetMixin(Weighing):
                 "none. Load it without streaming=True."
             )
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return Collating(plain.dataset, plain.collate_fn, seed)
+        # A subclass may have made its loader of other data.
+        is_same = isinstance(given, Sized) and len(given) == len(plain.dataset)
+        weights = WeightColumns.of(self, given if is_same else plain.dataset)
+        return Collating(plain.dataset, plain.collate_fn, seed, weights)
 
     def _loader(self, data: Collating, sampler: TokenBatchSampler, *, trains: bool) -> OwnData:
         example = data.microbatch([0])

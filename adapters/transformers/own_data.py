@@ -1,13 +1,16 @@
 """The loader of a trainer that keeps its own data set and collator."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from agnoload.core.extras import needs_extra
+from agnoload.core.fields import IGNORED, usual_role
+from agnoload.core.ragged import Array
 
 with needs_extra("transformers"):
     import torch
@@ -25,6 +28,7 @@ from agnoload.adapters.transformers.step_loss import (
     Microbatch,
     Trial,
     expected_kind,
+    has_fractions,
     has_own_loss,
     inner_model,
 )
@@ -38,26 +42,106 @@ _WAYS_OUT = {
 }
 
 
+_WEIGHTS = "agnoload_weights"
+
+
+@dataclass(frozen=True)
+class WeightColumns:
+    """The loss masks of floats in a trainer's data set, which collators drop or ignore.
+
+    Attributes:
+        dataset: the one that the trainer was given, which still has all its columns.
+        is_free: False if a loss or a model of the user's may take weights from the collator.
+    """
+
+    dataset: Any
+    names: list[str]
+    is_free: bool
+
+    @classmethod
+    def of(cls, trainer: Any, dataset: Any) -> "WeightColumns | None":
+        names = {
+            name
+            for number in _spread(dataset)
+            if isinstance(example := dataset[number], Mapping)
+            for name, values in example.items()
+            if usual_role(str(name)) == "loss_mask" and np.ndim(values) == 1
+            if np.asarray(values).dtype.kind == "f" and len(values)
+        }
+        is_taken = names & inspect.signature(inner_model(trainer).forward).parameters.keys()
+        return (
+            cls(dataset, sorted(names), not (is_taken or has_own_loss(trainer))) if names else None
+        )
+
+    def read(self, ids: Sequence[int], examples: Sequence[Any] | None) -> list[Array]:
+        """The product of the masks of each example."""
+        return [
+            np.prod([np.asarray(example[name], np.float32).clip(0) for name in self.names], axis=0)
+            for example in examples or (self.dataset[number] for number in ids)
+        ]
+
+    def added_to(self, inputs: dict[str, Any], weights: list[Array]) -> dict[str, Any]:
+        """What the collator made, with the weights laid out as its labels are."""
+        labels, flat = inputs.get("labels"), np.concatenate(weights)
+        if not isinstance(labels, torch.Tensor) or labels.ndim != 2 or labels.is_floating_point():
+            return inputs
+        tensors = [each for each in inputs.values() if isinstance(each, torch.Tensor)]
+        if not self.is_free and any(
+            t.is_floating_point() and t.shape[:1] == labels.shape[:1] and t.ndim == 2
+            for t in tensors
+        ):
+            return inputs
+        sizes, mask = torch.tensor([len(each) for each in weights]), inputs.get("attention_mask")
+        if len(labels) != len(sizes):  # all tokens in one row
+            sizes = sizes.sum()[None]
+        # A decoder's labels start their rows. Others are where the inputs are.
+        layouts = [torch.arange(labels.shape[1]) < sizes[:, None]]
+        layouts[:0] = [mask > 0] if getattr(mask, "shape", None) == labels.shape else []
+        for real in (each for each in layouts if each.shape == labels.shape):
+            if torch.equal(real.sum(1), sizes) and labels[~real].eq(IGNORED).all():
+                laid_out = torch.zeros(labels.shape).masked_scatter(real, torch.from_numpy(flat))
+                kept = {key: value for key, value in inputs.items() if key not in self.names}
+                kept["labels"] = labels.masked_fill(laid_out == 0, IGNORED)
+                return {**kept, _WEIGHTS: laid_out} if has_fractions(flat) else kept
+        raise ValueError(
+            f"The data set has loss weights in {self.names}, but the collator's labels do not have "
+            "one slot for each, so it is not known which label has which weight. Truncate the data "
+            "set and not in the collator, or apply the weights in a compute_loss of your own."
+        )
+
+
 @dataclass(frozen=True)
 class Collating:
     """A data set whose items are whole batches. It is indexed by an epoch and a list of examples.
 
     Random numbers depend only on those and `seed`, so a resumed run masks and augments alike.
+
+    Attributes:
+        weights: where the examples' loss weights are, if the trainer is to apply any.
     """
 
     dataset: Any
     collator: Collator
     seed: int
+    weights: WeightColumns | None = None
 
     def __getitem__(self, key: tuple[int, Sequence[int]]) -> dict[str, Any]:
         epoch, ids = key
         with seeded(int(np.random.SeedSequence([self.seed, epoch, ids[0]]).generate_state(1)[0])):
             read = getattr(self.dataset, "__getitems__", None)
             examples = read(list(ids)) if read else [self.dataset[number] for number in ids]
-            return dict(self.collator(examples))
+            if self.weights is None:
+                return dict(self.collator(examples))
+            weights = self.weights.read(
+                ids, examples if self.weights.dataset is self.dataset else None
+            )
+            return self.weights.added_to(dict(self.collator(examples)), weights)
 
     def microbatch(self, ids: Sequence[int], inputs: Mapping[str, Any] | None = None) -> Microbatch:
+        """Without `inputs` it is for a trial, in which every label has the same weight."""
         part = Microbatch(self[0, ids] if inputs is None else inputs)
+        weights = part.pop(_WEIGHTS, None)
+        part.weights = None if inputs is None else weights
         part.entries = [Entry(example, 0, row, None) for row, example in enumerate(ids)]
         return part
 
@@ -187,10 +271,14 @@ def _neighbours_matter(trial: Trial, kind: LossKind, whole: Microbatch) -> bool:
     return interaction(grid, trial.precision) > noise
 
 
+def _spread(dataset: Sized) -> list[int]:
+    return sorted(set(np.linspace(0, len(dataset) - 1, 24).astype(int).tolist()))
+
+
 def _short_examples(data: Collating) -> list[int]:
     """Up to three of the shortest among a few examples."""
     sizes: dict[int, list[int]] = {}
-    for number in np.unique(np.linspace(0, len(data.dataset) - 1, 24).astype(int)).tolist():
+    for number in _spread(data.dataset):
         tensors = [each for each in data[0, [number]].values() if isinstance(each, torch.Tensor)]
         sizes.setdefault(sum(each.numel() for each in tensors), []).append(number)
     # Examples of unlike lengths come first, since they tell the kinds of means apart.

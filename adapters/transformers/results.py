@@ -34,7 +34,7 @@ class Results:
     def __init__(self, trainer: Any, num_examples: int) -> None:
         self._trainer, self._num_examples = trainer, num_examples
         self._pieces: dict[tuple[str, int], list[Piece]] = {}
-        self.loss, self.count = 0.0, 0
+        self.loss, self.count = 0.0, 0.0
         self.predictions: Any = None
         self.labels: Any = None
 

@@ -6,19 +6,22 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
-from agnoload.adapters.model_check.comparisons import Precision
+from agnoload.adapters.model_check.comparisons import COARSE, Precision
 from agnoload.core.extras import needs_extra
 from agnoload.core.fields import IGNORED
+from agnoload.core.ragged import Array
 
 with needs_extra("transformers"):
     import torch
     import transformers
+    from torch.nn.functional import cross_entropy, pad
 
 from agnoload.adapters.model_check.torch_runs import measured
 
 COUNT = "num_items_in_batch"
+ComputeLoss = Callable[..., Any]
 # The library's own name for the task, and what people call it in their models.
 _CAUSAL_TASK = re.compile(r"Causal|Autoregressive|LM|LanguageModel|NextToken")
 
@@ -47,12 +50,14 @@ class Microbatch(dict[str, Any]):
     Attributes:
         entries: its examples.
         width: the slots of a row, to which the entries refer.
+        weights: those of its labels in the loss, in their shape, or None if all are 1.
         stands_in: whether it is a copy of another, in the place of one that has nothing to predict.
             The model must still run on it, since other ranks wait for it, but it has no weight.
     """
 
     entries: Sequence[Entry] = ()
     width: int | None = None
+    weights: torch.Tensor | None = None
     stands_in = False
 
     def stand_in(self) -> "Microbatch":
@@ -74,14 +79,75 @@ class LossKind:
     unit: Literal["next labels", "labels", "examples"]
     reduction: Literal["mean", "sum", "share"]
 
-    def count(self, part: Microbatch) -> int:
-        """How many units the loss of this microbatch is over."""
+    def count(self, part: Microbatch) -> float:
+        """How many units the loss of this microbatch is over. A label counts for its weight."""
         if part.stands_in:
             return 0
         if self.unit == "examples" or "labels" not in part:
             return len(part.entries)
+        if part.weights is not None:
+            return float(self.targets(part)[1].sum(dtype=torch.float64))
         labels = part["labels"][..., 1:] if self.unit == "next labels" else part["labels"]
         return int(part.get("shift_labels", labels).ne(IGNORED).sum())
+
+    def targets(self, part: Microbatch) -> tuple[torch.Tensor, torch.Tensor]:
+        """What the logits of each slot of a microbatch with weights predict, and with what weight."""
+        assert part.weights is not None
+        labels, weights = part["labels"], part.weights
+        if self.unit == "next labels":
+            labels, weights = pad(labels[:, 1:], (0, 1), value=IGNORED), weights.roll(-1, 1)
+        return labels, weights * labels.ne(IGNORED)
+
+
+def has_fractions(weights: Array) -> bool:
+    return bool(((weights != 0) & (weights != 1)).any())
+
+
+def with_token_weights(
+    trainer: Any, kind: LossKind, part: Microbatch, plain: ComputeLoss
+) -> ComputeLoss:
+    """`plain`, a trainer's `compute_loss`, with each label of `part` counting for its weight.
+
+    No model takes weights, so the cross entropy is worked out again from its logits. That is right
+    only if the loss is that cross entropy, which is checked on every microbatch.
+    """
+    if part.weights is None:
+        return plain
+
+    def refuse(cause: str) -> NoReturn:
+        raise ValueError(
+            f"The loss mask has weights other than 0 and 1, which cannot be applied: {cause}. "
+            "Train on the model's plain cross entropy (in TRL, loss_type='nll'), or hand the "
+            "weights to a compute_loss of your own, from your transform or collator."
+        )
+
+    if kind.unit == "examples" or trainer.label_smoother or trainer.get_cp_size() > 1:
+        refuse("the loss is over examples, smooths labels, or is under context parallelism")
+    labels, weights = (each.to(trainer.args.device) for each in kind.targets(part))
+
+    def weighted(
+        model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        loss, outputs = plain(
+            model, inputs, return_outputs=True, num_items_in_batch=num_items_in_batch
+        )
+        logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
+        if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != labels.shape:
+            refuse("the model gives no logits for each label")
+        losses = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
+        even, uneven = losses.sum(), (losses * weights.flatten()).sum()
+        if kind.reduction == "share":
+            scale = trainer.args.world_size // trainer.get_tp_size() / num_items_in_batch
+            even, uneven = even * scale, uneven * scale
+        elif weights.any():
+            even, uneven = even / labels.ne(IGNORED).sum(), uneven / weights.sum()
+        if balances_experts(inner_model(trainer)):
+            uneven = uneven + loss - even
+        elif abs(loss - even) > (COARSE if logits.element_size() < 4 else 1e-3) * even + 1e-6:
+            refuse(f"the loss is {loss.item():.6g}, and the cross entropy {even.item():.6g}")
+        return (uneven, outputs) if return_outputs else uneven
+
+    return weighted
 
 
 def inner_model(trainer: Any) -> Any:
@@ -136,15 +202,23 @@ def expected_kind(trainer: Any, part: Microbatch) -> LossKind:
 
 
 def compute_loss(
-    trainer: Any, model: Any, part: Mapping[str, Any], count: int | None, *, outputs: bool = False
+    trainer: Any,
+    model: Any,
+    part: Microbatch,
+    count: int | None,
+    *,
+    kind: LossKind | None = None,
+    outputs: bool = False,
 ) -> Any:
-    """The trainer's own loss, outside a training step."""
+    """The trainer's own loss, outside a training step. Given its `kind`, token weights apply."""
+    loss = trainer.compute_loss
+    loss = loss if kind is None else with_token_weights(trainer, kind, part, loss)
     inputs = {key: value for key, value in part.items() if key != COUNT}
     # No public method moves inputs to the device and gives floats the type that DeepSpeed needs.
     inputs = trainer._prepare_inputs(inputs)
     given = None if count is None else torch.tensor(count, device=trainer.args.device)
     with trainer.compute_loss_context_manager():
-        return trainer.compute_loss(model, inputs, return_outputs=outputs, num_items_in_batch=given)
+        return loss(model, inputs, return_outputs=outputs, num_items_in_batch=given)
 
 
 class Trial:

@@ -140,7 +140,9 @@ def _fed(feeding: Feeding, batch: Batch) -> Microbatch:
 
 def _one_a_row(batch: Batch) -> dict[str, Any]:
     """A packed batch whose rows hold one example each, as if it had been planned with `bucket`."""
-    return views.hf_padded({**batch, "example_ids": batch["example_ids"][:, 0]})
+    ids = batch["example_ids"].reshape(len(batch["example_ids"]), -1)[:, 0]
+    kept = {key: value for key, value in batch.items() if not key.endswith("_entry_ids")}
+    return views.hf_padded({**kept, "example_ids": ids})
 
 
 def _try_causal(

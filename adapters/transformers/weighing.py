@@ -31,6 +31,7 @@ from agnoload.adapters.transformers.step_loss import (
     is_causal,
     is_replaced,
     summed_loss,
+    with_token_weights,
 )
 from agnoload.adapters.transformers.weights import Weights
 
@@ -78,7 +79,7 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         return int(super().num_examples(dataloader))
 
     def get_batch_samples(self, iterator: Iterator[Any], count: int, device: Any) -> Any:
-        self._weights.start([], is_share=False)  # A run that failed may have left some.
+        self._weights.start([], [], is_share=False)  # A run that failed may have left some.
         parts = list(islice(iterator, count))
         loader = self.callback_handler.train_dataloader
         if isinstance(loader, MicrobatchLoader):
@@ -95,14 +96,18 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         (total,) = self._over_shards([sum(own)])
         self._note_targets(total)
         given = [part.pop(COUNT) for part in parts if COUNT in part]
-        if given and kind.unit != "examples" and float(given[0]) != max(total, 1):
+        if (
+            given
+            and kind.unit != "examples"
+            and not math.isclose(float(given[0]), total or 1, rel_tol=1e-5)
+        ):
             total = float(given[0])
             warnings.warn(
                 f"The transform's {COUNT} is not the number of labels in the step, and the loss is "
                 "divided by it. If the transform changes labels, leave that key out.",
                 stacklevel=1,
             )
-        total = max(total, 1)
+        total = total or 1
         # Gradients are averaged over the shards, and added up over microbatches.
         weights: dict[str, list[float]] = {
             "mean": [shards * units / total for units in own],
@@ -110,7 +115,13 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
             "share": [not part.stands_in for part in parts],
         }
         is_share, has_own_step = kind.reduction == "share", is_replaced(self, "training_step")
-        self._weights.start(weights[kind.reduction], is_share=is_share)
+        losses = [
+            None
+            if part.weights is None
+            else with_token_weights(self, kind, part, self.compute_loss)
+            for part in parts
+        ]
+        self._weights.start(weights[kind.reduction], losses, is_share=is_share)
         if not is_share and not has_own_step:
             return [dict(part) for part in parts], None
         for part in parts:
@@ -140,7 +151,8 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         if self.args.world_size == 1:
             return values
         peers = self.args.world_size // data_shard(self)[1]
-        own = torch.tensor(values, device=self.args.device)
+        # All ranks must send one type, whether or not their labels have weights.
+        own = torch.tensor(values, dtype=torch.float32, device=self.args.device)
         return [value / peers for value in self.accelerator.reduce(own, "sum").tolist()]
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
@@ -153,12 +165,17 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         self.loss_is_scaled_for_ga, weights.is_applying = weight == 1, True
         if weight != 1:
             self.current_gradient_accumulation_steps = 1 / weight if weight else math.inf
+        own = vars(self).get("compute_loss")
+        if weighted := weights.take_loss():
+            vars(self)["compute_loss"] = weighted  # around that of any subclass
         try:
             count = num_items_in_batch if weights.is_share else None
             loss = super().training_step(model, inputs, count)
         finally:
             self.loss_is_scaled_for_ga, weights.is_applying = is_scaled, False
             self.current_gradient_accumulation_steps = microbatches
+            vars(self).pop("compute_loss", None)
+            vars(self).update({"compute_loss": own} if own else {})
         return loss if weight else torch.zeros_like(loss)
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **options: Any) -> Any:
@@ -210,7 +227,7 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
 
         def loss(count: int | None) -> float:
             nonlocal outputs
-            value = compute_loss(self, model, inputs, count, outputs=needs_outputs)
+            value = compute_loss(self, model, inputs, count, kind=kind, outputs=needs_outputs)
             value, outputs = value if needs_outputs else (value, None)
             return float(value)
 
@@ -228,7 +245,7 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         if needs_outputs:
             predicts = results.outputs_by_example(inputs, outputs, ignore_keys, has_loss)
         if predicts is not None:
-            results.add(inputs, predicts, summed / max(kind.count(inputs), 1))
+            results.add(inputs, predicts, summed / (kind.count(inputs) or 1))
         return None, None, None
 
     @contextmanager

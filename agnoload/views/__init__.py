@@ -12,7 +12,7 @@ from agnoload.views.attention import (
     self_mask,
     splash_segment_ids,
 )
-from agnoload.views.conventions import maxtext, t2t
+from agnoload.views.examples import Piece, in_dataset_order, per_token, unpack, unpack_examples
 from agnoload.views.huggingface import (
     hf_classification,
     hf_generation,
@@ -21,12 +21,17 @@ from agnoload.views.huggingface import (
     hf_padding_free,
     hf_seq2seq,
 )
+from agnoload.views.layout import microbatches, pad_left, stack_microbatches, without_filler, zigzag
 from agnoload.views.loss import add_counts
-from agnoload.views.outputs import Piece, in_dataset_order, unpack, unpack_examples
-from agnoload.views.reordering import pad_left, zigzag
-from agnoload.views.rows import microbatches, stack_microbatches, without_filler
-from agnoload.views.shifting import Shifted, ShiftedRows, next_tokens, shift_right, shift_rows
-from agnoload.views.spreading import per_token
+from agnoload.views.targets import (
+    Shifted,
+    ShiftedRows,
+    maxtext,
+    next_tokens,
+    shift_right,
+    shift_rows,
+    t2t,
+)
 
 __all__ = [
     "Piece",

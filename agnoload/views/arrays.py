@@ -44,6 +44,15 @@ def cast(array: Array, dtype: str) -> Array:
     return array.astype(dtype)
 
 
+def is_float(array: Array) -> bool:
+    return "float" in str(array.dtype)
+
+
+def is_signed(array: Array) -> bool:
+    """Whether it holds integers that may be negative."""
+    return str(array.dtype).removeprefix("torch.").startswith("int")
+
+
 def arange(size: int, like: Array) -> Array:
     """0 to `size - 1`, with the library, dtype and device of `like`."""
     place = {"device": like.device} if _is_tensor(like) else {}

@@ -9,10 +9,17 @@ from agnoload.core.extras import needs_extra
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import check_shard
 from agnoload.views.arrays import Array, arange, cast, checked, library, sharded_like, whole_rows
-from agnoload.views.keys import AnyBatch, is_packed, planned
-from agnoload.views.loss import loss_slots, masks_of
-from agnoload.views.neighbours import OUT_OF_ORDER, is_in_order, roll
-from agnoload.views.shifting import ShiftedRows
+from agnoload.views.loss import applied_mask, slot_weights
+from agnoload.views.segments import (
+    OUT_OF_ORDER,
+    AnyBatch,
+    has_places,
+    is_in_order,
+    is_prepacked,
+    planned,
+    roll,
+)
+from agnoload.views.targets import ShiftedRows
 
 
 def _as_batch(batch: AnyBatch | ShiftedRows) -> AnyBatch:
@@ -64,12 +71,12 @@ def prefix_mask(batch: AnyBatch, feature: str | None = None) -> Array:
     [[1, 1, 0], [1, 1, 0], [1, 1, 1]]
     """
     feature = planned(batch, feature)
-    if not (masks := masks_of(batch, feature)):
+    if not (mask := applied_mask(batch, feature)):
         raise ValueError(
             f"{feature!r} has no loss mask to tell where each prefix ends. Make the batches with "
             "join=[inputs, targets], or with loss_mask=."
         )
-    causal, on = causal_mask(batch, feature), loss_slots(batch, feature, masks, "num_tokens")
+    causal, on = causal_mask(batch, feature), slot_weights(batch, feature, mask, "num_tokens") > 0
     is_prefix = ~(causal & _pairs(on, on)[1]).any(3)[:, 0]
     return causal | (self_mask(batch, feature) & _pairs(is_prefix, is_prefix)[1])
 
@@ -80,8 +87,19 @@ def cross_mask(batch: AnyBatch, *, queries: str, keys: str) -> Array:
     A query has no key if its example is empty in `keys`, or if it is padding and `keys` has none.
     Some libraries then attend to the whole row, so zero the result where `mask.any(-1)` is False.
     """
-    query, key = _pairs(*(batch[f"{planned(batch, f)}_segment_ids"] for f in (queries, keys)))
+    query, key = _pairs(*_paired_segments(batch, queries, keys))
     return query == key
+
+
+def _paired_segments(batch: AnyBatch, queries: str, keys: str) -> tuple[Array, Array]:
+    queries, keys = planned(batch, queries), planned(batch, keys)
+    for name in (f for f in (queries, keys) if queries != keys and is_prepacked(batch, f)):
+        raise ValueError(
+            f"Another tool has packed several examples into each of {name!r}, and the batch does "
+            f"not say which segments of {queries!r} and {keys!r} pair up. Give the source one "
+            "pair in each example, and pack them with agnoload.pack."
+        )
+    return batch[f"{queries}_segment_ids"], batch[f"{keys}_segment_ids"]
 
 
 def splash_segment_ids(
@@ -96,9 +114,7 @@ def splash_segment_ids(
         from jax.experimental.pallas.ops.tpu.splash_attention import SegmentIds
     batch = _as_batch(batch)
     feature = planned(batch, feature)
-    query, key = (
-        batch[f"{name}_segment_ids"] for name in (feature, planned(batch, keys or feature))
-    )
+    query, key = _paired_segments(batch, feature, keys or feature)
     return SegmentIds(q=query, kv=whole_rows(key))
 
 
@@ -114,7 +130,7 @@ def cu_seqlens(
     Args:
         size: the number of sequences, such as `max_sequences(plan)`. Each row then gives only the
             examples that it has and its padding, and the empty sequences come last. The result
-            of `shift_rows` needs it.
+            of `shift_rows` needs it, and so do rows that another tool packed.
 
     >>> from agnoload import Batches, pack
     >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5, 6]}]
@@ -131,10 +147,15 @@ def cu_seqlens(
         no_ids = library(batch.segment_ids).full_like(whole_rows(batch.segment_ids)[:, :1], -1)
         batch = {**_as_batch(batch), "example_ids": no_ids}
     feature = planned(batch, feature)
+    if size is None and is_prepacked(batch, feature):
+        raise ValueError(
+            f"Another tool has packed {feature!r}, so the plan does not say how many segments a "
+            "row can have. Pass size=, the rows times one more than the most examples in a row."
+        )
     keys = f"{feature}_segment_ids", f"{feature}_positions", "example_ids"
     segments, positions, ids = (sharded_like(batch[key], batch[key], []) for key in keys)
     xp, (rows, length) = library(segments), segments.shape
-    ids = ids if is_packed(batch) else ids[:, None]
+    ids = ids if has_places(batch) else ids[:, None]
     if size is None:
         size, examples = rows * (ids.shape[1] + 1), xp.full_like(segments[:, 0], ids.shape[1])
     else:
@@ -155,6 +176,8 @@ def cu_seqlens(
 
 def max_sequences(plan: Plan, shards: int = 1) -> int:
     """The least `size` for `cu_seqlens` that holds every step. It goes through the plan once.
+
+    A plan does not see into rows that another tool packed. `cu_seqlens` refuses too small a size.
 
     Args:
         shards: the number of parts that a step's rows are split into: ranks times microbatches.

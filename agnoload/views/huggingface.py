@@ -8,17 +8,26 @@ from agnoload.views.arrays import (
     arange,
     cast,
     checked,
+    is_float,
+    is_signed,
     is_traced,
     library,
     take_slots,
     where,
     whole_rows,
 )
-from agnoload.views.keys import AnyBatch, is_packed, planned, planned_features
-from agnoload.views.loss import LossMask, global_count, loss_slots, masks_of
-from agnoload.views.neighbours import OUT_OF_ORDER, is_in_order
-from agnoload.views.reordering import tokens_last
-from agnoload.views.rows import used_rows, without_filler
+from agnoload.views.layout import tokens_last, used_rows, without_filler
+from agnoload.views.loss import LossMask, global_count, labels_key, loss_weights, without_fractions
+from agnoload.views.segments import (
+    OUT_OF_ORDER,
+    AnyBatch,
+    has_places,
+    input_tokens,
+    is_in_order,
+    is_packed,
+    planned,
+    planned_features,
+)
 
 
 def hf_padded(
@@ -86,7 +95,7 @@ def hf_padding_free(
     longest = int(positions.max()) + 1
     return {
         "input_ids": checked(
-            one_row(batch[feature]), is_in_order(segments, positions), OUT_OF_ORDER
+            one_row(input_tokens(batch, feature)), is_in_order(segments, positions), OUT_OF_ORDER
         ),
         "labels": one_row(labelled["labels"]),
         "position_ids": positions,
@@ -100,7 +109,11 @@ def hf_padding_free(
 
 
 def hf_seq2seq(
-    batch: AnyBatch, inputs: str | None = None, targets: str | None = None
+    batch: AnyBatch,
+    inputs: str | None = None,
+    targets: str | None = None,
+    *,
+    loss_mask: LossMask = None,
 ) -> dict[str, Array]:
     """For an encoder-decoder model, such as T5: `input_ids`, `attention_mask` and `labels`.
 
@@ -126,18 +139,22 @@ def hf_seq2seq(
     targets = planned(
         batch, targets or (others[0] if len(others) == 1 else next(iter(usual), None))
     )
-    on = loss_slots(batch, targets, masks_of(batch, targets), "num_tokens")
-    labels = where(on, _input_ids(batch, targets), IGNORED)
+    weights = loss_weights(batch, targets, loss_mask, "num_tokens")
+    labels = _labels(_input_ids(batch, targets), weights)
     # The model feeds its decoder the labels, so a token that is hidden from the loss would be lost.
     problem = (
         f"Some of {targets!r} are masked or padded on the left, and the model would not read the "
         "rest as it is. Make its decoder_input_ids and labels with views.shift_right."
     )
-    return {**found, "labels": checked(labels, _start_their_rows(on), problem)}
+    return {**found, "labels": checked(labels, _start_their_rows(weights > 0), problem)}
 
 
 def hf_classification(
-    batch: AnyBatch, feature: str | None = None, *, labels: str | None = None
+    batch: AnyBatch,
+    feature: str | None = None,
+    *,
+    labels: str | None = None,
+    loss_mask: LossMask = None,
 ) -> dict[str, Array]:
     """For classification, regression, tagging and masked language models. Filler rows are left out.
 
@@ -152,15 +169,16 @@ def hf_classification(
         raise ValueError(f"labels={labels!r} is not in the batch, which has {list(batch)}.")
     if (labels := labels or next((k for k in ("labels", "label") if k in batch), None)) is None:
         return found
-    values, masks = batch[labels], masks_of(batch, feature)
-    is_float = "float" in str(values.dtype)
+    values = batch[labels]
     # Floats with one value a slot may be several labels an example, as many as the row is long.
-    if not is_float and values.shape == batch[feature].shape:
-        on = loss_slots(batch, feature, masks, "num_tokens")
-        return {**found, "labels": where(on, cast(values, "int64"), IGNORED)}
-    values = cast(values, "float32" if is_float else "int64")
-    used = used_rows(batch)[(..., *[None] * (values.ndim - 1))]
-    return {**found, "labels": library(values).where(used, values, IGNORED)}
+    is_per_token = values.shape == batch[feature].shape and f"{labels}_per_example" not in batch
+    if is_per_token and not is_float(values):
+        weights = loss_weights(batch, feature, loss_mask, "num_tokens")
+        return {**found, "labels": _labels(values, weights)}
+    on = used_rows(batch)[(..., *[None] * (values.ndim - 1))]
+    on = on & (values >= 0) if is_signed(values) else on
+    values = cast(values, "float32" if is_float(values) else "int64")
+    return {**found, "labels": library(values).where(on, values, IGNORED)}
 
 
 def hf_generation(batch: AnyBatch, feature: str | None = None) -> dict[str, Array]:
@@ -182,6 +200,8 @@ def _input_feature(batch: AnyBatch, feature: str | None) -> str:
 
 def _refuse_packed(batch: AnyBatch, advice: str) -> None:
     if is_packed(batch):
+        if not has_places(batch):
+            advice = "Another tool packed these rows: use hf_packed, or data that are not packed."
         raise ValueError(
             "The batch is packed, and an attention_mask of [rows, length] would let the examples "
             f"of a row see each other. {advice}"
@@ -208,7 +228,7 @@ def _start_their_rows(on: Array) -> Array:
 
 def _input_ids(batch: AnyBatch, feature: str) -> Array:
     in_order = is_in_order(batch[f"{feature}_segment_ids"], batch[f"{feature}_positions"])
-    return checked(cast(batch[feature], "int64"), in_order, OUT_OF_ORDER)
+    return checked(cast(input_tokens(batch, feature), "int64"), in_order, OUT_OF_ORDER)
 
 
 def _attention_mask(segments: Array, spare_slot: int) -> Array:
@@ -218,18 +238,19 @@ def _attention_mask(segments: Array, spare_slot: int) -> Array:
     return cast(real | spare, "int64")
 
 
+def _labels(values: Array, weights: Array) -> Array:
+    """`values` as int64, with -100 where they are negative or have no weight."""
+    values = cast(values, "int64")
+    labels = where(weights > 0, library(values).where(values < 0, IGNORED, values), IGNORED)
+    return without_fractions(labels, weights, "Hugging Face's labels only turn a token on or off")
+
+
 def _causal_labels(batch: AnyBatch, feature: str, loss_mask: LossMask) -> dict[str, Array]:
-    masks = masks_of(batch, feature, loss_mask)
-    on = loss_slots(batch, feature, masks, "num_next_tokens")
-    count = global_count(batch, feature, masks, "num_next_tokens")
-    names = (feature.removesuffix("input_ids").removesuffix("_") + "_labels", "labels")
-    shape = batch[feature].shape
-    values = next(
-        (batch[n] for n in names if masks and n in batch and batch[n].shape == shape),
-        batch[feature],
-    )
+    weights = loss_weights(batch, feature, loss_mask, "num_next_tokens")
+    count = global_count(batch, feature, loss_mask, "num_next_tokens")
+    key = None if loss_mask is False else labels_key(batch, feature)
     return {
-        "labels": where(on, cast(values, "int64"), IGNORED),
+        "labels": _labels(batch[key or feature], weights),
         # A step without targets has the loss 0 / 1, where 0 / 0 would ruin the weights.
-        "num_items_in_batch": library(on).where(count > 0, count, 1),
+        "num_items_in_batch": library(weights).where(count == 0, 1, count),
     }

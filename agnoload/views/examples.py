@@ -1,4 +1,4 @@
-"""A model's outputs, from rows back to examples and to the order of the data set."""
+"""From examples to the slots of rows, and a model's outputs back to examples in their order."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -7,9 +7,44 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from agnoload.core.checks import whole_number
-from agnoload.views.arrays import Array, to_numpy
-from agnoload.views.keys import AnyBatch, planned
-from agnoload.views.rows import without_filler
+from agnoload.views.arrays import Array, sharded_like, take_slots, to_numpy, where, whole_rows
+from agnoload.views.layout import without_filler
+from agnoload.views.segments import AnyBatch, entry_ids, has_places, planned
+
+
+def per_token(
+    batch: AnyBatch, values: str | Array, feature: str | None = None, *, pad_value: float = 0
+) -> Array:
+    """[rows, length, ...]: in each slot, the value of the example that the slot belongs to.
+
+    Args:
+        values: the key of a per-example value, such as `"source_ids"`, or an array whose leading
+            axes are those of `example_ids`.
+        pad_value: for the slots that are padding.
+
+    >>> from agnoload import Batches, pack
+    >>> source = [{"tokens": [7, 8, 9], "label": 4}, {"tokens": [5, 6], "label": 3}]
+    >>> batch = Batches(source, pack([3, 2], max_tokens=6, row_length=6))[0]
+    >>> per_token(batch, "label", pad_value=-1).tolist()
+    [[4, 4, 4, 3, 3, -1]]
+    """
+    entries = entry_ids(batch, planned(batch, feature))
+    if isinstance(values, str):
+        if values not in batch:
+            raise ValueError(
+                f"The batch has no {values!r}. Pass one of {sorted(batch)}, or for each example's "
+                "source make it with Batches(..., extra_keys=['source_ids'])."
+            )
+        values = batch[values]
+    wanted = tuple(batch["example_ids"].shape)
+    if tuple(values.shape[: len(wanted)]) != wanted:
+        raise ValueError(
+            f"The values have shape {tuple(values.shape)}. Pass one for each example, as in "
+            f"example_ids: {wanted}."
+        )
+    by_entry = whole_rows(values if has_places(batch) else values[:, None])
+    spread = take_slots(by_entry, whole_rows(entries - 1).clip(0, None))
+    return where(entries > 0, sharded_like(spread, entries), pad_value)
 
 
 class Piece(NamedTuple):
@@ -19,12 +54,15 @@ class Piece(NamedTuple):
         example: its index in the source.
         start: the first token of the example that it covers.
         values: [tokens, ...] if `per_token`; else the example's one value.
+        row_edges: if the plan splits examples, whether the piece starts its row and whether it ends
+            a packed row that is full. They tell `in_dataset_order` where an example may go on.
     """
 
     example: int
     start: int
     values: NDArray[Any]
     per_token: bool = True
+    row_edges: tuple[bool, bool] | None = None
 
 
 def unpack(batch: AnyBatch, outputs: Array, feature: str | None = None) -> list[Piece]:
@@ -41,20 +79,33 @@ def unpack(batch: AnyBatch, outputs: Array, feature: str | None = None) -> list[
     """
     feature, batch = planned(batch, feature), _rows_for(batch, outputs)
     segments, positions = (to_numpy(batch[feature + k]) for k in ("_segment_ids", "_positions"))
-    is_shifted = f"{feature}_num_row_targets" in batch
-    is_shifted &= np.shape(outputs)[1:2] == (segments.shape[1] - 1,)
+    entries = to_numpy(entry_ids(batch, feature))
+    last = entries.max(1) * (entries > 0).all(1) * has_places(batch)
+    may_overlap = f"{feature}_num_row_targets" in batch or f"{feature}_num_tokens" not in batch
+    is_shifted = may_overlap and np.shape(outputs)[1:2] == (segments.shape[1] - 1,)
     if is_shifted:
         # A row's last token is only a target there. Its output comes from the row that it starts.
-        segments, positions = segments[:, :-1] * (segments[:, 1:] > 0), positions[:, :-1]
-    values = _checked(outputs, segments.shape, f"each slot of {feature!r}")
+        entries = entries[:, :-1] * (entries[:, 1:] > 0)
+        segments, positions = segments[:, :-1], positions[:, :-1]
+    values = _checked(outputs, entries.shape, f"each slot of {feature!r}")
     ids, starts = _entries(batch)
-    real, per_row = segments > 0, ids.size // len(segments)
-    entry = (np.arange(len(segments))[:, None] * per_row + segments - 1)[real]
+    real, per_row = entries > 0, ids.size // len(entries)
+    entry = (np.arange(len(entries))[:, None] * per_row + entries - 1)[real]
     lengths = np.bincount(entry, minlength=ids.size)
-    ends, tokens = lengths.cumsum(), values[real][np.lexsort((positions[real], entry))]
+    ends, tokens = (
+        lengths.cumsum(),
+        values[real][np.lexsort((positions[real], segments[real], entry))],
+    )
+
+    def piece(k: int) -> Piece:
+        row, place = divmod(k, per_row)
+        edges = (place == 0, place + 1 == int(last[row])) if "example_starts" in batch else None
+        return Piece(
+            int(ids[k]), int(starts[k]), tokens[ends[k] - lengths[k] : ends[k]], True, edges
+        )
+
     return [
-        Piece(int(ids[k]), int(starts[k]), tokens[ends[k] - lengths[k] : ends[k]])
-        for k in np.flatnonzero((ids >= 0) & ((lengths > 0) | (not is_shifted)))
+        piece(k) for k in np.flatnonzero((ids >= 0) & ((lengths > 0) | (not is_shifted))).tolist()
     ]
 
 
@@ -78,8 +129,8 @@ def in_dataset_order(
 
     Args:
         examples: how many the source has or, if the plan drops some, `plan.kept_examples()`.
-        lengths: the tokens to expect of each example of the source. Only with them can a lost
-            last piece of a split example be noticed.
+        lengths: the tokens to expect of each example of the source. They are needed, and asked
+            for, only if the plan splits examples and one of them ends just where it could be cut.
 
     >>> pieces = [Piece(1, 0, np.array([5])), Piece(0, 2, np.array([9])), Piece(0, 0, np.ones(2))]
     >>> [values.tolist() for values in in_dataset_order(pieces, 2)]
@@ -109,10 +160,36 @@ def in_dataset_order(
             f"{missing[0]}). Gather every step from every host. If the plan drops examples, pass "
             "plan.kept_examples()."
         )
-    return [
+    for parts in found.values():
+        parts.sort(key=lambda piece: piece.start)
+    joined = [
         _joined(parts, None if sizes is None else int(sizes[example]))
         for example, parts in found.items()
     ]
+    if sizes is None:
+        _require_last_pieces(list(found.values()))
+    return joined
+
+
+def _require_last_pieces(examples: list[list[Piece]]) -> None:
+    """Refuse an example whose last known piece ends where the plan may have cut it.
+
+    `pack` and `bucket` cut pieces of one length, the longest. `chunk` cuts at the ends of rows, and
+    so has pieces that go on with an example only at their starts.
+    """
+    pieces = [(piece, piece.row_edges) for parts in examples for piece in parts if piece.row_edges]
+    longest = max((len(piece.values) for piece, _ in pieces), default=0)
+    is_chunk = any(len(p.values) < longest for parts in examples for p in parts[:-1])
+    may_be_chunk = is_chunk or all(edges[0] for piece, edges in pieces if piece.start)
+    for *_, last in examples:
+        if last.row_edges and (
+            (may_be_chunk and last.row_edges[1]) or (not is_chunk and len(last.values) == longest)
+        ):
+            raise ValueError(
+                f"The outputs of example {last.example} end at token "
+                f"{last.start + len(last.values)}, where the plan may have split it, so its last "
+                "piece may be missing. Pass lengths=, the tokens of each example of the source."
+            )
 
 
 def _expected(examples: Any) -> list[int]:
@@ -127,7 +204,7 @@ def _expected(examples: Any) -> list[int]:
 
 
 def _joined(parts: list[Piece], length: int | None) -> NDArray[Any]:
-    parts, example = sorted(parts, key=lambda piece: piece.start), parts[0].example
+    example = parts[0].example
     if len({piece.start for piece in parts}) < len(parts):
         raise ValueError(
             f"Example {example} has more than one output. Evaluate one epoch, and take each shard "

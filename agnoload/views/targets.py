@@ -1,4 +1,4 @@
-"""Inputs, targets and weights for predicting tokens."""
+"""Inputs, targets and weights for predicting tokens, also under other code bases' keys."""
 
 from typing import NamedTuple
 
@@ -13,9 +13,16 @@ from agnoload.views.arrays import (
     where,
     whole_rows,
 )
-from agnoload.views.keys import AnyBatch, planned
-from agnoload.views.loss import LossMask, global_count, loss_slots, masks_of
-from agnoload.views.neighbours import OUT_OF_ORDER, from_neighbours, is_in_order
+from agnoload.views.loss import LossMask, global_count, loss_weights, without_fractions
+from agnoload.views.segments import (
+    OUT_OF_ORDER,
+    AnyBatch,
+    from_neighbours,
+    input_tokens,
+    is_in_order,
+    planned,
+    segmented_features,
+)
 
 
 class Shifted(NamedTuple):
@@ -24,7 +31,8 @@ class Shifted(NamedTuple):
     Attributes:
         inputs: [rows, length].
         targets: [rows, length], what to predict in each slot; 0 where the weight is.
-        weights: [rows, length] float32, 1 where the prediction counts and 0 elsewhere.
+        weights: [rows, length] float32, what the prediction counts for. Without a mask of floats
+            it is 1 or 0.
         num_targets: the sum of the weights over the whole global step.
     """
 
@@ -69,7 +77,7 @@ def _share_of_mean(per_token: Array, weights: Array, count: Array) -> Array:
         )
     counted = library(per_token).where(weights > 0, per_token, 0) * weights
     # Compiled code reports an error by a count of -1. Dividing by 0 keeps that from being missed.
-    return counted.sum() / cast(count.clip(1, None) * (count >= 0), "float32")
+    return counted.sum() / cast((count + (count == 0)) * (count >= 0), "float32")
 
 
 def next_tokens(
@@ -86,18 +94,20 @@ def next_tokens(
     ([[7, 8, 9, 5, 6, 0]], [[8, 9, 0, 6, 0, 0]], 3)
     """
     feature = planned(batch, feature)
-    masks = masks_of(batch, feature, loss_mask)
-    targets, on = next_targets(batch, feature, masks)
-    count = global_count(batch, feature, masks, "num_next_tokens")
-    return Shifted(batch[feature], targets, cast(on, "float32"), count)
+    inputs, (targets, weights) = (
+        input_tokens(batch, feature),
+        next_targets(batch, feature, loss_mask),
+    )
+    count = global_count(batch, feature, loss_mask, "num_next_tokens")
+    return Shifted(inputs, targets, cast(weights, "float32"), count)
 
 
-def next_targets(batch: AnyBatch, feature: str, masks: list[str]) -> tuple[Array, Array]:
-    """The token that each slot predicts, or 0, and whether it predicts one."""
-    library(batch[feature])  # Refuses what is no array.
-    on = loss_slots(batch, feature, masks, "num_next_tokens")
-    has_next, tokens, on = from_neighbours(batch, feature, 1, batch[feature], on)
-    return where(has_next & on, tokens, 0), has_next & on
+def next_targets(batch: AnyBatch, feature: str, loss_mask: LossMask) -> tuple[Array, Array]:
+    """The token that each slot predicts, or 0, and the weight of that prediction."""
+    weights = loss_weights(batch, feature, loss_mask, "num_next_tokens")
+    has_next, tokens, weights = from_neighbours(batch, feature, 1, batch[feature], weights)
+    weights = weights * has_next
+    return where(weights > 0, tokens, 0), weights
 
 
 def shift_right(
@@ -112,13 +122,12 @@ def shift_right(
     ([[1, 7, 8, 1, 5, 0]], [[7, 8, 9, 5, 6, 0]], 5)
     """
     feature, bos = planned(batch, feature), whole_number("bos", bos, 0)
-    tokens, masks = batch[feature], masks_of(batch, feature, loss_mask)
-    library(tokens)  # Refuses what is no array.
-    on = loss_slots(batch, feature, masks, "num_tokens")
+    tokens = input_tokens(batch, feature)
+    weights = loss_weights(batch, feature, loss_mask, "num_tokens")
     has_previous, previous = from_neighbours(batch, feature, -1, tokens)
     inputs = where(batch[f"{feature}_segment_ids"] > 0, where(has_previous, previous, bos), tokens)
-    count = global_count(batch, feature, masks, "num_tokens")
-    return Shifted(inputs, where(on, tokens, 0), cast(on, "float32"), count)
+    count = global_count(batch, feature, loss_mask, "num_tokens")
+    return Shifted(inputs, where(weights > 0, tokens, 0), cast(weights, "float32"), count)
 
 
 def shift_rows(
@@ -141,11 +150,11 @@ def shift_rows(
     ([[7, 8, 9, 5]], [[8, 9, 0, 6]], [[1, 1, 1, 2]])
     """
     feature, across = planned(batch, feature), flag("across_documents", across_documents)
-    tokens, masks = batch[feature], masks_of(batch, feature, loss_mask)
+    tokens = input_tokens(batch, feature)
     segments, positions = batch[f"{feature}_segment_ids"], batch[f"{feature}_positions"]
     kind = "num_row_targets" if across else "num_next_tokens"
-    on = loss_slots(batch, feature, masks, kind)
-    count = global_count(batch, feature, masks, kind)
+    weights = loss_weights(batch, feature, loss_mask, kind)
+    count = global_count(batch, feature, loss_mask, kind)
     count = checked(count, is_in_order(segments, positions), OUT_OF_ORDER)
     if across:
         segments = segments.clip(None, 1)
@@ -157,9 +166,48 @@ def shift_rows(
     earlier, later = slice(-1), slice(1, None)
     return ShiftedRows(
         inputs=part(tokens, earlier),
-        targets=part(where(on, tokens, 0), later),
-        weights=part(cast(on, "float32"), later),
+        targets=part(where(weights > 0, tokens, 0), later),
+        weights=part(cast(weights, "float32"), later),
         num_targets=count,
         segment_ids=part(segments, earlier),
         positions=part(positions, earlier),
     )
+
+
+def t2t(batch: AnyBatch, *, scalars: bool = True) -> dict[str, Array]:
+    """The same arrays, with Tensor2Tensor's names `f_segmentation` and `f_position`.
+
+    Args:
+        scalars: False leaves out the step and the counts, for code that splits every array by rows.
+    """
+    names = {}
+    for name in segmented_features(batch):
+        names[f"{name}_segment_ids"] = f"{name}_segmentation"
+        names[f"{name}_positions"] = f"{name}_position"
+    if taken := sorted(set(names.values()) & set(batch)):
+        raise ValueError(f"The batch already has a key {taken[0]!r}. Rename or remove it first.")
+    return {names.get(key, key): value for key, value in batch.items() if scalars or value.ndim}
+
+
+def maxtext(
+    batch: AnyBatch | ShiftedRows, feature: str | None = None, *, loss_mask: LossMask = None
+) -> dict[str, Array]:
+    """MaxText's six arrays: `targets` are shifted left, with segment 0 where there is no loss."""
+    if isinstance(batch, ShiftedRows):
+        if feature is not None or loss_mask is not None:
+            raise ValueError("These rows are shifted. Pass feature and loss_mask to shift_rows.")
+        inputs, targets, weights, _, segments, positions = batch
+    else:
+        feature = planned(batch, feature)
+        inputs = input_tokens(batch, feature)
+        targets, weights = next_targets(batch, feature, loss_mask)
+        segments, positions = batch[f"{feature}_segment_ids"], batch[f"{feature}_positions"]
+    limit = "MaxText's targets_segmentation only turns a token on or off"
+    return {
+        "inputs": without_fractions(inputs, weights, limit),
+        "inputs_segmentation": segments,
+        "inputs_position": positions,
+        "targets": without_fractions(targets, weights, limit),
+        "targets_segmentation": segments * (weights > 0),
+        "targets_position": positions,
+    }
