@@ -70,7 +70,7 @@ def loader(
 
     Every process of the mesh must make this call: they compare their plans and start steps, and
     all raise ValueError if any differs. Each then reads only the rows that its devices hold,
-    whatever shard `batches` was built with. Global counts that these lack are summed on the devices.
+    whatever shard `batches` was built with. Counts that these lack are summed on the devices.
 
     Args:
         batches: the run's batches.

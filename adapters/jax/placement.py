@@ -46,7 +46,7 @@ class Placement:
 
     The first entry of the sharding's spec splits rows, and the later ones split the later axes of
     the sequences that have them. Per-example values are split by rows only; scalars are replicated.
-    Global counts that a batch lacks are summed on the devices, which is all that takes other processes.
+    Only a batch that lacks global counts takes other processes: those are summed on the devices.
 
     Args:
         batches: the run's batches, of any shard.
@@ -127,7 +127,7 @@ class Placement:
         by_row = self._counts_by_row(batch)
         if not by_row or len(self._held) == self._parts or batch.get("step", 0) < 0:
             return Transferred(self._map(self._put, self._with_own_counts(batch, by_row)), {})
-        counts = {}
+        counts: dict[str, jax.Array] = {}
         for key, like in with_totals({}, {key: rows[0] for key, rows in by_row.items()}).items():
             parts = np.zeros(self._parts, like.dtype)
             parts[self._held] = (

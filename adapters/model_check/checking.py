@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from agnoload.adapters.model_check.comparisons import Fault, Precision, find_faults
-from agnoload.adapters.model_check.made_up import MadeUp
+from agnoload.adapters.model_check.samples import SampleStep
 from agnoload.adapters.reading import require_batches
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.checks import whole_number
@@ -64,11 +64,11 @@ def check_model(
     if tolerance is not None and not 0 < tolerance < 1:
         raise ValueError(f"tolerance={tolerance!r} is not a relative difference. Pass 0.01 for 1%.")
     start_step = batches.check_start(start_step)
-    made = MadeUp(batches, start_step, whole_number("row_multiple", row_multiple))
+    sample = SampleStep(batches, start_step, whole_number("row_multiple", row_multiple))
     is_torch = "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
     try:
         faults = (_torch_faults if is_torch else _jax_faults)(
-            model, loss, made, Precision(chosen=tolerance)
+            model, loss, sample, Precision(chosen=tolerance)
         )
     except Exception as error:
         raise RuntimeError(
@@ -97,7 +97,7 @@ def report(faults: Iterable[Fault], ways_out: Mapping[str, str], ending: str = "
         warnings.warn(message, stacklevel=3)
 
 
-def _torch_faults(model: Any, loss: Any, made: MadeUp, precision: Precision) -> list[Fault]:
+def _torch_faults(model: Any, loss: Any, sample: SampleStep, precision: Precision) -> list[Fault]:
     import torch
 
     from agnoload.adapters.model_check import torch_runs
@@ -113,14 +113,14 @@ def _torch_faults(model: Any, loss: Any, made: MadeUp, precision: Precision) -> 
         return torch_runs.measured(lambda: run(batch), precision)
 
     with torch_runs.on_trial(model, precision):
-        faults = until_certain(find_faults(value, made, precision))
+        faults = until_certain(find_faults(value, sample, precision))
         if faults or torch_runs.is_sharded(model):
             return faults
-        is_finite = torch_runs.has_finite_gradient(model, lambda: run(made.batch([[]])))
+        is_finite = torch_runs.has_finite_gradient(model, lambda: run(sample.batch([[]])))
     return [] if is_finite else [_BAD_GRADIENT]
 
 
-def _jax_faults(model: Any, loss: Any, made: MadeUp, precision: Precision) -> list[Fault]:
+def _jax_faults(model: Any, loss: Any, sample: SampleStep, precision: Precision) -> list[Fault]:
     import jax
 
     compiled = jax.jit(loss)
@@ -135,10 +135,10 @@ def _jax_faults(model: Any, loss: Any, made: MadeUp, precision: Precision) -> li
 
     # TPUs multiply 32-bit numbers in 16 bits unless they are told otherwise.
     with jax.default_matmul_precision("highest"):
-        program = jax.make_jaxpr(loss)(model, made.batch([made.examples[:1]]))
+        program = jax.make_jaxpr(loss)(model, sample.batch([sample.examples[:1]]))
         precision.is_coarse = bool(re.search(r"\b(b?f16|f8\w*)\[", str(program)))
         precision.is_random = bool(re.search("random_bits|threefry|rng_bit", str(program)))
         resolution = float(jax.numpy.finfo(program.out_avals[0].dtype).eps)  # type: ignore[no-untyped-call]
         precision.resolution = max(resolution, precision.resolution)
-        faults = until_certain(find_faults(value, made, precision))
-        return faults or ([] if jax.jit(is_finite)(model, made.batch([[]])) else [_BAD_GRADIENT])
+        faults = until_certain(find_faults(value, sample, precision))
+        return faults or ([] if jax.jit(is_finite)(model, sample.batch([[]])) else [_BAD_GRADIENT])

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.adapters.model_check.made_up import Example, MadeUp, Rows
+from agnoload.adapters.model_check.samples import Example, Rows, SampleStep
 from agnoload.batching.batches import Batch
 
 Loss = Callable[[Batch], float]
@@ -64,7 +64,7 @@ class Fault:
 
 
 def find_faults(
-    loss: Loss, made: MadeUp, precision: Precision, unpacked_loss: Loss | None = None
+    loss: Loss, sample: SampleStep, precision: Precision, unpacked_loss: Loss | None = None
 ) -> Iterator[Fault]:
     """Each fault in turn. A later one may only be the result of an earlier one.
 
@@ -72,14 +72,14 @@ def find_faults(
     """
 
     def of(rows: Rows, *, padded: bool = True) -> float:
-        return loss(made.batch(rows, padded=padded))
+        return loss(sample.batch(rows, padded=padded))
 
-    a, b, c = made.examples
+    a, b, c = sample.examples
     together = of([[a], [b], [c]])
     if not math.isfinite(together) or not together:
         raise FloatingPointError(f"The loss of three made-up examples is {together}.")
-    if made.is_packed:
-        yield from _neighbour_faults(loss, unpacked_loss or loss, made, precision)
+    if sample.is_packed:
+        yield from _neighbour_faults(loss, unpacked_loss or loss, sample, precision)
     precision.seed += 1
     is_random = precision.is_random or precision.differ(together, of([[a], [b], [c]]))
     precision.seed -= 1
@@ -93,7 +93,7 @@ def find_faults(
             f"Examples see each other, even across rows: the loss is {together:.6g}, and "
             f"{turned:.6g} with the same rows in another order.",
         )
-    alone = [of([[example]]) for example in made.examples]
+    alone = [of([[example]]) for example in sample.examples]
     if precision.differ(together, sum(alone)):
         finding = (
             f"The loss depends on how a step is split: it is {together:.6g} for three examples "
@@ -102,12 +102,12 @@ def find_faults(
         # An auxiliary loss of the whole batch, as for balancing experts, makes a small difference.
         yield Fault("split", finding, not math.isclose(together, sum(alone), rel_tol=COARSE))
     yield from _filler_faults(of, c, alone[-1], precision)
-    if made.is_padded and precision.differ(alone[-1], bare := of([[c]], padded=False)):
+    if sample.is_padded and precision.differ(alone[-1], bare := of([[c]], padded=False)):
         finding = f"Padding changes the loss of an example from {bare:.6g} to {alone[-1]:.6g}."
         # Convolutions over audio reach into the padding, whatever the mask says.
-        yield Fault("padding", finding, not made.is_continuous)
-    if made.is_packed:
-        apart = (unpacked_loss or loss)(made.batch([[a], [b], [c]]))
+        yield Fault("padding", finding, not sample.is_continuous)
+    if sample.is_packed:
+        apart = (unpacked_loss or loss)(sample.batch([[a], [b], [c]]))
         if precision.differ(apart, packed := of([[a, b], [c], []])):
             yield Fault(
                 "packing",
@@ -117,18 +117,18 @@ def find_faults(
 
 
 def _neighbour_faults(
-    loss: Loss, unpacked_loss: Loss, made: MadeUp, precision: Precision
+    loss: Loss, unpacked_loss: Loss, sample: SampleStep, precision: Precision
 ) -> Iterator[Fault]:
     """Whether two examples in a row affect each other's loss.
 
     If they are kept apart, the loss of a row is a sum of one term for each. All batches here have
     one shape, so each term is rounded alike every time, and the test is sharp even in 16 bits.
     """
-    a, b, c = made.examples
-    firsts, seconds = ([made.varied(example) for _ in range(3)] for example in (a, b))
+    a, b, c = sample.examples
+    firsts, seconds = ([sample.varied(example) for _ in range(3)] for example in (a, b))
 
     def grid_of(loss: Loss, rows: Callable[[Example, Example], Rows]) -> NDArray[np.float64]:
-        return np.array([[loss(made.batch(rows(x, y))) for y in seconds] for x in firsts])
+        return np.array([[loss(sample.batch(rows(x, y))) for y in seconds] for x in firsts])
 
     grid = grid_of(loss, lambda first, second: [[first, second], [c], [c]])
     if not (effect := interaction(grid, precision)):

@@ -143,7 +143,7 @@ class RankCheck:
         self._meeting_batch = _MEETING_BATCH
         self._met_implicitly: Facts | None = None
         self._ranks: list[int] = []
-        self._summing: dist.ProcessGroup | dist.ProcessGroupGloo | None = None
+        self._summing: dist.ProcessGroupGloo | None = None
 
     @property
     def is_due(self) -> bool:
@@ -195,7 +195,7 @@ class RankCheck:
                 group = self._group if isinstance(self._group, dist.ProcessGroup) else None
                 dist.all_reduce(summed, group=group)
             else:
-                self._summing.allreduce([summed]).wait()
+                self._summing.allreduce([summed]).wait()  # type: ignore[attr-defined]
         except RuntimeError as error:
             raise RuntimeError(
                 "The ranks could not sum the counts of a step. Every rank must take every batch, "

@@ -1,7 +1,7 @@
 """Token-budget batches for any `transformers` trainer, from its own data set and collator."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -14,20 +14,25 @@ with needs_extra("transformers"):
     from accelerate.utils import recursively_apply
 
 from agnoload.adapters.torch import TokenBatchSampler
-from agnoload.adapters.transformers.measuring import count_without_target, measure
-from agnoload.adapters.transformers.own_data import Collating, OwnData, WeightColumns
-from agnoload.adapters.transformers.results import by_example
-from agnoload.adapters.transformers.settings import STATE_KEY, data_shard, saved_state
-from agnoload.adapters.transformers.step_loss import (
+from agnoload.adapters.transformers.base import TrainerBase
+from agnoload.adapters.transformers.dataset_loader import (
+    CollatedDataset,
+    DatasetLoader,
+    WeightColumns,
+    count_without_target,
+    measure,
+)
+from agnoload.adapters.transformers.evaluation import by_example
+from agnoload.adapters.transformers.losses import (
     LossKind,
     Microbatch,
     expected_kind,
     inner_model,
 )
-from agnoload.adapters.transformers.weighing import Weighing
+from agnoload.adapters.transformers.settings import STATE_KEY, data_shard, saved_state
 
 
-class TokenBudgetMixin(Weighing):
+class TokenBudgetMixin(TrainerBase):
     """Replaces a trainer's batch sizes by a budget of tokens. Name it before the trainer:
 
         class Budgeted(TokenBudgetMixin, trl.SFTTrainer): ...
@@ -57,7 +62,7 @@ class TokenBudgetMixin(Weighing):
         self._sampler_options = dict(sampler_options or {})
         self._checks_model = flag("check_model", check_model)
         self._resumed_from: Any = None
-        self._last_loader: OwnData | None = None
+        self._last_loader: DatasetLoader | None = None
         self._evaluated: dict[int, tuple[Any, Any]] = {}
         if self._sampler_options.get("too_long") == "truncate":
             raise ValueError(
@@ -84,9 +89,9 @@ class TokenBudgetMixin(Weighing):
         self._resumed_from = saved_state(self.args, resume_from_checkpoint)
         return super().train(resume_from_checkpoint, *args, **options)
 
-    def get_train_dataloader(self) -> OwnData:
+    def get_train_dataloader(self) -> DatasetLoader:
         args, (rank, size) = self.args, data_shard(self)
-        data = self._collating(super().get_train_dataloader(), self.train_dataset)
+        data = self._collated_dataset(super().get_train_dataloader(), self.train_dataset)
         _check_targets(data.dataset)
         if self._given_lengths is None:
             lengths = measure(data.dataset, data.collator, inner_model(self))
@@ -133,7 +138,7 @@ class TokenBudgetMixin(Weighing):
         return self._evaluating(plain, test_dataset, needs_outputs=True)
 
     def _evaluating(self, plain: Any, given: Any, *, needs_outputs: bool) -> Any:
-        data, model = self._collating(plain, given), inner_model(self)
+        data, model = self._collated_dataset(plain, given), inner_model(self)
         pair = data[0, [0, 0]].get(getattr(model, "main_input_name", "input_ids"))
         if pair is None or (needs_outputs and len(pair) != 2):
             return plain  # Its examples cannot be measured, or its rows are not examples.
@@ -154,7 +159,7 @@ class TokenBudgetMixin(Weighing):
         )
         return self._loader(data, sampler, trains=False)
 
-    def _collating(self, plain: Any, given: Any) -> Collating:
+    def _collated_dataset(self, plain: Any, given: Any) -> CollatedDataset:
         """The data set and collator of the trainer's own loader, without unused columns."""
         if not hasattr(plain.dataset, "__getitem__") or isinstance(
             plain.dataset, torch.utils.data.IterableDataset
@@ -167,22 +172,29 @@ class TokenBudgetMixin(Weighing):
         # A subclass may have made its loader of other data.
         is_same = isinstance(given, Sized) and len(given) == len(plain.dataset)
         weights = WeightColumns.of(self, given if is_same else plain.dataset)
-        return Collating(plain.dataset, plain.collate_fn, seed, weights)
+        return CollatedDataset(plain.dataset, plain.collate_fn, seed, weights)
 
-    def _loader(self, data: Collating, sampler: TokenBatchSampler, *, trains: bool) -> OwnData:
+    def _loader(
+        self, data: CollatedDataset, sampler: TokenBatchSampler, *, trains: bool
+    ) -> DatasetLoader:
         example = data.microbatch([0])
         kind: LossKind | None = None if trains else getattr(self._last_loader, "kind", None)
         has_loss = trains or any(name in example for name in ("labels", *self.label_names))
         if kind is None and not (self._checks_model and has_loss):
             kind = expected_kind(self, example)
-        loader = OwnData(self, data, sampler, kind, trains=trains)
+        loader = DatasetLoader(self, data, sampler, kind, trains=trains)
         if kind is None or trains:
             self._last_loader = loader
         return loader
 
-    def own_predictions(self, model: Any, part: Microbatch, ignore_keys: Any) -> list[Any] | None:
+    def own_predictions(
+        self,
+        model: transformers.PreTrainedModel,
+        part: Microbatch,
+        ignore_keys: Sequence[str] | None,
+    ) -> list[Any] | None:
         """What the trainer's own `prediction_step` gives, if it has one, as for generation."""
-        step = super(Weighing, self).prediction_step
+        step = super(TrainerBase, self).prediction_step
         if step.__func__ is transformers.Trainer.prediction_step:
             return None
         _, outputs, _ = step(model, dict(part), False, ignore_keys=ignore_keys)
@@ -220,7 +232,13 @@ class _Position(transformers.TrainerCallback):  # type: ignore[misc]
     The trainer itself finds the epoch and the batch from its step.
     """
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+    def on_step_end(
+        self,
+        args: transformers.TrainingArguments,
+        state: transformers.TrainerState,
+        control: transformers.TrainerControl,
+        **objects: Any,
+    ) -> None:
         sampler = objects["train_dataloader"].sampler
         state.stateful_callbacks[STATE_KEY] = {
             "sampler": sampler.state_dict(consumed=0),

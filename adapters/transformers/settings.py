@@ -12,7 +12,7 @@ STATE_KEY = "agnoload"
 """Where the position in the data is kept, among the callbacks' states in trainer_state.json."""
 
 
-def data_shard(trainer: Any) -> tuple[int, int]:
+def data_shard(trainer: transformers.Trainer) -> tuple[int, int]:
     """This rank's place among the trainer's data-parallel ranks, and their number."""
     args = trainer.args
     if trainer.get_sp_size() > 1 or args.n_gpu > 1:
@@ -29,13 +29,13 @@ def data_shard(trainer: Any) -> tuple[int, int]:
     return args.process_index // peers, args.world_size // peers
 
 
-def loader_options(args: Any) -> dict[str, Any]:
+def loader_options(args: transformers.TrainingArguments) -> dict[str, Any]:
     """The training arguments that are passed on to a `DataLoader`."""
     names = ("num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context")
     return {name: getattr(args, f"dataloader_{name}") for name in names}
 
 
-def saved_state(args: Any, checkpoint: Any) -> Any:
+def saved_state(args: transformers.TrainingArguments, checkpoint: Any) -> Any:
     """The position in the data that a checkpoint holds, or None if the run does not resume."""
     if args.ignore_data_skip:
         raise ValueError(

@@ -4,6 +4,7 @@ import copy
 import math
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from agnoload.adapters.reading import require_batches
@@ -16,17 +17,19 @@ with needs_extra("transformers"):
     import torch
     import transformers
 
-from agnoload.adapters.transformers import generation
-from agnoload.adapters.transformers.feeding import Transform
-from agnoload.adapters.transformers.microbatches import Microbatches, Tried
-from agnoload.adapters.transformers.other_loaders import check_other_loader
-from agnoload.adapters.transformers.plan_epochs import PlanEpochs, count_epochs
+from agnoload.adapters.transformers.base import TrainerBase, check_other_loader
+from agnoload.adapters.transformers.evaluation import (
+    check_left_padding,
+    generate,
+    generation_options,
+)
+from agnoload.adapters.transformers.inputs import Transform
+from agnoload.adapters.transformers.losses import Microbatch, inner_model, is_replaced
+from agnoload.adapters.transformers.plan_loader import PlanEpochs, PlanLoader, Tried, count_epochs
 from agnoload.adapters.transformers.settings import STATE_KEY, saved_state
-from agnoload.adapters.transformers.step_loss import Microbatch, inner_model, is_replaced
-from agnoload.adapters.transformers.weighing import Weighing
 
 
-class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
+class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
     """Takes `Batches` to train on, evaluate and predict, and shards them itself.
 
     `gradient_accumulation_steps` splits each step into microbatches, so it changes memory use and
@@ -54,7 +57,7 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
         self.loss_is_scaled_for_ga = True  # for a training_step that is copied from transformers
         self._tried: Tried | None = {} if flag("check_model", check_model) else None
         self._generation: dict[str, Any] | None = None
-        self._steps: Microbatches | None = None
+        self._steps: PlanLoader | None = None
         self._saved: Any = None
         self._start_step, self._makes_scheduler = 0, self.lr_scheduler is None
         # First, so that all other callbacks see the plan's epoch.
@@ -89,22 +92,26 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
         return batches
 
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: transformers.PreTrainedModel,
+        inputs: Any,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
     ) -> Any:
         """As in `transformers`.
 
         A `training_step` of your own that passes `num_items_in_batch` gets the loss to call
         `backward` on, already weighed by the microbatch's share of the step.
         """
-        weights, count = self._weights, num_items_in_batch
+        scales, count = self._scales, num_items_in_batch
         # A callback may evaluate in the middle of a step.
-        trains = weights.is_in_step and torch.is_grad_enabled()
-        if count is None or not trains or weights.is_applying:
+        trains = scales.is_in_step and torch.is_grad_enabled()
+        if count is None or not trains or scales.is_applying:
             return super().compute_loss(model, inputs, return_outputs, count)
         loss, outputs = super().compute_loss(
-            model, inputs, True, count if weights.is_share else None
+            model, inputs, True, count if scales.is_share else None
         )
-        loss = loss * weights.take()
+        loss = loss * scales.take()
         return (loss, outputs) if return_outputs else loss
 
     def set_batches(self, batches: Batches) -> None:
@@ -115,7 +122,7 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
         """
         require_batches(batches)
         loader = self.callback_handler.train_dataloader
-        if self.is_in_train and not isinstance(loader, Microbatches | None):
+        if self.is_in_train and not isinstance(loader, PlanLoader | None):
             raise ValueError(
                 "get_train_dataloader returned another loader, whose batches the trainer cannot "
                 "change. Return agnoload's loader, or start a new run on the changed plan."
@@ -162,9 +169,11 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
         whole = math.ceil(min(args.num_train_epochs, 1) * len(batches))
         return int(args.max_steps if args.max_steps >= 0 else whole)
 
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, ...]:
+    def set_initial_training_values(
+        self, args: transformers.TrainingArguments, dataloader: Any
+    ) -> tuple[int, ...]:
         """The loops are given no bounds, since the plan ends each epoch and the run."""
-        if not isinstance(dataloader, Microbatches):
+        if not isinstance(dataloader, PlanLoader):
             return self._values_for_other_loader(dataloader)
         _, _, examples, _, batch_size, _, _ = super().set_initial_training_values(args, dataloader)
         batches, endless = self.train_dataset, sys.maxsize
@@ -188,13 +197,13 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
             )
         return epochs, steps, *others
 
-    def get_train_dataloader(self) -> Microbatches:
-        steps = Microbatches(self, self._train_batches(), self._transform, self._tried, trains=True)
+    def get_train_dataloader(self) -> PlanLoader:
+        steps = PlanLoader(self, self._train_batches(), self._transform, self._tried, trains=True)
         self._wrapped = steps
         return steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, Microbatches):
+        if not isinstance(dataloader, PlanLoader):
             raise ValueError(
                 f"get_train_dataloader returned a {type(dataloader).__name__}, which the trainer "
                 "cannot resume. Replace get_resumed_dataloader too, or return agnoload's loader."
@@ -209,9 +218,9 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return self._loader_of(test_dataset) or super().get_test_dataloader(test_dataset)
 
-    def _loader_of(self, data: Any) -> Microbatches | None:
+    def _loader_of(self, data: Any) -> PlanLoader | None:
         if isinstance(data, Batches):
-            return Microbatches(self, data, self._transform, self._tried, trains=False)
+            return PlanLoader(self, data, self._transform, self._tried, trains=False)
         if self._generation is not None:
             raise ValueError(
                 f"This trainer generates only for Batches, and was given a {type(data).__name__}. "
@@ -222,7 +231,7 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
     def evaluate(
         self,
         eval_dataset: Any = None,
-        ignore_keys: Any = None,
+        ignore_keys: Sequence[str] | None = None,
         metric_key_prefix: str = "eval",
         **options: Any,
     ) -> Any:
@@ -233,7 +242,7 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
     def predict(
         self,
         test_dataset: Any,
-        ignore_keys: Any = None,
+        ignore_keys: Sequence[str] | None = None,
         metric_key_prefix: str = "test",
         **options: Any,
     ) -> Any:
@@ -248,20 +257,25 @@ class Trainer(Weighing, transformers.Trainer):  # type: ignore[misc]
     def _generating(self, options: dict[str, Any], run: Any) -> Any:
         # `evaluate` calls itself for each of several data sets, without the options.
         outer = self._generation
-        self._generation = outer or generation.generation_options(self.args, options)
+        self._generation = outer or generation_options(self.args, options)
         self._pads_left = self._tried is None
         try:
             return run()
         finally:
             self._generation = outer
 
-    def own_predictions(self, model: Any, part: Microbatch, ignore_keys: Any) -> list[Any] | None:
+    def own_predictions(
+        self,
+        model: transformers.PreTrainedModel,
+        part: Microbatch,
+        ignore_keys: Sequence[str] | None,
+    ) -> list[Any] | None:
         if self._generation is None:
             return None
         model = self.accelerator.unwrap_model(model)
         if not self._pads_left:
-            generation.check_left_padding(inner_model(self))
+            check_left_padding(inner_model(self))
             self._pads_left = True
         with self.accelerator.autocast():
-            rows = generation.generate(model, inner_model(self), part, self._generation)
+            rows = generate(model, inner_model(self), part, self._generation)
         return [(tokens,) for tokens in rows]

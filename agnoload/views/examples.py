@@ -1,5 +1,6 @@
 """From examples to the slots of rows, and a model's outputs back to examples in their order."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -47,6 +48,16 @@ def per_token(
     return where(entries > 0, sharded_like(spread, entries), pad_value)
 
 
+class RowPlace(NamedTuple):
+    """Where a piece lay. `is_last` is False in a row that is not packed."""
+
+    step: int
+    pieces_in_step: int
+    is_first: bool
+    is_last: bool
+    is_row_full: bool
+
+
 class Piece(NamedTuple):
     """The output for one example, or for one piece of a split one.
 
@@ -54,15 +65,14 @@ class Piece(NamedTuple):
         example: its index in the source.
         start: the first token of the example that it covers.
         values: [tokens, ...] if `per_token`; else the example's one value.
-        row_edges: if the plan splits examples, whether the piece starts its row and whether it ends
-            a packed row that is full. They tell `in_dataset_order` where an example may go on.
+        place: None unless the plan splits examples. It shows whether the example may go on.
     """
 
     example: int
     start: int
     values: NDArray[Any]
     per_token: bool = True
-    row_edges: tuple[bool, bool] | None = None
+    place: RowPlace | None = None
 
 
 def unpack(batch: AnyBatch, outputs: Array, feature: str | None = None) -> list[Piece]:
@@ -80,7 +90,8 @@ def unpack(batch: AnyBatch, outputs: Array, feature: str | None = None) -> list[
     feature, batch = planned(batch, feature), _rows_for(batch, outputs)
     segments, positions = (to_numpy(batch[feature + k]) for k in ("_segment_ids", "_positions"))
     entries = to_numpy(entry_ids(batch, feature))
-    last = entries.max(1) * (entries > 0).all(1) * has_places(batch)
+    last, is_full = entries.max(1) * has_places(batch), np.asarray(entries.all(1))
+    step = int(batch.get("step", -1)), int(batch.get("num_examples", -1))
     may_overlap = f"{feature}_num_row_targets" in batch or f"{feature}_num_tokens" not in batch
     is_shifted = may_overlap and np.shape(outputs)[1:2] == (segments.shape[1] - 1,)
     if is_shifted:
@@ -98,10 +109,11 @@ def unpack(batch: AnyBatch, outputs: Array, feature: str | None = None) -> list[
     )
 
     def piece(k: int) -> Piece:
-        row, place = divmod(k, per_row)
-        edges = (place == 0, place + 1 == int(last[row])) if "example_starts" in batch else None
+        row, column = divmod(k, per_row)
+        place = RowPlace(*step, column == 0, column + 1 == int(last[row]), bool(is_full[row]))
+        own = tokens[ends[k] - lengths[k] : ends[k]]
         return Piece(
-            int(ids[k]), int(starts[k]), tokens[ends[k] - lengths[k] : ends[k]], True, edges
+            int(ids[k]), int(starts[k]), own, True, place if "example_starts" in batch else None
         )
 
     return [
@@ -174,17 +186,23 @@ def in_dataset_order(
 def _require_last_pieces(examples: list[list[Piece]]) -> None:
     """Refuse an example whose last known piece ends where the plan may have cut it.
 
-    `pack` and `bucket` cut pieces of one length, the longest. `chunk` cuts at the ends of rows, and
-    so has pieces that go on with an example only at their starts.
+    `pack` and `bucket` cut pieces of one length, the longest. `chunk` cuts at the ends of full
+    rows, so only the first piece of a row goes on with an example. The last row of a shuffled pass
+    may be short and end within an example too, whose rest has then come in an earlier row.
     """
-    pieces = [(piece, piece.row_edges) for parts in examples for piece in parts if piece.row_edges]
+    pieces = [(piece, piece.place) for parts in examples for piece in parts if piece.place]
     longest = max((len(piece.values) for piece, _ in pieces), default=0)
-    is_chunk = any(len(p.values) < longest for parts in examples for p in parts[:-1])
-    may_be_chunk = is_chunk or all(edges[0] for piece, edges in pieces if piece.start)
+    is_chunk = any(len(piece.values) < longest for parts in examples for piece in parts[:-1])
+    may_be_chunk = is_chunk or all(place.is_first for piece, place in pieces if piece.start)
+    seen = Counter(place.step for _, place in pieces)
+    complete = {place.step for _, place in pieces if seen[place.step] == place.pieces_in_step}
+    first_gap = next(step for step in range(len(complete) + 1) if step not in complete)
     for *_, last in examples:
-        if last.row_edges and (
-            (may_be_chunk and last.row_edges[1]) or (not is_chunk and len(last.values) == longest)
-        ):
+        if last.place is None:
+            continue
+        has_all_before = 0 <= last.place.step < first_gap
+        ends_chunk = last.place.is_last and (last.place.is_row_full or not has_all_before)
+        if (may_be_chunk and ends_chunk) or (not is_chunk and len(last.values) == longest):
             raise ValueError(
                 f"The outputs of example {last.example} end at token "
                 f"{last.start + len(last.values)}, where the plan may have split it, so its last "

@@ -189,7 +189,7 @@ def _token_keys(batch: AnyBatch, per_example: Collection[str]) -> list[str]:
     others -= set(segmented_features(batch))
     keys = [k for k in batch if k not in others and getattr(batch[k], "shape", ())[:2] in shapes]
     if "example_ids" in batch and batch["example_ids"].shape in shapes and not per_example:
-        known = _own_keys(batch)
+        known = {*_own_keys(batch), *(key for key in keys if f"{key}_num_tokens" in batch)}
         if unclear := [key for key in keys if key not in known]:
             raise ValueError(
                 f"A row has as many slots as it can have examples, so {unclear} may hold a value "
@@ -201,7 +201,7 @@ def _token_keys(batch: AnyBatch, per_example: Collection[str]) -> list[str]:
 
 def _own_keys(batch: AnyBatch) -> dict[str, str]:
     """The keys that are known to have the slots of a sequence, each with that sequence."""
-    ends, owners = ("", "_segment_ids", "_positions", "_entry_ids"), {}
+    ends, owners = ("", "_segment_ids", "_positions", "_entry_ids"), dict[str, str]()
     for feature in segmented_features(batch):
         owners |= {feature + end: feature for end in ends}
         owners |= {

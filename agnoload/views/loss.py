@@ -59,7 +59,7 @@ def applied_mask(batch: AnyBatch, feature: str, loss_mask: LossMask = None) -> s
 
 def _not_applied(name: str, feature: str) -> str:
     return (
-        f"loss_mask={name!r} is not among the masks of {feature!r} in this batch. Make it with "
+        f"loss_mask={name!r} is not a mask of {feature!r} in this batch. Make it with "
         f"Batches(..., loss_mask={name!r}), or pass the feature that the mask is aligned with."
     )
 
@@ -81,9 +81,10 @@ def slot_weights(batch: AnyBatch, feature: str, mask: str | None, count: str) ->
 def loss_weights(batch: AnyBatch, feature: str, loss_mask: LossMask, count: str) -> Array:
     """`slot_weights` under the `loss_mask` argument of a view."""
     weights = slot_weights(batch, feature, applied_mask(batch, feature, loss_mask), count)
-    if not loss_mask or any(f"{loss_mask}_{kind}" in batch for kind in COUNTS):
+    has_counts = any(f"{loss_mask}_{kind}" in batch for kind in COUNTS)
+    if not loss_mask or (has_counts and len(segmented_features(batch)) == 1):
         return weights
-    # Only masks that were applied have counts. Without those, the values must show it.
+    # Only masks that were applied have counts. Where those do not tell, the values must.
     values = cast(batch[loss_mask], "float32")
     if usual_role(loss_mask) == "labels":
         values = cast(values >= 0, "float32")

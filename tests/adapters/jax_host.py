@@ -12,6 +12,7 @@ from jax._src.lib import _jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import agnoload as ag
+from agnoload import views
 from agnoload.adapters.jax import loader
 from tests.adapters import context_parallel
 from tests.adapters.runs import ALL_KINDS, KINDS, batches_of
@@ -137,6 +138,50 @@ def sums(layout):
     return [[int(value) for value in total(batch)] for batch in steps]
 
 
+def weighted(n):
+    return {"tokens": np.arange(2 + n % 7) + n, "loss_mask": (np.arange(2 + n % 7) + n) % 3 / 4}
+
+
+WEIGHTED_PLAN = ag.pack(
+    [2 + n % 7 for n in range(60)], max_tokens=128, row_length=8, row_multiple=8
+)
+
+
+def summed_counts():
+    """Each step's loss, where only the process that decodes an example knows its mask."""
+    from agnoload.adapters import grain
+
+    def decode(line, rng):
+        decoded.append(line["n"])
+        return weighted(line["n"])
+
+    def loss(batch):
+        view = views.next_tokens(batch)
+        return view.loss(view.targets)
+
+    def stacked(batch):
+        return jax.vmap(loss)(batch).sum()
+
+    decoded, found = [], {}
+    batches = ag.Batches([{"n": n} for n in range(60)], WEIGHTED_PLAN, augment=decode)
+    for name, (layout, step, options) in {
+        "replicas": ("model within a process", loss, {}),
+        "apart": ("rows not contiguous", loss, {"pipeline": grain.loader}),
+        "stacked": ("sequence axis", stacked, {"microbatches": 2}),
+    }.items():
+        steps = loader(batches, sharding=sharding_of(layout), **options)
+        compiled = jax.jit(step, in_shardings=(steps.shardings,))
+        found[name] = [float(compiled(batch)) for batch in steps]
+    for name, step, count in [("pmap", loss, None), ("stacked pmap", stacked, 2)]:
+        mapped = jax.pmap(lambda batch, step=step: jax.lax.psum(step(batch), "all"), "all")
+        steps = loader(batches, pmap_devices=jax.devices(), microbatches=count)
+        found[name] = [mapped(batch).tolist()[0] for batch in steps]
+    steps = loader(batches, sharding=sharding_of("data"))
+    decoded.clear()
+    counts = [float(batch["loss_mask_num_next_tokens"]) for batch in steps]
+    return {"losses": found, "counts": counts, "decoded": sorted(decoded)}
+
+
 def main(rank):
     from agnoload.adapters import grain
 
@@ -165,6 +210,7 @@ def main(rank):
         },
         "pmap": [through_pmap(), through_pmap(microbatches=1, scalars=False)],
         "specs": with_specs(),
+        "summed": summed_counts(),
         "context": context_parallel.on_two_processes(),
         "alone": len(list(loader(bucket, 2, sharding=own))) if rank else None,
         "runs": {f"{layout}/{kind}": observe(kind, layout) for layout in LAYOUTS for kind in KINDS},

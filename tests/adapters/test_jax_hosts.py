@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.adapters import context_parallel
-from tests.adapters.jax_host import LATER_KINDS, LAYOUTS, TWO_PARTS_AT_MOST
+from tests.adapters.jax_host import LATER_KINDS, LAYOUTS, TWO_PARTS_AT_MOST, WEIGHTED_PLAN, weighted
 from tests.adapters.ranks import free_ports, run_ranks
 from tests.adapters.runs import KINDS, batches_of
 
@@ -61,6 +61,21 @@ def test_a_jitted_step_sees_the_whole_batch(hosts):
 def test_microbatches_are_the_same_on_any_mesh_and_a_process_reads_only_its_rows(hosts, layout):
     for host, quarters in zip(hosts, TWO_PARTS_AT_MOST[layout], strict=True):
         check_run(host["stacked"][layout], "schedule", quarters)
+
+
+def test_counts_are_summed_and_no_process_decodes_the_examples_of_another(hosts):
+    losses, counts = [], []
+    for step in WEIGHTED_PLAN:
+        examples = [weighted(n) for n in step.indices]
+        tokens, weights = (np.concatenate([e[key][1:] for e in examples]) for key in examples[0])
+        losses.append(np.average(tokens, weights=weights))
+        counts.append(weights.sum())
+    for rank, found in enumerate(host["summed"] for host in hosts):
+        assert found["losses"] == dict.fromkeys(found["losses"], pytest.approx(losses))
+        assert found["counts"] == counts
+        assert found["decoded"] == sorted(
+            n for s in WEIGHTED_PLAN for n in s.shard(rank, 2).indices
+        )
 
 
 def test_pmap_gets_an_axis_of_the_local_devices(hosts):

@@ -217,8 +217,9 @@ def test_counts_that_are_left_out_are_absent_until_they_are_added_up():
     plan = plan_for("pack", source)
     exact, lean = ag.Batches(source, plan)[0], ag.Batches(source, plan, loss_counts=False)
     assert set(exact) - set(lean[0]) == set(lean.schema.missing_counts) != set()
+    assert views.next_tokens(lean[0]).num_targets == exact["labels_num_next_tokens"]
     with pytest.raises(ValueError, match=r"views\.add_counts"):
-        views.next_tokens(lean[0])
+        views.next_tokens(lean.with_shard(0, 2)[0])
     counted = views.add_counts(lean[0])
     assert all(np.array_equal(counted[key], value) for key, value in exact.items())
     halves = [lean.with_shard(k, 2)[0] for k in range(2)]

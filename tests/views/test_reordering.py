@@ -19,7 +19,7 @@ from tests.views.test_views import any_batches, make_batches
 def test_after_any_reordering_targets_masks_and_outputs_follow_positions(batches):
     for batch in batches:
         order = np.random.default_rng(0).permutation(batch["tokens"].shape[1])
-        keys = ("tokens", "tokens_segment_ids", "tokens_positions", "mask")
+        keys = ("tokens", "tokens_segment_ids", "tokens_positions", "mask", "loss_mask")
         moved = {**batch, **{key: batch[key][:, order] for key in keys}}
         for view in (views.next_tokens, lambda b: views.shift_right(b, bos=1)):
             for found, expected in zip(view(moved), view(batch), strict=True):
@@ -145,7 +145,8 @@ def test_a_stack_of_batches_is_refused_and_vmap_is_the_way(name):
 def test_a_stack_gets_the_counts_of_its_whole_step(kind):
     source = [{"tokens": [7] * n, "loss_mask": [1, 0, 1, 1][:n]} for n in (4, 3, 2, 1)]
     plan = ag.bucket([4] * 4, max_tokens=16)
-    stack = views.stack_microbatches(ag.Batches(source, plan, exact_lengths=False)[0], 2)
+    batch = ag.Batches(source, plan, exact_lengths=False)[0]
+    stack = {key: each for key, each in views.stack_microbatches(batch, 2).items() if key in batch}
     if kind == "torch":
         stack = {key: torch.from_numpy(value) for key, value in stack.items()}
     found = (jax.jit(views.add_counts) if kind == "jit" else views.add_counts)(stack)

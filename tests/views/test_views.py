@@ -302,7 +302,7 @@ def with_only(batch, *scalars):
 def test_a_view_needs_no_scalar_but_the_count_that_it_gives():
     source = [{"tokens": [7, 8, 9], "m": [0, 0, 1]}]
     batch = ag.Batches(source, ag.bucket([3], max_tokens=3), loss_mask="m")[0]
-    view = views.next_tokens(with_only(batch, "tokens_num_next_tokens"))
+    view = views.next_tokens(with_only(batch, "tokens_num_next_tokens"), loss_mask=False)
     assert (view.targets.tolist(), int(view.num_targets)) == ([[8, 9, 0]], 2)
     inputs = views.hf_padded(with_only(batch, "m_num_next_tokens"), loss_mask="m")
     assert (inputs["labels"].tolist(), int(inputs["num_items_in_batch"])) == ([[-100, -100, 9]], 1)
@@ -312,9 +312,8 @@ def test_a_view_needs_no_scalar_but_the_count_that_it_gives():
         views.next_tokens(with_only(batch))
 
 
-def test_a_mask_whose_counts_were_left_out_gets_a_warning():
+def test_a_mask_whose_counts_were_left_out_is_not_ignored():
     source = [{"tokens": [7, 8, 9], "loss_mask": [0, 0, 1]}]
     batch = ag.Batches(source, ag.bucket([3], max_tokens=3))[0]
-    with pytest.warns(UserWarning, match="'loss_mask' is not used as a loss mask"):
-        view = views.next_tokens(with_only(batch, "tokens_num_next_tokens"))
-    assert (view.targets.tolist(), int(view.num_targets)) == ([[8, 9, 0]], 2)
+    with pytest.raises(ValueError, match=r"lost its scalars.*loss_mask_num_next_tokens"):
+        views.next_tokens(with_only(batch, "tokens_num_next_tokens"))

@@ -1,5 +1,6 @@
 """Three short examples in the form of a run's batches, which can be laid out in any rows."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -8,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.adapters.model_check.slots import follows
 from agnoload.batching.batches import Batch, Batches
+from agnoload.batching.schema import Schema
 from agnoload.core.fields import COUNTS
 from agnoload.core.ragged import Ints
 from agnoload.views.loss import applied_mask, mask_key, slot_weights, with_totals
@@ -33,7 +34,7 @@ _LENGTHS = (12, 7, 4)
 _MOST_STEPS_READ = 8
 
 
-class MadeUp:
+class SampleStep:
     """Examples that are cut from real ones and given other tokens, so that their values are valid.
 
     All hosts read the same rows, and so make up the same examples.
@@ -51,8 +52,8 @@ class MadeUp:
 
     >>> from agnoload import pack
     >>> plan = pack([3, 2, 2], max_tokens=8, row_length=8)
-    >>> made = MadeUp(Batches([{"tokens": [7, 8, 9][:n]} for n in (3, 2, 2)], plan))
-    >>> made.batch([made.examples[:2], []])["tokens_segment_ids"].tolist()
+    >>> sample = SampleStep(Batches([{"tokens": [7, 8, 9][:n]} for n in (3, 2, 2)], plan))
+    >>> sample.batch([sample.examples[:2], []])["tokens_segment_ids"].tolist()
     [[1, 1, 1, 2, 2, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0, 0]]
     """
 
@@ -230,3 +231,28 @@ def _segments_of(batch: Batch) -> Iterator[tuple[int, int, dict[str, Ints]]]:
         }
         for k in range(max(map(len, parts.values()), default=1)):
             yield row, place, {name: each[min(k, len(each) - 1)] for name, each in parts.items()}
+
+
+def follows(schema: Schema, key: str) -> str | None:
+    """The sequence whose slots a key has, or None if it has a value for each example."""
+    if key in schema.per_example_keys:
+        return None
+    if key in schema.features:
+        return schema.features[key].follows or key
+    return re.sub("_(segment_ids|positions|entry_ids)$", "", key)
+
+
+def starting_their_rows(schema: Schema, batch: Batch) -> Batch:
+    """The batch with all padding after the tokens. A packed batch stays as it is."""
+    if is_packed(batch):
+        return batch
+    moved = dict(batch)
+    for name in planned_features(batch):
+        is_padding = batch[f"{name}_segment_ids"] == 0
+        if not (is_padding[:, :-1] & ~is_padding[:, 1:]).any():
+            continue
+        slots = np.arange(len(is_padding))[:, None], is_padding.argsort(axis=1, kind="stable")
+        for key, values in batch.items():
+            if values.ndim > 1 and follows(schema, key) == name:
+                moved[key] = values[slots]
+    return moved

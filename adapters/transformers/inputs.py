@@ -21,10 +21,10 @@ with needs_extra("transformers"):
     import transformers
     from transformers.utils.generic import is_flash_attention_requested
 
-from agnoload.adapters.model_check.slots import starting_their_rows
+from agnoload.adapters.model_check.samples import starting_their_rows
 from agnoload.adapters.model_check.torch_runs import seeded
 from agnoload.adapters.torch.steps import Parcel
-from agnoload.adapters.transformers.step_loss import (
+from agnoload.adapters.transformers.losses import (
     COUNT,
     Entry,
     Microbatch,
@@ -97,11 +97,11 @@ class Collated:
             return self.collator(examples)
 
 
-def is_masked_model(model: Any) -> bool:
+def is_masked_model(model: transformers.PreTrainedModel) -> bool:
     return any(kind.__name__.endswith("MaskedLM") for kind in type(model).__mro__)
 
 
-def default_transform(model: Any, *, overlaps: bool) -> Transform:
+def default_transform(model: transformers.PreTrainedModel, *, overlaps: bool) -> Transform:
     """The view for this kind of model."""
     if is_causal(model):
         # Flash attention finds the edges of examples only if all tokens are in one row.
@@ -126,7 +126,7 @@ def _padded_with(pad: int | None, view: Transform, batch: Batch) -> Mapping[str,
 
 
 @dataclass(frozen=True)
-class Feeding:
+class InputBuilder:
     """Cuts a step into microbatches and transforms them. It runs in the loader's workers.
 
     Attributes:
@@ -160,26 +160,25 @@ class Feeding:
         batch = batch if self.keeps_filler else views.without_filler(batch)
         batch = batch if self.schema is None else starting_their_rows(self.schema, batch)
         missing = {key: np.array(1) for key in self.missing_counts if key not in batch}
-        feature, weights = _labelled(batch), None
-        key = feature and self.applies_weights and mask_key(batch, feature)
+        counted, feature, weights = {**batch, **missing}, _labelled(batch), None
+        key = mask_key(batch, feature) if feature and self.applies_weights else None
         if feature and key and has_fractions(batch[key]):
             # Labels can only turn a token on or off, so its weight travels beside them.
-            inputs = dict(
-                self.transform({**batch, **missing, key: (batch[key] > 0).astype(batch[key].dtype)})
-            )
+            on = (batch[key] > 0).astype(batch[key].dtype)
+            inputs = dict(self.transform({**counted, key: on}))
             weights = self._weights_of_labels(batch, feature, batch[key], inputs.get("labels"))
-        else:
-            inputs = dict(self.transform({**batch, **missing}))
+        if weights is None:
+            inputs = dict(self.transform(counted))
         if missing:
             inputs.pop(COUNT, None)
         return {"inputs": inputs, "weights": weights, **_entries(batch)}
 
     def _weights_of_labels(
-        self, batch: Batch, feature: str, weights: Array, labels: ArrayLike | None
+        self, batch: Batch, feature: str, weights: Array, given: ArrayLike | None
     ) -> Array | None:
-        """The loss mask, laid out as the transform has laid out the labels."""
-        if labels is None or (labels := np.asarray(labels)).ndim < 2 or labels.dtype.kind == "f":
-            return None  # The loss is not over tokens.
+        """The loss mask in the layout of the transform's labels, if those are of tokens."""
+        if given is None or (labels := np.asarray(given)).ndim < 2 or labels.dtype.kind == "f":
+            return None
         values, real = batch[labels_key(batch, feature) or feature], entry_ids(batch, feature) > 0
         if labels.shape != values.shape:  # all tokens in one row, without padding
             values, weights = values[real][None], weights[real][None]

@@ -91,7 +91,7 @@ class LossKind:
         return int(part.get("shift_labels", labels).ne(IGNORED).sum())
 
     def targets(self, part: Microbatch) -> tuple[torch.Tensor, torch.Tensor]:
-        """What the logits of each slot of a microbatch with weights predict, and with what weight."""
+        """For a microbatch with weights: what each slot predicts, and with what weight."""
         assert part.weights is not None
         labels, weights = part["labels"], part.weights
         if self.unit == "next labels":
@@ -104,7 +104,7 @@ def has_fractions(weights: Array) -> bool:
 
 
 def with_token_weights(
-    trainer: Any, kind: LossKind, part: Microbatch, plain: ComputeLoss
+    trainer: transformers.Trainer, kind: LossKind, part: Microbatch, plain: ComputeLoss
 ) -> ComputeLoss:
     """`plain`, a trainer's `compute_loss`, with each label of `part` counting for its weight.
 
@@ -117,7 +117,7 @@ def with_token_weights(
     def refuse(cause: str) -> NoReturn:
         raise ValueError(
             f"The loss mask has weights other than 0 and 1, which cannot be applied: {cause}. "
-            "Train on the model's plain cross entropy (in TRL, loss_type='nll'), or hand the "
+            "Train on the model's plain cross entropy, or hand the "
             "weights to a compute_loss of your own, from your transform or collator."
         )
 
@@ -126,37 +126,59 @@ def with_token_weights(
     labels, weights = (each.to(trainer.args.device) for each in kind.targets(part))
 
     def weighted(
-        model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+        model: transformers.PreTrainedModel,
+        inputs: Any,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
     ) -> Any:
-        loss, outputs = plain(
-            model, inputs, return_outputs=True, num_items_in_batch=num_items_in_batch
-        )
-        logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
-        if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != labels.shape:
+        # TRL's loss would raise a count that is less than 1.
+        count = None if num_items_in_batch is None else num_items_in_batch.clamp(min=1)
+        seen: list[object] = []  # Not every compute_loss can return the outputs.
+        with model.register_forward_hook(lambda _, __, outputs: seen.append(outputs)):
+            result = plain(model, inputs, return_outputs=return_outputs, num_items_in_batch=count)
+        loss = result[0] if return_outputs else result
+        if not seen or (found := _token_losses(seen[0], labels)) is None:
             refuse("the model gives no logits for each label")
-        losses = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
-        even, uneven = losses.sum(), (losses * weights.flatten()).sum()
+        losses, tolerance = found
+        even, uneven = losses.sum(), (losses * weights).sum()
         if kind.reduction == "share":
-            scale = trainer.args.world_size // trainer.get_tp_size() / num_items_in_batch
-            even, uneven = even * scale, uneven * scale
+            ranks = trainer.args.world_size // trainer.get_tp_size()
+            even, uneven = even * ranks / count, uneven * ranks / num_items_in_batch
         elif weights.any():
             even, uneven = even / labels.ne(IGNORED).sum(), uneven / weights.sum()
-        if balances_experts(inner_model(trainer)):
+        if balances_experts(inner_model(trainer)) or getattr(trainer, "aux_loss_enabled", False):
             uneven = uneven + loss - even
-        elif abs(loss - even) > (COARSE if logits.element_size() < 4 else 1e-3) * even + 1e-6:
+        elif abs(loss - even) > tolerance * even + 1e-6:
             refuse(f"the loss is {loss.item():.6g}, and the cross entropy {even.item():.6g}")
-        return (uneven, outputs) if return_outputs else uneven
+        return (uneven, result[1]) if return_outputs else uneven
 
     return weighted
 
 
-def inner_model(trainer: Any) -> Any:
+def _token_losses(outputs: object, labels: torch.Tensor) -> tuple[torch.Tensor, float] | None:
+    """The cross entropy in each slot, and how far a mean of it may be from the model's own."""
+    named = outputs if isinstance(outputs, Mapping) else {"logits": outputs}
+    if (
+        isinstance(logits := named.get("logits"), torch.Tensor)
+        and logits.shape[:-1] == labels.shape
+    ):
+        losses = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
+        return losses.view(labels.shape), COARSE if logits.element_size() < 4 else 1e-3
+    # A fused head, as TRL uses, builds no logits. It has no value for the last slot of a row.
+    if isinstance(log_probs := named.get("log_probs"), torch.Tensor):
+        losses = pad(-log_probs.float(), (0, labels.shape[1] - log_probs.shape[-1]))
+        if losses.shape == labels.shape:
+            return losses * labels.ne(IGNORED), 1e-3
+    return None
+
+
+def inner_model(trainer: transformers.Trainer) -> Any:
     """The `transformers` model, without the wrappers of Accelerate and PEFT."""
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def is_causal(model: Any) -> bool:
+def is_causal(model: transformers.PreTrainedModel) -> bool:
     """Whether a model predicts each token from those before it. One of unknown make is taken to."""
     if not isinstance(model, transformers.PreTrainedModel):
         return True
@@ -166,25 +188,25 @@ def is_causal(model: Any) -> bool:
     return not model.config.is_encoder_decoder and (model.can_generate() or not has_other_task)
 
 
-def is_replaced(trainer: Any, method: str) -> bool:
+def is_replaced(trainer: transformers.Trainer, method: str) -> bool:
     """Whether a subclass has its own version of a method."""
     own = getattr(type(trainer), method)
     is_ours = getattr(own, "__module__", "").startswith("agnoload.")
     return not is_ours and own is not getattr(transformers.Trainer, method)
 
 
-def has_own_loss(trainer: Any) -> bool:
+def has_own_loss(trainer: transformers.Trainer) -> bool:
     """Whether a subclass or a function has a say in the loss, and may expect the step's count."""
     overrides = is_replaced(trainer, "compute_loss") or is_replaced(trainer, "training_step")
     return overrides or trainer.compute_loss_func is not None
 
 
-def balances_experts(model: Any) -> bool:
+def balances_experts(model: transformers.PreTrainedModel) -> bool:
     """Whether the model adds a loss for balancing its experts, which is no sum over examples."""
     return bool(getattr(getattr(model, "config", None), "output_router_logits", False))
 
 
-def expected_kind(trainer: Any, part: Microbatch) -> LossKind:
+def expected_kind(trainer: transformers.Trainer, part: Microbatch) -> LossKind:
     """The kind of loss that models like this one have, for when it is not tried."""
     model, labels = inner_model(trainer), part.get("labels")
     ctc = getattr(getattr(model, "config", None), "ctc_loss_reduction", None)
@@ -202,8 +224,8 @@ def expected_kind(trainer: Any, part: Microbatch) -> LossKind:
 
 
 def compute_loss(
-    trainer: Any,
-    model: Any,
+    trainer: transformers.Trainer,
+    model: transformers.PreTrainedModel,
     part: Microbatch,
     count: int | None,
     *,
@@ -224,7 +246,7 @@ def compute_loss(
 class Trial:
     """Runs a trainer's loss on microbatches, to learn its kind. Use it under `on_trial`."""
 
-    def __init__(self, trainer: Any, precision: Precision) -> None:
+    def __init__(self, trainer: transformers.Trainer, precision: Precision) -> None:
         # Trainers such as TRL's collect metrics in dicts of lists whenever they compute a loss.
         self._trainer = copy.copy(trainer)
         for name, value in vars(trainer).items():
@@ -277,7 +299,10 @@ class Trial:
 
 
 def summed_loss(
-    trainer: Any, kind: LossKind, part: Microbatch, loss: Callable[[int | None], float]
+    trainer: transformers.Trainer,
+    kind: LossKind,
+    part: Microbatch,
+    loss: Callable[[int | None], float],
 ) -> float:
     """The loss summed over a microbatch's units. `loss` takes `num_items_in_batch`."""
     value, count = loss(1 if kind.reduction == "share" else None), kind.count(part)

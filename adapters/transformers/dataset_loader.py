@@ -1,8 +1,8 @@
-"""The loader of a trainer that keeps its own data set and collator."""
+"""The loader of a trainer that keeps its own data set and collator, and its examples' lengths."""
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,19 +10,20 @@ import numpy as np
 
 from agnoload.core.extras import needs_extra
 from agnoload.core.fields import IGNORED, usual_role
-from agnoload.core.ragged import Array
+from agnoload.core.ragged import Array, Ints, ceil_div
 
 with needs_extra("transformers"):
     import torch
+    import transformers
     from torch.utils.data import DataLoader
 
 from agnoload.adapters.model_check.checking import report
 from agnoload.adapters.model_check.comparisons import COARSE, Fault, Precision, interaction
 from agnoload.adapters.model_check.torch_runs import on_trial, seeded
 from agnoload.adapters.torch import TokenBatchSampler
-from agnoload.adapters.transformers.measuring import Collator
-from agnoload.adapters.transformers.settings import data_shard, loader_options
-from agnoload.adapters.transformers.step_loss import (
+from agnoload.adapters.transformers.base import MicrobatchLoader
+from agnoload.adapters.transformers.checks import WAY_ROUND, WAYS_OUT, could_not_run
+from agnoload.adapters.transformers.losses import (
     Entry,
     LossKind,
     Microbatch,
@@ -32,9 +33,11 @@ from agnoload.adapters.transformers.step_loss import (
     has_own_loss,
     inner_model,
 )
-from agnoload.adapters.transformers.trying import WAY_ROUND, WAYS_OUT, could_not_run
-from agnoload.adapters.transformers.weighing import MicrobatchLoader
+from agnoload.adapters.transformers.settings import data_shard, loader_options
 
+Collator = Callable[[list[Any]], Mapping[str, Any]]
+_SAMPLES = 8
+_ROWS_AT_ONCE = 1 << 12
 _WAYS_OUT = {
     **WAYS_OUT,
     "neighbours": "Turn the collator's packing or padding_free off, and let it pad instead.",
@@ -59,7 +62,7 @@ class WeightColumns:
     is_free: bool
 
     @classmethod
-    def of(cls, trainer: Any, dataset: Any) -> "WeightColumns | None":
+    def of(cls, trainer: transformers.Trainer, dataset: Any) -> "WeightColumns | None":
         names = {
             name
             for number in _spread(dataset)
@@ -96,7 +99,7 @@ class WeightColumns:
             sizes = sizes.sum()[None]
         # A decoder's labels start their rows. Others are where the inputs are.
         layouts = [torch.arange(labels.shape[1]) < sizes[:, None]]
-        layouts[:0] = [mask > 0] if getattr(mask, "shape", None) == labels.shape else []
+        layouts[:0] = [mask > 0] if isinstance(mask, torch.Tensor) else []
         for real in (each for each in layouts if each.shape == labels.shape):
             if torch.equal(real.sum(1), sizes) and labels[~real].eq(IGNORED).all():
                 laid_out = torch.zeros(labels.shape).masked_scatter(real, torch.from_numpy(flat))
@@ -111,7 +114,7 @@ class WeightColumns:
 
 
 @dataclass(frozen=True)
-class Collating:
+class CollatedDataset:
     """A data set whose items are whole batches. It is indexed by an epoch and a list of examples.
 
     Random numbers depend only on those and `seed`, so a resumed run masks and augments alike.
@@ -146,7 +149,7 @@ class Collating:
         return part
 
 
-class OwnData(MicrobatchLoader):
+class DatasetLoader(MicrobatchLoader):
     """Gives the batches of a sampler as microbatches, one epoch a pass.
 
     Args:
@@ -160,8 +163,8 @@ class OwnData(MicrobatchLoader):
 
     def __init__(
         self,
-        trainer: Any,
-        data: Collating,
+        trainer: transformers.Trainer,
+        data: CollatedDataset,
         sampler: TokenBatchSampler,
         kind: LossKind | None,
         *,
@@ -188,7 +191,7 @@ class OwnData(MicrobatchLoader):
         # All ranks run the model equally often, so one that has no batch left repeats another's.
         stand_ins = [whole[-1]] * (len(self) - len(whole[self._index :: self._count]))
         if self._kind is None:
-            self._kind = try_own_data(self._trainer, self._data)
+            self._kind = check_dataset_loss(self._trainer, self._data)
         self.kind = self._kind
         collated: DataLoader[Any] = DataLoader(
             self._data,  # type: ignore[arg-type]
@@ -203,7 +206,7 @@ class OwnData(MicrobatchLoader):
             yield part if number < len(own) else part.stand_in()
 
 
-def _refuse_packing_in_context(trainer: Any, part: Microbatch) -> None:
+def _refuse_packing_in_context(trainer: transformers.Trainer, part: Microbatch) -> None:
     if (
         trainer.get_cp_size() > 1
         and "position_ids" in part
@@ -215,7 +218,7 @@ def _refuse_packing_in_context(trainer: Any, part: Microbatch) -> None:
         )
 
 
-def try_own_data(trainer: Any, data: Collating) -> LossKind:
+def check_dataset_loss(trainer: transformers.Trainer, data: CollatedDataset) -> LossKind:
     """The kind of the trainer's loss, from three short examples together and one at a time."""
     ids = _short_examples(data)
     whole, parts = data.microbatch(ids), [data.microbatch([number]) for number in ids]
@@ -275,7 +278,7 @@ def _spread(dataset: Sized) -> list[int]:
     return sorted(set(np.linspace(0, len(dataset) - 1, 24).astype(int).tolist()))
 
 
-def _short_examples(data: Collating) -> list[int]:
+def _short_examples(data: CollatedDataset) -> list[int]:
     """Up to three of the shortest among a few examples."""
     sizes: dict[int, list[int]] = {}
     for number in _spread(data.dataset):
@@ -284,3 +287,87 @@ def _short_examples(data: Collating) -> list[int]:
     # Examples of unlike lengths come first, since they tell the kinds of means apart.
     ranked = sorted((place, size, n) for size, ids in sizes.items() for place, n in enumerate(ids))
     return [number for _, _, number in ranked[:3]]
+
+
+def measure(
+    dataset: Any, collator: Collator, model: transformers.PreTrainedModel
+) -> dict[str, Ints]:
+    """The slots that each example takes in the model's input, and in a decoder's labels.
+
+    An example that becomes several rows, as in DPO, takes the slots of them all. Lengths come from
+    the data set's columns if a few examples show them to be right. Otherwise every example is
+    collated by itself.
+    """
+    keys = [getattr(model, "main_input_name", "input_ids")]
+
+    def collated(number: int) -> Mapping[str, Any]:
+        with seeded(0):
+            return collator([dataset[number]])
+
+    first = collated(0)
+    if not isinstance(first.get(keys[0]), torch.Tensor) or first[keys[0]].ndim < 2:
+        raise ValueError(
+            f"The collator gives {list(first)}, and no sequence {keys[0]!r} to measure. Pass "
+            "lengths=, with the tokens of each example."
+        )
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and (
+        "labels" in first and first["labels"].ndim > 1
+    ):
+        keys.append("labels")
+
+    def slots(numbers: Any) -> Ints:
+        batches = (collated(int(number)) for number in numbers)
+        return np.array([[np.prod(batch[key].shape[:2]) for key in keys] for batch in batches])
+
+    table = _from_columns(dataset, collator, keys)
+    if table is not None:
+        spread = np.linspace(0, len(dataset) - 1, _SAMPLES).astype(int)
+        telling = np.unique([*table.argmin(axis=0), *table.argmax(axis=0), *spread])
+        table = table if np.array_equal(slots(telling), table[telling]) else None
+    table = slots(range(len(dataset))) if table is None else table
+    return dict(zip(keys, table.T, strict=True))
+
+
+def count_without_target(dataset: Any) -> int:
+    """How many examples of a Hugging Face data set have a list of `labels` that are all -100."""
+    if not hasattr(dataset, "with_format") or "labels" not in dataset.column_names:
+        return 0
+    import pyarrow.compute
+
+    count = 0
+    for batch in dataset.select_columns(["labels"]).with_format("arrow").iter(_ROWS_AT_ONCE):
+        kind = getattr(batch["labels"].type, "value_type", None)
+        if kind is None or not pyarrow.types.is_signed_integer(kind):
+            return 0
+        lists = batch["labels"].combine_chunks()
+        owners = pyarrow.compute.list_parent_indices(lists).to_numpy()
+        is_target = lists.flatten().to_numpy(zero_copy_only=False) != IGNORED
+        count += len(lists) - int(np.count_nonzero(np.bincount(owners[is_target])))
+    return count
+
+
+def _from_columns(dataset: Any, collator: Any, keys: list[str]) -> Ints | None:
+    """[examples, keys], from the offsets of a Hugging Face data set's lists, if it has them."""
+    names, pair = set(getattr(dataset, "column_names", ())), ("chosen_ids", "rejected_ids")
+    if not hasattr(dataset, "with_format"):
+        return None
+    rows = 1
+    if names >= {"prompt_ids", *pair}:
+        longer = np.maximum(*(_list_lengths(dataset, name) for name in pair))
+        table, rows = (_list_lengths(dataset, "prompt_ids") + longer)[:, None], 2
+        table = table.clip(max=getattr(collator, "max_length", None) or table.max())
+    elif names >= set(keys):
+        table = np.column_stack([_list_lengths(dataset, key) for key in keys])
+    else:
+        return None
+    multiple = getattr(collator, "pad_to_multiple_of", None) or 1
+    return np.asarray(rows * multiple * ceil_div(table, multiple))
+
+
+def _list_lengths(dataset: Any, name: str) -> Ints:
+    import pyarrow.compute
+
+    column = dataset.select_columns([name]).with_format("arrow")
+    lists = (batch[name] for batch in column.iter(_ROWS_AT_ONCE))
+    lengths = [pyarrow.compute.list_value_length(each).to_numpy() for each in lists]
+    return np.concatenate(lengths).astype(np.int64)

@@ -2,11 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+from agnoload.adapters.transformers.inputs import has_labels
+from agnoload.adapters.transformers.losses import Entry, Microbatch
+from agnoload.batching.batches import Batches
 from agnoload.core.extras import needs_extra
 from agnoload.core.fields import IGNORED
 
@@ -14,17 +18,11 @@ with needs_extra("transformers"):
     import torch
     import transformers
 
-from agnoload.adapters.transformers.other_loaders import (
-    CANNOT_TELL,
-    as_microbatch,
-    names_its_batches,
-)
-from agnoload.adapters.transformers.results import Results
-from agnoload.adapters.transformers.settings import data_shard
-from agnoload.adapters.transformers.step_loss import (
+from agnoload.adapters.transformers.evaluation import Results
+from agnoload.adapters.transformers.losses import (
     COUNT,
+    ComputeLoss,
     LossKind,
-    Microbatch,
     compute_loss,
     expected_kind,
     inner_model,
@@ -33,10 +31,108 @@ from agnoload.adapters.transformers.step_loss import (
     summed_loss,
     with_token_weights,
 )
-from agnoload.adapters.transformers.weights import Weights
+from agnoload.adapters.transformers.settings import data_shard
 
+CANNOT_TELL = (
+    "get_train_dataloader was replaced, so the trainer cannot tell what a microbatch holds. Leave "
+    "it as it is, or subclass transformers.Trainer."
+)
 _MOST_EMPTY_STEPS = 20
 _Trainer = transformers.Trainer if TYPE_CHECKING else object
+
+
+class LossScales(transformers.TrainerCallback):  # type: ignore[misc]
+    """Follows the trainer's loop, and not its calls of `training_step`.
+
+    A subclass may call that method twice for one microbatch, or replace it.
+
+    Attributes:
+        is_share: whether the loss takes `num_items_in_batch`, and is divided by it.
+        is_applying: whether the weight is applied outside the call that is now running.
+    """
+
+    def __init__(self) -> None:
+        self.start([], [], is_share=False)
+
+    def start(
+        self, weights: Iterable[float], losses: Iterable[ComputeLoss | None], *, is_share: bool
+    ) -> None:
+        """Begin a step, with the factor for the loss of each of its microbatches.
+
+        `losses` has a `compute_loss` for each of those whose labels have weights of their own.
+        """
+        self._losses, self._is_loss_taken = deque(losses), False
+        self._left, self._is_taken = deque(weights), False
+        self.is_share, self.is_applying = is_share, False
+
+    @property
+    def is_in_step(self) -> bool:
+        return bool(self._left)
+
+    def take(self) -> float:
+        """The weight of the running microbatch, which the caller must apply."""
+        self._is_taken = True
+        return self._left[0]
+
+    def take_loss(self) -> ComputeLoss | None:
+        """The `compute_loss` that the caller must use for the running microbatch, if any."""
+        self._is_loss_taken = True
+        return self._losses[0]
+
+    def on_substep_end(
+        self,
+        args: transformers.TrainingArguments,
+        state: transformers.TrainerState,
+        control: transformers.TrainerControl,
+        **objects: Any,
+    ) -> None:
+        if self._losses and self._losses.popleft() and not self._is_loss_taken:
+            raise ValueError(
+                "The loss mask has weights other than 0 and 1, which a replaced training_step does "
+                "not apply. Call super().training_step in it, or replace compute_loss instead."
+            )
+        if self._left and self._left.popleft() != 1 and not (self._is_taken or self.is_share):
+            warnings.warn(
+                "training_step was replaced, so microbatches are not weighed by their labels, and "
+                "the loss may change with accumulation and the number of ranks. Call "
+                "super().training_step in it, or replace compute_loss instead.",
+                stacklevel=1,
+            )
+        self._is_taken = self._is_loss_taken = False
+
+    on_step_end = on_substep_end
+
+
+def names_its_batches(loader: Any) -> bool:
+    return isinstance(getattr(loader, "batches", None), Batches)
+
+
+def check_other_loader(loader: Any) -> None:
+    """Warn of such a loader, or refuse it if it has no `batches` whose state could be saved."""
+    if not names_its_batches(loader):
+        raise ValueError(CANNOT_TELL)
+    warnings.warn(
+        f"get_train_dataloader returned a {type(loader).__name__}, and not agnoload's loader. So "
+        "the trainer cannot check that a step of the plan is a step of the optimiser, and it takes "
+        "the whole plan for one epoch. To change the model's arguments, pass transform= instead.",
+        stacklevel=1,
+    )
+
+
+def as_microbatch(inputs: Mapping[str, Any]) -> Microbatch:
+    """An item of such a loader. Only its labels can tell which of its rows are examples."""
+    if isinstance(inputs, Microbatch):
+        return inputs
+    if "labels" not in inputs:
+        raise ValueError(
+            f"The loader gave the keys {list(inputs)}. Add 'labels', with -100 for padding and for "
+            "filler rows, since the loss is divided by their number."
+        )
+    part, labels = Microbatch(inputs), inputs["labels"]
+    rows = labels.ne(IGNORED).reshape(len(labels), -1).any(dim=1).nonzero().flatten().tolist()
+    part.entries = [Entry(example=-1, start=0, row=row, slots=None) for row in rows]
+    part.stands_in = not has_labels(part)
+    return part
 
 
 class MicrobatchLoader:
@@ -54,7 +150,7 @@ class MicrobatchLoader:
         raise NotImplementedError
 
 
-class Weighing(_Trainer):  # type: ignore[misc, valid-type]
+class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
     """Weighs each microbatch by its share of the whole step, on all ranks together.
 
     The weight is applied outside `compute_loss`, so that it holds for subclasses that replace it.
@@ -70,16 +166,16 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self._weights = Weights()
-        self.add_callback(self._weights)
+        self._scales = LossScales()
+        self.add_callback(self._scales)
 
     def num_examples(self, dataloader: Any) -> int:
         if isinstance(dataloader, MicrobatchLoader):
             return dataloader.num_examples
         return int(super().num_examples(dataloader))
 
-    def get_batch_samples(self, iterator: Iterator[Any], count: int, device: Any) -> Any:
-        self._weights.start([], [], is_share=False)  # A run that failed may have left some.
+    def get_batch_samples(self, iterator: Iterator[Any], count: int, device: torch.device) -> Any:
+        self._scales.start([], [], is_share=False)  # A run that failed may have left some.
         parts = list(islice(iterator, count))
         loader = self.callback_handler.train_dataloader
         if isinstance(loader, MicrobatchLoader):
@@ -121,7 +217,7 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
             else with_token_weights(self, kind, part, self.compute_loss)
             for part in parts
         ]
-        self._weights.start(weights[kind.reduction], losses, is_share=is_share)
+        self._scales.start(weights[kind.reduction], losses, is_share=is_share)
         if not is_share and not has_own_step:
             return [dict(part) for part in parts], None
         for part in parts:
@@ -155,27 +251,30 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         own = torch.tensor(values, dtype=torch.float32, device=self.args.device)
         return [value / peers for value in self.accelerator.reduce(own, "sum").tolist()]
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        weights = self._weights
-        if not weights.is_in_step:
+    def training_step(
+        self, model: transformers.PreTrainedModel, inputs: Any, num_items_in_batch: Any = None
+    ) -> Any:
+        scales = self._scales
+        if not scales.is_in_step:
             return super().training_step(model, inputs, num_items_in_batch)
-        weight, is_scaled = weights.take(), self.loss_is_scaled_for_ga
+        weight, is_scaled = scales.take(), self.loss_is_scaled_for_ga
         # A loss that is not yet scaled is divided by this number before the backward pass.
         microbatches = self.current_gradient_accumulation_steps
-        self.loss_is_scaled_for_ga, weights.is_applying = weight == 1, True
+        self.loss_is_scaled_for_ga, scales.is_applying = weight == 1, True
         if weight != 1:
             self.current_gradient_accumulation_steps = 1 / weight if weight else math.inf
-        own = vars(self).get("compute_loss")
-        if weighted := weights.take_loss():
-            vars(self)["compute_loss"] = weighted  # around that of any subclass
+        attributes = cast(dict[str, object], vars(self))
+        own = attributes.get("compute_loss")
+        if weighted := scales.take_loss():
+            attributes["compute_loss"] = weighted  # around that of any subclass
         try:
-            count = num_items_in_batch if weights.is_share else None
+            count = num_items_in_batch if scales.is_share else None
             loss = super().training_step(model, inputs, count)
         finally:
-            self.loss_is_scaled_for_ga, weights.is_applying = is_scaled, False
+            self.loss_is_scaled_for_ga, scales.is_applying = is_scaled, False
             self.current_gradient_accumulation_steps = microbatches
-            vars(self).pop("compute_loss", None)
-            vars(self).update({"compute_loss": own} if own else {})
+            attributes.pop("compute_loss", None)
+            attributes.update({"compute_loss": own} if own else {})
         return loss if weight else torch.zeros_like(loss)
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **options: Any) -> Any:
@@ -207,10 +306,10 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
 
     def prediction_step(
         self,
-        model: Any,
+        model: transformers.PreTrainedModel,
         inputs: Any,
         prediction_loss_only: bool,
-        ignore_keys: Any = None,
+        ignore_keys: Sequence[str] | None = None,
         **more: Any,
     ) -> Any:
         if (results := self._results) is None:
@@ -258,6 +357,11 @@ class Weighing(_Trainer):  # type: ignore[misc, valid-type]
         finally:
             self.model_accepts_loss_kwargs = takes_count
 
-    def own_predictions(self, model: Any, part: Microbatch, ignore_keys: Any) -> list[Any] | None:
+    def own_predictions(
+        self,
+        model: transformers.PreTrainedModel,
+        part: Microbatch,
+        ignore_keys: Sequence[str] | None,
+    ) -> list[Any] | None:
         """A prediction for each entry, or None if they are the outputs of the forward pass."""
         return None
