@@ -22,7 +22,7 @@ from agnoload.core.ragged import (
     Sequences,
     offsets_of,
     ranges,
-    windows,
+    rows_at,
 )
 from agnoload.planning.step import Step
 
@@ -123,7 +123,7 @@ class Slots:
             ones, positions = _narrow_rows(width)
             return Layout(ones.take(self.used[own], axis=0), positions.take(self.used[own], axis=0))
         if not self.places.is_packed:
-            ones = _rows_at(np.array([1, 0], np.int32).repeat(width), width, width - self.used[own])
+            ones = rows_at(np.array([1, 0], np.int32).repeat(width), width, width - self.used[own])
             return Layout(ones, ones * _counting(width))
         runs, padding = self._runs_of[k], None
         sizes = self._sizes[runs]
@@ -145,68 +145,57 @@ class Filler:
     """
 
     def __init__(self, slots: Slots, name: str, feature: Feature, column: Sequences) -> None:
-        if isinstance(column, Scattered) and len(slots.shapes) > 1:
+        if isinstance(column, Scattered) and not slots.places.is_packed:
             column = column.compact()
         self._slots, self._name, self._feature, self._column = slots, name, feature, column
-        self._is_ids = (
-            column.dtype.kind in "biu" and feature.dtype.kind == "i" and not feature.trailing
-        )
         self._runs: Runs | None = None
         self._in_place: Ragged | None = None
-        if isinstance(column, Ragged) and self._is_ids and not slots.places.is_packed:
+        self._is_ids = feature.dtype.kind == "i" and not feature.trailing
+        fits = self._is_ids and _can_cast(column.dtype, feature.dtype)
+        if isinstance(column, Ragged) and fits and not slots.places.is_packed:
             values, starts = np.ascontiguousarray(column.values), slots.by_row(column.starts)
             self._in_place = Ragged(values, starts, slots.used, None, column.check)
 
-    def _row_starts(self, k: int, width: int) -> tuple[Array, Ints | None]:
-        """An array, and where each row starts in it. That is None if they lie end to end."""
-        if (rows := self._in_place) is not None:
-            starts = rows.starts[self._slots.places.rows_of[k]]
-            if starts.item(starts.argmax()) <= len(rows.values) - width:
-                if rows.check:
-                    rows.check()
-                return rows.values, starts
+    def _tokens(self, k: int) -> Array:
+        """The tokens of a step, end to end, in a type that the feature's can hold."""
+        places, feature = self._slots.places, self._feature
         if self._runs is None:
-            self._runs = Runs(self._column, self._slots.places.edges)
-        return self._runs.copy(k), None
+            self._runs = Runs(self._column, places.edges)
+        tokens = self._runs.copy(k)
+        if _can_cast(tokens.dtype, feature.dtype):
+            return tokens
+        lengths, ids = self._slots.lengths[places.entries_of[k]], places.steps[k].indices
+        return converted(tokens, self._name, feature, lambda at: ids.repeat(lengths).item(at))
 
     def fill(self, k: int, layout: Layout) -> Array:
         slots, feature, segments = self._slots, self._feature, layout.segments
         shape, width = segments.shape + feature.trailing, segments.shape[1]
+        rows, known = slots.places.rows_of[k], self._in_place
         if not slots.tokens[k]:
             return filled(shape, feature)
-        values, starts = self._row_starts(k, width)
-        if starts is None and len(values) == segments.size:
-            return self._converted(values, k, segments).reshape(shape)
-        if not self._is_ids:
-            out = filled(shape, feature)
-            out[segments > 0] = self._converted(values, k, None)
-            return out
-        if starts is None:
-            starts = offsets_of(slots.used[slots.places.rows_of[k]])[:-1]
+        if known and (starts := known.starts[rows]).item(starts.argmax()) + width <= len(
+            known.values
+        ):
+            values = known.values
+            if known.check:
+                known.check()
+        elif slots.tokens[k] == segments.size:
+            return self._tokens(k).astype(feature.dtype, copy=False).reshape(shape)
+        elif self._is_ids:
+            values, starts = self._tokens(k), offsets_of(slots.used[rows])[:-1]
             values = np.concatenate([values, np.zeros(width, values.dtype)])
-        out = _rows_at(values, width, starts)
-        if not _can_cast(out.dtype, feature.dtype):  # What follows a row must not be blamed.
-            out *= segments > 0
-        out = self._converted(out.ravel(), k, segments)
+        else:
+            out = filled(shape, feature)
+            out[segments > 0] = self._tokens(k)
+            return out
+        out = rows_at(values, width, starts).astype(feature.dtype, copy=False)
         if layout.padding is not None:
-            out[layout.padding] = feature.pad
-            return out.reshape(shape)
-        out = out.reshape(shape)
-        if feature.pad:
-            return np.where(segments, out, feature.pad)
-        out *= segments
+            out.ravel()[layout.padding] = feature.pad
+        elif feature.pad:
+            out = np.where(segments, out, feature.pad)
+        else:
+            out *= segments
         return out
-
-    def _converted(self, values: Array, k: int, segments: Int32s | None) -> Array:
-        """`values` has one token for each of `segments`, or else the tokens end to end."""
-
-        def example(at: int) -> int:
-            if segments is not None:
-                at = int(np.count_nonzero(segments.ravel()[:at]))
-            edges = offsets_of(self._slots.lengths[self._slots.places.entries_of[k]])
-            return int(self._slots.places.steps[k].indices[edges.searchsorted(at, "right") - 1])
-
-        return converted(values, self._name, self._feature, example)
 
 
 def converted(values: Array, name: str, feature: Feature, example: Callable[[int], int]) -> Array:
@@ -234,12 +223,6 @@ def filled(shape: tuple[int, ...], feature: Feature) -> Array:
     out = np.empty(shape, feature.dtype)
     out.fill(feature.pad)
     return out
-
-
-def _rows_at(values: Array, width: int, starts: Ints) -> Array:
-    """[starts, width], with `values[start : start + width]` for each start."""
-    rows: Array = windows(values, width)[starts].view(values.dtype)
-    return rows.reshape(len(starts), width)
 
 
 @lru_cache(maxsize=_NARROW)

@@ -25,6 +25,7 @@ Check = Callable[[], None]
 """Raises if the file behind an array has been cut, since reading it would end the process."""
 
 _LONG = 64  # From this mean length on, a slice for each run is faster than an index for each item.
+_SHORT_BYTES = 256  # Runs of many arrays are gathered into one up to this mean size.
 _PAGE_BYTES = 4096
 # With more arrays than this, checks would take longer than copies, so they get a share of the time.
 _ALWAYS_CHECKED, _CHECKING_SHARE = 4, 0.05
@@ -187,27 +188,40 @@ class Scattered:
         return self
 
     def compact(self) -> "Sequences":
-        """Short runs, gathered array by array into one. A slice for each would take longer."""
-        if len(self.arrays) < 2 or self.runs.shape[2] > 1 or self.lengths.mean() > _LONG:
-            return self
+        """Short runs of many arrays, gathered into one. A slice for each would take longer.
+
+        They are copied in whole blocks, along with what follows them.
+        """
         numbers, starts, lengths = self.runs[:, :, 0]
+        apart = np.count_nonzero(starts[1:] != starts[:-1] + lengths[:-1]) + 1
+        total = int(lengths.sum())
+        is_short = 0 < total * self.dtype.itemsize <= _SHORT_BYTES * apart
+        is_plain = all(array.ndim == 1 and array.flags.c_contiguous for array in self.arrays)
+        if not is_short or not is_plain or self.runs.shape[2] > 1:
+            return self
         order = numbers.astype(np.min_scalar_type(len(self.arrays))).argsort(kind="stable")
-        lengths = lengths.take(order)
-        firsts = offsets_of(lengths)
-        shifts = starts.take(order) - firsts[:-1]
-        edges = numbers.take(order).searchsorted(np.arange(len(self.arrays) + 1))
-        shape = max(self.arrays, key=len).shape[1:]
-        values, ends = np.empty((firsts[-1], *shape), self.dtype), firsts.take(edges).tolist()
-        for k, (first, last) in enumerate(pairwise(edges.tolist())):
-            if ends[k] < ends[k + 1]:
-                if check := self.checks[k]:
+        numbers, starts, lengths = self.runs[:, :, 0].take(order, axis=1)
+        block = total // len(lengths) * 3 // 2 + 1
+        sizes, counts = np.array([len(array) for array in self.arrays]), ceil_div(lengths, block)
+        # Near the end of an array, blocks start early. An array too short for that is padded.
+        firsts = np.minimum(starts, sizes.take(numbers) - counts * block)
+        np.maximum(firsts, 0, out=firsts)
+        places = offsets_of(counts)
+        blocks = (firsts - places[:-1] * block).repeat(counts) + np.arange(places[-1]) * block
+        edges = places.take(numbers.searchsorted(np.arange(len(sizes) + 1))).tolist()
+        values, longest = np.empty((len(blocks), block), self.dtype), int(counts.max()) * block
+        for array, check, (first, end) in zip(
+            self.arrays, self.checks, pairwise(edges), strict=True
+        ):
+            if first < end:
+                if check:
                     check()
-                places = shifts[first:last].repeat(lengths[first:last])
-                places += np.arange(ends[k], ends[k + 1])
-                values[ends[k] : ends[k + 1]] = _gather(self.arrays[k], places)
-        starts = np.empty_like(order)
-        starts[order] = firsts[:-1]
-        return Ragged(values, starts, self.lengths, self.whole)
+                if len(array) < longest:
+                    array = np.concatenate([array, np.zeros(block, array.dtype)])
+                values[first:end] = rows_at(array, block, blocks[first:end])
+        moved = np.empty_like(order)
+        moved[order] = places[:-1] * block + (starts - firsts) * (counts > 0)
+        return Ragged(values.ravel(), moved, self.lengths, self.whole)
 
     def flatten(self) -> Array:
         return Runs(self, np.array([0, len(self.lengths)])).copy(0)
@@ -390,3 +404,9 @@ def windows(values: Array, width: int) -> Array:
     """
     size = values.itemsize
     return np.ndarray(len(values) - width + 1, f"S{width * size}", values, 0, (size,))
+
+
+def rows_at(values: Array, width: int, starts: Ints) -> Array:
+    """[starts, width], with `values[start : start + width]` for each start."""
+    rows: Array = windows(values, width)[starts].view(values.dtype)
+    return rows.reshape(len(starts), width)

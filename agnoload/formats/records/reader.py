@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from agnoload.core.ragged import Array, Column, Ints, Ragged, Scattered, offsets_of
+from agnoload.core.ragged import Array, Column, DType, Ints, Ragged, Scattered, offsets_of
 from agnoload.core.source import (
     Cost,
     Example,
@@ -119,8 +119,10 @@ class TFRecordFiles(RecordFiles):
         own = [self.files[number] for number in used.tolist()]
         runs = np.stack([files, starts, sizes])[:, :, None]
         arrays, checks = [file.bytes() for file in own], [file.check_not_cut for file in own]
-        frames = Scattered(arrays, checks, np.dtype(np.uint8), runs, sizes, sizes)
-        return tfrecord.unframed(Ragged.end_to_end(frames.flatten(), sizes))
+        frames = Scattered(arrays, checks, np.dtype(np.uint8), runs, sizes, sizes).compact()
+        if not isinstance(frames, Ragged):
+            frames = Ragged.end_to_end(frames.flatten(), sizes)
+        return tfrecord.unframed(frames)
 
     def range_of(self, file: int, number: int) -> ByteRange:
         at = self._starts[file] + number
@@ -293,14 +295,16 @@ def open_records(
         return source
     found = records.read_many(np.zeros(1, np.int64))
     columns = found and decode_columns(found, known)
-    if not columns or any(_bytes_of(columns[name]) != first[name].tobytes() for name in known):
+    if not columns or any(
+        _bytes_of(columns[name], first[name].dtype) != first[name].tobytes() for name in known
+    ):
         return source
     source.kinds = {new: (old, known[old]) for new, old in numeric.items()}
     return source
 
 
-def _bytes_of(column: Column) -> bytes:
-    return (column if isinstance(column, np.ndarray) else column.flatten()).tobytes()
+def _bytes_of(column: Column, dtype: DType) -> bytes:
+    return (column if isinstance(column, np.ndarray) else column.flatten()).astype(dtype).tobytes()
 
 
 class RecordColumns(Items):

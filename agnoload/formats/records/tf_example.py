@@ -146,7 +146,7 @@ def decode_columns(records: Ragged, wanted: Mapping[str, Wanted]) -> dict[str, C
 
     >>> data = np.frombuffer(b"\n\x0e\n\x0c\n\x01x\x12\x07\x1a\x05\n\x03\x07\xac\x02", np.uint8)
     >>> decode_columns(Ragged.of([data]), {"x": Wanted(np.dtype("int64"))})["x"].flatten()
-    array([  7, 300])
+    array([  7, 300], dtype=int32)
     """
     data, count = records.values, len(records.starts)
     if not len(data):
@@ -225,7 +225,10 @@ def _column(data: Bytes, features: Ints, stops: Ints, kind: Wanted) -> Column:
         _require(data[ends[ends > begins] - 1] < 128)
         values, lasts = _varints(packed)
         offsets = lasts.searchsorted(edges)
-    values, lengths = values.astype(kind.dtype, copy=False), np.diff(offsets)
+    # Tokens stay int32, since a batch would only narrow them again.
+    if not (kind.is_sequence and kind.dtype == np.int64):
+        values = values.astype(kind.dtype, copy=False)
+    lengths = offsets[1:] - offsets[:-1]
     _require(kind.length is None or lengths == kind.length)
     return Ragged(values, offsets[:-1], lengths) if kind.is_sequence else values
 
@@ -241,10 +244,10 @@ def _varints(packed: Bytes) -> tuple[Array, Ints]:
     lasts = np.flatnonzero(packed < 128)
     # Each word ends with a varint's last byte, and so holds all of one of up to four bytes.
     padded = np.concatenate([np.zeros(3, np.uint8), packed])
-    words = np.ndarray(len(packed), "<i4", padded, 0, (1,))[lasts]
-    sizes = np.diff(lasts.astype(np.int32), prepend=np.int32(-1))
+    words = np.ndarray(len(packed), "<i4", padded, 0, (1,)).copy().take(lasts)
+    sizes = np.ediff1d(lasts.astype(np.int32), to_begin=lasts[:1].astype(np.int32) + 1)
     words = words & 0x007F007F | words >> 1 & 0x3F803F80
-    values = (words & 0x3FFF | words >> 2 & 0x0FFFC000) >> 7 * np.maximum(4 - sizes, 0)
+    values = (words & 0x3FFF | words >> 2 & 0x0FFFC000) >> 28 - 7 * np.minimum(sizes, 4)
     longer = np.flatnonzero(sizes > 4)  # Negative numbers, such as -100, take ten bytes.
     if len(longer):
         values = values.astype(np.int64)

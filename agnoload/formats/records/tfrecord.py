@@ -131,8 +131,8 @@ def unframed(frames: Ragged) -> Ragged | None:
     words, ends = np.ndarray(len(data) - 3, "<u4", data, 0, (1,)), begins + sizes
     crc, text = _crc32c(), data.tobytes()
     spans = zip(begins.tolist(), ends.tolist(), strict=True)
-    of_records = np.array([crc(text[begin:end]) for begin, end in spans], np.int64)
-    of_lengths = np.array(list(map(_checksum_of_length, sizes.tolist())), np.int64)
+    of_records = np.fromiter(map(crc, [text[begin:end] for begin, end in spans]), np.int64)
+    of_lengths = np.fromiter(map(_checksum_of_length, sizes.tolist()), np.int64)
     found = words[np.concatenate([begins - 12, begins - 8, begins - 4, ends])]
     expected = np.concatenate([sizes, np.zeros_like(sizes), of_lengths, _masked(of_records)])
     return Ragged(data, begins, sizes) if np.array_equal(found, expected) else None
