@@ -314,7 +314,12 @@ def _checked_shard(plan: Plan, shard: Any) -> Shard:
     rows = next((era for era in eras if all(n % count == 0 for n in era)), eras[-1])
     if np.ndim(shard[0]) == 0:
         return check_shard(shard[0], count, rows)
-    return tuple(check_shard(index, count, rows)[0] for index in shard[0]), count
+    indices = tuple(check_shard(index, count, rows)[0] for index in shard[0])
+    if len(set(indices)) < len(indices):
+        raise ValueError(
+            f"shard={shard!r} names a shard twice, so its rows would count twice. Name each once."
+        )
+    return indices, count
 
 
 def _checked_shape(plan: Plan, shape: Any) -> Shape:

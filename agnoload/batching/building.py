@@ -10,7 +10,7 @@ import numpy as np
 
 from agnoload.batching.counting import Counter, checked_counts
 from agnoload.batching.layout import Filler, Layout, Places, Slots, converted, filled
-from agnoload.batching.masks import Masks, Tokens, roles_along
+from agnoload.batching.masks import Masks, Tokens
 from agnoload.batching.reading import Reader, some_entries, stacked
 from agnoload.batching.schema import Feature, Options, Schema, require_among, unknown_masks
 from agnoload.core.fields import COUNTS, MASKS
@@ -23,6 +23,7 @@ Batch = dict[str, Array]
 Shard = tuple[int | Sequence[int], int]
 _COUNT = Feature(follows=None, dtype=np.dtype(np.int32), trailing=(), pad=0)
 _SOURCE = replace(_COUNT, pad=-1)
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Builder:
@@ -33,20 +34,7 @@ class Builder:
         self.reader = reader = Reader(data, plan, options)
         planned, features = reader.planned, reader.features
         require_among("lengths_only", options.lengths_only, planned, "planned feature")
-        has_loss = options.loss_mask is not False
-        every = {
-            name: replace(
-                Masks.of(
-                    name,
-                    roles_along(name, features),
-                    reader.source,
-                    reader.samples,
-                    has_loss=has_loss,
-                ),
-                has_context=plan.outline.overlap > 1 and name in plan.features,
-            )
-            for name in planned
-        }
+        every = {name: _masks_of(name, reader, plan, options) for name in planned}
         self.masks = {
             name: masks for name, masks in every.items() if masks.names or masks.has_context
         }
@@ -84,6 +72,11 @@ class Builder:
             with_lengths=planned if "lengths" in options.extra_keys else (*options.lengths_only,),
             loss_masks=keys,
         )
+        # A loss mask's counts stand under its key, and under the names of the masks behind it.
+        self._loss_names = {
+            name: [key, *(n for n in every[name].loss if n in kept and n != key)]
+            for name, key in keys.items()
+        }
         self._given = checked_counts(options.loss_counts, self.masks, plan.num_examples)
         self._ids = replace(_SOURCE, dtype=self.schema.id_type)
         self._follow(plan, (0, 1))
@@ -101,7 +94,7 @@ class Builder:
         """Set all that can change with the shard, or when a run changes."""
         self.reader = reader = copy.copy(self.reader)
         reader.outline, self.shard = plan.outline, shard
-        self._is_alone = len(set(np.ravel(shard[0]).tolist())) == shard[1] == np.size(shard[0])
+        self._is_alone = np.size(shard[0]) == shard[1]
         self._kinds = COUNTS if plan.outline.overlap else COUNTS[:2]
         self.counters = {
             n: Counter(reader, n, masks, self._given) for n, masks in self.masks.items()
@@ -109,29 +102,32 @@ class Builder:
         shapes = [reader.shape(shape) for shape in plan.shapes]
         self.most_slots = max(rows * width for shape in shapes for rows, width in shape.values())
         self._count_type = _index_type(max(len(plan), self.most_slots))
-        self._counted: dict[str, list[list[str]]] = {}  # The names of real tokens, and of weights.
-        self._planned: list[str] = []  # The sequences that the plan counts.
-        missing: list[str] = []
-        for name in reader.planned:
-            masks, key = self.masks.get(name), self.schema.loss_masks.get(name)
-            names = [[name] if masks and masks.moves_tokens else [], []]
-            if masks and key:
-                names[1] = list({key: 0, **{n: 0 for n in masks.loss if n in self.schema.features}})
-            is_known = name not in reader.bounded and self.options.loss_counts is not False
-            if any(names) and is_known and (self._is_alone or self.counters[name].counts_others):
-                self._counted[name] = names
-            else:
-                missing += [*names[0], *names[1]]
-            if not names[0]:
-                (missing if name in reader.bounded else self._planned).append(name)
-        absent = tuple(f"{name}_{kind}" for name in sorted(missing) for kind in self._kinds)
-        self.schema = replace(self.schema, missing_counts=absent)
+        self._assign_counts()
         widths = {width for shape in shapes for _, width in shape.values()}
         # Scalars that tell views what they could not tell from the arrays.
         self._markers = [f"{n}_unknown_role" for n in unknown_masks(reader.features, self.options)]
         for name, feature in self.schema.features.items():
             if not (feature.follows or plan.outline.segments) and widths & {*feature.trailing[:1]}:
                 self._markers.append(f"{name}_per_example")
+
+    def _assign_counts(self) -> None:
+        """Each count comes from the plan, or from the masks, or is left to a sum over hosts."""
+        self._by_plan: list[str] = []
+        self._by_masks: list[str] = []
+        missing: list[str] = []
+        for name in self.reader.planned:
+            is_exact, masked = name not in self.reader.bounded, self._loss_names.get(name, [])
+            if name in self.masks and self.masks[name].moves_tokens:
+                masked = [name, *masked]
+            else:
+                (self._by_plan if is_exact else missing).append(name)
+            can_count = masked and is_exact and self.options.loss_counts is not False
+            if can_count and (self._is_alone or self.counters[name].counts_others):
+                self._by_masks.append(name)
+            else:
+                missing += masked
+        absent = tuple(f"{name}_{kind}" for name in sorted(missing) for kind in self._kinds)
+        self.schema = replace(self.schema, missing_counts=absent)
 
     def _check_names(self) -> None:
         schema = self.schema
@@ -164,7 +160,7 @@ class Builder:
 
     def other_rows(self, whole: Step) -> Step | None:
         """The entries of other hosts, if the counts depend on them."""
-        if self._is_alone or not self._counted:
+        if self._is_alone or not self._by_masks:
             return None
         is_own = np.isin(whole.rows // (whole.num_rows // self.shard[1]), self.shard[0])
         return some_entries(whole, ~is_own)
@@ -173,7 +169,7 @@ class Builder:
         """Tell the sources, without waiting, all that the batch of a step is going to read."""
         self.reader.prefetch(self.own_rows(whole), self.reader.features)
         if (others := self.other_rows(whole)) is not None:
-            for name in self._counted:
+            for name in self._by_masks:
                 self.counters[name].prefetch(others)
 
     def dummy(self, shape: Shape) -> Batch:
@@ -181,37 +177,35 @@ class Builder:
         whole = _full_step(self.reader.shape(shape))
         return Window(self, [whole], is_made_up=True).batch(0)
 
-    def _from_plan(self, step: Step, name: str) -> Sequence[float]:
-        counts = [step.num_tokens[name], step.num_next_tokens[name]]
+    def _from_plan(self, step: Step, name: str) -> list[float]:
+        counts: list[float] = [step.num_tokens[name], step.num_next_tokens[name]]
         if len(self._kinds) > 2:
             counts.append(
                 counts[0] - int(np.count_nonzero(np.bincount(step.rows, step.lengths[name])))
             )
         return counts
 
-    def _add_counts(
-        self, batch: Batch, names: list[list[str]], totals: Sequence[Sequence[float]]
-    ) -> None:
-        for k, counts in enumerate(totals):
-            has_fractions = k and names[k] and self.schema.features[names[k][0]].dtype.kind == "f"
-            for name in names[k]:
-                for kind, count in zip(self._kinds, counts, strict=False):
-                    batch[f"{name}_{kind}"] = np.array(
-                        count, np.float32 if has_fractions else self._count_type
-                    )
+    def _add_counts(self, batch: Batch, name: str, counts: Sequence[float], dtype: DType) -> None:
+        for kind, count in zip(self._kinds, counts, strict=False):
+            batch[f"{name}_{kind}"] = np.array(count, dtype)
 
     def add_scalars(self, batch: Batch, whole: Step, tokens: Mapping[str, Tokens]) -> None:
         """`tokens` has those of each sequence with masks, unless the step is made up."""
         dtype = self._count_type
-        for name in self._planned:
-            for kind, count in zip(self._kinds, self._from_plan(whole, name), strict=True):
-                batch[f"{name}_{kind}"] = np.array(count, dtype)
+        for name in self._by_plan:
+            self._add_counts(batch, name, self._from_plan(whole, name), dtype)
         others = self.other_rows(whole) if tokens else None
-        for name, names in self._counted.items():
-            planned = [self._from_plan(whole, name)] * 2 if not tokens else ()
-            self._add_counts(
-                batch, names, planned or self.counters[name].totals(tokens[name], others)
-            )
+        for name in self._by_masks:
+            if tokens:
+                real, weights = self.counters[name].totals(tokens[name], others)
+            else:
+                real = weights = self._from_plan(whole, name)
+            if self.masks[name].moves_tokens:
+                self._add_counts(batch, name, real, dtype)
+            names = self._loss_names.get(name, ())
+            for mask in names:
+                has_fractions = batch[names[0]].dtype.kind == "f"
+                self._add_counts(batch, mask, weights, _FLOAT32 if has_fractions else dtype)
         if "epoch" in self.options.extra_keys:
             batch["epoch"] = np.array(whole.epoch, dtype)
         for key in self._markers:
@@ -331,13 +325,23 @@ class Window:
         return tokens
 
 
+def _masks_of(planned: str, reader: Reader, plan: Plan, options: Options) -> Masks:
+    roles = {name: f.role for name, f in reader.features.items() if f.follows == planned}
+    masks = Masks.of(planned, roles, has_loss=options.has_loss).probed(reader.source, reader.probes)
+    return replace(
+        masks,
+        is_packed=masks.is_packed or (reader.has_seq_lengths and "position_ids" in masks.edges),
+        has_context=plan.outline.overlap > 1 and planned in plan.features,
+    )
+
+
 def _mask_feature(
     planned: str, key: str, masks: Masks, features: Mapping[str, Feature], options: Options
 ) -> Feature:
     """The loss mask has the type of the source's mask of that name, if that holds the weights."""
     dtype = np.dtype(options.dtypes.get(key, features[key].dtype if key in features else np.int32))
     if dtype.kind != "f" and any(features[name].dtype.kind == "f" for name in masks.loss):
-        dtype = np.dtype(np.float32)
+        dtype = _FLOAT32
     return Feature(planned, dtype, (), dtype.type(0), "loss_mask")
 
 

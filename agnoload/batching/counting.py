@@ -65,7 +65,7 @@ def count_loss_tokens(source: Any, loss_mask: str) -> Array:
     along = [{n: f for n, f in fields.items() if f.follows == leader} for fields in each]
     joined = Join(list(parts.values()), common_fields(along, ["the sources"]))
     roles = {name: field.role for name, field in joined.fields.items()}
-    masks = Masks.of("", {**roles, "": "other"}, joined, spread(len(joined)), has_loss=True)
+    masks = Masks.of("", roles).probed(joined, spread(len(joined)))
     tables = []
     for ids in blocks(len(joined), 1024):
         columns = joined.fetch(ids, dict.fromkeys(masks.names))
@@ -83,14 +83,11 @@ class Counter:
 
     def __init__(self, reader: Reader, planned: str, masks: Masks, given: Mapping[str, Array]):
         self._reader, self.planned, self.masks = reader, planned, masks
-        self._names = [
-            next((n for n in kind if n in given), "") for kind in (masks.padding, masks.loss)
-        ]
+        kinds = masks.padding, masks.loss
+        self._names = [next((name for name in kind if name in given), "") for kind in kinds]
         self._given = [given.get(name) for name in self._names]
-        self._is_given = any(self._names) and not masks.is_packed
-        self._is_given &= all(
-            self._names[k] or not kind for k, kind in enumerate([masks.padding, masks.loss])
-        )
+        needed = [name for name, kind in zip(self._names, kinds, strict=True) if kind]
+        self._is_given = bool(needed) and all(needed) and not masks.is_packed
 
     @property
     def counts_others(self) -> bool:
@@ -101,7 +98,14 @@ class Counter:
         """A given count is of a whole example, and says nothing of a piece of it."""
         is_whole = step.lengths[self.planned] == step.source_lengths[self.planned]
         known: Array = is_whole & self._is_given & (step.context is None)
+        if self._is_given and self.masks.padding and self._reader.outline.overlap:
+            known[self._row_starts(step)] = False  # Nor does it say if the first slot is padding.
         return known
+
+    def _row_starts(self, step: Step) -> Ints:
+        """The entries that hold the first slot of a row."""
+        filled = np.flatnonzero(step.lengths[self.planned])
+        return filled[np.diff(step.rows[filled], prepend=-1) != 0]
 
     def _from_given(self, step: Step) -> Array:
         lengths = step.lengths[self.planned]
@@ -156,8 +160,7 @@ class Counter:
         ]
         if others is None or not len(others.indices):
             return totals
-        tables, filled = self.tables(others), np.flatnonzero(others.lengths[self.planned])
-        starts_row = filled[np.diff(others.rows[filled], prepend=-1) != 0]
+        tables, starts_row = self.tables(others), self._row_starts(others)
         every, first = tables[:, :, 0].sum(axis=1), tables[:, :, 1].sum(axis=1)
         more = np.column_stack([every, every - first, every - tables[:, starts_row, 2].sum(axis=1)])
         summed: list[list[float]] = (more + totals).tolist()

@@ -161,8 +161,7 @@ class Augmented(Transformed):
         return len(self.inner) * self._passes
 
     def sample_ids(self) -> Ints:
-        """Those that the plan has picked, if any, since it may leave out what cannot be read."""
-        return (self._samples if len(self._samples) else spread(len(self.inner))) * self._passes
+        return self._samples
 
     def locate(self, index: int) -> str:
         return self.inner.locate(index // self._passes)
@@ -191,15 +190,15 @@ def augmented(
     parts: Sequence[Any],
     augment: Augment,
     outline: Outline,
-    samples: Sequence[Ints],
+    samples: Mapping[int, Ints],
     passes: int,
 ) -> list[Source]:
     if not callable(augment):
         raise ValueError(f"augment={augment!r} is no function. Pass f(example, rng).")
     keys = [int(digest(name), 16) for name in outline.source_names] or [0]
     return [
-        Augmented(part, augment, passes, (outline.seed, key), ids)
-        for part, key, ids in zip(parts, keys, samples, strict=False)
+        Augmented(part, augment, passes, (outline.seed, keys[k]), samples.get(k, spread(0)))
+        for k, part in enumerate(parts)
     ]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agnoload.batching.schema import PROBE_TOKENS, Feature
+from agnoload.batching.schema import PROBE_TOKENS
 from agnoload.core.fields import IGNORED, Role
 from agnoload.core.ragged import Array, Column, Ints, offsets_of, ranges
 from agnoload.core.source import Source, heads, sequences
@@ -39,34 +39,35 @@ class Masks:
     has_context: bool = False
 
     @classmethod
-    def of(
-        cls, planned: str, roles: Mapping[str, Role], source: Source, ids: Ints, *, has_loss: bool
-    ) -> "Masks":
-        """From the roles of the sequence and of all that follow it, and from the examples `ids`."""
-        padding: dict[str, Role] = {
-            n: r for n, r in roles.items() if r == "padding_mask" and n != planned
-        }
-        if roles[planned] == "labels":  # A decoder's labels are padded with -100.
+    def of(cls, planned: str, roles: Mapping[str, Role], *, has_loss: bool = True) -> "Masks":
+        """From the roles of a sequence and of all that follow it."""
+
+        def having(*wanted: Role) -> dict[str, Role]:
+            return {n: role for n, role in roles.items() if role in wanted and n != planned}
+
+        padding = having("padding_mask")
+        if roles.get(planned) == "labels":  # A decoder's labels are padded with -100.
             padding[planned] = "labels"
-        loss = {n: r for n, r in roles.items() if r in ("loss_mask", "labels") and n != planned}
-        edges = {
-            n: r for n, r in roles.items() if r in ("padding_mask", "positions") and n != planned
-        }
-        masks = cls(padding, loss if has_loss else {}, {})
-        if not edges:
-            return masks
-        found = heads(source, ids, {*edges, *padding}, PROBE_TOKENS)
-        lengths = found[next(iter(edges))].lengths
+        loss = having("loss_mask", "labels") if has_loss else {}
+        return cls(padding, loss, having("padding_mask", "positions"))
+
+    def probed(self, source: Source, ids: Ints) -> "Masks":
+        """With what the examples `ids` show: which edges are such, and whether they are packed."""
+        if not self.edges:
+            return self
+        found = heads(source, ids, {*self.edges, *self.padding}, PROBE_TOKENS)
+        lengths = found[next(iter(self.edges))].lengths
         if any(not np.array_equal(column.lengths, lengths) for column in found.values()):
-            return masks  # Reading them will say so.
+            return replace(self, edges={})  # Reading them will say so.
         arrays = {name: column.flatten()[None] for name, column in found.items()}
-        later = replace(masks, loss={}).apply(arrays, *_one_row(lengths)).positions > 0
+        later = Masks(self.padding, {}, {}).apply(arrays, *_one_row(lengths)).positions > 0
+        edges = dict(self.edges)
         for name, values in arrays.items():
             # Positions that do not count up are not those of tokens in a sequence.
             is_odd = (values != np.roll(values, 1) + 1) & (values != 0) & later
-            if roles[name] == "positions" and is_odd.any():
+            if edges.get(name) == "positions" and is_odd.any():
                 del edges[name]
-        masks = replace(masks, edges=edges)
+        masks = replace(self, edges=edges)
         return replace(masks, is_packed=bool((masks._inner_starts(arrays) & later).any()))
 
     @property
@@ -161,7 +162,3 @@ def _weights(name: str, role: Role, values: Array) -> Array:
             f"If it is no mask, rename it with open_source(features={{new: {name!r}}})."
         )
     return weights
-
-
-def roles_along(planned: str, features: Mapping[str, Feature]) -> dict[str, Role]:
-    return {name: feature.role for name, feature in features.items() if feature.follows == planned}

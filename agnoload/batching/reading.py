@@ -10,22 +10,26 @@ from agnoload.batching.inputs import EndToEnd, WithPositions, augmented, checked
 from agnoload.batching.schema import (
     Feature,
     Options,
+    bounded_features,
+    check_held,
     check_labels,
-    check_truncation,
     chosen_features,
     find_features,
-    require_among,
+    masks_to_read,
     settle_masks,
     varying_length,
 )
 from agnoload.core.checks import LARGEST, whole_number
-from agnoload.core.fields import MASKS, Field, Fields, named_leader
+from agnoload.core.fields import MASKS, Field, Fields
 from agnoload.core.ragged import Column, Ints, Ragged, Sequences, concatenate, offsets_of
 from agnoload.core.source import Lengths, Source, Span, Spans, sequences, spread
 from agnoload.planning.plan import Plan
 from agnoload.planning.step import Shape, Step, count_tokens, rows_of
 from agnoload.sources.examples import as_source
 from agnoload.sources.join import Join, by_part, common_fields
+from agnoload.sources.workers import map_files
+
+_SAMPLES = 8  # Of each source in which the plan has picked no example.
 
 
 class Reader:
@@ -38,61 +42,56 @@ class Reader:
         kept: those that batches hold. The others are masks.
         planned: the sequences that have a padded length.
         bounded: those of them whose planned lengths are only upper bounds.
-        samples: the ids in `source` of a few examples of very different lengths.
+        probes: the ids in `source` of a few examples, among them one of every source.
+        has_seq_lengths: whether some source says where its packed examples end, as TRL does.
     """
 
     def __init__(self, data: Any, plan: Plan, options: Options) -> None:
-        outline, self._pad_to = plan.outline, options.pad_to
         if both := [name for name in options.pad_to if name in plan.features]:
             raise ValueError(f"pad_to names {both[0]!r}, which the plan pads. Leave it out.")
-        self.given = checked_parts(data, outline)
+        self.outline, self._pad_to = plan.outline, options.pad_to
+        self.given = checked_parts(data, plan.outline)
         self._edges = offsets_of(np.array([len(part) for part in self.given]))
         self._passes = 1 if options.augment is None else LARGEST // plan.num_examples
-        telling = np.array(outline.telling_examples, np.int64)
-        self.samples, owners = (
-            telling * self._passes,
-            self._edges.searchsorted(telling, "right") - 1,
-        )
-        samples = [telling[owners == k] - self._edges[k] for k in range(len(self.given))]
+        telling = np.array(plan.outline.telling_examples, np.int64)
+        samples = self._samples(telling)
+        firsts = [self._edges[number] * self._passes + ids[0] for number, ids in samples.items()]
+        self.probes = np.union1d(telling * self._passes, firsts)
         parts = self._sources(plan, options, samples)
+        self.has_seq_lengths = any(isinstance(part, WithPositions) for part in parts)
 
         self._listed: list[Lengths] = []
-        self._longest = {} if outline.knows_lengths else self._find_longest(parts, options)
-        planned = [
-            *(plan.features if outline.knows_lengths else self._longest),
-            *sorted(self._pad_to),
-        ]
-        each: dict[int, Fields] = {}
-        # The source of the first sample comes first, since it says what batches hold.
-        for k in dict.fromkeys([int(owners[0]), *np.flatnonzero(np.diff(self._edges)).tolist()]):
-            ids = (samples[k] if len(samples[k]) else spread(len(self.given[k]), 8)) * self._passes
-            each[k] = own = settle_masks(
-                parts[k], planned, ids, options.named_masks, options.aligned
-            )
-            check_labels(parts[k], own, planned, ids, are_used=options.loss_mask is not False)
-        fields = self._choose(parts, each, planned, plan, options)
-        self.source = Join(parts, fields)
+        self._longest = {} if plan.outline.knows_lengths else self._find_longest(parts, options)
+        padded = [
+            name
+            for name in (plan.features if plan.outline.knows_lengths else self._longest)
+            if not (name == "seq_lengths" and self.has_seq_lengths)
+        ] + sorted(self._pad_to)
+        self.source = self._joined(parts, samples, padded, options)
         # A mask whose lengths were planned too is laid out with its tokens.
-        self.planned = tuple(
-            n for n in planned if fields[n].role == "tokens" or n not in self.source.aligned
-        )
-        self.features = find_features(self.source, plan, self.planned, self.samples, options)
-        check_truncation(self.features, plan)
+        fields, aligned = self.source.fields, self.source.aligned
+        self.planned = tuple(n for n in padded if fields[n].role == "tokens" or n not in aligned)
+        ids = telling * self._passes
+        self.features = find_features(self.source, plan, self.planned, ids, options)
+        self.bounded = bounded_features(plan, padded, self.planned, options)
 
-        inexact = options.exact_lengths
-        bounded = ([] if inexact else self.planned) if isinstance(inexact, bool) else inexact
-        require_among("exact_lengths", bounded, planned, "planned feature")
-        if outline.planner == "chunk" and {*bounded} & {*plan.features}:
-            raise ValueError(
-                f"exact_lengths={inexact!r} cannot serve chunk, which cuts rows by the planned "
-                "lengths: they would be mostly empty. Plan by exact lengths, or with pack."
-            )
-        self.bounded = frozenset([*bounded, *self._pad_to])
-        self.outline = outline
+    def _samples(self, telling: Ints) -> dict[int, Ints]:
+        """By the number of each source that has examples, the ids of those that show its form.
 
-    def _sources(self, plan: Plan, options: Options, samples: Sequence[Ints]) -> list[Source]:
-        parts = [as_source(part) for part in self.given]
-        if options.augment is not None:
+        They are the plan's where it has some, since it may leave out what cannot be read. The
+        source of the plan's first comes first, and says what batches hold.
+        """
+        owners, samples = self._edges.searchsorted(telling, "right") - 1, {}
+        for number in (int(owners[0]), *np.flatnonzero(np.diff(self._edges)).tolist()):
+            own = telling[owners == number] - self._edges[number]
+            ids = own if len(own) else spread(len(self.given[number]), _SAMPLES)
+            samples[number] = ids * self._passes
+        return samples
+
+    def _sources(self, plan: Plan, options: Options, samples: Mapping[int, Ints]) -> list[Source]:
+        if options.augment is None:
+            parts = [as_source(part) for part in self.given]
+        else:
             parts = augmented(self.given, options.augment, plan.outline, samples, self._passes)
         if options.join is not None:
             if len(plan.features) > 1 or not plan.outline.knows_lengths:
@@ -102,72 +101,40 @@ class Reader:
                 )
             return [EndToEnd(p, options.join, plan.features[0]) if len(p) else p for p in parts]
         leader = next((name for name in plan.features if name != "seq_lengths"), "")
-        return [
-            WithPositions(part, leader)
-            if len(part)
-            and leader in part.fields
-            and "seq_lengths" not in options.aligned
-            and part.fields.get("seq_lengths", Field(None)).holds_ids
-            else part
-            for part in parts
-        ]
+        for number in samples if "seq_lengths" not in options.aligned else ():
+            fields = parts[number].fields
+            if leader in fields and fields.get("seq_lengths", Field(None)).holds_ids:
+                parts[number] = WithPositions(parts[number], leader)
+        return parts
 
-    def _choose(
-        self,
-        parts: list[Source],
-        each: dict[int, Fields],
-        planned: list[str],
-        plan: Plan,
-        options: Options,
-    ) -> dict[str, Field]:
-        """The fields to read. A source that lacks one is refused now, and not at its first turn."""
-        if "seq_lengths" in planned and any(isinstance(part, WithPositions) for part in parts):
-            planned.remove("seq_lengths")
-        unasked = {name for k in each for name in parts[k].unasked}
-        unasked -= {name for k in each for name in each[k] if name not in parts[k].unasked}
-        first = next(iter(each))
-        if not isinstance(self.given[first], Source):  # Nested dicts are records, as text is.
-            unasked |= {name for name in each[first] if "/" in name}
-        self.kept = chosen_features(list(each.values()), unasked, planned, options)
-        roles = {*MASKS, "positions"} - (
-            {"loss_mask", "labels"} if options.loss_mask is False else set()
-        )
-        masks = {
-            name
-            for fields in each.values()
-            for name, field in fields.items()
-            if field.role in roles
-            and field.follows != name
-            and {field.follows, fields.get(field.follows or "", field).follows} & {*planned}
-        }
-        for fields in each.values() if planned and "loss_mask" in roles else ():
-            # One that fits no tokens must not pass unseen.
-            loose = (n for n, f in fields.items() if f.role == "loss_mask" and f.follows == n)
-            masks |= {name for name in loose if not named_leader(name, fields)}
+    def _joined(
+        self, parts: list[Source], samples: Mapping[int, Ints], padded: list[str], options: Options
+    ) -> Join:
+        """The sources as one, with the features that batches hold and the masks of those."""
+
+        def settled(number: int) -> Fields:
+            part, ids = parts[number], samples[number]
+            fields = settle_masks(part, padded, ids, options.named_masks, options.aligned)
+            check_labels(part, fields, padded, ids, are_used=options.has_loss)
+            return fields
+
+        each = map_files(settled, list(samples), remote=any(part.is_remote for part in parts))
+        unasked = [parts[number].unasked for number in samples]
+        asked = {n for own, left in zip(each, unasked, strict=True) for n in own if n not in left}
+        if not isinstance(self.given[next(iter(samples))], Source):
+            asked -= {name for name in each[0] if "/" in name}  # Nested dicts are records.
+        self.kept = chosen_features(each, asked, padded, options)
+        masks = {name for own in each for name in masks_to_read(own, padded, options)}
         names = sorted({*self.kept, *masks, *options.named_masks})
         fields = common_fields(
-            [{name: own[name] for name in names if name in own} for own in each.values()],
+            [{name: own[name] for name in names if name in own} for own in each],
             ["the sources of the mixture"],
         )
-        for k, own in each.items():
-            lacks = [name for name in planned if name not in own]
-            for name in names:
-                field = fields.get(name, Field(None))
-                is_mask = field.role in MASKS and field.follows != name
-                may_lack = is_mask or (field.follows and 0 < len(lacks) < len(planned))
-                where = f" {plan.outline.source_names[k]!r}" if len(parts) > 1 else ""
-                if name not in own and not may_lack:
-                    raise ValueError(
-                        f"The source{where} has no feature {name!r}, only {sorted(own)}. Use the "
-                        "same names in the plan and in the data: leave it out with features=[...], "
-                        "or rename another with open_source(features={new: old})."
-                    )
-                if name in own and field.dtype is None:
-                    raise ValueError(
-                        f"{name!r} of the source{where} is not an even array of numbers. Tokenise "
-                        "it, or leave it out with Batches(..., features=[...])."
-                    )
-        return {name: fields[name] for name in names}
+        wanted = {name: fields.get(name, Field(None)) for name in names}
+        for number, own in zip(samples, each, strict=True):
+            where = f" {self.outline.source_names[number]!r}" if len(parts) > 1 else ""
+            check_held(own, wanted, padded, f"source{where}")
+        return Join(parts, wanted)
 
     def _find_longest(self, parts: Sequence[Source], options: Options) -> dict[str, int]:
         """A `fixed` plan knows no lengths. Each sequence is padded to its longest, if known."""
@@ -278,10 +245,8 @@ class Reader:
         if name != planned:  # If the tokens do not match the plan either, that is the cause.
             tokens = sequences(self.read(step, [planned])[planned]).whole
             self._compare(name, planned, found, tokens, self._ids(step))
-        odd, advice = (
-            wrong.argmax(),
-            "Raise that bound, in the lengths that were planned or in pad_to.",
-        )
+        odd = wrong.argmax()
+        advice = "Raise that bound, in the lengths that were planned or in pad_to."
         if not is_bound:
             advice = (
                 "Plan from the lengths of this very source, in its order, after any transform. If "

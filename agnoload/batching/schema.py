@@ -5,7 +5,7 @@ feature is aligned with, a few examples decide that the plan alone picks.
 """
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from agnoload.batching.inputs import Augment
 from agnoload.core.checks import one_of, whole_number
 from agnoload.core.fields import (
+    ALONG,
     IGNORED,
     MASKS,
     Field,
@@ -26,7 +27,7 @@ from agnoload.core.fields import (
     usual_role,
 )
 from agnoload.core.ragged import DType, Ints
-from agnoload.core.source import Source, find_leaders, heads
+from agnoload.core.source import Source, find_leaders, heads, masks_in
 from agnoload.planning.plan import Plan
 
 PadTo = Mapping[str, int | Callable[[dict[str, int]], int]]
@@ -76,6 +77,10 @@ class Options:
         for key in self.extra_keys:
             one_of("extra_keys", key, ("source_ids", "epoch", "lengths"))
         whole_number("read_ahead", self.read_ahead, 0)
+
+    @property
+    def has_loss(self) -> bool:
+        return self.loss_mask is not False
 
     @property
     def named_masks(self) -> Sequence[str]:
@@ -166,7 +171,7 @@ def settle_masks(
             fields[name] = fields[name]._replace(follows=leader)
         elif name in aligned and field.follows:
             fields[name] = field._replace(follows=name, role="other")
-    masks = {n: f for n, f in fields.items() if f.role in (*MASKS, "positions")}
+    masks = {n: f for n, f in fields.items() if f.role in ALONG}
     candidates = [n for n in planned or fields if n not in masks or n == "labels"]
     leaders = find_leaders(part, masks, candidates, ids)
     # A loss mask that fits no planned sequence may belong to one that is not used.
@@ -203,54 +208,101 @@ def check_labels(
 
 
 def chosen_features(
-    each: Sequence[Fields], unasked: Collection[str], needed: Collection[str], options: Options
+    each: Sequence[Fields], asked: Collection[str], needed: Collection[str], options: Options
 ) -> list[str]:
     """The features that batches hold. By default, the numeric ones of the first of `each`."""
     if options.features is not None:
         return sorted({*options.features, *needed})
-    masks = {name for fields in each for name, field in fields.items() if field.role in MASKS}
-    names = [name for name in {*each[0], *masks} if name not in unasked and name not in needed]
+    masks = {name for fields in each for name in masks_in(fields)}
+    names = [name for name in {*each[0], *masks} if name in asked and name not in needed]
     if text := [name for name in each[0] if name in names and each[0][name].dtype is None]:
         warnings.warn(
             f"Batches leave out {text}, which are not numbers. To say what they should hold, and "
             "to silence this, pass features=[...].",
-            stacklevel=5,
+            stacklevel=6,
         )
     return sorted({*names, *needed} - {*text})
+
+
+def masks_to_read(fields: Fields, planned: Collection[str], options: Options) -> Iterator[str]:
+    """The masks and positions of one source that apply, whether or not batches hold them."""
+    roles = ALONG if options.has_loss else ("padding_mask", "positions")
+    for name, field in fields.items():
+        if field.role not in roles or not field.follows or not planned:
+            continue
+        if field.follows != name:
+            if field.follows in planned or fields.get(field.follows, field).follows in planned:
+                yield name
+        elif field.role == "loss_mask" and not named_leader(name, fields):
+            yield name  # It fits no tokens. `find_features` refuses it, so that it is not missed.
+
+
+def check_held(own: Fields, wanted: Fields, planned: Collection[str], source: str) -> None:
+    """Refuse a source that lacks a feature now, and not at its first turn.
+
+    It may lack any mask. If it has only some planned sequences, it may lack any other sequence.
+    """
+    has_some = 0 < sum(name in own for name in planned) < len(planned)
+    for name, field in wanted.items():
+        is_mask = field.role in ALONG and field.follows != name
+        if name not in own and not is_mask and not (field.follows and has_some):
+            raise ValueError(
+                f"The {source} has no feature {name!r}, only {sorted(own)}. Use the same names in "
+                "the plan and in the data: leave it out with features=[...], or rename another "
+                "with open_source(features={new: old})."
+            )
+        if name in own and field.dtype is None:
+            raise ValueError(
+                f"{name!r} of the {source} is not an even array of numbers. Tokenise it, or leave "
+                "it out with Batches(..., features=[...])."
+            )
+
+
+def bounded_features(
+    plan: Plan, padded: Sequence[str], planned: Sequence[str], options: Options
+) -> frozenset[str]:
+    """The sequences whose planned lengths are only upper bounds."""
+    told = options.exact_lengths
+    bounded = ([] if told else planned) if isinstance(told, bool) else told
+    require_among("exact_lengths", bounded, padded, "planned feature")
+    if plan.outline.planner == "chunk" and {*bounded} & {*plan.features}:
+        raise ValueError(
+            f"exact_lengths={told!r} cannot serve chunk, which cuts rows by the planned lengths: "
+            "they would be mostly empty. Plan by exact lengths, or with pack."
+        )
+    return frozenset([*bounded, *options.pad_to])
 
 
 def find_features(
     source: Source, plan: Plan, planned: Sequence[str], ids: Ints, options: Options
 ) -> dict[str, Feature]:
     """How each field of the source is laid out. `ids` are examples of very different lengths."""
-    fields, aligned = source.fields, options.aligned
+    fields = source.fields
+    # Sequences that are neither planned nor known to be aligned: their lengths must tell.
+    unknown = [n for n, field in fields.items() if field.follows == n and n not in planned]
+    guessable = {
+        name: fields[name]._replace(role="other")
+        for name in unknown
+        if name not in options.aligned and fields[name].role != "loss_mask"
+    }
     for name, field in fields.items():
-        if not field.follows and (name in planned or aligned.get(name)):
+        if not field.follows and (name in planned or options.aligned.get(name)):
             raise ValueError(
                 f"{name!r} is a single number in each example, so it has no length. Plan and "
                 "align sequences only."
             )
-    free = {
-        name: field._replace(role="other")
-        for name, field in fields.items()
-        if field.follows == name and name not in planned
-    }
-    sizes = {n: c.whole for n, c in heads(source, ids, [*free, *planned]).items()} if free else {}
-    loose = {n: f for n, f in free.items() if n not in aligned and fields[n].role != "loss_mask"}
-    leaders = {**source.aligned, **find_leaders(source, loose, planned, ids)}
+    leaders = {name: name for name in planned} | source.aligned
+    leaders |= find_leaders(source, guessable, planned, ids)
+    leaders = {name: leaders.get(leader, leader) for name, leader in leaders.items()}
+    probed = heads(source, ids, unknown) if unknown else {}
     features = {}
     for name, field in fields.items():
-        follows = leaders.get(name, name if name in planned else None)
-        follows = leaders.get(follows or "", follows)
-        trailing, role = (
-            field.shape,
-            field.role if field.follows != name or name in planned else "other",
-        )
-        if name in free and not follows:
-            _check_per_example(source, name, ids, sizes[name], options)
-            trailing = (int(sizes[name][0]), *trailing)
-        elif name in free:
-            _check_aligned(name, follows or name, sizes[name], plan)
+        follows, trailing = leaders.get(name), field.shape
+        if name in unknown and follows:
+            _check_aligned(name, follows, probed[name].whole, plan)
+        elif name in unknown:
+            _check_per_example(source, name, ids, probed[name].whole, options)
+            trailing = (int(probed[name].whole[0]), *trailing)
         if follows and follows not in planned:
             raise ValueError(
                 f"{name!r} is aligned with {follows!r}, which the plan does not have. "
@@ -259,12 +311,14 @@ def find_features(
         # Stores hold tokens as uint16 or less, which embeddings reject, and JAX has no int64.
         usual = np.int32 if follows and field.holds_ids else field.dtype
         dtype = np.dtype(options.dtypes.get(name, usual))
+        role = "other" if name in unknown else field.role
         features[name] = Feature(follows, dtype, trailing, _pad(name, field, dtype, options), role)
+    _check_truncation(features, plan)
     return features
 
 
 def _check_per_example(source: Source, name: str, ids: Ints, sizes: Ints, options: Options) -> None:
-    is_mask = source.fields[name].role == "loss_mask" and options.loss_mask is not False
+    is_mask = source.fields[name].role == "loss_mask" and options.has_loss
     if is_mask and not named_leader(name, source.fields):
         raise ValueError(
             f"The loss mask {name!r} has {sizes[0]} values in {source.locate(ids[0]).lower()}, and "
@@ -307,7 +361,7 @@ def unknown_masks(features: Mapping[str, Feature], options: Options) -> list[str
     ]
 
 
-def check_truncation(features: Mapping[str, Feature], plan: Plan) -> None:
+def _check_truncation(features: Mapping[str, Feature], plan: Plan) -> None:
     for name in plan.outline.truncated_unnamed:
         if name in features and features[name].follows == name and not _is_tokens(features[name]):
             raise ValueError(

@@ -17,6 +17,8 @@ segment, and over those that do not start a row.
 Role = Literal["tokens", "padding_mask", "loss_mask", "labels", "positions", "other"]
 MASKS: tuple[Role, ...] = ("padding_mask", "loss_mask", "labels")
 """The roles that decide which tokens count."""
+ALONG: tuple[Role, ...] = (*MASKS, "positions")
+"""The roles of features that only describe another sequence, token by token."""
 
 # The usual names. Each may have a prefix, as in `chosen_labels`.
 _USUAL_NAMES: dict[Role, str] = {
@@ -127,7 +129,7 @@ def leader_among(
     if named in alike or not alike:
         return named if alike else None
     match = _ROLES[role].fullmatch(name) if role in _ROLES else None
-    if role in (*MASKS, "positions") and (named or (role != "loss_mask" and match and match[1])):
+    if role in ALONG and (named or (role != "loss_mask" and match and match[1])):
         return None
     usual = [f for f in alike if usual_role(f) == "tokens"] or alike
     if role != "loss_mask" or len(usual) == 1:

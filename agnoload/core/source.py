@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.fields import MASKS, Field, Fields, leader_among
+from agnoload.core.fields import ALONG, MASKS, Field, Fields, leader_among
 from agnoload.core.ragged import Column, Ints, Sequences
 
 LONGEST = 2**31 - 1  # Plans hold lengths as int32.
@@ -260,7 +260,7 @@ def find_leaders(
 
 def leads(name: str, field: Field) -> bool:
     """Whether a field can be a sequence in its own right."""
-    return field.role not in (*MASKS, "positions") or name == "labels"
+    return field.role not in ALONG or name == "labels"
 
 
 def masks_in(fields: Fields) -> dict[str, Field]:

@@ -7,14 +7,22 @@ import dataclasses
 import hashlib
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnoload.core.fields import MASKS, Field, Fields, renamed_field, sequence_field, usual_role
+from agnoload.core.fields import (
+    MASKS,
+    Field,
+    Fields,
+    Role,
+    renamed_field,
+    sequence_field,
+    usual_role,
+)
 from agnoload.core.ragged import Array, Column, DType, Ints, Ragged, offsets_of
 from agnoload.core.source import (
     Cost,
@@ -215,9 +223,7 @@ class Examples(Source):
             arrays.append(value)
         if not is_sequence:
             return np.array(arrays)
-        filled = [array for array in arrays if len(array)] or [
-            np.empty(arrays[0].shape, field.dtype)
-        ]
+        filled = [each for each in arrays if len(each)] or [arrays[0].astype(field.dtype)]
         return Ragged.end_to_end(np.concatenate(filled), np.array(list(map(len, arrays))))
 
     def find_lengths(self) -> Lengths:
@@ -331,7 +337,7 @@ class Items(Examples):
             self.names = resolve(names, fields, self.locate(0))
             self.unasked = masks = masks_beside(self.names, fields)
             self.chosen = read = self.names | masks
-            self._fields = {new: _renamed(fields[old], old, new) for new, old in read.items()}
+            self._fields = {new: renamed_field(fields[old], new, None) for new, old in read.items()}
 
     def __repr__(self) -> str:
         return f"Items({self._size:,} examples from {type(self._items).__name__})"
@@ -381,10 +387,6 @@ class Items(Examples):
                 example = {new: example[old] for new, old in self.chosen.items() if old in example}
             examples.append(example)
         return examples
-
-
-def _renamed(field: Field, old: str, new: str) -> Field:
-    return field if old == new else renamed_field(field, new, None)
 
 
 def _present(item: Any, source: Source, index: int) -> Any:
@@ -483,39 +485,29 @@ class Transformed(Examples):
             return fields_of(each)
         results, inputs = list(each), list(map(as_example, self.inputs(ids)))
         fields = fields_of(results)
-        kept = [name for name in leaders if name in fields and fields[name].is_flat]
-        fields |= {name: fields[name]._replace(role=before[name].role) for name in kept}
+        returned = [name for name in leaders if name in fields and fields[name].is_flat]
+        fields |= {name: fields[name]._replace(role=before[name].role) for name in returned}
         made = {field.role for name, field in masks_in(fields).items() if name not in leaders}
-        own = [n for n, field in fields.items() if field.follows and field.role not in MASKS]
-
-        def sizes(examples: list[Example], name: str) -> list[tuple[int, ...]]:
-            return [np.shape(example.get(name, 0))[:1] for example in examples]
-
+        tokens = [n for n, field in fields.items() if field.follows and field.role not in MASKS]
         carried = {}
-        for name, leader in leaders.items() if own else ():
-            wanted = sizes(results if name in fields else inputs, name)
-            alike = [other for other in own if sizes(results, other) == wanted]
-            follows = leader if leader in (alike or own) else (alike or own)[-1]
-            if name in fields:
-                if name in kept and name in self.inner.aligned and alike:
-                    fields[name] = fields[name]._replace(follows=follows)
-            elif before[name].role == "padding_mask":
-                if alike and "padding_mask" not in made:  # Else the padding is gone.
-                    carried[name] = before[name]._replace(follows=follows)
-            # A function that makes a mask of its own has taken charge of the loss.
-            elif "loss_mask" not in made and (alike or "labels" not in made):
+        for name, leader in leaders.items() if tokens else ():
+            lengths = _lengths_in(results if name in fields else inputs, name)
+            alike = [other for other in tokens if _lengths_in(results, other) == lengths]
+            candidates = alike or tokens
+            follows = leader if leader in candidates else candidates[-1]
+            if name in returned and name in self.inner.aligned and alike:
+                fields[name] = fields[name]._replace(follows=follows)
+            elif name not in fields and _is_carried(before[name].role, made, fits=bool(alike)):
                 carried[name] = before[name]._replace(follows=follows)
         self._carried, self.unasked = carried, {*carried, *self.inner.unasked}
         return fields | carried
 
     def _finished(self, items: list[Any], ids: list[int]) -> list[Example]:
-        fields = self.fields if masks_in(self.inner.fields) else {}
+        fields = self.fields if masks_in(self.inner.fields) else {}  # This finds `_carried`.
         if not self._carried:
             return self._results(items, ids)
-        masks = [
-            {name: np.array(item[name]) for name in self._carried}
-            for item in map(as_example, items)
-        ]
+        # They are copied first, since the function may change its item in place.
+        masks = [{n: np.array(item[n]) for n in self._carried} for item in map(as_example, items)]
         examples = self._results(items, ids)
         for example, own in zip(examples, masks, strict=True):
             for name, mask in own.items():
@@ -534,6 +526,18 @@ class Transformed(Examples):
             self._finished([_widened(item, self.copies)], [index])[0]
             for index, item in enumerate(self.inner)
         )
+
+
+def _lengths_in(examples: list[Example], name: str) -> list[tuple[int, ...]]:
+    return [np.shape(example.get(name, 0))[:1] for example in examples]
+
+
+def _is_carried(role: Role, made: Collection[Role], *, fits: bool) -> bool:
+    """Whether a mask that a function drops still applies, given the roles of those that it made."""
+    if role == "padding_mask":
+        return fits and role not in made  # If the lengths have changed, the padding is gone.
+    # A function that makes a mask of its own has taken charge of the loss.
+    return "loss_mask" not in made and (fits or "labels" not in made)
 
 
 def _fitted(mask: Array, field: Field, tokens: Array) -> Array:

@@ -1,12 +1,12 @@
 """Several sources read as one: the shards of a data set, a list of sources, or a mixture."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, pairwise
 
 import numpy as np
 
-from agnoload.core.fields import MASKS, Field, Fields
-from agnoload.core.ragged import Column, Ints, Ragged, merge, offsets_of
+from agnoload.core.fields import ALONG, MASKS, Field, Fields
+from agnoload.core.ragged import Column, Ints, Ragged, Sequences, merge, offsets_of, ranges
 from agnoload.core.source import (
     Example,
     Lengths,
@@ -98,8 +98,8 @@ def by_part(edges: Ints, ids: Ints) -> tuple[Ints, Ints, list[tuple[int, slice]]
 class Join(Source):
     """The examples of each part in turn. A read asks each part once, and copies nothing.
 
-    A part that lacks a mask among `fields` has it on, and one that lacks another sequence has it
-    empty.
+    A part that lacks a mask among `fields` has it on, one that lacks positions counts from 0, and
+    one that lacks another sequence has it empty.
     """
 
     def __init__(self, parts: Sequence[Source], fields: Fields) -> None:
@@ -114,10 +114,7 @@ class Join(Source):
             for name, own in part.fields.items()
             if name in fields and (dtype := fields[name].dtype) is not None and own.dtype != dtype
         }
-        self._readers = [
-            _Completed(part, fields) if len(part) and fields.keys() - part.fields.keys() else part
-            for part in parts
-        ]
+        self._readers = [_completed(part, fields) for part in parts]
 
     def __repr__(self) -> str:
         return f"Join({self.parts[0]!r} and {len(self.parts) - 1:,} more)"
@@ -192,54 +189,70 @@ class Join(Source):
         return example
 
 
+def _completed(part: Source, fields: Fields) -> Source:
+    if not len(part) or part.fields is fields:
+        return part
+    models = {}
+    for name, field in fields.items():
+        if name not in part.fields:
+            models[name] = _model(field, fields, part.fields)
+        elif field.role == "loss_mask" and _is_float(field) and not _is_float(part.fields[name]):
+            models[name] = name  # It is on or off here, and holds weights in another part.
+    return _Completed(part, fields, models) if models else part
+
+
+def _model(field: Field, fields: Fields, held: Fields) -> str | None:
+    """What a missing feature is made from: the part's own of that role, or else the tokens."""
+    if field.role not in ALONG or field.follows not in held:
+        return None
+    alike = (n for n, f in fields.items() if (f.follows, f.role) == (field.follows, field.role))
+    return next((n for n in alike if n in held and not _is_float(held[n])), field.follows)
+
+
+def _is_float(field: Field) -> bool:
+    return field.dtype is not None and field.dtype.kind == "f"
+
+
 class _Completed(Wrapper):
-    """A part of a join, with the sequences that only other parts have."""
+    """A part of a join, with sequences that it lacks. `models` says what each is made from."""
 
-    def __init__(self, inner: Source, fields: Fields) -> None:
+    def __init__(self, inner: Source, fields: Fields, models: Mapping[str, str | None]) -> None:
         super().__init__(inner)
-        self._fields = fields
-        self._models = {
-            name: self._model(field, inner.fields.keys())
-            for name, field in fields.items()
-            if name not in inner.fields
-        }
-
-    def _model(self, field: Field, held: Collection[str]) -> str | None:
-        """What a missing mask is made from: the part's own mask, or else the tokens."""
-        if field.role not in MASKS or field.follows not in held:
-            return None
-        own = (
-            name
-            for name, other in self.fields.items()
-            if name in held and other[2:] == field[2:] and other.dtype and other.dtype.kind != "f"
-        )
-        return next(own, field.follows)
+        self._fields, self._models = fields, models
 
     def inner_spans(self, spans: Spans) -> Spans:
         named = {self._models.get(name, name): span for name, span in spans.items()}
         return {name: span for name, span in named.items() if name}
 
-    def _made(self, name: str, model: Column | None, count: int) -> Column:
-        dtype, shape, follows, role = self.fields[name]
+    def _made(self, name: str, column: Column | None, starts: Ints) -> Sequences:
+        """`column` is the model's, from the token `starts` of each example."""
+        dtype, shape, follows, role = field = self.fields[name]
         assert dtype is not None  # A missing feature is a sequence of numbers.
-        if model is None:
-            return Ragged.end_to_end(np.empty((0, *shape), dtype), np.zeros(count, np.int64))
-        if role == "labels" or self._models[name] != follows:
+        if column is None:
+            return Ragged.end_to_end(np.empty((0, *shape), dtype), np.zeros_like(starts))
+        model, is_from_tokens = sequences(column), self._models[name] == follows
+        if is_from_tokens and role == "positions":
+            made = Ragged.end_to_end(ranges(starts, model.lengths), model.lengths)
+        elif is_from_tokens and role != "labels":
+            made = Ragged.filled(1, dtype, model.lengths)
+        elif role == "loss_mask" and _is_float(field) and model.dtype.kind != "f":
+            made = Ragged.end_to_end((model.flatten() > 0).astype(dtype), model.lengths)
+        else:
             return model
-        ones = Ragged.filled(1, dtype, sequences(model).lengths)
-        ones.cut_from = sequences(model).whole
-        return ones
+        made.cut_from = model.whole
+        return made
 
     def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
         found = self.inner.read(ids, inner) if (inner := self.inner_spans(spans)) else {}
         for name in spans.keys() & self._models.keys():
-            found[name] = self._made(name, found.get(self._models[name] or ""), len(ids))
+            starts = np.zeros_like(ids) if (span := spans[name]) is None else span.starts
+            found[name] = self._made(name, found.get(self._models[name] or ""), starts)
         return found
 
     def examples(self, ids: Ints) -> list[Example]:
         examples = self.inner.examples(ids)
         for name, model in self._models.items():
             column = Ragged.of([example[model] for example in examples]) if model else None
-            made = sequences(self._made(name, column, len(ids))).split()
+            made = self._made(name, column, np.zeros_like(ids)).split()
             examples = [{**each, name: value} for each, value in zip(examples, made, strict=True)]
         return examples

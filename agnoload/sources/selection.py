@@ -1,6 +1,7 @@
 """`features=`: features chosen from sources, renamed, and put side by side. Masks come along."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from agnoload.core.fields import MASKS, Field, Fields, named_leader, renamed_field, usual_role
 from agnoload.core.ragged import Column, Ints
@@ -82,19 +83,18 @@ def masks_beside(names: Names, fields: Fields) -> Names:
 
 
 def keep_masks(source: Source, names: Names | None) -> Source:
-    """Settle the masks that a source has beside the chosen features, and leave out the others."""
+    """For a source that has read `names` and `masks_beside`: keep the masks that are theirs."""
     if not names or not len(source):
         return source
     chosen = resolve({new: new for new in names}, source.fields, repr(source))
-    aligned = source.aligned
     masks = {name: field for name, field in source.fields.items() if name not in chosen}
-    if masks.keys() <= aligned.keys():
+    if masks.keys() <= source.aligned.keys():
         return source
+    # A mask's name starts like the one that its tokens had before they were renamed.
     leaders = {n: new for n in masks for new, old in names.items() if named_leader(n, [old])}
     leaders |= find_leaders(source, {n: f for n, f in masks.items() if n not in leaders}, chosen)
-    return Selection(
-        [(source, chosen)], [{name: name for name in leaders}], aligned | leaders, renames=False
-    )
+    side = _Side(source, chosen, {name: name for name in leaders})
+    return Selection([side], source.aligned | leaders, renames=False)
 
 
 def selected(source: Source, names: Names | None) -> Source:
@@ -107,55 +107,59 @@ def selected(source: Source, names: Names | None) -> Source:
 def select(sides: Sequence[tuple[Source, Names]]) -> Source:
     """Put features of equally long sources side by side, each with its masks."""
     taken = {new for _, names in sides for new in names}
-    masks, leaders = [], {}
+    found, leaders = [], {}
     for source, names in sides:
+        found.append(side := _Side(source, names, {}))
+        if not len(source):
+            continue
         # A mask and its tokens may have been chosen as two sides, from the same data.
-        same = {n: o for s, more in sides if _is_same(s, source) for n, o in more.items()}
-        new_names = {old: new for new, old in reversed((same | names).items())}
-        beside = masks_beside(same, source.fields) if len(source) else {}
-        found = find_leaders(source, {n: source.fields[n] for n in beside.values()}, new_names)
-        own = {}
-        for mask, leader in found.items():
+        chosen = {n: o for other, more in sides if _is_same(other, source) for n, o in more.items()}
+        new_names = {old: new for new, old in reversed((chosen | names).items())}
+        beside = {
+            name: source.fields[name] for name in masks_beside(chosen, source.fields).values()
+        }
+        for mask, leader in find_leaders(source, beside, new_names).items():
             if leader in names.values():
                 is_free = len(sides) == 1 and mask not in taken
                 name = mask if is_free else f"{new_names[leader]}_{mask}"
-                own[name], leaders[name] = mask, new_names[leader]
-        masks.append(own)
-        declared = source.aligned if len(source) else {}
-        leaders |= {
-            n: new_names[declared[o]] for n, o in names.items() if declared.get(o) in new_names
-        }
-    return Selection(sides, masks, leaders)
+                side.masks[name], leaders[name] = mask, new_names[leader]
+        for new, old in names.items():
+            if source.aligned.get(old) in new_names:
+                leaders[new] = new_names[source.aligned[old]]
+    return Selection(found, leaders)
 
 
 def _is_same(one: Source, other: Source) -> bool:
-    return one is other or (
-        bool(len(one) and one.aligned) and one.identity == (other.identity or 0)
-    )
+    """Identities are asked for only where they matter, since they may take a read."""
+    if one is other:
+        return True
+    return bool(len(one) and one.aligned and one.identity) and one.identity == other.identity
+
+
+class _Side(NamedTuple):
+    """A source, the features that were chosen from it, and the masks that come along."""
+
+    source: Source
+    chosen: Names
+    masks: Names
 
 
 class Selection(Source):
     """Example i holds some features of example i of each of some equally long sources.
 
     Args:
-        sides: each source, with the features that were chosen from it.
-        masks: for each source, the masks that come along.
         leaders: the feature that each aligned one follows, by their new names.
         renames: False if the source has made this choice already, and so has its identity.
     """
 
     def __init__(
-        self,
-        sides: Sequence[tuple[Source, Names]],
-        masks: Sequence[Names],
-        leaders: Mapping[str, str],
-        *,
-        renames: bool = True,
+        self, sides: Sequence[_Side], leaders: Mapping[str, str], *, renames: bool = True
     ) -> None:
-        self._chosen, self._leaders, self._renames = sides, leaders, renames
-        self._sides = [(s, names | more) for (s, names), more in zip(sides, masks, strict=True)]
-        self.cost = max(source.cost for source, _ in sides)
-        self.unasked = [name for names in masks for name in names]
+        self._chosen = [(side.source, side.chosen) for side in sides]
+        self._sides = [(side.source, side.chosen | side.masks) for side in sides]
+        self._leaders, self._renames = leaders, renames
+        self.cost = max(side.source.cost for side in sides)
+        self.unasked = [name for side in sides for name in side.masks]
 
     def __repr__(self) -> str:
         return f"Selection({', '.join(f'{list(names)} of {of!r}' for of, names in self._sides)})"

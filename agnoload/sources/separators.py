@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from agnoload.core.checks import PerFeature, whole_number
-from agnoload.core.fields import IGNORED, Fields, is_per_token
+from agnoload.core.fields import IGNORED, Fields, is_per_token, named_leader
 from agnoload.core.ragged import Array, Column, DType, Ints, Ragged, Sequences, concatenate
 from agnoload.core.source import (
     LONGEST,
@@ -196,20 +196,31 @@ def _rules(source: Source, bos: PerFeature | None, eos: PerFeature | None) -> di
 
 def _leaders(source: Source, bos: PerFeature | None, eos: PerFeature | None) -> dict[str, str]:
     """For each feature that grows, the feature of token ids that it is or runs in step with."""
+    tokens = _token_features(source, bos, eos)
+    leaders = {name: name for name in tokens}
+    for name, field in source.fields.items():
+        may_follow = name in source.lengths and name not in tokens and field.role != "tokens"
+        if may_follow and (alike := _as_long(source, name, tokens)):
+            leaders[name] = named_leader(name, alike) or alike[0]
+    return leaders | {name: leaders[of] for name, of in source.aligned.items() if of in leaders}
+
+
+def _as_long(source: Source, name: str, others: list[str]) -> list[str]:
+    """Those of `others` that are as long as `name` in every example."""
+    lengths = source.lengths
+    return [n for n in others if n != name and np.array_equal(lengths[name], lengths[n])]
+
+
+def _token_features(source: Source, bos: PerFeature | None, eos: PerFeature | None) -> list[str]:
+    """The features that get the ids themselves: those named, and for a bare id all that are ids."""
     fields, lengths = source.fields, source.lengths
-    free = [name for name in fields if name in lengths]
-    integers = [name for name in free if fields[name].holds_ids]
+    integers = [name for name in fields if name in lengths and fields[name].holds_ids]
     named = [name for ids in (bos, eos) if isinstance(ids, Mapping) for name in ids]
     if unknown := [name for name in named if name not in integers]:
         raise ValueError(
             f"bos= or eos= names {unknown[0]!r}, which is no sequence of token ids. "
             f"Name some of {integers}."
         )
-
-    def in_step(name: str, others: list[str]) -> str | None:
-        equal = (o for o in others if o != name and np.array_equal(lengths[name], lengths[o]))
-        return next(equal, None)
-
     chosen = list(dict.fromkeys(named))
     if isinstance(bos, int) or isinstance(eos, int):
         plain = [n for n in integers if n not in chosen and fields[n].role in ("tokens", "other")]
@@ -217,7 +228,7 @@ def _leaders(source: Source, bos: PerFeature | None, eos: PerFeature | None) -> 
         usual = [name for name in plain if fields[name].role == "tokens"]
         varying = [name for name in plain if np.ptp(lengths[name])]
         for name in (name for name in plain if name not in usual):
-            if other := in_step(name, plain + chosen):
+            for other in _as_long(source, name, plain + chosen)[:1]:
                 raise ValueError(
                     f"{name!r} and {other!r} are equally long in every example, so one may be "
                     f"ids and the other a value for each id. Name the ids: eos={{{other!r}: id}}."
@@ -231,17 +242,14 @@ def _leaders(source: Source, bos: PerFeature | None, eos: PerFeature | None) -> 
                 )
         chosen += plain
         # Beside inputs of other lengths, Hugging Face's labels are the ids of the target.
-        chosen += [n for n in integers if fields[n].role == "labels" and not in_step(n, chosen)]
+        labels = [name for name in integers if fields[name].role == "labels"]
+        chosen += [name for name in labels if not _as_long(source, name, chosen)]
     if not chosen:
         raise ValueError(
             f"bos= and eos= need a sequence of token ids, and the source has only {list(fields)}. "
             "Leave them out, or name the feature, as in eos={'tokens': 2}."
         )
-    leaders = {name: name for name in chosen}
-    for name in free:
-        if name not in leaders and fields[name].role != "tokens" and (of := in_step(name, chosen)):
-            leaders[name] = of
-    return leaders | {name: leaders[of] for name, of in source.aligned.items() if of in leaders}
+    return chosen
 
 
 def _kind(source: Source, name: str, values: Sequences, tokens: Sequences) -> Kind:

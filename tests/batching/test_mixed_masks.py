@@ -183,3 +183,54 @@ def test_masks_of_different_names_are_cut_along_with_their_documents(augment, tm
         spans = zip(step.sources, step.starts["tokens"], step.lengths["tokens"], strict=True)
         expected += sum((ON | (source == 3))[at + 1 : at + n].sum() for source, at, n in spans)
     assert targets(sources, plan, augment=augment) == expected
+
+
+def by_token(sources, key, **options):
+    """The values under `key` for the tokens 1 to 6, of which each source's one example has 3."""
+    lengths = {name: {"input_ids": [3]} for name in sources}
+    plan = ag.pack(ag.mix(lengths), max_tokens=16, row_length=8)
+    found = {}
+    for batch in ag.Batches(sources, plan, **options):
+        found |= zip(batch["input_ids"].flat, batch[key].flat, strict=True)
+    return [found[token] for token in range(1, 7)]
+
+
+@pytest.mark.parametrize("name", ["loss_weights", "completion_mask"])
+def test_whole_numbers_stay_on_or_off_beside_a_source_with_weights(name):
+    weighted = [{"input_ids": [1, 2, 3], "loss_weights": [0.0, 0.5, 2.0]}]
+    switched = [{"input_ids": [4, 5, 6], name: [-1, 1, 2]}]
+    assert by_token({"a": weighted, "b": switched}, "loss_mask") == [0, 0.5, 2, 0, 1, 1]
+
+
+@pytest.mark.parametrize("edges", [{"position_ids": [0, 1, 0]}, {"seq_lengths": [2, 1]}])
+@pytest.mark.parametrize("features", [None, ["input_ids"]])
+def test_rows_that_are_packed_already_mix_with_plain_examples(edges, features):
+    packed, plain = [{"input_ids": [1, 2, 3], **edges}], [{"input_ids": [4, 5, 6]}]
+    for sources in ({"a": packed, "b": plain}, {"a": plain, "b": packed}):
+        assert by_token(sources, "input_ids_positions", features=features) == [0, 1, 0, 0, 1, 2]
+
+
+def test_seq_lengths_apply_though_few_examples_have_several():
+    source = [{"input_ids": [1, 2, 3], "seq_lengths": [3]} for _ in range(200)]
+    source[77]["seq_lengths"] = [2, 1]
+    plan = ag.bucket({"input_ids": [3] * 200}, max_tokens=600, shuffle=False)
+    assert ag.Batches(source, plan)[0]["input_ids_positions"][77, :3].tolist() == [0, 1, 0]
+
+
+def test_given_counts_are_right_where_a_row_starts_with_padding():
+    source = [{"input_ids": [0, 2, 3], "attention_mask": [0, 1, 1]}] * 8
+    plan = ag.chunk({"input_ids": [3] * 8}, max_tokens=8, row_length=4, overlap=1, row_multiple=2)
+    counts = {"attention_mask": ag.count_loss_tokens(source, "attention_mask")}
+    batches = ag.Batches(source, plan, loss_counts=counts)
+    for whole, half in zip(batches, batches.with_shard(0, 2), strict=True):
+        assert half["input_ids_num_row_targets"] == (whole["input_ids"][:, 1:] > 0).sum()
+    with pytest.raises(ValueError, match="names a shard twice"):
+        batches.with_shard([0, 0], 2)
+
+
+def test_each_side_of_a_pair_gets_its_own_eos_though_both_are_as_long():
+    pair = {"chosen_input_ids": [3, 4], "rejected_input_ids": [5, 6]}
+    pair |= {"chosen_labels": [-100, 4], "rejected_labels": [-100, 6]}
+    example = ag.open_source([pair], eos=1)[0]
+    assert example["chosen_labels"].tolist() == [-100, 4, 1]
+    assert example["rejected_labels"].tolist() == [-100, 6, 1]
