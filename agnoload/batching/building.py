@@ -202,7 +202,7 @@ class Builder:
                 real = weights = self._from_plan(whole, name)
             if self.masks[name].moves_tokens:
                 self._add_counts(batch, name, real, dtype)
-            names = self._loss_names.get(name, ())
+            names = self._loss_names.get(name, [])
             for mask in names:
                 has_fractions = batch[names[0]].dtype.kind == "f"
                 self._add_counts(batch, mask, weights, _FLOAT32 if has_fractions else dtype)

@@ -105,7 +105,7 @@ class Counter:
     def _row_starts(self, step: Step) -> Ints:
         """The entries that hold the first slot of a row."""
         filled = np.flatnonzero(step.lengths[self.planned])
-        return filled[np.diff(step.rows[filled], prepend=-1) != 0]
+        return filled.compress(np.diff(step.rows[filled], prepend=-1) != 0)
 
     def _from_given(self, step: Step) -> Array:
         lengths = step.lengths[self.planned]
