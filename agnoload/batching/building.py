@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,32 +38,19 @@ class Builder:
         self.masks = {
             name: masks for name, masks in every.items() if masks.names or masks.has_context
         }
-        applied = [name for masks in every.values() for name in masks.loss]
-        if unknown := [name for name in options.named_masks if name not in applied]:
-            possible = [
-                n for n, f in features.items() if f.follows not in (None, n) and not f.trailing
-            ]
-            raise ValueError(
-                f"loss_mask={unknown[0]!r} is not a sequence feature that is as long as a planned "
-                f"one. Pass one of {possible}."
-            )
+        _check_named_masks(options, every.values(), features)
         keys = {name: "loss_mask" if len(planned) == 1 else f"{name}_loss_mask" for name in planned}
-        # Whoever finds one of those keys in a batch may take it for the loss mask.
-        kept = {
-            n: features[n]
-            for n in reader.kept
-            if n not in keys.values() or features[n].role not in MASKS
-        }
-        keys = {name: keys[name] for name in planned if every[name].has_weights}
+        kept = {name: features[name] for name in reader.kept}
+        # A mask of the source gives up such a key, which views take for the product of all masks.
+        kept = {n: f for n, f in kept.items() if not (f.role in MASKS and n in keys.values())}
+        keys = {name: key for name, key in keys.items() if every[name].has_weights}
         for name, key in keys.items():
             kept[key] = _mask_feature(name, key, every[name], features, options)
-        pads = options.pad_value if isinstance(options.pad_value, Mapping) else {}
-        for option, given in (
-            ("aligned", options.aligned),
-            ("pad_value", pads),
-            ("dtypes", options.dtypes),
-        ):
-            require_among(option, given, {**features, **kept}, "feature")
+        known = {**features, **kept}
+        require_among("aligned", options.aligned, known, "feature")
+        require_among("dtypes", options.dtypes, known, "feature")
+        if isinstance(options.pad_value, Mapping):
+            require_among("pad_value", options.pad_value, known, "feature")
         self.schema = Schema(
             features=dict(sorted(kept.items())),
             planned=planned,
@@ -333,6 +320,18 @@ def _masks_of(planned: str, reader: Reader, plan: Plan, options: Options) -> Mas
         is_packed=masks.is_packed or (reader.has_seq_lengths and "position_ids" in masks.edges),
         has_context=plan.outline.overlap > 1 and planned in plan.features,
     )
+
+
+def _check_named_masks(
+    options: Options, masks: Iterable[Masks], features: Mapping[str, Feature]
+) -> None:
+    applied = [name for each in masks for name in each.loss]
+    if unknown := [name for name in options.named_masks if name not in applied]:
+        fit = [n for n, f in features.items() if f.follows not in (None, n) and not f.trailing]
+        raise ValueError(
+            f"loss_mask={unknown[0]!r} is not a sequence feature that is as long as a planned "
+            f"one. Pass one of {fit}."
+        )
 
 
 def _mask_feature(

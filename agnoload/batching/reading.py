@@ -17,6 +17,7 @@ from agnoload.batching.schema import (
     find_features,
     masks_to_read,
     settle_masks,
+    untied,
     varying_length,
 )
 from agnoload.core.checks import LARGEST, whole_number
@@ -115,6 +116,8 @@ class Reader:
         def settled(number: int) -> Fields:
             part, ids = parts[number], samples[number]
             fields = settle_masks(part, padded, ids, options.named_masks, options.aligned)
+            if not self.outline.knows_lengths:
+                fields = untied(fields, padded, options.aligned)
             check_labels(part, fields, padded, ids, are_used=options.has_loss)
             return fields
 

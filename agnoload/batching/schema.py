@@ -181,6 +181,17 @@ def settle_masks(
     return fields
 
 
+def untied(fields: Fields, planned: Collection[str], told: Collection[str]) -> dict[str, Field]:
+    """A `fixed` plan stacks the arrays that it has no lengths for, and their masks likewise."""
+    found = dict(fields)
+    for name, field in fields.items():
+        if field.role in ALONG and field.follows not in (name, *planned) and name not in told:
+            found[name] = field._replace(
+                follows=name, role="labels" if field.role == "labels" else "other"
+            )
+    return found
+
+
 def check_labels(
     part: Source, fields: dict[str, Field], planned: Collection[str], ids: Ints, *, are_used: bool
 ) -> None:

@@ -230,7 +230,7 @@ class _Completed(Wrapper):
         assert dtype is not None  # A missing feature is a sequence of numbers.
         if column is None:
             return Ragged.end_to_end(np.empty((0, *shape), dtype), np.zeros_like(starts))
-        model, is_from_tokens = sequences(column), self._models[name] == follows
+        model, is_from_tokens = sequences(column), self._models[name] == follows != name
         if is_from_tokens and role == "positions":
             made = Ragged.end_to_end(ranges(starts, model.lengths), model.lengths)
         elif is_from_tokens and role != "labels":

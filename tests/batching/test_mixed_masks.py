@@ -234,3 +234,17 @@ def test_each_side_of_a_pair_gets_its_own_eos_though_both_are_as_long():
     example = ag.open_source([pair], eos=1)[0]
     assert example["chosen_labels"].tolist() == [-100, 4, 1]
     assert example["rejected_labels"].tolist() == [-100, 6, 1]
+
+
+def test_a_join_of_weights_and_whole_numbers_keeps_each_parts_mask():
+    parts = [{"tokens": [1, 2], "loss_mask": [0, 2]}, {"tokens": [3, 4], "loss_mask": [0.5, 2.0]}]
+    source = ag.open_source([ag.open_source([example]) for example in parts])
+    assert [example["loss_mask"].tolist() for example in source] == [[0, 1], [0.5, 2]]
+
+
+def test_a_fixed_plan_stacks_examples_that_are_padded_already_with_their_masks():
+    example = {"input_ids": [1, 2, 0], "attention_mask": [1, 1, 0], "loss_mask": [0, 1, 0]}
+    example["labels"] = [-100, 2, -100]
+    batch = ag.Batches([example] * 2, ag.fixed(2, batch_size=2))[0]
+    for name, values in example.items():
+        assert batch[name].tolist() == [values] * 2
