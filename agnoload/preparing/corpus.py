@@ -115,17 +115,11 @@ class Corpus:
             ) from None
 
     def fields(self) -> dict[str, str] | None:
-        """The field behind each text, or None if the files are to tell.
+        """The field behind each feature that `text` names, or None if it is not given.
 
         >>> Corpus("wmt.tsv", text=["en", "de"]).fields()
         {'inputs': 'en', 'targets': 'de'}
         """
-        if self.prompt is not None or self.chat is not None:
-            return {
-                role if number == 1 else f"{role}_{number}": field
-                for role in ("prompt", "answer", "chat")
-                for number, field in enumerate(as_list(getattr(self, role)), 1)
-            }
         if self.text is None:
             return None
         if isinstance(self.text, Mapping) and self.text:

@@ -20,9 +20,9 @@ from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.inputs.files import Part, find_parts
-from agnoload.preparing.inputs.reading import check_options_apply, first_records, read_part
+from agnoload.preparing.inputs.reading import check_options_apply, first_records
 from agnoload.preparing.recipes import Recipe, choose_recipe
-from agnoload.preparing.texts import Block, CharRange, MaskedText, spans_of
+from agnoload.preparing.texts import Block, MaskedText, spans_of
 from agnoload.preparing.tokenisers import Tokeniser, load_tokeniser
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,9 @@ class Encoder:
             for text, found, first, last in zip(texts, spans, firsts, lasts, strict=True):
                 for start, stop in found:
                     mask[first + start : first + stop] = 1
-                if self.eos is not None and _ends_within(spans_of(text), len(text)):
+                if self.eos is not None and any(
+                    stop == len(text) for _, stop in spans_of(text)[-1:]
+                ):
                     mask[last] = 1
             columns[feature] = tokens
             columns[self._mask_of(feature)] = Ragged(mask, tokens.starts, tokens.lengths)
@@ -100,18 +102,14 @@ class Encoder:
         gets_eos = self._lacks(
             self.eos, ids, ids.starts + ids.lengths - 1, min_length=np.where(is_shared, 2, 1)
         )
-        ends = [token for token in (self.bos, self.eos) if token is not None]
-        if not ends:
+        if self.bos is None and self.eos is None:
             return ids, gets_bos
+        ends, gets = [self.bos or 0, self.eos or 0], np.column_stack([gets_bos, gets_eos])
+        places = np.column_stack([ids.starts, ids.starts + ids.lengths])[gets]
+        values = ids.values.astype(np.result_type(ids.values, np.min_scalar_type(max(ends))))
+        values = np.insert(values, places, np.broadcast_to(ends, gets.shape)[gets])
         lengths = ids.lengths + gets_bos + gets_eos
-        offsets = offsets_of(lengths)
-        values = np.empty(offsets[-1], np.result_type(ids.values, np.min_scalar_type(max(ends))))
-        is_text = np.ones(len(values), bool)
-        firsts, lasts = offsets[:-1][gets_bos], offsets[1:][gets_eos] - 1
-        for token, places in ((self.bos, firsts), (self.eos, lasts)):
-            values[places], is_text[places] = token or 0, False
-        values[is_text] = ids.values
-        return Ragged(values, offsets[:-1], lengths), gets_bos
+        return Ragged(values, offsets_of(lengths)[:-1], lengths), gets_bos
 
     def _lacks(
         self, token: int | None, ids: Ragged, places: Ints, min_length: int | Ints
@@ -122,10 +120,6 @@ class Encoder:
             is_long = ids.lengths >= min_length
             lacks[is_long] = ids.values[places[is_long]] != token
         return lacks
-
-
-def _ends_within(spans: tuple[CharRange, ...], length: int) -> bool:
-    return bool(spans) and spans[-1][1] == length
 
 
 @dataclass(frozen=True)
@@ -173,7 +167,7 @@ class Job:
         done = 0
         for part in self.parts:
             size = sum(file.size for file in part)
-            for block in blocks_of(part, self.recipe):
+            for block in self.recipe.blocks(part):
                 progress(done + min(sum(file.bytes_read for file in part), size))
                 yield block
             progress(done := done + size)
@@ -185,10 +179,6 @@ def _warn_of_second_eos(parts: list[Part], recipe: Recipe, encoder: Encoder) -> 
     ids = encoder.tokeniser.encode([text.rstrip()]).values
     if text[-1:].isspace() and ids[-1:].tolist() == [encoder.eos]:
         log.warning("The chat template writes EOS itself, so --eos adds a second. Leave it out.")
-
-
-def blocks_of(part: Part, recipe: Recipe) -> Iterator[Block]:
-    return map(recipe.texts, read_part(part, recipe.fields, recipe.optional_fields))
 
 
 def count_oddities(block: Block) -> Counter[str]:

@@ -90,7 +90,7 @@ def prepare(
         with _collecting_seldom(), ThreadPoolExecutor(THREADS, "agnoload-prepare") as pool:
             for block, columns in _in_order(pool, job.encoder, blocks):
                 work.writer.append(columns)
-                work.text.add(block)
+                work.note(block)
                 bar.set_postfix_str(f"{work.writer.num_examples:,} examples", refresh=False)
                 if (began := time.monotonic()) >= due:
                     work.save()
@@ -98,12 +98,12 @@ def prepare(
                     due = began + CHECKPOINT_SECONDS * max(1, 20 * (time.monotonic() - began))
         if not work.writer.num_examples:
             raise nothing_found(job.parts)
-        check_something_is_trained(work.text.oddities, work.writer.num_examples)
+        check_something_is_trained(work.oddities, work.writer.num_examples)
         if not isinstance(path, Path):
             work.save()  # An upload that fails must not cost the tokenising.
         publish(path, work.writer, overwrite=overwrite)
         (folder / CHECKPOINT).unlink(missing_ok=True)
-    warn_of(work.text.oddities)
+    warn_of(work.oddities)
     return Store(path)
 
 
@@ -155,26 +155,8 @@ def _work_folder(place: Path, store: Location) -> Iterator[Path]:
                         place.rmdir()
 
 
-class TextSoFar:
-    """A hash of the texts so far, however they were cut into blocks, and counts of odd ones."""
-
-    def __init__(self, encoder: Encoder) -> None:
-        self._has_masks = encoder.has_masks
-        self._hashes = [hashlib.sha256() for _ in encoder.features]
-        self.oddities: Counter[str] = Counter()
-
-    def add(self, block: Block) -> None:
-        self.oddities += count_oddities(block)
-        for texts, sha in zip(block, self._hashes, strict=True):
-            texts = [f"{spans_of(text)}{text}" for text in texts] if self._has_masks else texts
-            sha.update(b"\xff".join([*map(str.encode, texts), b""]))  # UTF-8 has no 0xff.
-
-    def value(self) -> list[str]:
-        return [sha.hexdigest() for sha in self._hashes]
-
-
 class UnfinishedStore:
-    """The unfinished store in `folder`, and the hash of the text that is in it.
+    """The unfinished store in `folder`, with a hash of its texts and counts of the odd ones.
 
     A checkpoint knows the text that it covers by its hash, not by file names or dates. So fixing a
     broken line near the end keeps the work before it, and a change to the finished part is noticed.
@@ -187,20 +169,30 @@ class UnfinishedStore:
 
     def _forget(self) -> None:
         self.writer = ShardWriter(self.folder, self._encoder.aligned)
-        self.text = TextSoFar(self._encoder)
+        self.oddities: Counter[str] = Counter()
+        self._hashes = [hashlib.sha256() for _ in self._encoder.features]
+
+    def note(self, block: Block) -> None:
+        """Count and hash texts that are in the store. How they are cut into blocks is no matter."""
+        self.oddities += count_oddities(block)
+        for texts, sha in zip(block, self._hashes, strict=True):
+            if self._encoder.has_masks:
+                texts = [f"{spans_of(text)}{text}" for text in texts]
+            sha.update(b"\xff".join([*map(str.encode, texts), b""]))  # UTF-8 has no 0xff.
+
+    def _digests(self) -> list[str]:
+        return [sha.hexdigest() for sha in self._hashes]
 
     def save(self) -> None:
-        state = {"job": self._job, "text": self.text.value(), "store": self.writer.checkpoint()}
+        state = {"job": self._job, "text": self._digests(), "store": self.writer.checkpoint()}
         with write_atomically(self.folder / CHECKPOINT) as file:
             file.write(json.dumps(state).encode())
 
     def resume(self, read: Callable[[], Iterator[Block]]) -> Iterator[Block]:
         """Go on from the checkpoint if there is one that fits. Returns the text that is left."""
         if (self.folder / CHECKPOINT).exists():
-            saved_text = self._restore()
             blocks = read()
-            rest = self._skip(blocks) if saved_text else None
-            if rest is not None and self.text.value() == saved_text:
+            if (rest := self._restore(blocks)) is not None:
                 log.info("Picking up after example %s.", f"{self.writer.num_examples:,}")
                 return chain([rest], blocks)
             log.warning("Starting over: the unfinished work is for other text or options.")
@@ -213,20 +205,20 @@ class UnfinishedStore:
                 left.unlink()
         return read()
 
-    def _restore(self) -> list[str] | None:
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+    def _restore(self, blocks: Iterator[Block]) -> Block | None:
+        """Read past the finished examples. Returns the rest of their last block, if all fits."""
+        try:
             state = json.loads((self.folder / CHECKPOINT).read_bytes())
-            if state["job"] == self._job:
-                self.writer.restore(state["store"])
-                return list(state["text"])
-        return None
-
-    def _skip(self, blocks: Iterator[Block]) -> Block | None:
-        """Read the finished examples into the hash. Returns the rest of their last block."""
+            if state["job"] != self._job:
+                return None
+            self.writer.restore(state["store"])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return None
         left = self.writer.num_examples
         for block in blocks:
-            self.text.add([texts[:left] for texts in block])
+            self.note([texts[:left] for texts in block])
             if len(block[0]) >= left:
-                return [texts[left:] for texts in block]
+                is_same = self._digests() == state.get("text")
+                return [texts[left:] for texts in block] if is_same else None
             left -= len(block[0])
         return None

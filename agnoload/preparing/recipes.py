@@ -6,7 +6,7 @@
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -27,7 +27,7 @@ from agnoload.preparing.chat.turns import (
 )
 from agnoload.preparing.corpus import Corpus, as_list, name_features
 from agnoload.preparing.inputs.files import Part
-from agnoload.preparing.inputs.reading import fields_of_plain_text, first_records
+from agnoload.preparing.inputs.reading import fields_of_plain_text, first_records, read_part
 from agnoload.preparing.inputs.records import Records, leaves, list_fields
 from agnoload.preparing.texts import Block, MaskedText
 from agnoload.preparing.tokenisers import SentencePiece, Tokeniser
@@ -44,9 +44,11 @@ HISTORY = "history"
 
 @dataclass(frozen=True)
 class Recipe(ABC):
-    """`features` gives each feature's own field, as `{feature: field}`."""
+    """`features` gives each feature's own field, and `prompts` the fields that come before it."""
 
     features: Mapping[str, str]
+    prompts: Sequence[str]
+    separator: str
 
     # Whether the texts are `MaskedText`, so that each feature gets a loss mask.
     has_masks: ClassVar[bool] = True
@@ -56,10 +58,13 @@ class Recipe(ABC):
     @property
     def fields(self) -> list[str]:
         """The fields that every record must have."""
-        return list(self.features.values())
+        return [*self.prompts, *self.features.values()]
 
     @abstractmethod
     def texts(self, records: Records) -> Block: ...
+
+    def blocks(self, part: Part) -> Iterator[Block]:
+        return map(self.texts, read_part(part, self.fields, self.optional_fields))
 
 
 class WholeTexts(Recipe):
@@ -71,18 +76,10 @@ class WholeTexts(Recipe):
         return [records.texts(field) for field in self.fields]
 
 
-@dataclass(frozen=True)
 class Answers(Recipe):
     """Each feature is the prompts, each followed by `separator`, and then one answer."""
 
-    prompts: Sequence[str]
-    separator: str
-
     optional_fields = (HISTORY,)
-
-    @property
-    def fields(self) -> list[str]:
-        return [*self.prompts, *self.features.values()]
 
     def texts(self, records: Records) -> Block:
         # Of several prompts, some may be null, as Alpaca's `input` is in some copies of it.
@@ -111,16 +108,10 @@ class Chats(Recipe):
         last_turn: Whether only the assistant's last turn is trained on.
     """
 
-    prompts: Sequence[str]
-    separator: str
     last_turn: bool
     finder: AnswerFinder
 
     optional_fields = ("system", "tools", "documents", "chat_template_kwargs", HISTORY)
-
-    @property
-    def fields(self) -> list[str]:
-        return [*self.prompts, *self.features.values()]
 
     def texts(self, records: Records) -> Block:
         block: Block = [[] for _ in self.features]
@@ -240,9 +231,9 @@ def choose_recipe(
         features = features_for(as_list(corpus.answer))
         recipe = Answers(features, as_list(corpus.prompt), corpus.separator)
     elif corpus.text is None and (corpus.parallel or parts[0][0].format == "text"):
-        recipe = WholeTexts(name_features(fields_of_plain_text(parts[0])))
+        recipe = WholeTexts(name_features(fields_of_plain_text(parts[0])), (), "")
     else:
-        recipe = WholeTexts(corpus.fields() or _obvious_fields(first_records(parts, [])))
+        recipe = WholeTexts(corpus.fields() or _obvious_fields(first_records(parts, [])), (), "")
     _warn_of_lost_turns(parts, recipe.fields)
     return recipe
 

@@ -47,9 +47,19 @@ class Tokeniser(ABC):
     def encode(self, texts: list[str]) -> Ragged:
         """The ids of each text, with nothing added or cut. Uses all cores, without the GIL."""
 
-    @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of some ids, with special tokens spelled out."""
+        """The text of some ids, with special tokens and unknown ids spelled out."""
+        return "".join(
+            self._decode(list(run)) if name is None else name * len(list(run))
+            for name, run in groupby(ids, self._spelling)
+        )
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def _spelling(self, number: int) -> str | None:
+        """What to write for an id that `_decode` would leave out or refuse. None for any other."""
 
     def encode_spans(self, texts: list[str]) -> tuple[Ragged, list[list[CharRange]]]:
         """The ids of each whole text, and for each of its spans the tokens that overlap it.
@@ -142,10 +152,12 @@ class Bytes(Tokeniser):
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
         return Ragged(np.frombuffer(b"".join(encoded), np.uint8), offsets_of(lengths)[:-1], lengths)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        names = {256: b"<bos>", 257: b"<eos>"}
-        parts = (bytes([n]) if 0 <= n < 256 else names.get(n, b"<%d>" % n) for n in ids)
-        return b"".join(parts).decode(errors="replace")
+    def _decode(self, ids: list[int]) -> str:
+        return bytes(ids).decode(errors="replace")
+
+    def _spelling(self, number: int) -> str | None:
+        names = {256: "<bos>", 257: "<eos>"}
+        return None if 0 <= number < 256 else names.get(number, f"<{number}>")
 
     def id_of(self, token: str) -> int | None:
         return ord(token) if len(token) == 1 and token.isascii() else None
@@ -209,17 +221,12 @@ class HuggingFace(Tokeniser):
         ]
         return _from_lists(one.ids for one in encodings), spans
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text = ""
-        for is_known, run in groupby(ids, self._has):  # The library leaves out ids that it lacks.
-            if is_known:
-                text += self._tokenizer.decode(list(run), skip_special_tokens=False)
-            else:
-                text += "".join(f"<{number}>" for number in run)
-        return text
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
-    def _has(self, number: int) -> bool:
-        return 0 <= number < 2**32 and self._tokenizer.id_to_token(number) is not None
+    def _spelling(self, number: int) -> str | None:
+        is_known = 0 <= number < 2**32 and self._tokenizer.id_to_token(number) is not None
+        return None if is_known else f"<{number}>"
 
     def id_of(self, token: str) -> int | None:
         number: int | None = self._vocabulary.token_to_id(token)
@@ -344,20 +351,14 @@ class SentencePiece(Tokeniser):
                 " or ".join(ends),
             )
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text = ""
-        size = self._processor.get_piece_size()
-        for is_text, run in groupby(ids, lambda n: 0 <= n < size and self._is_text(n)):
-            if is_text:
-                text += self._processor.decode(list(run))
-            else:  # The library leaves out control tokens, and raises for ids that it lacks.
-                text += "".join(
-                    self._processor.id_to_piece(n) if 0 <= n < size else f"<{n}>" for n in run
-                )
-        return text
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._processor.decode(ids))
 
-    def _is_text(self, number: int) -> bool:
-        return not (self._processor.is_control(number) or self._processor.is_unknown(number))
+    def _spelling(self, number: int) -> str | None:
+        if not 0 <= number < self._processor.get_piece_size():
+            return f"<{number}>"
+        is_special = self._processor.is_control(number) or self._processor.is_unknown(number)
+        return str(self._processor.id_to_piece(number)) if is_special else None
 
     def id_of(self, token: str) -> int | None:
         number: int = self._processor.piece_to_id(token)

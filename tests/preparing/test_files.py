@@ -58,7 +58,7 @@ def no_fsync(monkeypatch):
 @pytest.fixture(params=[17, 2**19], ids=["tiny reads", "usual reads"])
 def any_read_size(request, monkeypatch):
     monkeypatch.setattr("agnoload.preparing.inputs.files.READ_BYTES", request.param)
-    monkeypatch.setattr("agnoload.preparing.inputs.reading.READ_BYTES", request.param)
+    monkeypatch.setattr("agnoload.preparing.inputs.records.READ_BYTES", request.param)
 
 
 @pytest.mark.parametrize("saved", SAVED)

@@ -35,9 +35,11 @@ AB = [("a",), ("b",)]
         ("t.json", '{"data": [\n{"text": "a"},\n{"text": "b"}]}'),
         ("t.jsonl", "".join(json.dumps({"id": 1, "text": t}, indent=1) + "\n" for t in "ab")),
         ("t.jsonl.zst", b"".join(zstandard.compress(b'{"text": "%c"}\n' % t) for t in b"ab")),
+        ("t.csv", "\n" * 3000 + "text\na\nb\n"),
+        ("t.csv", "sep=;" + "\n" * 3000 + "id;text\n1;a\n2;b\n"),
         ("t.csv.zstd", zstandard.compress(b"id,text\n1,a\n2,b\n")),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_file_as_people_save_it_gives_the_clean_store(tmp_path, name, text):
     path = write(tmp_path / name, text)

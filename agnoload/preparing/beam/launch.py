@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from agnoload.core.extras import needs_extra
 from agnoload.preparing.corpus import Corpus, PathLike
-from agnoload.preparing.job import warn_of
+from agnoload.preparing.job import Job, warn_of
 
 if TYPE_CHECKING:
     from apache_beam.options.pipeline_options import PipelineOptions
@@ -42,10 +42,15 @@ def prepare_on_beam(
     if isinstance(options, str):
         raise ValueError(f"options is the string {options!r}. Pass a list with one flag an item.")
     with needs_extra("beam"):
-        from agnoload.preparing.beam.pipeline import build
+        from agnoload.preparing.beam.paths import locate_on_beam
+        from agnoload.preparing.beam.pipeline import Output, add_stages, empty_pipeline
 
     corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
-    pipeline = build(corpus, output, tokenizer, bos, eos, overwrite, options, shard_bytes)
+    pipeline = empty_pipeline(options)
+    folder = Output(str(locate_on_beam(output)), overwrite)
+    folder.check()
+    job = Job.of(corpus, tokenizer, bos=bos, eos=eos, locate_input=locate_on_beam)
+    add_stages(pipeline, job, folder, shard_bytes)
     try:
         result = pipeline.run()
         result.wait_until_finish()

@@ -30,16 +30,9 @@ from agnoload.formats.store.writer import (
     make_manifest,
 )
 from agnoload.preparing.beam.paths import locate_on_beam
-from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.inputs.files import READ_BYTES, Part
 from agnoload.preparing.inputs.reading import nothing_found
-from agnoload.preparing.job import (
-    Encoder,
-    Job,
-    blocks_of,
-    check_something_is_trained,
-    count_oddities,
-)
+from agnoload.preparing.job import Encoder, Job, check_something_is_trained, count_oddities
 from agnoload.preparing.recipes import Recipe
 from agnoload.preparing.texts import regroup, size_of
 
@@ -49,16 +42,16 @@ Written = tuple[Shard, dict[str, int]]
 """A finished shard, and the counts of its odd texts."""
 
 
-def _is_local(path: str) -> bool:
-    return FileSystems.get_scheme(path) is None
-
-
 @dataclass(frozen=True)
-class _Output:
+class Output:
     """The folder of the store, on any file system."""
 
     path: str
     overwrite: bool
+
+    @property
+    def _is_local(self) -> bool:
+        return FileSystems.get_scheme(self.path) is None
 
     def _join(self, name: str) -> str:
         return str(FileSystems.join(self.path, name))
@@ -67,7 +60,7 @@ class _Output:
         return cast(IO[bytes], locate_on_beam(self._join(name)).open("rb"))
 
     def names(self) -> list[str]:
-        if _is_local(self.path):
+        if self._is_local:
             return os.listdir(self.path) if os.path.exists(self.path) else []
         return [path.name for path in locate_on_beam(self.path).iterdir()]
 
@@ -84,21 +77,16 @@ class _Output:
 
     def put(self, files: dict[str, Path]) -> None:
         with explain_full_disk(self.path, "and run the pipeline again"):
-            self._put(files)
-
-    def _put(self, files: dict[str, Path]) -> None:
-        for name, path in files.items():
-            unfinished = self._join(f"{SCRATCH_PREFIX}{uuid.uuid4().hex}.part")
-            with (
-                open(path, "rb") as source,
-                FileSystems.create(unfinished, compression_type="uncompressed") as target,
-            ):
-                shutil.copyfileobj(source, target, 1 << 20)
-                if _is_local(self.path):
-                    target.flush()
-                    os.fsync(target.fileno())
-            FileSystems.rename([unfinished], [self._join(name)])
-        if _is_local(self.path):
+            for name, path in files.items():
+                unfinished = self._join(f"{SCRATCH_PREFIX}{uuid.uuid4().hex}.part")
+                target = FileSystems.create(unfinished, compression_type="uncompressed")
+                with target, open(path, "rb") as source:
+                    shutil.copyfileobj(source, target, 1 << 20)
+                    if self._is_local:
+                        target.flush()
+                        os.fsync(target.fileno())
+                FileSystems.rename([unfinished], [self._join(name)])
+        if self._is_local:
             sync_folder(Path(self.path))
 
     def keep_only(self, wanted: set[str]) -> None:
@@ -120,7 +108,7 @@ def _read(
     """Yield numbered blocks. Typed as `Block`, Beam would send a `MaskedText` as a plain string."""
     number, part = numbered
     shard = size = 0
-    for place, block in enumerate(regroup(blocks_of(part, recipe), min(READ_BYTES, shard_bytes))):
+    for place, block in enumerate(regroup(recipe.blocks(part), min(READ_BYTES, shard_bytes))):
         yield (number, shard), (place, block)
         size += size_of(block)
         if size >= shard_bytes:
@@ -128,7 +116,7 @@ def _read(
 
 
 def _write_shard(
-    group: tuple[ShardKey, Iterable[tuple[int, Any]]], encoder: Encoder, output: _Output
+    group: tuple[ShardKey, Iterable[tuple[int, Any]]], encoder: Encoder, output: Output
 ) -> tuple[ShardKey, Written]:
     key, numbered = group
     oddities: Counter[str] = Counter()
@@ -145,7 +133,7 @@ def _write_shard(
 
 
 def _publish(
-    written: list[tuple[ShardKey, Written]], aligned: dict[str, str], output: _Output, if_empty: str
+    written: list[tuple[ShardKey, Written]], aligned: dict[str, str], output: Output, if_empty: str
 ) -> None:
     results = [result for _, result in sorted(dict(written).items())]
     if not results:
@@ -164,17 +152,8 @@ def _publish(
         Metrics.counter("agnoload", name).inc(count)
 
 
-def build(
-    corpus: Corpus,
-    path: PathLike,
-    tokenizer: PathLike,
-    bos: bool | str,
-    eos: bool | str,
-    overwrite: bool,
-    options: PipelineOptions | Sequence[str],
-    shard_bytes: int,
-) -> beam.Pipeline:
-    """Check the job, and return its pipeline."""
+def empty_pipeline(options: PipelineOptions | Sequence[str]) -> beam.Pipeline:
+    """A pipeline with no stages. Making it also hands credentials to Beam's file systems."""
     options = options if isinstance(options, PipelineOptions) else PipelineOptions(list(options))
     # Beam's default runner would first try to download a program.
     runner = None if options.view_as(StandardOptions).runner else FnApiRunner()
@@ -182,10 +161,10 @@ def build(
         given = options.get_all_options(retain_unknown_options=True)
         if unknown := given.keys() - PipelineOptions([]).get_all_options().keys():
             raise ValueError(f"Beam has no option --{min(unknown)}. Fix it, or name a --runner.")
-    pipeline = beam.Pipeline(runner, options)  # This also hands credentials to `FileSystems`.
-    output = _Output(str(locate_on_beam(path)), overwrite)
-    output.check()
-    job = Job.of(corpus, tokenizer, bos=bos, eos=eos, locate_input=locate_on_beam)
+    return beam.Pipeline(runner, options)
+
+
+def add_stages(pipeline: beam.Pipeline, job: Job, output: Output, shard_bytes: int) -> None:
     if_empty = str(nothing_found(job.parts))
     _ = (
         pipeline
@@ -196,4 +175,3 @@ def build(
         | "Gather all" >> beam.combiners.ToList()
         | "Publish" >> beam.Map(_publish, job.encoder.aligned, output, if_empty)
     )
-    return pipeline

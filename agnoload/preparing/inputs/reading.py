@@ -3,8 +3,15 @@
 import logging
 import re
 import shutil
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -12,7 +19,7 @@ from typing import IO, Any
 import numpy as np
 
 from agnoload.core.extras import needs_extra
-from agnoload.core.source import Source
+from agnoload.core.source import Example, Source
 from agnoload.files.locations import Location, locate
 from agnoload.files.writing import temporary_folder
 from agnoload.formats.jsonl.parsing import (
@@ -36,7 +43,7 @@ from agnoload.preparing.inputs.files import (
     read_parallel,
     read_text,
 )
-from agnoload.preparing.inputs.records import Records, list_fields, look_up
+from agnoload.preparing.inputs.records import Records, gathered, list_fields, look_up
 from agnoload.preparing.inputs.tables import read_table
 
 log = logging.getLogger(__name__)
@@ -57,8 +64,10 @@ def read_part(
             yield from read_table(file, fields, optional)
         elif file.format in ("json", "jsonl"):
             yield from _read_json(file, fields)
+        elif file.format == "parquet":
+            yield from _read_parquet(file, fields, optional)
         else:
-            yield from _read_container(file, fields, optional)
+            yield from _read_examples(file, fields, optional)
     except MemoryError:
         raise MemoryError(
             f"There is not enough memory to read {file.path}, within its first "
@@ -165,24 +174,13 @@ def _read_json(file: InputFile, fields: Sequence[str]) -> Iterator[Records]:
     """Read JSON lines or an array. The content says which, as people mix up the extensions."""
     head = next(read_text(file), "").lstrip()
     one_list = file.format == "jsonl" and re.match(r'\[ *"', head) is not None
-    if head.startswith("[") and not LINES_OF_LISTS.match(head) and not one_list:
-        return _gathered(file, ((v, len(text)) for v, text in read_array(file, read_text(file))), 1)
-    if INDENTED.match(head):
-        sized = ((value, len(text)) for value, text in read_values(file, read_text(file)))
-        return _opening_a_lone_object(_gathered(file, sized, 1), fields)
-    return _opening_a_lone_object(_read_json_lines(file), fields)
-
-
-def _gathered(file: InputFile, sized: Iterable[tuple[Any, int]], first: int) -> Iterator[Records]:
-    """Records, each given with its size, in blocks. `first` is the number of the first."""
-    size, values = 0, []
-    for value, more in sized:
-        values.append(value)
-        size += more
-        if size >= READ_BYTES:
-            yield Records(file, "record", range(first, first + len(values)), values)
-            first, size, values = first + len(values), 0, []
-    yield Records(file, "record", range(first, first + len(values)), values)
+    is_array = head.startswith("[") and not LINES_OF_LISTS.match(head) and not one_list
+    if is_array or INDENTED.match(head):
+        values = enumerate((read_array if is_array else read_values)(file, read_text(file)), 1)
+        records = gathered(file, "record", ((n, value, len(text)) for n, (value, text) in values))
+    else:
+        records = _read_json_lines(file)
+    return records if is_array else _opening_a_lone_object(records, fields)
 
 
 def _opening_a_lone_object(some: Iterator[Records], fields: Sequence[str]) -> Iterator[Records]:
@@ -256,70 +254,55 @@ def _parse(file: InputFile, number: int, line: str) -> Any:
         ) from None
 
 
-# Parquet, TFRecord, and whatever `open_source` reads, such as TFDS
+# Parquet, TFRecord, and whatever `open_source` reads, such as TFDS. Rows and records count from 0
+# here, as they do in these formats' own libraries.
 
 
-def _read_container(
+def _read_examples(
     file: InputFile, fields: Sequence[str], optional: Sequence[str]
 ) -> Iterator[Records]:
-    """Rows and records count from 0 here, as they do in these formats' own libraries."""
-    if file.format == "parquet":
-        yield from _read_parquet(file, fields, optional)
-        return
-    with _readable(file) as path:
+    # These readers take no open file, so Beam's files are copied to this machine.
+    is_reachable = isinstance(file.location, Location) or file.found.is_folder
+    with nullcontext(file.location) if is_reachable else _copy(file, file.open_raw()) as place:
+        path = place if isinstance(place, Location) else locate(file.path)
         try:
-            if file.format == "tfrecord":
-                yield from _gathered(file, _sized(file, iter_examples(path)), 0)
-            else:
-                # The split of a file was chosen by the file's name.
-                split = file.corpus.split if file.found.is_folder else None
-                # Any of a conversation's optional fields may be there, so all are read.
-                choices = [] if file.corpus.chat else [[*fields, *optional], fields]
-                yield from _gathered(file, _sized(file, _open(path, split, choices)), 0)
+            is_stream = file.format == "tfrecord"
+            examples = iter_examples(path) if is_stream else _open(file, path, fields, optional)
+            yield from gathered(file, "record", _sized(file, examples))
         except ValueError as error:
             raise ValueError(str(error).replace(str(path), file.path)) from None
 
 
 @contextmanager
-def _readable(file: InputFile) -> Iterator[Location]:
-    """A location for readers that take no open file. Beam's files are copied to this machine."""
-    if isinstance(file.location, Location):
-        yield file.location
-    elif file.found.is_folder:
-        yield locate(file.path)
-    else:
-        with _copy(file, file.open_raw) as copy:
-            yield Path(copy.name)
-
-
-@contextmanager
-def _copy(file: InputFile, open_file: Callable[[], Any]) -> Iterator[IO[bytes]]:
+def _copy(file: InputFile, content: AbstractContextManager[IO[bytes]]) -> Iterator[Path]:
     with temporary_folder(f"a copy of {file.path}") as folder:
-        with open_file() as source, open(folder / "copy", "wb") as target:
+        with content as source, open(folder / "copy", "wb") as target:
             shutil.copyfileobj(source, target)
-        with open(folder / "copy", "rb") as copy:
-            yield copy
+        yield folder / "copy"
 
 
-def _open(path: Location, split: str | None, choices: Sequence[Sequence[str]]) -> Source:
-    """The source with the first of these choices of fields that it has, or else with all."""
-    # Naming the features spares decoding images beside the text. If the names are not right,
-    # the first record will show that, along with the fields that it has.
-    for fields in choices:
-        names = {re.sub(r"/\d+(/.*)?$", "", field.replace(".", "/")) for field in fields}
-        with suppress(ValueError):
+def _open(
+    file: InputFile, path: Location, fields: Sequence[str], optional: Sequence[str]
+) -> Source:
+    """The source with only these fields if it has them, which spares decoding images, say."""
+    # The split of a file was chosen by the file's name.
+    split = file.corpus.split if file.found.is_folder else None
+    # Any of a conversation's optional fields may be there, so all are read.
+    for choice in [] if file.corpus.chat else [[*fields, *optional], fields]:
+        names = {re.sub(r"/\d+(/.*)?$", "", field.replace(".", "/")) for field in choice}
+        with suppress(ValueError):  # The first record will show which fields it has instead.
             return open_source(path, split=split, features=sorted(names) or None)
     return open_source(path, split=split)
 
 
-def _sized(file: InputFile, examples: Iterable[dict[str, Any]]) -> Iterator[tuple[Any, int]]:
+def _sized(file: InputFile, examples: Iterable[Example]) -> Iterator[tuple[int, Example, int]]:
     for number, example in enumerate(examples):
         for name, value in example.items():
             if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
                 example[name] = value.tolist()  # A sequence of texts, as TFDS gives it.
             elif isinstance(value, bytes | str) and len(value) > file.max_bytes:
                 raise file.too_long(f"record {number}")
-        yield example, sum(map(_size_of, example.values()))
+        yield number, example, sum(map(_size_of, example.values()))
 
 
 def _size_of(value: Any) -> int:
@@ -334,14 +317,16 @@ def _read_parquet(
     with needs_extra("arrow"):
         from agnoload.formats.arrow.parquet import ParquetReader
 
-    # Parquet is read from its end, so a file that was compressed as a whole is unpacked first.
-    with _copy(file, file.open) if file.found.content.compression else file.open_raw() as stream:
+    with ExitStack() as stack:
+        stream = stack.enter_context(file.open_raw())
+        if file.found.content.compression:  # Parquet is read from its end, so it is unpacked first.
+            stream = stack.enter_context(stack.enter_context(_copy(file, file.open())).open("rb"))
         reader = ParquetReader(stream, file.path)
         columns = _columns_for(file, reader.schema.names, fields)
         columns += [n for n in optional if n in reader.schema.names and n not in columns]
         for group in reader.row_groups(columns):
             row = group.first_row
-            if group.row_bytes > file.corpus.max_record_bytes:
+            if group.row_bytes > file.max_bytes:
                 raise file.too_long(f"row {row} or another of the {group.num_rows} in its group")
             # A dictionary can make long texts look short, so the count has a cap as well.
             rows = max(1, min(READ_BYTES // (group.row_bytes + 1), 1024))
@@ -366,17 +351,13 @@ def _columns_for(file: InputFile, names: list[str], fields: Sequence[str]) -> li
 
 
 def _as_dicts(file: InputFile, batch: Any, first: int) -> list[Any]:
-    if batch.nbytes > file.corpus.max_record_bytes:
-        for number in range(len(batch)):
-            if batch.slice(number, 1).nbytes > file.corpus.max_record_bytes:
-                raise file.too_long(f"row {first + number}")
+    """The rows of a record batch. If something is wrong, they are taken one by one to find it."""
     try:
-        return list(batch.to_pylist())
-    except UnicodeDecodeError:
-        for number in range(len(batch)):
-            try:
-                batch.slice(number, 1).to_pylist()
-            except UnicodeDecodeError as error:
-                problem = f"invalid UTF-8 ({error}). Fix or remove this row."
-                raise file.error(f"row {first + number}", problem) from None
-        raise
+        if batch.nbytes <= file.max_bytes:
+            return list(batch.to_pylist())
+        problem = file.too_long(f"row {first}")
+    except UnicodeDecodeError as error:
+        problem = file.error(f"row {first}", f"invalid UTF-8 ({error}). Fix or remove this row.")
+    if len(batch) == 1:
+        raise problem
+    return [_as_dicts(file, batch.slice(n, 1), first + n)[0] for n in range(len(batch))]

@@ -2,14 +2,14 @@
 
 import re
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from agnoload.preparing.chat.turns import chat_flags, is_conversation
-from agnoload.preparing.inputs.files import TEXT_FORMATS, InputFile
+from agnoload.preparing.inputs.files import READ_BYTES, TEXT_FORMATS, InputFile
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,21 @@ class Records:
         except UnicodeError as error:
             problem = f"{field!r} is not valid UTF-8 text ({error}). Fix or remove this record."
             raise self.error(index, problem) from None
+
+
+def gathered(
+    file: InputFile, unit: str, sized: Iterable[tuple[int, Any, int]]
+) -> Iterator[Records]:
+    """Records, each given as its number, its value and its size, in blocks of about one read."""
+    numbers, values, held = [], [], 0
+    for number, value, size in sized:
+        numbers.append(number)
+        values.append(value)
+        held += size + 64
+        if held >= READ_BYTES:
+            yield Records(file, unit, numbers, values)
+            numbers, values, held = [], [], 0
+    yield Records(file, unit, numbers, values)
 
 
 def _as_in_json(value: Any) -> Any:

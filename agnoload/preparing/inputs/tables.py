@@ -5,12 +5,12 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from operator import itemgetter
 from typing import Any
 
 from agnoload.preparing.inputs.files import READ_BYTES, InputFile, read_lines
-from agnoload.preparing.inputs.records import Records, list_fields
+from agnoload.preparing.inputs.records import Records, gathered, list_fields
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +22,6 @@ Line = tuple[int, str]
 """A line's number, and its text."""
 Row = tuple[int, list[str]]
 """The number of the line on which a row begins, and its cells."""
-# Many at a time, since Python for each line would keep a fast tokeniser waiting.
-Lines = tuple[int, list[str]]
-"""Consecutive lines, and the number of the first."""
-Rows = tuple[Sequence[int], list[list[str]]]
-"""Rows, and the line on which each begins."""
 
 
 def _own_csv_module() -> Any:
@@ -48,141 +43,102 @@ def read_table(
     file: InputFile, fields: Sequence[str], optional: Sequence[str]
 ) -> Iterator[Records]:
     """The columns that `fields` and `optional` name. With no fields, all the columns."""
-    sample, lines = _sample(_numbered(file, read_lines(file, allow_cr=True)))
+    lines = enumerate(chain.from_iterable(_checked_lines(file)), 1)
+    sample = _sample(dropwhile(_is_blank, lines))
     delimiter = file.corpus.delimiter
     if sample and (declared := re.fullmatch(r"sep=(.)", sample[0][1])):  # Excel's hint.
-        delimiter, sample = delimiter or declared[1], sample[1:]
-    while sample and not sample[0][1].strip(" "):
-        del sample[0]
+        delimiter, sample = delimiter or declared[1], list(dropwhile(_is_blank, sample[1:]))
+        sample = sample or _sample(dropwhile(_is_blank, lines))
     if not sample:
         return
     if file.corpus.header:
         sample = _from_header(file, sample, fields, delimiter)
     delimiter = delimiter or _find_delimiter(file, sample, fields)
-    rows = _rows(file, _from_line(sample[0][0], lines), delimiter, sample[0][1])
-    numbers, values = next(rows)
-    number, first = numbers[0], values[0]
-    names = [str(place + 1) for place in range(len(first))]
-    if file.corpus.header:
-        names, numbers, values = first, numbers[1:], values[1:]
+    rows = _rows(file, chain(sample, lines), delimiter, sample[0][1])
+    number, first = next(rows)
+    names = first
+    if not file.corpus.header:
+        names, rows = [str(n + 1) for n in range(len(first))], chain([(number, first)], rows)
     places = _find_columns(file, (number, names), fields, optional)
-    rows = chain([(numbers, values)], rows)
-    for numbers, values in _data_rows(file, rows, first, delimiter):
-        columns = {name: list(map(itemgetter(place), values)) for name, place in places.items()}
-        yield Records(file, "line", numbers, columns=columns)
+    for some in gathered(file, "line", _data_rows(file, rows, first, delimiter)):
+        columns = {name: list(map(itemgetter(at), some.values)) for name, at in places.items()}
+        yield Records(file, "line", some.numbers, columns=columns)
 
 
-def _numbered(file: InputFile, pieces: Iterable[list[str]]) -> Iterator[Lines]:
+def _checked_lines(file: InputFile) -> Iterator[list[str]]:
     number, delimiters = 1, file.corpus.delimiter or DELIMITERS
-    for texts in pieces:
+    for texts in read_lines(file, allow_cr=True):
         # Only a first line can be longer than one read.
         if len(texts[0]) > file.max_values < max(map(texts[0].count, delimiters)):
             raise file.too_many_values(f"line {number}")
-        yield number, texts
+        yield texts
         number += len(texts)
 
 
-def _from_line(number: int, lines: Iterable[Lines]) -> Iterator[Lines]:
-    for first, texts in lines:
-        if rest := texts[max(number - first, 0) :]:
-            yield max(number, first), rest
+def _is_blank(line: Line) -> bool:
+    return not line[1].strip(" ")
 
 
-def _each(lines: Iterable[Lines]) -> Iterator[Line]:
-    return chain.from_iterable(enumerate(texts, first) for first, texts in lines)
-
-
-def _sample(lines: Iterator[Lines]) -> tuple[list[Line], Iterator[Lines]]:
-    """The first lines, and all the lines once more."""
-    taken: list[Lines] = []
-    sample: list[Line] = []
-    size = 0
-    for first, texts in lines:
-        taken.append((first, texts))
-        sample += enumerate(texts[: SAMPLE_LINES - len(sample)], first)
-        size += sum(map(len, texts))
-        if len(sample) == SAMPLE_LINES or size >= 8 * READ_BYTES:
+def _sample(lines: Iterator[Line]) -> list[Line]:
+    """Take as many of the next lines as are needed to tell how the table is written."""
+    sample, size = [], 0
+    for line in islice(lines, SAMPLE_LINES):
+        sample.append(line)
+        size += len(line[1])
+        if size >= 8 * READ_BYTES:
             break
-    return sample, chain(taken, lines)
+    return sample
 
 
 def _data_rows(
-    file: InputFile, rows: Iterable[Rows], first: list[str], delimiter: str
-) -> Iterator[Rows]:
-    """The rows that hold examples, each checked to be as wide as the file's `first` row.
+    file: InputFile, rows: Iterable[Row], first: list[str], delimiter: str
+) -> Iterator[tuple[int, list[str], int]]:
+    """The rows that hold examples, with their sizes. Each must be as wide as the `first` row.
 
     Spreadsheets leave empty rows, and tables that were joined with `cat` repeat their header.
     """
     width, empty, repeated = len(first), 0, 0
     # With one column, a row that equals the header is as likely to be a text.
     headers = [first, ["\ufeff" + first[0], *first[1:]]] if file.corpus.header and first[1:] else []
-    for numbers, values in rows:
-        is_regular = set(map(len, values)) == {width} and all(map(any, values))
-        if is_regular and not any(header in values for header in headers):
-            yield numbers, values
-            continue
-        kept = {}
-        for number, row in zip(numbers, values, strict=True):
-            if len(row) <= 1 and not "".join(row).strip() and (width > 1 or not row):
-                continue
-            if len(row) != width:
+    for number, row in rows:
+        if len(row) != width:
+            if len(row) > 1 or "".join(row).strip():
                 raise file.error(
                     f"line {number}",
                     f"it has {len(row)} columns, and the first line has {width}. It starts with "
                     f"{row[0][:40]!r}. A text that holds {delimiter!r} must be in quotes: fix or "
                     "remove the line, or check --delimiter and --quoting.",
                 )
-            if row in headers:
-                repeated += 1
-            elif any(row) or width == 1 or not file.corpus.header:
-                kept[number] = row
-            else:
-                empty += 1
-        yield list(kept), list(kept.values())
+        elif row in headers:
+            repeated += 1
+        elif (size := len("".join(row))) or not headers:
+            yield number, row, size
+        else:
+            empty += 1
     if empty:
         log.warning("%s: passed over %d rows in which every column is empty.", file.path, empty)
     if repeated:
         log.warning("%s: passed over %d rows that repeat the header.", file.path, repeated)
 
 
-def _rows(file: InputFile, lines: Iterator[Lines], delimiter: str, first: str) -> Iterator[Rows]:
+def _rows(file: InputFile, lines: Iterator[Line], delimiter: str, first: str) -> Iterator[Row]:
     quoting = file.corpus.quoting
     if quoting is None and delimiter != "\t":
         quoting = True
     if quoting is None:
-        # Until the first quote, it makes no difference.
-        for number, texts in lines:
-            plain = next((n for n, text in enumerate(texts) if '"' in text), len(texts))
-            if plain:
-                yield _split(number, texts[:plain], delimiter)
-            if plain < len(texts):
-                sample, lines = _sample(chain([(number + plain, texts[plain:])], lines))
-                quoting = _is_quoted(file, sample, first)
+        for number, text in lines:
+            if '"' in text:  # Until the first quote, it makes no difference.
+                sample = _sample(chain([(number, text)], lines))
+                quoting, lines = _is_quoted(file, sample, first), chain(sample, lines)
                 break
+            yield number, text.split(delimiter) if text else []
     if quoting:
         # Spaces that follow every delimiter of the header are layout.
         padded = file.corpus.header and first.count(delimiter) == first.count(f"{delimiter} ") > 0
-        yield from _gathered(_quoted_rows(file, _each(lines), delimiter, padded=padded))
+        yield from _quoted_rows(file, lines, delimiter, padded=padded)
     else:
-        yield from (_split(number, texts, delimiter) for number, texts in lines)
-
-
-def _split(first: int, texts: list[str], delimiter: str) -> Rows:
-    return range(first, first + len(texts)), [t.split(delimiter) if t else [] for t in texts]
-
-
-def _gathered(rows: Iterable[Row]) -> Iterator[Rows]:
-    # The first comes alone, so that a wrong header is reported before what is wrong below it.
-    numbers, values, size = [], [], READ_BYTES
-    for number, row in rows:
-        numbers.append(number)
-        values.append(row)
-        size += sum(map(len, row)) + 64
-        if size >= READ_BYTES:
-            yield numbers, values
-            numbers, values, size = [], [], 0
-    if values:
-        yield numbers, values
+        for number, text in lines:
+            yield number, text.split(delimiter) if text else []
 
 
 def _quoted_rows(
