@@ -9,13 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from agnoload.cli.parser import Subparsers, add_command
+from agnoload.cli.parser import Parser
 from agnoload.files.locks import locked
 from agnoload.files.remote import copies
 from agnoload.files.writing import SCRATCH_PREFIX, clear_leftovers
 from agnoload.memory.report import format_bytes
 from agnoload.sources.cache import cache_folder, local_folder
 
+DESCRIPTION = "Show what the cache holds: copies of remote data, lengths and indexes."
 _ENTRY = re.compile(r"_[0-9a-f]{32}\.(\w+)")
 _KINDS = {
     "lengths": "measured lengths",
@@ -35,14 +36,7 @@ class _Item(NamedTuple):
     is_in_use: bool
 
 
-def add_parser(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "cache",
-        run,
-        help="show or clear the local cache",
-        description="Show what the cache holds: copies of remote data, lengths and indexes.",
-    )
+def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--cache-dir", metavar="FOLDER", help="by default $AGNOLOAD_CACHE, or the user's cache"
     )

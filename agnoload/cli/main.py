@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import unicodedata
+from argparse import ArgumentError
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,8 +14,14 @@ from agnoload.cli import cache, prepare, show, verify
 from agnoload.cli.parser import Parser
 from agnoload.cli.plan import command as plan
 
-# Each has `add_parser(subparsers)`, which sets the default `run` to a function of the arguments.
-COMMANDS = (prepare, show, plan, verify, cache)
+# Each module has a `DESCRIPTION`, `add_flags(parser)` and `run(arguments)`.
+COMMANDS = {
+    "prepare": (prepare, "tokenise text into a store"),
+    "show": (show, "print examples or a step's rows as text"),
+    "plan": (plan, "show the steps that a budget gives"),
+    "verify": (verify, "check every byte of stores and saved plans"),
+    "cache": (cache, "show or clear the local cache"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,8 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"agnoload {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for command in COMMANDS:
-        command.add_parser(subparsers)
+    for name, (module, summary) in COMMANDS.items():
+        module.add_flags(subparsers.add_parser(name, help=summary, description=module.DESCRIPTION))
     try:
         arguments = parser.parse_args(argv)
     except SystemExit as stop:
@@ -35,15 +42,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = f"agnoload {arguments.command}"
     try:
         with _notes_on_stderr():
-            status: int = arguments.run(arguments) or 0
+            status: int = COMMANDS[arguments.command][0].run(arguments) or 0
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would complain again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (ValueError, OSError, ImportError, MemoryError) as error:
+    except (ArgumentError, ValueError, OSError, ImportError, MemoryError) as error:
         print(f"{name}: error: {_paragraph(error)}", file=sys.stderr)
-        return 1
+        return 2 if isinstance(error, ArgumentError) else 1
     except KeyboardInterrupt as interrupt:
         print(f"{name}: interrupted. {interrupt}".strip(), file=sys.stderr)
         return 130

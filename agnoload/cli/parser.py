@@ -1,19 +1,21 @@
-"""An argument parser that never drops a flag, and the set-up that the commands share.
+"""An argument parser that never drops a flag, and the helpers that the commands share.
 
 argparse keeps only the last value of a flag that is given twice. Here a second, different value
-is refused, unless the flag is declared with `action="append"` and so uses them all.
+is refused, unless both are values by name and their names differ, or the flag is declared with
+`action="append"` and so uses them all.
 """
 
 import argparse
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias, cast
+from typing import Any
 
-Subparsers: TypeAlias = "argparse._SubParsersAction[Parser]"
+Add = Callable[..., object]
+"""The `add_argument` of a parser, or of one of its groups."""
 
 
 class Parser(argparse.ArgumentParser):
-    """The parser of the command. Its subcommands get one of the same class.
+    """Parses one command line. Its subcommands get a parser of the same class.
 
     >>> parser = Parser(exit_on_error=False)
     >>> _ = parser.add_argument("--seed")
@@ -27,33 +29,51 @@ class Parser(argparse.ArgumentParser):
         options.setdefault("allow_abbrev", False)
         super().__init__(*args, **options)
         self.register("action", None, _StoreOnce)
-        self.register("action", "store", _StoreOnce)
         self.register("action", argparse.BooleanOptionalAction, _SwitchOnce)
         self.seen: dict[argparse.Action, tuple[object, str]] = {}
 
-    def parse_known_args(self, *args: Any, **options: Any) -> Any:
-        self.seen = {}
-        return super().parse_known_args(*args, **options)
+    def group(self, title: str) -> Add:
+        """Start a group of flags that are absent unless given, so that Python's defaults apply."""
+        return self.add_argument_group(title, argument_default=argparse.SUPPRESS).add_argument
+
+    def check_once(self, action: argparse.Action, value: object, written: str) -> None:
+        first, as_written = self.seen.setdefault(action, (value, written))
+        if first != value:
+            problem = f"given twice, as {as_written} and as {written}. Give it once."
+            raise argparse.ArgumentError(action, problem)
 
 
-def add_command(
-    subparsers: Subparsers,
-    name: str,
-    run: Callable[[argparse.Namespace], object],
-    *,
-    help: str,
-    description: str,
-    epilog: str | None = None,
-) -> Parser:
-    """The parser of a subcommand that `run` carries out."""
-    parser = subparsers.add_parser(name, help=help, description=description, epilog=epilog)
-    parser.set_defaults(run=run)
-    return parser
+class _StoreOnce(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        before = getattr(namespace, self.dest, {})
+        if isinstance(values, dict) and isinstance(before, dict):
+            # The values are not shown, since those of --storage-option may be credentials.
+            if clash := [name for name in values if before.get(name, values[name]) != values[name]]:
+                raise argparse.ArgumentError(self, f"given twice for {clash[0]!r}. Give it once.")
+            parser.seen[self], values = (None, f"{option_string} NAME=..."), before | values
+        else:
+            parser.check_once(self, values, f"{option_string} {values}")
+        setattr(namespace, self.dest, values)
 
 
-def add_tokenizer(add_argument: Callable[..., object]) -> None:
+class _SwitchOnce(argparse.BooleanOptionalAction):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        super().__call__(parser, namespace, values, option_string)
+        parser.check_once(self, getattr(namespace, self.dest), option_string)
+
+
+def add_tokenizer(add: Add) -> None:
     kinds = "a Hugging Face name, a tokenizer.json, a SentencePiece model, or 'bytes'"
-    add_argument("--tokenizer", "--tokeniser", required=True, metavar="NAME", help=kinds)
+    add("--tokenizer", "--tokeniser", required=True, metavar="NAME", help=kinds)
+
+
+def chosen(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Those of these flags that were given."""
+    return {name: getattr(arguments, name) for name in names if name in arguments}
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def in_flags(message: str, names: Iterable[str]) -> str:
@@ -66,28 +86,6 @@ def in_flags(message: str, names: Iterable[str]) -> str:
     """
     return re.sub(
         rf"""(?<![\w(/-])({"|".join(names)})=(?![\[{{])([\w'"])?""",
-        lambda found: f"--{found[1].replace('_', '-')}" + (f"={found[2]}" if found[2] else ""),
+        lambda found: flag(found[1]) + (f"={found[2]}" if found[2] else ""),
         message,
     )
-
-
-def _check_once(
-    action: argparse.Action, parser: argparse.ArgumentParser, value: object, written: str
-) -> None:
-    first, as_written = cast(Parser, parser).seen.setdefault(action, (value, written))
-    if first != value:
-        raise argparse.ArgumentError(
-            action, f"given twice, as {as_written} and as {written}. Give it once."
-        )
-
-
-class _StoreOnce(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        _check_once(self, parser, values, f"{option_string} {values}")
-        setattr(namespace, self.dest, values)
-
-
-class _SwitchOnce(argparse.BooleanOptionalAction):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        super().__call__(parser, namespace, values, option_string)
-        _check_once(self, parser, getattr(namespace, self.dest), option_string)

@@ -3,15 +3,17 @@
 import argparse
 import logging
 import shlex
+from dataclasses import fields
 from typing import Any
 
-from agnoload.cli.parser import Subparsers, add_command, add_tokenizer, in_flags
+from agnoload.cli.parser import Add, Parser, add_tokenizer, chosen, in_flags
 from agnoload.files.access import local_path
 from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
 from agnoload.preparing.beam.launch import SHARD_BYTES
 from agnoload.preparing.corpus import FORMATS, MAX_RECORD_BYTES
 
+DESCRIPTION = "Tokenise text into a store. If interrupted, it picks up where it stopped."
 EXAMPLES = r"""examples:
   agnoload prepare books/*.txt -o books --tokenizer openai-community/gpt2 --eos
   agnoload prepare --parallel train.en train.de -o wmt --tokenizer spm.model --eos
@@ -22,30 +24,13 @@ EXAMPLES = r"""examples:
 """
 
 
-def add_parser(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "prepare",
-        run,
-        help="tokenise text into a store",
-        description="Tokenise text into a store. If interrupted, it picks up where it stopped.",
-        epilog=EXAMPLES,
-    )
+def add_flags(parser: Parser) -> None:
+    parser.epilog = EXAMPLES
     either = argparse.BooleanOptionalAction
-    add = parser.add_argument
-    add(
-        "files",
-        nargs="+",
-        metavar="FILE",
-        help="files, globs, folders or a data set, local or as URLs",
-    )
-    add(
-        "-o",
-        "--output",
-        required=True,
-        metavar="STORE",
-        help="the folder to write, local or as a URL",
-    )
+    add: Add = parser.add_argument
+    anywhere = "local or as a URL"
+    add("files", nargs="+", metavar="FILE", help=f"a file, glob, folder or data set, {anywhere}")
+    add("-o", "--output", required=True, metavar="STORE", help=f"the folder to write, {anywhere}")
     add("--overwrite", action="store_true", help="replace a store that is already there")
     add("-q", "--quiet", action="store_true", help="show no progress and no summary")
 
@@ -55,27 +40,29 @@ def add_parser(subparsers: Subparsers) -> None:
         add(f"--{role}", action="store_true", help=f"{verb} each sequence with {role.upper()}")
         add(f"--{role}-token", metavar="TOKEN", help=f"{verb} it with this token instead")
 
-    add = parser.add_argument_group("features").add_argument
+    # The flags of these two groups are the fields of a `Corpus`.
+    add = parser.group("features")
     add("--parallel", action=either, help="pair the files line by line, as inputs and targets")
     once = "a field to tokenise: once for tokens, twice for inputs and targets"
     add("--text", action="append", metavar="[FEATURE=]FIELD", help=once)
     several: dict[str, Any] = {"action": "append", "metavar": "FIELD"}
     add("--prompt", **several, help="comes before --answer or --chat; several are joined")
     add("--answer", **several, help="where loss_mask is 1; several give a feature each")
-    add("--separator", default="", type=_unescape, metavar="TEXT", help="put after each prompt")
+    add("--separator", type=_unescape, metavar="TEXT", help="put after each prompt")
     add("--chat", **several, help="a conversation; loss_mask is 1 on the assistant's turns")
     add("--chat-template", metavar="FILE", help="a Jinja file to use instead of the tokeniser's")
     add("--last-turn", action="store_true", help="train on the assistant's last turn only")
 
-    add = parser.add_argument_group("reading").add_argument
+    add = parser.group("reading")
     add("--format", choices=FORMATS, help="if name and content do not tell")
-    add("--no-header", action="store_true", help="a table's columns are the fields 1, 2, ...")
+    numbered = "a table's columns are the fields 1, 2, ..."
+    add("--no-header", dest="header", action="store_false", help=numbered)
     add("--delimiter", type=_unescape, metavar="CHAR", help="what separates a table's columns")
     add("--quoting", action=either, help="whether quotes wrap a table's texts")
     add("--encoding", metavar="NAME", help="of text files, such as cp1252 (default: UTF-8)")
     add("--split", help="of a folder or data set; for TFDS also 'train[:10%%]'")
     limit = f"refuse a longer line or record (default: {MAX_RECORD_BYTES >> 20} MiB)"
-    add("--max-record-bytes", type=int, default=MAX_RECORD_BYTES, metavar="N", help=limit)
+    add("--max-record-bytes", type=int, metavar="N", help=limit)
 
     add = parser.add_argument_group("Apache Beam").add_argument
     flags = "run on Beam, with options such as --beam='--runner=FlinkRunner --flink_master=...'"
@@ -88,8 +75,8 @@ def _unescape(text: str) -> str:
     return text.replace(r"\n", "\n").replace(r"\t", "\t")
 
 
-def _fields(given: list[str] | None) -> list[str] | dict[str, str] | None:
-    if not given or not any("=" in text for text in given):
+def _features(given: list[str]) -> list[str] | dict[str, str]:
+    if not any("=" in text for text in given):
         return given
     named = dict(text.split("=", 1) for text in given if "=" in text)
     if len(named) != len(given) or not all(named):
@@ -98,24 +85,9 @@ def _fields(given: list[str] | None) -> list[str] | dict[str, str] | None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    corpus = Corpus(
-        arguments.files,
-        parallel=arguments.parallel,
-        text=_fields(arguments.text),
-        prompt=arguments.prompt,
-        answer=arguments.answer,
-        separator=arguments.separator,
-        chat=arguments.chat,
-        chat_template=arguments.chat_template,
-        last_turn=arguments.last_turn,
-        format=arguments.format,
-        header=not arguments.no_header,
-        delimiter=arguments.delimiter,
-        quoting=arguments.quoting,
-        encoding=arguments.encoding,
-        split=arguments.split,
-        max_record_bytes=arguments.max_record_bytes,
-    )
+    if "text" in arguments:
+        arguments.text = _features(arguments.text)
+    corpus = Corpus(**chosen(arguments, (field.name for field in fields(Corpus))))
     job = {
         "tokenizer": arguments.tokenizer,
         "bos": arguments.bos if arguments.bos_token is None else arguments.bos_token,

@@ -4,7 +4,7 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise, product
 from typing import IO, Any, Self
@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from agnoload.batching.batches import Batches
 from agnoload.batching.masks import Masks
-from agnoload.cli.parser import Subparsers, add_command, add_tokenizer, in_flags
+from agnoload.cli.parser import Add, Parser, add_tokenizer, chosen, in_flags
+from agnoload.cli.plan.data import own_options, split_name
+from agnoload.cli.plan.flags import SOURCE, add_source_flags, planner_and_options
 from agnoload.core.fields import MASKS, Role, is_per_token
 from agnoload.core.ragged import Ints
 from agnoload.core.source import Source, find_leaders, heads, leads, spread
 from agnoload.formats.opening import open_source
-from agnoload.planning.bucket import bucket
-from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
 from agnoload.preparing.tokenisers import Tokeniser, load_tokeniser
 
@@ -29,8 +29,8 @@ GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
 CONTEXT_TOKENS = 8
 # A flat file may be one example of billions of tokens.
 MAX_TOKENS_SHOWN = 100_000
-SOURCE_OPTIONS = ("split", "features", "dtype", "split_at", "bos", "eos")
 PLAN_OPTIONS = ("max_tokens", "row_length", "too_long", "seed")
+DESCRIPTION = "Print tokens as text, with loss tokens, example edges and padding marked."
 EXAMPLES = """examples:
   agnoload show chats --tokenizer tokenizer.json --examples 0:5,70
   agnoload show chats --tokenizer tokenizer.json --step 0 --max-tokens 4096 --row-length 1024
@@ -38,28 +38,16 @@ EXAMPLES = """examples:
 """
 
 
-def add_parser(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "show",
-        run,
-        help="print examples or a step's rows as text",
-        description="Print tokens as text, with loss tokens, example edges and padding marked.",
-        epilog=EXAMPLES,
-    )
-    add = parser.add_argument
+def add_flags(parser: Parser) -> None:
+    parser.epilog = EXAMPLES
+    add: Add = parser.add_argument
     add("paths", nargs="+", metavar="[NAME=]STORE", help="any source; several for a mixture's plan")
     add_tokenizer(add)
-    add("--split", help="of a folder or data set")
-    add("--features", metavar="A,B", help="the only ones to read")
-    add("--dtype", help="of flat token files without a header")
-    add("--split-at", type=int, metavar="ID", help="the id that ends a flat file's documents")
-    add("--bos", type=int, metavar="ID", help="start every sequence with this id")
-    add("--eos", type=int, metavar="ID", help="end every sequence with this id")
     numbers = f"numbers and ranges, from 0, such as 0:5,70 (default: 0:{NUM_EXAMPLES})"
     add("--examples", metavar="N,N:N", help=numbers)
+    add_source_flags(parser.group("data"))
 
-    add = parser.add_argument_group("the rows of a step").add_argument
+    add = parser.group("the rows of a step")
     add("--step", type=int, metavar="K", help="default: 0, if a plan is given")
     add("--plan", metavar="FILE", help="a saved plan, for exactly the rows of a run")
     add("--max-tokens", type=int, metavar="N", help="or plan here, with this budget")
@@ -72,34 +60,31 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         _show(arguments)
     except ValueError as error:
-        raise ValueError(in_flags(str(error), (*SOURCE_OPTIONS, *PLAN_OPTIONS))) from error
+        raise ValueError(in_flags(str(error), (*SOURCE, *PLAN_OPTIONS))) from error
 
 
 def _show(arguments: argparse.Namespace) -> None:
-    options = {name: v for name in PLAN_OPTIONS if (v := getattr(arguments, name)) is not None}
-    is_step = bool(options) or arguments.plan is not None or arguments.step is not None
+    is_step = bool(chosen(arguments, (*PLAN_OPTIONS, "plan", "step")))
     if is_step and arguments.examples is not None:
         raise ValueError("--examples cannot go with the options for a step. Pass one or the other.")
-    if arguments.plan is not None and options:
+    if "plan" in arguments and chosen(arguments, PLAN_OPTIONS):
         raise ValueError("A saved plan has its own options. Pass --plan or --max-tokens, not both.")
-    if is_step and arguments.plan is None and "max_tokens" not in options:
+    if is_step and not chosen(arguments, ("plan", "max_tokens")):
         raise ValueError("A step needs a plan. Pass --plan FILE, or --max-tokens to make one.")
-    if arguments.paths[1:] and arguments.plan is None:
+    if arguments.paths[1:] and "plan" not in arguments:
         raise ValueError("Several stores need the --plan that mixes them. Or name only one.")
-    opening = {name: getattr(arguments, name) for name in SOURCE_OPTIONS}
-    opening["features"] = arguments.features and arguments.features.split(",")
-    sources = _open(arguments.paths, opening)
+    sources = _open(arguments.paths, chosen(arguments, SOURCE))
     first = next(iter(sources.values()))
     marker = Marker.for_stream(load_tokeniser(arguments.tokenizer), sys.stdout)
     if not is_step:
         lines = _examples(first, _numbers(arguments.examples, len(first)), marker)
     else:
-        if arguments.plan is not None:
+        if "plan" in arguments:
             plan = Plan.load(arguments.plan)
         else:
-            planner: Callable[..., Plan] = pack if "row_length" in options else bucket
+            planner, options = planner_and_options(arguments)
             plan = planner(first.lengths, **options)
-        lines = _rows(sources, plan, arguments.step or 0, marker)
+        lines = _rows(sources, plan, getattr(arguments, "step", 0), marker)
     for line in lines:
         print(line)
 
@@ -175,15 +160,13 @@ def _runs(values: Ints | NDArray[np.bool_]) -> list[tuple[int, int]]:
     return list(pairwise([0, *changes.tolist(), len(values)])) if len(values) else []
 
 
-def _open(paths: list[str], opening: Mapping[str, Any]) -> dict[str, Source]:
-    sources: dict[str, Source] = {}
-    for path in paths:
-        named = None if os.path.exists(path) else re.fullmatch(r"([\w.-]+)=(.+)", path)
-        name, path = named.groups() if named else (f"#{len(sources)}", path)
-        if name in sources:
+def _open(paths: list[str], options: Mapping[str, Any]) -> dict[str, Source]:
+    named: dict[str, str] = {}
+    for name, path in map(split_name, paths):
+        if name in named:
             raise ValueError(f"Two stores are called {name!r}. Give each its own name.")
-        sources[name] = open_source(path, **opening)
-    return sources
+        named[name or f"#{len(named)}"] = path
+    return {n: open_source(path, **own_options(options, n, named)) for n, path in named.items()}
 
 
 def _numbers(given: str | None, size: int) -> list[int]:

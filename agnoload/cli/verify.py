@@ -3,22 +3,17 @@
 import argparse
 from collections.abc import Iterator
 
-from agnoload.cli.parser import Subparsers, add_command
+from agnoload.cli.parser import Parser
 from agnoload.files.locations import Location, locate
 from agnoload.formats.store.reader import StoreCheck, is_store
 from agnoload.planning.plan import Plan
 from agnoload.sources.workers import progress
 
+DESCRIPTION = """Check every byte of stores and saved plans, and name each damaged file.
+The status is 0 if all are sound, and else 1."""
 
-def add_parser(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "verify",
-        run,
-        help="check every byte of stores and saved plans",
-        description="Check every byte of stores and saved plans, and name each damaged file. "
-        "The status is 0 if all are sound, and else 1.",
-    )
+
+def add_flags(parser: Parser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a store or a plan, or its URL")
 
 

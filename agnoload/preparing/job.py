@@ -86,9 +86,7 @@ class Encoder:
             for text, found, first, last in zip(texts, spans, firsts, lasts, strict=True):
                 for start, stop in found:
                     mask[first + start : first + stop] = 1
-                if self.eos is not None and any(
-                    stop == len(text) for _, stop in spans_of(text)[-1:]
-                ):
+                if self.eos is not None and spans_of(text) and spans_of(text)[-1][1] == len(text):
                     mask[last] = 1
             columns[feature] = tokens
             columns[self._mask_of(feature)] = Ragged(mask, tokens.starts, tokens.lengths)

@@ -37,7 +37,8 @@ def facts(capsys):
     [
         ("one.npy --max-tokens 512", lambda: ag.bucket(LENGTHS, max_tokens=512)),
         (
-            "pairs.npy --max-tokens inputs=512,targets=900 --max-shapes none --row-multiple 2 "
+            "pairs.npy --max-tokens inputs=512 --max-tokens targets=900 --max-shapes none "
+            "--row-multiple 2 "
             "--length-multiple 8 --max-length targets=40 --too-long truncate --keep-last --seed 3 "
             "--min-length 8 --quadratic-length 200 --max-rows 20 --remainder drop --num-epochs 2",
             lambda: ag.bucket(

@@ -3,15 +3,15 @@
 import argparse
 import json
 import logging
-import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
-from agnoload.cli.parser import Parser, Subparsers, add_command
+from agnoload.cli.parser import chosen, flag
 from agnoload.cli.plan import cost, data, flags, sections
-from agnoload.cli.plan.compare import compare, comparison_lines, fitted
-from agnoload.cli.plan.flags import Request, chosen, flag, mixed, planner_and_options
+from agnoload.cli.plan.compare import compare, comparison, fitted
+from agnoload.cli.plan.flags import Request, mixed, planner_and_options
+from agnoload.cli.plan.sections import Section
 from agnoload.core.extras import needs_extra
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
@@ -20,79 +20,62 @@ from agnoload.planning.state import added_sources
 
 logger = logging.getLogger("agnoload")
 
+DESCRIPTION = "Plan steps from lengths, and show their shapes, density, balance and cost."
+add_flags = flags.add_flags
+
 _NEED_LENGTHS = (*flags.PLANNING, *flags.MIXTURE, *flags.COST, "chunk", "schedule_unit")
 _MAX_STATE_BYTES = 2**26
 
 
-def add_parser(subparsers: Subparsers) -> None:
-    parser: Parser = add_command(
-        subparsers,
-        "plan",
-        lambda arguments: run(parser, arguments),
-        help="show the steps that a budget gives",
-        description="Plan steps from lengths, and show their shapes, density, balance and cost.",
-        epilog=flags.EXAMPLES,
-    )
-    flags.add_flags(parser)
+def run(arguments: argparse.Namespace) -> None:
+    """Print each section as it is ready, or with --json collect the figures for the end."""
+    facts: dict[str, object] = {}
 
+    def show(section: Section) -> None:
+        facts.update(section.facts)
+        if section.lines and not arguments.json:
+            print("\n".join(section.lines), flush=True)
 
-@dataclass
-class _Output:
-    """Prints each section as it is ready, or with `as_json` collects the figures for the end."""
-
-    as_json: bool
-    facts: dict[str, object] = field(default_factory=dict)
-
-    def add(self, lines: list[str], **facts: object) -> None:
-        self.facts.update(facts)
-        if not self.as_json and lines:
-            print("\n".join(lines), flush=True)
-
-
-def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     if "load" not in arguments and not (arguments.paths and "max_tokens" in arguments):
-        parser.print_usage(sys.stderr)
-        print(f"{parser.prog}: error: pass a PATH and --max-tokens, or --load", file=sys.stderr)
-        return 2
+        raise argparse.ArgumentError(None, "Pass a PATH and --max-tokens, or --load. See --help.")
     if arguments.plot:
         with needs_extra("plot"):
             from agnoload.cli.plan import plot
         plot.check_path(arguments.plot)
-    output, request = _Output(arguments.json), None
     state = _read_state(_file(arguments, "state")) if "state" in arguments else None
     if "load" in arguments:
-        sources, unchanged = _saved_plan(arguments, state, output)
+        request = None
+        sources, unchanged = _saved_plan(arguments, state)
     else:
-        sources, request = _request(arguments, state, output)
+        sources, request = _request(arguments, state)
+        # These come before planning, which may refuse long examples: they help to choose the limit.
+        show(sections.lengths(request))
+        show(sections.cuts(request))
         unchanged = request.plan()
     plan = unchanged
     if state is not None:
         plan, step = _resumed(unchanged, state, sources)
-        output.add(["", f"The state was saved at step {step:,}."], state_step=step)
+        show(Section(["", f"The state was saved at step {step:,}."], {"state_step": step}))
 
     report = plan.report()
-    output.add(["", repr(report)])
-    balance = sections.shard_balance(plan, arguments.shards)
-    output.add(sections.balance_lines(balance), balance=balance)
-    if request and (costs := cost.estimate(plan, sources, chosen(arguments, flags.COST))):
-        output.add(cost.cost_lines(costs), cost=costs)
-    schemes = (
-        compare(request, unchanged) if request and (arguments.compare or arguments.plot) else []
-    )
+    show(Section(["", repr(report)], {}))
+    show(sections.shard_balance(plan, arguments.shards))
+    schemes = []
+    if request:
+        show(cost.estimate(plan, sources, chosen(arguments, flags.COST)))
+        schemes = compare(request, unchanged) if arguments.compare or arguments.plot else []
     if arguments.compare:
-        note = ["  All are without the changes in the state."] * (plan != unchanged)
-        output.add(comparison_lines(schemes) + note, compare=[asdict(each) for each in schemes])
+        show(comparison(schemes))
+        if plan != unchanged:
+            show(Section(["  All are without the changes in the state."], {}))
     if arguments.step:
         names = plan.outline.source_names or list(sources) or ["data"]
-        steps = [sections.documents(plan, number, names) for number in arguments.step]
-        lines = [line for each in steps for line in sections.document_lines(each)]
-        output.add(lines, documents=steps)
+        show(sections.documents(plan, arguments.step, names))
     if arguments.plot:
         curve = [fitted(request, count) for count in (1, 2, 3, 6, 12)] if request else []
         plot.draw(_file(arguments, "plot"), request, plan, schemes + curve)
     if arguments.json:
-        print(json.dumps({**asdict(report), **output.facts}, indent=2))
-    return 0
+        print(json.dumps({**asdict(report), **facts}, indent=2))
 
 
 def _file(arguments: argparse.Namespace, name: str) -> Location:
@@ -100,7 +83,7 @@ def _file(arguments: argparse.Namespace, name: str) -> Location:
     return locate(getattr(arguments, name), Access(storage_options=options))
 
 
-def _sources(arguments: argparse.Namespace, output: _Output) -> dict[str, data.Data]:
+def _sources(arguments: argparse.Namespace) -> dict[str, data.Data]:
     """Open the paths, and say what each was taken for."""
     options = chosen(arguments, (*flags.DATA, "cache_limit"))
     if "storage_option" in arguments:
@@ -113,32 +96,28 @@ def _sources(arguments: argparse.Namespace, output: _Output) -> dict[str, data.D
     if len(lines) > 1:
         lines = [f"  {name} is {line}" for name, line in zip(sources, lines, strict=True)]
         lines.insert(0, f"A mixture of {len(sources)} sources:")
-    if lines and output.as_json:
+    if lines and arguments.json:
         logger.info("\n".join(lines))
-    output.add([*lines, ""] if lines else [])
+    elif lines:
+        print(*lines, "", sep="\n", flush=True)
     return sources
 
 
 def _request(
-    arguments: argparse.Namespace, state: Mapping[str, Any] | None, output: _Output
+    arguments: argparse.Namespace, state: Mapping[str, Any] | None
 ) -> tuple[dict[str, data.Data], Request]:
     planner, options = planner_and_options(arguments)
-    sources = _sources(arguments, output)
+    sources = _sources(arguments)
     later = added_sources(state) if state else []
     first = {name: source.lengths for name, source in sources.items() if name not in later}
     if not first:
         raise ValueError(f"The run added {later} later. Pass the sources that it began with too.")
     is_mixture = state is not None and "mixture" in state["options"]
-    request = Request(first, mixed(first, arguments, named=is_mixture), options, planner)
-    # These come before planning, which may refuse long examples: they help to choose the limit.
-    lengths, limits = sections.length_facts(request), sections.cuts(request)
-    lines = sections.length_lines(lengths) + sections.cut_lines(limits)
-    output.add(lines, lengths=lengths, cuts=limits)
-    return sources, request
+    return sources, Request(first, mixed(first, arguments, named=is_mixture), options, planner)
 
 
 def _saved_plan(
-    arguments: argparse.Namespace, state: Mapping[str, Any] | None, output: _Output
+    arguments: argparse.Namespace, state: Mapping[str, Any] | None
 ) -> tuple[dict[str, data.Data], Plan]:
     """The plan in a file. Paths are needed only for sources that a state added since."""
     wrong = [*chosen(arguments, _NEED_LENGTHS), *["compare"] * arguments.compare]
@@ -149,7 +128,7 @@ def _saved_plan(
             f"{flag(wrong[0])} does not apply to a saved plan, which has its own options and no "
             "data. Leave it out, or pass the paths and options in place of --load."
         )
-    sources = _sources(arguments, output)
+    sources = _sources(arguments)
     if sources.keys() - (added_sources(state) if state else []):
         raise ValueError(
             "With --load, a path can only be a source that --state adds. Leave it out."

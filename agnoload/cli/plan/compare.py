@@ -1,11 +1,11 @@
 """Other ways to batch the same lengths under the same budget."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from agnoload.cli.plan.flags import Request, taken_by
-from agnoload.cli.plan.sections import MOST_STEPS, sample_steps, section
+from agnoload.cli.plan.sections import MOST_STEPS, Section, sample_steps, titled
 from agnoload.planning.bucket import bucket
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan
@@ -110,7 +110,7 @@ def _tensor2tensor(request: Request, plan: Plan) -> Plan:
     )
 
 
-def comparison_lines(schemes: list[Scheme]) -> list[str]:
+def comparison(schemes: list[Scheme]) -> Section:
     rows = [
         [
             s.name,
@@ -124,4 +124,5 @@ def comparison_lines(schemes: list[Scheme]) -> list[str]:
     ]
     header = ["scheme", "shapes", "steps", "density", "tokens a step", "dropped", "cut"]
     refused = [f"  {s.name}: not possible. {s.error}" for s in schemes if s.error]
-    return section("compared under the same budget", header, rows) + refused
+    lines = titled("compared under the same budget", header, rows) + refused
+    return Section(lines, {"compare": [asdict(scheme) for scheme in schemes]})

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from agnoload.cli.plan.data import Data
 from agnoload.cli.plan.flags import DOLLARS_PER_MILLION_REQUESTS
-from agnoload.cli.plan.sections import sample_steps, section
+from agnoload.cli.plan.sections import Section, sample_steps, titled
 from agnoload.core.checks import whole_number
 from agnoload.core.ragged import ceil_div
 from agnoload.core.source import heads, spread
@@ -35,6 +35,13 @@ _RECORDS = {"TFRecord", "ArrayRecord", "json", "jsonl", "empty"}  # Each is fetc
 # request brings fewer bytes than this.
 _USUAL_STEP_TIME = 1.0
 _FEW_BYTES = 1024
+_ROWS = {
+    "host_step": "a step, each host",
+    "step": "a step, all hosts",
+    "second": "a second, all hosts",
+    "once": "once, all hosts",
+    "run": "the run",
+}
 
 
 @dataclass(frozen=True)
@@ -115,30 +122,31 @@ def _mean_reads(plan: Plan, names: list[str], stored: Mapping[str, _Stored]) -> 
     return mean
 
 
-def estimate(
-    plan: Plan, sources: Mapping[str, Data], options: Mapping[str, Any]
-) -> dict[str, Any] | None:
-    """The figures for the sources that are in a bucket, or None if there is nothing to say.
+def estimate(plan: Plan, sources: Mapping[str, Data], options: Mapping[str, Any]) -> Section:
+    """The figures for the sources that are in a bucket.
 
     If none is, but a flag for cost was given, they are for all sources, as if they were uploaded.
     """
     remote = {name: data for name, data in sources.items() if data.is_remote}
     if not remote and not options:
-        return None
+        return Section([], {})
     hosts = whole_number("hosts", options.get("hosts", 1))
     limit = options.get("cache_limit", DEFAULT_CACHE_LIMIT)
     stored = {name: _stored(name, data) for name, data in (remote or sources).items()}
     ranged = {name: each for name, each in stored.items() if each.size > limit}
     names = list(plan.outline.source_names or sources)
     per_step = _mean_reads(plan, names, ranged)
-    cached = [each.size for name, each in stored.items() if name not in ranged]
-    once = hosts * np.array([sum(ceil_div(size, BLOCK_BYTES) for size in cached), sum(cached)])
+    cached = {name: each for name, each in stored.items() if name not in ranged}
+    sizes = [each.size for each in cached.values()]
+    once = hosts * np.array([sum(ceil_div(size, BLOCK_BYTES) for size in sizes), sum(sizes)])
     figures = {"host_step": per_step / hosts, "step": per_step}
     if "step_time" in options:
         figures["second"] = per_step / options["step_time"]
     figures |= {"once": once, "run": once + per_step * len(plan)}
     price = options.get("request_price", DOLLARS_PER_MILLION_REQUESTS)
-    return {
+    dollars = float(figures["run"][0]) * price / 1e6
+    notes = _notes(per_step, options.get("step_time"), ranged)
+    facts = {
         "hosts": hosts,
         "sources": {
             name: {"bytes": each.size, "read": "ranges" if name in ranged else "cached"}
@@ -146,10 +154,24 @@ def estimate(
         },
         **{k: {"requests": float(v[0]), "bytes": float(v[1])} for k, v in figures.items()},
         "dollars_per_million": price,
-        "dollars": float(figures["run"][0]) * price / 1e6,
+        "dollars": dollars,
         "least_step_time": float(per_step[0]) / BUCKET_REQUESTS_PER_SECOND,
-        "notes": _notes(per_step, options.get("step_time"), ranged),
+        "notes": notes,
     }
+    rows = [
+        [_ROWS[key], f"{requests:,.{int(requests < 100)}f}", format_bytes(round(size))]
+        for key, (requests, size) in figures.items()
+    ]
+    title = f"reading from a bucket, on {hosts:,} host{'s' * (hosts != 1)}"
+    ways = {"read by range": ranged, "fetched once by each host": cached}
+    below = [
+        *(f"{way}: {', '.join(some)}" for way, some in ways.items() if some),
+        f"The requests cost ${dollars:,.2f}, at ${price:.2f} a million. Bytes are free within one "
+        "region.",
+        *notes,
+    ]
+    lines = titled(title, ["", "requests", "bytes"], rows) + [f"  {line}" for line in below]
+    return Section(lines, {"cost": facts})
 
 
 def _notes(per_step: Reads, step_time: float | None, ranged: Mapping[str, _Stored]) -> list[str]:
@@ -173,24 +195,3 @@ def _notes(per_step: Reads, step_time: float | None, ranged: Mapping[str, _Store
             "and so fewer the longer its rows are.",
         ]
     return notes
-
-
-def cost_lines(facts: dict[str, Any]) -> list[str]:
-    def row(name: str, figures: dict[str, float]) -> list[str]:
-        requests = figures["requests"]
-        return [name, f"{requests:,.{int(requests < 100)}f}", format_bytes(round(figures["bytes"]))]
-
-    rows = [row("a step, each host", facts["host_step"]), row("a step, all hosts", facts["step"])]
-    if "second" in facts:
-        rows.append(row("a second, all hosts", facts["second"]))
-    rows += [row("once, all hosts", facts["once"]), row("the run", facts["run"])]
-    hosts = f"{facts['hosts']:,} host{'s' * (facts['hosts'] != 1)}"
-    lines = section(f"reading from a bucket, on {hosts}", ["", "requests", "bytes"], rows)
-    for way, words in [("ranges", "read by range"), ("cached", "fetched once by each host")]:
-        if names := [name for name, source in facts["sources"].items() if source["read"] == way]:
-            lines.append(f"  {words}: {', '.join(names)}")
-    lines.append(
-        f"  The requests cost ${facts['dollars']:,.2f}, at ${facts['dollars_per_million']:.2f} a "
-        "million. Bytes are free within one region."
-    )
-    return lines + [f"  {note}" for note in facts["notes"]]

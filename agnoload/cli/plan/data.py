@@ -4,16 +4,16 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from agnoload.cli.parser import in_flags
+from agnoload.cli.parser import flag, in_flags
 from agnoload.cli.plan import fields
-from agnoload.cli.plan.flags import flag
+from agnoload.cli.plan.flags import SOURCE
 from agnoload.core.checks import per_feature
 from agnoload.core.source import Source
 from agnoload.files.access import Access
@@ -30,7 +30,6 @@ _BY_SOURCE = ("dtype", "split_at", "bos", "eos")
 _OPENING = ("split", *_BY_SOURCE, "cache_dir", "cache_limit", "storage_options")
 _SIDES = re.compile(r"(inputs?|targets?|src|tgt|trg|source|labels|prompt|answer)")
 _COLUMN_NAMES = {1: ["tokens"], 2: ["inputs", "targets"]}
-_FLAGS = ("dtype", "split_at", "split", "features", "bos", "eos", "cache_limit", "cache_dir")
 
 
 @dataclass(frozen=True)
@@ -67,11 +66,11 @@ class Data:
 
 def load(paths: Sequence[str], options: Mapping[str, Any]) -> dict[str, Data]:
     """The data behind each `[NAME=]PATH`, by name. `options` are the flags that were given."""
-    named = [_named(text) for text in paths]
+    named = [split_name(text) for text in paths]
     wanted = _paired(named) if "pair" in options else _by_name(named)
     if "length_scale" in options and "length_field" not in options:
         raise ValueError("--length-scale multiplies a field's values. Pass --length-field too.")
-    if "tokens" in options and not any(_is_npy(_shown(path)) for _, path in named):
+    if "tokens" in options and not any(_is_npy(path) for _, path in named):
         raise ValueError("--tokens says what a .npy file holds, but no path is one. Leave it out.")
     for name in ("dtype", "split_at"):
         if isinstance(by_source := options.get(name), dict) and by_source.keys() - wanted.keys():
@@ -85,10 +84,11 @@ def load(paths: Sequence[str], options: Mapping[str, Any]) -> dict[str, Data]:
             "examples, pass --pair.",
             " and ".join(wanted),
         )
-    return {name: _load(path, _own(options, name, wanted)) for name, path in wanted.items()}
+    return {name: _load(path, own_options(options, name, wanted)) for name, path in wanted.items()}
 
 
-def _named(text: str) -> tuple[str, str]:
+def split_name(text: str) -> tuple[str, str]:
+    """The name and the path in `[NAME=]PATH`. The name may be empty."""
     name, _, path = text.partition("=")
     # Partitioned data sets have folders such as lang=en.
     if not path or os.sep in name or os.path.exists(text.split(os.sep)[0]):
@@ -130,11 +130,11 @@ def _paired(named: list[tuple[str, str]]) -> dict[str, Any]:
     return sources
 
 
-def _own(options: Mapping[str, Any], name: str, sources: Mapping[str, Any]) -> dict[str, Any]:
+def own_options(options: Mapping[str, Any], name: str, sources: Collection[str]) -> dict[str, Any]:
     """The options of one source. A value by name is for sources, unless it names features."""
     own = dict(options)
     for key in _BY_SOURCE:
-        if isinstance(by_name := own.get(key), dict) and by_name.keys() <= sources.keys():
+        if isinstance(by_name := own.get(key), dict) and by_name.keys() <= {*sources}:
             own[key] = by_name.get(name)
     return {key: value for key, value in own.items() if value is not None}
 
@@ -143,14 +143,14 @@ def _load(path: str | dict[str, str], options: Mapping[str, Any]) -> Data:
     paths = list(path.values()) if isinstance(path, dict) else [path]
     shown = " with ".join(map(_shown, paths))
     holds_ids = not options.keys().isdisjoint(["tokens", "dtype", "split_at"])
-    source = None
-    if holds_ids or not any(_is_npy(_shown(each)) for each in paths):
+    source, access = None, Access(storage_options=options.get("storage_options"))
+    if holds_ids or not any(map(_is_npy, paths)):
         try:
             source, lengths, taken = _from_source(path, shown, options)
         except ValueError as error:
             raise ValueError(_in_flags(str(error))) from None
     else:
-        lengths = _read_lengths(path, options)
+        lengths = _read_lengths(path, options, access)
         taken = "whose numbers are taken as their lengths. If they are token ids, pass --tokens"
     try:
         columns = check_lengths(lengths)
@@ -161,9 +161,7 @@ def _load(path: str | dict[str, str], options: Mapping[str, Any]) -> Data:
         lengths=columns,
         source=source,
         description=f"{shown}: {count:,} example{'s' * (count != 1)}, {taken}.",
-        paths=[
-            locate(each, Access(storage_options=options.get("storage_options"))) for each in paths
-        ],
+        paths=[locate(each, access) for each in paths],
         split=options.get("split"),
         wanted="flat" if "dtype" in options else "tokens",
     )
@@ -175,7 +173,7 @@ def _in_flags(message: str) -> str:
         message += " If a number in each example gives its length, pass --length-field FIELD."
     if "transform=" in message:
         message += " (transform= is for Python: save that plan, and pass it as --load.)"
-    return in_flags(message, _FLAGS)
+    return in_flags(message, (*SOURCE, "cache_limit", "cache_dir"))
 
 
 def _from_source(
@@ -185,7 +183,7 @@ def _from_source(
     opening = {name: options[name] for name in _OPENING if name in options}
     numbers, lengths, parts = options.get("length_field", {}), {}, []
     if "features" in options or not numbers:
-        source = open_source(path, features=options.get("features"), **opening)
+        source = _open(path, shown, features=options.get("features"), **opening)
         lengths = fields.sequence_lengths(source, shown)
         if "features" not in options:
             fields.check_choice(source, shown)
@@ -196,24 +194,31 @@ def _from_source(
     if numbers:
         if twice := lengths.keys() & numbers:
             raise ValueError(f"--features and --length-field both give {sorted(twice)}. Pass one.")
-        of_numbers = open_source(path, features=numbers, **opening)
+        of_numbers = _open(path, shown, features=numbers, **opening)
         source = source if lengths else of_numbers
         lengths |= fields.as_lengths(of_numbers, numbers, options.get("length_scale"), shown)
         parts.append(f"the number in {', '.join(numbers.values())}")
     return source, lengths, f"planned by {' and '.join(parts)}"
 
 
+def _open(path: str | dict[str, str], shown: str, **options: Any) -> Source:
+    if not len(source := open_source(path, **options)):
+        raise ValueError(f"{shown} holds no examples. A plan needs at least one.")
+    return source
+
+
 # A .npy file that holds the lengths of examples, and not the examples
 
 
 def _is_npy(path: str) -> bool:
-    return path.lower().endswith(".npy")
+    return _shown(path).lower().endswith(".npy")
 
 
-def _read_lengths(path: str | dict[str, str], options: Mapping[str, Any]) -> dict[str, Any]:
+def _read_lengths(
+    path: str | dict[str, str], options: Mapping[str, Any], access: Access
+) -> dict[str, Any]:
     """The columns of one file, or of one file for each side. `options` are the given flags."""
     names = options.get("features", {})
-    access = Access(storage_options=options.get("storage_options"))
     if "length_field" in options or list(names) != list(names.values()):
         raise ValueError(
             "A .npy file of lengths has no fields. Name its columns, as --features A,B."
@@ -221,7 +226,7 @@ def _read_lengths(path: str | dict[str, str], options: Mapping[str, Any]) -> dic
     if isinstance(path, str):
         refuse_split(options.get("split"), str(locate(path)))
         columns = _columns(path, list(names), access)
-    elif names or "split" in options or not all(_is_npy(str(locate(p))) for p in path.values()):
+    elif names or "split" in options or not all(map(_is_npy, path.values())):
         raise ValueError(
             "Sides that are .npy files of lengths pair only with each other, and take neither "
             "--features nor --split. If they hold token ids, pass --tokens."

@@ -8,7 +8,7 @@ import numpy as np
 
 from agnoload.core.fields import Field
 from agnoload.core.ragged import Array, Ints
-from agnoload.core.source import Cost, Source, blocks
+from agnoload.core.source import Source, blocks
 
 logger = logging.getLogger("agnoload")
 
@@ -19,7 +19,7 @@ _EMBEDDING = re.compile(r"emb|vec", re.I)
 # Text has at most this many characters for each of its tokens, on any tokeniser.
 _MOST_CHARACTERS = 16
 _FEW = 4
-_EXAMPLES_AT_ONCE = 2**20
+_EXAMPLES_AT_ONCE = 2**14
 
 
 def check_choice(source: Source, shown: str) -> None:
@@ -64,8 +64,6 @@ def check_choice(source: Source, shown: str) -> None:
 
 def sequence_lengths(source: Source, shown: str) -> dict[str, Array]:
     """The source's lengths. If it has none, the error says what else could be planned."""
-    if not len(source):
-        raise ValueError(f"{shown} holds no examples. A plan needs at least one.")
     if any(field.follows for field in source.fields.values()):
         return dict(source.lengths)
     numbers = [name for name, field in source.fields.items() if _is_number(field)]
@@ -89,17 +87,18 @@ def as_lengths(
     if scales.keys() - fields.keys():
         raise ValueError(f"--length-scale names {list(scales)}. Name some of {list(fields)}.")
     lengths = {}
-    for name, values in _numbers(source, fields, shown).items():
+    for name, field in fields.items():
+        values = _numbers(source, name, f"in {shown} {field!r}")
         # Rounding first keeps 1.1 * 100, which is a little over 110 in floats, at 110.
         scaled = np.round(values * (1 if scales.get(name) is None else scales[name]), 6)
         if (bad := ~((scaled >= 0) & (scaled < 2**31))).any():
             raise ValueError(
                 f"In {shown}, example {bad.argmax()} has {values[bad.argmax()]} in "
-                f"{fields[name]!r}, which gives no length. Check the field and --length-scale."
+                f"{field!r}, which gives no length. Check the field and --length-scale."
             )
         if scales.get(name) is None and (fraction := scaled % 1 > 0).any():
             raise ValueError(
-                f"In {shown}, {fields[name]!r} has fractions such as {values[fraction.argmax()]}. "
+                f"In {shown}, {field!r} has fractions such as {values[fraction.argmax()]}. "
                 "Pass --length-scale with the frames or tokens in one unit, such as 100 for "
                 "seconds of audio in frames of 10 ms."
             )
@@ -107,32 +106,11 @@ def as_lengths(
     return lengths
 
 
-def _numbers(source: Source, fields: Mapping[str, str], shown: str) -> dict[str, Array]:
-    def checked(name: str, index: int, value: object) -> object:
-        if not isinstance(value, np.integer | np.floating):
-            raise ValueError(
-                f"--length-field needs a number, but in {shown} example {index} has {value!r:.60} "
-                f"in {fields[name]!r}."
-            )
-        return value
-
-    if not len(source):
-        raise ValueError(f"{shown} holds no examples. A plan needs at least one.")
-    for name, old in fields.items():
-        if name in source.fields and source.fields[name].follows:
-            raise ValueError(
-                f"--length-field needs a number, but in {shown} {old!r} is a sequence. A sequence "
-                "is planned by --features."
-            )
-    are_numbers = all(_is_number(source.fields.get(name, Field(None))) for name in fields)
-    if source.cost is Cost.ARRAYS and are_numbers:
-        parts = [
-            source.read(i, dict.fromkeys(fields)) for i in blocks(len(source), _EXAMPLES_AT_ONCE)
-        ]
-        columns = [np.concatenate([np.asarray(part[name]) for part in parts]) for name in fields]
-    else:
-        rows = ([checked(n, i, each.get(n)) for n in fields] for i, each in enumerate(source))
-        columns = list(np.fromiter(rows, np.dtype((np.float64, (len(fields),)))).T)
+def _numbers(source: Source, name: str, shown: str) -> Array:
+    if not _is_number(field := source.fields.get(name, Field(None))):
+        what = "a sequence. A sequence is planned by --features" if field.follows else "not one"
+        raise ValueError(f"--length-field needs a number, but {shown} is {what}.")
+    parts = (source.fetch(ids, {name: None}) for ids in blocks(len(source), _EXAMPLES_AT_ONCE))
+    column = np.concatenate([np.asarray(part[name]) for part in parts])
     # A float32 is read as the decimal that it was written from.
-    exact = [c.astype(str) if c.dtype == np.float32 else c for c in columns]
-    return {name: column.astype(np.float64) for name, column in zip(fields, exact, strict=True)}
+    return (column.astype(str) if column.dtype == np.float32 else column).astype(np.float64)

@@ -6,14 +6,14 @@ A flag that is not given is absent, so the defaults are those of the Python func
 import argparse
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
+from agnoload.cli.parser import Add, Parser, chosen, flag
 from agnoload.core.checks import PerFeature
 from agnoload.core.ragged import Ints
 from agnoload.memory.report import limit_in_bytes
@@ -44,52 +44,46 @@ examples:
   agnoload plan --load train.plan --state state.json --step 81300
 """
 
-DATA = (
-    *("features", "split", "pair", "tokens", "dtype", "split_at", "bos", "eos"),
-    *("length_field", "length_scale", "cache_dir"),
-)
+SOURCE = ("split", "features", "dtype", "split_at", "bos", "eos")
+DATA = (*SOURCE, "pair", "tokens", "length_field", "length_scale", "cache_dir")
 MIXTURE = ("weights", "temperature", "by")
-PLANNING = (
-    *("max_tokens", "row_multiple", "max_rows", "too_long", "keep_last", "remainder"),
-    *("shuffle", "seed", "ordering", "num_epochs", "num_steps"),
-    *("max_shapes", "length_multiple", "quadratic_length", "min_length", "max_length"),
-    *("row_length", "max_segments", "overlap"),
-)
+# Each option of a planner is a flag of the same name.
+PLANNING = sorted({name for f in (bucket, pack, chunk) for name in inspect.signature(f).parameters})
 # The list price of reads from Standard storage, on both Google Cloud Storage and S3.
 DOLLARS_PER_MILLION_REQUESTS = 0.40
 COST = ("hosts", "step_time", "request_price", "cache_limit")
-_LENGTHS_AT_ONCE = 2**22
+_AT_ONCE = 2**22
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_source_flags(add: Add) -> None:
+    """The flags in `SOURCE`, which `agnoload show` has too."""
+    ids = _one_or_named(int)
+    add("--features", type=_names, metavar="A,B", help="the only ones to read, or a .npy's columns")
+    add("--split", help="of a folder or data set")
+    add("--dtype", type=_one_or_named(str), help="of flat token files without a header")
+    add("--split-at", type=ids, metavar="ID", help="the id that ends a flat file's documents")
+    add("--bos", type=ids, metavar="ID", help="start every sequence with this id")
+    add("--eos", type=ids, metavar="ID", help="end every sequence with this id")
+
+
+def add_flags(parser: Parser) -> None:
+    parser.epilog = EXAMPLES
     numbers = _one_or_named(int)
-
-    def group(title: str) -> Callable[..., object]:
-        return parser.add_argument_group(title, argument_default=argparse.SUPPRESS).add_argument
-
     paths = "a source or .npy lengths, on a disk or at a URL; several mix"
     parser.add_argument("paths", nargs="*", metavar="[NAME=]PATH", help=paths)
 
-    add = group("data")
-    by_name = partial(add, action=_Joined)
-    by_name("--features", type=_names, metavar="A,B", help="to plan, or for a .npy's columns")
-    add("--split", help="of a folder or data set")
+    add = parser.group("data")
+    add_source_flags(add)
     add("--pair", action="store_true", help="the paths are sides, each [SOURCE:]FEATURE=PATH")
     add("--tokens", action="store_true", help="a .npy holds token ids, and not lengths")
-    by_name("--dtype", type=_one_or_named(str), help="of flat token files without a header")
-    by_name(
-        "--split-at", type=numbers, metavar="ID", help="the id that ends a flat file's documents"
-    )
-    by_name("--bos", type=numbers, metavar="ID", help="start every sequence with this id")
-    by_name("--eos", type=numbers, metavar="ID", help="end every sequence with this id")
     field = "take lengths from a number in each example"
-    by_name("--length-field", type=_names, metavar="[FEATURE=]FIELD", help=field)
+    add("--length-field", type=_names, metavar="[FEATURE=]FIELD", help=field)
     scale = "multiply that number, say by frames a second, and round up"
-    by_name("--length-scale", type=_one_or_named(float), metavar="N", help=scale)
+    add("--length-scale", type=_one_or_named(float), metavar="N", help=scale)
     add("--cache-dir", metavar="PATH", help="where scans and copies are kept")
-    by_name("--storage-option", type=_setting, metavar="KEY=VALUE", help="for a URL's client")
+    add("--storage-option", type=_setting, metavar="KEY=VALUE", help="for a URL's client")
 
-    add = group("all plans")
+    add = parser.group("all plans")
     slots = "padded slots of one global step, or a schedule such as '0:4096 1000:8192'"
     add("--max-tokens", type=_budget, metavar="N", help=slots)
     units = ["steps", "examples", "tokens"]
@@ -105,29 +99,29 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--num-epochs", type=int, metavar="K", help="default: 1")
     add("--num-steps", type=int, metavar="K", help="the length of the run, instead of epochs")
 
-    add = group("one example a row (bucket)")
+    add = parser.group("one example a row (bucket)")
     add("--max-shapes", type=_count_or_none, metavar="K", help="default: 16; or 'none'")
     add("--length-multiple", type=numbers, metavar="N", help="pad to multiples of this")
     add("--quadratic-length", type=int, metavar="K", help="a row of length n costs n + n * n / K")
     add("--min-length", type=numbers, metavar="N", help="drop shorter examples")
     add("--max-length", type=numbers, metavar="N", help="default: the most the budget holds")
 
-    add = group("several examples a row (pack and chunk)")
+    add = parser.group("several examples a row (pack and chunk)")
     add("--row-length", type=numbers, metavar="N", help="pack into rows of this length")
     add("--max-segments", type=int, metavar="K", help="the most examples in a row")
     add("--chunk", action="store_true", help="join the documents, and cut them into full rows")
     add("--overlap", type=int, metavar="K", help="tokens that one chunk shares with the next")
 
-    add = group("mixtures")
-    add("--weights", action=_Joined, type=_weights, metavar="W,W", help="or by NAME=W")
+    add = parser.group("mixtures")
+    add("--weights", type=partial(_listed, kind=float), metavar="W,W", help="or by NAME=W")
     add("--temperature", type=float, metavar="T", help="shares in proportion to size ** (1 / T)")
     add("--by", choices=["tokens", "examples"], help="what the shares are of (default: tokens)")
 
-    add = group("a run that has begun")
+    add = parser.group("a run that has begun")
     add("--load", metavar="FILE", help="a saved plan, in place of paths and options")
     add("--state", metavar="FILE", help="a state as JSON: show the run with its changes")
 
-    add = group("the cost of reading from a bucket")
+    add = parser.group("the cost of reading from a bucket")
     add("--hosts", type=int, metavar="K", help="default: 1")
     add("--step-time", type=_positive, metavar="SECONDS", help="to give rates a second")
     price = f"of a million requests (default: {DOLLARS_PER_MILLION_REQUESTS:.2f})"
@@ -140,28 +134,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--compare", action="store_true", help="set other ways to batch beside this one")
     add("--plot", metavar="FILE", help="draw the plan into a .png, .svg or .pdf")
     add("--json", action="store_true", help="print one JSON object instead of text")
-
-
-def chosen(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
-    """Those of these flags that were given."""
-    return {name: value for name, value in vars(arguments).items() if name in names}
-
-
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-class _Joined(argparse.Action):
-    """For a flag with values by name. It may be repeated, as long as no name is."""
-
-    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
-        before = getattr(namespace, self.dest, value)
-        if isinstance(before, dict) and isinstance(value, dict) and not before.keys() & value:
-            value = {**before, **value}
-        elif before != value:
-            # The values are not shown, since those of --storage-option may be credentials.
-            parser.error(f"{flag} is given twice, with values that cannot be joined. Pass one.")
-        setattr(namespace, self.dest, value)
 
 
 def _listed(text: str, kind: Callable[[str], T]) -> list[T] | dict[str, T]:
@@ -198,10 +170,6 @@ def _one_or_named(kind: Callable[[str], T]) -> Callable[[str], T | dict[str, T]]
 def _budget(text: str) -> PerFeature | str:
     """A schedule stays text, since its unit is another flag."""
     return text if ":" in text and "=" not in text else _one_or_named(int)(text)
-
-
-def _weights(text: str) -> list[float] | dict[str, float]:
-    return _listed(text, float)
 
 
 def _names(text: str) -> dict[str, str]:
@@ -278,20 +246,14 @@ class Request:
     @cached_property
     def histograms(self) -> dict[str, tuple[Ints, Ints]]:
         """By feature, the distinct lengths of all sources, and the examples of each length."""
-        return {
-            feature: _histogram([source[feature] for source in self.sources.values()])
-            for feature in self.features
-        }
 
+        # It counts in parts, since a column may be a memory map that is larger than memory.
+        def histogram(feature: str) -> tuple[Ints, Ints]:
+            columns = [source[feature] for source in self.sources.values()]
+            parts = (c[n : n + _AT_ONCE] for c in columns for n in range(0, len(c), _AT_ONCE))
+            return merge_counts([np.unique(p.astype(np.int64), return_counts=True) for p in parts])
 
-def _histogram(columns: Sequence[NDArray[np.integer[Any]]]) -> tuple[Ints, Ints]:
-    """It counts in parts, since a column may be a memory map that is larger than memory."""
-    parts = [
-        np.unique(column[start : start + _LENGTHS_AT_ONCE].astype(np.int64), return_counts=True)
-        for column in columns
-        for start in range(0, len(column), _LENGTHS_AT_ONCE)
-    ]
-    return merge_counts(parts)
+        return {feature: histogram(feature) for feature in self.features}
 
 
 def taken_by(planner: Planner, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """The sections of `agnoload plan` that a plan's report lacks: lengths, cuts, balance, documents.
 
-Each has a function for its figures, which `--json` prints, and one that turns those into lines.
+Each function gives a section's lines, and the same figures for `--json`.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,13 @@ MOST_STEPS = 1000
 _MOST_CUTS = 4
 
 
+class Section(NamedTuple):
+    """A part of the output: as text, and as keys of the JSON object."""
+
+    lines: list[str]
+    facts: dict[str, object]
+
+
 def sample_steps(
     plan: Plan, stop: int | None = None, most: int = MOST_STEPS, start: int = 0
 ) -> Iterator[Step]:
@@ -34,53 +41,39 @@ def sample_steps(
     return (plan[number] for number in np.random.default_rng(0).integers(edges[:-1], edges[1:]))
 
 
-def section(title: str, header: list[str], rows: list[list[str]]) -> list[str]:
+def titled(title: str, header: list[str], rows: list[list[str]]) -> list[str]:
     """The lines of a table under a title, or none if it has no rows."""
     return ["", title, *table(header, rows)[1:]] if rows else []
 
 
-def length_facts(request: Request) -> dict[str, dict[str, float]]:
+def lengths(request: Request) -> Section:
     """Each feature's lengths in figures. At least 90% of the examples are no longer than p90."""
     facts: dict[str, dict[str, float]] = {}
     for feature, (values, counts) in request.histograms.items():
         ends, tokens = np.cumsum(counts), int(values @ counts)
         examples = int(ends[-1])
         ranks = [math.ceil(Fraction(share) * examples / 100) for share in PERCENTILES]
-        lengths = values[ends.searchsorted(ranks)].tolist()
+        found = values[ends.searchsorted(ranks)].tolist()
         facts[feature] = {
             "examples": examples,
             "tokens": tokens,
             "mean": tokens / examples,
             "min": int(values[0]),
-            **{f"p{share}": length for share, length in zip(PERCENTILES, lengths, strict=True)},
+            **{f"p{share}": length for share, length in zip(PERCENTILES, found, strict=True)},
             "max": int(values[-1]),
         }
-    return facts
-
-
-def length_lines(facts: dict[str, dict[str, float]]) -> list[str]:
     rows = [
         [feature, *(f"{n:,.1f}" if isinstance(n, float) else f"{n:,}" for n in figures.values())]
         for feature, figures in facts.items()
     ]
-    return section("lengths", ["feature", *next(iter(facts.values()))], rows)[1:]
+    lines = titled("lengths", ["feature", *facts[feature]], rows)[1:]
+    return Section(lines, {"lengths": facts})
 
 
-class Cut(TypedDict):
-    """What a limit on length would lose. All but `examples` are shares of the whole."""
-
-    max_length: dict[str, int]
-    examples: int
-    share_of_examples: float
-    tokens_lost_by_truncate: float
-    tokens_lost_by_drop: float
-    given: bool
-
-
-def cuts(request: Request) -> list[Cut]:
+def cuts(request: Request) -> Section:
     """What the given limit, and the powers of two just under the longest example, would cut."""
     if request.cuts_anywhere:
-        return []
+        return Section([], {"cuts": []})
     features = request.features
     longest = [int(values[-1]) for values, _ in request.histograms.values()]
     powers = [2**k for k in range(max(max(longest) - 1, 0).bit_length())][-_MOST_CUTS:]
@@ -89,13 +82,21 @@ def cuts(request: Request) -> list[Cut]:
         name = "row_length" if "row_length" in request.options else "max_length"
         given = per_feature(name, request.limit, features, default=longest)
         limits.add(given)
-    return [
-        _cut(request, dict(zip(features, limit, strict=True)), given=limit == given)
-        for limit in sorted(limits)
-    ]
+    facts, rows = [], []
+    for limit in sorted(limits):
+        by_feature = dict(zip(features, limit, strict=True))
+        examples, shares = _cut(request, by_feature)
+        is_given = limit == given
+        facts.append({"max_length": by_feature, "examples": examples, **shares, "given": is_given})
+        shown = " / ".join(f"{number:,}" for number in (limit if len({*limit}) > 1 else limit[:1]))
+        figures = [f"{examples:,}", *(f"{share:.2%}" for share in shares.values())]
+        rows.append(["given: " * is_given + shown, *figures])
+    header = ["max_length", "examples", "share", "tokens, if truncated", "if dropped"]
+    return Section(titled("what max_length would cut", header, rows), {"cuts": facts})
 
 
-def _cut(request: Request, limit: dict[str, int], *, given: bool) -> Cut:
+def _cut(request: Request, limit: dict[str, int]) -> tuple[int, dict[str, float]]:
+    """The examples that are over a limit, and what shares of the whole it would lose."""
     examples = dropped = truncated = tokens = 0
     for source in request.sources.values():
         over = np.logical_or.reduce([source[feature] > most for feature, most in limit.items()])
@@ -104,47 +105,14 @@ def _cut(request: Request, limit: dict[str, int], *, given: bool) -> Cut:
     for feature, (values, counts) in request.histograms.items():
         truncated += int(np.maximum(values - limit[feature], 0) @ counts)
         tokens += int(values @ counts)
-    return {
-        "max_length": limit,
-        "examples": examples,
+    return examples, {
         "share_of_examples": examples / int(counts.sum()),
         "tokens_lost_by_truncate": truncated / max(tokens, 1),
         "tokens_lost_by_drop": dropped / max(tokens, 1),
-        "given": given,
     }
 
 
-def cut_lines(facts: list[Cut]) -> list[str]:
-    def row(cut: Cut) -> list[str]:
-        numbers = list(cut["max_length"].values())
-        shown = numbers if len(set(numbers)) > 1 else numbers[:1]
-        limit = "given: " * cut["given"] + " / ".join(f"{number:,}" for number in shown)
-        shares = (
-            cut["share_of_examples"],
-            cut["tokens_lost_by_truncate"],
-            cut["tokens_lost_by_drop"],
-        )
-        return [limit, f"{cut['examples']:,}", *(f"{share:.2%}" for share in shares)]
-
-    header = ["max_length", "examples", "share", "tokens, if truncated", "if dropped"]
-    return section("what max_length would cut", header, [row(cut) for cut in facts])
-
-
-class Balance(TypedDict):
-    """How far a step's busiest shard is above the mean: on average, and in the worst step."""
-
-    shards: int
-    steps_measured: int
-    sampled: bool
-    tokens_per_step: list[float]
-    tokens_excess: float
-    tokens_excess_worst: float
-    attention_excess: float
-    attention_excess_worst: float
-    steps_with_empty_shard: int
-
-
-def shard_balance(plan: Plan, shards: int | None) -> list[Balance]:
+def shard_balance(plan: Plan, shards: int | None) -> Section:
     """How far a step's busiest shard is above its mean, in real tokens and in squared lengths."""
     rows = [rows_of(shape) for shape in plan.shapes]
     row_multiple = math.gcd(plan.outline.row_multiple, *rows)  # It may have changed in mid-run.
@@ -153,7 +121,25 @@ def shard_balance(plan: Plan, shards: int | None) -> list[Balance]:
     if shards is not None:
         counts = [check_shard(0, shards, rows)[1]]
     loads = [_row_loads(step) for step in sample_steps(plan)]
-    return [_balance(loads, count, len(plan)) for count in counts]
+    facts = [_balance(loads, count, len(plan)) for count in counts]
+    steps = f"{len(loads):,}{' sampled' * (len(loads) < len(plan))} steps"
+    excess = ["tokens", "worst", "attention", "worst"]
+    lines = titled(
+        f"shard balance: a step's busiest shard above the mean, over {steps}",
+        ["shards", "tokens a shard", *excess, "steps with one empty"],
+        [
+            [
+                str(each["shards"]),
+                f"{min(each['tokens_per_step']):,.0f} to {max(each['tokens_per_step']):,.0f}",
+                *(f"+{share:.1%}" for name, share in each.items() if "excess" in name),
+                f"{each['steps_with_empty_shard']:,}",
+            ]
+            for each in facts
+        ],
+    )
+    if counts[-1] == 1:
+        lines = ["", "shard balance: one shard. Pass --row-multiple to see it for several."]
+    return Section(lines, {"balance": facts})
 
 
 def _row_loads(step: Step) -> NDArray[np.float64]:
@@ -163,7 +149,8 @@ def _row_loads(step: Step) -> NDArray[np.float64]:
     return np.array([np.bincount(step.rows, each, step.num_rows) for each in weights])
 
 
-def _balance(loads: list[NDArray[np.float64]], count: int, steps: int) -> Balance:
+def _balance(loads: list[NDArray[np.float64]], count: int, steps: int) -> dict[str, Any]:
+    """The excess over the mean among `count` shards: on average, and in the worst step."""
     by_shard = np.array([load.reshape(3, count, -1).sum(axis=2) for load in loads])
     busiest, mean = by_shard.max(axis=2), by_shard.mean(axis=2)
     excess = np.divide(busiest - mean, mean, out=np.zeros_like(mean), where=mean > 0)
@@ -180,28 +167,13 @@ def _balance(loads: list[NDArray[np.float64]], count: int, steps: int) -> Balanc
     }
 
 
-def balance_lines(facts: list[Balance]) -> list[str]:
-    if facts[-1]["shards"] == 1:
-        return ["", "shard balance: one shard. Pass --row-multiple to see it for several."]
-    rows = [
-        [
-            str(entry["shards"]),
-            f"{min(entry['tokens_per_step']):,.0f} to {max(entry['tokens_per_step']):,.0f}",
-            f"+{entry['tokens_excess']:.1%}",
-            f"+{entry['tokens_excess_worst']:.1%}",
-            f"+{entry['attention_excess']:.1%}",
-            f"+{entry['attention_excess_worst']:.1%}",
-            f"{entry['steps_with_empty_shard']:,}",
-        ]
-        for entry in facts
-    ]
-    steps = f"{facts[0]['steps_measured']:,}{' sampled' * facts[0]['sampled']} steps"
-    title = f"shard balance: a step's busiest shard above the mean, over {steps}"
-    excess = ["tokens", "worst", "attention", "worst"]
-    return section(title, ["shards", "tokens a shard", *excess, "steps with one empty"], rows)
+def documents(plan: Plan, numbers: Sequence[int], names: Sequence[str]) -> Section:
+    """What the steps with these numbers hold. `names` are those of the plan's sources."""
+    steps = [_documents(plan, number, names) for number in numbers]
+    return Section([line for step in steps for line in _document_lines(step)], {"documents": steps})
 
 
-def documents(plan: Plan, number: int, names: Sequence[str]) -> dict[str, Any]:
+def _documents(plan: Plan, number: int, names: Sequence[str]) -> dict[str, Any]:
     """What one step holds, by source. `example` counts within a source, and `id` through all."""
     if not 0 <= number < len(plan):
         raise ValueError(
@@ -227,7 +199,7 @@ def documents(plan: Plan, number: int, names: Sequence[str]) -> dict[str, Any]:
     return {"step": number, "epoch": step.epoch, "shape": step.shape, "sources": sources}
 
 
-def document_lines(step: dict[str, Any]) -> list[str]:
+def _document_lines(step: dict[str, Any]) -> list[str]:
     shape = ", ".join(
         f"{rows:,} x {length:,} {name}" for name, (rows, length) in step["shape"].items()
     )
@@ -241,5 +213,5 @@ def document_lines(step: dict[str, Any]) -> list[str]:
         tokens = sum(stop - start for e in entries for start, stop, _ in e["ranges"].values())
         examples = len({entry["example"] for entry in entries})
         title = f"{name}: {tokens:,} tokens from {examples:,} document{'s' * (examples != 1)}"
-        lines += section(title, ["example", "pass", "row", *step["shape"]], rows)
+        lines += titled(title, ["example", "pass", "row", *step["shape"]], rows)
     return lines

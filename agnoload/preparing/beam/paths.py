@@ -7,7 +7,7 @@ a folder with subfolders. So Beam only lists names here, and `formats.listing` d
 import glob
 import importlib
 import os
-from typing import IO, Any, Self, cast
+from typing import IO, Any, cast
 
 from apache_beam.io.filesystem import CompressionTypes, FileSystem
 from apache_beam.io.filesystems import FileSystems
@@ -68,9 +68,6 @@ class BeamPath(ListedPath):
 
     def is_file(self) -> bool:
         return self.exists() and not self.is_dir()
-
-    def relative_to(self, folder: Self) -> str:
-        return self.text.removeprefix(f"{folder}/")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.text, _Listings())  # Workers are not sent every listing.
