@@ -94,7 +94,9 @@ def test_examples_may_be_shorter_than_planned(options, packed, slack):
         view = views.next_tokens(views.add_counts(batch))
         assert view.num_targets == view.weights.sum()
         pieces += [piece for piece in views.unpack(batch, batch["tokens"]) if len(piece.values)]
-    for found, example in zip(views.in_dataset_order(pieces, len(SOURCE)), SOURCE, strict=True):
+    lengths = [len(e["tokens"]) for e in SOURCE] if options.get("too_long") == "split" else None
+    outputs = views.in_dataset_order(pieces, len(SOURCE), lengths=lengths)
+    for found, example in zip(outputs, SOURCE, strict=True):
         tokens = example["tokens"].tolist()
         kept = {"split": tokens, "truncate_start": tokens[-limit:]}.get(options.get("too_long"))
         kept = kept or tokens[:limit]

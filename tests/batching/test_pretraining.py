@@ -79,7 +79,8 @@ def test_outputs_of_chunks_return_to_their_documents(overlap):
         pieces += views.unpack(
             batch, views.shift_rows(batch).inputs if overlap else batch["tokens"]
         )
-    found = np.concatenate(views.in_dataset_order(pieces, plan.kept_examples()))
+    lengths = None if overlap else lengths_of(source)
+    found = np.concatenate(views.in_dataset_order(pieces, plan.kept_examples(), lengths=lengths))
     # With an overlap, the very last token may be only a target.
     total = lengths_of(source).sum()
     assert len(found) >= total - overlap and np.array_equal(found, np.arange(1, len(found) + 1))
