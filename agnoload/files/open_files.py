@@ -30,12 +30,10 @@ from agnoload.files.remote.url import ByteRange, Pending, seekable_file
 T = TypeVar("T")
 
 # A map holds no descriptor, but Linux allows a process 65,530 of them by default.
-# Each value holds the views of one map, by dtype, shape and offset; None is the key of the whole.
-MAPS: OpenFiles[dict[object, Array]] = OpenFiles(40_960, survives_fork=True)
+MAPS: OpenFiles[NDArray[np.uint8]] = OpenFiles(40_960, survives_fork=True)
 # A reader holds a descriptor, of which macOS allows 256 by default.
 READERS: OpenFiles[Any] = OpenFiles(128, survives_fork=False)
 
-_VIEWS_KEPT = 8
 _SAMPLE_BYTES = 4096
 _HEADER_BYTES = 2**16  # A read up to this size is not worth a whole block of a remote file.
 _GAP_BYTES = 2**22
@@ -144,7 +142,7 @@ class DataFile:
 
     def bytes(self) -> NDArray[np.uint8]:
         """The whole file, as a read-only view of its memory map. A remote one is fetched first."""
-        return MAPS.get(self._key, self._map)[None]
+        return MAPS.get(self._key, self._map)
 
     def pin(self) -> bool:
         """Keep the map for as long as this object lives. False if too many are kept already."""
@@ -152,9 +150,6 @@ class DataFile:
 
     def array(self, dtype: DTypeLike, shape: int | tuple[int, ...], *, offset: int = 0) -> Array:
         """A read-only view of the array that starts `offset` bytes into `bytes()`."""
-        views, key = MAPS.get(self._key, self._map), (dtype, shape, offset)
-        if key in views:
-            return views[key]
         count = math.prod(shape) if isinstance(shape, tuple) else shape
         end = offset + count * np.dtype(dtype).itemsize
         if not 0 <= offset <= end <= self.size:
@@ -162,10 +157,7 @@ class DataFile:
                 f"{self.path} has {self.size:,} bytes, but should have at least {end:,}. "
                 "It is truncated or corrupt: copy it or write it again."
             )
-        view = views[None][offset:end].view(dtype).reshape(shape)
-        if len(views) <= _VIEWS_KEPT:
-            views[key] = view
-        return view
+        return self.bytes()[offset:end].view(dtype).reshape(shape)
 
     def reader(self, opener: Callable[[Location], T]) -> T:
         """What `opener(path)` returned, in this process. It must close its file when freed."""
@@ -177,13 +169,6 @@ class DataFile:
 
         reader: T = READERS.get(self._key, open_unchanged)
         return reader
-
-    def content_mark(self) -> tuple[int, int]:
-        """The size and a checksum of both ends, which are the same for any copy of the file."""
-        with self.path.open("rb") as file:
-            head = file.read(_SAMPLE_BYTES)
-            file.seek(max(0, self.size - _SAMPLE_BYTES))
-            return self.size, zlib.crc32(head + file.read(_SAMPLE_BYTES))
 
     def check_fits(self, what: str) -> None:
         """Refuse remote data past their `cache_limit`, for a format that needs them on a disk."""
@@ -205,12 +190,12 @@ class DataFile:
             self._sound_for = min(self._sound_for + _SOUND_SECONDS, _MOST_SOUND_SECONDS)
             self._sound_until = now + self._sound_for
 
-    def _map(self) -> dict[object, Array]:
+    def _map(self) -> NDArray[np.uint8]:
         if self._remote:
-            return {None: self._remote.whole()}
+            return self._remote.whole()
         with open(self._name, "rb", buffering=0) as file:
             self._check_unchanged(os.fstat(file.fileno()))
-            return {None: map_file(file, self.size)}
+            return map_file(file, self.size)
 
     def _check_unchanged(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
@@ -218,6 +203,14 @@ class DataFile:
                 f"{self.path} has changed since it was opened, so its lengths may no longer hold. "
                 "Open the source again, and plan again."
             )
+
+
+def checksum_of_ends(path: Location, size: int) -> int:
+    """A checksum of the first and the last bytes of a file, which is the same for any copy."""
+    with path.open("rb") as file:
+        head = file.read(_SAMPLE_BYTES)
+        file.seek(max(0, size - _SAMPLE_BYTES))
+        return zlib.crc32(head + file.read(_SAMPLE_BYTES))
 
 
 def _forget(key: int) -> None:

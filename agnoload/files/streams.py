@@ -28,7 +28,13 @@ def open_stream(path: Location) -> Iterator[IO[bytes]]:
 @contextmanager
 def unpacked(file: IO[bytes], name: object) -> Iterator[IO[bytes]]:
     """The content of an open file. Damaged compression raises a ValueError that gives `name`."""
-    with _open(io.BufferedReader(_Nameless(file))) as content:
+    from xopen import xopen
+
+    content: IO[bytes]
+    content = raw = io.BufferedReader(_Explained(file, name))
+    if codec := compression_of(raw.peek(10)):
+        content = xopen(raw, "rb", threads=0, format=_CODECS[codec][1])
+    with content:
         yield io.BufferedReader(_Explained(content, name), 2**16)
 
 
@@ -41,38 +47,18 @@ def compression_of(head: bytes) -> str | None:
     return next((name for name, (magic, _) in _CODECS.items() if re.match(magic, head)), None)
 
 
-def _open(file: "io.BufferedReader[Any]") -> IO[bytes]:
-    from xopen import xopen
+class _Explained(io.RawIOBase):
+    """A view of a file. Each codec has error classes of its own, and all become one message."""
 
-    name = compression_of(file.peek(10))
-    return file if name is None else xopen(file, "rb", threads=0, format=_CODECS[name][1])
-
-
-class _Nameless(io.RawIOBase):
-    """A file without its name, since xopen would trust a wrong extension over the content."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], name: object) -> None:
+        self._file, self._name = file, name
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._file.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-class _Explained(_Nameless):
-    """Unpacked content. Each codec has error classes of its own, and all become one message."""
-
-    def __init__(self, file: IO[bytes], name: object) -> None:
-        super().__init__(file)
-        self._name = name
-
-    def readinto(self, buffer: Any) -> int:
         try:
-            return super().readinto(buffer)
+            data = self._file.read(len(buffer))
         except Exception as error:
             if isinstance(error, MemoryError | ValueError) or getattr(error, "errno", None):
                 raise  # The disk or the bucket failed, not the content.
@@ -80,3 +66,5 @@ class _Explained(_Nameless):
                 f"{self._name} is a truncated or corrupt compressed file ({error}). "
                 "Download or copy it again."
             ) from None
+        buffer[: len(data)] = data
+        return len(data)

@@ -10,7 +10,7 @@ from agnoload.core.fields import Fields, sequence_field
 from agnoload.core.ragged import Column, Ints
 from agnoload.core.source import Cost, Source, Spans
 from agnoload.files.arrays import FileArray
-from agnoload.files.open_files import DataFile
+from agnoload.files.open_files import DataFile, checksum_of_ends
 from agnoload.sources.cache import digest
 from agnoload.sources.workers import map_files
 
@@ -59,7 +59,8 @@ def identity_of(files: Iterable[DataFile]) -> str:
     """Hash each file's size and both its ends, which are the same wherever it is kept."""
     files = list(files)
     remote = any(file.is_remote for file in files)
-    return digest(map_files(lambda file: file.content_mark(), files, remote=remote))
+    marks = map_files(lambda f: (f.size, checksum_of_ends(f.path, f.size)), files, remote=remote)
+    return digest(marks)
 
 
 def identity_of_rows(source: Source) -> str:

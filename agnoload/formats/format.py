@@ -124,6 +124,10 @@ class Opened:
         return cls(join(parts), lambda: fingerprint(behind() if behind else list(files)), order)
 
 
+def corrupt_file(path: object, reason: object) -> ValueError:
+    return ValueError(f"{path} is truncated or corrupt: {reason}. Copy it or write it again.")
+
+
 Reader = Callable[[Files, Options], Opened]
 
 
@@ -134,11 +138,11 @@ class Format(NamedTuple):
         description: Words to follow "The file is".
         open: Opens files or folders of this format as one source. Formats with the same function
             may be joined. Text that needs `agnoload prepare` has none.
-        matches: Whether a file with this name and these first bytes is of this format.
+        matches: Whether a file with these first bytes is of this format.
         is_folder: For a format that is a whole folder: whether this folder is one.
     """
 
     description: str
     open: Reader | None = None
-    matches: Callable[[str, bytes], bool] | None = None
+    matches: Callable[[bytes], object] | None = None
     is_folder: Callable[[Location], bool] | None = None

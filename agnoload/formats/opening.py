@@ -153,18 +153,19 @@ class Opener(Options):
         if isinstance(data, Mapping):
             return self._dict(data)
         self.flat.refuse(f"a {type(data).__name__} is no file")
-        if tfds.is_builder(data):
+        if _is_a(data, "tensorflow_datasets.core.dataset_builder", "DatasetBuilder"):
             return tfds.open_tfds(
                 locate(str(data.data_dir), self.access), self.split, self.names, self.cache
             )
         refuse_split(self.split, f"this {type(data).__name__}")
-        if tfds.is_data_source(data) and (folder := tfds.folder_behind(data)):
+        is_tfds = _is_a(data, "tensorflow_datasets.core.data_sources.base", "BaseDataSource")
+        if is_tfds and (folder := tfds.folder_behind(data)):
             return tfds.open_tfds(folder, data.split, self.names, self.cache)
         if isinstance(data, Source):
             return Opened(selected(data, self.names), file_order=data.file_order)
         if isinstance(data, list | tuple) and data and all(map(_holds_examples, data)):
             return Opened(join([self._part(n, part) for n, part in enumerate(data)]))
-        if _is_hugging_face(data):
+        if _is_a(data, "datasets", "Dataset"):
             return self._hugging_face(data)
         if hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
             with needs_extra("arrow"):
@@ -201,7 +202,7 @@ class Opener(Options):
 
     def _dict(self, data: Mapping[Any, Any]) -> Opened:
         """Open splits, as in a `DatasetDict`, or features that are to be paired up."""
-        of_splits = isinstance(data, getattr(sys.modules.get("datasets"), "DatasetDict", ()))
+        of_splits = _is_a(data, "datasets", "DatasetDict")
         if of_splits or self.split in data or (data and USUAL.issuperset(data)):
             chosen = data[choose_split(list(data), self.split, "The dict")]
             return replace(self, split=None).open(chosen)
@@ -234,14 +235,15 @@ class Opener(Options):
         )
 
 
-def _is_hugging_face(data: Any) -> bool:
-    return isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ()))
+def _is_a(data: object, module: str, name: str) -> bool:
+    """Whoever holds such an object has imported its module, so nothing is imported to ask."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
 def _holds_examples(data: Any) -> bool:
     """Whether an item of a list is a data set, and cannot be meant as one example."""
-    is_table = isinstance(data, getattr(sys.modules.get("pyarrow"), "Table", ()))
-    return is_table or isinstance(data, Source) or _is_hugging_face(data)
+    is_table = _is_a(data, "pyarrow", "Table") or _is_a(data, "datasets", "Dataset")
+    return is_table or isinstance(data, Source)
 
 
 def _paths_among(items: Iterator[Any]) -> Any:

@@ -27,12 +27,12 @@ COMPRESSED = r"(\.(gz|bz2|xz|zstd?))?"
 """A pattern for the ending that a compressed file may have."""
 
 
-def _starts(pattern: bytes) -> Callable[[str, bytes], bool]:
+def _starts(pattern: bytes) -> Callable[[bytes], object]:
     """Make it so long that a flat file of ids, which may start with any bytes, does not match."""
-    return lambda name, head: re.match(pattern, head, re.DOTALL) is not None
+    return re.compile(pattern, re.DOTALL).match
 
 
-def _is_arrow(name: str, head: bytes) -> bool:
+def _is_arrow(head: bytes) -> bool:
     """A stream from before Arrow 0.15 has no marker. It starts with the message for its schema."""
     if re.match(rb"ARROW1\0|\xff{4}", head):
         return True
@@ -44,6 +44,16 @@ def _is_arrow(name: str, head: bytes) -> bool:
         return is_laid_out and head[table + version] in (3, 4) and head[table + kind] == 1
     except (struct.error, IndexError):
         return False
+
+
+def _holds_tfrecords(head: bytes) -> bool:
+    if not re.search(rb"[\0-\x08]", head):  # So that a README needs no checksum library.
+        return False
+    try:
+        return tfrecord.starts_a_record(head) or tfrecord.compression_of(head) is not None
+    except ModuleNotFoundError:
+        # A record's length has four high bytes of zero. So have int64 ids, but all of them.
+        return head[4:8] == bytes(4) != head[12:16]
 
 
 def _is_store(folder: Location) -> bool:
@@ -68,7 +78,7 @@ FORMATS = {
     "llm.c": Format(
         "an llm.c file of token ids", open_flat, _starts(rb"(\x88\xd8|\xa1\xd9)\x34\x01")
     ),
-    "TFRecord": Format("TFRecord data", open_tfrecords, lambda name, head: _holds_tfrecords(head)),
+    "TFRecord": Format("TFRecord data", open_tfrecords, _holds_tfrecords),
     # These have no signature. `_content` tells them apart.
     "json": Format("JSON", open_json),
     "jsonl": Format("JSON lines", open_json),
@@ -189,7 +199,7 @@ def _content(name: str, head: bytes, compression: str | None) -> Content:
         if re.match(magic, head, re.DOTALL):
             return Content("other", description, compression)
     for format, entry in FORMATS.items():
-        if entry.matches and entry.matches(name, head):
+        if entry.matches and entry.matches(head):
             return Content(format, entry.description, compression)
     for pattern, description in _NOT_READ_BY_NAME.items():
         if re.search(pattern, name) and not _is_text(head[:16]):
@@ -230,16 +240,6 @@ def _look_of(format: str, head: bytes) -> Look | None:
     if _ONLY_NUMBERS.fullmatch(head):
         return "numbers"
     return "lists" if format in ("csv", "tsv") and _LIST_IN_A_CELL.search(head) else None
-
-
-def _holds_tfrecords(head: bytes) -> bool:
-    if not re.search(rb"[\0-\x08]", head):  # So that a README needs no checksum library.
-        return False
-    try:
-        return tfrecord.starts_a_record(head) or tfrecord.compression_of(head) is not None
-    except ModuleNotFoundError:
-        # A record's length has four high bytes of zero. So have int64 ids, but all of them.
-        return head[4:8] == bytes(4) != head[12:16]
 
 
 def _is_text(head: bytes) -> bool:

@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from agnoload.files.access import Access, default_cache_folder
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.locks import locked
-from agnoload.files.open_files import DataFile
+from agnoload.files.open_files import DataFile, checksum_of_ends
 from agnoload.files.remote.clients import RemoteError
 from agnoload.files.remote.url import Url
 from agnoload.files.writing import write_atomically
@@ -44,7 +44,6 @@ SILENT_SECONDS = 90.0
 _VERSION = 1
 _MAGIC = b"AGNOARR1"
 _HEADER = struct.Struct("<8sII")  # Magic, CRC32 of all that follows the header, size of the JSON.
-_SAMPLE_BYTES = 4096
 
 
 def cache_folder(
@@ -77,12 +76,9 @@ def fingerprint(paths: Iterable[Location]) -> str:
         if isinstance(path, Url):
             marks.append((str(path), *path.stat()))
             continue
-        with open(path, "rb", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            head = file.read(_SAMPLE_BYTES)
-            file.seek(max(0, status.st_size - _SAMPLE_BYTES))
-            # The ends are for file systems with coarse clocks; `cp -p` cannot set the ctime.
-            ends = zlib.crc32(head + file.read(_SAMPLE_BYTES))
+        status = path.stat()
+        # The ends are for file systems with coarse clocks; `cp -p` cannot set the ctime.
+        ends = checksum_of_ends(path, status.st_size)
         times = status.st_mtime_ns, status.st_ctime_ns
         marks.append((os.path.realpath(path), status.st_size, times, ends))
     return digest(marks)
