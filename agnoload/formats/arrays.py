@@ -44,6 +44,9 @@ class TokenFile(ArraySource):
     def __init__(self, tokens: FileArray) -> None:
         self.tokens, self.cost = tokens, cost_of([tokens.file])
 
+    def __repr__(self) -> str:
+        return f"FlatTokens({str(self.tokens.file.path)!r})"
+
     def find_fields(self) -> Fields:
         return {"tokens": sequence_field("tokens", self.tokens.dtype.newbyteorder("="))}
 

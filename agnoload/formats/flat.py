@@ -14,8 +14,8 @@ from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import TokenFile
-from agnoload.formats.format import Files, FlatOptions, Opened, Options
-from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
+from agnoload.formats.format import Files, Opened, Options, order_of
+from agnoload.sources.cache import Arrays, cached_arrays, digest, entry, fingerprint
 from agnoload.sources.join import join
 from agnoload.sources.selection import selected
 from agnoload.sources.workers import map_files, progress
@@ -38,9 +38,6 @@ class FlatRows(TokenFile):
         if self._length > LONGEST:
             raise _too_long(tokens, self._length)
 
-    def __repr__(self) -> str:
-        return f"FlatTokens({str(self.tokens.file.path)!r})"
-
     def __len__(self) -> int:
         return self._count
 
@@ -59,9 +56,6 @@ class FlatDocuments(TokenFile):
         self._index = index
         self._first, self._stop = index["files"][number : number + 2].tolist()
 
-    def __repr__(self) -> str:
-        return f"FlatTokens({str(self.tokens.file.path)!r})"
-
     def __len__(self) -> int:
         return int(self._stop - self._first - 1)
 
@@ -74,28 +68,27 @@ class FlatDocuments(TokenFile):
         return self.tokens, starts, edges[1:].take(ids) - starts
 
 
-def open_flat(files: Files, options: Options) -> Opened:
-    parts = _open_each(files, options.flat, options.cache)
-    return Opened.of_parts(files, parts, join=lambda each: selected(join(each), options.names))
-
-
-def _open_each(contents: Files, options: FlatOptions, cache: Location) -> list[TokenFile]:
-    """One source for each file, in the order given."""
-    paths = list(contents)
-    files = [DataFile(path) for path in paths]
+def open_flat(contents: Files, options: Options) -> Opened:
+    files, split_at = [DataFile(path) for path in contents], options.split_at
     found = map_files(
         lambda file: token_array(file, contents[file.path].format, options),
         files,
         remote=files[0].is_remote,
     )
     arrays = [array for array, _ in found]
-    if options.split_at is None:
-        return [FlatRows(array, rows) for array, rows in found]
-    layouts = [(array.dtype.str, array.offset) for array in arrays]
-    name = entry(cache, "index", "flat documents", fingerprint(paths), layouts, options.split_at)
-    split_at = options.split_at
-    index = cached_arrays(name, lambda: _scan(arrays, split_at))
-    return [FlatDocuments(array, index, number) for number, array in enumerate(arrays)]
+
+    def name() -> str:
+        layouts = [(array.dtype.str, array.offset) for array in arrays]
+        return digest(fingerprint(contents), layouts, split_at)
+
+    parts: list[TokenFile]
+    if split_at is None:
+        parts = [FlatRows(array, rows) for array, rows in found]
+    else:
+        path = entry(options.cache, "index", "flat documents", name())
+        index = cached_arrays(path, lambda: _scan(arrays, split_at))
+        parts = [FlatDocuments(array, index, number) for number, array in enumerate(arrays)]
+    return Opened(selected(join(parts), options.names), name, order_of(contents, parts))
 
 
 def _scan(arrays: Sequence[FileArray], split_at: int) -> Arrays:
@@ -147,7 +140,7 @@ def _too_long(array: FileArray, length: int) -> ValueError:
     )
 
 
-def token_array(file: DataFile, format: str, options: FlatOptions) -> tuple[FileArray, int]:
+def token_array(file: DataFile, format: str, options: Options) -> tuple[FileArray, int]:
     """Find the ids in a file, and into how many rows they fall."""
     head, path = file.read(0, _HEAD_BYTES), file.path
     if format in ("npy", "llm.c"):

@@ -5,15 +5,11 @@ To add one, write a file with these two functions, and list them in `table.FORMA
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from agnoload.core.checks import whole_number
+from agnoload.core.ragged import DType
 from agnoload.core.source import FileOrder, Source
 from agnoload.files.locations import Location
-from agnoload.sources.cache import fingerprint
-from agnoload.sources.join import join
 from agnoload.sources.selection import Names
 
 HEAD_BYTES = 4096
@@ -45,39 +41,6 @@ Files = Mapping[Location, Content]
 
 
 @dataclass(frozen=True)
-class FlatOptions:
-    """`dtype=` and `split_at=` of `open_source`, checked. Either may be None."""
-
-    dtype: np.dtype[Any] | None = None
-    split_at: int | None = None
-
-    @classmethod
-    def of(cls, dtype: Any, split_at: Any) -> "FlatOptions":
-        if split_at is not None:
-            split_at = whole_number("split_at", split_at, least=0)
-        try:
-            checked = None if dtype is None else np.dtype(dtype)
-        except (TypeError, ValueError, SyntaxError):
-            checked = np.dtype(object)
-        if checked is not None and checked.kind not in "iu":
-            raise ValueError(f"dtype={dtype!r} is not one of token ids. Pass one such as 'uint16'.")
-        return cls(checked, split_at)
-
-    @property
-    def label(self) -> str:
-        """The options as text, for the names of cache entries. It is empty if none was given."""
-        return "" if self.dtype is None and self.split_at is None else repr(self)
-
-    def refuse(self, what: str) -> None:
-        """Raise if either option was given for data that are no flat file."""
-        for name, value in vars(self).items():
-            if value is not None:
-                raise ValueError(
-                    f"{name}= is for flat files of token ids, but {what}. Leave it out."
-                )
-
-
-@dataclass(frozen=True)
 class Options:
     """The options of `open_source` that a reader may need.
 
@@ -85,14 +48,16 @@ class Options:
         names: The features to keep, as `{new name: old name}`, or None for all.
         split: The split that was asked for. Only a TFDS folder comes with it still to be chosen.
         cache: The folder for indexes, lengths and copies.
-        flat: How to read flat files.
+        dtype: That of the ids in a flat file, if it was given.
+        split_at: The id that ends a document of a flat file, if it was given.
         has_transform: Whether a transform will make tokens of the examples.
     """
 
     names: Names | None
     split: str | None
     cache: Location
-    flat: FlatOptions
+    dtype: DType | None
+    split_at: int | None
     has_transform: bool
 
 
@@ -111,17 +76,10 @@ class Opened:
     fingerprint: Callable[[], str] | None = None
     file_order: FileOrder = field(default_factory=FileOrder)
 
-    @classmethod
-    def of_parts(
-        cls,
-        files: Files,
-        parts: Sequence[Source],
-        behind: Callable[[], Sequence[Location]] | None = None,
-        join: Callable[[Sequence[Source]], Source] = join,
-    ) -> Self:
-        """One source for each of `files`, joined. `behind` lists what they read, if it is more."""
-        order = FileOrder(list(map(str, files)), list(map(len, parts)))
-        return cls(join(parts), lambda: fingerprint(behind() if behind else list(files)), order)
+
+def order_of(files: Files, parts: Sequence[Source]) -> FileOrder:
+    """The order of files that are each one of these sources."""
+    return FileOrder(list(map(str, files)), list(map(len, parts)))
 
 
 def corrupt_file(path: object, reason: object) -> ValueError:

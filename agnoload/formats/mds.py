@@ -19,8 +19,8 @@ from typing import BinaryIO, NamedTuple, Self
 import numpy as np
 
 from agnoload.core.extras import needs_extra
-from agnoload.core.fields import Field, sequence_field
-from agnoload.core.ragged import Array, Column, DType, Ints, Ragged, merge, offsets_of
+from agnoload.core.fields import Field, Fields, sequence_field
+from agnoload.core.ragged import Array, Column, DType, Ints, Ragged, offsets_of
 from agnoload.core.source import (
     LONGEST,
     Cost,
@@ -30,6 +30,7 @@ from agnoload.core.source import (
     Span,
     Spans,
     no_sequences,
+    sequences,
     split_examples,
 )
 from agnoload.files.arrays import FileArray
@@ -38,15 +39,16 @@ from agnoload.files.open_files import DataFile
 from agnoload.files.streams import open_stream
 from agnoload.formats.arrays import cost_of, identity_of_rows
 from agnoload.formats.copies import cached_copy
-from agnoload.formats.format import HEAD_BYTES, Files, Opened, Options
+from agnoload.formats.format import HEAD_BYTES, Files, Opened, Options, corrupt_file, order_of
 from agnoload.sources.cache import Arrays, cached_arrays, digest, entry, fingerprint
 from agnoload.sources.examples import Examples, LengthsKey, as_example
-from agnoload.sources.join import Join, by_part, join
+from agnoload.sources.join import Join, join
 from agnoload.sources.selection import Names, is_wanted, resolve, selected
 from agnoload.sources.workers import map_files, progress
 
 INDEX = "index.json"
 _SCAN_BYTES = 2**23
+_BYTES = np.dtype(np.uint8)
 # An array's dtype has a code: its number of bits, plus 1 if it is signed, or plus 2 for a float.
 _DTYPES = {
     bits + k: np.dtype(f"<{kind}{bits // 8}")
@@ -88,11 +90,7 @@ def open_mds(files: Files, options: Options) -> Opened:
         alike = groupby(shards, lambda shard: shard.columns)
         parts = [Mds(folder, list(some), options.cache) for _, some in alike]
         sources.append(join([selected(part, options.names) for part in parts]))
-    return Opened.of_parts(files, sources, lambda: read)
-
-
-def _damaged(path: object, cause: str) -> ValueError:
-    return ValueError(f"{path} is truncated or corrupt: {cause}. Copy it or write it again.")
+    return Opened(join(sources), lambda: fingerprint(read), order_of(files, sources))
 
 
 class _Encoding(NamedTuple):
@@ -171,9 +169,8 @@ def _read_index(folder: Location) -> list[_Listed]:
         if len({each.name for each in listed}) < len(listed):
             raise ValueError("it lists a shard twice")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise _damaged(
-            path, f"it lacks {error}" if type(error) is KeyError else str(error)
-        ) from None
+        cause = f"it lacks {error}" if type(error) is KeyError else error
+        raise corrupt_file(path, cause) from None
     for format, version in others:
         raise ValueError(
             f"{path} lists shards of Mosaic's format {format!r}, version {version}, and only "
@@ -227,16 +224,15 @@ def _open_shards(
         return opened
 
     remote = not isinstance(folder, Path)
-    found = map_files(
-        find, listed, remote=remote
-    )  # All first: their total size decides how to read.
+    # All are found first, since their total size decides how to read.
+    found = map_files(find, listed, remote=remote)
     with progress("Indexing shards", sum(each.samples for each in listed), " samples") as advance:
         return map_files(open_one, found, remote=remote)
 
 
 def _of_size(file: DataFile, size: int) -> DataFile:
     if file.size != size:
-        raise _damaged(file.path, f"it has {file.size:,} bytes, and {INDEX} says {size:,}")
+        raise corrupt_file(file.path, f"it has {file.size:,} bytes, and {INDEX} says {size:,}")
     return file
 
 
@@ -247,7 +243,9 @@ def _unpacked(file: DataFile, shard: _Listed, cache: Location) -> DataFile:
             if (size := size + copy.write(block)) > shard.size:
                 break
         if size != shard.size:
-            raise _damaged(file.path, f"it does not unpack to the {shard.size:,} bytes in {INDEX}")
+            raise corrupt_file(
+                file.path, f"it does not unpack to the {shard.size:,} bytes in {INDEX}"
+            )
 
     return cached_copy(file, cache, "mds", [], lambda p: _of_size(DataFile(p), shard.size), write)
 
@@ -264,7 +262,7 @@ def _blocks_of(file: DataFile, shard: _Listed) -> Iterator[bytes]:
     try:
         block = pa.decompress(packed, shard.size, _ARROW_CODECS[shard.codec], asbytes=True)
     except (pa.ArrowException, OSError) as error:
-        raise _damaged(file.path, str(error).rstrip(".")) from None
+        raise corrupt_file(file.path, str(error).rstrip(".")) from None
     yield block
 
 
@@ -281,7 +279,7 @@ def _numbers_at(data: Array, places: Ints, widths: Ints | int) -> Ints:
 
 
 class _Shard(Source):
-    """The chosen columns of one file. `read` gives the numeric ones, once `fields` are set.
+    """The chosen columns of one file. Those `in_place` are read as numbers, and others as bytes.
 
     For each column `c`, the index has the byte at which it ends in each sample (`ends/c`) and its
     size (`sizes/c`). For numbers it also has their `lengths/c` and the `codes/c` of their dtypes,
@@ -292,9 +290,10 @@ class _Shard(Source):
         self, path: Location, file: DataFile, listed: _Listed, columns: _Encodings, cache: Location
     ) -> None:
         self.path, self.listed, self.columns, self.cost = path, listed, columns, cost_of([file])
-        self._bytes = FileArray(file, np.dtype(np.uint8), (file.size,))
+        self._bytes = FileArray(file, _BYTES, (file.size,))
         self.fingerprint = digest(fingerprint([path]), listed, columns)
         self.index = cached_arrays(entry(cache, "index", "MDS", self.fingerprint), self._scan)
+        self.in_place: Fields = {}
 
     def __len__(self) -> int:
         return self.listed.samples
@@ -303,16 +302,16 @@ class _Shard(Source):
         file, table = self._bytes.file, 4 * (len(self) + 2)
         head = np.frombuffer(file.read(0, table).ljust(4, b"\0"), "<u4", min(table, file.size) // 4)
         if head.nbytes < table or head[0] != len(self):
-            raise _damaged(self.path, f"it does not hold the {len(self):,} samples in {INDEX}")
+            raise corrupt_file(self.path, f"it does not hold the {len(self):,} samples in {INDEX}")
         edges = head[1:].astype(np.int64)
         if edges[0] < table or edges[-1] != file.size or (np.diff(edges) <= 0).any():
-            raise _damaged(self.path, "its samples are out of place")
+            raise corrupt_file(self.path, "its samples are out of place")
         try:
             columns = _encodings_in(json.loads(file.read(table, edges.item(0) - table)))
         except (ValueError, KeyError, TypeError, RecursionError):
             columns = ()
         if columns != self.listed.columns:
-            raise _damaged(self.path, f"its columns are not those in {INDEX}")
+            raise corrupt_file(self.path, f"its columns are not those in {INDEX}")
         return edges
 
     def _scan(self) -> Arrays:
@@ -331,7 +330,7 @@ class _Shard(Source):
 
         def require(holds: Array, problem: str) -> None:
             if not holds.all():
-                raise _damaged(self.path, f"in sample {first + holds.argmin()}, {problem}")
+                raise corrupt_file(self.path, f"in sample {first + holds.argmin()}, {problem}")
 
         data = np.frombuffer(self._bytes.file.piece(edges.item(0), edges.item(-1)), np.uint8)
         at, sizes = edges[:-1] - edges[0], {}
@@ -357,13 +356,19 @@ class _Shard(Source):
                 index |= {f"codes/{name}": codes.astype(np.int32), f"shape/{name}": shape}
         return index
 
+    def locate(self, index: int) -> str:
+        return f"Sample {index} of {self.path}"
+
+    def find_fields(self) -> Fields:
+        return {c.name: sequence_field(c.name, _BYTES) for c in self.columns} | dict(self.in_place)
+
     def find_lengths(self) -> Lengths:
-        return {n: self.index[f"lengths/{n}"] for n, field in self.fields.items() if field.follows}
+        return {n: self.index[f"lengths/{n}"] for n, f in self.in_place.items() if f.follows}
 
     def _find(self, name: str, ids: Ints, span: Span | None) -> tuple[Ragged, Ints]:
         """Where the bytes of a column lie, and how many of them a token of each example takes."""
         ends = self.index[f"ends/{name}"][ids]
-        if name in self.fields:
+        if name in self.in_place:
             widths = self.index[f"codes/{name}"][ids].astype(np.int64) // 8
             widths *= math.prod(self.fields[name].shape)
             sizes = self.index[f"lengths/{name}"][ids] * widths
@@ -373,30 +378,24 @@ class _Shard(Source):
         return runs if span is None else runs.span(*(each * widths for each in span)), widths
 
     def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
-        return {name: self._numbers(name, ids, span) for name, span in spans.items()}
+        return {name: self._column(name, ids, span) for name, span in spans.items()}
 
-    def _numbers(self, name: str, ids: Ints, span: Span | None) -> Column:
-        """Arrays start at any byte, so those bytes are copied before they are seen as numbers."""
-        field, codes = self.fields[name], self.index[f"codes/{name}"][ids]
-        if (codes != codes[0]).any():
-            groups = [np.flatnonzero(codes == code) for code in np.unique(codes)]
-            parts = [
-                self._numbers(name, ids[at], span and Span(span.starts[at], span.lengths[at]))
-                for at in groups
-            ]
-            return merge(parts, np.concatenate(groups).argsort(), field.dtype)
+    def _column(self, name: str, ids: Ints, span: Span | None) -> Column:
         runs, widths = self._find(name, ids, span)
-        values = self._bytes.take(runs.starts, runs.lengths).flatten().view(_DTYPES[codes.item(0)])
-        values = values.astype(field.dtype, copy=False).reshape(-1, *field.shape)
+        data = self._bytes.take(runs.starts, runs.lengths)
+        if name not in self.in_place:
+            return data
+        # Arrays start at any byte, so those bytes are copied before they are seen as numbers.
+        field, codes = self.fields[name], self.index[f"codes/{name}"][ids]
+        if (codes == codes[0]).all():
+            values = data.flatten().view(_DTYPES[codes.item(0)]).astype(field.dtype, copy=False)
+        else:
+            each = map(np.frombuffer, data.split(), map(_DTYPES.__getitem__, codes.tolist()))
+            values = np.concatenate(list(each), dtype=field.dtype)
+        values, lengths = values.reshape(-1, *field.shape), runs.lengths // widths
         if field.follows is None:
             return values
-        lengths = runs.lengths // widths
         return Ragged(values, offsets_of(lengths)[:-1], lengths, runs.whole // widths)
-
-    def stored(self, name: str, ids: Ints) -> list[Array]:
-        """The bytes of a column that is not among `fields`."""
-        runs = self._find(name, ids, None)[0]
-        return self._bytes.take(runs.starts, runs.lengths).split()
 
     def prefetch(self, ids: Ints, spans: Spans) -> None:
         for name, span in spans.items():
@@ -448,35 +447,30 @@ def _decode(column: _Encoding, data: Array) -> object:
 class _Decoded(Examples):
     """The columns that are not read in place: text, JSON, and arrays of several shapes."""
 
-    def __init__(self, shards: list[_Shard], columns: _Encodings, key: LengthsKey) -> None:
-        self._shards, self.columns, self.key = shards, columns, key
-        self._edges = offsets_of(np.array(list(map(len, shards))))
-        self.cost = max(Cost.DECODING, *(shard.cost for shard in shards))
+    def __init__(self, shards: Source, columns: _Encodings, key: LengthsKey) -> None:
+        self._shards, self._columns, self.key = shards, columns, key
+        self._whole: Spans = dict.fromkeys(column.name for column in columns)
+        self.cost = max(Cost.DECODING, shards.cost)
 
     def __len__(self) -> int:
-        return self._edges.item(-1)
+        return len(self._shards)
 
     def locate(self, index: int) -> str:
-        number = int(self._edges.searchsorted(index, "right")) - 1
-        return f"Sample {index - self._edges[number]} of {self._shards[number].path}"
+        return self._shards.locate(index)
 
     def prefetch(self, ids: Ints, spans: Spans) -> None:
-        _, local, parts = by_part(self._edges, ids)
-        for number, at in parts:
-            self._shards[number].prefetch(local[at], {column.name: None for column in self.columns})
+        self._shards.prefetch(ids, self._whole)
 
     def examples(self, ids: Ints) -> list[Example]:
-        order, local, parts = by_part(self._edges, ids)
+        stored = self._shards.read(ids, self._whole)
         examples: list[Example] = [{} for _ in ids]
-        for number, at in parts:
-            for column in self.columns:
-                stored = self._shards[number].stored(column.name, local[at])
-                for place, data in zip(order[at].tolist(), stored, strict=True):
-                    try:
-                        examples[place] |= as_example({column.name: _decode(column, data)})
-                    except (ValueError, ArithmeticError, RecursionError) as error:
-                        cause = f"{column.name!r} is no valid {column.kind} ({error})"
-                        raise _damaged(self.locate(ids.item(place)), cause) from None
+        for column in self._columns:
+            for at, data in enumerate(sequences(stored[column.name]).split()):
+                try:
+                    examples[at] |= as_example({column.name: _decode(column, data)})
+                except (ValueError, ArithmeticError, RecursionError) as error:
+                    cause = f"{column.name!r} is no valid {column.kind} ({error})"
+                    raise corrupt_file(self.locate(ids.item(at)), cause) from None
         return examples
 
 
@@ -488,10 +482,10 @@ class Mds(Source):
         forms = {column: _field_of(column, shards) for column in shards[0].columns}
         in_place = {column.name: field for column, field in forms.items() if field}
         for shard in shards:
-            shard._fields = in_place
-        self._numbers = Join(shards, in_place)
+            shard.in_place = in_place
+        self._numbers, stored = Join(shards, in_place), Join(shards, shards[0].fields)
         key = LengthsKey(cache, digest([shard.fingerprint for shard in shards]))
-        self._decoded = _Decoded(shards, tuple(c for c in forms if forms[c] is None), key)
+        self._decoded = _Decoded(stored, tuple(c for c in forms if forms[c] is None), key)
         self._fields = {**in_place, **self._decoded.fields}
         is_decoded = any(field.dtype is not None for field in self._decoded.fields.values())
         self.cost = (self._decoded if is_decoded else self._numbers).cost

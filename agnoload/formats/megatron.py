@@ -16,7 +16,8 @@ from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.files.remote.url import Url
 from agnoload.formats.arrays import TokenFile, identity_of
-from agnoload.formats.format import Files, Opened, Options
+from agnoload.formats.format import Files, Opened, Options, order_of
+from agnoload.sources.cache import fingerprint
 from agnoload.sources.join import join
 from agnoload.sources.selection import selected
 from agnoload.sources.workers import map_files
@@ -29,12 +30,10 @@ _CHECKED_AT_ONCE = 2**16
 def open_indexed(files: Files, options: Options) -> Opened:
     """Open pairs of files by their .idx. Each sequence in an index is an example."""
     remote = any(isinstance(path, Url) for path in files)
-    return Opened.of_parts(
-        files,
-        map_files(_open_pair, list(files), remote=remote),
-        lambda: [*files, *(path.with_suffix(".bin") for path in files)],
-        lambda parts: selected(join(parts), options.names),
-    )
+    parts = map_files(_open_pair, list(files), remote=remote)
+    both = [*files, *(path.with_suffix(".bin") for path in files)]
+    source = selected(join(parts), options.names)
+    return Opened(source, lambda: fingerprint(both), order_of(files, parts))
 
 
 def _open_pair(index_path: Location) -> TokenFile:

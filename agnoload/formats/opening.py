@@ -3,19 +3,22 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from agnoload.core.checks import PerFeature
+from agnoload.core.checks import PerFeature, whole_number
 from agnoload.core.extras import needs_extra
+from agnoload.core.ragged import DType
 from agnoload.core.source import Source, find_leaders, masks_in
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.formats.finding import Wanted, find_source
-from agnoload.formats.format import FlatOptions, Opened, Options
+from agnoload.formats.format import Opened, Options
 from agnoload.formats.jsonl.reader import JsonLines
 from agnoload.formats.pairing import check_pairing
 from agnoload.formats.records import tfds
@@ -97,7 +100,8 @@ def open_source(
         cache=cache,
         access=Access(cache, cache_limit, storage_options),
         cache_key=cache_key,
-        flat=FlatOptions.of(dtype, split_at),
+        dtype=None if dtype is None else _checked_dtype(dtype),
+        split_at=None if split_at is None else whole_number("split_at", split_at, least=0),
         has_transform=transform is not None,
     )
     opened = opener.open(data)
@@ -152,7 +156,7 @@ class Opener(Options):
             return self._paths(data)
         if isinstance(data, Mapping):
             return self._dict(data)
-        self.flat.refuse(f"a {type(data).__name__} is no file")
+        self._refuse_flat_options(f"a {type(data).__name__} is no file")
         if _is_a(data, "tensorflow_datasets.core.dataset_builder", "DatasetBuilder"):
             return tfds.open_tfds(
                 locate(str(data.data_dir), self.access), self.split, self.names, self.cache
@@ -187,18 +191,18 @@ class Opener(Options):
         return Opened(source, lambda: digest(dataset._fingerprint, fingerprint(files)))
 
     def _paths(self, named: Sequence[PathLike | Location]) -> Opened:
-        wanted: Wanted = "tokens" if self.flat.dtype is None else "flat"
+        wanted: Wanted = "tokens" if self.dtype is None else "flat"
         reader, files, is_as_given = find_source(named, self.split, wanted, self.access)
         if reader is not FORMATS["npy"].open:
             path, content = next(iter(files.items()))
-            self.flat.refuse(f"{path} is {content.description}")
+            self._refuse_flat_options(f"{path} is {content.description}")
         opened = reader(files, self)
-        name, label = opened.fingerprint, self.flat.label
-        return Opened(
-            opened.items,
-            None if name is None else lambda: name() + label,
-            replace(opened.file_order, is_as_given=is_as_given),
-        )
+        return replace(opened, file_order=replace(opened.file_order, is_as_given=is_as_given))
+
+    def _refuse_flat_options(self, what: str) -> None:
+        if self.dtype is not None or self.split_at is not None:
+            name = "split_at" if self.dtype is None else "dtype"
+            raise ValueError(f"{name}= is for flat files of token ids, but {what}. Leave it out.")
 
     def _dict(self, data: Mapping[Any, Any]) -> Opened:
         """Open splits, as in a `DatasetDict`, or features that are to be paired up."""
@@ -233,6 +237,13 @@ class Opener(Options):
             else None,
             next(iter(sides.values())).file_order,
         )
+
+
+def _checked_dtype(dtype: DTypeLike) -> DType:
+    with suppress(TypeError, ValueError, SyntaxError):
+        if np.dtype(dtype).kind in "iu":
+            return np.dtype(dtype)
+    raise ValueError(f"dtype={dtype!r} is not one of token ids. Pass one such as 'uint16'.")
 
 
 def _is_a(data: object, module: str, name: str) -> bool:

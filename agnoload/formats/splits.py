@@ -167,12 +167,10 @@ def choose_config(
 
 def files_listed(config: Config, split: str) -> dict[PurePosixPath, list[Location]]:
     """The files behind each path or glob of a split. As for Hugging Face, a glob may match none."""
-    found = {}
-    for pattern in config.splits[split]:
-        path = config.folder
-        for name in pattern.parts:
-            path /= name
-        found[pattern] = [match for match in expand(path) if not match.is_dir()]
+    found = {
+        pattern: [match for match in expand(config.folder / str(pattern)) if not match.is_dir()]
+        for pattern in config.splits[split]
+    }
     for pattern, files in found.items():
         if not files and not (glob.has_magic(str(pattern)) and any(found.values())):
             raise FileNotFoundError(

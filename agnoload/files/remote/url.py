@@ -93,18 +93,11 @@ class Url:
     def parent(self) -> Self:
         return replace(self, key=self.key.rpartition("/")[0])
 
-    @property
-    def parts(self) -> tuple[str, ...]:
-        return (self.root, *PurePosixPath(self.key).parts)
-
     def with_name(self, name: str) -> Self:
         return self.parent / name
 
     def with_suffix(self, suffix: str) -> Self:
         return self.with_name(self.stem + suffix)
-
-    def relative_to(self, folder: object) -> PurePosixPath:
-        return PurePosixPath(str(self)).relative_to(str(folder))
 
     def resolve(self) -> Self:
         return self

@@ -14,6 +14,5 @@ def open_arrow(files: Files, options: Options) -> Opened:
 
 def _open(files: Files, options: Options, *, is_parquet: bool) -> Opened:
     with needs_extra("arrow"):  # Imported here, so that the table of formats needs no pyarrow.
-        from agnoload.formats.arrow.parquet import join_tables, open_tables
-    parts = open_tables(list(files), is_parquet, options.names, options.cache)
-    return Opened.of_parts(files, parts, join=join_tables)
+        from agnoload.formats.arrow.parquet import open_tables
+    return open_tables(files, options, is_parquet)

@@ -1,4 +1,4 @@
-"""A numeric Arrow column as NumPy sees it, with no copy and no loop over its chunks.
+"""A numeric Arrow column as a source, with no copy and no loop over its chunks.
 
 A Hugging Face file has a chunk for every 1,000 rows, so a shuffled batch touches about as many
 chunks as it has examples. But all of them lie in one memory map: seen from the start of that
@@ -6,273 +6,147 @@ map, the chunks are one array, and a batch is one gather.
 """
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from agnoload.core.ragged import (
-    Array,
-    Check,
-    Column,
-    DType,
-    Ints,
-    Ragged,
-    merge,
-    offsets_of,
-    ranges,
-)
-from agnoload.core.source import Span
+from agnoload.core.fields import Field, sequence_field
+from agnoload.core.ragged import Array, Check, Column, DType, Ints, Ragged, offsets_of, ranges
+from agnoload.core.source import Lengths, Source, Span, Spans
 from agnoload.files.memory_map import read_ahead
-from agnoload.sources.join import by_part
+from agnoload.formats.format import corrupt_file
+from agnoload.sources.join import Join
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
-def element_type(kind: pa.DataType) -> tuple[DType | None, int]:
-    """The dtype within a type's lists, or None if it is not numeric, and how deep they nest.
+def field_of(name: str, kind: pa.DataType) -> Field:
+    """The field of a column. A schema need not give the shape of a token, so each axis is 0.
 
-    >>> element_type(pa.list_(pa.int32())), element_type(pa.string())
-    ((dtype('int32'), 1), (None, 0))
+    >>> field_of("audio", pa.list_(pa.list_(pa.float32())))[:3]
+    (dtype('float32'), (0,), 'audio')
     """
     depth = 0
     while isinstance(kind := getattr(kind, "storage_type", kind), _LISTS):
         kind, depth = kind.value_type, depth + 1
     if pa.types.is_boolean(kind):
-        return np.dtype(bool), depth
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        dtype: DType = np.dtype(bool)
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
         code = "f" if pa.types.is_floating(kind) else "iu"[pa.types.is_unsigned_integer(kind)]
-        return np.dtype(f"{code}{kind.bit_width // 8}"), depth
-    return None, depth
+        dtype = np.dtype(f"{code}{kind.bit_width // 8}")
+    else:
+        return Field(None)
+    return sequence_field(name, dtype, (0,) * (depth - 1)) if depth else Field(dtype)
 
 
-class UnevenError(ValueError):
-    """The lists within lists differ in length, so the column is no array."""
-
-
-def _storage_of(array: pa.Array) -> pa.Array:
+def storage_of(array: pa.Array) -> pa.Array:
     """An extension array, such as Hugging Face's `Array2D`, keeps its numbers in a plain one."""
     return getattr(array, "storage", array)
 
 
-def _bounds(lists: pa.Array) -> Ints:
-    """Where each list starts in `lists.values`, and where the last one ends."""
-    if isinstance(lists.type, pa.FixedSizeListType):
-        return (int(lists.offset) + np.arange(len(lists) + 1)) * int(lists.type.list_size)
-    offsets = np.frombuffer(lists.buffers()[1], _offset_dtype(lists), lists.offset + len(lists) + 1)
-    return offsets[lists.offset :].astype(np.int64)
+def has_offsets(array: pa.Array) -> bool:
+    return isinstance(array.type, pa.ListType | pa.LargeListType)
 
 
-def _offset_dtype(lists: pa.Array) -> str:
-    return "i8" if isinstance(lists.type, pa.LargeListType) else "i4"
+def bounds_of(array: pa.Array) -> Ints:
+    """Where each row starts among the array's values, and where the last one ends."""
+    if has_offsets(array):
+        offsets: Ints = array.offsets.to_numpy().astype(np.int64)
+        return offsets
+    return (int(array.offset) + np.arange(len(array) + 1)) * _fixed_length(array)
 
 
-def _rows_with_nulls(array: pa.Array) -> Ints:
-    array = _storage_of(array)
-    rows = np.zeros(0, np.int64)
+def _fixed_length(array: pa.Array) -> int:
+    return getattr(array.type, "list_size", 1)
+
+
+def null_rows(array: pa.Array) -> Ints:
+    """The rows that are null, or have a null within them."""
+    array, rows = storage_of(array), np.zeros(0, np.int64)
     if array.null_count:
         rows = np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False))
-    if isinstance(array.type, _LISTS) and len(array):
-        inner = _rows_with_nulls(array.values)
-        if len(inner):
-            owners = _bounds(array).searchsorted(inner, side="right") - 1
-            rows = np.union1d(rows, owners[(owners >= 0) & (owners < len(array))])
+    if isinstance(array.type, _LISTS) and len(array) and len(inner := null_rows(array.values)):
+        owners = bounds_of(array).searchsorted(inner, side="right") - 1
+        rows = np.union1d(rows, owners[(owners >= 0) & (owners < len(array))])
     return rows
 
 
-def _allocation_of(buffer: pa.Buffer | None, itemsize: int) -> tuple[pa.Buffer | None, int]:
-    """The whole allocation that a buffer is a slice of, and the item at which it starts there."""
-    if buffer is None or not buffer.size:
-        return None, 0
-    whole = buffer
+def _allocation_of(array: pa.Array, dtype: DType) -> tuple[Array, int]:
+    """All the memory that an array's own buffer is a slice of, and its first item there."""
+    whole = buffer = array.buffers()[1] or pa.py_buffer(b"")
     while whole.parent is not None:
         whole = whole.parent
-    start, misaligned = divmod(buffer.address - whole.address, itemsize)
-    return (buffer, 0) if misaligned else (whole, start)
+    start, misaligned = divmod(buffer.address - whole.address, dtype.itemsize)
+    if misaligned or not buffer.size:
+        whole, start = buffer, 0
+    if dtype.kind == "b":  # Arrow packs booleans into bits.
+        dtype, start = np.dtype(np.uint8), 8 * start
+    view = np.frombuffer(whole, dtype, whole.size // dtype.itemsize)
+    view.flags.writeable = False
+    return view, start + array.offset
 
 
-class OffsetError(ValueError):
-    """A row's offsets point outside its chunk."""
+class _Chunk:
+    """Where the numbers of one Arrow array lie in memory.
 
-
-@dataclass
-class ChunkLayout:
-    """Where the numbers of one Arrow chunk lie in memory.
-
-    Row j starts at element `values_at + offsets[offsets_at + j] * (elements in a token)`.
+    Row j starts at `values[values_at + offsets[offsets_at + j] * (numbers in a token)]`.
 
     Attributes:
-        rows: The number of rows in the chunk.
         tokens: The number of tokens in all its rows, which no offset may exceed.
         values: The allocation that holds the numbers: as a rule, the map of a whole file.
-        values_at: The element of `values` at which this chunk's numbers begin.
-        offsets: The allocation that holds the list offsets. It is None for scalars and for lists
-            of a fixed size, whose offset would be `j * size`.
-        offsets_at: The element of `offsets` that belongs to the chunk's first row.
+        offsets: The one that holds the list offsets. It is empty for scalars and for lists of a
+            fixed size, whose offset would be `j * size`.
+        shapes: Those of its tokens: none if it has no number, and several if they are uneven.
     """
 
-    rows: int
-    tokens: int
-    offsets: pa.Buffer | None
-    offsets_at: int
-    values: pa.Buffer | None = None
-    values_at: int = 0
-
-
-class ChunkGroup:
-    """Consecutive chunks that lie in the same memory: as a rule, all those of one file."""
-
-    def __init__(self, chunks: list[ChunkLayout], dtype: DType, offset_dtype: str) -> None:
-        self.starts = offsets_of(np.array([chunk.rows for chunk in chunks]))
-        self.values = _view(chunks[0].values, dtype)
-        self._offsets = _view(chunks[0].offsets, np.dtype(offset_dtype)) if offset_dtype else None
-        self._tokens = np.array([chunk.tokens for chunk in chunks])
-        self._values_at = np.array([chunk.values_at for chunk in chunks])
-        self._offsets_at = np.array([chunk.offsets_at for chunk in chunks]) - self.starts[:-1]
-
-    def find(self, rows: Ints, fixed_length: int, token_size: int) -> tuple[Ints, Ints]:
-        """Return the element of `values` at which each row starts, and its number of tokens."""
-        chunks = self.starts.searchsorted(rows, side="right") - 1
-        offset_ids = self._offsets_at[chunks] + rows
-        if self._offsets is None:
-            first, lengths = offset_ids * fixed_length, np.full(len(rows), fixed_length)
-        else:
-            first = self._offsets[offset_ids].astype(np.int64)
-            lengths = self._offsets[offset_ids + 1] - first
-            # The whole file is in view, so a corrupt offset would otherwise read another column.
-            if ((first < 0) | (lengths < 0) | (lengths > self._tokens[chunks] - first)).any():
-                raise OffsetError("the offsets of a list point outside its values")
-        return self._values_at[chunks] + first * token_size, lengths
-
-
-def _view(buffer: pa.Buffer | None, dtype: DType) -> Array:
-    data = b"" if buffer is None else buffer
-    view = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
-    view.flags.writeable = False
-    return view
-
-
-class NumericColumn:
-    """A column of scalars, of lists of numbers, or of lists of equally shaped arrays.
-
-    Raises:
-        UnevenError: The arrays in the lists differ in shape.
-    """
-
-    def __init__(self, column: pa.ChunkedArray) -> None:
-        dtype, depth = element_type(column.type)
-        self.dtype, self.is_sequence = np.dtype(dtype), depth > 0
-        self._arrays = [_storage_of(chunk) for chunk in column.chunks if len(chunk)]
-        self._token_shape: tuple[int, ...] | None = None
-        self._fixed_length, self._offset_dtype = 1, ""
-        starts = offsets_of(np.array([len(array) for array in self._arrays], np.int64))
-        nulls = [at + _rows_with_nulls(a) for at, a in zip(starts, self._arrays, strict=False)]
-        self.null_rows: Ints = np.concatenate([np.zeros(0, np.int64), *nulls])
-
-        chunks = [self._describe(array) for array in self._arrays]
-        self._shape = self._token_shape or ()
-        self._token_size = math.prod(self._shape)
-        self._groups = self._group(chunks)
-        if len(self._groups) > 1 and any(_is_in_memory(array) for array in self._arrays):
-            chunks = [self._describe(_joined(self._arrays))]
-            self._groups = self._group(chunks)
-        self._group_starts = offsets_of(
-            np.array([group.starts[-1] for group in self._groups], np.int64)
-        )
-
-    def _describe(self, array: pa.Array) -> ChunkLayout:
-        """Find a chunk's numbers and offsets. This also learns the shape of a token."""
-        offsets, offsets_at, first, inner = None, 0, 0, array
-        if self.is_sequence:
-            inner = _storage_of(array.values)
-            if isinstance(array.type, pa.FixedSizeListType):
-                self._fixed_length, offsets_at = array.type.list_size, array.offset
-            else:
-                self._offset_dtype = _offset_dtype(array)
-                offsets, offsets_at = _allocation_of(array.buffers()[1], int(self._offset_dtype[1]))
-                offsets_at += array.offset
-        shape, tokens = [], len(inner)
+    def __init__(self, array: pa.Array, dtype: DType) -> None:
+        self.array, self.offsets, self.offsets_at = array, np.zeros(0, np.int32), 0
+        if isinstance(array.type, pa.FixedSizeListType):
+            self.offsets_at = array.offset
+        elif has_offsets(array):
+            width = "i8" if isinstance(array.type, pa.LargeListType) else "i4"
+            self.offsets, self.offsets_at = _allocation_of(array, np.dtype(width))
+        inner = storage_of(array.values) if isinstance(array.type, _LISTS) else array
+        self.tokens, first = len(inner), 0
+        self.shapes: set[tuple[int, ...]] = {()}
         while isinstance(inner.type, _LISTS) and len(inner):
-            bounds = _bounds(inner)
-            shape.append(int(bounds[1] - bounds[0]))
-            if (np.diff(bounds) != shape[-1]).any():
-                raise UnevenError
-            first, inner = first * shape[-1] + int(bounds[0]), _storage_of(inner.values)
-        chunk = ChunkLayout(len(array), tokens, offsets=offsets, offsets_at=offsets_at)
-        if not len(inner):
-            return chunk
-        if self._token_shape not in (None, tuple(shape)):
-            raise UnevenError
-        self._token_shape = tuple(shape)
-        values, values_at = _allocation_of(inner.buffers()[1], self.dtype.itemsize)
-        values_at *= 8 if self.dtype == bool else 1  # Arrow packs booleans into bits.
-        return replace(chunk, values=values, values_at=values_at + inner.offset + first)
+            bounds = bounds_of(inner)
+            sizes = np.diff(bounds)
+            self.shapes = {(*s, int(n)) for s in self.shapes for n in (sizes.min(), sizes.max())}
+            first, inner = first * sizes.item(0) + bounds.item(0), storage_of(inner.values)
+        self.values, self.values_at = np.zeros(0, np.uint8 if dtype.kind == "b" else dtype), 0
+        if len(inner):
+            self.values, start = _allocation_of(inner, dtype)
+            self.values_at = start + first
+        elif len(self.shapes) == 1:
+            self.shapes = set()
 
-    def _group(self, chunks: list[ChunkLayout]) -> list[ChunkGroup]:
-        """Join neighbouring chunks that lie in the same allocations."""
+    def memory(self) -> list[tuple[int, int]]:
+        return [(view.ctypes.data, view.size) for view in (self.values, self.offsets) if view.size]
 
-        def memory(chunk: ChunkLayout) -> list[tuple[int, int] | None]:
-            return [
-                None if b is None else (b.address, b.size) for b in (chunk.values, chunk.offsets)
-            ]
 
-        dtype = np.dtype(np.uint8) if self.dtype == bool else self.dtype
-        return [
-            ChunkGroup(list(group), dtype, self._offset_dtype)
-            for _, group in groupby(chunks, memory)
-        ]
-
-    def lengths(self) -> NDArray[np.int32]:
-        """Tokens in each row; negative if the offsets are corrupt."""
-        parts = [np.diff(_bounds(array)).astype(np.int32) for array in self._arrays]
-        return np.concatenate([np.zeros(0, np.int32), *parts])
-
-    def take(self, rows: Ints, span: Span | None = None, check: Check | None = None) -> Column:
-        """These rows, or a span of each. Lists of numbers are not copied."""
-        if len(self._groups) == 1:
-            return self._take(self._groups[0], rows, span, check)
-        order, local, groups = by_part(self._group_starts, rows)
-        parts = [
-            self._take(
-                self._groups[n], local[at], span and Span(*(s[order[at]] for s in span)), check
-            )
-            for n, at in groups
-        ]
-        return merge(parts, order.argsort(), self.dtype)
-
-    def _find(self, group: ChunkGroup, rows: Ints, span: Span | None) -> Ragged:
-        """Where the rows lie, counted in numbers and not in tokens."""
-        size = self._token_size
-        starts, lengths = group.find(rows, self._fixed_length, size)
-        found = Ragged(group.values, starts, lengths if size == 1 else lengths * size)
-        return found if span is None else found.span(span.starts * size, span.lengths * size)
-
-    def _take(
-        self, group: ChunkGroup, rows: Ints, span: Span | None, check: Check | None
-    ) -> Column:
-        found = self._find(group, rows, span)
-        if self.dtype == bool:
-            bits = ranges(found.starts, found.lengths)
-            values: Array = (group.values[bits >> 3] >> (bits & 7) & 1).astype(bool)
-        elif self.is_sequence and not self._shape:
-            found.check = check
-            return found
-        else:  # The map cannot be seen as [tokens, ...], since chunks start at any multiple of 8.
-            values = found.flatten()
-        if not self.is_sequence:
-            return values
-        lengths, whole = (each // max(self._token_size, 1) for each in (found.lengths, found.whole))
-        offsets = offsets_of(lengths)
-        return Ragged(values.reshape(offsets[-1], *self._shape), offsets[:-1], lengths, whole)
-
-    def prefetch(self, rows: Ints, span: Span | None) -> None:
-        order, local, groups = by_part(self._group_starts, rows)
-        for number, at in groups if self.dtype != bool else ():
-            own = span and Span(*(each[order[at]] for each in span))
-            found = self._find(self._groups[number], local[at], own)
-            read_ahead(found.values, found.starts, found.lengths)
+def numeric_column(
+    name: str, column: pa.ChunkedArray, where: str, check: Check | None
+) -> Source | None:
+    """Scalars, lists of numbers or lists of equally shaped arrays. None for any other column."""
+    if (field := field_of(name, column.type)).dtype is None:
+        return None
+    arrays = [storage_of(array) for array in column.chunks if len(array)]
+    chunks = [_Chunk(array, field.dtype) for array in arrays or [pa.array([], pa.int8())]]
+    shape, *others = {shape for chunk in chunks for shape in chunk.shapes} or {()}
+    if others:
+        return None
+    groups = [list(group) for _, group in groupby(chunks, _Chunk.memory)]
+    if len(groups) > 1 and any(map(_is_in_memory, arrays)):
+        if isinstance(kind := arrays[0].type, pa.ListType):  # Its offsets could overflow.
+            arrays = [array.cast(pa.large_list(kind.value_type)) for array in arrays]
+        groups = [[_Chunk(pa.concat_arrays(arrays), field.dtype)]]
+    field = field._replace(shape=shape)
+    parts = [_Chunks(name, field, group, where, check) for group in groups]
+    return parts[0] if len(parts) == 1 else Join(parts, {name: field})
 
 
 def _is_in_memory(array: pa.Array) -> bool:
@@ -281,8 +155,63 @@ def _is_in_memory(array: pa.Array) -> bool:
     return last is not None and last.size > 0 and (last.is_mutable or last.parent is None)
 
 
-def _joined(arrays: list[pa.Array]) -> pa.Array:
-    """Chunks that were allocated one by one, copied into one whose offsets cannot overflow."""
-    if isinstance(kind := arrays[0].type, pa.ListType):
-        arrays = [array.cast(pa.large_list(kind.value_type)) for array in arrays]
-    return pa.concat_arrays(arrays)
+class _Chunks(Source):
+    """Consecutive chunks that lie in the same memory: as a rule, all those of one file."""
+
+    def __init__(
+        self, name: str, field: Field, chunks: Sequence[_Chunk], where: str, check: Check | None
+    ) -> None:
+        self._name, self._field, self._fields = name, field, {name: field}
+        self._where, self._check = where, check
+        self._arrays = [chunk.array for chunk in chunks]
+        self._values, self._offsets = chunks[0].values, chunks[0].offsets
+        self._edges = offsets_of(np.array([len(array) for array in self._arrays]))
+        self._tokens = np.array([chunk.tokens for chunk in chunks])
+        self._values_at = np.array([chunk.values_at for chunk in chunks])
+        self._offsets_at = np.array([chunk.offsets_at for chunk in chunks]) - self._edges[:-1]
+
+    def __len__(self) -> int:
+        return self._edges.item(-1)
+
+    def find_lengths(self) -> Lengths:
+        """They are negative where the offsets are corrupt."""
+        each = [np.diff(bounds_of(array)).astype(np.int32) for array in self._arrays]
+        return {self._name: np.concatenate(each)}
+
+    def _find(self, rows: Ints, span: Span | None) -> Ragged:
+        """Where the rows lie, counted in numbers and not in tokens."""
+        chunks = self._edges.searchsorted(rows, side="right") - 1
+        places, size = self._offsets_at[chunks] + rows, math.prod(self._field.shape)
+        if len(self._offsets):
+            first = self._offsets[places].astype(np.int64)
+            lengths = self._offsets[places + 1] - first
+            # The whole file is in view, so a corrupt offset would otherwise read another column.
+            if ((first < 0) | (lengths < 0) | (lengths > self._tokens[chunks] - first)).any():
+                raise corrupt_file(self._where, "the offsets of a list point outside its values")
+        else:
+            lengths = np.full(len(rows), _fixed_length(self._arrays[0]))
+            first = places * lengths
+        starts = self._values_at[chunks] + first * size
+        found = Ragged(self._values, starts, lengths * size, None, self._check)
+        return found if span is None else found.span(span.starts * size, span.lengths * size)
+
+    def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
+        found, (dtype, shape, follows, _) = self._find(ids, spans[self._name]), self._field
+        if dtype == np.bool_:
+            bits = ranges(found.starts, found.lengths)
+            values: Array = (self._values[bits >> 3] >> (bits & 7) & 1).astype(bool)
+        elif follows and not shape:
+            return {self._name: found}
+        else:  # The map cannot be seen as [tokens, ...], since chunks start at any multiple of 8.
+            values = found.flatten()
+        if not follows:
+            return {self._name: values}
+        lengths, whole = (each // max(math.prod(shape), 1) for each in (found.lengths, found.whole))
+        edges = offsets_of(lengths)
+        return {self._name: Ragged(values.reshape(edges[-1], *shape), edges[:-1], lengths, whole)}
+
+    def prefetch(self, ids: Ints, spans: Spans) -> None:
+        if self._field.dtype != np.bool_:
+            with suppress(ValueError):  # The read itself will say what is wrong.
+                found = self._find(ids, spans[self._name])
+                read_ahead(found.values, found.starts, found.lengths)

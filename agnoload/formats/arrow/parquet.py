@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from agnoload.core.source import Example, Lengths, Source
+from agnoload.core.source import Example, Lengths, blocks
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import identity_of
@@ -23,13 +23,14 @@ from agnoload.formats.arrow.table import (
     ArrowFile,
     ArrowSource,
     ChosenColumns,
-    corrupt_file,
+    Columns,
     map_table,
     naming_damage,
     open_batches,
 )
 from agnoload.formats.copies import cached_copy
-from agnoload.sources.cache import digest
+from agnoload.formats.format import Files, Opened, Options, corrupt_file, order_of
+from agnoload.sources.cache import digest, fingerprint
 from agnoload.sources.join import Join, join
 from agnoload.sources.selection import Names
 from agnoload.sources.workers import map_files, num_cores, progress
@@ -145,13 +146,12 @@ class ConvertedFile(ArrowSource):
                 yield batch.select(self._wanted)
 
     def __iter__(self) -> Iterator[Example]:
-        index = 0
+        first = 0
         for batch in self._read_batches():
-            columns = self.columns_of(pa.Table.from_batches([batch]))
-            numeric = self.numeric_among(columns)
-            for row in np.arange(batch.num_rows)[:, None]:
-                yield self.example_at(columns, numeric, row, index)
-                index += 1
+            columns = Columns(self.columns_of(pa.Table.from_batches([batch])), self.where)
+            for rows in blocks(batch.num_rows, 64):
+                yield from columns.examples(rows, first + rows, self.locate)
+            first += batch.num_rows
 
     def _write_copy(self, file: BinaryIO) -> None:
         with pa.ipc.new_stream(file, self._schema) as writer:
@@ -230,17 +230,14 @@ class ConvertedFiles(Join):
         return super().find_lengths()
 
 
-def open_tables(
-    paths: Sequence[Location], is_parquet: bool, names: Names | None, folder: Location
-) -> Sequence[Source]:
-    """One source for each Parquet file, or else for each Arrow file."""
+def open_tables(paths: Files, options: Options, is_parquet: bool) -> Opened:
+    """Open Parquet files, or else Arrow files."""
     files = [DataFile(path) for path in paths]  # All first: their total size decides how to read.
     opener = ParquetFile if is_parquet else _open_arrow
-    return map_files(lambda file: opener(file, names, folder), files, remote=files[0].is_remote)
-
-
-def join_tables(parts: Sequence[Source]) -> Source:
-    joined = join(parts)
-    if isinstance(joined, Join) and any(isinstance(part, ConvertedFile) for part in parts):
-        return ConvertedFiles(joined.parts, joined.fields)
-    return joined
+    parts = map_files(
+        lambda file: opener(file, options.names, options.cache), files, remote=files[0].is_remote
+    )
+    source = join(parts)
+    if isinstance(source, Join) and any(isinstance(part, ConvertedFile) for part in parts):
+        source = ConvertedFiles(source.parts, source.fields)
+    return Opened(source, lambda: fingerprint(paths), order_of(paths, parts))

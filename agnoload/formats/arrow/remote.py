@@ -18,12 +18,13 @@ from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import ArraySource
+from agnoload.formats.arrow.column import bounds_of, has_offsets, storage_of
 from agnoload.formats.arrow.table import (
     ChosenColumns,
-    corrupt_file,
     naming_damage,
     unfinished_stream,
 )
+from agnoload.formats.format import corrupt_file
 from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
 from agnoload.sources.selection import Names
 
@@ -42,8 +43,8 @@ class RemoteArrowFile(ChosenColumns, ArraySource):
         with naming_damage(file.path):
             schema = _Outline(file).schema()
         super().__init__(str(file.path), schema, 0, names)
-        for name, (dtype, depth) in self.types.items():
-            if dtype is None or dtype.kind == "b" or depth > 1:
+        for name, field in self.types.items():
+            if field.dtype is None or field.dtype.kind == "b" or field.shape:
                 raise NeedsWholeFileError(f"the column {name!r}, which features= could leave out")
         key = entry(folder, "index", "Arrow rows", fingerprint([file.path]), self.paths)
         self._index = cached_arrays(key, self._find_rows)
@@ -56,28 +57,24 @@ class RemoteArrowFile(ChosenColumns, ArraySource):
             table = outline.table()
         index = {"rows": np.array([table.num_rows], np.int64)}
         for name, column in self.columns_of(table).items():
-            chunks = [getattr(chunk, "storage", chunk) for chunk in column.chunks if len(chunk)]
-            outline.fetch([c.buffers()[1] for c in chunks if _has_offsets(c)])
+            chunks = [storage_of(chunk) for chunk in column.chunks if len(chunk)]
+            outline.fetch([c.buffers()[1] for c in chunks if has_offsets(c)])
             spans = [np.zeros((2, 0), np.int64), *(outline.rows(chunk, name) for chunk in chunks)]
             starts, lengths = np.concatenate(spans, axis=1)
             index |= {f"starts/{name}": starts, f"lengths/{name}": lengths.astype(np.int32)}
         return index
 
     def find_lengths(self) -> Lengths:
-        names = [name for name, (_, depth) in self.types.items() if depth]
+        names = [name for name, field in self.types.items() if field.follows]
         if not names:
             raise no_sequences(self.where, self.types)
         return {name: self._index[f"lengths/{name}"] for name in names}
 
     def find(self, name: str, ids: Ints) -> tuple[FileArray, Ints, Ints]:
-        dtype = np.dtype(self.types[name][0])
+        dtype = np.dtype(self.types[name].dtype)
         array = FileArray(self._file, dtype, (self._file.size // dtype.itemsize,))
         lengths = self._index[f"lengths/{name}"][ids].astype(np.int64)
         return array, self._index[f"starts/{name}"][ids], lengths
-
-
-def _has_offsets(chunk: pa.Array) -> bool:
-    return isinstance(chunk.type, pa.ListType | pa.LargeListType)
 
 
 class _Outline:
@@ -146,10 +143,7 @@ class _Outline:
         values = chunk.values if chunk.type.num_fields else chunk
         if chunk.null_count or values.null_count:
             raise NeedsWholeFileError(f"nulls in {name!r}")
-        if _has_offsets(chunk):
-            bounds = chunk.offsets.to_numpy().astype(np.int64)
-        else:
-            bounds = np.arange(len(chunk) + 1) * getattr(chunk.type, "list_size", 1)
+        bounds = bounds_of(chunk)
         if bounds[0] < 0 or bounds[-1] > len(values) or (np.diff(bounds) < 0).any():
             raise corrupt_file(self._file.path, "the offsets of a list point outside its values")
         width = values.type.bit_width // 8

@@ -4,8 +4,8 @@ Lengths come from the list offsets, and numbers are read in place.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +13,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from agnoload.core.fields import Field, Fields, renamed_field, sequence_field
-from agnoload.core.ragged import Array, Check, Column, DType, Ints
-from agnoload.core.source import Example, Lengths, Source, Span, Spans, no_sequences, split_examples
+from agnoload.core.fields import Fields, renamed_field
+from agnoload.core.ragged import Check, Column, Ints
+from agnoload.core.source import Example, Lengths, Source, Spans, no_sequences, split_examples
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import identity_of_rows
-from agnoload.formats.arrow.column import NumericColumn, OffsetError, UnevenError, element_type
+from agnoload.formats.arrow.column import field_of, null_rows, numeric_column
+from agnoload.formats.format import corrupt_file
 from agnoload.sources.examples import fields_of
 from agnoload.sources.selection import Names, is_wanted, masks_beside, resolve
 
@@ -28,10 +29,6 @@ if TYPE_CHECKING:
 ArrowColumns = Mapping[str, pa.ChunkedArray]
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-
-
-def corrupt_file(path: object, reason: object) -> ValueError:
-    return ValueError(f"{path} is truncated or corrupt: {reason}. Copy it or write it again.")
 
 
 def unfinished_stream(path: object) -> ValueError:
@@ -99,19 +96,13 @@ def _leaf_columns(
             yield (*path, field.name), field.type
 
 
-def _field_of(name: str, dtype: DType | None, depth: int) -> Field:
-    if dtype is None or not depth:
-        return Field(dtype)
-    return sequence_field(name, dtype, (0,) * (depth - 1))
-
-
 class ChosenColumns(Source):
     """The columns of a schema that the user chose, under their new names.
 
     Attributes:
         where: The file or table, for errors.
         paths: For each feature, its top-level column and then any struct fields that lead to it.
-        types: For each feature, its dtype (None if it is not numeric) and how deep its lists nest.
+        types: For each feature, what the schema says of it.
     """
 
     def __init__(
@@ -123,13 +114,12 @@ class ChosenColumns(Source):
         columns = {"/".join(path): (path, kind) for path, kind in found}
         if len(columns) != len(found):
             raise ValueError(f"Two columns of {where} have the same name. Rename one.")
-        kinds = {name: element_type(kind) for name, (_, kind) in columns.items()}
-        self._all = {name: _field_of(name, *kind) for name, kind in kinds.items()}
+        types = {name: field_of(name, kind) for name, (_, kind) in columns.items()}
         names = resolve(names, columns, where) if names else {name: name for name in columns}
-        self.unasked = masks = masks_beside(names, self._all)
-        self._names = names = names | masks
+        self.unasked = masks = masks_beside(names, types)
+        names = names | masks
         self.paths = {new: columns[old][0] for new, old in names.items()}
-        self.types = {new: kinds[old] for new, old in names.items()}
+        self.types = {new: renamed_field(types[old], new, None) for new, old in names.items()}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.where!r})"
@@ -138,8 +128,8 @@ class ChosenColumns(Source):
         return self._size
 
     def find_fields(self) -> Fields:
-        fields = {new: renamed_field(self._all[old], new, None) for new, old in self._names.items()}
-        if deep := [name for name, (dtype, depth) in self.types.items() if dtype and depth > 1]:
+        fields = dict(self.types)
+        if deep := [name for name, field in fields.items() if field.shape]:
             # The schema need not give the shape of the arrays in a list.
             found = fields_of({name: each[name] for name in deep} for each in islice(self, 16))
             fields |= {
@@ -162,10 +152,53 @@ class ChosenColumns(Source):
         return columns
 
 
+class Columns:
+    """The chosen columns of a table, in this process's memory.
+
+    Attributes:
+        numeric: Those that NumPy can hold as arrays.
+        nulls: For those of them that have any, whether each row has a null.
+    """
+
+    def __init__(self, columns: ArrowColumns, where: str, check: Check | None = None) -> None:
+        self._columns = columns
+        self.numeric: dict[str, Source] = {}
+        self.nulls: dict[str, NDArray[np.bool_]] = {}
+        for name, column in columns.items():
+            if (numbers := numeric_column(name, column, where, check)) is None:
+                continue
+            self.numeric[name], first = numbers, 0
+            for chunk in column.chunks:
+                if len(rows := null_rows(chunk)):
+                    self.nulls.setdefault(name, np.zeros(len(column), bool))[first + rows] = True
+                first += len(chunk)
+
+    def examples(self, rows: Ints, ids: Ints, locate: Callable[[int], str]) -> list[Example]:
+        """Numbers come as arrays. All else, and a value with a null, comes as Python objects."""
+        found = split_examples(
+            {name: column.read(rows, {name: None})[name] for name, column in self.numeric.items()}
+        )
+        if len(self.numeric) == len(self._columns) and not self.nulls:
+            return found
+        examples: list[Example] = [{} for _ in rows]
+        for at, row in enumerate(rows.tolist()):
+            for name, column in self._columns.items():
+                is_null = name in self.nulls and self.nulls[name][row]
+                is_array = name in self.numeric and not is_null
+                try:
+                    examples[at][name] = found[at][name] if is_array else column[row].as_py()
+                except UnicodeDecodeError:
+                    raise ValueError(
+                        f"{locate(ids.item(at))} has invalid UTF-8 in {name!r}. Fix it, or leave "
+                        "the column out of features=."
+                    ) from None
+        return examples
+
+
 class ArrowSource(ChosenColumns):
     """The chosen columns of a table, which is loaded in each process when it is first needed."""
 
-    _loaded: tuple[ArrowColumns, dict[str, NumericColumn]] | None = None
+    _loaded: Columns | None = None
 
     check: Check | None = None  # Of the file that the table is mapped from.
 
@@ -180,122 +213,58 @@ class ArrowSource(ChosenColumns):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_loaded": None}
 
-    def _columns(self) -> tuple[ArrowColumns, dict[str, NumericColumn]]:
+    def _columns(self) -> Columns:
         if self.check:
             self.check()
         if self._loaded is None:
-            columns = self.columns_of(self.load())
-            self._loaded = columns, self.numeric_among(columns)
+            table = self.load()
+            self._loaded = Columns(self.columns_of(table), self.where, self.check)
         return self._loaded
 
-    @property
-    def _numeric(self) -> dict[str, NumericColumn]:
-        return self._columns()[1]
-
-    def numeric_among(self, columns: ArrowColumns) -> dict[str, NumericColumn]:
-        """Those of the columns that NumPy can hold as arrays."""
-        numeric = {}
-        for name, (dtype, _) in self.types.items():
-            if dtype is not None:
-                try:
-                    numeric[name] = NumericColumn(columns[name])
-                except UnevenError:
-                    continue
-        return numeric
-
     def examples(self, ids: Ints) -> list[Example]:
-        columns, numeric = self._columns()
-        rows = self.rows(ids)
-        if numeric.keys() == columns.keys() and not any(len(c.null_rows) for c in numeric.values()):
-            return split_examples({name: self._take(c, rows) for name, c in numeric.items()})
-        places = zip(rows[:, None], ids.tolist(), strict=True)
-        return [self.example_at(columns, numeric, row, index) for row, index in places]
-
-    def example_at(
-        self,
-        columns: ArrowColumns,
-        numeric: Mapping[str, NumericColumn],
-        row: Ints,
-        index: int,
-    ) -> Example:
-        """Read one row. Numbers come as arrays; all else, and a value with a null, as objects."""
-        example = {}
-        for name, column in columns.items():
-            if name in numeric and not _null_among(numeric[name], row).any():
-                example[name] = split_examples({name: self._take(numeric[name], row)})[0][name]
-                continue
-            try:
-                example[name] = column[int(row[0])].as_py()
-            except UnicodeDecodeError:
-                raise ValueError(
-                    f"{self.locate(index)} has invalid UTF-8 in {name!r}. Fix it, or leave the "
-                    "column out of features=."
-                ) from None
-        return example
-
-    def _take(self, column: NumericColumn, rows: Ints, span: Span | None = None) -> Column:
-        try:
-            return column.take(rows, span, self.check)
-        except OffsetError as error:
-            raise corrupt_file(self.where, error) from None
+        return self._columns().examples(self.rows(ids), ids, self.locate)
 
     def locate(self, index: int) -> str:
         return f"Row {index} of {self.where}"
 
-    def _refuse_nulls(self, name: str, indices: Ints) -> None:
-        nulls = indices[_null_among(self._numeric[name], self.rows(indices))]
-        if len(nulls):
+    def _numbers(self, name: str, ids: Ints) -> Source:
+        """A numeric column, in which these examples have no null."""
+        columns = self._columns()
+        if name not in columns.numeric:
             raise ValueError(
-                f"{self.locate(int(nulls[0]))} has a null in {name!r}. Filter out such rows, fill "
+                f"{self.where} has no numeric feature {name!r}. It has {list(columns.numeric)}."
+            )
+        if name in columns.nulls and len(nulls := ids[columns.nulls[name][self.rows(ids)]]):
+            raise ValueError(
+                f"{self.locate(nulls.item(0))} has a null in {name!r}. Filter out such rows, fill "
                 "them in with transform=, or leave the column out of features=."
             )
+        return columns.numeric[name]
 
     def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
-        numeric = self._numeric
-        for name in spans:
-            if name not in numeric:
-                raise ValueError(
-                    f"{self.where} has no numeric feature {name!r}. It has {list(self._numeric)}."
-                )
-            if len(numeric[name].null_rows):
-                self._refuse_nulls(name, ids)
         rows = self.rows(ids)
-        return {name: self._take(numeric[name], rows, span) for name, span in spans.items()}
+        return {n: self._numbers(n, ids).read(rows, {n: span})[n] for n, span in spans.items()}
+
+    def prefetch(self, ids: Ints, spans: Spans) -> None:
+        for name, column in self._columns().numeric.items():
+            if name in spans:
+                column.prefetch(self.rows(ids), {name: spans[name]})
 
     def find_lengths(self) -> Lengths:
+        lengths, ids = {}, np.arange(len(self))
         # The schema is asked first, so that a file of text is not converted only to be refused.
-        if not any(dtype is not None and depth for dtype, depth in self.types.values()):
-            raise no_sequences(self.where, self.types)
-        lengths = {}
-        for name, column in self._numeric.items():
-            if len(column.null_rows):
-                self._refuse_nulls(name, np.arange(self._size))
-            if column.is_sequence:
-                found = column.lengths()
+        has_lists = any(field.follows for field in self.types.values())
+        for name in self._columns().numeric if has_lists else ():
+            column = self._numbers(name, ids)
+            if self.types[name].follows:
+                found = column.find_lengths()[name]
                 if len(found) and found.min() < 0:
-                    raise corrupt_file(
-                        self.where, f"row {found.argmin()} of {name!r} ends before it starts"
-                    )
-                lengths[name] = self.reordered(found)
+                    cause = f"row {found.argmin()} of {name!r} ends before it starts"
+                    raise corrupt_file(self.where, cause)
+                lengths[name] = found[self.rows(ids)]
         if not lengths:
             raise no_sequences(self.where, self.types)
         return lengths
-
-    def reordered(self, by_row: Array) -> Array:
-        """Put values that are in the order of the table's rows into the order of the examples."""
-        return by_row
-
-    def prefetch(self, ids: Ints, spans: Spans) -> None:
-        for name in spans.keys() & self._numeric.keys():
-            with suppress(OffsetError):  # The read itself will say so.
-                self._numeric[name].prefetch(self.rows(ids), spans[name])
-
-
-def _null_among(column: NumericColumn, rows: Ints) -> NDArray[np.bool_]:
-    nulls = column.null_rows
-    if not len(nulls):
-        return np.zeros(len(rows), bool)
-    return np.equal(nulls[np.minimum(nulls.searchsorted(rows), len(nulls) - 1)], rows)
 
 
 class TableSource(ArrowSource):
@@ -356,6 +325,3 @@ class DatasetSource(ArrowSource):
         if self._order is None:
             self._order = self._dataset._indices.column(0).to_numpy().astype(np.int64)
         return self._order[indices]
-
-    def reordered(self, by_row: Array) -> Array:
-        return by_row if self._dataset._indices is None else by_row[self.rows(np.arange(len(self)))]

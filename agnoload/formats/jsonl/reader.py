@@ -8,9 +8,8 @@ import array
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import BinaryIO
 
 import numpy as np
 
@@ -42,23 +41,87 @@ _ARRAY_START = re.compile(r"\s*\[\s*[][{]")
 _READ_CHARACTERS = 2**20
 
 
+class JsonText:
+    """A file of JSON, and how its start shows its records to be laid out.
+
+    Attributes:
+        is_lines: Whether each line is a record. Else there is one array, or they are indented.
+        is_plain: Whether it can be read where it is, as UTF-8 lines.
+    """
+
+    def __init__(self, file: DataFile, content: Content) -> None:
+        self.file, self._format = file, content.format
+        with open_stream(file.path) as stream:
+            start = stream.read(16 * HEAD_BYTES)
+        self._encoding = json.detect_encoding(start)
+        head = start.decode(self._encoding, "ignore")
+        self._is_indented = bool(INDENTED.match(head))
+        is_array = _ARRAY_START.match(head) and not LINES_OF_LISTS.match(head)
+        self.is_lines = not (is_array or self._is_indented)
+        ends_with_cr = "\n" not in head and "\r" in head.strip()
+        is_utf8 = "utf-8" in self._encoding and not content.compression
+        self.is_plain = self.is_lines and is_utf8 and not ends_with_cr
+
+    def locate(self, number: int) -> str:
+        return f"{'Line' if self.is_lines else 'Record'} {number} of {self.file.path}"
+
+    def lines(self) -> Iterator[bytes]:
+        """Each line in UTF-8. If the records are not lines, each of those as a line."""
+        path = self.file.path
+        with open_stream(path) as stream:
+            text = io.TextIOWrapper(stream, self._encoding, errors="surrogateescape")
+            try:
+                if self.is_lines:
+                    yield from lines_within_limits(
+                        lambda size: text.readline(size).encode(errors="surrogateescape"), path
+                    )
+                    return
+                read = read_values if self._is_indented else read_array
+                pieces = iter(partial(text.read, _READ_CHARACTERS), "")
+                for record, line in read(JsonFile(path), pieces):
+                    if "\n" in line:
+                        line.encode()  # Bytes that were not UTF-8 must not come out as escapes.
+                        line = json.dumps(record, separators=(",", ":"))
+                    yield line.encode(errors="surrogateescape") + b"\n"
+            except UnicodeError as error:
+                raise ValueError(
+                    f"{path} is not valid {self._encoding} ({error}). Fix it."
+                ) from None
+
+    def first_record(self) -> Example | None:
+        lines = (pair for pair in enumerate(self.lines(), 1) if not is_blank(pair[1]))
+        number, first = next(lines, (0, b""))
+        if not first:
+            return None
+        # An object that is alone in its file may be a record, or may hold all the records.
+        may_hold_all = self._is_indented or (self._format == "json" and self.is_lines)
+        if may_hold_all and not next(lines, None):
+            refuse_one_object(first, self.file.path, is_spread=self._is_indented)
+        return parsed(first, partial(self.locate, number))
+
+    def plain_file(self, cache: Location) -> DataFile:
+        """The file itself if it is plain, and else a copy that is."""
+        if self.is_plain:
+            return self.file
+        return cached_copy(
+            self.file, cache, "jsonl", [], DataFile, lambda copy: copy.writelines(self.lines())
+        )
+
+
 class JsonLines(Examples):
     """The records of some files, as a sequence. Blank lines are no records."""
 
-    def __init__(
-        self, contents: Mapping[Location, Content], cache: Location, *, needs_numbers: bool
-    ) -> None:
+    def __init__(self, contents: Files, cache: Location, *, needs_numbers: bool) -> None:
         """With `needs_numbers`, files of text are refused before any is copied or indexed."""
-        self._originals = [DataFile(path) for path in contents]
-        for file in self._originals:
-            if (first := first_record(file, contents[file.path])) is not None:
+        files = [DataFile(path) for path in contents]
+        remote = files[0].is_remote
+        self._texts = map_files(lambda f: JsonText(f, contents[f.path]), files, remote=remote)
+        for text in self._texts:
+            if (first := text.first_record()) is not None:
                 if needs_numbers:
-                    refuse_text(first, file.path)
+                    refuse_text(first, text.file.path)
                 break
-        remote = self._originals[0].is_remote
-        self._files = map_files(
-            lambda file: _as_lines(file, contents[file.path], cache), self._originals, remote=remote
-        )
+        self._files = map_files(lambda text: text.plain_file(cache), self._texts, remote=remote)
         name = entry(cache, "index", "JSON lines", fingerprint(list(contents)))
         self._index = cached_arrays(name, self._find_lines)
         self._bounds = np.array(self._index["files"])
@@ -68,8 +131,8 @@ class JsonLines(Examples):
     def _find_lines(self) -> Arrays:
         with progress("Indexing lines", sum(file.size for file in self._files), "B") as advance:
             found = map_files(
-                lambda pair: _lines_of(*pair, advance),
-                [(file, of.path) for file, of in zip(self._files, self._originals, strict=True)],
+                lambda n: _lines_of(self._files[n], self._texts[n].file.path, advance),
+                range(len(self._files)),
                 remote=self._files[0].is_remote,
             )
         starts, sizes, numbers = np.concatenate(found).T
@@ -77,14 +140,14 @@ class JsonLines(Examples):
         return {"files": files, "starts": starts, "sizes": sizes, "numbers": numbers}
 
     def find_identity(self) -> str:
-        return identity_of(self._originals)
+        return identity_of(text.file for text in self._texts)
 
     def __len__(self) -> int:
         return int(self._bounds[-1])
 
     def locate(self, index: int) -> str:
-        file = self._originals[int(self._bounds.searchsorted(index, "right")) - 1]
-        return f"{unit_of(file)} {self._index['numbers'][index]} of {file.path}"
+        text = self._texts[int(self._bounds.searchsorted(index, "right")) - 1]
+        return text.locate(self._index["numbers"].item(index))
 
     def _spans(self, indices: Ints) -> Iterator[tuple[FileArray, Ints, Ints, Ints]]:
         """For each file: its bytes, where these lines start, their sizes, and their places."""
@@ -105,19 +168,6 @@ class JsonLines(Examples):
             for place, line in zip(places.tolist(), data.take(starts, sizes).split(), strict=True):
                 examples[place] = parsed(line.tobytes(), partial(self.locate, ids.item(place)))
         return [examples[place] for place in range(len(ids))]
-
-
-def _as_lines(file: DataFile, content: Content, cache: Location) -> DataFile:
-    """The file itself if it is plain UTF-8 lines, and else a copy that is."""
-    head, encoding = head_of(file)
-    ends_with_cr = "\n" not in head and "\r" in head.strip()
-    if is_lines(head) and not (content.compression or ends_with_cr or "utf-8" not in encoding):
-        return file
-
-    def write(copy: BinaryIO) -> None:
-        copy.writelines(utf8_lines(file))
-
-    return cached_copy(file, cache, "jsonl", [], DataFile, write)
 
 
 def _lines_of(file: DataFile, path: Location, advance: Callable[[int], object]) -> Ints:
@@ -147,61 +197,6 @@ def parsed(line: bytes, place: Callable[[], str]) -> Example:
             f"{place()}: {str(error).rstrip('.')}. The file should hold one whole record on each "
             "line, or one array of records. Fix or remove this one."
         ) from None
-
-
-def head_of(file: DataFile) -> tuple[str, str]:
-    """The start of a file's text, and its encoding."""
-    with open_stream(file.path) as stream:
-        head = stream.read(16 * HEAD_BYTES)
-    encoding = json.detect_encoding(head)
-    return head.decode(encoding, "ignore"), encoding
-
-
-def is_lines(head: str) -> bool:
-    """Whether the text has a record on each line, and not one array or indented records."""
-    is_array = _ARRAY_START.match(head) and not LINES_OF_LISTS.match(head)
-    return not (is_array or INDENTED.match(head))
-
-
-def unit_of(file: DataFile) -> str:
-    """What errors call the place of a record in this file."""
-    return "Line" if is_lines(head_of(file)[0]) else "Record"
-
-
-def utf8_lines(file: DataFile) -> Iterator[bytes]:
-    """Each line of a file in UTF-8. If its records are not lines, each of those as a line."""
-    head, encoding = head_of(file)
-    with open_stream(file.path) as stream:
-        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-        try:
-            if is_lines(head):
-                yield from lines_within_limits(
-                    lambda size: text.readline(size).encode(errors="surrogateescape"), file.path
-                )
-                return
-            read = read_values if INDENTED.match(head) else read_array
-            pieces = iter(partial(text.read, _READ_CHARACTERS), "")
-            for record, line in read(JsonFile(file.path), pieces):
-                if "\n" in line:
-                    line.encode()  # Bytes that were not UTF-8 must not come out as escapes.
-                    line = json.dumps(record, separators=(",", ":"))
-                yield line.encode(errors="surrogateescape") + b"\n"
-        except UnicodeError as error:
-            raise ValueError(f"{file.path} is not valid {encoding} ({error}). Fix it.") from None
-
-
-def first_record(file: DataFile, content: Content) -> Example | None:
-    lines = (pair for pair in enumerate(utf8_lines(file), 1) if not is_blank(pair[1]))
-    number, first = next(lines, (0, b""))
-    if not first:
-        return None
-    head = head_of(file)[0]
-    is_spread = bool(INDENTED.match(head))
-    # An object that is alone in its file may be a record, or may hold all the records.
-    may_hold_all = is_spread or (content.format == "json" and is_lines(head))
-    if may_hold_all and not next(lines, None):
-        refuse_one_object(first, file.path, is_spread=is_spread)
-    return parsed(first, lambda: f"{unit_of(file)} {number} of {file.path}")
 
 
 def is_blank(line: bytes) -> bool:

@@ -4,7 +4,6 @@ That gives TFRecord builds the random access that TFDS offers only for ArrayReco
 """
 
 import re
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -28,20 +27,6 @@ _DESCRIPTION = re.compile(r".*\.(json|txt|subwords|tokens)")
 
 def is_tfds_folder(path: Location) -> bool:
     return (path / INFO).is_file() and (path / FEATURES).is_file()
-
-
-def _is_a(data: object, module: str, name: str) -> bool:
-    # Whoever holds such an object has imported its module, so nothing is imported to ask.
-    loaded = sys.modules.get(f"tensorflow_datasets.core.{module}")
-    return loaded is not None and isinstance(data, getattr(loaded, name))
-
-
-def is_builder(data: object) -> bool:
-    return _is_a(data, "dataset_builder", "DatasetBuilder")
-
-
-def is_data_source(data: object) -> bool:
-    return _is_a(data, "data_sources.base", "BaseDataSource")
 
 
 def folder_behind(source: Any) -> Location | None:

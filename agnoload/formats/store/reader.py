@@ -17,7 +17,7 @@ from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.open_files import DataFile
 from agnoload.files.remote.url import Url
 from agnoload.formats.arrays import ArraySource
-from agnoload.formats.format import Files, Opened, Options
+from agnoload.formats.format import Files, Opened, Options, order_of
 from agnoload.formats.store.manifest import (
     BLOCK_BYTES,
     FILE_NAME,
@@ -31,7 +31,8 @@ from agnoload.formats.store.manifest import (
     damaged,
     npy_header,
 )
-from agnoload.sources.join import Join
+from agnoload.sources.cache import fingerprint
+from agnoload.sources.join import Join, join
 from agnoload.sources.selection import selected
 from agnoload.sources.workers import map_files
 
@@ -248,13 +249,13 @@ class _Shard(ArraySource):
 
 
 def open_stores(files: Files, options: Options) -> Opened:
-    def behind() -> list[Location]:
+    def name() -> str:
         paths: list[Location] = [path for folder in files for path in folder.iterdir()]
-        return sorted((path for path in paths if path.is_file()), key=str)
+        return fingerprint(sorted((path for path in paths if path.is_file()), key=str))
 
     remote = any(isinstance(path, Url) for path in files)
     parts = map_files(lambda path: selected(Store(path), options.names), list(files), remote=remote)
-    return Opened.of_parts(files, parts, behind)
+    return Opened(join(parts), name, order_of(files, parts))
 
 
 class StoreCheck:
