@@ -5,11 +5,11 @@ records or indented records are first copied into the cache as such lines.
 """
 
 import array
+import functools
 import io
 import json
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import numpy as np
 
@@ -77,7 +77,7 @@ class JsonText:
                     )
                     return
                 read = read_values if self._is_indented else read_array
-                pieces = iter(partial(text.read, _READ_CHARACTERS), "")
+                pieces = iter(functools.partial(text.read, _READ_CHARACTERS), "")
                 for record, line in read(JsonFile(path), pieces):
                     if "\n" in line:
                         line.encode()  # Bytes that were not UTF-8 must not come out as escapes.
@@ -97,7 +97,7 @@ class JsonText:
         may_hold_all = self._is_indented or (self._format == "json" and self.is_lines)
         if may_hold_all and not next(lines, None):
             refuse_one_object(first, self.file.path, is_spread=self._is_indented)
-        return parsed(first, partial(self.locate, number))
+        return parsed(first, functools.partial(self.locate, number))
 
     def plain_file(self, cache: Location) -> DataFile:
         """The file itself if it is plain, and else a copy that is."""
@@ -114,13 +114,14 @@ class JsonLines(Examples):
     def __init__(self, contents: Files, cache: Location, *, needs_numbers: bool) -> None:
         """With `needs_numbers`, files of text are refused before any is copied or indexed."""
         files = [DataFile(path) for path in contents]
-        remote = files[0].is_remote
-        self._texts = map_files(lambda f: JsonText(f, contents[f.path]), files, remote=remote)
-        for text in self._texts:
+        text_of = functools.cache(lambda file: JsonText(file, contents[file.path]))
+        for text in map(text_of, files):
             if (first := text.first_record()) is not None:
                 if needs_numbers:
                     refuse_text(first, text.file.path)
                 break
+        remote = files[0].is_remote
+        self._texts: list[JsonText] = map_files(text_of, files, remote=remote)
         self._files = map_files(lambda text: text.plain_file(cache), self._texts, remote=remote)
         name = entry(cache, "index", "JSON lines", fingerprint(list(contents)))
         self._index = cached_arrays(name, self._find_lines)
@@ -166,7 +167,9 @@ class JsonLines(Examples):
         examples = {}
         for data, starts, sizes, places in self._spans(ids):
             for place, line in zip(places.tolist(), data.take(starts, sizes).split(), strict=True):
-                examples[place] = parsed(line.tobytes(), partial(self.locate, ids.item(place)))
+                examples[place] = parsed(
+                    line.tobytes(), functools.partial(self.locate, ids.item(place))
+                )
         return [examples[place] for place in range(len(ids))]
 
 
