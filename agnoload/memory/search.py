@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -19,6 +20,11 @@ Measure = Callable[[Shape], int | None]
 
 _ROWS_TOLERANCE = 0.05
 _LENGTH_TOLERANCE = 0.01
+# A probe is at most this many times the largest that fitted, since on a CPU the system may kill a
+# process that goes far past its memory.
+_MOST_GROWTH = 16
+# After this many guesses that gained little, the search falls back on doubling and halving.
+_GUESSES = 4
 
 
 def fit_budget(
@@ -188,15 +194,8 @@ class _Search:
         return min(max(used - units * (more - used) / (more_units - units), 0), least)
 
     def _most_units(self, place: int, found: dict[int, int]) -> int:
-        return largest(
-            lambda units: self._cost(place, units),
-            target=self._target,
-            base=self._base,
-            guess=self._predict(place, found),
-            low=0,
-            top=min([self._allowed(place), *found.values()]),
-            tolerance=_ROWS_TOLERANCE,
-        )
+        guess, top = self._predict(place, found), min([self._allowed(place), *found.values()])
+        return self._largest(partial(self._cost, place), guess, 0, top, _ROWS_TOLERANCE)
 
     def _predict(self, place: int, found: dict[int, int]) -> float:
         """A guess at the units that fit, if a row takes a * length + b * length ** 2 bytes.
@@ -218,15 +217,46 @@ class _Search:
 
     def _longest(self, fits: int, fails: int) -> int:
         """The highest place between these two at which one unit fits."""
-        return largest(
-            lambda place: self._cost(place, 1),
-            target=self._target,
-            base=self._base,
-            guess=math.sqrt(fits * fails),
-            low=fits,
-            top=fails - 1,
-            tolerance=_LENGTH_TOLERANCE,
-        )
+        cost, guess = partial(self._cost, units=1), math.sqrt(fits * fails)
+        return self._largest(cost, guess, fits, fails - 1, _LENGTH_TOLERANCE)
+
+    def _largest(
+        self, cost: Callable[[int], int | None], guess: float, low: int, top: int, tolerance: float
+    ) -> int:
+        """A number above `low` and up to `top` that was measured to fit, or else `low`.
+
+        1. Measure a little short of the guess.
+        2. Raise `low` if that fits, or else lower the bound above it.
+        3. Guess anew, where a line through two measurements meets the target, and go back to 1.
+
+        It stops when the answer is within the share `tolerance` of the best. `cost` gives None for
+        running out of memory. Guesses decide only where to measure, so a cost that is far from a
+        line takes more probes and is still safe.
+        """
+        target, base = self._target, self._base
+        high, measured, misses = top + 1, {}, 0
+        while high > (enough := max(low + 1, low * (1 + tolerance))) or low + 1 < high == top + 1:
+            # Aim slightly short, so that a good guess both fits and is close enough.
+            number = min(max(int(min(guess * (1 - tolerance / 3), high)), int(enough)), high - 1)
+            used = cost(number)
+            if used is not None and used <= target:
+                low = number
+                if (used - base()) * max(1 + 1 / low, 1 + tolerance) > target - base():
+                    break
+            else:
+                high = number
+            if used is not None:
+                measured[number] = used
+            guess = math.inf if used is None else _crossing(measured, number, base(), target)
+            if high > top:
+                guess = min(guess, low * _MOST_GROWTH)
+                misses += guess < 2 * low
+                guess = max(guess, 2 * low) if misses > _GUESSES else guess
+            else:
+                misses += 1
+                if misses > _GUESSES or not low <= guess < high:
+                    guess = math.sqrt(low * high) if low else high / 2
+        return low
 
     def _nothing_fits(self) -> str:
         smallest = f"row_multiple={self._multiple} rows of lengths {self._ladder.lengths(1)}"
@@ -238,62 +268,6 @@ class _Search:
             f"{smallest} {'run out of memory' if used is None else f'need {format_bytes(used)}'}. "
             "Raise the limit, or make the model smaller or shard it."
         )
-
-
-# A probe is at most this many times the largest that fitted, since on a CPU the system may kill a
-# process that goes far past its memory.
-_MOST_GROWTH = 16
-# After this many guesses that gained little, the search falls back on doubling and halving.
-_GUESSES = 4
-
-
-def largest(
-    cost: Callable[[int], int | None],
-    *,
-    target: int,
-    base: Callable[[], float],
-    guess: float,
-    low: int,
-    top: int,
-    tolerance: float,
-) -> int:
-    """A number above `low` and up to `top` that was measured to fit, or else `low`.
-
-    1. Measure a little short of the guess.
-    2. Raise `low` if that fits, or else lower the bound above it.
-    3. Guess anew, where a line through two measurements meets the target, and go back to 1.
-
-    It stops when the answer is within the share `tolerance` of the best. `cost` gives None for
-    running out of memory, and `base` estimates the cost of 0. Guesses decide only where to measure,
-    so a cost that is far from a line takes more probes and is still safe.
-
-    >>> options = {"base": lambda: 50, "guess": 1, "low": 0, "top": 999, "tolerance": 0}
-    >>> largest(lambda n: 50 + 7 * n, target=1000, **options)
-    135
-    """
-    high, measured, misses = top + 1, {}, 0
-    while high > (enough := max(low + 1, low * (1 + tolerance))) or low + 1 < high == top + 1:
-        # Aim slightly short, so that a good guess both fits and is close enough.
-        number = min(max(int(min(guess * (1 - tolerance / 3), high)), int(enough)), high - 1)
-        used = cost(number)
-        if used is not None and used <= target:
-            low = number
-            if (used - base()) * max(1 + 1 / low, 1 + tolerance) > target - base():
-                break
-        else:
-            high = number
-        if used is not None:
-            measured[number] = used
-        guess = math.inf if used is None else _crossing(measured, number, base(), target)
-        if high > top:
-            guess = min(guess, low * _MOST_GROWTH)
-            misses += guess < 2 * low
-            guess = max(guess, 2 * low) if misses > _GUESSES else guess
-        else:
-            misses += 1
-            if misses > _GUESSES or not low <= guess < high:
-                guess = math.sqrt(low * high) if low else high / 2
-    return low
 
 
 def _crossing(measured: dict[int, int], last: int, base: float, target: int) -> float:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from itertools import pairwise
 
 import numpy as np
@@ -13,7 +12,6 @@ from agnoload.planning.inputs.items import (
     LengthLosses,
     Limits,
     TooLongOption,
-    apply_limits,
     check_too_long,
 )
 from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
@@ -23,11 +21,11 @@ from agnoload.planning.inputs.options import Remainder, Run
 from agnoload.planning.plan import Plan
 from agnoload.planning.planner import (
     ItemPlanner,
+    Passes,
     PlannerOptions,
     Shapes,
     ShapesInUse,
     Streams,
-    drawn_from,
 )
 from agnoload.planning.shaping.allocation import Allocation, lay_out_streams
 from agnoload.planning.tables import make_recipe
@@ -87,9 +85,7 @@ def bucket_by_sequence_length(
             "truncate_to", truncate_to, features, default=unlimited
         )
     # The budget is whatever the largest bucket takes, which is known only after fitting.
-    run = Run.check(
-        "max_tokens", 1, features, row_multiple, remainder, shuffle, seed, num_epochs, num_steps
-    )
+    run = Run.check(1, features, row_multiple, remainder, shuffle, seed, num_epochs, num_steps)
     planner = BoundariesPlanner(features, options, plain_too_long=isinstance(too_long, str))
     recipe = make_recipe(planner, lengths, histogram, run, ordering)
     tokens = int((recipe.tables.max_rows * recipe.tables.widths[:, 0]).max())
@@ -106,16 +102,12 @@ class BoundariesPlanner(ItemPlanner):
         names = (f"max_length={limit}",) * count
         limits = Limits((limit,) * count, names, "max_length", self.too_long)
         lengths = np.minimum(data.lengths, self.options.get("truncate_to", LONGEST))
-        return apply_limits(data, limits, lengths.max(axis=1) < self.options["min_length"], lengths)
+        return limits.apply(data, lengths.max(axis=1) < self.options["min_length"], lengths)
 
     def fit(
-        self,
-        data: LengthHistogram,
-        passes: Sequence[Fraction],
-        run: Run,
-        in_use: ShapesInUse | None,
+        self, data: LengthHistogram, passes: Passes, run: Run, in_use: ShapesInUse | None
     ) -> Streams:
-        items = drawn_from(self.items(data, run)[0], passes)
+        items = self.items(data, run)[0].drawn_from(passes)
         boundaries, limit = self.options["bucket_boundaries"], self.options["max_length"]
         longest, kinds = items.lengths.max(axis=1), len(items.count)
         if in_use is not None:

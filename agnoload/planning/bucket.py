@@ -2,9 +2,8 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import partial
 
 import numpy as np
@@ -16,7 +15,6 @@ from agnoload.planning.inputs.items import (
     LengthLosses,
     Limits,
     TooLongOption,
-    apply_limits,
     check_too_long,
 )
 from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
@@ -38,11 +36,11 @@ from agnoload.planning.ordering.step_index import EpochEnd
 from agnoload.planning.plan import Plan
 from agnoload.planning.planner import (
     ItemPlanner,
+    Passes,
     PlannerOptions,
     Shapes,
     ShapesInUse,
     Streams,
-    drawn_from,
 )
 from agnoload.planning.shaping.allocation import (
     Allocation,
@@ -115,15 +113,7 @@ def bucket(
     histogram = measure(lengths)
     features = histogram.features
     run = Run.check(
-        "max_tokens",
-        max_tokens,
-        features,
-        row_multiple,
-        remainder,
-        shuffle,
-        seed,
-        num_epochs,
-        num_steps,
+        max_tokens, features, row_multiple, remainder, shuffle, seed, num_epochs, num_steps
     )
     if max_shapes is not None:
         max_shapes = whole_number("max_shapes", max_shapes)
@@ -194,16 +184,12 @@ class BucketPlanner(ItemPlanner):
         ]
         option = "max_length" if given else "max_tokens"
         limits = Limits(given or fitting, tuple(names), option, self.too_long)
-        return apply_limits(data, limits, (data.lengths < options["min_length"]).any(axis=1))
+        return limits.apply(data, (data.lengths < options["min_length"]).any(axis=1))
 
     def fit(
-        self,
-        data: LengthHistogram,
-        passes: Sequence[Fraction],
-        run: Run,
-        in_use: ShapesInUse | None,
+        self, data: LengthHistogram, passes: Passes, run: Run, in_use: ShapesInUse | None
     ) -> Streams:
-        items = drawn_from(self.items(data, run)[0], passes)
+        items = self.items(data, run)[0].drawn_from(passes)
         multiples = np.array(self.options["length_multiple"])
         max_shapes = self.options["max_shapes"]
         padded = np.maximum(ceil_div(items.lengths, multiples), 1) * multiples

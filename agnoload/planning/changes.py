@@ -12,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 
 from agnoload.core.checks import whole_number
-from agnoload.planning.inputs.items import LengthLosses
 from agnoload.planning.inputs.mixture import (
     Mixture,
     Sources,
@@ -265,16 +264,7 @@ def _measure_added(tables: Tables, sources: Mixture) -> tuple[AddedSources, Corp
             f"{list(features)}. Rename them to match, with "
             "open_source(..., features={new: old}), or pass {feature: lengths}."
         )
-    corpus = Corpus(
-        names=names,
-        sizes=data.sizes,
-        digest=data.digest,
-        measured=data,
-        items=(),
-        amounts=(),
-        group_shares=tuple(sources.shares_within_groups()),
-        losses=LengthLosses(sum(data.sizes)),
-    )
+    corpus = Corpus(names, data.sizes, data.digest, data, tuple(sources.shares_within_groups()))
     return AddedSources(names, data.sizes, data.digest), corpus
 
 

@@ -1,8 +1,6 @@
 """The planner that joins documents and cuts them into full rows."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Self
 
 import numpy as np
@@ -26,7 +24,15 @@ from agnoload.planning.ordering.row_supply import RowSupply
 from agnoload.planning.ordering.step_index import EpochEnd
 from agnoload.planning.ordering.token_rows import TokenRows
 from agnoload.planning.plan import Plan
-from agnoload.planning.planner import Planner, PlannerOptions, Shapes, ShapesInUse, Streams, Survey
+from agnoload.planning.planner import (
+    Passes,
+    Planner,
+    PlannerOptions,
+    Shapes,
+    ShapesInUse,
+    Streams,
+    Survey,
+)
 from agnoload.planning.tables import each_once, make_recipe
 
 
@@ -66,25 +72,15 @@ def chunk(
     documents = lay_end_to_end(lengths)
     features = documents.features
     run = Run.check(
-        "max_tokens",
-        max_tokens,
-        features,
-        row_multiple,
-        remainder,
-        shuffle,
-        seed,
-        num_epochs,
-        num_steps,
+        max_tokens, features, row_multiple, remainder, shuffle, seed, num_epochs, num_steps
     )
     total = int(documents.token_edges[-1])
     if not total:
         raise ValueError(
             "All lengths are 0, so there is no token to chunk. Check how they were measured."
         )
-    if (
-        max((run.num_steps or 0) * max(map(max, run.budgets)), (run.num_epochs or 0) * total)
-        > 2**60
-    ):
+    by_steps = (run.num_steps or 0) * max(map(max, run.budgets))
+    if max(by_steps, (run.num_epochs or 0) * total) > 2**60:
         raise ValueError("The run has more tokens than a plan can count. Make it shorter.")
     widths = per_feature("row_length", row_length, features, most=LONGEST)
     options: PlannerOptions = {
@@ -114,9 +110,7 @@ class ChunkPlanner(Planner[Documents]):
         )
         return Survey((data.sizes - data.empty).tolist(), (data.tokens * count).tolist(), losses)
 
-    def fit(
-        self, data: Documents, passes: Sequence[Fraction], run: Run, in_use: ShapesInUse | None
-    ) -> Streams:
+    def fit(self, data: Documents, passes: Passes, run: Run, in_use: ShapesInUse | None) -> Streams:
         sources = np.flatnonzero([bool(count) for count in passes])
         # A pass may end with a short row only where it ends with the epoch.
         joined = run.remainder == "drop" or in_use is not None or not each_once(passes)
@@ -132,9 +126,9 @@ class ChunkPlanner(Planner[Documents]):
     def step_rows(self, shapes: Shapes, count: Ints, budget: Budget, epoch_end: EpochEnd) -> Ints:
         """The full budget, unless a whole epoch would leave over half of one step as padding."""
         most = self.most_rows(shapes, budget)
-        return (
-            unless_mostly_filler(count, most, budget.row_multiple) if epoch_end == "pad" else most
-        )
+        if epoch_end != "pad":
+            return most
+        return unless_mostly_filler(count, most, budget.row_multiple)
 
     def max_segments(self, rows: RowSupply) -> int:
         return rows.most_entries
@@ -156,9 +150,7 @@ class ChunkPlanner(Planner[Documents]):
         return replace(self, options={**self.options, "row_length": row_length})
 
     def recut(
-        self, data: Documents, old: Streams, cursors: Ints, run: Run, before: Self
-    ) -> tuple[Streams, Ints]:
-        assert isinstance(old.rows, TokenRows)
-        fresh = self._rows(data, old.stream_source, old.rows.windows.joined, old.rows.windows.seed)
-        rows, lengths = fresh.after(old.rows, cursors)
-        return old._replace(rows=rows, shapes=self.one_shape), lengths
+        self, data: Documents, old: RowSupply, sources: Ints, cursors: Ints, run: Run, before: Self
+    ) -> tuple[RowSupply, Ints]:
+        assert isinstance(old, TokenRows)
+        return self._rows(data, sources, old.windows.joined, old.windows.seed).after(old, cursors)

@@ -1,8 +1,5 @@
 """The planner for a fixed number of examples a step."""
 
-from collections.abc import Sequence
-from fractions import Fraction
-
 import numpy as np
 
 from agnoload.core.checks import whole_number
@@ -13,7 +10,7 @@ from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.inputs.options import NO_LIMIT, Budget, Remainder, Run, Schedule
 from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.plan import Plan
-from agnoload.planning.planner import Planner, Shapes, ShapesInUse, Streams, Survey, drawn_from
+from agnoload.planning.planner import Passes, Planner, Shapes, ShapesInUse, Streams, Survey
 from agnoload.planning.state import digest
 from agnoload.planning.tables import make_recipe
 
@@ -42,7 +39,6 @@ def fixed(
     [[0, 1, 2, 3], [4, 5, 6], [7, 8]]
     """
     run = Run.check(
-        "batch_size",
         batch_size,
         _FEATURES,
         row_multiple,
@@ -51,6 +47,7 @@ def fixed(
         seed,
         num_epochs,
         num_steps,
+        "batch_size",
     )
     if run.unit == "tokens":
         raise ValueError(
@@ -82,10 +79,10 @@ class FixedPlanner(Planner[SourceSizes]):
         return Survey(list(data.sizes), list(data.amounts), losses)
 
     def fit(
-        self, data: SourceSizes, passes: Sequence[Fraction], run: Run, in_use: ShapesInUse | None
+        self, data: SourceSizes, passes: Passes, run: Run, in_use: ShapesInUse | None
     ) -> Streams:
         sources, ones = np.arange(len(data.sizes)), np.ones((len(data.sizes), 1), np.int64)
-        items = drawn_from(ItemTable.whole(sources, np.array(data.sizes), ones), passes)
+        items = ItemTable.whole(sources, np.array(data.sizes), ones).drawn_from(passes)
         rows = ItemRows.one_a_row(items, None, run.seed, stream_of=np.arange(len(items.count)))
         shapes = Shapes(ones[:1], np.array([NO_LIMIT]))
         return Streams(rows, items.source, np.zeros_like(items.source), shapes)

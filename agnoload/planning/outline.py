@@ -1,14 +1,9 @@
 """What the layers above a plan need to know about it, whichever planner made it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
-
 from agnoload.planning.step import Shape
 from agnoload.planning.timeline import Timeline
 
 
-@dataclass(frozen=True)
 class Outline:
     """The facts that hold for all steps of a plan. Get them from `plan.outline`.
 
@@ -20,6 +15,7 @@ class Outline:
         knows_lengths: False if the plan was made from a number of examples alone.
         segments: if a row can hold several entries, the width of per-example arrays for each
             tuple of row lengths. It is empty if every row holds one entry.
+        max_segments: the largest of those widths, or None if every row holds one entry.
         has_pieces: whether an entry can be one of several pieces of an example.
         truncated_unnamed: the features that a `too_long` of one string truncates in some example.
         keep_last: whether a truncated example ends with its own last token.
@@ -35,28 +31,33 @@ class Outline:
             which features of a source have the same lengths as a planned one.
     """
 
-    planner: str
-    source_names: tuple[str, ...]
-    source_sizes: tuple[int, ...]
-    knows_lengths: bool
-    segments: Mapping[tuple[int, ...], int]
-    has_pieces: bool
-    truncated_unnamed: tuple[str, ...]
-    keep_last: bool
-    overlap: int
-    shuffle: bool
-    seed: int
-    ordering: int
-    length_multiple: tuple[int, ...]
-    longest: tuple[int, ...]
-    max_tokens: tuple[int, ...]
-    row_multiple: int
-    telling_examples: tuple[int, ...]
-
-    @cached_property
-    def max_segments(self) -> int | None:
-        """The largest width of per-example arrays, or None if every row holds one entry."""
-        return max(self.segments.values(), default=None)
+    def __init__(self, timeline: Timeline) -> None:
+        recipe, last, every = timeline.recipe, timeline.last_phase, timeline.all_tables
+        planner, run = recipe.tables.planner, recipe.run
+        losses = [corpus.losses for tables in every for corpus in tables.corpora]
+        truncated = {name for each in losses for name in each.truncated_features}
+        self.planner = "bucket" if planner.name == "boundaries" else planner.name
+        self.source_names = last.blend.tables.names
+        self.source_sizes = last.blend.tables.sizes
+        self.knows_lengths = planner.knows_lengths
+        self.segments: dict[tuple[int, ...], int] = {}
+        for tables in every:
+            if tables.max_segments:
+                widths = tuple(tables.widths[0].tolist())
+                self.segments[widths] = max(self.segments.get(widths, 0), tables.max_segments)
+        self.max_segments = max(self.segments.values(), default=None)
+        self.has_pieces = any(map(planner.has_pieces, losses))
+        self.truncated_unnamed = tuple(sorted(truncated)) if planner.plain_too_long else ()
+        self.keep_last = bool(planner.options.get("keep_last"))
+        self.overlap = planner.options.get("overlap", 0)
+        self.shuffle = run.seed is not None
+        self.seed = run.seed or run.given_seed
+        self.ordering = recipe.ordering
+        self.length_multiple = planner.options.get("length_multiple", (1,) * len(planner.features))
+        self.longest: tuple[int, ...] = tuple(last.blend.tables.widths.max(axis=0).tolist())
+        self.max_tokens = timeline.last_tokens
+        self.row_multiple = last.budget.row_multiple
+        self.telling_examples = tuple(recipe.tables.stream_sets[0].rows.telling_examples())
 
     def segments_for(self, shape: Shape) -> int | None:
         """The width of per-example arrays in a step of this shape.
@@ -67,34 +68,3 @@ class Outline:
             return self.max_segments
         lengths = tuple(length for _, length in shape.values())
         return self.segments.get(lengths[: len(self.longest)], self.max_segments)
-
-
-def make_outline(timeline: Timeline) -> Outline:
-    recipe, last = timeline.recipe, timeline.last_phase
-    planner, every = recipe.tables.planner, timeline.all_tables
-    segments: dict[tuple[int, ...], int] = {}
-    for tables in every:
-        if tables.max_segments:
-            widths = tuple(tables.widths[0].tolist())
-            segments[widths] = max(segments.get(widths, 0), tables.max_segments)
-    losses = [corpus.losses for tables in every for corpus in tables.corpora]
-    truncated = {name for each in losses for name in each.truncated_features}
-    return Outline(
-        planner="bucket" if planner.name == "boundaries" else planner.name,
-        source_names=last.blend.tables.names,
-        source_sizes=last.blend.tables.sizes,
-        knows_lengths=planner.knows_lengths,
-        segments=segments,
-        has_pieces=any(map(planner.has_pieces, losses)),
-        truncated_unnamed=tuple(sorted(truncated)) if planner.plain_too_long else (),
-        keep_last=bool(planner.options.get("keep_last")),
-        overlap=planner.options.get("overlap", 0),
-        shuffle=recipe.run.seed is not None,
-        seed=recipe.run.seed or recipe.run.given_seed,
-        ordering=recipe.ordering,
-        length_multiple=planner.options.get("length_multiple", (1,) * len(planner.features)),
-        longest=tuple(last.blend.tables.widths.max(axis=0).tolist()),
-        max_tokens=timeline.last_tokens,
-        row_multiple=last.budget.row_multiple,
-        telling_examples=tuple(recipe.tables.stream_sets[0].rows.telling_examples()),
-    )

@@ -1,8 +1,6 @@
 """The planner for several examples a row."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
 from itertools import pairwise
 from typing import Self
 
@@ -15,9 +13,7 @@ from agnoload.planning.inputs.items import (
     LengthLosses,
     Limits,
     TooLongOption,
-    apply_limits,
     check_too_long,
-    cut_to_limits,
     distinct,
 )
 from agnoload.planning.inputs.lengths import LONGEST, LengthsLike
@@ -44,11 +40,11 @@ from agnoload.planning.packing.search import find_patterns
 from agnoload.planning.plan import Plan
 from agnoload.planning.planner import (
     ItemPlanner,
+    Passes,
     PlannerOptions,
     Shapes,
     ShapesInUse,
     Streams,
-    drawn_from,
 )
 from agnoload.planning.tables import make_recipe
 
@@ -88,22 +84,14 @@ def pack(
     histogram = measure(lengths)
     features = histogram.features
     run = Run.check(
-        "max_tokens",
-        max_tokens,
-        features,
-        row_multiple,
-        remainder,
-        shuffle,
-        seed,
-        num_epochs,
-        num_steps,
+        max_tokens, features, row_multiple, remainder, shuffle, seed, num_epochs, num_steps
     )
     longest = per_feature("row_length", row_length, features, most=LONGEST)
+    if max_segments is not None:
+        max_segments = whole_number("max_segments", max_segments)
     options: PlannerOptions = {
         "row_length": longest,
-        "max_segments": None
-        if max_segments is None
-        else whole_number("max_segments", max_segments),
+        "max_segments": max_segments,
         "max_rows": RowLimit(max_rows, features).for_one_shape(longest),
         "too_long": check_too_long(too_long, keep_last, features),
         "keep_last": bool(keep_last),
@@ -125,16 +113,12 @@ class PackPlanner(ItemPlanner):
         return Limits(longest, names, "row_length", self.too_long)
 
     def items(self, data: LengthHistogram, run: Run) -> tuple[ItemTable, LengthLosses]:
-        return apply_limits(data, self._limits)
+        return self._limits.apply(data)
 
     def fit(
-        self,
-        data: LengthHistogram,
-        passes: Sequence[Fraction],
-        run: Run,
-        in_use: ShapesInUse | None,
+        self, data: LengthHistogram, passes: Passes, run: Run, in_use: ShapesInUse | None
     ) -> Streams:
-        items = drawn_from(self.items(data, run)[0], passes)
+        items = self.items(data, run)[0].drawn_from(passes)
         rows, sources = self._pack(items, data.order, run)
         return Streams(rows, sources, np.zeros_like(sources), self.one_shape)
 
@@ -196,30 +180,29 @@ class PackPlanner(ItemPlanner):
         return replace(self, options={**self.options, "row_length": row_length})
 
     def recut(
-        self, data: LengthHistogram, old: Streams, cursors: Ints, run: Run, before: Self
-    ) -> tuple[Streams, Ints]:
-        assert isinstance(old.rows, ItemRows | LeftoverRows)
-        sources, limits = old.stream_source, self._limits
-        items = apply_limits(data, limits)[0]
+        self,
+        data: LengthHistogram,
+        old: RowSupply,
+        sources: Ints,
+        cursors: Ints,
+        run: Run,
+        before: Self,
+    ) -> tuple[RowSupply, Ints]:
+        assert isinstance(old, ItemRows | LeftoverRows)
+        limits = self._limits
+        items = limits.apply(data)[0]
         body, _ = self._pack(items[np.isin(items.source, sources)], data.order, run)
-        left, order, next_pass = find_leftovers(old.rows, cursors, sources, data, before._limits)
-        items = cut_to_limits(left, limits, self.features)
+        left, order, next_pass = find_leftovers(old, cursors, sources, data, before._limits)
+        items = limits.cut(left, self.features)
         head, head_stream, head_rows = None, np.full(len(sources), -1), np.zeros_like(sources)
         if len(items.count):
             head, head_sources = self._pack(items, order, run)
             head_stream[sources.searchsorted(head_sources)] = np.arange(len(head_sources))
             head_rows[head_stream >= 0] = head.stream_rows
-        dropped = left[limits.drops(left)]
-        rows = LeftoverRows(
-            body=body,
-            head=head,
-            head_stream=head_stream,
-            head_rows=head_rows,
-            next_pass=next_pass,
-            passed_over=examples_of(dropped, order),
-        )
+        passed_over = examples_of(left[limits.drops(left)], order)
+        rows = LeftoverRows(body, head, head_stream, head_rows, next_pass, passed_over)
         pieces = items.lengths.max(axis=1, initial=0).repeat(items.count)
-        return old._replace(rows=rows, shapes=self.one_shape), pieces
+        return rows, pieces
 
 
 def _loosen(packing: Packing, extra: int) -> Packing:

@@ -9,9 +9,9 @@ import numpy as np
 
 from agnoload.core.ragged import Ints, offsets_of
 from agnoload.planning.inputs.options import LONGEST_RUN, Budget
-from agnoload.planning.ordering.hashing import Purpose, key_for, keys_for
+from agnoload.planning.ordering.hashing import Purpose, keys_for
 from agnoload.planning.ordering.lookahead import Lookahead
-from agnoload.planning.ordering.row_supply import Counts, Entries, rows_in_blocks
+from agnoload.planning.ordering.row_supply import Counts, Entries
 from agnoload.planning.ordering.source_turns import (
     CascadeTurns,
     ContinuedTurns,
@@ -21,7 +21,7 @@ from agnoload.planning.ordering.source_turns import (
 )
 from agnoload.planning.ordering.step_index import RATE_BITS, EpochEnd, Place, ShapeGroups, StepIndex
 from agnoload.planning.step import Shape, Step, count_tokens
-from agnoload.planning.tables import Recipe, Tables, each_once, passes_for
+from agnoload.planning.tables import Recipe, Tables, each_once
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Blend:
     def first(cls, recipe: Recipe) -> Self:
         """The blend at step 0. This is where the ordering has its effect."""
         tables, seed = recipe.tables, recipe.run.seed
-        passes = passes_for(recipe.shares, tables.amounts, tables.names, tables.by)
+        passes = tables.passes(recipe.shares)
         rates, epochs = tables.rates(passes), recipe.run.num_epochs or 1
         if epochs * ((rates.sum() >> RATE_BITS) + 1) > LONGEST_RUN * 2**10:
             raise ValueError(
@@ -59,19 +59,10 @@ class Blend:
             exact = [Fraction(n, d) * passes[source] for n, d, source in streams]
             turns = CascadeTurns(tables.stream_group, tables.stream_source, rows, exact)
         else:
-            num_groups = len(tables.widths)
-            turns = TreeTurns(
-                tables.stream_group, rates, num_groups=num_groups, seed=seed or 0, fresh=True
-            )
-        groups = ShapeGroups.build(
-            tables.stream_group,
-            rates,
-            len(tables.widths),
-            turns,
-            seed=seed,
-            nested=bool(tables.stream_source.any()),
-            shuffles_places=recipe.ordering > 1 and seed is not None,
-        )
+            turns = TreeTurns(tables.stream_group, rates, len(tables.widths), seed or 0, fresh=True)
+        nested = bool(tables.stream_source.any())
+        shuffles = recipe.ordering > 1 and seed is not None
+        groups = ShapeGroups(tables.by_group(rates), turns, nested, seed, shuffles)
         return cls(tables, recipe.shares, groups, each_once(passes) and not groups.fraction.any())
 
     def remixed(
@@ -99,7 +90,7 @@ class Blend:
         end = groups.rows_before(next_pass)
         origin = end - left.sum()
         rates = left.astype(object)
-        rest = TreeTurns(tables.stream_group, rates, num_groups=1, seed=at.key, fresh=False)
+        rest = TreeTurns(tables.stream_group, rates, num_groups=1, seed=at.key)
         turns = ContinuedTurns(rest, origin, starts, then=ContinuedTurns(groups.turns, end, left))
         blend = Blend(tables, shares, replace(groups, turns=turns), not groups.fraction.any())
         return blend, Place(at.place.epoch, origin)
@@ -138,34 +129,25 @@ class ChangePoint:
 
     Attributes:
         place: where the run stands under the old blend.
-        position: the number of steps before it, skipped ones included.
-        seed: the plan's seed.
+        key: a hash of the plan's seed and of the number of steps before it, skipped ones included.
+        shuffle: whether the plan is shuffled.
         epoch_end: what becomes of rows that do not fill a step.
         step_rows: gives the rows of a step of each group under the new blend.
     """
 
     place: Place
-    position: int
-    seed: int | None
+    key: int
+    shuffle: bool
     epoch_end: EpochEnd
     step_rows: Callable[[Tables, ShapeGroups], Ints]
 
-    @property
-    def key(self) -> int:
-        return key_for(self.seed or 0, Purpose.CHANGE, self.position)
-
 
 def _groups(tables: Tables, shares: Sequence[Fraction], at: ChangePoint) -> ShapeGroups:
-    rates = tables.rates(passes_for(shares, tables.amounts, tables.names, tables.by))
-    num_groups = len(tables.widths)
-    return ShapeGroups.build(
-        tables.stream_group,
-        rates,
-        num_groups,
-        TreeTurns(tables.stream_group, rates, num_groups=num_groups, seed=at.key, fresh=False),
-        seed=at.key,
-        nested=True,
-        shuffles_places=bool(tables.names) and at.seed is not None,
+    rates = tables.rates(tables.passes(shares))
+    turns = TreeTurns(tables.stream_group, rates, len(tables.widths), at.key)
+    shuffles = bool(tables.names) and at.shuffle
+    return ShapeGroups(
+        tables.by_group(rates), turns, nested=True, seed=at.key, shuffles_places=shuffles
     )
 
 
@@ -244,25 +226,54 @@ class Phase:
         """Where every stream stands just before a step."""
         return self.blend.groups.turns.cursors(self.index.place_before(position).cursors)
 
+    def check_budget(self, budget: Budget) -> None:
+        """Raise ValueError if the phase's rows could not be planned under this budget."""
+        step_rows(self.blend.tables, self.blend.groups, budget, self.index.epoch_end, None)
 
-def start_phase(
-    blend: Blend,
-    budget: Budget,
-    epoch_end: EpochEnd,
-    position: int,
-    place: Place,
-    before: Phase | None,
-) -> Phase:
-    index = StepIndex(
-        groups=blend.groups,
-        widths=blend.tables.widths,
-        rows=step_rows(blend.tables, blend.groups, budget, epoch_end, before),
-        epoch_end=epoch_end,
-        even_steps=blend.tables.planner.even_steps,
-        first_step=position,
-        origin=place,
-    )
-    return Phase(blend, budget, index)
+    def count_between(self, first: int, end: int) -> tuple[Counts, Counts]:
+        """For each stream: what the steps between two positions hold, and what `remainder="drop"`
+        leaves out among them.
+        """
+        begin, finish, dropped = self._ends(first, end)
+        entries, tokens = self.blend.tables.count(begin, finish)
+        return Counts(entries - dropped.entries, tokens - dropped.tokens), dropped
+
+    def entries_between(self, first: int, end: int) -> int:
+        """The exact number of entries in the steps between two positions."""
+        if self.blend.tables.max_segments is None and self.index.epoch_end != "drop":
+            # Every row is one entry, so the cursors say it all.
+            place = self.index.place_before
+            return int((place(end).cursors - place(first).cursors).sum())
+        begin, finish, dropped = self._ends(first, end)
+        return self.blend.tables.count_entries(begin, finish) - int(dropped.entries.sum())
+
+    def advance_by_entries(self, position: int, limit: int, wanted: int) -> tuple[int, int]:
+        """The first position up to `limit` by which `wanted` more entries have come, and how many
+        have come by then.
+        """
+        # Strides double and then halve. Each counts only new steps, since that can be a scan.
+        gained, stride, overshot = 0, 1, False
+        while position < limit and gained < wanted:
+            stride = min(stride, limit - position)
+            more = self.entries_between(position, position + stride)
+            if gained + more < wanted or stride == 1:
+                position, gained = position + stride, gained + more
+            else:
+                overshot = True
+            stride = max(stride // 2, 1) if overshot else stride * 2
+        return position, gained
+
+    def _ends(self, first: int, end: int) -> tuple[Ints, Ints, Counts]:
+        """The streams' cursors at two positions, and what the dropped rows between them hold."""
+        index, turns = self.index, self.blend.groups.turns
+        begin = index.origin if first == index.first_step else index.place_before(first)
+        finish = index.place_before(end)
+        cursors = turns.cursors(begin.cursors)
+        # Only a plain data set drops rows, and there each group is the stream of the same number.
+        streams, firsts, counts = index.dropped(begin.epoch, finish.epoch)
+        firsts = firsts + cursors[streams] - begin.cursors[streams]
+        dropped = self.blend.tables.count_rows(streams, firsts, counts)
+        return cursors, turns.cursors(finish.cursors), dropped
 
 
 def step_rows(
@@ -282,72 +293,3 @@ def step_rows(
         most = tables.planner.most_rows(tables.shapes, budget)
         return np.where(2 * before.index.rows < rows, most, before.index.rows)
     return rows
-
-
-def check_budget(phase: Phase, budget: Budget) -> None:
-    """Raise ValueError if the phase's rows could not be planned under this budget."""
-    step_rows(phase.blend.tables, phase.blend.groups, budget, phase.index.epoch_end, None)
-
-
-def count_between(phase: Phase, first: int, end: int) -> tuple[Counts, Counts]:
-    """For each stream: what the steps between two positions hold, and what `remainder="drop"`
-    leaves out among them.
-    """
-    begin, finish, dropped = _ends(phase, first, end)
-    entries, tokens = phase.blend.tables.count(begin, finish)
-    return Counts(entries - dropped.entries, tokens - dropped.tokens), dropped
-
-
-def entries_between(phase: Phase, first: int, end: int) -> int:
-    """The exact number of entries in the steps between two positions."""
-    if phase.blend.tables.max_segments is None and phase.index.epoch_end != "drop":
-        # Every row is one entry, so the cursors say it all.
-        place = phase.index.place_before
-        return int((place(end).cursors - place(first).cursors).sum())
-    begin, finish, dropped = _ends(phase, first, end)
-    return phase.blend.tables.count_entries(begin, finish) - int(dropped.entries.sum())
-
-
-def advance_by_entries(phase: Phase, position: int, limit: int, wanted: int) -> tuple[int, int]:
-    """The first position up to `limit` by which `wanted` more entries have come, and how many."""
-    # Strides double and then halve. Each counts only new steps, since that can be a scan.
-    gained, stride, overshot = 0, 1, False
-    while position < limit and gained < wanted:
-        stride = min(stride, limit - position)
-        more = entries_between(phase, position, position + stride)
-        if gained + more < wanted or stride == 1:
-            position, gained = position + stride, gained + more
-        else:
-            overshot = True
-        stride = max(stride // 2, 1) if overshot else stride * 2
-    return position, gained
-
-
-def _ends(phase: Phase, first: int, end: int) -> tuple[Ints, Ints, Counts]:
-    """The streams' cursors at two positions, and what the dropped rows between them hold."""
-    index, turns = phase.index, phase.blend.groups.turns
-    begin: Place = index.origin if first == index.first_step else index.place_before(first)
-    finish = index.place_before(end)
-    cursors = turns.cursors(begin.cursors)
-    # Only a plain data set drops rows, and there each group is the stream of the same number.
-    streams, firsts, counts = index.dropped(begin.epoch, finish.epoch)
-    firsts = firsts + cursors[streams] - begin.cursors[streams]
-    dropped = count_rows(phase.blend.tables, streams, firsts, counts)
-    return cursors, turns.cursors(finish.cursors), dropped
-
-
-def count_rows(
-    tables: Tables, streams: Ints, firsts: Ints, counts: Ints, before_pass: int | None = None
-) -> Counts:
-    """Draw some ranges of rows, and count what they hold of the passes before `before_pass`."""
-    totals = np.zeros((1 + len(tables.planner.features), len(tables.stream_source)), np.int64)
-    if not tables.planner.knows_lengths:  # A row is one example of length 1.
-        np.add.at(totals.T, streams, counts[:, None])
-        return Counts(totals[0].astype(np.float64), totals[1:].T)
-    for of_row, cursors in rows_in_blocks(streams, firsts, counts):
-        entries = tables.draw(of_row, cursors)
-        counted = 1 if before_pass is None else (entries.passes < before_pass).astype(np.int64)
-        of_entry = of_row.repeat(entries.per_row)
-        for total, column in zip(totals, [1, *entries.lengths], strict=True):
-            np.add.at(total, of_entry, column * counted)
-    return Counts(totals[0].astype(np.float64), totals[1:].T)

@@ -27,19 +27,12 @@ from agnoload.planning.inputs.mixture import Sources, Weights
 from agnoload.planning.inputs.options import LONGEST_RUN
 from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.ordering.lookahead import Lookahead
-from agnoload.planning.outline import Outline, make_outline
+from agnoload.planning.outline import Outline
 from agnoload.planning.report import Report, make_report
-from agnoload.planning.state import (
-    check_continues,
-    digest,
-    identity,
-    resumed,
-    state_format,
-    tables_digest,
-)
+from agnoload.planning.state import check_continues, digest, identity, make_state, resumed
 from agnoload.planning.step import Shape, Step
 from agnoload.planning.tables import Corpus, Recipe
-from agnoload.planning.timeline import Cache, Timeline, example_id, find_steps, kept_examples
+from agnoload.planning.timeline import Timeline, example_id, find_steps, kept_examples
 
 
 class Plan(Sequence[Step]):
@@ -86,13 +79,11 @@ class Plan(Sequence[Step]):
     def shapes_from(self, step: int) -> list[Shape]:
         """The shapes of the steps from `step` on: what a resumed run still has to compile."""
         step = whole_number("step", step, 0, len(self))
-        found = {}
+        found: dict[tuple[tuple[int, int], ...], Shape] = {}
         for phase, first, end, number in self._timeline.step_ranges(step):
-            for group in (
-                np.flatnonzero(phase.steps_by_group(first, end)) if number is not None else ()
-            ):
-                shape = phase.shape(int(group))
-                found[tuple(shape.values())] = shape
+            if number is not None:
+                shapes = map(phase.shape, np.flatnonzero(phase.steps_by_group(first, end)).tolist())
+                found |= {tuple(shape.values()): shape for shape in shapes}
         order = sorted(found, key=lambda key: (sum(r * w for r, w in key), [w for _, w in key]))
         return [found[key] for key in reversed(order)]
 
@@ -107,7 +98,7 @@ class Plan(Sequence[Step]):
     @cached_property
     def outline(self) -> Outline:
         """What the rest of agnoload needs to know about the plan. It is not for users."""
-        return make_outline(self._timeline)
+        return Outline(self._timeline)
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -144,14 +135,7 @@ class Plan(Sequence[Step]):
 
         After training on a batch, that is `batch["step"] + 1`.
         """
-        step, timeline = whole_number("step", step, 0, len(self)), self._timeline
-        return {
-            "format": state_format(timeline.changes),
-            "step": step,
-            "fingerprint": self.fingerprint,
-            **identity(timeline.recipe, timeline.changes),
-            "tables": tables_digest(timeline, step),
-        }
+        return make_state(self._timeline, whole_number("step", step, 0, len(self)))
 
     def resume(self, state: Mapping[str, Any], *, add: Sources | None = None) -> tuple["Plan", int]:
         """This plan with the ordering and the changes in `state`, and the step at which to go on.
@@ -195,15 +179,11 @@ class Plan(Sequence[Step]):
         if row_length is not None:
             widths = per_feature("row_length", row_length, self.features, most=LONGEST)
             self._timeline.recipe.tables.planner.with_row_length(widths)
-        change = Rebudget(
-            at_step=whole_number("at_step", at_step, 0, len(self)),
-            tokens=None if budget is None else per_feature(name, budget, self.features),
-            row_multiple=None
-            if row_multiple is None
-            else whole_number("row_multiple", row_multiple),
-            row_length=widths,
-        )
-        return self._changed(change)
+        at_step = whole_number("at_step", at_step, 0, len(self))
+        tokens = None if budget is None else per_feature(name, budget, self.features)
+        if row_multiple is not None:
+            row_multiple = whole_number("row_multiple", row_multiple)
+        return self._changed(Rebudget(at_step, tokens, row_multiple, widths))
 
     def remix(self, *, at_step: int, weights: Weights, add: Sources | None = None) -> "Plan":
         """A plan with the same steps before `at_step`, and new weights from there on.
@@ -248,8 +228,8 @@ class Plan(Sequence[Step]):
 
     def _with(self, timeline: Timeline, reached: int) -> "Plan":
         """A plan of another timeline, which keeps this plan's file if that has all its tables."""
-        file = self._file if plan_file.holds(self._file, timeline) else None
-        return Plan(timeline, file, reached)
+        is_saved = self._file and set(timeline.all_tables) <= set(self._file.tables)
+        return Plan(timeline, self._file if is_saved else None, reached)
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
@@ -274,7 +254,7 @@ class Plan(Sequence[Step]):
     def __reduce__(self) -> tuple[Callable[..., "Plan"], tuple[Any, ...]]:
         timeline = self._timeline
         if self._file is None:
-            return _rebuild, (timeline.recipe, timeline.changes, timeline.cache, self._reached)
+            return Plan, (timeline, None, self._reached)
         changes, ordering = timeline.changes, timeline.recipe.ordering
         expected = self.fingerprint, len(self)
         return _reopen, (self._file.path, changes, ordering, self._reached, expected)
@@ -290,10 +270,6 @@ class Plan(Sequence[Step]):
 
     def __repr__(self) -> str:
         return f"<Plan {self.fingerprint}: {len(self):,} steps over {self.num_examples:,} examples>"
-
-
-def _rebuild(recipe: Recipe, changes: Sequence[Change], cache: Cache, reached: int) -> Plan:
-    return Plan(Timeline(recipe, changes, cache), reached=reached)
 
 
 def _reopen(

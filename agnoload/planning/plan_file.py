@@ -101,15 +101,9 @@ def _first_format(
     stream_group[groups.streams] = np.arange(len(groups.widths)).repeat(
         np.diff(groups.stream_edges)
     )
+    within = (1.0,) * len(amounts)
     corpus = Corpus(
-        names=sources.names,
-        sizes=sources.sizes,
-        digest=lengths_digest,
-        measured=None,
-        items=sources.items,
-        amounts=amounts,
-        group_shares=(1.0,) * len(amounts),
-        losses=ledger,
+        sources.names, sources.sizes, lengths_digest, None, within, sources.items, amounts, ledger
     )
     tables = Tables(
         planner=_planner(groups.rule, features=groups.features, options=options, mixture=mixture),
@@ -189,11 +183,6 @@ class PlanFile(NamedTuple):
 
     path: Location
     tables: tuple[Tables, ...]
-
-
-def holds(file: PlanFile | None, timeline: Timeline) -> bool:
-    """Whether a file has all that a timeline was fitted with."""
-    return file is not None and all(tables in file.tables for tables in timeline.all_tables)
 
 
 class _Encoder:

@@ -5,33 +5,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypedDict, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypedDict, TypeVar
 
 import numpy as np
 
 from agnoload.core.ragged import Ints
 from agnoload.planning.inputs.items import ItemTable, LengthLosses, TooLong, TooLongOption
-from agnoload.planning.inputs.measured import LengthHistogram, measure
+from agnoload.planning.inputs.lengths import SourceSizes
+from agnoload.planning.inputs.measured import Documents, LengthHistogram, measure
 from agnoload.planning.inputs.options import NO_LIMIT, Budget, Run, capacity, row_cost
 from agnoload.planning.ordering.hashing import Keys
 from agnoload.planning.ordering.placement import rotate_sources, spread
 from agnoload.planning.ordering.row_supply import Entries, RowSupply
 from agnoload.planning.ordering.step_index import EpochEnd
 
+Measured = LengthHistogram | Documents | SourceSizes
+"""All that a planner keeps of some sources' lengths, so that it can fit tables again later."""
 
-class Measured(Protocol):
-    """All that a planner keeps of some sources' lengths, so that it can fit tables again later."""
-
-    @property
-    def features(self) -> tuple[str, ...]: ...
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The number of examples in each source."""
-
-    @property
-    def digest(self) -> str:
-        """A hash of the lengths."""
-
+Passes = Sequence[Fraction]
+"""For each source, how often an epoch goes through it."""
 
 Data = TypeVar("Data", bound=Measured)
 
@@ -134,9 +126,7 @@ class Planner(ABC, Generic[Data]):
         """Apply the limits on length. A mixture's shares are of what they leave."""
 
     @abstractmethod
-    def fit(
-        self, data: Data, passes: Sequence[Fraction], run: Run, in_use: ShapesInUse | None
-    ) -> Streams:
+    def fit(self, data: Data, passes: Passes, run: Run, in_use: ShapesInUse | None) -> Streams:
         """Fit rows and shapes to the sources that are gone through `passes` times an epoch.
 
         Sources with 0 passes get no stream. `in_use` is given when sources join in mid-run.
@@ -219,9 +209,9 @@ class Planner(ABC, Generic[Data]):
         )
 
     def recut(
-        self, data: Data, old: Streams, cursors: Ints, run: Run, before: Self
-    ) -> tuple[Streams, Ints]:
-        """Fit the streams of `old` again, to go on where their `cursors` stand.
+        self, data: Data, old: RowSupply, sources: Ints, cursors: Ints, run: Run, before: Self
+    ) -> tuple[RowSupply, Ints]:
+        """Fit the streams of `old`, one for each of `sources`, to go on from their `cursors`.
 
         `before` is the planner that fitted them. The new streams start at the cursor 0 with what
         is left of the current pass. The second result gives the lengths of those pieces.
@@ -239,16 +229,14 @@ class ItemPlanner(Planner[LengthHistogram]):
 
     @abstractmethod
     def items(self, data: LengthHistogram, run: Run) -> tuple[ItemTable, LengthLosses]:
-        """What `apply_limits` gives under this planner's limits on length."""
+        """What `Limits.apply` gives under this planner's limits on length."""
 
     def survey(self, data: LengthHistogram, run: Run) -> Survey:
         items, losses = self.items(data, run)
-        return Survey(*items.by_source(len(data.sizes)), losses)
-
-
-def drawn_from(items: ItemTable, passes: Sequence[Fraction]) -> ItemTable:
-    """The items without those of sources that have 0 passes."""
-    return items[np.array([bool(count) for count in passes])[items.source]]
+        counts, tokens = np.zeros((2, len(data.sizes)), np.int64)
+        np.add.at(counts, items.source, items.count)
+        np.add.at(tokens, items.source, items.count * items.lengths.sum(axis=1))
+        return Survey(counts.tolist(), tokens.tolist(), losses)
 
 
 def planner_named(name: str) -> type[AnyPlanner]:

@@ -13,7 +13,6 @@ from agnoload.planning.inputs.items import LengthLosses
 from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.ordering.lookahead import Lookahead
 from agnoload.planning.ordering.row_supply import Counts
-from agnoload.planning.phase import count_between, count_rows, entries_between
 from agnoload.planning.step import Shape, rows_of
 from agnoload.planning.tables import Tables
 from agnoload.planning.timeline import StepRange, Timeline
@@ -251,18 +250,17 @@ class _Totals:
 
     def _add(self, step_range: StepRange) -> None:
         phase, first, end, number = step_range
-        held, dropped = count_between(phase, first, end)
+        held, dropped = phase.count_between(first, end)
         self._leave_out(dropped)
         if number is None:
             self.skipped_steps += end - first
-            self.skipped += entries_between(phase, first, end)
+            self.skipped += phase.entries_between(first, end)
             self.tokens_skipped += held.tokens.sum(axis=0)
             return
         tables, taken, rows = phase.blend.tables, phase.steps_by_group(first, end), phase.index.rows
         self.tokens += held.tokens.sum(axis=0)
         self.budget_used += float(taken * rows @ (tables.widths / phase.budget.tokens).max(axis=1))
-        by_group = np.zeros_like(taken)
-        np.add.at(by_group, tables.stream_group, held.tokens.sum(axis=1))
+        by_group = tables.by_group(held.tokens.sum(axis=1))
         keys = np.column_stack([tables.widths, rows]).tolist()
         for key, steps, tokens in zip(keys, taken.tolist(), by_group.tolist(), strict=True):
             self.steps[tuple(key)] += steps
@@ -292,11 +290,11 @@ def _never_reached(last: StepRange, epochs: int) -> Counts:
     ends = blend.groups.turns.cursors(np.maximum(blend.groups.rows_before(epochs), place.cursors))
     tables, streams = blend.tables, np.arange(len(firsts))
     if not blend.whole_passes:
-        return count_rows(tables, streams, firsts, ends - firsts)
+        return tables.count_rows(streams, firsts, ends - firsts)
     # One more row may hold the last tokens of the pass, beside the first of the next.
     ends = np.concatenate([each.rows.rows_before_pass(epochs) for each in tables.stream_sets])
     ends += tables.rows_per_pass[1] > 1
-    return count_rows(tables, streams, firsts, np.maximum(ends - firsts, 0), before_pass=epochs)
+    return tables.count_rows(streams, firsts, np.maximum(ends - firsts, 0), before_pass=epochs)
 
 
 def make_report(timeline: Timeline, fingerprint: str) -> Report:

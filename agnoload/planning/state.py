@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 from agnoload.core.checks import whole_number
 from agnoload.planning.changes import (
@@ -22,15 +22,6 @@ from agnoload.planning.timeline import Timeline
 # Format 2 adds changes of other things than the budget. A state without any keeps format 1.
 _FORMATS = (1, 2)
 _LONGEST_OPTION = 160
-
-
-class Saved(NamedTuple):
-    """What a state says of its run. `tables` is None in the states of the first release."""
-
-    step: int
-    ordering: int
-    changes: list[Change]
-    tables: str | None
 
 
 def digest(value: object) -> str:
@@ -70,19 +61,26 @@ def _brief(value: object) -> object:
     return json.loads(text) if len(text) <= _LONGEST_OPTION else f"hash {digest(value)}"
 
 
-def tables_digest(timeline: Timeline, step: int) -> str:
+def _tables_digest(timeline: Timeline, step: int) -> str:
     """A hash of all tables that were fitted for the steps before `step`."""
     later = sorted(timeline.cache.tables.items())
     used = [tables for number, tables in later if timeline.changes[number].at_step < step]
     return digest([tables.digest for tables in [timeline.recipe.tables, *used]])
 
 
-def state_format(changes: Sequence[Change]) -> int:
-    return 1 if all(map(only_budget, changes)) else 2
+def make_state(timeline: Timeline, step: int) -> dict[str, Any]:
+    described = identity(timeline.recipe, timeline.changes)
+    return {
+        "format": 1 if all(map(only_budget, timeline.changes)) else 2,
+        "step": step,
+        "fingerprint": digest(described),
+        **described,
+        "tables": _tables_digest(timeline, step),
+    }
 
 
-def read_state(recipe: Recipe, state: object) -> Saved:
-    """The contents of a state, if it belongs to this recipe under any ordering."""
+def _read_state(recipe: Recipe, state: object) -> list[Change]:
+    """The changes in a state, if it is intact and belongs to this recipe under any ordering."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise ValueError(
             f"This {type(state).__name__} is not the state of a plan. Pass the dict that "
@@ -116,8 +114,7 @@ def read_state(recipe: Recipe, state: object) -> Saved:
             f"The state belongs to another plan: {'; '.join(differences)}. Build the plan as the "
             "run first did, and resume. Then rebudget changes the budget, and remix the weights."
         )
-    step = whole_number("step", state["step"], 0)
-    return Saved(step, state["ordering"], changes, state.get("tables"))
+    return changes
 
 
 def added_sources(state: Mapping[str, Any]) -> list[str]:
@@ -145,29 +142,30 @@ def resumed(
     timeline: Timeline, state: Mapping[str, Any], add: Sources | None
 ) -> tuple[Timeline, int]:
     """The timeline under a state's ordering and changes, and the step at which to go on."""
-    saved = read_state(timeline.recipe, state)
-    changes = after_resume(saved.changes, timeline.changes, saved.step)
+    saved, step = _read_state(timeline.recipe, state), whole_number("step", state["step"], 0)
+    changes = after_resume(saved, timeline.changes, step)
     new = added_again(timeline.recipe.tables, changes, add) if add else {}
-    timeline = timeline.with_ordering(saved.ordering).changed(changes, new)
-    _check_reaches(timeline, saved.step)
-    if saved.tables not in (None, tables_digest(timeline, saved.step)):
+    timeline = timeline.with_ordering(state["ordering"]).changed(changes, new)
+    _check_reaches(timeline, step)
+    # The states of the first release have no "tables".
+    if state.get("tables") not in (None, _tables_digest(timeline, step)):
         raise ValueError(
             "The state has the same lengths and options as this plan, but other tables were fitted "
             "to them, so the steps would differ. Resume with the version of agnoload that wrote "
             "the state, or from Plan.load of a plan that it saved."
         )
-    return timeline, saved.step
+    return timeline, step
 
 
 def check_continues(state: Mapping[str, Any], new: Timeline, step: int) -> None:
     """Raise ValueError unless `new` has the steps of the plan in a state, up to `step`."""
-    old = read_state(new.recipe, state)
-    if old.ordering != new.recipe.ordering:
+    old = _read_state(new.recipe, state)
+    if state["ordering"] != new.recipe.ordering:
         raise ValueError(
-            f"The run has ordering={old.ordering}, but the new plan has "
+            f"The run has ordering={state['ordering']}, but the new plan has "
             f"ordering={new.recipe.ordering}. Make the change to the plan that is running."
         )
-    pasts = ([c for c in changes if c.at_step < step] for changes in (new.changes, old.changes))
+    pasts = ([c for c in changes if c.at_step < step] for changes in (new.changes, old))
     if odd := next(
         (ours or theirs for ours, theirs in zip_longest(*pasts) if ours != theirs), None
     ):

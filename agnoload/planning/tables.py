@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from agnoload.core.checks import whole_number
 from agnoload.core.ragged import Ints, offsets_of
@@ -15,10 +17,16 @@ from agnoload.planning.inputs.items import LengthLosses
 from agnoload.planning.inputs.mixture import By, Mixture, nothing_left
 from agnoload.planning.inputs.options import Run
 from agnoload.planning.ordering.hashing import Purpose, key_for
-from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, merge_entries
+from agnoload.planning.ordering.row_supply import (
+    Counts,
+    Entries,
+    RowSupply,
+    merge_entries,
+    rows_in_blocks,
+)
 from agnoload.planning.ordering.source_turns import Rates
 from agnoload.planning.ordering.step_index import RATE_BITS, EpochEnd
-from agnoload.planning.planner import AnyPlanner, Measured, Shapes, ShapesInUse, Streams
+from agnoload.planning.planner import AnyPlanner, Measured, Passes, Shapes, ShapesInUse
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +38,9 @@ class Corpus:
         sizes: the examples of each source.
         digest: a hash of their lengths.
         measured: the lengths as the planner keeps them. The first format of saved plans lacks it.
+        group_shares: each source's share of the inner mixture that holds it.
         items: the examples and pieces that the limits on length leave of each source.
         amounts: each source's tokens or items, whichever the shares are of.
-        group_shares: each source's share of the inner mixture that holds it.
         losses: what the limits on length did.
     """
 
@@ -40,10 +48,27 @@ class Corpus:
     sizes: tuple[int, ...]
     digest: str
     measured: Measured | None
-    items: tuple[int, ...]
-    amounts: tuple[int, ...]
     group_shares: tuple[float, ...]
-    losses: LengthLosses
+    items: tuple[int, ...] = ()
+    amounts: tuple[int, ...] = ()
+    losses: LengthLosses = LengthLosses(0)  # noqa: RUF009 (it is frozen)
+
+    def surveyed(self, planner: AnyPlanner, run: Run, by: By) -> Self:
+        """The corpus under a planner's limits on length, which give its last three attributes."""
+        items, tokens, losses = planner.survey(self.data, run)
+        amounts = tokens if by == "tokens" else items
+        return replace(self, items=tuple(items), amounts=tuple(amounts), losses=losses)
+
+    @property
+    def data(self) -> Measured:
+        """`measured`, for a change that cannot do without it."""
+        if self.measured is None:
+            raise ValueError(
+                "This plan was loaded from a file of format 1, which lacks the lengths that this "
+                "change needs. Build the plan again from its lengths, and resume that from the "
+                "state."
+            )
+        return self.measured
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +149,10 @@ class Tables:
         """[2, streams]: the rows of one pass over each stream, as numerators and denominators."""
         return np.concatenate([each.rows.rows_per_pass for each in self.stream_sets], axis=1)
 
-    def rates(self, passes: Sequence[Fraction]) -> Rates:
+    def passes(self, shares: Sequence[Fraction]) -> Passes:
+        return passes_for(shares, self.amounts, self.names, self.by)
+
+    def rates(self, passes: Passes) -> Rates:
         """Each stream's rows in an epoch that has these passes over each source."""
         scaled = [max((n.numerator << RATE_BITS) // n.denominator, bool(n)) for n in passes]
         rows, per = self.rows_per_pass
@@ -133,6 +161,12 @@ class Tables:
             rows = np.where(rows < per, rows, rows // per * per)
         rates = np.array(scaled, object)[self.stream_source] * rows.astype(object)
         return np.asarray(-(-rates // per.astype(object)))
+
+    def by_group(self, values: NDArray[Any]) -> NDArray[Any]:
+        """For each shape group, the sum of its streams' values."""
+        totals = np.zeros(len(self.widths), values.dtype)
+        np.add.at(totals, self.stream_group, values)
+        return totals
 
     def draw(self, streams: Ints, cursors: Ints) -> Entries:
         """The entries of the row at each cursor. `streams` has one element, or one for each."""
@@ -159,6 +193,22 @@ class Tables:
 
     def count_entries(self, firsts: Ints, ends: Ints) -> int:
         return sum(s.rows.count_entries(firsts[own], ends[own]) for s, own in self.each_set())
+
+    def count_rows(
+        self, streams: Ints, firsts: Ints, counts: Ints, before_pass: int | None = None
+    ) -> Counts:
+        """Draw some ranges of rows, and count what they hold of passes before `before_pass`."""
+        totals = np.zeros((1 + len(self.planner.features), len(self.stream_source)), np.int64)
+        if not self.planner.knows_lengths:  # A row is one example of length 1.
+            np.add.at(totals.T, streams, counts[:, None])
+            return Counts(totals[0].astype(np.float64), totals[1:].T)
+        for of_row, cursors in rows_in_blocks(streams, firsts, counts):
+            entries = self.draw(of_row, cursors)
+            counted = 1 if before_pass is None else (entries.passes < before_pass).astype(np.int64)
+            of_entry = of_row.repeat(entries.per_row)
+            for total, column in zip(totals, [1, *entries.lengths], strict=True):
+                np.add.at(total, of_entry, column * counted)
+        return Counts(totals[0].astype(np.float64), totals[1:].T)
 
     def find(self, example: int, firsts: Ints, ends: Ints) -> tuple[Ints, Ints]:
         """The streams and cursors of the rows between these cursors that hold an example."""
@@ -205,7 +255,7 @@ def passes_for(
     return [Fraction(s.numerator * total, s.denominator * max(n, 1)) for s, n in pairs]
 
 
-def each_once(passes: Sequence[Fraction]) -> bool:
+def each_once(passes: Passes) -> bool:
     """Whether an epoch is exactly one pass over every source that is drawn from."""
     return all(count in (0, 1) for count in passes)
 
@@ -253,7 +303,8 @@ def make_recipe(
     planner = replace(planner, mixture=mixture.describe() if mixture else None)
     by: By = mixture.by if mixture else "tokens"
     names, within = (mixture.sources, mixture.shares_within_groups()) if mixture else ((), [1.0])
-    corpus = make_corpus(planner, data, run, by, tuple(names), tuple(within))
+    corpus = Corpus(tuple(names), data.sizes, data.digest, data, tuple(within))
+    corpus = corpus.surveyed(planner, run, by)
     shares = mixture.shares(corpus.amounts) if mixture else [Fraction(1)]
     if mixture and not mixture.weights:
         _warn_of_empty_sources(corpus, by)
@@ -271,28 +322,6 @@ def make_recipe(
     return Recipe(tables=tables, run=run, ordering=ordering if mixture else 1, shares=tuple(shares))
 
 
-def make_corpus(
-    planner: AnyPlanner,
-    data: Measured,
-    run: Run,
-    by: By,
-    names: tuple[str, ...],
-    group_shares: tuple[float, ...],
-) -> Corpus:
-    """Apply a planner's limits on length to some sources."""
-    items, tokens, losses = planner.survey(data, run)
-    return Corpus(
-        names=names,
-        sizes=data.sizes,
-        digest=data.digest,
-        measured=data,
-        items=tuple(items),
-        amounts=tuple(tokens if by == "tokens" else items),
-        group_shares=group_shares,
-        losses=losses,
-    )
-
-
 def _warn_of_empty_sources(corpus: Corpus, by: str) -> None:
     facts = zip(corpus.names, corpus.items, corpus.amounts, strict=True)
     if empty := [name for name, items, amount in facts if items and not amount]:
@@ -306,7 +335,8 @@ def _warn_of_empty_sources(corpus: Corpus, by: str) -> None:
 def with_corpus(tables: Tables, added: Corpus, run: Run) -> Tables:
     """The tables with more sources, which have no streams yet."""
     check_new_names(added, tables)
-    return replace(tables, corpora=(*tables.corpora, _surveyed(tables, added, run)), pieces=None)
+    added = added.surveyed(tables.planner, run, tables.by)
+    return replace(tables, corpora=(*tables.corpora, added), pieces=None)
 
 
 def check_new_names(added: Corpus, tables: Tables) -> None:
@@ -322,18 +352,17 @@ def with_streams(tables: Tables, shares: Sequence[Fraction], run: Run) -> Tables
     fitted = set(tables.stream_source.tolist())
     if all(source in fitted for source, share in enumerate(shares) if share):
         return tables
-    passes = passes_for(shares, tables.amounts, tables.names, tables.by)
+    passes = tables.passes(shares)
     for number, corpus in enumerate(tables.corpora):
         first = tables.first_source(number)
         own = range(first, first + len(corpus.sizes))
         wanted = [Fraction(0) if source in fitted else passes[source] for source in own]
         if not any(wanted):
             continue
-        rows = np.zeros(len(tables.widths), object)
-        np.add.at(rows, tables.stream_group, tables.rates(passes))
+        rows = tables.by_group(tables.rates(passes))
         in_use = ShapesInUse(tables.shapes, (rows >> RATE_BITS).astype(np.int64))
         seeded = _seeded(run, len(tables.stream_sets))
-        fit = tables.planner.fit(_measured(corpus), wanted, seeded, in_use)
+        fit = tables.planner.fit(corpus.data, wanted, seeded, in_use)
         groups = tables.stream_group
         if fit.old_groups is not None:
             groups = fit.old_groups[groups]
@@ -355,7 +384,7 @@ def with_row_length(tables: Tables, row_length: tuple[int, ...], cursors: Ints, 
     new = replace(tables, planner=planner, widths=np.array([row_length]))
     # The budget is checked first, since fitting takes long.
     planner.most_rows(new.shapes, run.last_budget)
-    corpora = tuple(_surveyed(new, corpus, run) for corpus in tables.corpora)
+    corpora = tuple(corpus.surveyed(planner, run, tables.by) for corpus in tables.corpora)
     stream_sets, pieces = [], []
     for number, (stream_set, own) in enumerate(tables.each_set()):
         corpus = corpora[stream_set.corpus]
@@ -365,19 +394,15 @@ def with_row_length(tables: Tables, row_length: tuple[int, ...], cursors: Ints, 
                 f"row_length={max(row_length)} leaves no example of the source "
                 f"{corpus.names[empty[0]]!r}. Pass a larger row_length."
             )
-        old = Streams(stream_set.rows, sources, tables.stream_group[own], tables.shapes)
-        seeded = _seeded(run, number)
-        fit, lengths = planner.recut(_measured(corpus), old, cursors[own], seeded, tables.planner)
-        stream_sets.append(StreamSet(stream_set.corpus, fit.rows))
+        old, seeded = stream_set.rows, _seeded(run, number)
+        rows, lengths = planner.recut(
+            corpus.data, old, sources, cursors[own], seeded, tables.planner
+        )
+        stream_sets.append(StreamSet(stream_set.corpus, rows))
         pieces.append((len(lengths), int(lengths.sum()), int(lengths.max(initial=0))))
     counts, tokens, longest = zip(*pieces, strict=True)
     left = sum(counts), sum(tokens), max(longest)
     return replace(new, corpora=corpora, stream_sets=tuple(stream_sets), pieces=left)
-
-
-def _surveyed(tables: Tables, corpus: Corpus, run: Run) -> Corpus:
-    data = _measured(corpus)
-    return make_corpus(tables.planner, data, run, tables.by, corpus.names, corpus.group_shares)
 
 
 def _seeded(run: Run, stream_set: int) -> Run:
@@ -385,12 +410,3 @@ def _seeded(run: Run, stream_set: int) -> Run:
     if run.seed is None or not stream_set:
         return run
     return replace(run, seed=key_for(run.seed, Purpose.CHANGE, stream_set, 0))
-
-
-def _measured(corpus: Corpus) -> Measured:
-    if corpus.measured is None:
-        raise ValueError(
-            "This plan was loaded from a file of format 1, which lacks the lengths that this "
-            "change needs. Build the plan again from its lengths, and resume that from the state."
-        )
-    return corpus.measured

@@ -18,17 +18,10 @@ from agnoload.core.checks import one_of, whole_number
 from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.changes import AddedSources, Change, Rebudget, Remix, Skip, only_budget
 from agnoload.planning.inputs.options import Budget, Run
+from agnoload.planning.ordering.hashing import Purpose, key_for
 from agnoload.planning.ordering.lookahead import Lookahead
-from agnoload.planning.ordering.step_index import Place
-from agnoload.planning.phase import (
-    Blend,
-    ChangePoint,
-    Phase,
-    advance_by_entries,
-    check_budget,
-    start_phase,
-    step_rows,
-)
+from agnoload.planning.ordering.step_index import Place, StepIndex
+from agnoload.planning.phase import Blend, ChangePoint, Phase, step_rows
 from agnoload.planning.step import Step
 from agnoload.planning.tables import (
     Corpus,
@@ -91,9 +84,9 @@ class Cache(NamedTuple):
         strides: the results of `_advance` for a schedule that counts examples, by its arguments.
     """
 
-    corpora: Mapping[AddedSources, Corpus]
-    tables: Mapping[int, Tables]
-    strides: Mapping[tuple[int, int, int], tuple[int, int]]
+    corpora: dict[AddedSources, Corpus]
+    tables: dict[int, Tables]
+    strides: dict[tuple[int, int, int], tuple[int, int]]
 
 
 class Timeline:
@@ -107,25 +100,22 @@ class Timeline:
         points: Sequence[_Breakpoint] = (),
     ) -> None:
         self.recipe, self.changes = recipe, tuple(changes)
-        self._corpora, self._tables, self._strides = (
-            ({}, {}, {}) if cache is None else (dict(cache[0]), dict(cache[1]), dict(cache[2]))
-        )
+        self.cache = cache or Cache({}, {}, {})  # It is added to, so no two timelines share one.
         self._points = list(points) or [self._breakpoint(None, 0, 0)]
         if not points:
             # Even the budgets that this run never reaches are tried, since it may be extended.
             run, phase = recipe.run, self._points[0].phase
             for tokens in sorted(set(run.budgets)) if phase.blend.tables is recipe.tables else ():
-                check_budget(phase, Budget(tokens, run.row_multiple))
+                phase.check_budget(Budget(tokens, run.row_multiple))
         self.num_steps = self._follow()
 
-    @property
-    def cache(self) -> Cache:
-        return Cache(self._corpora, self._tables, self._strides)
+    def __reduce__(self) -> tuple[object, ...]:
+        return Timeline, (self.recipe, self.changes, self.cache)
 
     @property
     def all_tables(self) -> tuple[Tables, ...]:
         """The first tables, and then those that changes led to."""
-        return self.recipe.tables, *self._tables.values()
+        return self.recipe.tables, *self.cache.tables.values()
 
     @property
     def last_phase(self) -> Phase:
@@ -153,9 +143,10 @@ class Timeline:
             points[-1].applied > same or points[-1].position >= first + points[-1].skipped
         ):
             points.pop()
-        tables = {place: found for place, found in self._tables.items() if place < same}
-        strides = {k: v for k, v in self._strides.items() if points and k[0] < points[-1].position}
-        cache = Cache(self._corpora | dict(corpora), tables, strides)
+        known, tables, strides = self.cache
+        tables = {place: found for place, found in tables.items() if place < same}
+        strides = {k: v for k, v in strides.items() if points and k[0] < points[-1].position}
+        cache = Cache(known | dict(corpora), tables, strides)
         return Timeline(self.recipe, changes, cache, points)
 
     def with_ordering(self, ordering: int) -> "Timeline":
@@ -163,7 +154,7 @@ class Timeline:
         if ordering == self.recipe.ordering or not self.recipe.tables.names:
             return self
         recipe = replace(self.recipe, ordering=ordering)
-        return Timeline(recipe, self.changes, Cache(self._corpora, {}, {}))
+        return Timeline(recipe, self.changes, Cache(self.cache.corpora.copy(), {}, {}))
 
     def position(self, number: int) -> int:
         return number + self._points[bisect_right(self._points, number, key=_SKIP_STEP) - 1].skipped
@@ -226,7 +217,7 @@ class Timeline:
         for change in self.changes[point.applied :]:
             if isinstance(change, Rebudget):
                 tokens, multiple = change.tokens or tokens, change.row_multiple or multiple
-                check_budget(point.phase, Budget(tokens or self.recipe.run.budgets[-1], multiple))
+                point.phase.check_budget(Budget(tokens or self.recipe.run.budgets[-1], multiple))
 
     def _breakpoint(self, last: _Breakpoint | None, position: int, spent: int) -> _Breakpoint:
         """Apply the changes and the stage of the schedule that are due at a position."""
@@ -252,22 +243,28 @@ class Timeline:
         if before:
             place = before.index.place_before(position)
         rows = partial(step_rows, budget=budget, epoch_end=epoch_end, before=before)
+        # Tables that are fitted here need to suit only the budgets that are still to come.
+        now = replace(run, budgets=budgets, row_multiple=multiple)
         for number, change in due:
-            at = ChangePoint(place, position, run.seed, epoch_end, rows)
-            now = run.with_budgets(budgets, multiple)
+            key = key_for(run.seed or 0, Purpose.CHANGE, position)
+            at = ChangePoint(place, key, run.seed is not None, epoch_end, rows)
             blend, place = self._next_blend(number, change, blend, at, now) or (blend, place)
         phase = before
         if phase is None or blend is not phase.blend or budget != phase.budget:
-            phase = start_phase(blend, budget, epoch_end, position, place, before)
+            tables, groups, even = blend.tables, blend.groups, blend.tables.planner.even_steps
+            index = StepIndex(
+                groups, tables.widths, rows(tables, groups), epoch_end, even, position, place
+            )
+            phase = Phase(blend, budget, index)
         if due and len(budgets) > 1:
-            check_budget(phase, Budget(budgets[-1], multiple))
+            phase.check_budget(Budget(budgets[-1], multiple))
         return _Breakpoint(position, phase, applied, skipped, skip_step, spent, tokens, length)
 
     def _next_blend(
         self, number: int, change: Change, blend: Blend, at: ChangePoint, run: Run
     ) -> tuple[Blend, Place] | None:
         """The blend after a change of weights or of the row length."""
-        tables = self._tables.get(number)
+        tables = self.cache.tables.get(number)
         if isinstance(change, Remix):
             shares = change.shares
             if tables is None:
@@ -282,7 +279,7 @@ class Timeline:
                     )
                 tables = with_streams(tables, shares, run)
             if tables is not blend.tables:
-                self._tables[number] = tables
+                self.cache.tables[number] = tables
             return blend.remixed(tables, shares, at)
         if not isinstance(change, Rebudget) or change.row_length is None:
             return None
@@ -291,21 +288,21 @@ class Timeline:
         if tables is None:
             cursors = blend.groups.turns.cursors(at.place.cursors)
             tables = with_row_length(blend.tables, change.row_length, cursors, run)
-        self._tables[number] = tables
+        self.cache.tables[number] = tables
         return blend.recut(tables, at)
 
     def _corpus(self, change: Remix, added: AddedSources) -> Corpus:
-        if added not in self._corpora:
+        if added not in self.cache.corpora:
             sizes = zip(added.names, added.sizes, strict=True)
             wanted = ", ".join(f"{name!r}: lengths of {size:,} examples" for name, size in sizes)
-            other = any(added.names == each.names for each in self._corpora)
+            other = any(added.names == each.names for each in self.cache.corpora)
             problem = "other lengths, or the same in another order" if other else "none"
             raise ValueError(
                 f"The run added {list(added.names)} at step {change.at_step}. A state lacks "
                 f"their lengths, and this plan was given {problem}. Call plan.resume(state, "
                 f"add={{{wanted}}}), or repeat the call of remix before you resume."
             )
-        return self._corpora[added]
+        return self.cache.corpora[added]
 
     def _advance(self, point: _Breakpoint, limit: int, wanted: int) -> tuple[int, int]:
         """The first position up to `limit` by which `wanted` more units of the schedule are spent,
@@ -316,9 +313,9 @@ class Timeline:
             each = max(point.phase.budget.tokens) if unit == "tokens" else 1
             end = min(limit, position + ceil_div(wanted, each))
             return end, (end - position) * each
-        if (key := (position, limit, wanted)) not in self._strides:
-            self._strides[key] = advance_by_entries(point.phase, position, limit, wanted)
-        return self._strides[key]
+        if (key := (position, limit, wanted)) not in self.cache.strides:
+            self.cache.strides[key] = point.phase.advance_by_entries(position, limit, wanted)
+        return self.cache.strides[key]
 
 
 def example_id(timeline: Timeline, example: int, source: str | None) -> int:
@@ -327,9 +324,8 @@ def example_id(timeline: Timeline, example: int, source: str | None) -> int:
     if source is None:
         return whole_number("example", example, 0, sum(tables.sizes) - 1)
     number = tables.names.index(one_of("source", source, tables.names))
-    return sum(tables.sizes[:number]) + whole_number(
-        "example", example, 0, tables.sizes[number] - 1
-    )
+    first = sum(tables.sizes[:number])
+    return first + whole_number("example", example, 0, tables.sizes[number] - 1)
 
 
 def find_steps(timeline: Timeline, example: int, start: int, stop: int) -> list[int]:
@@ -338,18 +334,13 @@ def find_steps(timeline: Timeline, example: int, start: int, stop: int) -> list[
     The tables invert their permutations to give the rows that hold it. Cursors only ever rise, so
     bisection then gives the step that takes each row.
     """
-    served = [
-        step_range
-        for step_range in timeline.step_ranges(start, stop)
-        if step_range.number is not None
-    ]
+    served = (each for each in timeline.step_ranges(start, stop) if each.number is not None)
     numbers = []
     for tables, grouped in groupby(served, lambda step_range: step_range.phase.blend.tables):
         step_ranges = list(grouped)
         firsts = step_ranges[0].phase.stream_cursors(step_ranges[0].first)
-        streams, cursors = tables.find(
-            example, firsts, step_ranges[-1].phase.stream_cursors(step_ranges[-1].end)
-        )
+        ends = step_ranges[-1].phase.stream_cursors(step_ranges[-1].end)
+        streams, cursors = tables.find(example, firsts, ends)
         for phase, first, end, number in step_ranges if len(streams) else ():
             low, high = phase.stream_cursors(first)[streams], phase.stream_cursors(end)[streams]
             inside = (low <= cursors) & (cursors < high)

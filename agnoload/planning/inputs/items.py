@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from fractions import Fraction
 from itertools import compress
 from typing import Literal, Self, get_args
 
@@ -67,6 +68,10 @@ class ItemTable:
     def __getitem__(self, kinds: Ints | NDArray[np.bool_] | slice) -> Self:
         return type(self)(*(getattr(self, field.name)[kinds] for field in fields(self)))
 
+    def drawn_from(self, passes: Sequence[Fraction]) -> Self:
+        """The items without those of sources that have 0 passes."""
+        return self[np.array([bool(count) for count in passes])[self.source]]
+
     def pieces_of(self, example: int, order: ExampleIds | None) -> tuple[Ints, Ints]:
         """The items that an example gives, as their kinds and their numbers within those."""
         if order is None:
@@ -84,13 +89,6 @@ class ItemTable:
         counts = np.maximum(ceil_div(self.count[kinds] - first, members), 0)
         pieces = ranges(np.zeros_like(counts), counts)
         return kinds.repeat(counts), first.repeat(counts) + pieces * members.repeat(counts)
-
-    def by_source(self, num_sources: int) -> tuple[list[int], list[int]]:
-        """The number of items in each source, and the number of their tokens in all features."""
-        items, tokens = np.zeros((2, num_sources), np.int64)
-        np.add.at(items, self.source, self.count)
-        np.add.at(tokens, self.source, self.count * self.lengths.sum(axis=1))
-        return items.tolist(), tokens.tolist()
 
     @property
     def tokens(self) -> tuple[int, ...]:
@@ -151,6 +149,90 @@ class Limits:
         """Which kinds are dropped for being too long."""
         return np.asarray(self.over(items.lengths, "drop").any(axis=1))
 
+    def apply(
+        self,
+        histogram: LengthHistogram,
+        short: NDArray[np.bool_] | None = None,
+        lengths: Ints | None = None,
+    ) -> tuple[ItemTable, LengthLosses]:
+        """The items that the limits leave of a data set, and what was lost.
+
+        Args:
+            short: marks the bins of the histogram that are dropped for being too short.
+            lengths: the bins' lengths, if some features are cut before the limits apply.
+
+        >>> from agnoload.planning.inputs.measured import measure
+        >>> items, losses = Limits((4,), ("4",), "it", ("split",)).apply(measure([3, 10]))
+        >>> items.lengths.ravel(), items.count, losses.split
+        (array([3, 4, 2]), array([1, 2, 1]), 1)
+        """
+        everything, counts = ItemTable.of(histogram), histogram.counts
+        items = everything if lengths is None else replace(everything, lengths=lengths)
+        short = np.zeros(len(counts), bool) if short is None else short
+        long = self.drops(items) & ~short
+        stays = ~(short | long)[:, None]
+        if (refused := self.over(items.lengths, "error") & stays).any():
+            raise ValueError(self._refusal(histogram, items.lengths, refused))
+        kept = self.cut(items[~short], histogram.features)
+        if not len(kept.count):
+            raise ValueError(
+                f"No examples are left: {counts[short].sum():,} are under min_length and "
+                f"{counts[long].sum():,} over the limit. Lower min_length, or raise {self.option}."
+            )
+        tokens = everything.tokens
+        is_cut = (self.over(items.lengths, "truncate", "truncate_start") & stays).any(axis=0)
+        truncated = kept.count[(kept.lengths < kept.source_lengths).any(axis=1)]
+        return kept, LengthLosses(
+            examples=int(counts.sum()),
+            too_short=int(counts[short].sum()),
+            too_long=int(counts[long].sum()),
+            truncated=0 if self.splits else int(truncated.sum()),
+            split=int(counts[(self.over(items.lengths, "split") & stays).any(axis=1)].sum()),
+            tokens=tokens,
+            tokens_lost=tuple(all_ - left for all_, left in zip(tokens, kept.tokens, strict=True)),
+            truncated_features=tuple(compress(histogram.features, np.asarray(is_cut))),
+        )
+
+    def cut(self, items: ItemTable, features: tuple[str, ...]) -> ItemTable:
+        """Drop, truncate or split the items that are too long."""
+        if self.splits:
+            return self._split(items, features)
+        items = items[~self.drops(items)]
+        return replace(items, lengths=np.minimum(items.lengths, np.array(self.longest)))
+
+    def _split(self, items: ItemTable, features: tuple[str, ...]) -> ItemTable:
+        """Each long kind becomes two: one for its full pieces, and one for what is left over."""
+        if (items.lengths != items.lengths[:, :1]).any() or len(set(self.longest)) > 1:
+            raise ValueError(
+                f"too_long='split' cannot divide the independent features {list(features)}: "
+                "nothing says which piece of one belongs with which piece of another. Plan one "
+                "feature (those aligned with it are split along), or pass too_long='drop' or "
+                "'truncate'."
+            )
+        piece, length = self.longest[0], items.lengths[:, 0]
+        long = length > piece
+        full = replace(
+            items,
+            count=items.count * np.where(long, length // piece, 1),
+            lengths=np.minimum(items.lengths, piece),
+        )
+        rest = replace(
+            items, start=items.start + length // piece * piece, lengths=items.lengths % piece
+        )
+        return ItemTable.joined([full, rest[long & (length % piece > 0)]])
+
+    def _refusal(self, histogram: LengthHistogram, lengths: Ints, over: NDArray[np.bool_]) -> str:
+        feature = int(over.any(axis=0).argmax())
+        worst = int(np.where(over[:, feature], lengths[:, feature], -1).argmax())
+        example = histogram.order[histogram.counts[:worst].sum()]
+        count = int(histogram.counts[over[:, feature]].sum())
+        return (
+            f"{count:,} {'example is' if count == 1 else 'examples are'} longer than "
+            f"{self.names[feature]} in {histogram.features[feature]!r} (longest: example "
+            f"{example}, {lengths[worst, feature]} tokens). "
+            f"Raise {self.option}, or pass too_long='drop', 'truncate' or 'split'."
+        )
+
 
 def check_too_long(
     too_long: TooLongOption, keep_last: bool, features: tuple[str, ...]
@@ -184,94 +266,6 @@ def check_too_long(
             "along), or pass 'drop' or 'truncate'."
         )
     return used.pop() if len(used) == 1 else actions
-
-
-def apply_limits(
-    histogram: LengthHistogram,
-    limits: Limits,
-    short: NDArray[np.bool_] | None = None,
-    lengths: Ints | None = None,
-) -> tuple[ItemTable, LengthLosses]:
-    """The items that the limits leave of a data set, and what was lost.
-
-    Args:
-        short: marks the bins of the histogram that are dropped for being too short.
-        lengths: the bins' lengths, if some features are cut before the limits apply.
-
-    >>> from agnoload.planning.inputs.measured import measure
-    >>> items, losses = apply_limits(measure([3, 10]), Limits((4,), ("4",), "it", ("split",)))
-    >>> items.lengths.ravel(), items.count, losses.split
-    (array([3, 4, 2]), array([1, 2, 1]), 1)
-    """
-    everything, counts = ItemTable.of(histogram), histogram.counts
-    items = everything if lengths is None else replace(everything, lengths=lengths)
-    short = np.zeros(len(counts), bool) if short is None else short
-    long = limits.drops(items) & ~short
-    stays = ~(short | long)[:, None]
-    if (refused := limits.over(items.lengths, "error") & stays).any():
-        raise ValueError(_too_long(histogram, items.lengths, limits, refused))
-    kept = cut_to_limits(items[~short], limits, histogram.features)
-    if not len(kept.count):
-        raise ValueError(
-            f"No examples are left: {counts[short].sum():,} are under min_length and "
-            f"{counts[long].sum():,} over the limit. Lower min_length, or raise {limits.option}."
-        )
-    tokens = everything.tokens
-    is_cut = (limits.over(items.lengths, "truncate", "truncate_start") & stays).any(axis=0)
-    truncated = kept.count[(kept.lengths < kept.source_lengths).any(axis=1)]
-    return kept, LengthLosses(
-        examples=int(counts.sum()),
-        too_short=int(counts[short].sum()),
-        too_long=int(counts[long].sum()),
-        truncated=0 if limits.splits else int(truncated.sum()),
-        split=int(counts[(limits.over(items.lengths, "split") & stays).any(axis=1)].sum()),
-        tokens=tokens,
-        tokens_lost=tuple(all_ - left for all_, left in zip(tokens, kept.tokens, strict=True)),
-        truncated_features=tuple(compress(histogram.features, np.asarray(is_cut))),
-    )
-
-
-def cut_to_limits(items: ItemTable, limits: Limits, features: tuple[str, ...]) -> ItemTable:
-    """Drop, truncate or split the items that are too long."""
-    if limits.splits:
-        return _split(items, limits, features)
-    items = items[~limits.drops(items)]
-    return replace(items, lengths=np.minimum(items.lengths, np.array(limits.longest)))
-
-
-def _split(items: ItemTable, limits: Limits, features: tuple[str, ...]) -> ItemTable:
-    """Each long kind becomes two: one for its full pieces, and one for what is left over."""
-    if (items.lengths != items.lengths[:, :1]).any() or len(set(limits.longest)) > 1:
-        raise ValueError(
-            f"too_long='split' cannot divide the independent features {list(features)}: nothing "
-            "says which piece of one belongs with which piece of another. Plan one feature (those "
-            "aligned with it are split along), or pass too_long='drop' or 'truncate'."
-        )
-    piece, length = limits.longest[0], items.lengths[:, 0]
-    long = length > piece
-    full = replace(
-        items,
-        count=items.count * np.where(long, length // piece, 1),
-        lengths=np.minimum(items.lengths, piece),
-    )
-    rest = replace(
-        items, start=items.start + length // piece * piece, lengths=items.lengths % piece
-    )
-    return ItemTable.joined([full, rest[long & (length % piece > 0)]])
-
-
-def _too_long(
-    histogram: LengthHistogram, lengths: Ints, limits: Limits, over: NDArray[np.bool_]
-) -> str:
-    feature = int(over.any(axis=0).argmax())
-    worst = int(np.where(over[:, feature], lengths[:, feature], -1).argmax())
-    count = int(histogram.counts[over[:, feature]].sum())
-    return (
-        f"{count:,} {'example is' if count == 1 else 'examples are'} longer than "
-        f"{limits.names[feature]} in {histogram.features[feature]!r} (longest: example "
-        f"{histogram.order[histogram.counts[:worst].sum()]}, {lengths[worst, feature]} tokens). "
-        f"Raise {limits.option}, or pass too_long='drop', 'truncate' or 'split'."
-    )
 
 
 def distinct(rows: Ints, counts: Ints) -> tuple[Ints, Ints, Ints]:

@@ -78,7 +78,7 @@ def measure(lengths: LengthsLike | Mixture) -> LengthHistogram:
 
 
 class _Coder:
-    """GroupTurns the lengths of an example into one *code*, a value that sorts as they do."""
+    """Turns the lengths of an example into one *code*, a value that sorts as they do."""
 
     def __init__(self, columns: Sequence[Integers]) -> None:
         self.columns = columns

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal, Self
 
@@ -217,7 +217,6 @@ class Run:
     @classmethod
     def check(
         cls,
-        name: str,
         budget: PerFeature | Schedule,
         features: tuple[str, ...],
         row_multiple: int,
@@ -226,6 +225,7 @@ class Run:
         seed: int,
         num_epochs: int | None,
         num_steps: int | None,
+        name: str = "max_tokens",
     ) -> Self:
         """Check a planner's arguments. `name` is what the planner calls its budget."""
         if num_epochs is not None and num_steps is not None:
@@ -260,8 +260,3 @@ class Run:
     def least_tokens(self) -> tuple[int, ...]:
         """For each feature, the smallest budget of any stage. Every example has to fit it."""
         return tuple(map(min, zip(*self.budgets, strict=True)))
-
-    def with_budgets(self, budgets: tuple[tuple[int, ...], ...], row_multiple: int) -> Self:
-        """The options as they stand in mid-run, when only these budgets are still to come."""
-        thresholds = self.thresholds[-len(budgets) :]
-        return replace(self, thresholds=thresholds, budgets=budgets, row_multiple=row_multiple)

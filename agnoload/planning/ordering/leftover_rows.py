@@ -1,12 +1,11 @@
 """Packed streams after a change of row length: the rest of a pass, and then whole passes."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Ints, offsets_of, ranges
+from agnoload.core.ragged import Ints, ceil_div, offsets_of, ranges
 from agnoload.planning.inputs.items import ItemTable, Limits, distinct
 from agnoload.planning.inputs.measured import ExampleIds, LengthHistogram
 from agnoload.planning.ordering.item_rows import ItemRows
@@ -104,39 +103,26 @@ class LeftoverRows(RowSupply):
         return [*self.body.fitted_arrays(), *head, self.head_rows, self.next_pass]
 
 
-class Leftovers(NamedTuple):
-    """The unread examples and pieces, before any limit on length.
-
-    Attributes:
-        items: whole examples, and the unread parts of split ones with their neighbours joined.
-        order: the example ids that `items` refers to.
-        next_pass: for each stream, the pass that follows them.
-    """
-
-    items: ItemTable
-    order: ExampleIds
-    next_pass: Ints
-
-
 def find_leftovers(
     rows: ItemRows | LeftoverRows,
     cursors: Ints,
     stream_source: Ints,
     histogram: LengthHistogram,
     limits: Limits,
-) -> Leftovers:
+) -> tuple[ItemTable, ExampleIds, Ints]:
     """Draw each stream from its cursor to the end of its pass. `limits` are those of `rows`.
 
     An example that the old limit dropped has not come in this pass, so it is left over too.
+
+    Returns the unread examples and pieces before any limit on length, with neighbouring pieces
+    joined; the example ids that those refer to; and for each stream, the pass that follows them.
     """
-    body = rows.body if isinstance(rows, LeftoverRows) else rows
-    offset = rows.body_offset if isinstance(rows, LeftoverRows) else 0
-    next_pass = -((cursors + offset) // -body.stream_rows)
-    in_head = np.zeros(len(cursors), bool)
-    if isinstance(rows, LeftoverRows):
-        in_head = cursors < rows.head_rows
-        next_pass[in_head] = rows.next_pass[in_head]
-    counts = next_pass * body.stream_rows - offset - cursors
+    if isinstance(rows, ItemRows):  # The first row length has no head.
+        zeros = np.zeros_like(cursors)
+        rows = LeftoverRows(rows, None, zeros - 1, zeros, zeros, zeros[:0])
+    in_head, size = cursors < rows.head_rows, rows.body.stream_rows
+    next_pass = np.where(in_head, rows.next_pass, ceil_div(cursors + rows.body_offset, size))
+    counts = next_pass * size - rows.body_offset - cursors
 
     unread, pieces = np.zeros(len(histogram.order), bool), []
     for block in rows_in_blocks(np.arange(len(cursors)), cursors, counts):
@@ -150,9 +136,8 @@ def find_leftovers(
         in_body = np.isin(everything.source, stream_source[(counts > 0) & ~in_head])
         dropped = everything[limits.drops(everything) & in_body]
         unread[examples_of(dropped, histogram.order)] = True
-        if isinstance(rows, LeftoverRows):
-            sources = source_edges.searchsorted(rows.passed_over, "right") - 1
-            unread[rows.passed_over[np.isin(sources, stream_source[in_head])]] = True
+        sources = source_edges.searchsorted(rows.passed_over, "right") - 1
+        unread[rows.passed_over[np.isin(sources, stream_source[in_head])]] = True
 
     items, order = _whole_examples(everything, histogram.order, unread)
     if sum(part.size for part in pieces):
@@ -160,7 +145,7 @@ def find_leftovers(
         more, ids = _as_items(joined, source_edges, len(histogram.features))
         items = ItemTable.joined([items, replace(more, first=more.first + len(order))])
         order = np.concatenate([order, ids.astype(order.dtype)])
-    return Leftovers(items, order, next_pass)
+    return items, order, next_pass
 
 
 def examples_of(items: ItemTable, order: ExampleIds) -> ExampleIds:

@@ -68,7 +68,7 @@ class TreeTurns(SourceTurns):
     """
 
     def __init__(
-        self, stream_group: Ints, rates: Rates, *, num_groups: int, seed: int, fresh: bool
+        self, stream_group: Ints, rates: Rates, num_groups: int, seed: int, fresh: bool = False
     ) -> None:
         """`rates` are Python ints on any scale. `fresh` says that the run starts here."""
         self._num_streams = len(rates)
@@ -152,11 +152,8 @@ def _scale(counts: Ints, share: Keys, offset: Keys) -> tuple[Ints, Keys]:
     count, bits, mask = counts.view(np.uint64), np.uint64(32), np.uint64(2**32 - 1)
     # This is long multiplication, with digits of 32 bits. Most counts have only the low digit.
     is_short = all_below(counts, 2**32)
-    count_low, share_high, share_low = (
-        count if is_short else count & mask,
-        share >> bits,
-        share & mask,
-    )
+    count_low = count if is_short else count & mask
+    share_high, share_low = share >> bits, share & mask
     low = count_low * share_low + (offset & mask)
     middle = count_low * share_high + (low >> bits) + (offset >> bits)
     whole = middle >> bits

@@ -7,7 +7,7 @@ arithmetic, and a change only has to divide up what the cursors have not passed.
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,7 @@ class ShapeGroups:
     epoch, and rounding that away would skew its shares a little in every epoch.
 
     Attributes:
-        full_rows: for each group, the whole number of its rows in an epoch.
-        fraction: the fraction of a row beyond those, in units of 2**-32.
+        rates: for each group, the sum of its streams' rates.
         turns: which stream supplies each row.
         nested: whether the groups take their steps by `NestedTurns`, as a mixture's do.
         seed: selects the order of the groups' steps, or None for no shuffle.
@@ -37,41 +36,30 @@ class ShapeGroups:
 
     >>> from agnoload.planning.ordering.source_turns import OneStreamEach
     >>> rates = np.array([5 << RATE_BITS - 1], object)  # two and a half rows an epoch
-    >>> groups = ShapeGroups.build(np.array([0]), rates, 1, OneStreamEach(), seed=None)
+    >>> groups = ShapeGroups(rates, OneStreamEach(), False, None, False)
     >>> [int(groups.rows_before(epoch)[0]) for epoch in range(4)]
     [0, 2, 5, 7]
     """
 
-    full_rows: Ints
-    fraction: Ints
+    rates: Rates
     turns: SourceTurns
     nested: bool
     seed: int | None
     shuffles_places: bool
 
-    @classmethod
-    def build(
-        cls,
-        stream_group: Ints,
-        rates: Rates,
-        num_groups: int,
-        turns: SourceTurns,
-        *,
-        seed: int | None,
-        nested: bool = False,
-        shuffles_places: bool = False,
-    ) -> Self:
-        totals = np.zeros(num_groups, object)
-        np.add.at(totals, stream_group, rates)
-        rounded_up = -(-totals >> RATE_BITS - _FRACTION_BITS)
-        return cls(
-            full_rows=(rounded_up >> _FRACTION_BITS).astype(np.int64),
-            fraction=(rounded_up % 2**_FRACTION_BITS).astype(np.int64),
-            turns=turns,
-            nested=nested,
-            seed=seed,
-            shuffles_places=shuffles_places,
-        )
+    @cached_property
+    def full_rows(self) -> Ints:
+        """For each group, the whole number of its rows in an epoch."""
+        return np.asarray(self._rounded_up >> _FRACTION_BITS, np.int64)
+
+    @cached_property
+    def fraction(self) -> Ints:
+        """The fraction of a row beyond those, in units of 2**-32."""
+        return np.asarray(self._rounded_up % 2**_FRACTION_BITS, np.int64)
+
+    @property
+    def _rounded_up(self) -> Rates:
+        return np.asarray(-(-self.rates >> RATE_BITS - _FRACTION_BITS))
 
     @property
     def most_rows(self) -> Ints:
@@ -160,7 +148,7 @@ class GroupTurns:
 class NestedTurns:
     """`GroupTurns` for a mixture, whose sources differ in length and so favour different groups.
 
-    That lets each group run early or late by itself, and the errors of a source's groups add up.
+    `GroupTurns` lets each group run early or late by itself, so a source's errors add up.
     Here the groups, in `order` of length, are split in two again and again, and the two parts
     share their steps as evenly as whole numbers allow. So neighbours make up for each other.
     """
@@ -351,12 +339,8 @@ class StepIndex:
         """A step's epoch, its group, and the group's cursor before and after it."""
         epoch_steps = self.epoch_at(step)
         group, turn = epoch_steps.turns[step - epoch_steps.first_step]
-        return (
-            epoch_steps.epoch,
-            group,
-            epoch_steps.cursor(group, turn),
-            epoch_steps.cursor(group, turn + 1),
-        )
+        begin, end = epoch_steps.cursor(group, turn), epoch_steps.cursor(group, turn + 1)
+        return epoch_steps.epoch, group, begin, end
 
     def place_before(self, step: int) -> Place:
         epoch_steps = self.epoch_at(step)

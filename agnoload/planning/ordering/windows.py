@@ -5,21 +5,12 @@ tokens apart. Each row *belongs* to the pass in which it starts.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.core.ragged import Ints, ceil_div
 from agnoload.planning.ordering.hashing import Keys, Purpose, keys_for, permute, unpermute
-
-
-class PassRows(NamedTuple):
-    """The rows that belong to a pass: the first one's cursor, their number, and where it starts."""
-
-    first_row: Ints
-    num_rows: Ints
-    first_token: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,11 +64,8 @@ class Windows:
 
     def first_row(self, streams: Ints, passes: Ints) -> Ints:
         """The cursor of the first row that belongs to each pass."""
-        whole, head, period = (
-            passes - self.next_pass[streams],
-            self.head[streams],
-            self.period[streams],
-        )
+        whole = passes - self.next_pass[streams]
+        head, period = self.head[streams], self.period[streams]
         if self.joined:
             rows = ceil_div(head + whole * period, self.stride)
         else:
@@ -93,14 +81,15 @@ class Windows:
         passes: Ints = self.next_pass[streams] + np.maximum(whole, -1)
         return passes
 
-    def pass_rows(self, streams: Ints, passes: Ints) -> PassRows:
+    def pass_rows(self, streams: Ints, passes: Ints) -> tuple[Ints, Ints, Ints]:
+        """The rows of each pass: the first one's cursor, their number, and where they start."""
         first = self.first_row(streams, passes)
         if self.joined:
             token = self.start(streams) + first * self.stride
         else:
             is_head = passes < self.next_pass[streams]
             token = np.where(is_head, self.start(streams), passes * self.period[streams])
-        return PassRows(first, self.first_row(streams, passes + 1) - first, token)
+        return first, self.first_row(streams, passes + 1) - first, token
 
     def _keys(self, streams: Ints, passes: Ints) -> Keys:
         return keys_for(self.seed or 0, Purpose.ROW, passes, self.source[streams])

@@ -51,6 +51,8 @@ def find_patterns(
     pool_of, rows = np.zeros_like(counts), Packing.listed([], [])
     if filled.any():
         simpler, row_length = _simplify(sizes[filled], length)
+        # Pools may be merged, so a search first gives the new pool of each old one.
+        search = _search_one if len(row_length) == 1 else _search_several
         pool_of[filled], rows = search(Problem(simpler, counts[filled], row_length, most))
     if not filled.all():
         pool_of[~filled] = pool = int(pool_of[filled].max(initial=-1)) + 1
@@ -103,11 +105,6 @@ _TINY = 256
 _MAX_POOLS = 1 << 17
 # Coarsening can make a pattern for every pool. This limits the memory that their segments take.
 _MAX_SEGMENTS = 1 << 23
-
-
-def search(problem: Problem) -> tuple[Ints, Packing]:
-    """A packing of `problem`. Pools may be merged, so first comes the new pool of each old one."""
-    return _search_one(problem) if len(problem.row_length) == 1 else _search_several(problem)
 
 
 def _search_one(problem: Problem) -> tuple[Ints, Packing]:
