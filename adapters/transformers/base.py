@@ -103,11 +103,11 @@ class LossScales(transformers.TrainerCallback):  # type: ignore[misc]
     on_step_end = on_substep_end
 
 
-def names_its_batches(loader: Any) -> bool:
+def names_its_batches(loader: object) -> bool:
     return isinstance(getattr(loader, "batches", None), Batches)
 
 
-def check_other_loader(loader: Any) -> None:
+def check_other_loader(loader: object) -> None:
     """Warn of such a loader, or refuse it if it has no `batches` whose state could be saved."""
     if not names_its_batches(loader):
         raise ValueError(CANNOT_TELL)
@@ -252,7 +252,10 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
         return [value / peers for value in self.accelerator.reduce(own, "sum").tolist()]
 
     def training_step(
-        self, model: transformers.PreTrainedModel, inputs: Any, num_items_in_batch: Any = None
+        self,
+        model: transformers.PreTrainedModel,
+        inputs: Any,
+        num_items_in_batch: torch.Tensor | None = None,
     ) -> Any:
         scales = self._scales
         if not scales.is_in_step:

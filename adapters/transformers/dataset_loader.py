@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -315,7 +315,7 @@ def measure(
     ):
         keys.append("labels")
 
-    def slots(numbers: Any) -> Ints:
+    def slots(numbers: Iterable[int]) -> Ints:
         batches = (collated(int(number)) for number in numbers)
         return np.array([[np.prod(batch[key].shape[:2]) for key in keys] for batch in batches])
 

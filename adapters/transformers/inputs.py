@@ -14,7 +14,7 @@ from agnoload.batching.schema import Schema
 from agnoload.core.extras import needs_extra
 from agnoload.core.fields import IGNORED
 from agnoload.core.ragged import Array
-from agnoload.views.loss import labels_key, mask_key, slot_weights
+from agnoload.views.loss import applied_mask, labels_key, mask_key, slot_weights
 from agnoload.views.segments import entry_ids, is_packed, planned_features
 
 with needs_extra("transformers"):
@@ -169,6 +169,8 @@ class InputBuilder:
             weights = self._weights_of_labels(batch, feature, batch[key], inputs.get("labels"))
         if weights is None:
             inputs = dict(self.transform(counted))
+        if feature and getattr(inputs.get("labels"), "ndim", 0) > 1:
+            applied_mask(batch, feature)  # Refuses a mask of unknown role.
         if missing:
             inputs.pop(COUNT, None)
         return {"inputs": inputs, "weights": weights, **_entries(batch)}

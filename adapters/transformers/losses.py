@@ -129,7 +129,7 @@ def with_token_weights(
         model: transformers.PreTrainedModel,
         inputs: Any,
         return_outputs: bool = False,
-        num_items_in_batch: Any = None,
+        num_items_in_batch: torch.Tensor | None = None,
     ) -> Any:
         # TRL's loss would raise a count that is less than 1.
         count = None if num_items_in_batch is None else num_items_in_batch.clamp(min=1)
@@ -141,7 +141,7 @@ def with_token_weights(
             refuse("the model gives no logits for each label")
         losses, tolerance = found
         even, uneven = losses.sum(), (losses * weights).sum()
-        if kind.reduction == "share":
+        if num_items_in_batch is not None and count is not None:
             ranks = trainer.args.world_size // trainer.get_tp_size()
             even, uneven = even * ranks / count, uneven * ranks / num_items_in_batch
         elif weights.any():

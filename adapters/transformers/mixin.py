@@ -85,7 +85,9 @@ class TokenBudgetMixin(TrainerBase):
                 "Name it first."
             )
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any
+    ) -> Any:
         self._resumed_from = saved_state(self.args, resume_from_checkpoint)
         return super().train(resume_from_checkpoint, *args, **options)
 

@@ -35,7 +35,7 @@ def loader_options(args: transformers.TrainingArguments) -> dict[str, Any]:
     return {name: getattr(args, f"dataloader_{name}") for name in names}
 
 
-def saved_state(args: transformers.TrainingArguments, checkpoint: Any) -> Any:
+def saved_state(args: transformers.TrainingArguments, checkpoint: str | bool | None) -> Any:
     """The position in the data that a checkpoint holds, or None if the run does not resume."""
     if args.ignore_data_skip:
         raise ValueError(

@@ -4,7 +4,7 @@ import copy
 import math
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from agnoload.adapters.reading import require_batches
@@ -63,7 +63,9 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         # First, so that all other callbacks see the plan's epoch.
         self.callback_handler.callbacks.insert(0, PlanEpochs())
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any
+    ) -> Any:
         """As in `transformers`. A resumed run takes the plan's changes from its checkpoint."""
         self._start_step, self._saved = 0, saved_state(self.args, resume_from_checkpoint)
         # A subclass may make its batches only when it is asked for its loader.
@@ -96,7 +98,7 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         model: transformers.PreTrainedModel,
         inputs: Any,
         return_outputs: bool = False,
-        num_items_in_batch: Any = None,
+        num_items_in_batch: torch.Tensor | None = None,
     ) -> Any:
         """As in `transformers`.
 
@@ -254,7 +256,7 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         run = super().predict
         return self._generating(options, lambda: run(test_dataset, ignore_keys, metric_key_prefix))
 
-    def _generating(self, options: dict[str, Any], run: Any) -> Any:
+    def _generating(self, options: dict[str, Any], run: Callable[[], Any]) -> Any:
         # `evaluate` calls itself for each of several data sets, without the options.
         outer = self._generation
         self._generation = outer or generation_options(self.args, options)

@@ -8,6 +8,7 @@ import time
 import numpy as np
 
 import agnoload as ag
+from agnoload import views
 
 KINDS = ["bucket", "pack", "fixed", "schedule", "mixture", "rebudgeted"]
 CHANGES = {
@@ -95,6 +96,18 @@ def batches_of(kind, *, reverse=False, shard=(0, 1), changed=True, **mixing):
     if changed and kind in CHANGES:
         plan = CHANGES[kind](plan)
     return ag.Batches(source, plan, shard=shard, **reading)
+
+
+def with_counts(batches):
+    """Whole steps, with the counts that they lack. A mask has those of the loss mask."""
+
+    def counted(batch):
+        added = views.add_counts(batch)
+        names = {key: key.replace("weights_", "targets_loss_mask_") for key in missing}
+        return {**batch, **{key: added[name] for key, name in names.items()}}
+
+    missing = batches.schema.missing_counts
+    return [counted(batch) if missing else batch for batch in batches]
 
 
 def assert_same(found, expected):

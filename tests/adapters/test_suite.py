@@ -12,7 +12,15 @@ import numpy as np
 import pytest
 
 import agnoload as ag
-from tests.adapters.runs import ALL_KINDS, CHANGES, assert_same, batches_of, survivors, workers
+from tests.adapters.runs import (
+    ALL_KINDS,
+    CHANGES,
+    assert_same,
+    batches_of,
+    survivors,
+    with_counts,
+    workers,
+)
 
 FRAMEWORKS = ["grain", "tf", "torch", "jax"]
 STATE_METHODS = ("get_state", "set_state")
@@ -26,6 +34,11 @@ def load(framework, batches, start_step=0, **options):
         mesh = jax.sharding.Mesh(jax.devices()[:1], "data")
         options["sharding"] = jax.NamedSharding(mesh, jax.P("data"))
     return adapter.loader(batches, start_step, **options)
+
+
+def as_given_by(framework, batches):
+    """Whole steps. The PyTorch and JAX loaders add the counts that they lack."""
+    return with_counts(batches) if framework in ("torch", "jax") else list(batches)
 
 
 def through_grain(batches, start_step):
@@ -57,7 +70,7 @@ every_kind = pytest.mark.parametrize("kind", ALL_KINDS)
 @over(DEFAULT)
 def test_any_start_gives_the_same_values_and_an_exact_length(loader, kind):
     batches = batches_of(kind)
-    expected = list(batches)
+    expected = as_given_by(loader.args[0], batches)
     for start in range(len(batches) + 1):
         steps = loader(batches, start)
         assert len(steps) == len(batches) - start
@@ -68,7 +81,7 @@ def test_any_start_gives_the_same_values_and_an_exact_length(loader, kind):
 @over(PARALLEL | INLINE)
 def test_prefetching_keeps_values_and_order(loader, kind):
     batches = batches_of(kind)
-    assert_same(loader(batches, 1), batches[1:])
+    assert_same(loader(batches, 1), as_given_by(loader.args[0], batches)[1:])
 
 
 @every_loader
@@ -99,7 +112,10 @@ def test_a_run_resumes_in_another_framework_and_reads_no_earlier_data(number, ki
     parts = list(fresh.source.values()) if isinstance(fresh.source, dict) else [fresh.source]
     for part in parts:
         part.read.clear()
-    assert_same([*before, *load(FRAMEWORKS[number], resumed, start)], list(batches))
+    assert_same(before, as_given_by(FRAMEWORKS[number - 1], batches)[:4])
+    assert_same(
+        load(FRAMEWORKS[number], resumed, start), as_given_by(FRAMEWORKS[number], batches)[4:]
+    )
     read = {index + len(parts[0]) * k for k, part in enumerate(parts) for index in part.read}
     assert read == {index for step in plan[start:] for index in step.indices.tolist()}
 

@@ -9,11 +9,13 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.utils.data import DataLoader
 
+import agnoload as ag
 from agnoload.adapters.torch import TokenBatchSampler, loader
 from tests.trainers.bigram import loss_share, make_model, make_optimizer, reference_weights
 from tests.trainers.ranks import (
     EVERY_EXAMPLE,
     LENGTHS,
+    SOURCE,
     error_of,
     flat,
     ids,
@@ -64,6 +66,17 @@ def make_trainer(saving=None, *, max_epochs=1, at_epoch_end=False, **options):
         num_sanity_val_steps=1,
         **options,
     )
+
+
+def counts_are_summed(folder):
+    """With `loss_counts=False`, no rank knows what the loss is divided by."""
+    module, trainer = Module(), make_trainer()
+    source = [{**each, "loss_mask": each["tokens"] > 0} for each in SOURCE]
+    batches = ag.Batches(source, make_batches().plan, loss_counts=False)
+    trainer.fit(
+        module, loader(batches, group="world", num_workers=1), loader(batches, group="world")
+    )
+    return weights(module)
 
 
 def whole_run(folder):
@@ -136,7 +149,12 @@ def predicting(folder):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     scenarios = [whole_run, resumed_run, second_pass, own_data_set, plain_data_loader, predicting]
-    return run_scenarios(2, tmp_path_factory.mktemp("lightning"), scenarios)
+    return run_scenarios(2, tmp_path_factory.mktemp("lightning"), [*scenarios, counts_are_summed])
+
+
+def test_counts_that_no_rank_knows_give_the_exact_loss(results):
+    for trained in results[counts_are_summed]:
+        np.testing.assert_allclose(trained, reference_weights(make_batches()), atol=1e-5)
 
 
 def test_fit_validate_and_predict_see_every_example_once_in_the_plans_order(results):

@@ -110,6 +110,14 @@ def test_a_loss_to_which_weights_cannot_be_applied_is_refused(tmp_path, options)
         trainer_of(tmp_path, model_of(LLAMA), batches, options=unchecked, **options).train()
 
 
+def test_a_mask_of_unknown_role_is_refused_even_under_a_transform(tmp_path):
+    batches = ag.Batches([{**e, "my_mask": e["tokens"] > 3} for e in SOURCE], PADDED)
+    options = {"transform": lambda batch: {"input_ids": batch["tokens"], "labels": batch["tokens"]}}
+    options["check_model"] = False
+    with pytest.raises(ValueError, match="loss_mask='my_mask'"):
+        trainer_of(tmp_path, model_of(LLAMA), batches, options=options).train()
+
+
 @pytest.mark.parametrize("name", ["plain", "SFT"])
 def test_the_mixin_applies_a_column_that_the_collator_never_sees(tmp_path, name):
     class Budgeted(TokenBudgetMixin, trl.SFTTrainer if name == "SFT" else transformers.Trainer):
