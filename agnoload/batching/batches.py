@@ -69,9 +69,9 @@ class Batches(Sequence[Batch]):
         augment: `f(example, rng)` gives the example to use, with the lengths that were planned.
             `rng` depends on the plan's seed and on the example's source, pass and id.
         exact_lengths: False if planned lengths are only upper bounds, or a list of the features
-            for which they are. Those have no global counts until `views.add_counts`.
+            for which they are. Their global counts are summed over hosts.
         pad_to: `{feature: length}` for sequences that have no budget. A length may be a function
-            of the step's other padded lengths, by feature. These have no global counts either.
+            of the step's other padded lengths, by feature. Their counts are summed too.
         lengths_only: the features that get `f_lengths` in place of segment ids and positions.
         join: the features, such as inputs and targets, that make up the planned one when they are
             put end to end. It adds a `loss_mask` that has the last of them on.
