@@ -4,19 +4,19 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import pairwise, product
-from typing import IO, Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.batching.batches import Batches
 from agnoload.batching.masks import Masks
-from agnoload.cli.parser import Add, Parser, add_tokenizer, chosen, in_flags
-from agnoload.cli.plan.data import own_options, split_name
-from agnoload.cli.plan.flags import SOURCE, add_source_flags, planner_and_options
+from agnoload.cli.parser import Add, Parser, add_tokenizer, in_flags
+from agnoload.cli.plan.flags import add_source_flags
+from agnoload.cli.plan.request import SOURCE_FLAGS, own_options, planner_for, split_name, taken_by
+from agnoload.cli.plan.sections import step_of
 from agnoload.core.fields import MASKS, Role, is_per_token
 from agnoload.core.ragged import Ints
 from agnoload.core.source import Source, find_leaders, heads, leads, spread
@@ -58,61 +58,49 @@ def add_flags(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     try:
-        _show(arguments)
+        for line in _lines(arguments.paths, vars(arguments)):
+            print(line)
     except ValueError as error:
-        raise ValueError(in_flags(str(error), (*SOURCE, *PLAN_OPTIONS))) from error
+        raise ValueError(in_flags(str(error), (*SOURCE_FLAGS, *PLAN_OPTIONS))) from error
 
 
-def _show(arguments: argparse.Namespace) -> None:
-    is_step = bool(chosen(arguments, (*PLAN_OPTIONS, "plan", "step")))
-    if is_step and arguments.examples is not None:
+def _lines(paths: list[str], options: dict[str, Any]) -> Iterator[str]:
+    planning, is_saved = options.keys() & PLAN_OPTIONS, "plan" in options
+    is_step = planning or is_saved or "step" in options
+    if is_step and options["examples"] is not None:
         raise ValueError("--examples cannot go with the options for a step. Pass one or the other.")
-    if "plan" in arguments and chosen(arguments, PLAN_OPTIONS):
-        raise ValueError("A saved plan has its own options. Pass --plan or --max-tokens, not both.")
-    if is_step and not chosen(arguments, ("plan", "max_tokens")):
-        raise ValueError("A step needs a plan. Pass --plan FILE, or --max-tokens to make one.")
-    if arguments.paths[1:] and "plan" not in arguments:
+    if is_step and (planning if is_saved else "max_tokens" not in options):
+        raise ValueError("A step needs a plan. Pass --plan, or --max-tokens to make one, not both.")
+    if paths[1:] and not is_saved:
         raise ValueError("Several stores need the --plan that mixes them. Or name only one.")
-    sources = _open(arguments.paths, chosen(arguments, SOURCE))
-    first = next(iter(sources.values()))
-    marker = Marker.for_stream(load_tokeniser(arguments.tokenizer), sys.stdout)
+    # Stores without names are matched to the plan's sources by their order.
+    named = {name or f"#{k}": path for k, (name, path) in enumerate(map(split_name, paths))}
+    if len(named) < len(paths):
+        raise ValueError(f"The {len(paths)} stores are called {list(named)}. Name each once.")
+    is_named = not any(name.startswith("#") for name in named)
+    opening = taken_by(open_source, options)
+    sources = {n: open_source(path, **own_options(opening, n, named)) for n, path in named.items()}
+    first, *others = sources.values()
+    marker = Marker(load_tokeniser(options["tokenizer"]))
     if not is_step:
-        lines = _examples(first, _numbers(arguments.examples, len(first)), marker)
-    else:
-        if "plan" in arguments:
-            plan = Plan.load(arguments.plan)
-        else:
-            planner, options = planner_and_options(arguments)
-            plan = planner(first.lengths, **options)
-        lines = _rows(sources, plan, getattr(arguments, "step", 0), marker)
-    for line in lines:
-        print(line)
+        return _examples(first, _numbers(options["examples"], len(first)), marker)
+    plan = Plan.load(options["plan"]) if is_saved else planner_for(options)(first.lengths)
+    batches = Batches((sources if is_named else [first, *others]) if others else first, plan)
+    return _rows(first, batches, step_of(plan, options.get("step", 0)).number, marker)
 
 
-@dataclass(frozen=True)
 class Marker:
-    r"""Writes sequences and rows, each on one line, with marks that need no colour to be read.
+    """Writes rows for stdout, each on one line, with marks that need no colour to be read.
 
-    Attributes:
-        marks: Five characters: around loss tokens, between examples, and around padding. Where the
-            data hold one of them, it is escaped, as are control characters.
-        has_colour: Whether loss tokens are green as well.
-
-    >>> from agnoload.preparing.tokenisers import Bytes
-    >>> marker = Marker(Bytes(b""), tuple("[]|{}"))
-    >>> print(marker.sequence(np.array([*b"[1]\n2"]), np.arange(5) == 4))
-    \[1\]\n[2]
+    The five marks stand around loss tokens, between examples, and around padding. Where the data
+    hold one of them, it is escaped, as are control characters.
     """
 
-    tokeniser: Tokeniser
-    marks: tuple[str, ...]
-    has_colour: bool = False
-
-    @classmethod
-    def for_stream(cls, tokeniser: Tokeniser, stream: IO[str]) -> Self:
-        is_unicode = (getattr(stream, "encoding", None) or "utf").lower().startswith("utf")
-        has_colour = stream.isatty() and not os.environ.get("NO_COLOR")
-        return cls(tokeniser, tuple("⟦⟧┃⟨⟩" if is_unicode else "[]|{}"), has_colour)
+    def __init__(self, tokeniser: Tokeniser) -> None:
+        self.decode = tokeniser.decode
+        is_unicode = (getattr(sys.stdout, "encoding", None) or "utf").lower().startswith("utf")
+        self.marks = tuple("⟦⟧┃⟨⟩" if is_unicode else "[]|{}")
+        self.has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
     def legend(self, *, has_masks: bool, has_rows: bool = False) -> str:
         start, stop, edge, left, right = self.marks
@@ -123,50 +111,39 @@ class Marker:
     def row(self, ids: Ints, loss: NDArray[np.bool_] | None, segments: Ints) -> str:
         """A row of a batch. `segments` numbers its examples, and is 0 for padding."""
         *_, edge, left, right = self.marks
-        parts = [
-            self.sequence(ids[start:stop], None if loss is None else loss[start:stop])
+        loss = np.zeros(len(ids), bool) if loss is None else loss
+        return edge.join(
+            self._sequence(ids[start:stop].tolist(), loss[start:stop])
             if segments[start]
             else f"{left}{stop - start:,} padding{right}"
             for start, stop in _runs(segments)
-        ]
-        return edge.join(parts)
+        )
 
-    def sequence(self, ids: Ints, loss: NDArray[np.bool_] | None) -> str:
-        tokens, text = ids.tolist(), ""
-        opening, closing = self.marks[:2]
+    def _sequence(self, tokens: list[int], loss: NDArray[np.bool_]) -> str:
+        (opening, closing, *_), text = self.marks, ""
         if self.has_colour:
             opening, closing = GREEN + opening, closing + PLAIN
-        for start, stop in _runs(np.zeros(len(ids), bool) if loss is None else loss):
-            part = self._escape(self._decode(tokens, start, stop))
-            text += opening + part + closing if loss is not None and loss[start] else part
+        for start, stop in _runs(loss):
+            # Decode after a few earlier tokens, as many tokenisers drop a space at the very start.
+            first = max(start - CONTEXT_TOKENS, 0)
+            before, part = self.decode(tokens[first:start]), self.decode(tokens[first:stop])
+            part = (
+                part[len(before) :] if part.startswith(before) else self.decode(tokens[start:stop])
+            )
+            part = "".join(map(self._escape, part))
+            text += opening + part + closing if loss[start] else part
         return text
 
-    def _decode(self, tokens: list[int], start: int, stop: int) -> str:
-        """Decode after a few earlier tokens, as many tokenisers drop a space at the very start."""
-        decode, first = self.tokeniser.decode, max(start - CONTEXT_TOKENS, 0)
-        before, text = decode(tokens[first:start]), decode(tokens[first:stop])
-        return text[len(before) :] if text.startswith(before) else decode(tokens[start:stop])
-
-    def _escape(self, text: str) -> str:
-        own = (*self.marks, "\\")
-        return "".join(
-            f"\\{c}" if c in own else c if c.isprintable() else ascii(c)[1:-1] for c in text
-        )
+    def _escape(self, character: str) -> str:
+        if character in (*self.marks, "\\"):
+            return f"\\{character}"
+        return character if character.isprintable() else ascii(character)[1:-1]
 
 
 def _runs(values: Ints | NDArray[np.bool_]) -> list[tuple[int, int]]:
     """Where each run of equal values starts and stops."""
     changes = np.flatnonzero(values[1:] != values[:-1]) + 1
     return list(pairwise([0, *changes.tolist(), len(values)])) if len(values) else []
-
-
-def _open(paths: list[str], options: Mapping[str, Any]) -> dict[str, Source]:
-    named: dict[str, str] = {}
-    for name, path in map(split_name, paths):
-        if name in named:
-            raise ValueError(f"Two stores are called {name!r}. Give each its own name.")
-        named[name or f"#{len(named)}"] = path
-    return {n: open_source(path, **own_options(options, n, named)) for n, path in named.items()}
 
 
 def _numbers(given: str | None, size: int) -> list[int]:
@@ -233,12 +210,7 @@ def _examples(source: Source, numbers: list[int], marker: Marker) -> Iterator[st
             yield f"Only its first {MAX_TOKENS_SHOWN:,} tokens are shown."
 
 
-def _rows(sources: dict[str, Source], plan: Plan, step: int, marker: Marker) -> Iterator[str]:
-    if not 0 <= step < len(plan):
-        raise ValueError(f"--step is {step}, and the plan has the steps 0 to {len(plan) - 1}.")
-    first, *others = sources.values()
-    is_named = not any(name.startswith("#") for name in sources)
-    batches = Batches((sources if is_named else [first, *others]) if others else first, plan)
+def _rows(first: Source, batches: Batches, step: int, marker: Marker) -> Iterator[str]:
     batch, keys = batches[step], batches.schema.loss_masks
     losses = {
         name: batch[keys[name]] > 0 if name in keys else None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -25,6 +25,8 @@ _LENGTH_TOLERANCE = 0.01
 _MOST_GROWTH = 16
 # After this many guesses that gained little, the search falls back on doubling and halving.
 _GUESSES = 4
+# The share of examples that may be shorter than the first length that is tried.
+_SHORT_SHARE = 0.1
 
 
 def fit_budget(
@@ -69,220 +71,147 @@ def fit_budget(
         raise ValueError(f"headroom={headroom!r} is no share of the limit. Pass one such as 0.1.")
     if not isinstance(length_step, Real) or not 1 < float(length_step) < math.inf:
         raise ValueError(f"length_step={length_step!r} does not grow. Pass a number such as 1.4.")
-    ladder = _Ladder(max_length, length_multiple)
-    search = _Search(
-        measure,
-        ladder,
-        target=limit - int(limit * headroom),
-        row_multiple=whole_number("row_multiple", row_multiple),
-        max_tokens=whole_number("max_tokens", max_tokens),
-    )
-    shapes = search.climb(ladder.rungs(whole_number("start_length", start_length), length_step))
-    longest = dict(shapes[-1]["lengths"])
+    names = sorted(max_length) if isinstance(max_length, Mapping) else ["tokens"]
+    if not names:
+        raise ValueError("max_length={} has no features. Pass {feature: length}.")
+    sizes = per_feature("length_multiple", length_multiple, names, default=[1] * len(names))
+    counts = [*map(ceil_div, per_feature("max_length", max_length, names, most=LONGEST), sizes)]
+    top = max(counts)
+
+    def lengths(place: int) -> dict[str, int]:
+        axes = zip(names, sizes, counts, strict=True)
+        return {name: size * ceil_div(place * count, top) for name, size, count in axes}
+
+    # The rungs go down from the top, until the next would be further from `start_length`.
+    rungs, shortest = [top], whole_number("start_length", start_length) / math.sqrt(length_step)
+    while below := min(round(rungs[0] / length_step), rungs[0] - 1):
+        if max(lengths(below).values()) < shortest:
+            break
+        rungs.insert(0, below)
+    multiple = whole_number("row_multiple", row_multiple)
+    target = limit - int(limit * headroom)
+    search = _Search(measure, lengths, target, multiple, whole_number("max_tokens", max_tokens))
+    shapes = [
+        FittedShape(rows=n * multiple, lengths=lengths(place), bytes=search.cost(place, n) or 0)
+        for place, n in search.climb(rungs).items()
+    ]
     return Fit(
         version=VERSION,
         limit=limit,
-        max_tokens={f: max(s["rows"] * s["lengths"][f] for s in shapes) for f in longest},
-        max_length=longest,
+        max_tokens={f: max(s["rows"] * s["lengths"][f] for s in shapes) for f in names},
+        max_length=dict(shapes[-1]["lengths"]),
         shapes=shapes,
         probes=len(search.measured),
     )
 
 
-class _Ladder:
-    """Turns one number, a *place* from 1 to `top`, into a length for every feature.
-
-    The lengths grow together and are multiples of `length_multiple`. At `top` they reach
-    `max_length`. The few places at which rows are fitted are the *rungs*.
-
-    >>> ladder = _Ladder({"audio": 800, "text": 40}, length_multiple=8)
-    >>> ladder.top, ladder.lengths(50), ladder.rungs(start_length=100, step=2)
-    (100, {'audio': 400, 'text': 24}, [12, 25, 50, 100])
-    """
-
-    def __init__(self, max_length: PerFeature, length_multiple: PerFeature) -> None:
-        names = sorted(max_length) if isinstance(max_length, Mapping) else ["tokens"]
-        if not names:
-            raise ValueError("max_length={} has no features. Pass {feature: length}.")
-        longest = per_feature("max_length", max_length, names, most=LONGEST)
-        sizes = per_feature("length_multiple", length_multiple, names, default=[1] * len(names))
-        # For each feature: the size of its multiples, and how many of them make the longest.
-        self._axes = list(zip(names, sizes, map(ceil_div, longest, sizes), strict=True))
-        self.top = max(count for _, _, count in self._axes)
-
-    def lengths(self, place: int) -> dict[str, int]:
-        return {f: size * ceil_div(place * count, self.top) for f, size, count in self._axes}
-
-    def longest(self, place: int) -> int:
-        return max(self.lengths(place).values())
-
-    def rungs(self, start_length: int, step: float) -> list[int]:
-        """Places from about `start_length` up to the top, each `step` times the one before."""
-        places = [self.top]
-        while (below := min(round(places[-1] / step), places[-1] - 1)) > 0:
-            if self.longest(below) * math.sqrt(step) < start_length:
-                break
-            places.append(below)
-        return places[::-1]
-
-
+@dataclass
 class _Search:
     """Measures shapes, and remembers them. Rows are counted in *units* of `row_multiple`.
 
     Attributes:
+        lengths: turns one number, a *place* from 1 up, into a length for every feature.
         measured: by place and units, the peak bytes, or None for running out of memory.
     """
 
-    def __init__(
-        self, measure: Measure, ladder: _Ladder, *, target: int, row_multiple: int, max_tokens: int
-    ) -> None:
-        self._measure, self._ladder, self._target = measure, ladder, target
-        self._multiple, self._max_tokens = row_multiple, max_tokens
-        self.measured: dict[tuple[int, int], int | None] = {}
+    measure: Measure
+    lengths: Callable[[int], dict[str, int]]
+    target: int
+    row_multiple: int
+    max_tokens: int
+    measured: dict[tuple[int, int], int | None] = field(default_factory=dict)
 
-    def climb(self, rungs: list[int]) -> list[FittedShape]:
-        """The largest shape that fits at each rung, shortest first.
-
-        1. Go from short rungs to long ones, so that earlier probes predict the later ones.
-        2. At each, find the most units that fit.
-        3. If not even one does, find the longest place below at which it would, and stop.
-        """
+    def climb(self, rungs: list[int]) -> dict[int, int]:
+        """The most units that fit at each of these places, up to the longest at which one does."""
         found: dict[int, int] = {}
+        rates: list[tuple[int, float]] = []  # The share of the room that a unit takes for a place.
         for place in rungs:
-            if not (units := self._most_units(place, found)):
-                below = max(found, default=0)
-                if (last := self._longest(below, place)) > below:
-                    found[last] = 1
-                break
+            guess = 1.0
+            if rates:  # If a row takes a * length + b * length ** 2 bytes, two rungs give a and b.
+                (before, earlier), (last, rate) = rates[-2:][0], rates[-1]
+                rate += max(rate - earlier, 0) * (place - last) / max(last - before, 1)
+                guess = 1 / (rate * place)
+            units, room = self._most_units(place, guess, min(found.values(), default=math.inf))
+            if not units:
+                return found | self._longest(max(found, default=0), place)
             found[place] = units
-        if not found:
-            raise ValueError(self._nothing_fits())
-        return [
-            FittedShape(
-                rows=units * self._multiple,
-                lengths=self._ladder.lengths(place),
-                bytes=self._cost(place, units) or 0,
-            )
-            for place, units in found.items()
-        ]
+            rates.append((place, 1 / (room * place)))
+        return found
 
-    def _cost(self, place: int, units: int) -> int | None:
-        if units > self._allowed(place):
-            return None
-        if (place, units) not in self.measured:
-            rows, lengths = units * self._multiple, self._ladder.lengths(place)
-            shape = {name: (rows, length) for name, length in lengths.items()}
-            used = self._measure(shape)
-            self.measured[place, units] = (
-                None if used is None else whole_number(f"measure({shape})", used, 0)
-            )
-        return self.measured[place, units]
+    def cost(self, place: int, units: int) -> int | None:
+        if (place, units) not in self.measured and units <= self._allowed(place):
+            shape = {f: (units * self.row_multiple, n) for f, n in self.lengths(place).items()}
+            if (used := self.measure(shape)) is not None:
+                used = whole_number(f"measure({shape})", used, 0)
+            self.measured[place, units] = used
+        return self.measured.get((place, units))
+
+    def _fits(self, place: int, units: int) -> bool:
+        return (used := self.cost(place, units)) is not None and used <= self.target
 
     def _allowed(self, place: int) -> int:
         """The most units that `max_tokens` allows."""
-        return self._max_tokens // (self._multiple * self._ladder.longest(place))
+        return self.max_tokens // (self.row_multiple * max(self.lengths(place).values()))
 
-    def _base(self) -> float:
-        """An estimate of the memory of a step with no rows: mostly weights and optimiser state."""
-        known = sorted((*key, used) for key, used in self.measured.items() if used is not None)
-        first = [(units, used) for place, units, used in known if place == known[0][0]]
-        least = first[0][1]
-        if len(first) == 1:
-            return least
-        # Use the two largest steps, since in small ones the optimiser's own peak hides the rows.
-        (units, used), (more_units, more) = first[-2:]
-        return min(max(used - units * (more - used) / (more_units - units), 0), least)
+    def _most_units(self, place: int, guess: float, top: float) -> tuple[int, float]:
+        """Units that were measured to fit, or 0, and how many there seems to be room for.
 
-    def _most_units(self, place: int, found: dict[int, int]) -> int:
-        guess, top = self._predict(place, found), min([self._allowed(place), *found.values()])
-        return self._largest(partial(self._cost, place), guess, 0, top, _ROWS_TOLERANCE)
-
-    def _predict(self, place: int, found: dict[int, int]) -> float:
-        """A guess at the units that fit, if a row takes a * length + b * length ** 2 bytes.
-
-        The last two rungs give a and b.
+        It narrows the range between `low`, which fits, and `high`, which does not. Guesses decide
+        only where to measure, so a cost that is far from a line takes more probes and is safe.
         """
-        if not found:
-            return 1
-        room, rates = self._target - self._base(), []
-        for rung, units in list(found.items())[-2:]:
-            used = (self._cost(rung, units) or 0) - self._base()
-            # Where one more unit ran out of memory, less room is there than the limit says.
-            failed = [n for (p, n), size in self.measured.items() if p == rung and size is None]
-            most = min([units * room / used if used > 0 else math.inf, *failed])
-            rates.append((rung, 1 / (max(most, units) * rung)))
-        (before, earlier), (last, rate) = rates[0], rates[-1]
-        rate += max(rate - earlier, 0) * (place - last) / max(last - before, 1)
-        return 1 / (rate * place) if rate else math.inf
-
-    def _longest(self, fits: int, fails: int) -> int:
-        """The highest place between these two at which one unit fits."""
-        cost, guess = partial(self._cost, units=1), math.sqrt(fits * fails)
-        return self._largest(cost, guess, fits, fails - 1, _LENGTH_TOLERANCE)
-
-    def _largest(
-        self, cost: Callable[[int], int | None], guess: float, low: int, top: int, tolerance: float
-    ) -> int:
-        """A number above `low` and up to `top` that was measured to fit, or else `low`.
-
-        1. Measure a little short of the guess.
-        2. Raise `low` if that fits, or else lower the bound above it.
-        3. Guess anew, where a line through two measurements meets the target, and go back to 1.
-
-        It stops when the answer is within the share `tolerance` of the best. `cost` gives None for
-        running out of memory. Guesses decide only where to measure, so a cost that is far from a
-        line takes more probes and is still safe.
-        """
-        target, base = self._target, self._base
-        high, measured, misses = top + 1, {}, 0
-        while high > (enough := max(low + 1, low * (1 + tolerance))) or low + 1 < high == top + 1:
+        top = min(top, self._allowed(place))
+        low, high, room, misses = 0, int(top) + 1, math.inf, 0
+        while low < top:
+            enough = int(low * (1 + _ROWS_TOLERANCE)) + 1
+            if room < enough or high <= min(enough, top):
+                break
             # Aim slightly short, so that a good guess both fits and is close enough.
-            number = min(max(int(min(guess * (1 - tolerance / 3), high)), int(enough)), high - 1)
-            used = cost(number)
-            if used is not None and used <= target:
-                low = number
-                if (used - base()) * max(1 + 1 / low, 1 + tolerance) > target - base():
-                    break
+            units = min(max(int(guess * (1 - _ROWS_TOLERANCE / 3)), enough), high - 1)
+            guess = min(self._room(place, units), self.max_tokens)
+            if self._fits(place, units):
+                low, room = units, guess
             else:
-                high = number
-            if used is not None:
-                measured[number] = used
-            guess = math.inf if used is None else _crossing(measured, number, base(), target)
+                high = units
             if high > top:
-                guess = min(guess, low * _MOST_GROWTH)
                 misses += guess < 2 * low
-                guess = max(guess, 2 * low) if misses > _GUESSES else guess
-            else:
-                misses += 1
-                if misses > _GUESSES or not low <= guess < high:
-                    guess = math.sqrt(low * high) if low else high / 2
-        return low
+                guess = min(max(guess, 2 * low * (misses > _GUESSES)), low * _MOST_GROWTH)
+            elif (misses := misses + 1) > _GUESSES or not low <= guess < high:
+                guess = math.sqrt(low * high) if low else high / 2
+        return low, max(low, min(room, high) if high <= top else room)
 
-    def _nothing_fits(self) -> str:
-        smallest = f"row_multiple={self._multiple} rows of lengths {self._ladder.lengths(1)}"
+    def _room(self, place: int, units: int) -> float:
+        """The units that would meet the target, if each took as much memory as these do."""
+        if (used := self.cost(place, units)) is None:
+            return math.inf
+        first = min(self.measured)[0]
+        known = sorted(
+            (n, b) for (p, n), b in self.measured.items() if p == first and b is not None
+        )
+        if len(self.measured) == 1:  # It does not tell how much of the cost grows, so assume all.
+            return units * max(self.target / max(used, 1), 2)
+        # The base is the memory of a step with no rows: mostly weights and optimiser state. Take it
+        # from the two largest steps, since in small ones the optimiser's own peak hides the rows.
+        (fewer, less), (more, most) = known[-2:][0], known[-1]
+        base = min(max(less - fewer * (most - less) / max(more - fewer, 1), 0), known[0][1])
+        return units * (self.target - base) / (used - base) if used > base else math.inf
+
+    def _longest(self, below: int, fails: int) -> dict[int, int]:
+        """One unit at the highest place between these two at which it fits, if there is any."""
+        fits = below
+        while fails > max(fits + 1, fits * (1 + _LENGTH_TOLERANCE)):
+            middle = (fits + fails) // 2
+            fits, fails = (middle, fails) if self._fits(middle, 1) else (fits, middle)
+        if fits:
+            return {fits: 1} if fits > below else {}
+        smallest = f"row_multiple={self.row_multiple} rows of lengths {self.lengths(1)}"
         if not self._allowed(1):
-            return f"max_tokens={self._max_tokens} does not hold {smallest}. Raise it."
-        used = self._cost(1, 1)
-        return (
-            f"Nothing fits in {format_bytes(self._target)}, the limit less its headroom: even "
+            raise ValueError(f"max_tokens={self.max_tokens} does not hold {smallest}. Raise it.")
+        used = self.cost(1, 1)
+        raise ValueError(
+            f"Nothing fits in {format_bytes(self.target)}, the limit less its headroom: even "
             f"{smallest} {'run out of memory' if used is None else f'need {format_bytes(used)}'}. "
             "Raise the limit, or make the model smaller or shard it."
         )
-
-
-def _crossing(measured: dict[int, int], last: int, base: float, target: int) -> float:
-    """Where the line through the last measurement and its nearest neighbour meets the target."""
-    used = measured[last]
-    other = min(measured.keys() - {last}, key=lambda n: abs(n - last), default=0)
-    slope = (used - measured.get(other, base)) / (last - other)
-    if slope > 0:
-        return last + (target - used) / slope
-    # One measurement does not tell how much of the cost grows, so assume that all of it does.
-    return math.inf if other else last * max(target / max(used, 1), 2)
-
-
-# The share of examples that may be shorter than the first length that is tried.
-_SHORT_SHARE = 0.1
 
 
 def search_options(batches: Batches, given: dict[str, Any]) -> dict[str, Any]:

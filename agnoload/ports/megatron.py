@@ -23,24 +23,22 @@ def _taking_megatron_lm_arguments(init: Callable[..., None]) -> Callable[..., No
 
     @functools.wraps(init)
     def translated(self: Any, *args: Any, **options: Any) -> None:
+        first = args[0] if args else None
+        has_dataset = hasattr(first, "__len__") and getattr(first, "ndim", 1) > 0
+        if hasattr(self, "dataset") and (has_dataset or "dataset" in options):
+            self.dataset = first if has_dataset else options.pop("dataset")
+            args, sharding = args[has_dataset:][:5], args[has_dataset:][5:]
+            options.setdefault("carry", False)
+            if options.pop("data_sharding", any(sharding)):
+                warnings.warn(
+                    "data_sharding=True has no effect: ranks take parts of one global shuffle, "
+                    "not a range of the data set each. Pass False.",
+                    stacklevel=2,
+                )
         if "micro_batch_size" in options:
             if "local_minibatch_size" in options:
                 raise ValueError("micro_batch_size is local_minibatch_size. Pass one of them.")
             options["local_minibatch_size"] = options.pop("micro_batch_size")
-        if isinstance(self, MegatronPretrainingRandomSampler):
-            has_dataset = (
-                bool(args) and hasattr(args[0], "__len__") and getattr(args[0], "ndim", 1) > 0
-            )
-            if has_dataset or "dataset" in options:
-                self.dataset = args[0] if has_dataset else options.pop("dataset")
-                args, sharding = args[has_dataset:][:5], args[has_dataset:][5:]
-                options.setdefault("carry", False)
-                if options.pop("data_sharding", any(sharding)):
-                    warnings.warn(
-                        "data_sharding=True has no effect: ranks take parts of one global "
-                        "shuffle, not a range of the data set each. Pass False.",
-                        stacklevel=2,
-                    )
         init(self, *args, **options)
 
     return translated
@@ -174,14 +172,8 @@ class MegatronPretrainingRandomSampler(MegatronPretrainingSampler):
     ) -> None:
         self._left_out = 0
         self.seed = whole_number("seed", seed, 0, 2**64 - 1)
-        super().__init__(
-            total_samples,
-            consumed_samples,
-            local_minibatch_size,
-            data_parallel_rank,
-            data_parallel_size,
-            drop_last,
-        )
+        place = (data_parallel_rank, data_parallel_size)
+        super().__init__(total_samples, consumed_samples, local_minibatch_size, *place, drop_last)
         self.last_batch_size = self.total_samples % self._global_size
         if self.drop_last and not flag("carry", carry):
             self._left_out = self.last_batch_size

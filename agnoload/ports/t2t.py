@@ -49,7 +49,14 @@ def _taking_hparams(port: Callable[_Arguments, Plan]) -> Callable[_Arguments, Pl
 
     @functools.wraps(port)
     def filled(lengths: Any, hparams: Any = None, **given: Any) -> Plan:
-        values = _as_mapping(hparams)
+        values = {} if hparams is None else hparams
+        if not isinstance(values, Mapping):  # An HParams object gives a dict of its values.
+            values = values.values() if callable(getattr(values, "values", None)) else None
+        if not isinstance(values, Mapping):
+            raise ValueError(
+                f"hparams is a {type(hparams).__name__}. Pass a dict, such as the contents of a "
+                "run's hparams.json, or an HParams object."
+            )
         for name, (off, advice) in _NOT_PORTED.items():
             if (value := given.pop(name, values.get(name, off))) != off:
                 raise ValueError(f"The port does not take {name}={value!r}. {advice}")
@@ -60,33 +67,13 @@ def _taking_hparams(port: Callable[_Arguments, Plan]) -> Callable[_Arguments, Pl
                 f"hparams=, from which it takes {list(_HPARAMS)}."
             )
         keywords = {name: values[name] for name in _HPARAMS if name in values} | given
-        if keywords.get("mode") == "eval":
-            keywords.setdefault("shuffle", False)
-        keywords.setdefault("too_long", _what_t2t_does_with_long_examples(keywords))
-        return port(lengths, **keywords)
+        is_eval = keywords.get("mode") == "eval"
+        too_long = "keep" if is_eval and not keywords.get("eval_drop_long_sequences") else "drop"
+        if keywords.get("split_to_length") or keywords.get("pack_dataset"):
+            too_long = "split" if keywords.get("split_to_length") else "truncate"
+        return port(lengths, **{"shuffle": not is_eval, "too_long": too_long, **keywords})
 
     return filled  # type: ignore[return-value]
-
-
-def _as_mapping(hparams: Any) -> Mapping[str, Any]:
-    if hparams is None or isinstance(hparams, Mapping):
-        return hparams or {}
-    values = hparams.values() if callable(getattr(hparams, "values", None)) else None
-    if not isinstance(values, Mapping):
-        raise ValueError(
-            f"hparams is a {type(hparams).__name__}. Pass a dict, such as the contents of a run's "
-            "hparams.json, or an HParams object."
-        )
-    return values
-
-
-def _what_t2t_does_with_long_examples(keywords: Mapping[str, Any]) -> str:
-    if keywords.get("split_to_length"):
-        return "split"
-    if keywords.get("pack_dataset"):
-        return "truncate"
-    kept = keywords.get("mode") == "eval" and not keywords.get("eval_drop_long_sequences")
-    return "keep" if kept else "drop"
 
 
 @_taking_hparams
@@ -148,18 +135,19 @@ def tensor2tensor(
     split = whole_number("split_to_length", split_to_length, 0)
     limit = split or (max_length or batch_size) * length_multiplier
     multiple = whole_number("length_multiple", length_multiple)
-    if limit % multiple:
-        raise ValueError(
-            f"The longest rows have {limit} tokens, which length_multiple={multiple} does not "
-            f"divide. Choose {'split_to_length' if split else 'max_length'} so that it does."
-        )
-    if split and too_long != "split":
-        raise ValueError(f"split_to_length splits long examples. Leave too_long={too_long!r} out.")
-    features = _features_of(lengths)
+    source = next(iter(lengths.sources.values())) if isinstance(lengths, Mixture) else lengths
+    features = list(source) if isinstance(source, Mapping) else ["tokens"]
     cuts = _cuts(features, max_input_seq_length, max_target_seq_length)
-    if split and cuts:
+    is_packed = flag("pack_dataset", pack_dataset)
+    widths = {name: min(cuts.get(name, limit), limit) if is_packed else limit for name in features}
+    if uneven := [width for width in (limit, *widths.values()) if width % multiple]:
         raise ValueError(
-            f"split_to_length keeps every token, but the features are to be cut to {cuts}. Pass "
+            f"Rows would have {uneven[0]} tokens, which length_multiple={multiple} does not divide."
+            " Choose max_length, split_to_length, or a packed feature's own limit, so that it does."
+        )
+    if split and (cuts or too_long != "split"):
+        raise ValueError(
+            f"split_to_length keeps every token. Leave too_long={too_long!r} out, and pass "
             "max_input_seq_length=0 and max_target_seq_length=0, or cut the examples in the source."
         )
     fixed = flag("use_fixed_batch_size", use_fixed_batch_size)
@@ -173,19 +161,13 @@ def tensor2tensor(
     def rows(length: int) -> int:
         return (batch_size if fixed else max(1, batch_size // length)) * shard_multiplier
 
-    if flag("pack_dataset", pack_dataset):
+    if is_packed:
         truncates = too_long in ("truncate", dict.fromkeys(features, "truncate"))
         if min_length or too_long == "keep" or (cuts and not truncates):
             raise ValueError(
                 "pack_dataset takes no min_length, keeps no example longer than a row, and with a "
                 "max_input_seq_length or max_target_seq_length cuts all long ones. Leave out "
                 "min_length, too_long and split_to_length, or call agnoload.pack."
-            )
-        widths = {name: _round_up(min(cuts.get(name, limit), limit), multiple) for name in features}
-        if any(widths[name] > cut for name, cut in cuts.items()):
-            raise ValueError(
-                f"pack_dataset makes rows of the lengths {cuts}, which length_multiple={multiple} "
-                "does not divide. Round max_input_seq_length and max_target_seq_length."
             )
         return pack(
             lengths,
@@ -200,7 +182,10 @@ def tensor2tensor(
         boundaries, sizes = [], [rows(limit)]
     elif multiple > 1:
         # A boundary is one more than the padded length of its bucket.
-        padded = {_round_up(boundary - 1, multiple) for boundary in boundaries} - {0, limit}
+        padded = {ceil_div(boundary - 1, multiple) * multiple for boundary in boundaries} - {
+            0,
+            limit,
+        }
         boundaries = [length + 1 for length in sorted(padded)]
         sizes = [rows(length) for length in [*sorted(padded), limit]]
     if too_long == "keep":
@@ -219,15 +204,6 @@ def tensor2tensor(
         truncate_to=cuts or None,
         **options,
     )
-
-
-def _round_up(length: int, multiple: int) -> int:
-    return ceil_div(length, multiple) * multiple
-
-
-def _features_of(lengths: LengthsLike | Mixture) -> list[str]:
-    source = next(iter(lengths.sources.values())) if isinstance(lengths, Mixture) else lengths
-    return list(source) if isinstance(source, Mapping) else ["tokens"]
 
 
 def _cuts(features: list[str], max_input: int, max_target: int) -> dict[str, int]:
@@ -286,24 +262,22 @@ def tensor2tensor_scheme(
 def _divisors_of_window(limit: int) -> list[int]:
     """The divisors of the largest highly composite number up to `limit`.
 
-    Tensor2Tensor rounds every batch size down to one of them. That number is the smallest of those
-    with the most divisors. In such a number no prime has a higher power than the prime before it,
-    so only numbers of that form are tried.
+    Tensor2Tensor rounds every batch size down to one of them. Such a number has more divisors than
+    any smaller one. So has its part without its largest prime, so they are built prime by prime.
 
     >>> sorted(_divisors_of_window(20))
     [1, 2, 3, 4, 6, 12]
     """
-
-    def candidates(number: int, powers: tuple[int, ...]) -> list[tuple[int, tuple[int, ...]]]:
-        found = [(number, powers)]
-        for prime in _PRIMES[len(powers) :][:1]:
-            for power in range(1, (powers[-1] if powers else limit.bit_length()) + 1):
-                if number * prime**power <= limit:
-                    found += candidates(number * prime**power, (*powers, power))
-        return found
-
-    _, powers = min(candidates(1, ()), key=lambda c: (-math.prod(p + 1 for p in c[1]), c[0]))
-    divisors = [1]
-    for prime, power in zip(_PRIMES, powers, strict=False):
-        divisors = [divisor * prime**k for divisor in divisors for k in range(power + 1)]
-    return divisors
+    records = [[1]]  # Each number is held as its divisors, with itself last.
+    for prime in _PRIMES:
+        candidates = [
+            [divisor * prime**k for k in range(power + 1) for divisor in divisors]
+            for divisors in records
+            for power in range(limit.bit_length())
+            if divisors[-1] * prime**power <= limit
+        ]
+        records = [[1]]
+        for divisors in sorted(candidates, key=max):
+            if len(divisors) > len(records[-1]):
+                records.append(divisors)
+    return records[-1]

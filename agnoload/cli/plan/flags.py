@@ -1,36 +1,15 @@
-"""The flags of `agnoload plan`, and the call of a planner that they describe.
-
-A flag that is not given is absent, so the defaults are those of the Python functions.
-"""
+"""The flags of `agnoload plan`. One that is not given is absent, so Python's defaults apply."""
 
 import argparse
-import inspect
-import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, TypeVar, get_args
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import get_args
 
-import numpy as np
-
-from agnoload.cli.parser import Add, Parser, chosen, flag
-from agnoload.core.checks import PerFeature
-from agnoload.core.ragged import Ints
+from agnoload.cli.parser import Add, Parser
+from agnoload.cli.plan.cost import DOLLARS_PER_MILLION_REQUESTS
 from agnoload.memory.report import limit_in_bytes
-from agnoload.planning.bucket import bucket
-from agnoload.planning.chunk import chunk
 from agnoload.planning.inputs.items import TooLong
-from agnoload.planning.inputs.lengths import Columns
-from agnoload.planning.inputs.measured import merge_counts
-from agnoload.planning.inputs.mixture import Mixture, mix
-from agnoload.planning.inputs.options import Schedule
-from agnoload.planning.pack import pack
-from agnoload.planning.plan import Plan
-
-logger = logging.getLogger("agnoload")
-
-T = TypeVar("T")
-Planner = Callable[..., Plan]
 
 EXAMPLES = """N is one number, or one for each feature: inputs=4096,targets=2048.
 --dtype, --split-at, --bos and --eos can name sources in the same way: web=2,code=0.
@@ -44,23 +23,13 @@ examples:
   agnoload plan --load train.plan --state state.json --step 81300
 """
 
-SOURCE = ("split", "features", "dtype", "split_at", "bos", "eos")
-DATA = (*SOURCE, "pair", "tokens", "length_field", "length_scale", "cache_dir")
-MIXTURE = ("weights", "temperature", "by")
-# Each option of a planner is a flag of the same name.
-PLANNING = sorted({name for f in (bucket, pack, chunk) for name in inspect.signature(f).parameters})
-# The list price of reads from Standard storage, on both Google Cloud Storage and S3.
-DOLLARS_PER_MILLION_REQUESTS = 0.40
-COST = ("hosts", "step_time", "request_price", "cache_limit")
-_AT_ONCE = 2**22
-
 
 def add_source_flags(add: Add) -> None:
-    """The flags in `SOURCE`, which `agnoload show` has too."""
-    ids = _one_or_named(int)
+    """The flags of `open_source`, which `agnoload show` has too."""
+    ids = partial(_values, kind=int)
     add("--features", type=_names, metavar="A,B", help="the only ones to read, or a .npy's columns")
     add("--split", help="of a folder or data set")
-    add("--dtype", type=_one_or_named(str), help="of flat token files without a header")
+    add("--dtype", type=partial(_values, kind=str), help="of flat token files without a header")
     add("--split-at", type=ids, metavar="ID", help="the id that ends a flat file's documents")
     add("--bos", type=ids, metavar="ID", help="start every sequence with this id")
     add("--eos", type=ids, metavar="ID", help="end every sequence with this id")
@@ -68,7 +37,7 @@ def add_source_flags(add: Add) -> None:
 
 def add_flags(parser: Parser) -> None:
     parser.epilog = EXAMPLES
-    numbers = _one_or_named(int)
+    numbers = partial(_values, kind=int)
     paths = "a source or .npy lengths, on a disk or at a URL; several mix"
     parser.add_argument("paths", nargs="*", metavar="[NAME=]PATH", help=paths)
 
@@ -79,9 +48,10 @@ def add_flags(parser: Parser) -> None:
     field = "take lengths from a number in each example"
     add("--length-field", type=_names, metavar="[FEATURE=]FIELD", help=field)
     scale = "multiply that number, say by frames a second, and round up"
-    add("--length-scale", type=_one_or_named(float), metavar="N", help=scale)
+    add("--length-scale", type=partial(_values, kind=float), metavar="N", help=scale)
     add("--cache-dir", metavar="PATH", help="where scans and copies are kept")
-    add("--storage-option", type=_setting, metavar="KEY=VALUE", help="for a URL's client")
+    url = "for a URL's client"
+    add("--storage-option", dest="storage_options", type=_setting, metavar="KEY=VALUE", help=url)
 
     add = parser.group("all plans")
     slots = "padded slots of one global step, or a schedule such as '0:4096 1000:8192'"
@@ -113,7 +83,12 @@ def add_flags(parser: Parser) -> None:
     add("--overlap", type=int, metavar="K", help="tokens that one chunk shares with the next")
 
     add = parser.group("mixtures")
-    add("--weights", type=partial(_listed, kind=float), metavar="W,W", help="or by NAME=W")
+    add(
+        "--weights",
+        type=partial(_values, kind=float, is_list=True),
+        metavar="W,W",
+        help="or by NAME=W",
+    )
     add("--temperature", type=float, metavar="T", help="shares in proportion to size ** (1 / T)")
     add("--by", choices=["tokens", "examples"], help="what the shares are of (default: tokens)")
 
@@ -128,7 +103,7 @@ def add_flags(parser: Parser) -> None:
     add("--request-price", type=_positive, metavar="DOLLARS", help=price)
     add("--cache-limit", type=_size, metavar="SIZE", help="a host's disk for each source")
 
-    add = parser.add_argument_group("output").add_argument
+    add = parser.group("output")
     add("--step", type=int, action="append", metavar="N", help="list a step's documents")
     add("--shards", type=int, metavar="K", help="show this many shards' balance only")
     add("--compare", action="store_true", help="set other ways to batch beside this one")
@@ -136,40 +111,27 @@ def add_flags(parser: Parser) -> None:
     add("--json", action="store_true", help="print one JSON object instead of text")
 
 
-def _listed(text: str, kind: Callable[[str], T]) -> list[T] | dict[str, T]:
-    """From "1,2" a list, and from "a=1,b=2" a dict."""
-    parts = [part.strip().rpartition("=") for part in text.split(",")]
-    names = [name for name, _, _ in parts]
-    try:
-        values = [kind(value) for _, _, value in parts]
-    except ValueError:
-        values = []
-    if not values or (any(names) and len(set(names) - {""}) < len(names)):
-        what = {int: "whole numbers", float: "numbers", str: "words"}[kind]  # type: ignore[index]
-        raise argparse.ArgumentTypeError(f"{text!r} is not {what}, each with its own NAME= or none")
-    return dict(zip(names, values, strict=True)) if any(names) else values
+def _values(text: str, kind: Callable[[str], object], is_list: bool = False) -> object:
+    """Values by name, or else one value, or with `is_list` a list.
 
-
-def _one_or_named(kind: Callable[[str], T]) -> Callable[[str], T | dict[str, T]]:
-    """Reads one value, or a dict of them.
-
-    >>> _one_or_named(int)("8"), _one_or_named(str)("web=uint16,code=uint32")
-    (8, {'web': 'uint16', 'code': 'uint32'})
+    >>> _values("8", int), _values("3,1", int, is_list=True), _values("web=uint16", str)
+    (8, [3, 1], {'web': 'uint16'})
     """
+    names, _, values = zip(*(part.strip().rpartition("=") for part in text.split(",")), strict=True)
+    with suppress(ValueError):
+        if len(set(names) - {""}) == len(names):
+            return dict(zip(names, map(kind, values), strict=True))
+        if not any(names) and (is_list or len(values) == 1):
+            return [*map(kind, values)] if is_list else kind(values[0])
+    what = f"{'a list of' if is_list else 'one'} {kind.__name__}"
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not {what}, nor one for each name, as in a=8,b=4"
+    )
 
-    def read(text: str) -> T | dict[str, T]:
-        values = _listed(text, kind)
-        if isinstance(values, list) and len(values) > 1:
-            what = "word" if kind is str else "number"
-            raise argparse.ArgumentTypeError(f"{text!r} is not one {what}, nor like a=8,b=4")
-        return values[0] if isinstance(values, list) else values
 
-    return read
-
-
-def _budget(text: str) -> PerFeature | str:
+def _budget(text: str) -> object:
     """A schedule stays text, since its unit is another flag."""
-    return text if ":" in text and "=" not in text else _one_or_named(int)(text)
+    return text if ":" in text and "=" not in text else _values(text, int)
 
 
 def _names(text: str) -> dict[str, str]:
@@ -209,93 +171,3 @@ def _setting(text: str) -> dict[str, str]:
     if not (key and equals):
         raise argparse.ArgumentTypeError("write it as KEY=VALUE")
     return {key: value}
-
-
-@dataclass(frozen=True, eq=False)
-class Request:
-    """A call of a planner.
-
-    Attributes:
-        sources: the lengths of each source that the run starts with.
-        lengths: the planner's first argument, which is a mixture if there are several sources.
-        options: its other arguments.
-    """
-
-    sources: dict[str, Columns]
-    lengths: Columns | Mixture
-    options: dict[str, Any]
-    planner: Planner = bucket
-
-    def plan(self) -> Plan:
-        return self.planner(self.lengths, **self.options)
-
-    @property
-    def features(self) -> list[str]:
-        return list(next(iter(self.sources.values())))
-
-    @property
-    def limit(self) -> PerFeature | None:
-        """The limit on length that was given, if any."""
-        return self.options.get("row_length", self.options.get("max_length"))
-
-    @property
-    def cuts_anywhere(self) -> bool:
-        """Whether documents are cut wherever a row ends, so that none is too long."""
-        return self.planner is chunk
-
-    @cached_property
-    def histograms(self) -> dict[str, tuple[Ints, Ints]]:
-        """By feature, the distinct lengths of all sources, and the examples of each length."""
-
-        # It counts in parts, since a column may be a memory map that is larger than memory.
-        def histogram(feature: str) -> tuple[Ints, Ints]:
-            columns = [source[feature] for source in self.sources.values()]
-            parts = (c[n : n + _AT_ONCE] for c in columns for n in range(0, len(c), _AT_ONCE))
-            return merge_counts([np.unique(p.astype(np.int64), return_counts=True) for p in parts])
-
-        return {feature: histogram(feature) for feature in self.features}
-
-
-def taken_by(planner: Planner, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the options that the planner has."""
-    known = inspect.signature(planner).parameters
-    return {name: value for name, value in options.items() if name in known}
-
-
-def planner_and_options(arguments: argparse.Namespace) -> tuple[Planner, dict[str, Any]]:
-    """The planner that the flags select, and its options. It refuses those of other planners."""
-    options = chosen(arguments, PLANNING)
-    if "chunk" in arguments and "row_length" not in options:
-        raise ValueError("--chunk cuts documents into rows of one length. Pass --row-length.")
-    planner: Planner = (
-        chunk if "chunk" in arguments else pack if "row_length" in options else bucket
-    )
-    for name in sorted(options.keys() - taken_by(planner, options)):
-        cause = (
-            "--row-length packs into one shape" if planner is pack else "only --row-length packs"
-        )
-        if planner is chunk or name == "overlap":
-            cause = "--chunk fills every row" if planner is chunk else "only --chunk overlaps rows"
-        raise ValueError(f"{flag(name)} does not apply: {cause}. Leave it out.")
-    if isinstance(options["max_tokens"], str):
-        unit: Any = getattr(arguments, "schedule_unit", "steps")
-        options["max_tokens"] = Schedule(options["max_tokens"], unit=unit)
-    elif "schedule_unit" in arguments:
-        logger.warning("--schedule-unit has no effect, since --max-tokens is not a schedule.")
-    if "seed" in options and not options.get("shuffle", True):
-        logger.warning("--seed has no effect with --no-shuffle.")
-    return planner, options
-
-
-def mixed(
-    sources: dict[str, Columns], arguments: argparse.Namespace, *, named: bool
-) -> Columns | Mixture:
-    """What the planner is given. With `named`, even one source makes a mixture."""
-    shares = chosen(arguments, MIXTURE)
-    if len(sources) > 1 or named:
-        return mix(sources, **shares)
-    if shares:
-        raise ValueError(
-            f"{flag(next(iter(shares)))} is for a mixture, but there is one source. Pass several."
-        )
-    return next(iter(sources.values()))

@@ -1,25 +1,25 @@
-"""The sections of `agnoload plan` that a plan's report lacks: lengths, cuts, balance, documents.
-
-Each function gives a section's lines, and the same figures for `--json`.
-"""
+"""The sections of `agnoload plan` that a plan's report lacks, as lines and as figures for JSON."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.cli.plan.flags import Request
+from agnoload import Plan, bucket, chunk, pack
+from agnoload.cli.plan.request import Data, Request, taken_by
 from agnoload.core.checks import per_feature
 from agnoload.core.ragged import offsets_of
-from agnoload.planning.plan import Plan
 from agnoload.planning.report import table
 from agnoload.planning.step import Step, check_shard, rows_of
+from agnoload.ports import tensor2tensor
 
-PERCENTILES = ("50", "90", "99", "99.9")
-MOST_STEPS = 1000
+_PERCENTILES = ("50", "90", "99", "99.9")
+_SHAPE_COUNTS = (4, 8, 16, 32)
+_RUN_OPTIONS = ("remainder", "shuffle", "seed", "ordering", "num_epochs", "num_steps", "too_long")
+_MOST_STEPS = 1000
 _MOST_CUTS = 4
 
 
@@ -30,13 +30,11 @@ class Section(NamedTuple):
     facts: dict[str, object]
 
 
-def sample_steps(
-    plan: Plan, stop: int | None = None, most: int = MOST_STEPS, start: int = 0
-) -> Iterator[Step]:
-    """The steps from `start` to `stop`. If they are over `most`, that many, spread evenly."""
-    stop = len(plan) if stop is None else stop
-    count = min(stop - start, most)
-    edges = np.array([start + k * (stop - start) // count for k in range(count + 1)])
+def sample_steps(plan: Plan, steps: range | None = None, most: int = _MOST_STEPS) -> Iterator[Step]:
+    """These steps, or all. If they are over `most`, that many, spread evenly."""
+    steps = range(len(plan)) if steps is None else steps
+    count = min(len(steps), most)
+    edges = np.array([steps.start + k * len(steps) // count for k in range(count + 1)])
     # Each is drawn at random, since shapes come at even intervals that a fixed stride could match.
     return (plan[number] for number in np.random.default_rng(0).integers(edges[:-1], edges[1:]))
 
@@ -46,98 +44,86 @@ def titled(title: str, header: list[str], rows: list[list[str]]) -> list[str]:
     return ["", title, *table(header, rows)[1:]] if rows else []
 
 
+def paths(sources: Mapping[str, Data]) -> str:
+    """What each path was taken for."""
+    if len(sources) == 1:
+        return next(iter(sources.values())).description
+    lines = (f"\n  {name} is {data.description}" for name, data in sources.items())
+    return f"A mixture of {len(sources)} sources:" + "".join(lines)
+
+
 def lengths(request: Request) -> Section:
     """Each feature's lengths in figures. At least 90% of the examples are no longer than p90."""
-    facts: dict[str, dict[str, float]] = {}
+    facts, rows = {}, []
     for feature, (values, counts) in request.histograms.items():
-        ends, tokens = np.cumsum(counts), int(values @ counts)
-        examples = int(ends[-1])
-        ranks = [math.ceil(Fraction(share) * examples / 100) for share in PERCENTILES]
-        found = values[ends.searchsorted(ranks)].tolist()
-        facts[feature] = {
-            "examples": examples,
-            "tokens": tokens,
-            "mean": tokens / examples,
-            "min": int(values[0]),
-            **{f"p{share}": length for share, length in zip(PERCENTILES, found, strict=True)},
-            "max": int(values[-1]),
-        }
-    rows = [
-        [feature, *(f"{n:,.1f}" if isinstance(n, float) else f"{n:,}" for n in figures.values())]
-        for feature, figures in facts.items()
-    ]
-    lines = titled("lengths", ["feature", *facts[feature]], rows)[1:]
-    return Section(lines, {"lengths": facts})
+        examples, tokens = int(counts.sum()), int(values @ counts)
+        ranks = {f"p{share}": math.ceil(Fraction(share) * examples / 100) for share in _PERCENTILES}
+        facts[feature] = row = {"examples": examples, "tokens": tokens, "mean": tokens / examples}
+        for name, rank in {"min": 1, **ranks, "max": examples}.items():
+            row[name] = int(values[counts.cumsum().searchsorted(rank)])
+        rows.append([feature, *(f"{round(number, 1):,}" for number in row.values())])
+    return Section(titled("lengths", ["feature", *row], rows), {"lengths": facts})
 
 
 def cuts(request: Request) -> Section:
     """What the given limit, and the powers of two just under the longest example, would cut."""
-    if request.cuts_anywhere:
+    if request.planner.func is chunk:
         return Section([], {"cuts": []})
-    features = request.features
-    longest = [int(values[-1]) for values, _ in request.histograms.values()]
+    features, histograms = request.features, request.histograms
+    longest = [int(values[-1]) for values, _ in histograms.values()]
     powers = [2**k for k in range(max(max(longest) - 1, 0).bit_length())][-_MOST_CUTS:]
     limits, given = {(power,) * len(features) for power in powers}, None
     if request.limit is not None:
-        name = "row_length" if "row_length" in request.options else "max_length"
-        given = per_feature(name, request.limit, features, default=longest)
-        limits.add(given)
+        name = "max_length" if request.planner.func is bucket else "row_length"
+        limits.add(given := per_feature(name, request.limit, features, default=longest))
+    tokens = max(sum(int(values @ counts) for values, counts in histograms.values()), 1)
     facts, rows = [], []
     for limit in sorted(limits):
-        by_feature = dict(zip(features, limit, strict=True))
-        examples, shares = _cut(request, by_feature)
-        is_given = limit == given
-        facts.append({"max_length": by_feature, "examples": examples, **shares, "given": is_given})
+        most, examples, dropped = dict(zip(features, limit, strict=True)), 0, 0
+        for source in request.sources.values():
+            over = np.logical_or.reduce([source[name] > most[name] for name in features])
+            examples += int(np.count_nonzero(over))
+            dropped += sum(int(each.sum(where=over, dtype=np.int64)) for each in source.values())
+        truncated = sum(int(np.maximum(v - most[f], 0) @ n) for f, (v, n) in histograms.items())
+        shares = {
+            "share_of_examples": examples / int(histograms[features[0]][1].sum()),
+            "tokens_lost_by_truncate": truncated / tokens,
+            "tokens_lost_by_drop": dropped / tokens,
+        }
+        facts.append({"max_length": most, "examples": examples, **shares, "given": limit == given})
         shown = " / ".join(f"{number:,}" for number in (limit if len({*limit}) > 1 else limit[:1]))
         figures = [f"{examples:,}", *(f"{share:.2%}" for share in shares.values())]
-        rows.append(["given: " * is_given + shown, *figures])
+        rows.append(["given: " * (limit == given) + shown, *figures])
     header = ["max_length", "examples", "share", "tokens, if truncated", "if dropped"]
     return Section(titled("what max_length would cut", header, rows), {"cuts": facts})
 
 
-def _cut(request: Request, limit: dict[str, int]) -> tuple[int, dict[str, float]]:
-    """The examples that are over a limit, and what shares of the whole it would lose."""
-    examples = dropped = truncated = tokens = 0
-    for source in request.sources.values():
-        over = np.logical_or.reduce([source[feature] > most for feature, most in limit.items()])
-        examples += int(np.count_nonzero(over))
-        dropped += sum(int(column.sum(where=over, dtype=np.int64)) for column in source.values())
-    for feature, (values, counts) in request.histograms.items():
-        truncated += int(np.maximum(values - limit[feature], 0) @ counts)
-        tokens += int(values @ counts)
-    return examples, {
-        "share_of_examples": examples / int(counts.sum()),
-        "tokens_lost_by_truncate": truncated / max(tokens, 1),
-        "tokens_lost_by_drop": dropped / max(tokens, 1),
-    }
-
-
 def shard_balance(plan: Plan, shards: int | None) -> Section:
     """How far a step's busiest shard is above its mean, in real tokens and in squared lengths."""
-    rows = [rows_of(shape) for shape in plan.shapes]
-    row_multiple = math.gcd(plan.outline.row_multiple, *rows)  # It may have changed in mid-run.
-    counts = [2**k for k in range(1, row_multiple.bit_length()) if row_multiple % 2**k == 0]
-    counts = sorted({*counts[-3:], row_multiple})
-    if shards is not None:
-        counts = [check_shard(0, shards, rows)[1]]
-    loads = [_row_loads(step) for step in sample_steps(plan)]
-    facts = [_balance(loads, count, len(plan)) for count in counts]
-    steps = f"{len(loads):,}{' sampled' * (len(loads) < len(plan))} steps"
-    excess = ["tokens", "worst", "attention", "worst"]
-    lines = titled(
-        f"shard balance: a step's busiest shard above the mean, over {steps}",
-        ["shards", "tokens a shard", *excess, "steps with one empty"],
-        [
-            [
-                str(each["shards"]),
-                f"{min(each['tokens_per_step']):,.0f} to {max(each['tokens_per_step']):,.0f}",
-                *(f"+{share:.1%}" for name, share in each.items() if "excess" in name),
-                f"{each['steps_with_empty_shard']:,}",
-            ]
-            for each in facts
-        ],
-    )
-    if counts[-1] == 1:
+    sizes = [rows_of(shape) for shape in plan.shapes]
+    multiple = math.gcd(plan.outline.row_multiple, *sizes)  # It may have changed in mid-run.
+    halves = [2**k for k in range(1, multiple.bit_length()) if multiple % 2**k == 0]
+    counts = {*halves[-3:], multiple} if shards is None else {check_shard(0, shards, sizes)[1]}
+    loads, facts, rows = [_row_loads(step) for step in sample_steps(plan)], [], []
+    is_sampled = len(loads) < len(plan)
+    for count in sorted(counts):
+        examples, *work = np.stack([load.reshape(3, count, -1).sum(axis=2) for load in loads], 1)
+        excess = {}
+        for name, load in zip(("tokens", "attention"), work, strict=True):
+            shares = np.maximum(load.max(axis=1) * count / load.sum(axis=1).clip(1) - 1, 0)
+            excess |= {f"{name}_excess": shares.mean(), f"{name}_excess_worst": shares.max()}
+        tokens, empty = work[0].mean(axis=0).tolist(), int((examples == 0).any(axis=1).sum())
+        sample = {"shards": count, "steps_measured": len(loads), "sampled": is_sampled}
+        facts.append(
+            sample | {"tokens_per_step": tokens, **excess, "steps_with_empty_shard": empty}
+        )
+        span = f"{min(tokens):,.0f} to {max(tokens):,.0f}"
+        rows.append([str(count), span, *(f"+{x:.1%}" for x in excess.values()), f"{empty:,}"])
+    steps = f"{len(loads):,}{' sampled' * is_sampled} steps"
+    title = f"shard balance: a step's busiest shard above the mean, over {steps}"
+    header = ["shards", "tokens a shard", "tokens", "worst", "attention", "worst"]
+    lines = titled(title, [*header, "steps with one empty"], rows)
+    if counts == {1}:
         lines = ["", "shard balance: one shard. Pass --row-multiple to see it for several."]
     return Section(lines, {"balance": facts})
 
@@ -149,69 +135,141 @@ def _row_loads(step: Step) -> NDArray[np.float64]:
     return np.array([np.bincount(step.rows, each, step.num_rows) for each in weights])
 
 
-def _balance(loads: list[NDArray[np.float64]], count: int, steps: int) -> dict[str, Any]:
-    """The excess over the mean among `count` shards: on average, and in the worst step."""
-    by_shard = np.array([load.reshape(3, count, -1).sum(axis=2) for load in loads])
-    busiest, mean = by_shard.max(axis=2), by_shard.mean(axis=2)
-    excess = np.divide(busiest - mean, mean, out=np.zeros_like(mean), where=mean > 0)
-    return {
-        "shards": count,
-        "steps_measured": len(loads),
-        "sampled": len(loads) < steps,
-        "tokens_per_step": by_shard[:, 1].mean(axis=0).tolist(),
-        "tokens_excess": float(excess[:, 1].mean()),
-        "tokens_excess_worst": float(excess[:, 1].max()),
-        "attention_excess": float(excess[:, 2].mean()),
-        "attention_excess_worst": float(excess[:, 2].max()),
-        "steps_with_empty_shard": int((by_shard[:, 0] == 0).any(axis=1).sum()),
-    }
-
-
 def documents(plan: Plan, numbers: Sequence[int], names: Sequence[str]) -> Section:
-    """What the steps with these numbers hold. `names` are those of the plan's sources."""
-    steps = [_documents(plan, number, names) for number in numbers]
-    return Section([line for step in steps for line in _document_lines(step)], {"documents": steps})
+    """What these steps hold, by source. `example` counts within a source, and `id` through all."""
+    firsts, lines, facts = offsets_of(np.array(plan.outline.source_sizes)), [], []
+    for number in numbers:
+        step, sources = step_of(plan, number), {}
+        shape = ", ".join(f"{rows:,} x {width:,} {f}" for f, (rows, width) in step.shape.items())
+        lines += ["", f"step {number:,}: epoch {step.epoch:,}, {shape}"]
+        order = np.lexsort((step.starts[plan.features[0]], step.indices))
+        ranges = {
+            name: np.column_stack([starts, starts + step.lengths[name], step.source_lengths[name]])
+            for name, starts in step.starts.items()
+        }
+        for source in np.unique(step.sources):
+            own, entries, rows = order[step.sources[order] == source], [], []
+            for k in own:
+                index, spans = int(step.indices[k]), {f: ranges[f][k].tolist() for f in ranges}
+                place = {"example": index - int(firsts[source]), "pass": int(step.passes[k])}
+                place["row"] = int(step.rows[k])
+                entries.append({**place, "id": index, "ranges": spans})
+                shown = (f"{start}:{stop} of {whole}" for start, stop, whole in spans.values())
+                rows.append([*map(str, place.values()), *shown])
+            tokens = sum(each[own].sum() for each in step.lengths.values())
+            count, sources[names[source]] = len(set(step.indices[own])), entries
+            title = f"{names[source]}: {tokens:,} tokens from {count:,} document{'s' * (count > 1)}"
+            lines += titled(title, [*place, *ranges], rows)
+        facts.append({"step": number, "epoch": step.epoch, "shape": step.shape, "sources": sources})
+    return Section(lines, {"documents": facts})
 
 
-def _documents(plan: Plan, number: int, names: Sequence[str]) -> dict[str, Any]:
-    """What one step holds, by source. `example` counts within a source, and `id` through all."""
+def step_of(plan: Plan, number: int) -> Step:
     if not 0 <= number < len(plan):
         raise ValueError(
-            f"--step {number} is not in this plan, whose steps are 0 to {len(plan) - 1:,}. For a "
-            "later one, raise --num-epochs or --num-steps."
+            f"--step is {number}, and the plan has the steps 0 to {len(plan) - 1:,}. For a later "
+            "one, plan more epochs or steps."
         )
-    step, firsts = plan[number], offsets_of(np.array(plan.outline.source_sizes))
-    sources: dict[str, list[object]] = {names[source]: [] for source in np.unique(step.sources)}
-    ranges = {
-        name: np.column_stack([starts, starts + step.lengths[name], step.source_lengths[name]])
-        for name, starts in step.starts.items()
+    return plan[number]
+
+
+# Other ways to batch the same lengths under the same budget
+
+
+class Scheme(NamedTuple):
+    """A way to batch, and its figures.
+
+    Attributes:
+        kind: which mark it gets in the plot.
+        sampled: whether `shapes` and `density` are from a sample of the steps. There may then be
+            more shapes.
+        error: why it is not possible. It then has no figures.
+    """
+
+    kind: str
+    name: str
+    shapes: int | None = None
+    steps: int | None = None
+    density: float | None = None
+    tokens_per_step: float | None = None
+    dropped: int | None = None
+    truncated: int | None = None
+    sampled: bool = False
+    error: str | None = None
+
+
+def compare(request: Request, plan: Plan) -> list[Scheme]:
+    """The figures of each scheme, and last those of `plan`, which `request` made."""
+    widest = {name: max(shape[name][1] for shape in plan.shapes) for name in plan.features}
+    options, devices = _options_for(bucket, request), plan.outline.row_multiple
+    packing = {"row_length": widest, **_options_for(pack, request)}
+    # Tensor2Tensor has one budget and one limit on length. A schedule's last budget is used.
+    shortest = options.get("min_length", 0)
+    t2t = {name: options[name] for name in _RUN_OPTIONS if name in options} | {
+        "batch_size": min(plan.outline.max_tokens) // devices,
+        "shard_multiplier": devices,
+        "max_length": max(widest.values()),
+        "min_length": min(shortest.values()) if isinstance(shortest, dict) else shortest,
     }
-    for k in np.lexsort((step.starts[plan.features[0]], step.indices)):
-        sources[names[step.sources[k]]].append(
-            {
-                "example": int(step.indices[k] - firsts[step.sources[k]]),
-                "id": int(step.indices[k]),
-                "pass": int(step.passes[k]),
-                "row": int(step.rows[k]),
-                "ranges": {name: table[k].tolist() for name, table in ranges.items()},
-            }
-        )
-    return {"step": number, "epoch": step.epoch, "shape": step.shape, "sources": sources}
+    return [
+        *_padded(request),
+        _try("t2t", "Tensor2Tensor", lambda: tensor2tensor(request.lengths, **t2t)),
+        *(fitted(request, count) for count in _SHAPE_COUNTS),
+        _try("packed", "packed", lambda: pack(request.lengths, **packing)),
+        _try("this", "this plan", lambda: plan),
+    ]
 
 
-def _document_lines(step: dict[str, Any]) -> list[str]:
-    shape = ", ".join(
-        f"{rows:,} x {length:,} {name}" for name, (rows, length) in step["shape"].items()
-    )
-    lines = ["", f"step {step['step']:,}: epoch {step['epoch']:,}, {shape}"]
-    for name, entries in step["sources"].items():
-        rows = [
-            [str(entry["example"]), str(entry["pass"]), str(entry["row"])]
-            + [f"{start}:{stop} of {whole}" for start, stop, whole in entry["ranges"].values()]
-            for entry in entries
-        ]
-        tokens = sum(stop - start for e in entries for start, stop, _ in e["ranges"].values())
-        examples = len({entry["example"] for entry in entries})
-        title = f"{name}: {tokens:,} tokens from {examples:,} document{'s' * (examples != 1)}"
-        lines += titled(title, ["example", "pass", "row", *step["shape"]], rows)
-    return lines
+def fitted(request: Request, count: int) -> Scheme:
+    """The figures of `bucket` with at most `count` shapes."""
+    return _try("fitted", f"{count} fitted shapes", lambda: _bucket(request, count))
+
+
+def _options_for(planner: Callable[..., Plan], request: Request) -> dict[str, Any]:
+    """Where the request loses no tokens of long documents, the other schemes must not either."""
+    splitting = {"too_long": "split"} if request.planner.func is chunk else {}
+    return taken_by(planner, request.planner.keywords | splitting)
+
+
+def _bucket(request: Request, count: int) -> Plan:
+    options = {**_options_for(bucket, request), "max_shapes": count, "max_length": request.limit}
+    return bucket(request.lengths, **options)
+
+
+def _try(kind: str, name: str, make: Callable[[], Plan]) -> Scheme:
+    try:
+        report = make().report()
+    except ValueError as error:
+        return Scheme(kind, name, error=str(error))
+    tokens = sum(report.tokens.values()) / report.steps
+    figures = (len(report.shapes), report.steps, report.density, tokens)
+    return Scheme(kind, name, *figures, report.dropped, report.truncated)
+
+
+def _padded(request: Request) -> list[Scheme]:
+    """Batches of as many rows as the longest example allows, padded to it or to their own."""
+    whole = fitted(request, 1)._replace(kind="padded", name="pad to longest in data")
+    if whole.error:
+        return [whole]
+    plan, shapes, tokens, slots = _bucket(request, 1), set(), 0, 0
+    for step in sample_steps(plan):
+        widths = [int(lengths.max(initial=1)) for lengths in step.lengths.values()]
+        shapes.add((step.num_rows, *widths))
+        tokens, slots = tokens + sum(step.num_tokens.values()), slots + step.num_rows * sum(widths)
+    own = whole._replace(kind="dynamic", name="pad to longest in batch", shapes=len(shapes))
+    return [whole, own._replace(density=tokens / slots, sampled=len(plan) > _MOST_STEPS)]
+
+
+def comparison(schemes: list[Scheme], is_changed: bool) -> Section:
+    rows, notes = [], []
+    for s in schemes:
+        if s.error:
+            notes.append(f"  {s.name}: not possible. {s.error}")
+        else:
+            shapes, density = f"{s.shapes:,}{'+' * s.sampled}", f"{'~' * s.sampled}{s.density:.1%}"
+            counts = (f"{number:,.0f}" for number in (s.tokens_per_step, s.dropped, s.truncated))
+            rows.append([s.name, shapes, f"{s.steps:,}", density, *counts])
+    notes += ["  All are without the changes in the state."] * is_changed
+    header = ["scheme", "shapes", "steps", "density", "tokens a step", "dropped", "cut"]
+    lines = titled("compared under the same budget", header, rows) + notes
+    return Section(lines, {"compare": [scheme._asdict() for scheme in schemes]})
