@@ -18,6 +18,7 @@ from agnoload.sources.cache import cache_folder, local_folder
 
 DESCRIPTION = "Show what the cache holds: copies of remote data, lengths and indexes."
 _ENTRY = re.compile(r"_[0-9a-f]{32}\.(\w+)")
+_UNFINISHED = "unfinished writes"
 _KINDS = {
     "lengths": "measured lengths",
     "index": "indexes of files",
@@ -37,30 +38,25 @@ class _Item(NamedTuple):
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument(
-        "--cache-dir", metavar="FOLDER", help="by default $AGNOLOAD_CACHE, or the user's cache"
-    )
-    parser.add_argument(
-        "--clear",
-        action="store_true",
-        help="remove all that agnoload put there, but for remote data that a process is reading",
-    )
+    add = parser.add_argument
+    add("--cache-dir", metavar="FOLDER", help="by default $AGNOLOAD_CACHE, or the user's cache")
+    clear = "remove all that agnoload put there, but for remote data that a process is reading"
+    add("--clear", action="store_true", help=clear)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     folder = local_folder(cache_folder(arguments.cache_dir))
     if arguments.clear and folder.is_dir():
         with locked(folder / copies.FOLDER, wait=True):  # No process starts on a copy meanwhile.
-            removed = [item for item in _items(folder) if not item.is_in_use]
-            for item in removed:
-                shutil.rmtree(item.path) if item.path.is_dir() else item.path.unlink(True)
+            items = list(_items(folder))
+            for path, group, _, is_in_use in items:
+                if not is_in_use and group != _UNFINISHED:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             (folder / copies.FOLDER / copies.TOTAL).unlink(missing_ok=True)
-        unfinished = list(_unfinished(folder))
-        clear_leftovers(folder)
-        removed += [item for item in unfinished if not item.path.exists()]
-        print(f"Removed {format_bytes(sum(item.size for item in removed))}.")
+        clear_leftovers(folder)  # It spares the folders of writers that are still running.
+        print(f"Removed {format_bytes(sum(i.size for i in items if not i.path.exists()))}.")
     groups = defaultdict(list)
-    for item in [*_items(folder), *_unfinished(folder)]:
+    for item in _items(folder):
         if item.path.suffix != ".lock":
             groups[item.group].append(item)
     total = sum(item.size for items in groups.values() for item in items)
@@ -69,7 +65,6 @@ def run(arguments: argparse.Namespace) -> int:
         note = " (in use)" if any(item.is_in_use for item in items) else ""
         files = f"{len(items):,} file{'s' * (len(items) != 1)}"
         print(f"{format_bytes(sum(item.size for item in items)):>12} {files:>12}  {group}{note}")
-    return 0
 
 
 def _items(folder: Path) -> Iterator[_Item]:
@@ -83,13 +78,10 @@ def _items(folder: Path) -> Iterator[_Item]:
         match = _ENTRY.fullmatch(path.name)
         if match and not path.is_symlink() and (path.is_file() or match[1] in _KINDS):
             yield _Item(path, _KINDS.get(match[1], match[1]), _bytes_on_disk(path), False)
-
-
-def _unfinished(folder: Path) -> Iterator[_Item]:
-    """The scratch folders of writers, which for a store that goes to a bucket hold all of it."""
+    # The scratch folders of writers, which for a store that goes to a bucket hold all of it.
     for path in folder.glob(f"{SCRATCH_PREFIX}*@*"):
         with suppress(FileNotFoundError):  # Its writer may have just finished.
-            yield _Item(path, "unfinished writes", _bytes_on_disk(path), False)
+            yield _Item(path, _UNFINISHED, _bytes_on_disk(path), False)
 
 
 def _bytes_on_disk(path: Path) -> int:

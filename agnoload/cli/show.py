@@ -15,9 +15,9 @@ from agnoload.batching.batches import Batches
 from agnoload.batching.masks import Masks
 from agnoload.cli.parser import Add, Parser, add_tokenizer, in_flags
 from agnoload.cli.plan.flags import add_source_flags
-from agnoload.cli.plan.request import SOURCE_FLAGS, own_options, planner_for, split_name, taken_by
+from agnoload.cli.plan.request import SOURCE_FLAGS, own_options, planner_for, split_name
 from agnoload.cli.plan.sections import step_of
-from agnoload.core.fields import MASKS, Role, is_per_token
+from agnoload.core.fields import MASKS, is_per_token
 from agnoload.core.ragged import Ints
 from agnoload.core.source import Source, find_leaders, heads, leads, spread
 from agnoload.formats.opening import open_source
@@ -78,7 +78,7 @@ def _lines(paths: list[str], options: dict[str, Any]) -> Iterator[str]:
     if len(named) < len(paths):
         raise ValueError(f"The {len(paths)} stores are called {list(named)}. Name each once.")
     is_named = not any(name.startswith("#") for name in named)
-    opening = taken_by(open_source, options)
+    opening = {name: options[name] for name in SOURCE_FLAGS if name in options}
     sources = {n: open_source(path, **own_options(opening, n, named)) for n, path in named.items()}
     first, *others = sources.values()
     marker = Marker(load_tokeniser(options["tokenizer"]))
@@ -127,9 +127,8 @@ class Marker:
             # Decode after a few earlier tokens, as many tokenisers drop a space at the very start.
             first = max(start - CONTEXT_TOKENS, 0)
             before, part = self.decode(tokens[first:start]), self.decode(tokens[first:stop])
-            part = (
-                part[len(before) :] if part.startswith(before) else self.decode(tokens[start:stop])
-            )
+            is_same = part.startswith(before)
+            part = part[len(before) :] if is_same else self.decode(tokens[start:stop])
             part = "".join(map(self._escape, part))
             text += opening + part + closing if loss[start] else part
         return text
@@ -166,16 +165,15 @@ def _numbers(given: str | None, size: int) -> list[int]:
     return numbers
 
 
-def _token_features(source: Source) -> dict[str, dict[str, Role]]:
-    """Each sequence of token ids, with its own role and those of the features that go with it."""
-    fields = source.fields
+def _token_features(source: Source) -> dict[str, Masks]:
+    """Each sequence of token ids, with the masks that go with it."""
+    fields, found = source.fields, {}
     beside = {n: f for n, f in fields.items() if f.role in MASKS or is_per_token(n)}
     leaders = source.aligned | find_leaders(source, beside)
-    found = {
-        name: {n: f.role for n, f in fields.items() if name in (n, leaders.get(n))}
-        for name, field in fields.items()
-        if field.holds_ids and name not in leaders and leads(name, field)
-    }
+    for name, field in fields.items():
+        if field.holds_ids and name not in leaders and leads(name, field):
+            roles = {n: f.role for n, f in fields.items() if name in (n, leaders.get(n))}
+            found[name] = Masks.of(name, roles).probed(source, spread(len(source)))
     if not found:
         raise ValueError(
             f"None of the features {list(fields)} holds token ids. If they are text, tokenise "
@@ -185,10 +183,7 @@ def _token_features(source: Source) -> dict[str, dict[str, Role]]:
 
 
 def _examples(source: Source, numbers: list[int], marker: Marker) -> Iterator[str]:
-    features = {
-        name: Masks.of(name, roles, source, spread(len(source)), has_loss=True)
-        for name, roles in _token_features(source).items()
-    }
+    features = _token_features(source)
     yield marker.legend(has_masks=any(masks.loss for masks in features.values()))
     for number, (name, masks) in product(numbers, features.items()):
         found = heads(source, np.array([number]), [name, *masks.names], MAX_TOKENS_SHOWN)

@@ -191,7 +191,7 @@ def test_the_plot_shows_the_first_epoch_in_order_and_the_sources(panels):
         ("one.npy --row-length 128 --max-shapes 2", "--max-shapes"),
         ("one.npy --row-multiple 2 --shards 7", "row_multiple=7"),
         ("one.npy --max-length other=3", "unknown feature"),
-        ("one.npy --max-length 1,2", "not one number"),
+        ("one.npy --max-length 1,2", "not one whole number"),
         ("one.npy --max-shapes many", "whole number"),
         ("one.npy --plot plan.txt", "image format"),
         ("one.npy --plot nowhere/plan.png", "folder"),

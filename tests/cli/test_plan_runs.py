@@ -136,7 +136,10 @@ def test_the_plot_joins_the_smallest_of_many_sources(panels):
         (f"{LINE} --step 400", "0 to 399"),
         (f"{LINE} --too-long drop", "--too-long does not apply"),
         ("web.npy --max-tokens 512 --chunk", "Pass --row-length"),
-        ("web.npy --max-tokens 512 --row-length 128 --overlap 1", "only --chunk"),
+        (
+            "web.npy --max-tokens 512 --row-length 128 --overlap 1",
+            "--overlap does not apply to pack",
+        ),
         ("--load first.plan --max-tokens 512", "--max-tokens does not apply"),
         ("--load first.plan --compare", "--compare does not apply"),
         ("--load first.plan --eos 2", "--eos does not apply"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from agnoload.cli.parser import flag
 from agnoload.cli.plan import cost, flags, sections
-from agnoload.cli.plan.request import Options, Request, load, locate_with, planner_for
+from agnoload.cli.plan.request import SOURCE_FLAGS, Options, Request, load, locate_with, planner_for
 from agnoload.cli.plan.sections import Section
 from agnoload.core.extras import needs_extra
 from agnoload.files.locations import Location
@@ -22,8 +22,7 @@ add_flags = flags.add_flags
 # What applies to a saved plan, and what else does if a state adds sources to it.
 _FOR_SAVED = {"command", "paths", "load", "state", "storage_options"}
 _FOR_SAVED |= {"step", "shards", "plot", "json"}
-_FOR_ADDED = {"split", "features", "dtype", "split_at", "bos", "eos", "cache_dir"}
-_FOR_ADDED |= {"pair", "tokens", "length_field", "length_scale"}
+_FOR_ADDED = {*SOURCE_FLAGS, "pair", "tokens", "length_field", "length_scale"} - {"cache_limit"}
 _MAX_STATE_BYTES = 2**26
 
 
@@ -68,7 +67,7 @@ def _sections(options: Options) -> Iterator[Section]:
     first = {name: data.lengths for name, data in sources.items() if name not in later}
     if planner is None:
         if first:
-            raise ValueError("With --load, a path must be a source that --state adds. Drop it.")
+            raise ValueError("With --load, pass a path only for a source that --state adds.")
         request = None
         plan = Plan.load(options["load"], storage_options=options.get("storage_options"))
     else:

@@ -123,10 +123,9 @@ def _values(text: str, kind: Callable[[str], object], is_list: bool = False) -> 
             return dict(zip(names, map(kind, values), strict=True))
         if not any(names) and (is_list or len(values) == 1):
             return [*map(kind, values)] if is_list else kind(values[0])
-    what = f"{'a list of' if is_list else 'one'} {kind.__name__}"
-    raise argparse.ArgumentTypeError(
-        f"{text!r} is not {what}, nor one for each name, as in a=8,b=4"
-    )
+    word = "word" if kind is str else "whole number" if kind is int else "number"
+    what = f"a list of {word}s" if is_list else f"one {word}"
+    raise argparse.ArgumentTypeError(f"{text!r} is not {what}, nor like a=8,b=4")
 
 
 def _budget(text: str) -> object:

@@ -59,7 +59,8 @@ def draw(path: Location, request: Request | None, plan: Plan, schemes: list[Sche
 def _bins(request: Request, plan: Plan, name: str) -> NDArray[np.float64]:
     """Edges between a feature's whole lengths, about evenly spaced on a log axis."""
     ends = [*request.histograms[name][0][[0, -1]], *(shape[name][1] for shape in plan.shapes)]
-    return np.unique(np.geomspace(max(min(ends), 1), int(max(ends)) + 1, 50).round()) - 0.5
+    edges: NDArray[np.float64] = np.geomspace(max(min(ends), 1), int(max(ends)) + 1, 50).round()
+    return np.unique(edges - 0.5)
 
 
 def _lengths(axes: Axes, request: Request, plan: Plan) -> None:

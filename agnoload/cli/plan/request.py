@@ -33,6 +33,7 @@ from agnoload.planning.inputs.measured import merge_counts
 logger = logging.getLogger("agnoload")
 
 Options = Mapping[str, Any]
+Planner = partial[Plan]
 
 SOURCE_FLAGS = ("split", "features", "dtype", "split_at", "bos", "eos", "cache_dir", "cache_limit")
 
@@ -66,11 +67,7 @@ class Request:
     """A call of a planner on the lengths of some sources. With `is_mixture`, even one is mixed."""
 
     def __init__(
-        self,
-        planner: partial[Plan],
-        sources: dict[str, Columns],
-        options: Options,
-        is_mixture: bool,
+        self, planner: Planner, sources: dict[str, Columns], options: Options, is_mixture: bool
     ) -> None:
         self.planner, self.sources = planner, sources
         first, *others = sources.values()
@@ -100,7 +97,7 @@ def taken_by(function: Callable[..., object], options: Options) -> dict[str, Any
     return {name: value for name, value in options.items() if name in known}
 
 
-def planner_for(options: Options) -> partial[Plan]:
+def planner_for(options: Options) -> Planner:
     """The planner that the options select, with its own bound. Those of others are refused."""
     if "chunk" in options and "row_length" not in options:
         raise ValueError("--chunk cuts documents into rows of one length. Pass --row-length.")
@@ -110,8 +107,8 @@ def planner_for(options: Options) -> partial[Plan]:
     for other in planners:
         if wrong := taken_by(other, options).keys() - own.keys():
             raise ValueError(
-                f"{flag(min(wrong))} does not apply to {planner.__name__}, but to {other.__name__}."
-                " Leave it out. --row-length selects pack, and with --chunk it selects chunk."
+                f"{flag(min(wrong))} does not apply to {planner.__name__}. Leave it out. Plans are "
+                "made by bucket, with --row-length by pack, and with --chunk too by chunk."
             )
     if isinstance(own["max_tokens"], str):
         own["max_tokens"] = Schedule(own["max_tokens"], unit=options.get("schedule_unit", "steps"))

@@ -108,7 +108,7 @@ def shard_balance(plan: Plan, shards: int | None) -> Section:
     is_sampled = len(loads) < len(plan)
     for count in sorted(counts):
         examples, *work = np.stack([load.reshape(3, count, -1).sum(axis=2) for load in loads], 1)
-        excess = {}
+        excess: dict[str, float] = {}
         for name, load in zip(("tokens", "attention"), work, strict=True):
             shares = np.maximum(load.max(axis=1) * count / load.sum(axis=1).clip(1) - 1, 0)
             excess |= {f"{name}_excess": shares.mean(), f"{name}_excess_worst": shares.max()}
@@ -205,7 +205,7 @@ def compare(request: Request, plan: Plan) -> list[Scheme]:
     packing = {"row_length": widest, **_options_for(pack, request)}
     # Tensor2Tensor has one budget and one limit on length. A schedule's last budget is used.
     shortest = options.get("min_length", 0)
-    t2t = {name: options[name] for name in _RUN_OPTIONS if name in options} | {
+    t2t: dict[str, Any] = {name: options[name] for name in _RUN_OPTIONS if name in options} | {
         "batch_size": min(plan.outline.max_tokens) // devices,
         "shard_multiplier": devices,
         "max_length": max(widest.values()),
