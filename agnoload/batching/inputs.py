@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.core.fields import Field, sequence_field
+from agnoload.core.fields import SEQ_LENGTHS, Field, sequence_field
 from agnoload.core.ragged import Column, Ints, Ragged, concatenate, ranges
 from agnoload.core.source import (
     Source,
@@ -192,14 +192,19 @@ def augmented(
     outline: Outline,
     samples: Mapping[int, Ints],
     passes: int,
+    masks: Sequence[str],
 ) -> list[Source]:
     if not callable(augment):
         raise ValueError(f"augment={augment!r} is no function. Pass f(example, rng).")
     keys = [int(digest(name), 16) for name in outline.source_names] or [0]
-    return [
-        Augmented(part, augment, passes, (outline.seed, keys[k]), samples.get(k, spread(0)))
-        for k, part in enumerate(parts)
-    ]
+    found: list[Source] = []
+    for k, part in enumerate(parts):
+        source = Augmented(
+            part, augment, passes, (outline.seed, keys[k]), samples.get(k, spread(0))
+        )
+        source.masks = masks
+        found.append(source)
+    return found
 
 
 class EndToEnd(Wrapper):
@@ -255,18 +260,18 @@ class WithPositions(Wrapper):
 
     def __init__(self, inner: Source, leader: str) -> None:
         super().__init__(inner)
-        fields = {name: field for name, field in inner.fields.items() if name != "seq_lengths"}
+        fields = {name: field for name, field in inner.fields.items() if name != SEQ_LENGTHS}
         self._fields = fields | {"position_ids": Field(np.dtype(np.int64), (), leader, "positions")}
         self.unasked = {*inner.unasked, *{"position_ids"} - fields.keys()}
 
     def inner_spans(self, spans: Spans) -> Spans:
         kept = {name: span for name, span in spans.items() if name != "position_ids"}
-        return {**kept, "seq_lengths": None} if "position_ids" in spans else kept
+        return {**kept, SEQ_LENGTHS: None} if "position_ids" in spans else kept
 
     def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
         columns = self.inner.read(ids, self.inner_spans(spans))
         if "position_ids" in spans:
-            each = sequences(columns.pop("seq_lengths")).split()
+            each = sequences(columns.pop(SEQ_LENGTHS)).split()
             sizes = np.concatenate(each).astype(np.int64)
             lengths = np.array([own.sum() for own in each], np.int64)
             positions = Ragged.end_to_end(ranges(np.zeros_like(sizes), sizes), lengths)

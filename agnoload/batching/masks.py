@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agnoload.batching.schema import PROBE_TOKENS
 from agnoload.core.fields import IGNORED, Role
 from agnoload.core.ragged import Array, Column, Ints, offsets_of, ranges
-from agnoload.core.source import Source, heads, sequences
+from agnoload.core.source import PROBE_TOKENS, Source, heads, sequences
 
 
 class Tokens(NamedTuple):
@@ -116,9 +115,9 @@ class Masks:
             segments = segments * real
         if inner.ndim and not self.is_packed and (inner & (positions > 0)).any():
             raise ValueError(
-                f"{list(self.edges)} show several examples packed into one, but those from which "
-                "batches take their form show none. With open_source(transform=), give every "
-                "example 'seq_lengths', the lengths of those within it."
+                f"{list(self.edges)} show several examples packed into one, but the few that were "
+                "sampled at the start did not. With open_source(transform=), give every example "
+                "'seq_lengths', the lengths of those within it."
             )
         if not self.has_weights:
             return Tokens(segments, positions, None)

@@ -21,7 +21,7 @@ from agnoload.batching.schema import (
     varying_length,
 )
 from agnoload.core.checks import LARGEST, whole_number
-from agnoload.core.fields import MASKS, Field, Fields
+from agnoload.core.fields import ALONG, SEQ_LENGTHS, Field, Fields
 from agnoload.core.ragged import Column, Ints, Ragged, Sequences, concatenate, offsets_of
 from agnoload.core.source import Lengths, Source, Span, Spans, sequences, spread
 from agnoload.planning.plan import Plan
@@ -30,7 +30,7 @@ from agnoload.sources.examples import as_source
 from agnoload.sources.join import Join, by_part, common_fields
 from agnoload.sources.workers import map_files
 
-_SAMPLES = 8  # Of each source in which the plan has picked no example.
+_SAMPLES = 12  # Of each source in which the plan has picked no example.
 
 
 class Reader:
@@ -43,7 +43,7 @@ class Reader:
         kept: those that batches hold. The others are masks.
         planned: the sequences that have a padded length.
         bounded: those of them whose planned lengths are only upper bounds.
-        probes: the ids in `source` of a few examples, among them one of every source.
+        probes: the ids in `source` of a few examples, among them some of every source with edges.
         has_seq_lengths: whether some source says where its packed examples end, as TRL does.
     """
 
@@ -55,10 +55,17 @@ class Reader:
         self._edges = offsets_of(np.array([len(part) for part in self.given]))
         self._passes = 1 if options.augment is None else LARGEST // plan.num_examples
         telling = np.array(plan.outline.telling_examples, np.int64)
-        samples = self._samples(telling)
-        firsts = [self._edges[number] * self._passes + ids[0] for number, ids in samples.items()]
-        self.probes = np.union1d(telling * self._passes, firsts)
+        samples = self._samples(telling, only_planned=options.augment is not None)
         parts = self._sources(plan, options, samples)
+        probes = [
+            self._edges[number] * self._passes + ids
+            for number, ids in samples.items()
+            if any(
+                field.role in ("padding_mask", "positions")
+                for field in parts[number].fields.values()
+            )
+        ]
+        self.probes = np.unique(np.concatenate([telling * self._passes, *probes]))
         self.has_seq_lengths = any(isinstance(part, WithPositions) for part in parts)
 
         self._listed: list[Lengths] = []
@@ -66,7 +73,7 @@ class Reader:
         padded = [
             name
             for name in (plan.features if plan.outline.knows_lengths else self._longest)
-            if not (name == "seq_lengths" and self.has_seq_lengths)
+            if not (name == SEQ_LENGTHS and self.has_seq_lengths)
         ] + sorted(self._pad_to)
         self.source = self._joined(parts, samples, padded, options)
         # A mask whose lengths were planned too is laid out with its tokens.
@@ -76,16 +83,19 @@ class Reader:
         self.features = find_features(self.source, plan, self.planned, ids, options)
         self.bounded = bounded_features(plan, padded, self.planned, options)
 
-    def _samples(self, telling: Ints) -> dict[int, Ints]:
+    def _samples(self, telling: Ints, *, only_planned: bool) -> dict[int, Ints]:
         """By the number of each source that has examples, the ids of those that show its form.
 
-        They are the plan's where it has some, since it may leave out what cannot be read. The
-        source of the plan's first comes first, and says what batches hold.
+        Where the user's own code runs, they are only the plan's if it has some, since it may leave
+        out what cannot be read. The source of the plan's first comes first, and says what batches hold.
         """
         owners, samples = self._edges.searchsorted(telling, "right") - 1, {}
         for number in (int(owners[0]), *np.flatnonzero(np.diff(self._edges)).tolist()):
             own = telling[owners == number] - self._edges[number]
-            ids = own if len(own) else spread(len(self.given[number]), _SAMPLES)
+            part = self.given[number]
+            is_slow = only_planned or not isinstance(part, Source | list | tuple)
+            more = spread(0 if is_slow and len(own) else len(part), _SAMPLES)
+            ids = np.concatenate([own, more])
             samples[number] = ids * self._passes
         return samples
 
@@ -93,7 +103,14 @@ class Reader:
         if options.augment is None:
             parts = [as_source(part) for part in self.given]
         else:
-            parts = augmented(self.given, options.augment, plan.outline, samples, self._passes)
+            parts = augmented(
+                self.given,
+                options.augment,
+                plan.outline,
+                samples,
+                self._passes,
+                options.named_masks,
+            )
         if options.join is not None:
             if len(plan.features) > 1 or not plan.outline.knows_lengths:
                 raise ValueError(
@@ -101,10 +118,10 @@ class Reader:
                     f"bucket, pack or chunk, by the sum of the lengths of {list(options.join)}."
                 )
             return [EndToEnd(p, options.join, plan.features[0]) if len(p) else p for p in parts]
-        leader = next((name for name in plan.features if name != "seq_lengths"), "")
-        for number in samples if "seq_lengths" not in options.aligned else ():
+        leader = next((name for name in plan.features if name != SEQ_LENGTHS), "")
+        for number in samples if SEQ_LENGTHS not in options.aligned else ():
             fields = parts[number].fields
-            if leader in fields and fields.get("seq_lengths", Field(None)).holds_ids:
+            if leader in fields and fields.get(SEQ_LENGTHS, Field(None)).holds_ids:
                 parts[number] = WithPositions(parts[number], leader)
         return parts
 
@@ -263,10 +280,11 @@ class Reader:
     def _compare(self, name: str, planned: str, found: Ints, tokens: Ints, ids: Ints) -> None:
         for odd in np.flatnonzero(found != tokens)[:1]:
             advice = "If it is not meant to, say so in aligned={...}."
-            if self.features[name].role in MASKS:
+            if self.features[name].role in ALONG:
                 advice = (
-                    "A transform or augment that changes lengths must return the mask to match. "
-                    "To train on every token, pass loss_mask=False."
+                    "Give it one value for each token, unshifted. A transform or augment that "
+                    "changes lengths must return the mask to match. To train on every token, pass "
+                    f"loss_mask=False, or if it is no mask of tokens, aligned={{{name!r}: None}}."
                 )
             raise ValueError(
                 f"Example {ids[odd] // self._passes} has length {found[odd]} in {name!r}, but "

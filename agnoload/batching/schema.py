@@ -23,16 +23,14 @@ from agnoload.core.fields import (
     Role,
     is_per_token,
     is_unknown_mask,
-    named_leader,
     usual_role,
 )
-from agnoload.core.ragged import DType, Ints
-from agnoload.core.source import Source, find_leaders, heads, masks_in
+from agnoload.core.ragged import Array, DType, Ints
+from agnoload.core.source import PROBE_TOKENS, Source, find_leaders, heads, masks_in
 from agnoload.planning.plan import Plan
 
 PadTo = Mapping[str, int | Callable[[dict[str, int]], int]]
 LossCounts = ArrayLike | Mapping[str, ArrayLike] | None
-PROBE_TOKENS = 2**14  # Of each example that shows what its labels or positions are.
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,8 +204,14 @@ def check_labels(
         pairs = list(zip(found[name].split(), found[leader].split(), strict=True))
         if all(((labels == tokens) | (labels < 0)).all() for labels, tokens in pairs):
             continue
-        later = np.concatenate([(a[:-1] == b[1:])[a[:-1] >= 0] for a, b in pairs])
-        if are_used and len(later) > 2 and later.all():
+        if are_used and np.dtype(field.dtype).kind == "u":
+            wrapped = np.array(IGNORED).astype(np.dtype(field.dtype))
+            if any(((labels == wrapped) & (tokens != wrapped)).any() for labels, tokens in pairs):
+                raise ValueError(
+                    f"{name!r} is {field.dtype} and holds {wrapped}, which is -100 wrapped round. "
+                    "Store labels in a signed type, or fix them with open_source(transform=)."
+                )
+        if are_used and any(_is_shifted(*pair) for pair in pairs):
             raise ValueError(
                 f"{name!r} is shifted already: each is the token of {leader!r} that comes next. "
                 "Views and trainers shift, so the model would learn to skip a token. Put each "
@@ -216,6 +220,12 @@ def check_labels(
             )
         if name in planned:
             fields[name] = field._replace(follows=name)
+
+
+def _is_shifted(labels: Array, tokens: Array) -> bool:
+    on = np.flatnonzero(labels[:-1] >= 0)
+    is_next = len(on) > 2 and np.array_equal(labels[on], tokens[on + 1])
+    return is_next and not np.array_equal(labels[on], tokens[on])
 
 
 def chosen_features(
@@ -241,11 +251,9 @@ def masks_to_read(fields: Fields, planned: Collection[str], options: Options) ->
     for name, field in fields.items():
         if field.role not in roles or not field.follows or not planned:
             continue
-        if field.follows != name:
-            if field.follows in planned or fields.get(field.follows, field).follows in planned:
-                yield name
-        elif field.role == "loss_mask" and not named_leader(name, fields):
-            yield name  # It fits no tokens. `find_features` refuses it, so that it is not missed.
+        leaders = field.follows, fields.get(field.follows, field).follows
+        if field.follows != name and any(leader in planned for leader in leaders):
+            yield name
 
 
 def check_held(own: Fields, wanted: Fields, planned: Collection[str], source: str) -> None:
@@ -257,6 +265,11 @@ def check_held(own: Fields, wanted: Fields, planned: Collection[str], source: st
     for name, field in wanted.items():
         is_mask = field.role in ALONG and field.follows != name
         if name not in own and not is_mask and not (field.follows and has_some):
+            if is_unknown_mask(name):
+                raise ValueError(
+                    f"The {source} lacks {name!r}, which others have. If that marks the tokens "
+                    f"with a loss, pass loss_mask={name!r}. If not, leave it out with features=."
+                )
             raise ValueError(
                 f"The {source} has no feature {name!r}, only {sorted(own)}. Use the same names in "
                 "the plan and in the data: leave it out with features=[...], or rename another "
@@ -312,7 +325,7 @@ def find_features(
         if name in unknown and follows:
             _check_aligned(name, follows, probed[name].whole, plan)
         elif name in unknown:
-            _check_per_example(source, name, ids, probed[name].whole, options)
+            _check_per_example(source, name, ids, probed[name].whole)
             trailing = (int(probed[name].whole[0]), *trailing)
         if follows and follows not in planned:
             raise ValueError(
@@ -321,6 +334,8 @@ def find_features(
             )
         # Stores hold tokens as uint16 or less, which embeddings reject, and JAX has no int64.
         usual = np.int32 if follows and field.holds_ids else field.dtype
+        if field.role == "loss_mask" and field.holds_ids and "weight" in name.lower():
+            usual = np.dtype(np.float32)  # Its whole numbers are weights, and not on or off.
         dtype = np.dtype(options.dtypes.get(name, usual))
         role = "other" if name in unknown else field.role
         features[name] = Feature(follows, dtype, trailing, _pad(name, field, dtype, options), role)
@@ -328,14 +343,7 @@ def find_features(
     return features
 
 
-def _check_per_example(source: Source, name: str, ids: Ints, sizes: Ints, options: Options) -> None:
-    is_mask = source.fields[name].role == "loss_mask" and options.has_loss
-    if is_mask and not named_leader(name, source.fields):
-        raise ValueError(
-            f"The loss mask {name!r} has {sizes[0]} values in {source.locate(ids[0]).lower()}, and "
-            "is not as long as any planned feature. Give it one value for each token, unshifted. "
-            f"If it is no mask of tokens, pass aligned={{{name!r}: None}}, or loss_mask=False."
-        )
+def _check_per_example(source: Source, name: str, ids: Ints, sizes: Ints) -> None:
     for odd in np.flatnonzero(sizes != sizes[0])[:1]:
         raise ValueError(varying_length(source.locate(ids[odd]), name, sizes[odd], sizes[0]))
 

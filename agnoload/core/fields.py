@@ -20,11 +20,15 @@ MASKS: tuple[Role, ...] = ("padding_mask", "loss_mask", "labels")
 ALONG: tuple[Role, ...] = (*MASKS, "positions")
 """The roles of features that only describe another sequence, token by token."""
 
-# The usual names. Each may have a prefix, as in `chosen_labels`.
+SEQ_LENGTHS = "seq_lengths"
+"""TRL's name for the lengths of the examples that it has packed into one."""
+
+# The usual names, in any letter case. Each may have a prefix, as in `chosen_labels`.
 _USUAL_NAMES: dict[Role, str] = {
-    "loss_mask": "(loss|labels?|completion|assistant|response|answer|action)_masks?|loss_weights?",
+    "loss_mask": "(loss|labels?|completion|assistant|response|answer|action)_masks?"
+    "|(loss|token)_weights?",
     "padding_mask": "attention_mask|(?<=_)segmentation",
-    "labels": "labels",
+    "labels": "labels|label_ids",
     "positions": "position(s|_ids)?",
     "tokens": "tokens|(input|token|target)_ids|inputs|targets|^ids",
 }
@@ -65,10 +69,14 @@ Fields = Mapping[str, Field]
 
 def usual_role(name: str) -> Role:
     """
-    >>> usual_role("chosen_labels"), usual_role("completion_mask"), usual_role("audio")
+    >>> usual_role("chosen_labels"), usual_role("completionMask"), usual_role("audio")
     ('labels', 'loss_mask', 'other')
     """
-    return next((role for role, names in _ROLES.items() if names.fullmatch(name)), "other")
+    return next((role for role, names in _ROLES.items() if names.fullmatch(_plain(name))), "other")
+
+
+def _plain(name: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 def sequence_field(name: str, dtype: DType, shape: tuple[int, ...] = ()) -> Field:
@@ -89,7 +97,7 @@ def renamed_field(field: Field, new_name: str, follows: str | None) -> Field:
 
 def is_unknown_mask(name: str) -> bool:
     """Whether a name says that it is a mask, but not of what kind."""
-    return name.endswith(("mask", "masks")) and not _OTHER_MASK.fullmatch(name)
+    return _plain(name).endswith(("mask", "masks")) and not _OTHER_MASK.fullmatch(_plain(name))
 
 
 def is_per_token(name: str) -> bool:
@@ -128,7 +136,7 @@ def leader_among(
     named = named_leader(name, {*alike, *others})
     if named in alike or not alike:
         return named if alike else None
-    match = _ROLES[role].fullmatch(name) if role in _ROLES else None
+    match = _ROLES[role].fullmatch(_plain(name)) if role in _ROLES else None
     if role in ALONG and (named or (role != "loss_mask" and match and match[1])):
         return None
     usual = [f for f in alike if usual_role(f) == "tokens"] or alike

@@ -10,10 +10,19 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.fields import ALONG, MASKS, Field, Fields, leader_among
+from agnoload.core.fields import (
+    ALONG,
+    MASKS,
+    SEQ_LENGTHS,
+    Field,
+    Fields,
+    leader_among,
+    named_leader,
+)
 from agnoload.core.ragged import Column, Ints, Sequences
 
 LONGEST = 2**31 - 1  # Plans hold lengths as int32.
+PROBE_TOKENS = 2**14  # Of each example that shows what its labels or positions are.
 _SAMPLES = 16
 
 Example = dict[str, Any]
@@ -248,19 +257,46 @@ def find_leaders(
     own = [name for name in others if candidates is None or name in candidates]
     others = [name for name in others if name != "labels"]
     if unknown and own and len(source):
-        found = heads(source, spread(len(source)) if ids is None else ids, {*unknown, *own})
+        ids = spread(len(source)) if ids is None else ids
+        has_loss_mask = any(fields[name].role == "loss_mask" for name in unknown)
+        found = heads(source, ids, {*unknown, *own, *(others if has_loss_mask else ())})
         for name in unknown:
-            alike = [n for n in own if n != name and (found[n].whole == found[name].whole).all()]
+            role, whole = fields[name].role, found[name].whole
+            # A few malformed examples must not hide a mask. They are refused when they are read.
+            slack = len(ids) // 5 if role in MASKS and name not in (candidates or ()) else 0
+            fitting = [n for n in found if n != name and (found[n].whole != whole).sum() <= slack]
+            alike = [n for n in own if n in fitting]
             # Labels lead only where they are a decoder's sequence, of other lengths than its input.
             alike = [n for n in alike if n != "labels" or name.startswith("decoder_")] or alike
-            if leader := leader_among(name, fields[name].role, alike, others):
+            leader = leader_among(name, role, alike, others)
+            is_lost = not leader and not named_leader(name, others) and not {*fitting} & {*others}
+            if role == "loss_mask" and is_lost:  # It fits nothing, which reading it will say.
+                leader = next((n for n in reversed(own) if n != name), None)
+            if leader:
                 leaders[name] = leader
     return {name: leaders.get(leader, leader) for name, leader in leaders.items()}
 
 
+def companions(
+    source: Source, fields: Fields, candidates: Collection[str] | None = None
+) -> dict[str, str]:
+    """Those of these fields that must stay with their tokens, each with what it follows.
+
+    They are masks, and whatever shows where another tool has packed several examples into one.
+    """
+    along = {name: field for name, field in fields.items() if field.role in ALONG}
+    found = find_leaders(source, along, candidates)
+    if counted := [name for name in found if along[name].role == "positions"]:
+        for name, column in heads(source, spread(len(source)), counted, PROBE_TOKENS).items():
+            if not any((each[1:] == 0)[each[:-1] > 0].any() for each in column.split()):
+                del found[name]
+    is_packed = fields.get(SEQ_LENGTHS, Field(None)).holds_ids
+    return found | ({SEQ_LENGTHS: SEQ_LENGTHS} if is_packed else {})
+
+
 def leads(name: str, field: Field) -> bool:
     """Whether a field can be a sequence in its own right."""
-    return field.role not in ALONG or name == "labels"
+    return (field.role not in ALONG or name == "labels") and name != SEQ_LENGTHS
 
 
 def masks_in(fields: Fields) -> dict[str, Field]:

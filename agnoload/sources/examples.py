@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnoload.core.fields import (
+    ALONG,
     MASKS,
+    SEQ_LENGTHS,
     Field,
     Fields,
     Role,
@@ -30,7 +32,8 @@ from agnoload.core.source import (
     Lengths,
     Source,
     Spans,
-    find_leaders,
+    companions,
+    leads,
     masks_in,
     narrowed,
     no_sequences,
@@ -170,7 +173,7 @@ class Examples(Source):
         if any(span is not None for span in spans.values()):  # Pieces may be of one example.
             ids, back = np.unique(ids, return_inverse=True)
         examples = self.examples(ids)
-        self._refuse_other_masks(examples, ids)
+        _refuse_other_masks(self, examples, ids.tolist(), self.fields)
         columns: dict[str, Column] = {}
         for name, span in spans.items():
             column = self._stack(examples, ids, name)
@@ -181,16 +184,6 @@ class Examples(Source):
                 column = Ragged(column.values, column.starts[back], column.lengths[back])
             columns[name] = narrowed(column, span)
         return columns
-
-    def _refuse_other_masks(self, examples: list[Example], ids: Ints) -> None:
-        for name in set().union(*examples) - self.fields.keys():
-            having = (n for n, e in zip(ids, examples, strict=True) if is_sequence(e.get(name)))
-            if usual_role(name) in MASKS and (number := next(having, None)) is not None:
-                raise ValueError(
-                    f"{self.locate(number)} has the mask {name!r}, but the first example has none, "
-                    "so it would not be applied. Give every example the mask, with all tokens on "
-                    "where none is to be left out."
-                )
 
     def _stack(self, examples: list[Example], ids: Ints, name: str) -> Ragged | Array:
         """One feature of several examples, each checked against its field."""
@@ -310,7 +303,8 @@ class Examples(Source):
         for name, value in found.items():
             dtype, shape = np.dtype(usual[name].dtype), usual[name].shape
             fits = value.dtype == dtype or np.can_cast(value.dtype, dtype, "same_kind")
-            fits = fits or (value.dtype.kind in "iu" and usual[name].holds_ids)
+            fits |= value.dtype.kind in "iu" and usual[name].holds_ids
+            fits |= usual[name].role == "loss_mask"  # Weights may start with whole numbers.
             if len(value) and not (fits and value.shape[1:] == shape):
                 raise ValueError(
                     f"{self.locate(index)} has {value.dtype}{list(value.shape)} in {name!r}, but "
@@ -333,7 +327,7 @@ class Items(Examples):
         elif isinstance(items, list | tuple | np.ndarray):
             self.cost = Cost.OBJECTS
         if names and self._size:
-            fields = super().find_fields()
+            self._held = fields = super().find_fields()
             self.names = resolve(names, fields, self.locate(0))
             self.unasked = masks = masks_beside(self.names, fields)
             self.chosen = read = self.names | masks
@@ -384,9 +378,24 @@ class Items(Examples):
             if self.chosen:
                 if not all(old in example for old in (self.names or {}).values()):
                     resolve(self.names or {}, example, self.locate(index))
+                if not example.keys() <= self._held.keys():
+                    _refuse_other_masks(self, [example], [index], self._held)
                 example = {new: example[old] for new, old in self.chosen.items() if old in example}
             examples.append(example)
         return examples
+
+
+def _refuse_other_masks(
+    source: Source, examples: list[Example], ids: list[int], known: Collection[str]
+) -> None:
+    for name in (n for n in set().union(*examples).difference(known) if usual_role(n) in MASKS):
+        for index, example in zip(ids, examples, strict=True):
+            if is_sequence(_as_numpy(example.get(name))):
+                raise ValueError(
+                    f"{source.locate(index)} has the mask {name!r}, but the first example has "
+                    "none, so it would not be applied. Give every example the mask, with all "
+                    "tokens on where none is to be left out, or mix the two kinds as two sources."
+                )
 
 
 def _present(item: Any, source: Source, index: int) -> Any:
@@ -411,6 +420,7 @@ class Transformed(Examples):
     """
 
     action, copies = "transformed", False
+    masks: Collection[str] = ()  # Features that are loss masks, though their names do not say so.
 
     def __init__(
         self,
@@ -479,40 +489,60 @@ class Transformed(Examples):
 
     def find_fields(self) -> Fields:
         """A mask keeps its role under its name. One that the function drops is carried along."""
-        ids, before = self.sample_ids(), masks_in(self.inner.fields)
+        ids, before = self.sample_ids(), self._inner_fields()
         each = (self._results(self.inputs(one), one.tolist())[0] for one in ids[:, None])
-        if not (leaders := find_leaders(self.inner, before)):
+        if not (leaders := companions(self.inner, before)):
             return fields_of(each)
         results, inputs = list(each), list(map(as_example, self.inputs(ids)))
         fields = fields_of(results)
         returned = [name for name in leaders if name in fields and fields[name].is_flat]
         fields |= {name: fields[name]._replace(role=before[name].role) for name in returned}
         made = {field.role for name, field in masks_in(fields).items() if name not in leaders}
-        tokens = [n for n, field in fields.items() if field.follows and field.role not in MASKS]
+        tokens = [
+            n for n, field in fields.items() if field.follows and leads(n, field) and n != "labels"
+        ]
         carried = {}
         for name, leader in leaders.items() if tokens else ():
             lengths = _lengths_in(results if name in fields else inputs, name)
             alike = [other for other in tokens if _lengths_in(results, other) == lengths]
             candidates = alike or tokens
             follows = leader if leader in candidates else candidates[-1]
-            if name in returned and name in self.inner.aligned and alike:
+            if name == leader:
+                carried |= {} if name in fields else {name: before[name]}
+            elif name in returned and name in self.inner.aligned and alike:
                 fields[name] = fields[name]._replace(follows=follows)
             elif name not in fields and _is_carried(before[name].role, made, fits=bool(alike)):
                 carried[name] = before[name]._replace(follows=follows)
         self._carried, self.unasked = carried, {*carried, *self.inner.unasked}
         return fields | carried
 
+    def _inner_fields(self) -> Fields:
+        fields = self.inner.fields
+        named = [n for n in self.masks if n in fields and fields[n].is_flat and leads(n, fields[n])]
+        return {**fields, **{name: fields[name]._replace(role="loss_mask") for name in named}}
+
+    def _measured(self) -> list[str]:
+        return [name for name in super()._measured() if name not in self._carried]
+
     def _finished(self, items: list[Any], ids: list[int]) -> list[Example]:
-        fields = self.fields if masks_in(self.inner.fields) else {}  # This finds `_carried`.
-        if not self._carried:
-            return self._results(items, ids)
+        inner = self.inner.fields
+        may_carry = any(
+            f.role in ALONG or n in (SEQ_LENGTHS, *self.masks) for n, f in inner.items()
+        )
+        fields = self.fields if may_carry else {}  # This finds `_carried`.
         # They are copied first, since the function may change its item in place.
-        masks = [{n: np.array(item[n]) for n in self._carried} for item in map(as_example, items)]
+        given = map(as_example, items) if self._carried else ()
+        masks = [{n: np.array(item[n]) for n in self._carried if n in item} for item in given]
         examples = self._results(items, ids)
-        for example, own in zip(examples, masks, strict=True):
+        if self.inner.cost is not Cost.ARRAYS and all(type(item) is dict for item in items):
+            has_others = not set().union(*items) <= inner.keys()
+            if has_others and not masks_in(self.fields):  # Else the function has seen to them.
+                _refuse_other_masks(self, items, ids, inner)
+        for example, own in zip(examples, masks, strict=False):
             for name, mask in own.items():
                 tokens = example.get(fields[name].follows or "", ())
-                example.setdefault(name, _fitted(mask, fields[name], tokens))
+                is_mask = fields[name].role in MASKS
+                example.setdefault(name, _fitted(mask, fields[name], tokens) if is_mask else mask)
         return examples
 
     def examples(self, ids: Ints) -> list[Example]:
@@ -534,6 +564,8 @@ def _lengths_in(examples: list[Example], name: str) -> list[tuple[int, ...]]:
 
 def _is_carried(role: Role, made: Collection[Role], *, fits: bool) -> bool:
     """Whether a mask that a function drops still applies, given the roles of those that it made."""
+    if role == "positions":
+        return True
     if role == "padding_mask":
         return fits and role not in made  # If the lengths have changed, the padding is gone.
     # A function that makes a mask of its own has taken charge of the loss.

@@ -3,14 +3,23 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from agnoload.core.fields import MASKS, Field, Fields, named_leader, renamed_field, usual_role
+from agnoload.core.fields import (
+    ALONG,
+    MASKS,
+    SEQ_LENGTHS,
+    Field,
+    Fields,
+    named_leader,
+    renamed_field,
+    usual_role,
+)
 from agnoload.core.ragged import Column, Ints
 from agnoload.core.source import (
     Example,
     Lengths,
     Source,
     Spans,
-    find_leaders,
+    companions,
     leads,
     no_sequences,
 )
@@ -63,11 +72,11 @@ def resolve(names: Names, available: Iterable[str], where: str) -> Names:
 def is_wanted(column: str, names: Names) -> bool:
     """Whether a top-level feature or something in it was asked for, or it may be a mask."""
     is_named = any(f"{old}/".startswith(f"{column}/") for old in names.values())
-    return is_named or usual_role(column) in MASKS
+    return is_named or usual_role(column) in ALONG or column == SEQ_LENGTHS
 
 
 def masks_beside(names: Names, fields: Fields) -> Names:
-    """The masks that were not chosen, but may belong to a feature that was.
+    """The masks and positions that were not chosen, but may belong to a feature that was.
 
     A format that reads only some columns reads these too. `keep_masks` then sorts them out.
     """
@@ -77,7 +86,7 @@ def masks_beside(names: Names, fields: Fields) -> Names:
     for name, field in fields.items():
         leader = field.follows if field.follows != name else named_leader(name, own)
         is_theirs = leader in chosen if leader else not chosen.isdisjoint(own)
-        if field.role in MASKS and name not in chosen and is_theirs:
+        if (field.role in ALONG or name == SEQ_LENGTHS) and name not in chosen and is_theirs:
             masks[name if name not in names else f"{name}_{field.role}"] = name
     return masks
 
@@ -92,7 +101,8 @@ def keep_masks(source: Source, names: Names | None) -> Source:
         return source
     # A mask's name starts like the one that its tokens had before they were renamed.
     leaders = {n: new for n in masks for new, old in names.items() if named_leader(n, [old])}
-    leaders |= find_leaders(source, {n: f for n, f in masks.items() if n not in leaders}, chosen)
+    leaders = {name: new for name, new in leaders.items() if masks[name].role in MASKS}
+    leaders |= companions(source, {n: f for n, f in masks.items() if n not in leaders}, chosen)
     side = _Side(source, chosen, {name: name for name in leaders})
     return Selection([side], source.aligned | leaders, renames=False)
 
@@ -118,8 +128,10 @@ def select(sides: Sequence[tuple[Source, Names]]) -> Source:
         beside = {
             name: source.fields[name] for name in masks_beside(chosen, source.fields).values()
         }
-        for mask, leader in find_leaders(source, beside, new_names).items():
-            if leader in names.values():
+        for mask, leader in companions(source, beside, new_names).items():
+            if mask == leader and mask not in taken:
+                side.masks[mask] = leaders[mask] = mask
+            elif leader in names.values():
                 is_free = len(sides) == 1 and mask not in taken
                 name = mask if is_free else f"{new_names[leader]}_{mask}"
                 side.masks[name], leaders[name] = mask, new_names[leader]

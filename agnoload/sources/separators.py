@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from agnoload.core.checks import PerFeature, whole_number
-from agnoload.core.fields import IGNORED, Fields, is_per_token, named_leader
+from agnoload.core.fields import IGNORED, SEQ_LENGTHS, Fields, is_per_token, named_leader
 from agnoload.core.ragged import Array, Column, DType, Ints, Ragged, Sequences, concatenate
 from agnoload.core.source import (
     LONGEST,
@@ -163,6 +163,12 @@ def _padded(name: str, at_end: bool) -> ValueError:
 
 def _rules(source: Source, bos: PerFeature | None, eos: PerFeature | None) -> dict[str, _Rule]:
     """The rule for each feature that grows, from its role and from the ends of a few examples."""
+    if SEQ_LENGTHS in source.fields or any(f.role == "positions" for f in source.fields.values()):
+        raise ValueError(
+            "The source numbers the tokens, by positions or seq_lengths, which would be wrong once "
+            "ids are added. If each example is one document, leave those out of features=: batches "
+            "get positions of their own. Rows that are packed already cannot take bos= or eos=."
+        )
     leaders, ids = _leaders(source, bos, eos), spread(len(source))
     firsts = heads(source, ids, leaders, 1)
     sizes = {name: np.minimum(column.whole, _PROBE_TOKENS) for name, column in firsts.items()}
@@ -254,11 +260,6 @@ def _token_features(source: Source, bos: PerFeature | None, eos: PerFeature | No
 
 def _kind(source: Source, name: str, values: Sequences, tokens: Sequences) -> Kind:
     field = source.fields[name]
-    if field.role == "positions":
-        raise ValueError(
-            f"{name!r} numbers the tokens, and would be wrong once ids are added. Leave it out of "
-            "features=: batches get positions of their own."
-        )
     if field.role == "labels" or (name.endswith("label") and field.holds_ids):
         labels, ids = values.flatten(), tokens.flatten()
         is_copy = len(labels) == len(ids) and ((labels == ids) | (labels < 0)).all()

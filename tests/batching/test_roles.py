@@ -109,8 +109,8 @@ def test_weights_of_all_masks_are_multiplied_and_counted_on_every_host(counted):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ({"loss_mask": [0, 1, 1, 1]}, "not as long as any planned feature"),
-        ({"completion_mask": [0, 1, 1, 1]}, "not as long as any planned feature"),
+        ({"loss_mask": [0, 1, 1, 1]}, "Give it one value for each token"),
+        ({"completion_mask": [0, 1, 1, 1]}, "Give it one value for each token"),
         ({"loss_mask": [0, -0.5, 1, 1, 1]}, "-0.5, which is no weight"),
         ({"labels": [6, 7, 8, 9, 10]}, "is shifted already"),
         ({"probabilities": [0.2] * 5}, r"aligned=\{'probabilities': None\}"),
@@ -170,10 +170,10 @@ def test_rows_that_are_packed_already_keep_their_edges(edges, planner):
 
 
 def test_a_packed_row_among_plain_ones_is_refused():
-    rows = [{"tokens": IDS, "position_ids": [0, 1, 2, 3, 4]} for _ in range(7)]
+    rows = [{"tokens": IDS, "position_ids": [0, 1, 2, 3, 4]} for _ in range(70)]
     rows[3]["position_ids"] = [0, 1, 0, 1, 2]
     with pytest.raises(ValueError, match="several examples packed into one"):
-        list(ag.Batches(rows, plan_of([5] * 7)))
+        list(ag.Batches(rows, plan_of([5] * 70)))
 
 
 @pytest.mark.parametrize("overlap", [2, 7])
@@ -235,3 +235,89 @@ def test_join_keeps_the_mask_of_its_last_feature():
 def test_lengths_do_not_wrap(tmp_path):
     lengths = ag.write_store(tmp_path, [{"a": [1] * 200, "b": [1] * 200}]).lengths
     assert (lengths["a"] + lengths["b"]).tolist() == [400]
+
+
+def test_planned_masks_do_not_change_the_shares_of_a_mixture():
+    web = ag.open_source([{"input_ids": IDS}] * 40)
+    chat = ag.open_source([{"input_ids": IDS, "labels": IDS, "attention_mask": [1] * 5}] * 40)
+    mixture = ag.mix({"web": web.lengths, "chat": chat.lengths}, weights=[1, 1])
+    for planner in (ag.pack, ag.chunk):
+        plan = planner(mixture, max_tokens=40, row_length=10, num_steps=20)
+        batches = ag.Batches([web, chat], plan, extra_keys=["source_ids"])
+        counts = [sum((batch["source_ids"] == k).sum() for batch in batches) for k in (0, 1)]
+        assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("name", ["labels", "loss_mask"])
+@pytest.mark.parametrize("bad", [0, 7, 19])
+def test_one_malformed_example_is_refused_and_does_not_hide_the_mask(name, bad):
+    rows = [{"tokens": IDS + [3] * (k == bad), name: IDS} for k in range(20)]
+    for options in ({"features": {"ids": "tokens"}}, {"transform": lambda e: {"ids": e["tokens"]}}):
+        rows[bad][name] = [-100, *IDS[1:]]
+        source = ag.open_source(rows, **options)
+        with pytest.raises(ValueError, match=f"Example {bad} has length 5 in '{name}', but 6"):
+            list(ag.Batches(source, plan_of({"ids": source.lengths["ids"]})))
+
+
+@pytest.mark.parametrize(
+    "options", [{"features": ["tokens"]}, {"transform": lambda e: e["tokens"]}]
+)
+def test_a_mask_that_only_later_examples_have_is_not_lost(options):
+    with pytest.raises(ValueError, match="Example 1 has the mask 'loss_mask', but the first"):
+        _ = ag.open_source([{"tokens": IDS}, *ROWS], **options).lengths
+
+
+def test_a_transform_may_fill_in_a_mask():
+    def filled(row):
+        return {"loss_mask": [1] * len(row["tokens"]), **row}
+
+    assert trained(ag.open_source([{"tokens": [3]}, *ROWS], transform=filled)) == [3, *ANSWERS]
+
+
+@pytest.mark.parametrize("edges", [{"position_ids": [0, 1, 2, 0, 1]}, {"seq_lengths": [3, 2]}])
+def test_inner_edges_survive_features_transform_and_augment(edges):
+    rows, plan = [{"tokens": IDS, **edges}] * 2, plan_of({"ids": [5, 5]})
+    sources = [
+        ag.open_source(rows, features={"ids": "tokens"}),
+        ag.open_source(ag.open_source(rows), features={"ids": "tokens"}),
+        ag.open_source(rows, transform=lambda e: {"ids": e["tokens"]}),
+    ]
+    assert [list(source.lengths) for source in sources] == [["ids"]] * 3
+    found = [ag.Batches(source, plan) for source in sources]
+    found.append(ag.Batches(rows, plan, augment=lambda e, _: {"ids": e["tokens"]}))
+    assert [batches[0]["ids_num_next_tokens"] for batches in found] == [6] * 4
+    with pytest.raises(ValueError, match="packed already cannot take bos= or eos="):
+        ag.open_source(rows, features=["tokens"], eos=2)
+
+
+def test_plain_positions_can_be_left_out():
+    rows = [{"tokens": IDS, "position_ids": [0, 1, 2, 3, 4]}]
+    assert list(ag.open_source(rows, features=["tokens"], eos=2)[0]) == ["tokens"]
+
+
+def test_a_named_mask_survives_augment():
+    rows = [{"tokens": row["tokens"], "is_answer": row["loss_mask"]} for row in ROWS]
+    options = {"loss_mask": "is_answer", "augment": lambda e, _: {"tokens": e["tokens"]}}
+    assert trained(rows, **options) == ANSWERS
+
+
+@pytest.mark.parametrize("name", ["Loss_Mask", "LOSS_MASK", "lossMask", "token_weights"])
+def test_a_mask_is_known_in_any_letter_case(name):
+    assert trained([{"tokens": row["tokens"], name: row["loss_mask"]} for row in ROWS]) == ANSWERS
+
+
+def test_whole_numbers_are_weights_under_that_name():
+    rows = [
+        {"tokens": [5, 6], "loss_weights": [0, 3]},
+        {"tokens": [5, 6], "loss_weights": [0.5, 1]},
+    ]
+    source = ag.open_source(rows)
+    assert ag.Batches(source, plan_of(source.lengths))[0]["loss_mask_num_tokens"] == 4.5
+
+
+def test_labels_that_are_wrong_in_part_of_a_source_are_refused():
+    good, shifted = {"tokens": IDS, "labels": IDS}, {"tokens": IDS, "labels": [*IDS[1:], -100]}
+    with pytest.raises(ValueError, match="is shifted already"):
+        trained([good] * 10 + [shifted] * 10)
+    with pytest.raises(ValueError, match="65436, which is -100 wrapped round"):
+        trained([{"tokens": IDS, "labels": np.array([-100, *IDS[1:]]).astype(np.uint16)}])

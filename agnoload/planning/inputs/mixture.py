@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from agnoload.core.checks import one_of, whole_number
+from agnoload.core.fields import ALONG, named_leader, usual_role
 from agnoload.planning.inputs.lengths import Columns, LengthsLike, check_lengths, size_of
 
 By = Literal["tokens", "examples"]
@@ -37,12 +38,23 @@ class Mixture:
     by: By
 
     def with_features(self, features: Collection[str]) -> Self:
-        """The mixture with length 0 in each of these features that a source lacks."""
+        """The mixture with these features in every source. One that a source lacks is empty.
+
+        But a mask is as long as its tokens, so that every source's tokens count equally often.
+        """
+        sized = {name: s for name, s in self.sources.items() if not isinstance(s, int)}
+        lacking = {f for source in sized.values() for f in features if f not in source}
+        masks = {
+            f
+            for f in lacking
+            if usual_role(f) in ALONG and all(_has_twin(f, s) for s in sized.values() if f in s)
+        }
         sources = dict(self.sources)
-        for name, source in sources.items():
-            if not isinstance(source, int):
-                empty = np.broadcast_to(np.uint8(0), size_of(source))
-                sources[name] = {f: source.get(f, empty) for f in sorted({*features, *source})}
+        for name, source in sized.items():
+            empty = np.broadcast_to(np.uint8(0), size_of(source))
+            own = sorted(source, key=lambda f: (usual_role(f) in ALONG, usual_role(f) != "tokens"))
+            made = {f: source[named_leader(f, own) or own[0]] for f in masks - source.keys()}
+            sources[name] = {f: (made | source).get(f, empty) for f in sorted({*features, *source})}
         return replace(self, sources=sources)
 
     def sizes(self) -> list[int]:
@@ -106,6 +118,10 @@ def nothing_left(name: str, by: str) -> str:
         f"The source {name!r} has no {by} left to draw. "
         "Remove it from the mixture, or widen the limits on length."
     )
+
+
+def _has_twin(feature: str, source: Columns) -> bool:
+    return any(f != feature and np.array_equal(source[f], source[feature]) for f in source)
 
 
 def columns_by_source(lengths: LengthsLike | Mixture) -> list[Columns]:
