@@ -10,8 +10,8 @@ from agnoload.cli.parser import Add, Parser, add_tokenizer, chosen, in_flags
 from agnoload.files.access import local_path
 from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
-from agnoload.preparing.beam.launch import SHARD_BYTES
 from agnoload.preparing.corpus import FORMATS, MAX_RECORD_BYTES
+from agnoload.preparing.running import SHARD_BYTES
 
 DESCRIPTION = "Tokenise text into a store. If interrupted, it picks up where it stopped."
 EXAMPLES = r"""examples:

@@ -7,7 +7,7 @@ a store's columns of those: tokens, BOS and EOS, and loss masks.
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, cast
@@ -15,13 +15,14 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import Column, Ints, Ragged, offsets_of
+from agnoload.core.ragged import Column, Ragged, offsets_of
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
-from agnoload.preparing.corpus import Corpus, PathLike
-from agnoload.preparing.inputs.files import Part, find_parts
-from agnoload.preparing.inputs.reading import check_options_apply, first_records
-from agnoload.preparing.recipes import Recipe, choose_recipe
+from agnoload.preparing.chat.recipe import Chats
+from agnoload.preparing.corpus import Corpus, PathLike, as_list
+from agnoload.preparing.inputs.files import Part, check_options_apply, find_parts
+from agnoload.preparing.inputs.reading import first_records
+from agnoload.preparing.recipes import Answers, Recipe, choose_recipe, warn_if_prompts_touch
 from agnoload.preparing.texts import Block, MaskedText, spans_of
 from agnoload.preparing.tokenisers import Tokeniser, load_tokeniser
 
@@ -94,30 +95,24 @@ class Encoder:
 
     def _with_ends(self, ids: Ragged) -> tuple[Ragged, NDArray[np.bool_]]:
         """Add BOS and EOS. Also returns which sequences got a BOS."""
-        gets_bos = self._lacks(self.bos, ids, ids.starts, min_length=1)
-        # GPT-2 has one token for both, and one of it cannot be both the start and the end.
-        is_shared = ~gets_bos & (self.bos == self.eos)
-        gets_eos = self._lacks(
-            self.eos, ids, ids.starts + ids.lengths - 1, min_length=np.where(is_shared, 2, 1)
-        )
+        gets_bos, gets_eos = (np.full(len(ids.starts), n is not None) for n in (self.bos, self.eos))
         if self.bos is None and self.eos is None:
             return ids, gets_bos
+        # A text may spell out a special token at its start or its end already.
+        stops, specials = ids.starts + ids.lengths, self.tokeniser.added_tokens.values()
+        if self.bos in specials:
+            rows = ids.lengths > 0
+            gets_bos[rows] = ids.values[ids.starts[rows]] != self.bos
+        if self.eos in specials:
+            # GPT-2 has one token for both, and one of it cannot be both the start and the end.
+            rows = ids.lengths > (self.bos == self.eos)
+            gets_eos[rows] = ids.values[stops[rows] - 1] != self.eos
         ends, gets = [self.bos or 0, self.eos or 0], np.column_stack([gets_bos, gets_eos])
-        places = np.column_stack([ids.starts, ids.starts + ids.lengths])[gets]
+        places = np.column_stack([ids.starts, stops])[gets]
         values = ids.values.astype(np.result_type(ids.values, np.min_scalar_type(max(ends))))
         values = np.insert(values, places, np.broadcast_to(ends, gets.shape)[gets])
         lengths = ids.lengths + gets_bos + gets_eos
         return Ragged(values, offsets_of(lengths)[:-1], lengths), gets_bos
-
-    def _lacks(
-        self, token: int | None, ids: Ragged, places: Ints, min_length: int | Ints
-    ) -> NDArray[np.bool_]:
-        """Which sequences need `token`. A text may spell out a special token there already."""
-        lacks = np.full(len(places), token is not None)
-        if token in self.tokeniser.added_tokens.values():
-            is_long = ids.lengths >= min_length
-            lacks[is_long] = ids.values[places[is_long]] != token
-        return lacks
 
 
 @dataclass(frozen=True)
@@ -131,7 +126,7 @@ class Job:
     @classmethod
     def of(
         cls,
-        corpus: Corpus,
+        corpus: Corpus | PathLike | Sequence[PathLike],
         tokenizer: PathLike,
         *,
         bos: bool | str,
@@ -140,18 +135,19 @@ class Job:
         locate_input: Callable[[str], Any] | None = None,
     ) -> Self:
         """Check and settle a job. `locate_input` is for input files that Beam is to read."""
+        corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
         parts = find_parts(corpus, locate_input or partial(locate, access=access))
-        check_options_apply(parts)
+        check_options_apply(corpus, parts)
         tokeniser = load_tokeniser(tokenizer, access)
-        recipe = choose_recipe(corpus, parts, tokeniser, access)
-        encoder = Encoder(
-            tokeniser=tokeniser,
-            features=tuple(recipe.features),
-            has_masks=recipe.has_masks,
-            bos=tokeniser.special_id("bos", bos),
-            eos=tokeniser.special_id("eos", eos),
+        if len({*as_list(corpus.prompt)} - {"system"}) > 1 and not corpus.separator:
+            warn_if_prompts_touch(parts, as_list(corpus.prompt))
+        is_chat = corpus.chat is not None
+        recipe = (
+            Chats.of(corpus, parts, tokeniser, access) if is_chat else choose_recipe(corpus, parts)
         )
-        if corpus.chat is not None and encoder.eos is not None:
+        ends = tokeniser.special_id("bos", bos), tokeniser.special_id("eos", eos)
+        encoder = Encoder(tokeniser, tuple(recipe.features), isinstance(recipe, Answers), *ends)
+        if is_chat and encoder.eos is not None:
             _warn_of_second_eos(parts, recipe, encoder)
         return cls(parts, recipe, encoder)
 

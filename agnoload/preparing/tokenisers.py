@@ -336,20 +336,17 @@ class SentencePiece(Tokeniser):
         self._spelled_ends = tuple(self._processor.id_to_piece(n) for n in ends if n >= 0)
 
     def encode(self, texts: list[str]) -> Ragged:
-        if self._spelled_ends and any(map("\n".join(texts).__contains__, self._spelled_ends)):
-            self._warn_of_spelled_ends(texts)
-        return _from_lists(self._processor.encode(texts, num_threads=num_cores()))
-
-    def _warn_of_spelled_ends(self, texts: list[str]) -> None:
         ends = self._spelled_ends
-        if text := next((t for t in texts if t.startswith(ends) or t.endswith(ends)), None):
+        if ends and (
+            text := next((t for t in texts if t.startswith(ends) or t.endswith(ends)), "")
+        ):
             self._spelled_ends = ()
             log.warning(
                 "Texts such as %r start or end with %s. SentencePiece takes those for ordinary "
                 "characters: remove them, and pass --bos or --eos.",
-                text[:60],
-                " or ".join(ends),
+                *(text[:60], " or ".join(ends)),
             )
+        return _from_lists(self._processor.encode(texts, num_threads=num_cores()))
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._processor.decode(ids))

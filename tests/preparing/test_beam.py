@@ -59,7 +59,7 @@ def test_a_failed_pipeline_keeps_the_old_store_and_the_next_replaces_it(tmp_path
     message = command(*job, "--overwrite", "--beam").communicate()[1]
     assert "Traceback" not in message
     assert message.splitlines()[-1].startswith("agnoload prepare: error: Parallel files need")
-    assert message.endswith("Fix or realign them.\n")
+    assert message.endswith("or realign the files.\n")
     assert decoded(open_source(tmp_path / "store")) == [("old",)]
 
     write(sides[1], "c\nd\n")

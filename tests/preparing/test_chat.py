@@ -310,15 +310,12 @@ def test_the_advice_for_a_token_that_only_the_config_has_works(tmp_path, byte_le
     assert example["tokens"].tolist() == loaded.apply_chat_template(CHAT)["input_ids"]
 
 
-def test_other_ways_to_read_a_conversation_point_to_chat(tmp_path, caplog):
+def test_other_ways_to_read_a_conversation_point_to_chat(tmp_path):
     path = write_lines(tmp_path / "t.jsonl", [{"messages": CHAT, "id": "a"}])
     for options in ({}, {"text": "messages"}):
         with pytest.raises(ValueError, match="--chat messages") as caught:
             prepare(Corpus(path, **options), tmp_path / "store", tokenizer="bytes")
         assert "--answer" not in str(caught.value)
-    corpus = Corpus(path, prompt="messages.2.content", answer="messages.3.content")
-    prepare(corpus, tmp_path / "store", tokenizer="bytes")
-    assert "Only 2 of the 5 turns" in caplog.text and "--chat messages" in caplog.text
 
 
 def test_beam_gives_the_local_store_and_the_same_count(run, tmp_path, byte_level, caplog):

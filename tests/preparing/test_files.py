@@ -275,7 +275,12 @@ LIMIT = {"max_record_bytes": 50}
         ("t.tsv", "en\tde\na\tb\nc\td\te\n", FIELDS, "line 3: it has 3 columns.* with 'c'"),
         ("t.csv", 'en,de\n"a\nb",c\n"d,e\nf,g\n', FIELDS, "line 4: the quotes do not add up"),
         ("t.csv", 'text\n"' + "a\n" * 99, LIMIT, "line 2: it is longer than"),
-        ("t.csv", "Pairs,March\n\nen,de\na,b\n", FIELDS, "header seems to be line 3"),
+        (
+            "t.csv",
+            "Pairs,March\n\nen,de\na,b\n",
+            FIELDS,
+            "no column 'en', .*lines above the header",
+        ),
         ("t.csv", "en,de,en\na,b,c\n", FIELDS, "two columns are called 'en'"),
         ("t.csv", "a,b;c\n", {"header": False}, "--delimiter"),
     ],

@@ -9,19 +9,19 @@ import tracemalloc
 import pytest
 
 from agnoload import open_source
-from agnoload.preparing import local, prepare
+from agnoload.preparing import prepare, running
 from tests.preparing.texts import command, contents, decoded, write
 
 LINES = [f"line {n} " + "x" * random.Random(n).randrange(60) for n in range(4000)]
 SMALL_STEPS = """
 from agnoload.preparing.inputs import files
-from agnoload.preparing import local
-files.READ_BYTES, local.BLOCK_BYTES_PER_CORE, local.CHECKPOINT_SECONDS = 5000, 1, 0
+from agnoload.preparing import running
+files.READ_BYTES, running.BLOCK_BYTES_PER_CORE, running.CHECKPOINT_SECONDS = 5000, 1, 0
 """
 # Tells the test when some examples are saved and a further block is written, and waits there.
 PAUSE = """
 import time
-from agnoload.preparing.local import UnfinishedStore
+from agnoload.preparing.running import UnfinishedStore
 def save(work, save=UnfinishedStore.save):
     if work.writer.num_examples > 2000:
         print("paused", flush=True)
@@ -59,9 +59,9 @@ def test_a_killed_run_is_picked_up_and_gives_the_same_store(tmp_path, text, capl
     with pytest.raises(ValueError, match="was interrupted"):
         open_source(tmp_path / "store")
     whole = prepare(text, tmp_path / "whole", tokenizer="bytes")
-    encoded, encode = [], local.Encoder.__call__
+    encoded, encode = [], running.Encoder.__call__
     monkeypatch.setattr(
-        local.Encoder, "__call__", lambda s, b: encoded.extend(b[0]) or encode(s, b)
+        running.Encoder, "__call__", lambda s, b: encoded.extend(b[0]) or encode(s, b)
     )
     prepare(text, tmp_path / "store", tokenizer="bytes")
     assert 2000 <= len(encoded) < 2200
@@ -119,7 +119,7 @@ def test_a_full_disk_is_explained_and_the_work_is_kept(tmp_path, text, caplog):
 
 
 def test_memory_does_not_grow_with_the_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "num_cores", lambda: 2)
+    monkeypatch.setattr(running, "num_cores", lambda: 2)
     path = write(tmp_path / "t.jsonl", (json.dumps({"text": "word " * 200}) + "\n") * 50_000)
     tracemalloc.start()
     store = prepare(path, tmp_path / "store", tokenizer="bytes")

@@ -113,7 +113,7 @@ def tar():
         ("t.jsonl", '{"text": null, "id": "x"}\n{"text": "b"}', "line 1: 'text' is null"),
         ("t.jsonl", '{"id": null}\n{"text": "b"}', "line 1: it has no text, only 'id'. Fix"),
         ("t.jsonl", '{"text": "' + "a" * 99 + '",}', "aaa\",}' is not valid JSON"),
-        ("t.csv", "Title\nid,body\n1,a\n2,b\n", "has the text fields 'id', 'body'"),
+        ("t.csv", "Title\nid,body\n1,a\n2,b\n", "is a title, name the columns with --text"),
         ("t.json", "[" * 9999, "nested too deeply"),
     ],
     ids=range(11),
@@ -173,9 +173,9 @@ resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 @pytest.mark.parametrize(
     ("name", "start", "unit", "message"),
     [
-        ("t.jsonl", b'{"text": "a", "more": [', b"[],", "line 1: it holds more than the limit"),
-        ("t.json", b'[{"text": "a", "more": [', b"{},", "record 1: it holds more than the limit"),
-        ("t.csv", b"id,text\n", b",,,", "line 2: it holds more than the limit"),
+        ("t.jsonl", b'{"text": "a", "more": [', b"[],", "line 1: it is longer than the limit"),
+        ("t.json", b'[{"text": "a", "more": [', b"{},", "record 1: it is longer than the limit"),
+        ("t.csv", b"id,text\n", b",,,", "line 2: it is longer than the limit"),
         ("t.txt", b"", b"a" * 99, "line 1: it is longer than the limit"),
     ],
     ids=["JSON lines", "an array", "CSV", "text"],
@@ -185,7 +185,8 @@ def test_a_record_that_would_fill_the_memory_is_refused(tmp_path, name, start, u
     packed = {frame: zstandard.compress(frame) for frame in set(frames)}
     path = write(tmp_path / f"{name}.zst", b"".join(map(packed.get, frames)))
     job = command(path, "-o", tmp_path / "store", "--tokenizer", "bytes", "-q", setup=CAP)
-    assert f"{name}.zst, {message}" in job.communicate()[1]
+    said = job.communicate()[1]
+    assert f"{name}.zst, {message}" in said and "more than 2,097,152 values" in said
 
 
 def test_commas_within_a_long_text_are_not_values(tmp_path):

@@ -15,8 +15,8 @@ from agnoload import open_source
 from agnoload.cli.main import main
 from agnoload.files.locations import locate
 from agnoload.files.remote.url import Url
-from agnoload.preparing import Corpus, local, prepare, prepare_on_beam
-from agnoload.preparing.beam.paths import locate_on_beam
+from agnoload.preparing import Corpus, prepare, prepare_on_beam, running
+from agnoload.preparing.beam import locate_on_beam
 from agnoload.preparing.inputs.files import find_parts
 from tests.buckets.conftest import bucket, moto_port, point_clients_at, server  # noqa: F401
 from tests.preparing.templates import PLAIN
@@ -81,7 +81,7 @@ def test_a_failed_upload_leaves_no_store_and_keeps_the_work(s3, tmp_path, monkey
         patch.setattr(Url, "upload", fail)
         prepare(text, "s3://corpus/out", tokenizer="bytes")
     assert keys(s3) == []
-    monkeypatch.setattr(local.Encoder, "__call__", fail)
+    monkeypatch.setattr(running.Encoder, "__call__", fail)
     assert decoded(prepare(text, "s3://corpus/out", tokenizer="bytes")) == [("a",), ("b",)]
 
 
@@ -109,7 +109,7 @@ def test_a_glob_means_the_same_files_on_a_disk_in_a_bucket_and_on_beam(s3, tmp_p
             ("s3://corpus", locate_on_beam),
         ]:
             parts = find_parts(Corpus(f"{top}/in{pattern}"), find)
-            assert [file.location.name for (file,) in parts] == [
+            assert [file.found.path.name for (file,) in parts] == [
                 f"{n}.jsonl" for n in expected.split()
             ]
 

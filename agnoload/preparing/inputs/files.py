@@ -1,15 +1,15 @@
 """The files of a corpus: which they are, which are read side by side, and their text and lines."""
 
 import codecs
-import io
 import json
+import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from agnoload.core.source import FileOrder
 from agnoload.files.locations import Location
@@ -18,7 +18,8 @@ from agnoload.formats.finding import SCRIPTS, Found, examine, find, refuse_twice
 from agnoload.formats.pairing import check_pairing
 from agnoload.formats.table import text_format_of
 from agnoload.preparing.corpus import MAX_RECORD_BYTES, Corpus
-from agnoload.preparing.texts import Block
+
+log = logging.getLogger(__name__)
 
 READ_BYTES = 1 << 19
 TEXT_FORMATS = ("text", "csv", "tsv", "json", "jsonl")
@@ -39,19 +40,15 @@ class InputFile:
     bytes_read: int = 0
 
     @property
-    def location(self) -> Location:
-        return self.found.path
-
-    @property
     def path(self) -> str:
-        return str(self.location)
+        return str(self.found.path)
 
     @property
     def size(self) -> int:
-        return 0 if self.found.is_folder else int(self.location.stat().st_size)
+        return 0 if self.found.is_folder else int(self.found.path.stat().st_size)
 
     @contextmanager
-    def open_raw(self) -> Iterator[IO[bytes]]:
+    def open(self) -> Iterator[IO[bytes]]:
         """The file as it is stored. What is read from it counts towards `bytes_read`."""
         from tqdm.utils import CallbackIOWrapper
 
@@ -59,19 +56,13 @@ class InputFile:
             self.bytes_read += size
 
         self.bytes_read = 0
-        with self.location.open("rb") as raw:
+        with self.found.path.open("rb") as raw:
             yield CallbackIOWrapper(count, raw)
-
-    @contextmanager
-    def open(self) -> Iterator[io.BufferedReader]:
-        """The content, decompressed if need be."""
-        with self.open_raw() as raw, unpacked(raw, self.path) as content:
-            yield cast(io.BufferedReader, content)
 
     @cached_property
     def format(self) -> str:
         """One of `Corpus.format`'s values, or "source" for what is left to `open_source`."""
-        corpus, name = self.corpus, self.location.name
+        corpus, name = self.corpus, self.found.path.name
         if corpus.format is not None and not self.found.is_folder:
             return corpus.format
         content = self.found.content
@@ -112,19 +103,15 @@ class InputFile:
         """The most values in one record. Each takes far more room in memory than in the file."""
         return max(self.max_bytes, MAX_RECORD_BYTES) // 32
 
-    def too_many_values(self, place: str) -> ValueError:
-        return self.error(
-            place,
-            f"it holds more than the limit of {self.max_values:,} values. Check the file's format "
-            "and line ends, or raise --max-record-bytes, which allows one value for each 32 bytes.",
-        )
-
     def too_long(self, place: str) -> ValueError:
         return self.error(
             place,
-            f"it is longer than the limit of {self.max_bytes:,} bytes. Check the "
-            "file's format, quotes and line ends, or raise --max-record-bytes.",
+            f"it is longer than the limit of {self.max_bytes:,} bytes, or holds more than "
+            f"{self.max_values:,} values. Check the file's format, quotes and line ends, or raise "
+            "--max-record-bytes, which allows one value for each 32 bytes.",
         )
+
+    too_many_values = too_long
 
 
 Part = tuple[InputFile, ...]
@@ -152,7 +139,7 @@ def find_parts(corpus: Corpus, locate: Callable[[Any], Location]) -> list[Part]:
         )
         return list(zip(*(files for _, files in sides), strict=True))
     files = [file for _, some in sides for file in some]
-    refuse_twice([file.location for file in files])
+    refuse_twice([file.found.path for file in files])
     if corpus.parallel is None:
         _refuse_possible_sides(files, len(sides))
     return [(file,) for file in files]
@@ -161,13 +148,13 @@ def find_parts(corpus: Corpus, locate: Callable[[Any], Location]) -> list[Part]:
 def _refuse_notes(files: list[InputFile]) -> None:
     """Each line of a note or a script among the files of a folder or a glob would be an example."""
     # Opening every file would be slow in a bucket, and notes seldom share the data's ending.
-    by_ending = {re.sub(r"\d", "", file.location.name.rpartition(".")[2]): file for file in files}
+    by_ending = {re.sub(r"^.*\.|\d", "", file.found.path.name): file for file in files}
     if len(by_ending) < 2:
         return
     examine([file.found for file in by_ending.values()])
     some = [file for file in by_ending.values() if file.found.content.format != "empty"]
     for what, paths in [
-        ("a script or a log", {bool(SCRIPTS.fullmatch(f.location.name)): f.path for f in some}),
+        ("a script or a log", {bool(SCRIPTS.fullmatch(f.found.path.name)): f.path for f in some}),
         ("plain text", {file.format == "text": file.path for file in some}),
     ]:
         if len(paths) > 1:
@@ -196,47 +183,55 @@ def _refuse_possible_sides(files: list[InputFile], num_patterns: int) -> None:
             )
 
 
-@contextmanager
-def _open_text(file: InputFile) -> Iterator[io.TextIOWrapper]:
-    with file.open() as stream:
-        head = stream.peek(4)[:4]
-        encoding = file.corpus.encoding or json.detect_encoding(head)
-        is_marked = head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def check_options_apply(corpus: Corpus, parts: list[Part]) -> None:
+    """Refuse an option that applies to none of the files, and warn of one that is needless."""
+    first, tables = parts[0][0], ("csv", "tsv")
+    kind = (
+        first.found.content.description if first.format == "source" else f"read as {first.format}"
+    )
+    if corpus.parallel is False and not any(file.format == "text" for (file,) in parts):
+        log.warning("--no-parallel has no effect, as %s is %s. Leave it out.", first.path, kind)
+    for flag, is_given, formats in [
+        ("--delimiter", corpus.delimiter is not None, tables),
+        ("--no-header", not corpus.header, tables),
+        ("--quoting" if corpus.quoting else "--no-quoting", corpus.quoting is not None, tables),
+        ("--encoding", corpus.encoding is not None, TEXT_FORMATS),
+        ("--format", corpus.format is not None, (corpus.format,)),
+    ]:
+        if is_given and not any(file.format in formats for part in parts for file in part):
+            is_open = formats == tables and first.format == "text" and not corpus.parallel
+            raise ValueError(
+                f"{flag} cannot apply to {first.path}, which is {kind}. Leave it out"
+                + (", or pass --format tsv or --format csv to read a table." if is_open else ".")
+            )
+
+
+def read_text(file: InputFile) -> Iterator[str]:
+    """Yield the file's text, a piece at a time."""
+    with file.open() as raw, unpacked(raw, file.path) as stream:
+        data = stream.read(READ_BYTES)
+        encoding = file.corpus.encoding or json.detect_encoding(data[:4])
+        is_marked = data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         if is_marked and not codecs.lookup(encoding).name.startswith("utf"):
             raise ValueError(
                 f"{file.path} starts with a byte-order mark, so it is Unicode and not {encoding}. "
                 "Leave out --encoding, and convert any files that need it to UTF-8."
             )
-        with io.TextIOWrapper(stream, encoding, newline="\n") as text:
-            yield text
-
-
-def read_text(file: InputFile) -> Iterator[str]:
-    """Yield the file's text, a piece at a time."""
-    try:
-        with _open_text(file) as text:
-            pieces = iter(partial(text.read, READ_BYTES), "")
-            if file.corpus.encoding:  # A codec such as "utf-8" leaves a byte-order mark in.
-                yield next(pieces, "").removeprefix("\ufeff")
-            yield from pieces
-    except UnicodeDecodeError as error:
-        raise file.error(
-            f"line {_first_invalid_line(file)}",
-            f"invalid {error.encoding.upper()} (byte 0x{error.object[error.start]:02x}). Fix the "
-            "line, or name the file's true encoding, as in --encoding cp1252.",
-        ) from None
-
-
-def _first_invalid_line(file: InputFile) -> int:
-    """Read again line by line, since a large read that fails does not say how far it came."""
-    number = 1
-    try:
-        with _open_text(file) as text:
-            for line in iter(partial(text.readline, READ_BYTES), ""):
-                number += line.endswith("\n")
-    except UnicodeDecodeError as error:
-        number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
-    return number
+        decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+        try:
+            text = decoder.decode(data)
+            # A codec such as "utf-8" leaves a byte-order mark in.
+            yield text.removeprefix("\ufeff") if file.corpus.encoding else text
+            while data:
+                data, line = stream.read(READ_BYTES), line + text.count("\n")
+                yield (text := decoder.decode(data, final=not data))
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+            raise file.error(
+                f"line {line}",
+                f"invalid {error.encoding.upper()} (byte 0x{error.object[error.start]:02x}). Fix "
+                "the line, or name the file's true encoding, as in --encoding cp1252.",
+            ) from None
 
 
 def read_lines(file: InputFile, *, allow_cr: bool = False) -> Iterator[list[str]]:
@@ -254,52 +249,21 @@ def read_lines(file: InputFile, *, allow_cr: bool = False) -> Iterator[list[str]
                 r"line here. Convert it, for instance with: tr '\r' '\n'"
             )
         pieces = (piece.replace("\r", "\n") for piece in pieces)
-    limit, count = file.corpus.max_record_bytes, 0
-    begun: list[str] = []  # A line whose end has not been read yet.
-    begun_bytes = 0
+    count = 0
+    begun, begun_bytes = [""], 0  # A line whose end has not been read yet.
     for piece in pieces:
-        if "\n" not in piece:
-            begun.append(piece)
-            begun_bytes += len(piece.encode())
-            if begun_bytes > limit:
-                raise file.too_long(f"line {count + 1}")
-            continue
-        text = "".join([*begun, piece])
-        *lines, rest = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
-        begun, begun_bytes = [rest], len(rest.encode())
-        if 4 * len(text) > limit:
-            for number, line in enumerate([*lines, rest], count + 1):
-                if len(line.encode()) > limit:
-                    raise file.too_long(f"line {number}")
-        count += len(lines)
-        yield lines
+        begun.append(piece)
+        if "\n" in piece:
+            text = "".join(begun)
+            *lines, piece = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
+            if 4 * len(text) > file.max_bytes:  # A character is up to four bytes.
+                for number, line in enumerate(lines, count + 1):
+                    if len(line.encode()) > file.max_bytes:
+                        raise file.too_long(f"line {number}")
+            yield lines
+            count, begun, begun_bytes = count + len(lines), [piece], 0
+        begun_bytes += len(piece.encode())
+        if begun_bytes > file.max_bytes:
+            raise file.too_long(f"line {count + 1}")
     if begun_bytes:
         yield ["".join(begun)]
-
-
-def read_parallel(files: Sequence[InputFile]) -> Iterator[Block]:
-    """Yield blocks that hold as many lines of each file. Unequal line counts are an error."""
-    readers = [read_lines(file) for file in files]
-    waiting: Block = [[] for _ in files]
-    count = 0
-    while True:
-        waiting = [lines or next(more, []) for lines, more in zip(waiting, readers, strict=True)]
-        ready = min(map(len, waiting))
-        if not ready:
-            break
-        yield [lines[:ready] for lines in waiting]
-        waiting = [lines[ready:] for lines in waiting]
-        count += ready
-    if any(waiting):
-        totals, all_blank = [], True
-        for file, lines, more in zip(files, waiting, readers, strict=True):
-            total = count
-            for extra in chain([lines], more):
-                total += len(extra)
-                all_blank = all_blank and not any(map(str.strip, extra))
-            totals.append(f"{file.path} has {total:,}")
-        advice = "Remove the blank lines at the end." if all_blank else "Fix or realign them."
-        raise ValueError(
-            f"Parallel files need the same number of lines, but {' and '.join(totals)}, "
-            f"so line {count + 1} has no partner. {advice}"
-        )

@@ -1,52 +1,27 @@
 """From files to records: plain text, JSON in all its layouts, and text in binary files."""
 
-import logging
 import re
 import shutil
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import (
-    AbstractContextManager,
-    ExitStack,
-    closing,
-    contextmanager,
-    nullcontext,
-    suppress,
-)
-from itertools import islice
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from agnoload.core.extras import needs_extra
 from agnoload.core.source import Example, Source
 from agnoload.files.locations import Location, locate
+from agnoload.files.streams import unpacked
 from agnoload.files.writing import temporary_folder
-from agnoload.formats.jsonl.parsing import (
-    DECODER,
-    INDENTED,
-    LINES_OF_LISTS,
-    TOO_DEEP,
-    check_values,
-    read_array,
-    read_values,
-)
+from agnoload.formats.jsonl import parsing
 from agnoload.formats.opening import open_source
 from agnoload.formats.records.tf_example import iter_examples
 from agnoload.preparing.chat.turns import is_conversation
-from agnoload.preparing.inputs.files import (
-    READ_BYTES,
-    TEXT_FORMATS,
-    InputFile,
-    Part,
-    read_lines,
-    read_parallel,
-    read_text,
-)
+from agnoload.preparing.inputs.files import READ_BYTES, InputFile, Part, read_lines, read_text
 from agnoload.preparing.inputs.records import Records, gathered, list_fields, look_up
 from agnoload.preparing.inputs.tables import read_table
-
-log = logging.getLogger(__name__)
 
 # A number that is not expected to be a line of any file. `_parse_quickly` puts it between lines.
 FENCE = 730_914_682_557_301
@@ -57,29 +32,24 @@ def read_part(
 ) -> Generator[Records, None, None]:
     """The records of a part, with `fields` and any `optional` ones. No fields means all of them."""
     file = part[0]
-    try:
-        if part[1:] or file.format == "text":
-            yield from _read_plain_text(part, fields)
-        elif file.format in ("csv", "tsv"):
-            yield from read_table(file, fields, optional)
-        elif file.format in ("json", "jsonl"):
-            yield from _read_json(file, fields)
-        elif file.format == "parquet":
-            yield from _read_parquet(file, fields, optional)
-        else:
-            yield from _read_examples(file, fields, optional)
-    except MemoryError:
-        raise MemoryError(
-            f"There is not enough memory to read {file.path}, within its first "
-            f"{file.bytes_read:,} bytes. A record may be huge: a lower --max-record-bytes finds it."
-        ) from None
+    if part[1:] or file.format == "text":
+        some = _read_plain_text(part, fields)
+    elif file.format in ("csv", "tsv"):
+        some = read_table(file, fields, optional)
+    elif file.format in ("json", "jsonl"):
+        some = _read_json(file, fields)
+    elif file.format == "parquet":
+        some = _read_parquet(file, fields, optional)
+    else:
+        some = _read_examples(file, fields, optional)
+    return (records for records in some if records.numbers)
 
 
 def first_records(parts: Sequence[Part], fields: Sequence[str], *optional: str) -> Records:
     """The first records of a corpus, of which there is at least one."""
     for part in parts:
         with closing(read_part(part, fields, optional)) as reader:
-            if found := next((records for records in reader if records.numbers), None):
+            if found := next(reader, None):
                 return found
     raise nothing_found(parts)
 
@@ -104,24 +74,36 @@ def _read_plain_text(part: Part, fields: Sequence[str]) -> Iterator[Records]:
                 "fields with --text, or pass --format text if each line is one text."
             )
     names = fields_of_plain_text(part)
-    for field in fields:
-        if field not in names:
-            raise ValueError(
-                f"{part[0].path} is read as plain text, which has no field {field!r}, only "
-                f"{list_fields(names)}. If it is a table or JSON, say so with --format."
-            )
-    first = 1
-    for sides in read_parallel(part):
-        if first == 1 and fields and not part[1:]:
-            _refuse_if_not_plain(part[0], sides[0][:100])
-        numbers = range(first, first := first + len(sides[0]))
-        yield Records(part[0], "line", numbers, columns=dict(zip(names, sides, strict=True)))
+    if unknown := [field for field in fields if field not in names]:
+        raise ValueError(
+            f"{part[0].path} is read as plain text, which has no field {unknown[0]!r}, only "
+            f"{list_fields(names)}. If it is a table or JSON, say so with --format."
+        )
+    readers = [read_lines(file) for file in part]
+    waiting = [next(reader, []) for reader in readers]
+    if not part[1:] and part[0].corpus.format is None:
+        _refuse_if_not_plain(part[0], waiting[0][:100])
+    count = 0
+    while ready := min(map(len, waiting)):
+        columns = {name: lines[:ready] for name, lines in zip(names, waiting, strict=True)}
+        yield Records(part[0], "line", range(count + 1, count + ready + 1), columns=columns)
+        waiting = [
+            now[ready:] or next(more, []) for now, more in zip(waiting, readers, strict=True)
+        ]
+        count += ready
+    if any(waiting):
+        totals = (
+            f"{file.path} has {count + len(lines) + sum(map(len, more)):,}"
+            for file, lines, more in zip(part, waiting, readers, strict=True)
+        )
+        raise ValueError(
+            f"Parallel files need the same number of lines, but {' and '.join(totals)}, so line "
+            f"{count + 1} has no partner. Remove any blank lines at the end, or realign the files."
+        )
 
 
 def _refuse_if_not_plain(file: InputFile, lines: list[str]) -> None:
     """A file called .txt is plain text by its name, but people save anything under that name."""
-    if file.corpus.format is not None:
-        return
     tabs = [line.strip().count("\t") for line in lines if line]
     # A cell in quotes may hold line ends, and then only some lines have all the tabs of a row.
     needed = len(tabs) // 2 + 1 if any('\t"' in line for line in lines) else len(tabs)
@@ -137,36 +119,6 @@ def _refuse_if_not_plain(file: InputFile, lines: list[str]) -> None:
     )
 
 
-def check_options_apply(parts: Sequence[Part]) -> None:
-    """Refuse an option that applies to none of the files, and warn of one that is needless."""
-    first = parts[0][0]
-    corpus, tables = first.corpus, ("csv", "tsv")
-    if corpus.parallel is False and not any(file.format == "text" for (file,) in parts):
-        log.warning(
-            "--no-parallel has no effect, since only plain text is ever paired, and %s is %s. "
-            "Leave it out.",
-            *(first.path, _kind_of(first)),
-        )
-    for flag, is_given, formats in [
-        ("--delimiter", corpus.delimiter is not None, tables),
-        ("--no-header", not corpus.header, tables),
-        ("--quoting" if corpus.quoting else "--no-quoting", corpus.quoting is not None, tables),
-        ("--encoding", corpus.encoding is not None, TEXT_FORMATS),
-        ("--format", corpus.format is not None, (corpus.format,)),
-    ]:
-        if is_given and not any(file.format in formats for part in parts for file in part):
-            is_open = formats == tables and first.format == "text" and not corpus.parallel
-            raise ValueError(
-                f"{flag} cannot apply to {first.path}, which is {_kind_of(first)}. Leave it out"
-                + (", or pass --format tsv or --format csv to read a table." if is_open else ".")
-            )
-
-
-def _kind_of(file: InputFile) -> str:
-    is_source = file.format == "source"
-    return file.found.content.description if is_source else f"read as {file.format}"
-
-
 # JSON
 
 
@@ -174,25 +126,23 @@ def _read_json(file: InputFile, fields: Sequence[str]) -> Iterator[Records]:
     """Read JSON lines or an array. The content says which, as people mix up the extensions."""
     head = next(read_text(file), "").lstrip()
     one_list = file.format == "jsonl" and re.match(r'\[ *"', head) is not None
-    is_array = head.startswith("[") and not LINES_OF_LISTS.match(head) and not one_list
-    if is_array or INDENTED.match(head):
-        values = enumerate((read_array if is_array else read_values)(file, read_text(file)), 1)
-        records = gathered(file, "record", ((n, value, len(text)) for n, (value, text) in values))
+    if head.startswith("[") and not parsing.LINES_OF_LISTS.match(head) and not one_list:
+        return _numbered(file, parsing.read_array(file, read_text(file)))
+    if parsing.INDENTED.match(head):
+        some = _numbered(file, parsing.read_values(file, read_text(file)))
     else:
-        records = _read_json_lines(file)
-    return records if is_array else _opening_a_lone_object(records, fields)
+        some = _read_json_lines(file)
+    # A file that is one object may hold the records, keyed by id or in a list.
+    first = list(islice((records for records in some if records.numbers), 2))
+    values = [value for records in first for value in records.values]
+    if len(values) == 1 and (inside := _records_in(values[0], fields)):
+        first = [Records(file, "record", range(1, len(inside) + 1), inside)]
+    return chain(first, some)
 
 
-def _opening_a_lone_object(some: Iterator[Records], fields: Sequence[str]) -> Iterator[Records]:
-    """If a file is one object that holds the records, keyed by id or in a list, give those."""
-    some = (records for records in some if records.numbers)
-    first = list(islice(some, 1))
-    if first and len(first[0].numbers) == 1:
-        first += islice(some, 1)
-        if not first[1:] and (inside := _records_in(first[0].values[0], fields)):
-            first = [Records(first[0].file, "record", range(1, len(inside) + 1), inside)]
-    yield from first
-    yield from some
+def _numbered(file: InputFile, values: Iterable[tuple[Any, str]]) -> Iterator[Records]:
+    sized = ((number, value, len(text)) for number, (value, text) in enumerate(values, 1))
+    return gathered(file, "record", sized)
 
 
 def _records_in(whole: Any, fields: Sequence[str]) -> list[Any]:
@@ -213,7 +163,7 @@ def _read_json_lines(file: InputFile) -> Iterator[Records]:
     first = 1
     for lines in read_lines(file, allow_cr=True):
         if len(lines[0]) > file.max_values:  # Only a first line can be longer than one read.
-            check_values(file, f"line {first}", lines[0], 0)
+            parsing.check_values(file, f"line {first}", lines[0], 0)
         if (values := _parse_quickly(lines)) is not None:
             yield Records(file, "line", range(first, first + len(lines)), values)
         else:
@@ -231,7 +181,7 @@ def _parse_quickly(lines: list[str]) -> list[Any] | None:
     values, moves a fence from its place, and that is how it is noticed.
     """
     try:
-        items: list[Any] = DECODER.decode("[" + f",{FENCE},".join(lines) + f",{FENCE}]")
+        items: list[Any] = parsing.DECODER.decode("[" + f",{FENCE},".join(lines) + f",{FENCE}]")
     except (ValueError, RecursionError):
         return None
     return items[::2] if len(items) == 2 * len(lines) == 2 * items[1::2].count(FENCE) else None
@@ -239,9 +189,9 @@ def _parse_quickly(lines: list[str]) -> list[Any] | None:
 
 def _parse(file: InputFile, number: int, line: str) -> Any:
     try:
-        return DECODER.decode(line)
+        return parsing.DECODER.decode(line)
     except RecursionError:
-        raise file.error(f"line {number}", TOO_DEEP) from None
+        raise file.error(f"line {number}", parsing.TOO_DEEP) from None
     except ValueError as error:
         cause = re.sub(r"line 1 (column \d+).*", r"\1", str(error))
         at = getattr(error, "pos", 0)
@@ -262,8 +212,8 @@ def _read_examples(
     file: InputFile, fields: Sequence[str], optional: Sequence[str]
 ) -> Iterator[Records]:
     # These readers take no open file, so Beam's files are copied to this machine.
-    is_reachable = isinstance(file.location, Location) or file.found.is_folder
-    with nullcontext(file.location) if is_reachable else _copy(file, file.open_raw()) as place:
+    is_reachable = isinstance(file.found.path, Location) or file.found.is_folder
+    with nullcontext(file.found.path) if is_reachable else _copy(file) as place:
         path = place if isinstance(place, Location) else locate(file.path)
         try:
             is_stream = file.format == "tfrecord"
@@ -274,10 +224,11 @@ def _read_examples(
 
 
 @contextmanager
-def _copy(file: InputFile, content: AbstractContextManager[IO[bytes]]) -> Iterator[Path]:
-    with temporary_folder(f"a copy of {file.path}") as folder:
-        with content as source, open(folder / "copy", "wb") as target:
-            shutil.copyfileobj(source, target)
+def _copy(file: InputFile) -> Iterator[Path]:
+    """An unpacked copy on this machine."""
+    with temporary_folder(f"a copy of {file.path}") as folder, file.open() as raw:
+        with unpacked(raw, file.path) as content, open(folder / "copy", "wb") as target:
+            shutil.copyfileobj(content, target)
         yield folder / "copy"
 
 
@@ -318,12 +269,18 @@ def _read_parquet(
         from agnoload.formats.arrow.parquet import ParquetReader
 
     with ExitStack() as stack:
-        stream = stack.enter_context(file.open_raw())
-        if file.found.content.compression:  # Parquet is read from its end, so it is unpacked first.
-            stream = stack.enter_context(stack.enter_context(_copy(file, file.open())).open("rb"))
-        reader = ParquetReader(stream, file.path)
-        columns = _columns_for(file, reader.schema.names, fields)
-        columns += [n for n in optional if n in reader.schema.names and n not in columns]
+        # Parquet is read from its end, so a file that is compressed whole is unpacked first.
+        copy = stack.enter_context(_copy(file)) if file.found.content.compression else None
+        reader = ParquetReader(
+            stack.enter_context(copy.open("rb") if copy else file.open()), file.path
+        )
+        names = reader.schema.names
+        for field in fields:
+            if not any(_holds(name, field) for name in names):
+                problem = f"{file.path} has no column {field!r}, only {list_fields(names)}."
+                raise ValueError(f"{problem} Name one.")
+        wanted = [*fields, *optional] or names
+        columns = [name for name in names if any(_holds(name, field) for field in wanted)]
         for group in reader.row_groups(columns):
             row = group.first_row
             if group.row_bytes > file.max_bytes:
@@ -331,23 +288,12 @@ def _read_parquet(
             # A dictionary can make long texts look short, so the count has a cap as well.
             rows = max(1, min(READ_BYTES // (group.row_bytes + 1), 1024))
             for batch in reader.batches(group, columns, rows):
-                yield Records(
-                    file, "row", range(row, row + len(batch)), _as_dicts(file, batch, row)
-                )
-                row += len(batch)
+                values = _as_dicts(file, batch, row)
+                yield Records(file, "row", range(row, row := row + len(batch)), values)
 
 
-def _columns_for(file: InputFile, names: list[str], fields: Sequence[str]) -> list[str]:
-    """The top-level columns that hold the fields; with no fields, all."""
-    columns = []
-    for field in fields:
-        holders = [n for n in names if field == n or field.startswith((f"{n}.", f"{n}/"))]
-        if not holders:
-            raise ValueError(
-                f"{file.path} has no column {field!r}, only {list_fields(names)}. Name one."
-            )
-        columns += holders
-    return list(dict.fromkeys(columns)) or names
+def _holds(column: str, field: str) -> bool:
+    return field == column or field.startswith((f"{column}.", f"{column}/"))
 
 
 def _as_dicts(file: InputFile, batch: Any, first: int) -> list[Any]:

@@ -5,11 +5,13 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 from agnoload.preparing.chat.turns import chat_flags, is_conversation
 from agnoload.preparing.inputs.files import READ_BYTES, TEXT_FORMATS, InputFile
+
+OTHER_FIELD = "Name another field, or fix or remove this record."
+IDS = "If it is tokenised already, it needs no preparing: use open_source."
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,11 @@ class Records:
         """One field of each record, as JSON would hold it. A missing optional one is None."""
         if self.columns is not None:
             return self.columns.get(field) or [None] * len(self.numbers)
-        values = [self._look_up(n, field, is_optional) for n in range(len(self.numbers))]
-        return values if self.file.format in TEXT_FORMATS else list(map(_as_in_json, values))
+        if is_optional:
+            values = [each.get(field) if isinstance(each, dict) else None for each in self.values]
+        else:
+            values = [self._look_up(index, field) for index in range(len(self.numbers))]
+        return values if self.file.format in TEXT_FORMATS else _as_in_json(values)
 
     def texts(self, field: str, *, may_be_null: bool = False) -> list[str]:
         """One field of each record, checked to be text. If it may be null, null is ""."""
@@ -50,49 +55,38 @@ class Records:
             return self.columns[field]
         with suppress(KeyError, TypeError, UnicodeError):
             texts = [record[field] for record in self.values]
-            if texts and isinstance(texts[0], bytes):
-                return list(map(bytes.decode, texts))
             "".join(texts).encode()  # Fails if any of them is not text, and is faster than a loop.
             return texts
-        return [self._text(index, field, may_be_null) for index in range(len(self.numbers))]
+        values = ("" if value is None and may_be_null else value for value in self.column(field))
+        return [self._checked(index, field, value) for index, value in enumerate(values)]
 
-    def _look_up(self, index: int, field: str, is_optional: bool = False) -> Any:
+    def _look_up(self, index: int, field: str) -> Any:
+        """A record that is only a text is the field "text", and only a conversation "messages"."""
         record = self.values[index]
+        is_bare = field == "text" and not isinstance(record, dict | list)
+        is_bare |= field == "messages" and isinstance(record, list) and is_conversation(record)
         try:
-            is_bare = field == "text" and not isinstance(record, dict | list)
-            is_bare |= field == "messages" and isinstance(record, list) and is_conversation(record)
             return record if is_bare else look_up(record, field)
         except KeyError:
-            if is_optional:
-                return None
-        names = [name for name, _ in islice(leaves(record), 21)]
-        raise self.error(
-            index,
-            f"there is no field {field!r}, only {list_fields(names)}. Name another field, or "
-            "fix or remove this record.",
-        )
+            problem = f"there is no field {field!r}, only {list_fields(leaves(record))}."
+            raise self.error(index, f"{problem} {OTHER_FIELD}") from None
 
-    def _text(self, index: int, field: str, may_be_null: bool) -> str:
-        value = self._look_up(index, field)
-        if value is None and may_be_null:
-            return ""
-        if not isinstance(value, str | bytes):
-            shown = "null" if value is None else reprlib.repr(value)[:60]
-            nested = [name for name, _ in islice(leaves(value, f"{field}."), 21) if name != field]
-            advice = "Name another field, or fix or remove this record."
+    def _checked(self, index: int, field: str, value: Any) -> str:
+        if not isinstance(value, str):
+            advice = OTHER_FIELD
             if is_conversation(value):
                 flags = chat_flags(self.values[index]) or f"--chat {field}"
                 advice = f"It is a conversation: name the fields with {flags} instead."
-            elif nested and isinstance(value, list) and isinstance(value[0], int):
-                advice = "If that is tokenised already, it needs no preparing: use open_source."
-            elif nested:
-                advice = f"Name a part of it: {list_fields(nested)}."
+            elif isinstance(value, dict | list):
+                advice = f"Name a part of it: {list_fields(leaves(value, f'{field}.'))}. {IDS}"
+            shown = "null" if value is None else reprlib.repr(value)[:60]
             raise self.error(index, f"{field!r} is {shown}, not text. {advice}")
         try:
-            return (value.encode() if isinstance(value, str) else value).decode()
+            value.encode()
         except UnicodeError as error:
-            problem = f"{field!r} is not valid UTF-8 text ({error}). Fix or remove this record."
-            raise self.error(index, problem) from None
+            problem = f"{field!r} is not valid UTF-8 text, at character {error.args[2] + 1}."
+            raise self.error(index, f"{problem} Fix or remove this record.") from None
+        return value
 
 
 def gathered(
@@ -119,21 +113,22 @@ def _as_in_json(value: Any) -> Any:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
-def leaves(record: Any, prefix: str = "", depth: int = 8) -> Iterator[tuple[str, Any]]:
+def leaves(record: Any, prefix: str = "", depth: int = 8) -> dict[str, Any]:
     """Each field of a record with its value. List items count from 1, as columns do.
 
-    >>> dict(leaves({"id": 7, "pair": {"en": "cat"}, "turns": ["hi"]}))
+    >>> leaves({"id": 7, "pair": {"en": "cat"}, "turns": ["hi"]})
     {'id': 7, 'pair.en': 'cat', 'turns.1': 'hi'}
     """
-    if isinstance(record, dict | list) and record and depth:
-        items = record.items() if isinstance(record, dict) else enumerate(record[:3], 1)
-        for key, value in items:
-            yield from leaves(value, f"{prefix}{key}.", depth - 1)
-    else:
-        yield prefix[:-1] if prefix else "text", record
+    if not (isinstance(record, dict | list) and record and depth):
+        return {prefix[:-1] if prefix else "text": record}
+    found: dict[str, Any] = {}
+    for key, value in record.items() if isinstance(record, dict) else enumerate(record[:3], 1):
+        found |= leaves(value, f"{prefix}{key}.", depth - 1)
+    return found
 
 
-def list_fields(names: Sequence[str]) -> str:
+def list_fields(fields: Iterable[str]) -> str:
+    names = list(fields)
     return ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if names[20:] else "")
 
 

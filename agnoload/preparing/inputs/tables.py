@@ -43,16 +43,15 @@ def read_table(
     file: InputFile, fields: Sequence[str], optional: Sequence[str]
 ) -> Iterator[Records]:
     """The columns that `fields` and `optional` name. With no fields, all the columns."""
-    lines = enumerate(chain.from_iterable(_checked_lines(file)), 1)
-    sample = _sample(dropwhile(_is_blank, lines))
-    delimiter = file.corpus.delimiter
+    lines, delimiter = _numbered_lines(file), file.corpus.delimiter
+    sample = _sample(lines)
     if sample and (declared := re.fullmatch(r"sep=(.)", sample[0][1])):  # Excel's hint.
-        delimiter, sample = delimiter or declared[1], list(dropwhile(_is_blank, sample[1:]))
-        sample = sample or _sample(dropwhile(_is_blank, lines))
+        lines = chain(sample[1:], lines)
+        delimiter, sample = delimiter or declared[1], _sample(lines)
     if not sample:
         return
     if file.corpus.header:
-        sample = _from_header(file, sample, fields, delimiter)
+        sample = _from_header(file, sample, fields, delimiter or DELIMITERS)
     delimiter = delimiter or _find_delimiter(file, sample, fields)
     rows = _rows(file, chain(sample, lines), delimiter, sample[0][1])
     number, first = next(rows)
@@ -65,24 +64,20 @@ def read_table(
         yield Records(file, "line", some.numbers, columns=columns)
 
 
-def _checked_lines(file: InputFile) -> Iterator[list[str]]:
+def _numbered_lines(file: InputFile) -> Iterator[Line]:
     number, delimiters = 1, file.corpus.delimiter or DELIMITERS
     for texts in read_lines(file, allow_cr=True):
         # Only a first line can be longer than one read.
-        if len(texts[0]) > file.max_values < max(map(texts[0].count, delimiters)):
-            raise file.too_many_values(f"line {number}")
-        yield texts
+        if max(map(texts[0].count, delimiters)) > file.max_values:
+            raise file.too_long(f"line {number}")
+        yield from enumerate(texts, number)
         number += len(texts)
 
 
-def _is_blank(line: Line) -> bool:
-    return not line[1].strip(" ")
-
-
 def _sample(lines: Iterator[Line]) -> list[Line]:
-    """Take as many of the next lines as are needed to tell how the table is written."""
+    """From the next line that is not blank, take as many as tell how the table is written."""
     sample, size = [], 0
-    for line in islice(lines, SAMPLE_LINES):
+    for line in islice(dropwhile(lambda line: not line[1].strip(" "), lines), SAMPLE_LINES):
         sample.append(line)
         size += len(line[1])
         if size >= 8 * READ_BYTES:
@@ -107,7 +102,8 @@ def _data_rows(
                     f"line {number}",
                     f"it has {len(row)} columns, and the first line has {width}. It starts with "
                     f"{row[0][:40]!r}. A text that holds {delimiter!r} must be in quotes: fix or "
-                    "remove the line, or check --delimiter and --quoting.",
+                    "remove the line, or check --delimiter and --quoting. If the first line is a "
+                    "title, name the columns with --text.",
                 )
         elif row in headers:
             repeated += 1
@@ -161,16 +157,11 @@ def _quoted_rows(
             yield start, row
             start = size = 0
     except csv.Error as error:
-        if "new-line" in str(error):
-            raise file.error(
-                f"line {start}",
-                "a CR stands outside quotes. If rows end with CR alone, as on old Macs, convert "
-                r"the file with: tr '\r' '\n'. If the CR is part of a text, pass --no-quoting.",
-            ) from None
         raise file.error(
             f"line {start}",
-            f"the quotes do not add up ({error}). Fix the line, or pass --no-quoting if quotes "
-            "in this file are part of the text.",
+            f"the quotes do not add up ({str(error).partition(' - ')[0]}). Fix the line, or pass "
+            "--no-quoting if quotes in this file are part of the text. If rows end with CR alone, "
+            r"as on old Macs, convert the file with: tr '\r' '\n'",
         ) from None
 
 
@@ -246,40 +237,23 @@ def _find_delimiter(file: InputFile, sample: list[Line], fields: Sequence[str]) 
 
 
 def _from_header(
-    file: InputFile, sample: list[Line], fields: Sequence[str], delimiter: str | None
+    file: InputFile, sample: list[Line], fields: Sequence[str], delimiters: Sequence[str]
 ) -> list[Line]:
     """The sample without any title above the header. A title has fewer cells than the header."""
     choices = [{*map(_plain, fields)}] if fields else [{"text"}, {"inputs", "targets"}]
-    tables = []
-    widths: dict[str, list[int]] = {candidate: [] for candidate in delimiter or DELIMITERS}
-    for index, line in enumerate(sample[:MAX_TITLE_LINES]):
-        for candidate in widths:
-            cells = _filled_cells(line, candidate)
-            above = widths[candidate][:]
-            widths[candidate].append(len(cells))
-            if any(names <= {*map(_plain, cells)} for names in choices):
-                if index and (len(cells) < 2 or max(above) >= len(cells)):
-                    if not fields:  # It may as well be a text in a table with another header.
-                        return sample
-                    raise file.error(
-                        f"line {sample[0][0]}",
-                        f"not all of the columns {list_fields(fields)} are here. The header seems "
-                        f"to be line {line[0]}: remove the lines above it.",
-                    )
-                if index and fields:
-                    log.warning("%s: passed over the title above line %d.", file.path, line[0])
+    widest = dict.fromkeys(delimiters, 1)
+    for index, (number, text) in enumerate(sample[:MAX_TITLE_LINES]):
+        for delimiter in delimiters:
+            row = chain(*_split_sample([(number, text[:100_000])], delimiter))
+            cells = [_plain(cell) for cell in row if cell.strip()]
+            if any(names <= set(cells) for names in choices):
+                if not index or len(cells) <= widest[delimiter]:
+                    return sample
+                if fields:
+                    log.warning("%s: passed over the title above line %d.", file.path, number)
                 return sample[index:]
-            if index and len(cells) > 1 >= max(above):
-                rows = [row for row in _split_sample(sample[index:], candidate) if row]
-                tables += [sample[index:]] * (len(rows) > 1 and len({*map(len, rows)}) == 1)
-    # No line has the fields, so an error will list the columns. Those should not be a title.
-    return tables[0] if tables else sample
-
-
-def _filled_cells(line: Line, delimiter: str) -> list[str]:
-    number, text = line
-    rows = _split_sample([(number, text[:100_000])], delimiter)
-    return [cell for row in rows for cell in row if cell.strip()]
+            widest[delimiter] = max(widest[delimiter], len(cells))
+    return sample
 
 
 def _find_columns(
@@ -298,9 +272,10 @@ def _find_columns(
         if places:
             columns[field] = places[0]
         elif field in fields:
-            advice = "Name one of those, or pass --no-header and number the columns from 1."
-            if not file.corpus.header:
-                advice = "Name one of those, or say what separates them with --delimiter."
-            problem = f"there is no column {field!r}, only {list_fields(names)}."
-            raise file.error(f"line {number}", f"{problem} {advice}")
+            raise file.error(
+                f"line {number}",
+                f"there is no column {field!r}, only {list_fields(names)}. Name one of those, "
+                "remove any lines above the header, or check --delimiter. With --no-header, the "
+                "columns are numbered from 1.",
+            )
     return columns

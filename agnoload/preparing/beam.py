@@ -1,10 +1,13 @@
-"""The stages of the Beam pipeline: read, tokenise shard by shard, and publish.
+"""The Beam pipeline: read, tokenise shard by shard, and publish, on any of Beam's file systems.
 
 Every stage can be run twice, even at once, to the same effect. Blocks are numbered as they are
 read, files are named after their content, and each is put in place by a rename.
 """
 
+import glob
+import importlib
 import os
+import re
 import shutil
 import uuid
 from collections import Counter
@@ -15,13 +18,15 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 import apache_beam as beam
-from apache_beam.io.filesystem import BeamIOError
+from apache_beam.io.filesystem import BeamIOError, CompressionTypes, FileSystem
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.metrics import Metrics
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
+from agnoload.files.locations import locate
 from agnoload.files.writing import SCRATCH_PREFIX, sync_folder, temporary_folder
+from agnoload.formats.listing import ListedPath
 from agnoload.formats.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard
 from agnoload.formats.store.writer import (
     ShardWriter,
@@ -29,10 +34,9 @@ from agnoload.formats.store.writer import (
     explain_full_disk,
     make_manifest,
 )
-from agnoload.preparing.beam.paths import locate_on_beam
 from agnoload.preparing.inputs.files import READ_BYTES, Part
 from agnoload.preparing.inputs.reading import nothing_found
-from agnoload.preparing.job import Encoder, Job, check_something_is_trained, count_oddities
+from agnoload.preparing.job import Encoder, Job, check_something_is_trained, count_oddities, warn_of
 from agnoload.preparing.recipes import Recipe
 from agnoload.preparing.texts import regroup, size_of
 
@@ -40,6 +44,86 @@ ShardKey = tuple[int, int]
 """The number of an input file, and of a run of examples within it."""
 Written = tuple[Shard, dict[str, int]]
 """A finished shard, and the counts of its odd texts."""
+# For each scheme, Beam's extra and a module that comes with it.
+CLIENTS = {
+    "gs": ("gcp", "apache_beam.io.gcp.gcsio"),
+    "s3": ("aws", "boto3"),
+    "azfs": ("azure", "azure.storage.blob"),
+    "hdfs": ("hadoop", "hdfs"),
+}
+
+
+def _files_under(folder: str, limit: int | None = None) -> list[str]:
+    """The paths of the files at any depth below a folder, relative to it."""
+    prefix = f"{folder.rstrip('/')}/"
+    found = FileSystems.match([f"{glob.escape(prefix)}**"], [limit])[0].metadata_list
+    return [file.path.removeprefix(prefix) for file in found]
+
+
+class _Listings(dict[str, dict[str, bool]]):
+    """For each folder listed so far, whether each name in it is a folder."""
+
+    def __call__(self, folder: str) -> dict[str, bool]:
+        if folder not in self:
+            self[folder] = {}
+            for path in _files_under(folder):  # A bucket has no folders, only names with slashes.
+                above, names = folder, path.split("/")
+                for depth, name in enumerate(names, 1):
+                    inside = self.setdefault(above, {})
+                    if name:
+                        inside[name] = inside.get(name, False) or depth < len(names)
+                    above = f"{above}/{name}"
+        return self[folder]
+
+
+class BeamPath(ListedPath):
+    """A file or a folder that Beam reads, with the credentials in the pipeline's options.
+
+    Beam's own globs have other rules than a shell's, so it is only asked to list names.
+    """
+
+    children: _Listings
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        return cast(IO[bytes], FileSystems.open(self.text, "", CompressionTypes.UNCOMPRESSED))
+
+    # These never list the parent, which may be a whole bucket, just to answer for one name.
+    def is_dir(self) -> bool:
+        if self.parent == self or self.parent.text in self.children:
+            return super().is_dir()
+        return bool(_files_under(self.text, limit=1))
+
+    def exists(self) -> bool:
+        if self.parent == self or self.parent.text in self.children:
+            return super().exists()
+        return bool(FileSystems.exists(self.text)) or self.is_dir()
+
+    def is_file(self) -> bool:
+        return self.exists() and not self.is_dir()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.text, _Listings())  # Workers are not sent every listing.
+
+
+def locate_on_beam(name: str | os.PathLike[str]) -> Any:
+    """A `Path` for a local name, and a `BeamPath` for any other."""
+    scheme = FileSystems.get_scheme(os.fspath(name))
+    if scheme in (None, "file"):
+        return locate(name)
+    extra, module = CLIENTS.get(scheme, ("", "apache_beam"))
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise ModuleNotFoundError(
+            f"Beam needs more libraries to reach {scheme}://. Run "
+            f"pip install 'apache-beam[{extra}]', here and on the workers."
+        ) from error
+    if all(system.scheme() != scheme for system in FileSystem.get_all_subclasses()):
+        raise ValueError(
+            f"Beam cannot reach {scheme}://, only {', '.join(f'{s}://' for s in CLIENTS)}. Use "
+            "one of those, or prepare without Beam."
+        )
+    return BeamPath(os.fspath(name).rstrip("/"), _Listings())
 
 
 @dataclass(frozen=True)
@@ -53,11 +137,8 @@ class Output:
     def _is_local(self) -> bool:
         return FileSystems.get_scheme(self.path) is None
 
-    def _join(self, name: str) -> str:
-        return str(FileSystems.join(self.path, name))
-
     def open(self, name: str) -> IO[bytes]:
-        return cast(IO[bytes], locate_on_beam(self._join(name)).open("rb"))
+        return cast(IO[bytes], locate_on_beam(f"{self.path}/{name}").open("rb"))
 
     def names(self) -> list[str]:
         if self._is_local:
@@ -78,21 +159,21 @@ class Output:
     def put(self, files: dict[str, Path]) -> None:
         with explain_full_disk(self.path, "and run the pipeline again"):
             for name, path in files.items():
-                unfinished = self._join(f"{SCRATCH_PREFIX}{uuid.uuid4().hex}.part")
+                unfinished = f"{self.path}/{SCRATCH_PREFIX}{uuid.uuid4().hex}.part"
                 target = FileSystems.create(unfinished, compression_type="uncompressed")
                 with target, open(path, "rb") as source:
                     shutil.copyfileobj(source, target, 1 << 20)
                     if self._is_local:
                         target.flush()
                         os.fsync(target.fileno())
-                FileSystems.rename([unfinished], [self._join(name)])
+                FileSystems.rename([unfinished], [f"{self.path}/{name}"])
         if self._is_local:
             sync_folder(Path(self.path))
 
     def keep_only(self, wanted: set[str]) -> None:
         """Remove an older store's files, and those of tries that failed."""
         stale = [
-            self._join(name)
+            f"{self.path}/{name}"
             for name in self.names()
             if (FILE_NAME.fullmatch(name) and name not in wanted)
             or (name.startswith(SCRATCH_PREFIX) and name.endswith(".part"))
@@ -164,7 +245,8 @@ def empty_pipeline(options: PipelineOptions | Sequence[str]) -> beam.Pipeline:
     return beam.Pipeline(runner, options)
 
 
-def add_stages(pipeline: beam.Pipeline, job: Job, output: Output, shard_bytes: int) -> None:
+def run(pipeline: beam.Pipeline, job: Job, output: Output, shard_bytes: int) -> None:
+    """Add the job's stages, wait for them, and warn of what the workers counted."""
     if_empty = str(nothing_found(job.parts))
     _ = (
         pipeline
@@ -175,3 +257,26 @@ def add_stages(pipeline: beam.Pipeline, job: Job, output: Output, shard_bytes: i
         | "Gather all" >> beam.combiners.ToList()
         | "Publish" >> beam.Map(_publish, job.encoder.aligned, output, if_empty)
     )
+    try:
+        result = pipeline.run()
+        result.wait_until_finish()
+    except Exception as error:  # Each runner has its own way to wrap a worker's error.
+        raise _cause_of(error) from error
+    if result.state != "DONE":
+        raise OSError(
+            f"The pipeline ended as {result.state}, so {output.path} is as it was before."
+        )
+    with suppress(NotImplementedError):  # Not every runner reports counters.
+        counted = {found.key.metric: found.result for found in result.metrics().query()["counters"]}
+        warn_of(Counter({m.name: n for m, n in counted.items() if m.namespace == "agnoload"}))
+
+
+def _cause_of(error: Exception) -> Exception:
+    """The worker's own message, out of the traceback that a runner quotes."""
+    text = str(error)
+    quoted = re.findall(r"^([\w.]*(?:Error|Exception)): (.+)", text, re.MULTILINE)
+    kind, message = quoted[0] if quoted else (type(error).__name__, text)
+    message = re.sub(r" \[while running .*", "", message)
+    if kind == "ValueError":
+        return ValueError(message)
+    return OSError(f"The Beam pipeline failed, and no store was published. {kind}: {message}")

@@ -1,4 +1,4 @@
-"""`prepare`: tokenise a corpus into a store on this machine, with checkpoints to resume from."""
+"""Running a job: `prepare` on this machine, with checkpoints, or `prepare_on_beam`."""
 
 import gc
 import hashlib
@@ -8,12 +8,13 @@ import shutil
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from agnoload.core.extras import needs_extra
 from agnoload.core.ragged import Column
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, locate
@@ -29,8 +30,12 @@ from agnoload.preparing.texts import Block, regroup, spans_of
 from agnoload.sources.cache import digest
 from agnoload.sources.workers import num_cores, progress_bar
 
+if TYPE_CHECKING:
+    from apache_beam.options.pipeline_options import PipelineOptions
+
 log = logging.getLogger(__name__)
 
+SHARD_BYTES = 256 << 20
 WORK_FOLDER = f"{SCRATCH_PREFIX}prepare"
 CHECKPOINT = "checkpoint.json"
 CHECKPOINT_SECONDS = 1.0
@@ -67,7 +72,6 @@ def prepare(
         progress: Whether to show a progress bar on standard error.
         storage_options: For URLs, as in `open_source`.
     """
-    corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
     access = Access(storage_options=storage_options)
     path = locate(output, access)
     check_folder(path, overwrite=overwrite)
@@ -82,20 +86,20 @@ def prepare(
         explain_full_disk(name, advice),
         _work_folder(place, path) as folder,
         progress_bar("Tokenising", job.size, "B", is_shown=progress) as bar,
+        _collecting_seldom(),
     ):
         work = UnfinishedStore(folder, job.encoder)
         blocks = work.resume(lambda: job.blocks(lambda done: bar.update(done - bar.n)))
         blocks = regroup(blocks, BLOCK_BYTES_PER_CORE * num_cores())
         due = time.monotonic() + CHECKPOINT_SECONDS
-        with _collecting_seldom(), ThreadPoolExecutor(THREADS, "agnoload-prepare") as pool:
-            for block, columns in _in_order(pool, job.encoder, blocks):
-                work.writer.append(columns)
-                work.note(block)
-                bar.set_postfix_str(f"{work.writer.num_examples:,} examples", refresh=False)
-                if (began := time.monotonic()) >= due:
-                    work.save()
-                    # On a slow disk, checkpoints grow rarer rather than take over the run.
-                    due = began + CHECKPOINT_SECONDS * max(1, 20 * (time.monotonic() - began))
+        for block, columns in _encoded(job.encoder, blocks):
+            work.writer.append(columns)
+            work.note(block)
+            bar.set_postfix_str(f"{work.writer.num_examples:,} examples", refresh=False)
+            if (began := time.monotonic()) >= due:
+                work.save()
+                # On a slow disk, checkpoints grow rarer rather than take over the run.
+                due = began + CHECKPOINT_SECONDS * max(1, 20 * (time.monotonic() - began))
         if not work.writer.num_examples:
             raise nothing_found(job.parts)
         check_something_is_trained(work.oddities, work.writer.num_examples)
@@ -107,18 +111,52 @@ def prepare(
     return Store(path)
 
 
-def _in_order(
-    pool: ThreadPoolExecutor, encoder: Encoder, blocks: Iterable[Block]
+def prepare_on_beam(
+    corpus: Corpus | PathLike | Sequence[PathLike],
+    output: PathLike,
+    *,
+    tokenizer: PathLike,
+    bos: bool | str = False,
+    eos: bool | str = False,
+    overwrite: bool = False,
+    options: "PipelineOptions | Sequence[str]" = (),
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Run `prepare` on Beam and wait for it: a sharded store, with the same examples in order.
+
+    Paths may be of any file system that Beam has, such as gs:// or s3://. The tokeniser is loaded
+    here and sent to the workers, which need agnoload and the same extras installed.
+
+    Args:
+        options: `PipelineOptions`, or a list of their flags, such as "--runner=DataflowRunner".
+            With no runner, the pipeline runs in this process.
+        shard_bytes: About how much text makes one shard. A worker holds that much in memory.
+    """
+    if not isinstance(shard_bytes, int) or shard_bytes < 1:
+        raise ValueError(f"shard_bytes is {shard_bytes!r}. Pass a number of bytes, 1 or more.")
+    if isinstance(options, str):
+        raise ValueError(f"options is the string {options!r}. Pass a list with one flag an item.")
+    with needs_extra("beam"):
+        from agnoload.preparing import beam
+
+    pipeline = beam.empty_pipeline(options)
+    folder = beam.Output(str(beam.locate_on_beam(output)), overwrite)
+    folder.check()
+    job = Job.of(corpus, tokenizer, bos=bos, eos=eos, locate_input=beam.locate_on_beam)
+    beam.run(pipeline, job, folder, shard_bytes)
+
+
+def _encoded(
+    encoder: Encoder, blocks: Iterable[Block]
 ) -> Iterator[tuple[Block, dict[str, Column]]]:
     """Encode a few blocks at a time, and yield each with its columns, in the order given."""
-    running: deque[tuple[Block, Future[dict[str, Column]]]] = deque()
-    for block in blocks:
-        running.append((block, pool.submit(encoder, block)))
-        if len(running) > THREADS:
-            oldest, future = running.popleft()
-            yield oldest, future.result()
-    for block, future in running:
-        yield block, future.result()
+    with ThreadPoolExecutor(THREADS, "agnoload-prepare") as pool:
+        started = ((block, pool.submit(encoder, block)) for block in blocks)
+        running = deque(islice(started, THREADS))
+        while running:
+            running.extend(islice(started, 1))
+            block, future = running.popleft()
+            yield block, future.result()
 
 
 @contextmanager
@@ -196,13 +234,9 @@ class UnfinishedStore:
                 log.info("Picking up after example %s.", f"{self.writer.num_examples:,}")
                 return chain([rest], blocks)
             log.warning("Starting over: the unfinished work is for other text or options.")
-            (self.folder / CHECKPOINT).unlink()
         self._forget()
-        for left in self.folder.iterdir():
-            if left.is_dir():
-                shutil.rmtree(left)
-            else:
-                left.unlink()
+        for left in filter(Path.is_file, self.folder.iterdir()):
+            left.unlink()
         return read()
 
     def _restore(self, blocks: Iterator[Block]) -> Block | None:

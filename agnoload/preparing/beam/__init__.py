@@ -1,1 +1,0 @@
-"""Preparing text on Apache Beam."""
