@@ -10,12 +10,12 @@ import os
 import time
 import weakref
 import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from copy import copy
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -23,16 +23,11 @@ from numpy.typing import DTypeLike, NDArray
 from agnoload.core.ragged import Array
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.memory_map import map_file, read_ahead
-from agnoload.files.recently_used import OpenFiles
-from agnoload.files.remote.reading import COPIES, RemoteFile
-from agnoload.files.remote.url import ByteRange, Pending, seekable_file
+from agnoload.files.remote.copies import Copy, open_copy
+from agnoload.files.remote.hints import HINTS
+from agnoload.files.remote.url import ByteRange, Pending, RemoteObject, seekable_file
 
 T = TypeVar("T")
-
-# A map holds no descriptor, but Linux allows a process 65,530 of them by default.
-MAPS: OpenFiles[NDArray[np.uint8]] = OpenFiles(40_960, survives_fork=True)
-# A reader holds a descriptor, of which macOS allows 256 by default.
-READERS: OpenFiles[Any] = OpenFiles(128, survives_fork=False)
 
 _SAMPLE_BYTES = 4096
 _HEADER_BYTES = 2**16  # A read up to this size is not worth a whole block of a remote file.
@@ -43,10 +38,66 @@ _SOUND_SECONDS, _MOST_SOUND_SECONDS = 2e-5, 5e-3
 _keys = itertools.count()
 
 
+class OpenFiles(Generic[T]):
+    """Keeps the `limit` most recently used of something that is costly to open.
+
+    Eviction only drops a reference, so a thread that is still using the value is not disturbed.
+    A pinned value is never evicted, and counts towards the limit until it is forgotten. There is
+    no lock: each step is one atomic operation on a dict, and a race at worst opens a file twice.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._open: OrderedDict[int, T] = OrderedDict()
+        self._pinned: dict[int, T] = {}
+        self._abandoned: list[T] = []
+
+    def get(self, key: int, opener: Callable[[], T]) -> T:
+        if key in self._pinned:
+            return self._pinned[key]
+        try:
+            self._open.move_to_end(key)
+            return self._open[key]
+        except KeyError:
+            pass
+        value = self._open.setdefault(key, opener())
+        with suppress(KeyError):
+            while len(self._open) + len(self._pinned) > self.limit:
+                self._open.popitem(last=False)
+        return value
+
+    def pin(self, key: int, opener: Callable[[], T]) -> bool:
+        """Keep a value open, unless that would leave too little room for all the others."""
+        if len(self._pinned) + 1 < self.limit - self.limit // 64:
+            self._pinned.setdefault(key, self.get(key, opener))
+            self._open.pop(key, None)
+        return key in self._pinned
+
+    def forget(self, key: int) -> None:
+        self._pinned.pop(key, None)
+        self._open.pop(key, None)
+
+    def abandon(self) -> None:
+        """Neither use nor free what is open. After a fork, a destructor could wait for a thread."""
+        self._abandoned += self._open.values()
+        self._open.clear()
+
+
+# A map holds no descriptor, but Linux allows a process 65,530 of them by default.
+MAPS: OpenFiles[NDArray[np.uint8]] = OpenFiles(40_960)
+# None stands for a remote object that the cache has no room for.
+COPIES: OpenFiles[Copy | None] = OpenFiles(16_384)
+# A reader holds a descriptor, of which macOS allows 256 by default.
+READERS: OpenFiles[Any] = OpenFiles(128)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=READERS.abandon)
+
+
 class DataFile:
     """A file as it was when a source opened it. It pickles as its location.
 
     It is mapped or opened when needed, again after an eviction, and let go with this object.
+    A remote file is read from a local copy if its source's data fit, and else by range.
     `is_index` marks lengths, offsets and plans, which `cache_limit` does not keep off the disk.
 
     >>> DataFile(__file__).read(4, 8)
@@ -54,74 +105,64 @@ class DataFile:
     """
 
     def __init__(self, path: PathLike | Location, *, is_index: bool = False) -> None:
-        self.path = locate(path)
-        self._remote: RemoteFile | None = None
-        self._inode = 0
+        self.path, self._is_index = locate(path), is_index
+        self._remote: RemoteObject | None = None
         self.version: int | str  # The time of the last change, or a remote object's ETag.
         if isinstance(self.path, Path):
             status = self.path.stat()
-            self.size, self.version = status.st_size, status.st_mtime_ns
-            self._inode = status.st_ino
+            self.size, self.version, self._inode = status.st_size, status.st_mtime_ns, status.st_ino
         else:
-            self._remote = RemoteFile(self.path, is_index=is_index)
+            self._remote = RemoteObject(self.path, self.path.stat())
             self.size, self.version = self._remote.status
-        self._enrol()
+            if not is_index:
+                self.path.access.count(str(self.path), self.size)
+        self.is_remote, self._name = self._remote is not None, str(self.path)
+        self.__setstate__({})
 
-    def _enrol(self) -> None:
-        self._key, self._name = next(_keys), str(self.path)
-        self._sound_until, self._sound_for = -math.inf, 0.0
-        if self._remote:
-            self._remote.key = self._key
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Each object has a key of its own, and starts its checks afresh."""
+        vars(self).update(state)
+        self._key, self._sound_until, self._sound_for = next(_keys), -math.inf, 0.0
         weakref.finalize(self, _forget, self._key).atexit = False
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self.path, self.size, self.version, self._inode, self._remote
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.path, self.size, self.version, self._inode, remote = state
-        self._remote = copy(remote)  # It must not share its key with the original.
-        self._enrol()
-
-    @property
-    def is_remote(self) -> bool:
-        return self._remote is not None
 
     def read(self, offset: int, size: int) -> builtins.bytes:
         """`size` bytes from `offset` on, or fewer at the end of the file."""
         end = min(offset + size, self.size)
-        if end <= offset:
-            return b""
-        if self._remote and size <= _HEADER_BYTES:
-            return self._remote.exactly((offset, end)).tobytes()
+        if self._remote and offset < end and size <= _HEADER_BYTES:
+            return self._remote.read((offset, end)).tobytes()
         return self.piece(offset, end).tobytes()
 
     def piece(self, begin: int, end: int) -> memoryview:
         """The bytes of one example, which `will_read` may have announced."""
-        if self._remote and begin < end:
-            return self._remote.start([(begin, end)])[0]()
+        if end <= begin:
+            return memoryview(b"")
+        if self._remote:
+            return self.start_reading([(begin, end)])[0]()
         self.check_not_cut()
-        return self.bytes().data[begin:end] if begin < end else memoryview(b"")
+        return self.bytes().data[begin:end]
 
     def start_reading(self, spans: Sequence[ByteRange]) -> list[Pending]:
         """Start on several pieces at once, none of them empty. Call each result for its bytes."""
-        if self._remote:
-            return self._remote.start(spans)
-        return [partial(self.piece, *span) for span in spans]
+        if not self._remote:
+            return [partial(self.piece, *span) for span in spans]
+        copy = self._copy()
+        return copy.start(spans) if copy else HINTS.get().start(self._remote, spans)
 
     def will_read(self, spans: Sequence[ByteRange]) -> None:
         """Start fetching these pieces, none of them empty, without waiting for them."""
-        if self._remote:
-            self._remote.hint(spans)
+        if copy := self._copy():
+            copy.fetch(spans)
+        elif self._remote:
+            HINTS.get().add(self._remote, spans)
         elif spans:
             begins, ends = np.array(spans).T
             read_ahead(self.bytes(), begins, ends - begins)
 
     def open(self) -> BinaryIO:
         """The file, seekable and buffered, for a scan or for a library that reads it by itself."""
-        if not isinstance(self.path, Path):
-            return seekable_file(self.size, lambda *span: self.start_reading([span])[0])
-        self._check_unchanged(self.path.stat())
-        return self.path.open("rb")
+        if self._remote:
+            return seekable_file(self.size, self.start_reading)
+        return self._unchanged().open("rb")
 
     @contextmanager
     def scan(self) -> Iterator[Callable[[int, int], builtins.bytes]]:
@@ -161,19 +202,20 @@ class DataFile:
 
     def reader(self, opener: Callable[[Location], T]) -> T:
         """What `opener(path)` returned, in this process. It must close its file when freed."""
-
-        def open_unchanged() -> T:
-            if isinstance(self.path, Path):
-                self._check_unchanged(self.path.stat())
-            return opener(self.path)
-
-        reader: T = READERS.get(self._key, open_unchanged)
+        reader: T = READERS.get(self._key, lambda: opener(self._unchanged()))
         return reader
 
     def check_fits(self, what: str) -> None:
         """Refuse remote data past their `cache_limit`, for a format that needs them on a disk."""
-        if self._remote:
-            self._remote.check_fits(what)
+        if self._remote and not self._is_index and not (access := self._remote.url.access).data_fit:
+            raise ValueError(
+                f"{self.path}: {what} cannot be read by range, so the data need room on the local "
+                f"disk. They take {access.data_bytes:,} bytes or more, and cache_limit is "
+                f"{access.cache_limit:,}. Raise cache_limit, or copy the data into a store, "
+                "which is read by range. write_store(path, (example for url in urls for example "
+                "in open_source(url))) needs room for one file at a time. For text, use "
+                "`agnoload prepare`."
+            )
 
     def check_not_cut(self) -> None:
         """Refuse a local file that has shrunk. Reading its map would end the process by SIGBUS."""
@@ -190,19 +232,41 @@ class DataFile:
             self._sound_for = min(self._sound_for + _SOUND_SECONDS, _MOST_SOUND_SECONDS)
             self._sound_until = now + self._sound_for
 
-    def _map(self) -> NDArray[np.uint8]:
-        if self._remote:
-            return self._remote.whole()
-        with open(self._name, "rb", buffering=0) as file:
-            self._check_unchanged(os.fstat(file.fileno()))
-            return map_file(file, self.size)
+    def _copy(self) -> Copy | None:
+        """The local copy of a remote file, if it is to have one and the disk allows that."""
+        remote, is_limited = self._remote, not self._is_index
+        if not remote or not self.size or (is_limited and not remote.url.access.data_fit):
+            return None
+        copy = COPIES.get(self._key, lambda: open_copy(remote, is_limited=is_limited))
+        return None if copy and copy.has_failed else copy
 
-    def _check_unchanged(self, status: os.stat_result) -> None:
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
-            raise ValueError(
-                f"{self.path} has changed since it was opened, so its lengths may no longer hold. "
-                "Open the source again, and plan again."
-            )
+    def _map(self) -> NDArray[np.uint8]:
+        if not self._remote:
+            with open(self._name, "rb", buffering=0) as file:
+                self._unchanged(file.fileno())
+                return map_file(file, self.size)
+        self.check_fits("The format of this file")
+        if (copy := self._copy()) and all(fill.result() for fill in copy.fetch([(0, self.size)])):
+            return copy.bytes
+        if self._is_index or not self.size:
+            return np.frombuffer(self.open().read(), np.uint8)
+        raise ValueError(
+            f"{self.path} cannot be read by range, and the cache in "
+            f"{self._remote.url.access.cache_folder} has no room for its {self.size:,} bytes "
+            "beside the data that are in use. Raise cache_limit, choose another cache_dir, or "
+            "copy the data into a store with write_store."
+        )
+
+    def _unchanged(self, descriptor: int | None = None) -> Location:
+        """The path, unless a local file has changed. Each request checks a remote one."""
+        if not self._remote:
+            status = os.stat(descriptor or self._name)
+            if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
+                raise ValueError(
+                    f"{self.path} has changed since it was opened, so its lengths may no longer "
+                    "hold. Open the source again, and plan again."
+                )
+        return self.path
 
 
 def checksum_of_ends(path: Location, size: int) -> int:
@@ -214,6 +278,5 @@ def checksum_of_ends(path: Location, size: int) -> int:
 
 
 def _forget(key: int) -> None:
-    MAPS.forget(key)
-    READERS.forget(key)
-    COPIES.forget(key)
+    for kept in (MAPS, COPIES, READERS):
+        kept.forget(key)

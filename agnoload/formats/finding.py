@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Literal
 
@@ -54,11 +55,15 @@ class Found:
     """A file, or a folder that stands for its files, such as a store.
 
     Its path may also be one of Beam's, which has the few members that are used here.
+    `format` is given where the folder around it says what it is.
     """
 
-    def __init__(self, path: Location, content: Content | None = None) -> None:
-        self.path, self._content = path, content
-        self.is_folder = content is not None and FORMATS[content.format].is_folder is not None
+    def __init__(self, path: Location, wanted: Wanted = "tokens", format: str = "") -> None:
+        self.path, self._wanted = path, wanted
+        self.stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", path.name)
+        self.words = set(re.findall("[a-z]+", self.stem.lower()))
+        self.is_folder = bool(format and FORMATS[format].is_folder)
+        self._content = Content(format, FORMATS[format].description) if format else None
 
     @property
     def content(self) -> Content:
@@ -68,10 +73,11 @@ class Found:
                 self._content = sniff(str(self.path), file)
         return self._content
 
-    def reader(self, wanted: Wanted) -> Reader | None:
+    @property
+    def reader(self) -> Reader | None:
         """The function with which `open_source` reads it, if there is one."""
         format = self.content.format
-        if wanted == "flat" and format in ("binary", "text"):  # Ids may look like either.
+        if self._wanted == "flat" and format in ("binary", "text"):  # Ids may look like either.
             format = "npy"
         if format not in FORMATS or (self.content.compression and format not in _STREAMED):
             return None
@@ -99,25 +105,19 @@ def find(
                 f"{match} describes the data set around it. Name that folder, and not the files "
                 "in it."
             )
-        return _files([match])
+        return _files([match], wanted)
 
     matches = _matches(path, only_folders=text.endswith("/"))
     insides = map_files(data_in, matches, remote=isinstance(path, Url))
     found = {each.path: each for some in insides for each in some}
     if not found:
         shown = (text if isinstance(path, Path) else str(path))[:300]  # A URL may hold a password.
-        advice = "Check the path."
+        advice = " If it is an example, pass a list of dicts, such as [{'text': ...}]."
         if shown.startswith(("http://", "https://")):
-            advice = (
-                "Check the URL. A web server lists no folders, so name each file, a store or a "
-                "TFDS folder."
-            )
-        elif wanted != "text":
-            advice += (
-                " If this is an example and not a path, pass a list of dicts, such as "
-                "[{'text': ...}]."
-            )
-        raise FileNotFoundError(f"No file or folder matches {shown!r}. {advice}")
+            advice = " A web server lists no folders, so name each file, a store or a TFDS folder."
+        elif wanted == "text":
+            advice = ""
+        raise FileNotFoundError(f"No file or folder matches {shown!r}. Check the path.{advice}")
     refuse_twice(list(found))
     _refuse_copies(list(found))
     return [found[path] for path in sorted(found, key=str)]
@@ -134,7 +134,7 @@ def find_source(
     if named[1:]:
         refuse_twice([each.path for each in files])
         _refuse_copies([each.path for each in files])
-    return _one_reader(files, wanted), {each.path: each.content for each in files}, given == files
+    return _one_reader(files), {each.path: each.content for each in files}, given == files
 
 
 def examine(files: Sequence[Found]) -> None:
@@ -165,7 +165,7 @@ def _is_note(path: Location) -> bool:
     return bool(_NOTES.fullmatch(name)) and not _DATA_NAME.search(name) and not path.is_dir()
 
 
-def _files(paths: Iterable[Location]) -> list[Found]:
+def _files(paths: Iterable[Location], wanted: Wanted) -> list[Found]:
     """Each file once. A .bin goes by the name of its .idx, if it has one."""
     found = {}
     for path in paths:
@@ -176,7 +176,7 @@ def _files(paths: Iterable[Location]) -> list[Found]:
             )
         index = path.parent / f"{path.name[:-4]}.idx" if path.name.endswith(".bin") else None
         chosen = index if index is not None and index.is_file() else path
-        found[chosen] = Found(chosen)
+        found[chosen] = Found(chosen, wanted)
     return list(found.values())
 
 
@@ -205,7 +205,7 @@ def _in_folder(folder: Location, split: str | None, wanted: Wanted) -> list[Foun
     if format := _format_of(folder):
         if format != "TFDS":  # Its reader chooses the split, which may be a slice.
             splits.refuse_split(split, str(folder))
-        return [Found(folder, Content(format, FORMATS[format].description))]
+        return [Found(folder, wanted, format)]
     if (folder / "dataset_dict.json").is_file():
         names = _listed(folder / "dataset_dict.json", "splits")
         return _in_folder(folder / splits.choose_split(names, split, str(folder)), None, wanted)
@@ -214,7 +214,7 @@ def _in_folder(folder: Location, split: str | None, wanted: Wanted) -> list[Foun
         paths = [folder / n for n in _listed(folder / "state.json", "_data_files", "filename")]
         if lost := [path for path in paths if not path.is_file()]:
             raise FileNotFoundError(f"The shard {lost[0]} is missing. Copy or save the data again.")
-        return [Found(path, Content("Arrow", FORMATS["Arrow"].description)) for path in paths]
+        return [Found(path, wanted, "Arrow") for path in paths]
     if configs := splits.read_configs(folder):
         config, split = splits.choose_config(configs, split, str(folder))
         if not config.splits:
@@ -232,12 +232,10 @@ def _listed(path: Location, key: str, inner: str | None = None) -> list[str]:
     """The names of files or folders that a JSON file of `save_to_disk` lists."""
     with path.open("rb") as file:
         text = file.read()
-    try:
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
         names = [entry[inner] if inner else entry for entry in json.loads(text)[key]]
         if names and all(name == PurePath(name).name and name not in ("", "..") for name in names):
             return names
-    except (ValueError, KeyError, TypeError, RecursionError):
-        pass
     raise ValueError(f"{path} lists no data, or is corrupt. Copy or save the data set again.")
 
 
@@ -259,7 +257,7 @@ def _below(
         split = None
     files = [data[name] for name in splits.names_of_split(folder, list(data), split)]
     if wanted != "text":
-        _refuse_rivals(folder, files, wanted)
+        _refuse_rivals(folder, files)
     _refuse_copies([each.path for each in files])
     _refuse_missing_shards([each.path for each in files])
     return files
@@ -267,7 +265,7 @@ def _below(
 
 def _data_among(folder: Location, paths: Sequence[Location], wanted: Wanted) -> list[Found]:
     """Tell a folder's data from the scripts, vocabularies and statistics kept with them."""
-    files = _files(path for path in paths if not _is_note(path) and path.name not in _DESCRIPTIONS)
+    files = _files((p for p in paths if not _is_note(p) and p.name not in _DESCRIPTIONS), wanted)
     if wanted == "text":  # Among plain text a script may be data, so it stays, to be asked about.
         others = [each for each in files if not SCRIPTS.fullmatch(each.path.name)]
         first = next((each for each in others if each.content.format != "empty"), None)
@@ -275,12 +273,12 @@ def _data_among(folder: Location, paths: Sequence[Location], wanted: Wanted) -> 
     examine(files)
     if any(FILE_NAME.fullmatch(each.path.name) for each in files):
         files = []  # The arrays of a store that has no manifest yet.
-    data = [each for each in files if _may_be_data(each, wanted)]
-    if main := [f for f in data if not _is_json(f) and not _words(f) & _INDEX_WORDS]:
+    data = list(filter(_may_be_data, files))
+    if main := [f for f in data if not _is_json(f) and not f.words & _INDEX_WORDS]:
         data = [each for each in data if not _goes_with(each, main[0], wanted)]
-    if data and not any(_holds_ids(each, wanted) for each in data):
+    if data and not any(map(_holds_ids, data)):
         data += [each for each in files if each.content.format in ("csv", "tsv")]
-    families, stems = {_family(f.path.name) for f in data}, {_stem(f) for f in data}
+    families, stems = {_family(f.path.name) for f in data}, {f.stem for f in data}
     shards, chosen = set(map(_family, stems)), set(data)
     data = [
         each
@@ -288,7 +286,7 @@ def _data_among(folder: Location, paths: Sequence[Location], wanted: Wanted) -> 
         if each in chosen
         or _family(each.path.name) in families
         # part-2.zip is a shard beside part-1.npy, whereas part-1.csv only describes that one.
-        or (_stem(each) not in stems and _family(_stem(each)) in shards)
+        or (each.stem not in stems and _family(each.stem) in shards)
     ]
     if data:
         return data
@@ -302,10 +300,10 @@ def _data_among(folder: Location, paths: Sequence[Location], wanted: Wanted) -> 
     )
 
 
-def _may_be_data(file: Found, wanted: Wanted) -> bool:
+def _may_be_data(file: Found) -> bool:
     if _DATA_NAME.search(file.path.name):  # A damaged shard must not be passed over as a note.
         return True
-    is_read = file.reader(wanted) is not None and file.content.format != "text"
+    is_read = file.reader is not None and file.content.format != "text"
     return is_read or file.content.looks_like == "lists"
 
 
@@ -313,23 +311,23 @@ def _goes_with(file: Found, data: Found, wanted: Wanted) -> bool:
     """Whether a file that could be read holds only the settings, an index or the text of `data`."""
     if _is_json(file):
         # An array with a header may hold features, for which JSON lines are the manifest.
-        is_raw = _holds_ids(data, wanted) and (wanted == "flat" or data.content.format != "npy")
+        is_raw = _holds_ids(data) and (wanted == "flat" or data.content.format != "npy")
         return file.content.looks_like == "object" or (is_raw and not file.content.looks_like)
-    is_index = file.content.format == "npy" and bool(_words(file) & _INDEX_WORDS)
-    return is_index and not _is_flat(data, wanted)
+    is_index = file.content.format == "npy" and bool(file.words & _INDEX_WORDS)
+    return is_index and not _is_flat(data)
 
 
 def _is_json(file: Found) -> bool:
     return file.content.format in ("json", "jsonl")
 
 
-def _is_flat(file: Found, wanted: Wanted) -> bool:
-    return file.reader(wanted) == FORMATS["npy"].open
+def _is_flat(file: Found) -> bool:
+    return file.reader == FORMATS["npy"].open
 
 
-def _holds_ids(file: Found, wanted: Wanted) -> bool:
+def _holds_ids(file: Found) -> bool:
     """Whether it holds nothing but ids, so that text beside it is not more of the same."""
-    return file.content.format == "indexed" or _is_flat(file, wanted)
+    return file.content.format == "indexed" or _is_flat(file)
 
 
 def _family(name: str) -> str:
@@ -337,49 +335,37 @@ def _family(name: str) -> str:
     return re.sub(r"\d+", "#", name)
 
 
-def _stem(file: Found) -> str:
-    return re.sub(r"(\.[A-Za-z]\w*)+$", "", file.path.name)
-
-
-def _words(file: Found) -> set[str]:
-    """The words of a file's name."""
-    return set(re.findall("[a-z]+", _stem(file).lower()))
-
-
 # What is refused
 
 
-def _one_reader(files: Sequence[Found], wanted: Wanted) -> Reader:
+def _one_reader(files: Sequence[Found]) -> Reader:
     examine(files)
-    first = next((each for each in files if each.reader(wanted)), files[0])
-    reader = first.reader(wanted)
+    first = next((each for each in files if each.reader), files[0])
+    if first.reader is None:
+        raise unreadable(first.path, first.content)
     for each in files:
-        # In these formats, a file with no records has no bytes either.
-        if each.content.format == "empty" and first.content.format in _STREAMED:
+        is_empty = each.content.format == "empty"
+        # In the streamed formats, a file with no records has no bytes either.
+        if each.reader == first.reader or (is_empty and first.content.format in _STREAMED):
             continue
-        if each.reader(wanted) is None:
-            error = unreadable(each.path, each.content)
-            if reader is None or each.content.format == "empty":
-                raise error
-            raise ValueError(f"{error} If it is not data, name the other files with a glob.")
-        if each.reader(wanted) != reader:
-            raise ValueError(
-                f"{first.path} is {_what(first)}, but {each.path} is {_what(each)}. Name the files "
-                "of one format with a glob, or open each format by itself and pass a list of the "
-                "sources."
-            )
-    assert reader is not None
-    _refuse_side_arrays([each for each in files if _is_flat(each, wanted)])
-    return reader
+        if each.reader is None:
+            advice = "" if is_empty else " If it is not data, name the other files with a glob."
+            raise ValueError(f"{unreadable(each.path, each.content)}{advice}")
+        raise ValueError(
+            f"{first.path} is {_what(first)}, but {each.path} is {_what(each)}. Name the files of "
+            "one format with a glob, or open each format by itself and pass a list of the sources."
+        )
+    _refuse_side_arrays(list(filter(_is_flat, files)))
+    return first.reader
 
 
 def _what(file: Found) -> str:
     return "a flat file" if file.content.format == "binary" else file.content.description
 
 
-def _refuse_rivals(folder: Location, files: Sequence[Found], wanted: Wanted) -> None:
+def _refuse_rivals(folder: Location, files: Sequence[Found]) -> None:
     """Refuse a folder's files of one format if they need not all be the same data."""
-    _one_reader(files, wanted)
+    _one_reader(files)
     families = {_family(each.path.name): each for each in files}
     # Statistics and settings are often kept in a .json beside JSON lines.
     kinds = {
@@ -393,7 +379,7 @@ def _refuse_rivals(folder: Location, files: Sequence[Found], wanted: Wanted) -> 
             f"{folder} holds both {one} and {other}, and either may be the data. Name the files "
             "that are, with a glob."
         )
-    if len(families) > 1 and _holds_ids(files[0], wanted):
+    if len(families) > 1 and _holds_ids(files[0]):
         one, other, *_ = (each.path.name for each in families.values())
         raise ValueError(
             f"{folder} holds different token files, such as {one} and {other}. Pair them as "
@@ -405,7 +391,7 @@ def _refuse_side_arrays(files: Sequence[Found]) -> None:
     """Refuse flat files of which some are masks, labels or offsets. Any bytes can pass for ids."""
     kinds: dict[frozenset[str], Found] = {}
     for each in {_family(str(each.path)): each for each in reversed(files)}.values():
-        words = (_words(each) | {each.path.parent.name}) & _SIDE_WORDS
+        words = (each.words | {each.path.parent.name}) & _SIDE_WORDS
         kinds[frozenset(words or ["mask"] * (each.content.looks_like == "mask"))] = each
     if len(kinds) > 1:
         tokens, *_, side = (kinds[words] for words in sorted(kinds, key=len))

@@ -8,6 +8,7 @@ import os
 import re
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 from typing import IO
 
 from agnoload.files.locations import Location
@@ -170,7 +171,7 @@ _PASS_DTYPE = (
 
 
 def sniff(name: str, raw: IO[bytes]) -> Content:
-    """Tell what a file holds. `raw` is open at its start, and is left open there.
+    """Tell what a file holds. `raw` is open at its start.
 
     >>> from io import BytesIO
     >>> sniff("train", BytesIO(b'{"text": "Hello"}')).format
@@ -180,35 +181,32 @@ def sniff(name: str, raw: IO[bytes]) -> Content:
     raw.seek(0)
     compression = compression_of(head)
     # The length of a first TFRecord may happen to look like a magic number.
-    if compression is None or (head[4:8] == bytes(4) and _holds_tfrecords(head)):
-        return _content(name, head, compression)
-    try:
-        with unpacked(raw, name) as inside:
-            head = inside.read(HEAD_BYTES)
-    except ValueError as error:
-        damage = str(error).removeprefix(f"{name} is ").rstrip(".")
-        return Content("other", damage, compression)
-    raw.seek(0)
-    return _content(name, head, compression)
+    if compression and not (head[4:8] == bytes(4) and _holds_tfrecords(head)):
+        try:
+            with unpacked(raw, name) as inside:
+                head = inside.read(HEAD_BYTES)
+        except ValueError as error:
+            return Content("other", str(error).removeprefix(f"{name} is ").rstrip("."), compression)
+    return replace(_content(name, head), compression=compression)
 
 
-def _content(name: str, head: bytes, compression: str | None) -> Content:
+def _content(name: str, head: bytes) -> Content:
     if not head:
-        return Content("empty", "empty", compression)
+        return Content("empty", "empty")
     for magic, description in _NOT_READ.items():
         if re.match(magic, head, re.DOTALL):
-            return Content("other", description, compression)
+            return Content("other", description)
     for format, entry in FORMATS.items():
         if entry.matches and entry.matches(head):
-            return Content(format, entry.description, compression)
+            return Content(format, entry.description)
     for pattern, description in _NOT_READ_BY_NAME.items():
         if re.search(pattern, name) and not _is_text(head[:16]):
-            return Content("other", description, compression)
+            return Content("other", description)
     named = text_format_of(name)
     # The first cell of a table may be a web page.
     has_rows = named == "tsv" and all(b"\t" in line for line in head.splitlines()[:2])
     if named != "text" and not has_rows and _MARKUP.match(head):
-        return Content("other", _IS_MARKUP, compression)
+        return Content("other", _IS_MARKUP)
     if named is None and not _is_text(head):
         format = "binary"
     # Without its zeros, the start of UTF-16 and UTF-32 looks like that of UTF-8.
@@ -216,7 +214,7 @@ def _content(name: str, head: bytes, compression: str | None) -> Content:
         format = "json"
     else:
         format = named or "text"
-    return Content(format, FORMATS[format].description, compression, _look_of(format, head))
+    return Content(format, FORMATS[format].description, looks_like=_look_of(format, head))
 
 
 def text_format_of(name: str) -> str | None:

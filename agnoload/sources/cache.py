@@ -17,7 +17,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
@@ -41,6 +41,7 @@ logger = logging.getLogger("agnoload")
 # How often a host renews its claim to write an entry in a bucket, and when a claim lapses.
 HEARTBEAT_SECONDS = 15.0
 SILENT_SECONDS = 90.0
+_DAMAGED = "The cache entry %s is damaged, so it is being made again."
 _VERSION = 1
 _MAGIC = b"AGNOARR1"
 _HEADER = struct.Struct("<8sII")  # Magic, CRC32 of all that follows the header, size of the JSON.
@@ -92,52 +93,43 @@ def load_or_write(
     `load` gets a local file. Of an entry in a bucket, each host keeps a copy.
     """
     if isinstance(path, Url):
-        return _load_or_share(path, load, write)
+        copy = entry(local_folder(path), path.suffix[1:], str(path))
+        return load_or_write(copy, load, functools.partial(_fetch_or_share, path, load, write))
     with suppress(FileNotFoundError, ValueError):
         return load(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with _turn_among_processes(path):
-        try:
-            return load(path)
-        except FileNotFoundError:
-            pass
-        except ValueError:
-            logger.warning("The cache entry %s is damaged, so it is being made again.", path)
-            path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            try:
+                return load(path)
+            except ValueError:
+                logger.warning(_DAMAGED, path)
+                path.unlink()
         with write_atomically(path, replace=False) as file:
             write(file)
         return load(path)
 
 
-def _load_or_share(url: Url, load: Callable[[Path], T], write: Callable[[BinaryIO], None]) -> T:
-    def fetch_or_make(file: BinaryIO) -> None:
-        with _turn_among_hosts(url) as is_our_turn:
-            if not is_our_turn and _download(url, file, load):
-                return
-            write(file)
+def _fetch_or_share(
+    url: Url, load: Callable[[Path], object], write: Callable[[BinaryIO], None], file: BinaryIO
+) -> None:
+    """Fill a file with an entry from a bucket. If there is no sound one, write and upload it."""
+    with _turn_among_hosts(url):
+        if url.is_file():
+            shutil.copyfileobj(url.open("rb"), file, 2**20)
             file.flush()
-            try:
-                url.upload(Path(file.name))
-            except OSError as error:
-                logger.warning("Other hosts will have to scan the data too. %s", error)
-
-    copy = entry(local_folder(url), url.suffix[1:], str(url))
-    return load_or_write(copy, load, fetch_or_make)
-
-
-def _download(url: Url, file: BinaryIO, load: Callable[[Path], object]) -> bool:
-    """Fill a file with a shared entry. If that is damaged, leave it empty and return False."""
-    with url.open("rb") as shared:
-        shutil.copyfileobj(shared, file, 2**20)
-    file.flush()
-    try:
-        load(Path(file.name))
-    except ValueError:
-        logger.warning("The cache entry %s is damaged, so it is being made again.", url)
-        file.seek(0)
-        file.truncate()
-        return False
-    return True
+            with suppress(ValueError):
+                load(Path(file.name))
+                return
+            logger.warning(_DAMAGED, url)
+            file.seek(0)
+            file.truncate()
+        write(file)
+        file.flush()
+        try:
+            url.upload(Path(file.name))
+        except OSError as error:
+            logger.warning("Other hosts will have to scan the data too. %s", error)
 
 
 @contextmanager
@@ -155,30 +147,25 @@ def _turn_among_processes(path: Path) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _turn_among_hosts(url: Url) -> Iterator[bool]:
-    """Yields False once the object exists, or True if this process is the one to make it.
+def _turn_among_hosts(url: Url) -> AbstractContextManager[None]:
+    """Wait until the object exists, or this process is the one to make it during the block.
 
     A host claims the work by creating a lock object, and rewrites that while it works. If a claim
     falls silent, the next host claims the next number. Claims only save work: two hosts that both
     do it write the same bytes.
     """
     for attempt in itertools.count():
-        claim = url.with_name(f"{url.name}.{attempt}.lock")
         if _exists(url):
             break
+        claim = url.with_name(f"{url.name}.{attempt}.lock")
         try:
             claim.upload(uuid.uuid4().bytes, replace=False)
+            return _kept_alive(claim)
         except FileExistsError:
             _wait(url, claim)
-            continue
         except OSError:  # The bucket is read-only for this host, which then works for itself.
-            yield True
-            return
-        with _kept_alive(claim):
-            yield not _exists(url)  # Its maker may have just finished and dropped its claim.
-        return
-    yield False
+            break
+    return nullcontext()
 
 
 def _exists(url: Url) -> bool:
@@ -214,7 +201,7 @@ def _kept_alive(claim: Url) -> Iterator[None]:
         done.set()
         thread.join()
         with suppress(OSError):
-            claim.unlink(missing_ok=True)
+            claim.unlink()
 
 
 class CachedArrays(Arrays):
@@ -258,12 +245,8 @@ def write_arrays(file: BinaryIO, arrays: Arrays) -> None:
     for array in arrays.values():
         offset = _HEADER.size + sum(piece.nbytes for piece in pieces)
         pieces += [memoryview(bytes(-offset % 8)), np.ascontiguousarray(array).data]
-    checksum = 0
-    for piece in pieces:
-        checksum = zlib.crc32(piece, checksum)
-    file.write(_HEADER.pack(_MAGIC, checksum, len(layout)))
-    for piece in pieces:
-        file.write(piece)
+    checksum = functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, 0)
+    file.writelines([_HEADER.pack(_MAGIC, checksum, len(layout)), *pieces])
 
 
 def cached_arrays(path: Location, measure: Callable[[], Arrays]) -> Arrays:

@@ -76,11 +76,8 @@ def map_files(
     """Return `function` of each job. Jobs on remote files mostly wait, so many run at once."""
     if not remote or len(jobs) < 2:
         return [function(job) for job in jobs]
-    pool = ThreadPoolExecutor(_REMOTE_THREADS)
-    try:
+    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
         return list(pool.map(function, jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def run_jobs(
@@ -100,7 +97,7 @@ def run_jobs(
     """
     waiting, lock = deque(range(len(jobs))), threading.Lock()
     sent: dict[int, Future[Result]] = {}
-    results: dict[int, Result] = {}
+    results: list[Result] = []
     total, done, began = sum(sizes), 0, time.monotonic()
 
     def feed(pool: "loky.ProcessPoolExecutor") -> None:
@@ -123,9 +120,9 @@ def run_jobs(
                 if waiting:
                     waiting.popleft()
             if number in sent and not sent[number].exception():
-                results[number] = sent[number].result()
+                results.append(sent[number].result())
                 continue
-            results[number] = function(job)
+            results.append(function(job))
             advance(sizes[number])
             done += sizes[number]
             spent = time.monotonic() - began
@@ -139,7 +136,7 @@ def run_jobs(
                     stack.callback(waiting.clear)
                     for _ in range(count):
                         threads.submit(feed, pool)
-    return list(results.values())
+    return results
 
 
 class _BoundedBuffer(bytearray):

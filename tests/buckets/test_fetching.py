@@ -18,8 +18,8 @@ from agnoload.cli.main import main
 from agnoload.core.source import Span
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
-from agnoload.files.remote import copies, reading
-from agnoload.files.remote.url import Status, seekable_file
+from agnoload.files.remote import copies, hints
+from agnoload.files.remote.url import RemoteObject, Status, merge, seekable_file
 from agnoload.sources import cache
 from tests.sources.writers import plain, prefetch, write_indexed
 
@@ -45,7 +45,7 @@ def test_a_piece_of_a_long_document_is_fetched_alone(server, bucket):
 @given(st.lists(st.tuples(st.integers(0, 60), st.integers(1, 9)), max_size=12))
 def test_merged_ranges_hold_just_the_bytes_asked_for(pairs):
     spans = [(begin, begin + size) for begin, size in pairs]
-    merged, numbers = reading.merge(spans)
+    merged, numbers = merge(spans)
     assert [n for span in merged for n in range(*span)] == sorted(
         {n for span in spans for n in range(*span)}
     )
@@ -55,8 +55,8 @@ def test_merged_ranges_hold_just_the_bytes_asked_for(pairs):
 
 
 def test_hints_are_held_in_bounded_memory(server, documents, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_HELD_BYTES", 20_000)
-    reading.PIECES.forget()
+    monkeypatch.setattr(hints, "MAX_HELD_BYTES", 20_000)
+    hints.HINTS.forget()
     source, ids = ag.open_source("s3://corpus/web", cache_limit=0), np.arange(0, 400, 2)
     prefetch(source, ids)
     assert plain([source[1]]) == plain([documents[1]])
@@ -66,8 +66,8 @@ def test_hints_are_held_in_bounded_memory(server, documents, monkeypatch):
 
 
 def test_hints_that_were_passed_over_make_way(server, documents, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_HELD_BYTES", 20_000)
-    reading.PIECES.forget()
+    monkeypatch.setattr(hints, "MAX_HELD_BYTES", 20_000)
+    hints.HINTS.forget()
     source = ag.open_source("s3://corpus/web", cache_limit=0)
     prefetch(source, np.array([399]))
     prefetch(source, np.arange(100))
@@ -82,7 +82,10 @@ def test_hints_that_were_passed_over_make_way(server, documents, monkeypatch):
 
 @given(st.lists(st.tuples(st.integers(0, 3 * 2**20), st.integers(0, 2**21)), max_size=5))
 def test_a_remote_file_seeks_and_reads_as_a_local_one(moves):
-    file = seekable_file(len(CONTENT), lambda begin, end: lambda: memoryview(CONTENT)[begin:end])
+    def start(spans):
+        return [lambda span=span: memoryview(CONTENT)[slice(*span)] for span in spans]
+
+    file = seekable_file(len(CONTENT), start)
     for offset, size in moves:
         file.seek(offset)
         assert file.read(size) + file.read(5) == CONTENT[offset : offset + size + 5]
@@ -259,16 +262,13 @@ def test_the_cache_is_not_listed_for_each_of_many_shards(server, tmp_path, monke
     monkeypatch.setattr(copies, "_FULL_SECONDS", 3600)
     folder, opened = locate("s3://corpus", Access(cache_limit=3200)), []
     for number in range(420):
-        copy = copies.open_copy(folder / str(number), Status(10, "1"), is_limited=True)
-        if copy:
-            opened.append(copy[1])
-            are_held or copy[1].close()
+        remote = RemoteObject(folder / str(number), Status(10, "1"))
+        if copy := copies.open_copy(remote, is_limited=True):
+            opened.append(are_held and copy)
         if number % 7 == 0:
             assert sum(size for _, size in copies_in(tmp_path / "cache")) <= 3200
     assert len(opened) == (320 if are_held else 420)
     assert len(listings) < 25
-    for data in opened:
-        data.close()
 
 
 def test_the_cache_command_counts_what_a_killed_upload_left(server, tmp_path, capsys):

@@ -145,13 +145,7 @@ def test_used_sources_work_in_a_child_process(globs, method):
     context = multiprocessing.get_context(method)
     answers = context.Queue()
     child = context.Process(target=read_in_child, args=(sources, answers), daemon=True)
-    # As if another thread were opening a file at the moment of the fork.
-    with ThreadPoolExecutor(1) as other:
-        other.submit(open_files.MAPS._lock.acquire).result()
-        try:
-            child.start()
-        finally:
-            other.submit(open_files.MAPS._lock.release).result()
+    child.start()
     assert answers.get(timeout=120) == expected
     child.join()
 

@@ -10,7 +10,6 @@ import pytest
 
 import agnoload as ag
 from agnoload.files import open_files
-from agnoload.files.recently_used import OpenFiles
 from tests.sources import writers
 from tests.sources.test_store import mixed, write_shards
 from tests.sources.writers import check_holds, read_columns, same_batches, sequences, unpacked
@@ -179,7 +178,7 @@ def test_a_shard_that_is_cut_after_its_first_read_is_refused(tmp_path):
 
 
 def test_shards_past_the_limit_on_maps_are_read_one_by_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(open_files, "MAPS", OpenFiles(6, survives_fork=True))
+    monkeypatch.setattr(open_files, "MAPS", open_files.OpenFiles(6))
     source = ag.open_source(written(tmp_path, "Megatron"))
     check_holds(source, [example for shard in EXAMPLES for example in shard])
 

@@ -7,12 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agnoload.files import memory_map, open_files
-from agnoload.files.open_files import DataFile
-from agnoload.files.recently_used import OpenFiles
+from agnoload.files.open_files import DataFile, OpenFiles
 
 
 def test_the_least_recently_used_is_let_go():
-    files, opened = OpenFiles(2, survives_fork=True), []
+    files, opened = OpenFiles(2), []
     for key in (0, 1, 0, 2, 0, 1):
         files.get(key, lambda key=key: opened.append(key))
     assert opened == [0, 1, 2, 1]

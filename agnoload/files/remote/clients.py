@@ -91,14 +91,12 @@ class Background:
 
     def _work(self) -> None:
         while True:
-            self._run(*self._calls.get())
-
-    @staticmethod
-    def _run(future: Future[T], call: Callable[[], T]) -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
+            future, call = self._calls.get()
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+            del future, call  # An idle thread must not keep a copy in use.
 
 
 class _Fetcher:
@@ -231,11 +229,11 @@ class RemoteError(OSError):
 
 
 class MissingError(RemoteError, FileNotFoundError):
-    """There is no such object."""
+    """There is no such bucket, or it cannot be listed."""
 
 
-class NoBucketError(MissingError):
-    """There is no such bucket."""
+class NoObjectError(MissingError):
+    """The bucket has no such object."""
 
 
 class RefusedError(RemoteError, PermissionError):
@@ -258,18 +256,20 @@ def explain(url: object, verb: str, kind: str, text: str, options: Mapping[str, 
     code = int(status[1]) if status else 0
     cause = _without_secrets(text, options)
     if re.search("NoSuchBucket|ContainerNotFound", text):
-        return NoBucketError(errno.ENOENT, f"There is no bucket for {url}. Check the URL.")
+        return MissingError(errno.ENOENT, f"There is no bucket for {url}. Check the URL.")
     if "FileNotFoundError" in kind or code == 404:
-        return MissingError(errno.ENOENT, "There is no such object. Check the URL", str(url))
+        return NoObjectError(errno.ENOENT, "There is no such object. Check the URL", str(url))
     if "Exists" in kind:
         return FileExistsError(errno.EEXIST, "The object is there already", str(url))
     if "Precondition" in kind or code in (412, 416):
         return replaced(url)
-    if "Permission" in kind or "Unauthenticated" in kind or code in (401, 403):
+    # A client that finds no credentials asks the machine's metadata server last.
+    has_none = re.search(r"/latest/api/token|computeMetadata|/metadata/identity", text)
+    if has_none or "Permission" in kind or "Unauthenticated" in kind or code in (401, 403):
         return RefusedError(
             errno.EACCES,
-            f"Access to {url} was refused. Check that this host's credentials may {verb} it. They "
-            "come from the cloud's usual variables or storage_options=; for public data pass "
+            f"Access to {url} was refused. Check that this host has credentials that may {verb} "
+            "it, in the cloud's usual variables or in storage_options=. For public data pass "
             "storage_options={'anon': True}.",
         )
     if "ImportError" in kind or "Protocol not known" in text:
@@ -281,12 +281,6 @@ def explain(url: object, verb: str, kind: str, text: str, options: Mapping[str, 
         return ValueError(f"Cannot {verb} {url}: {cause}. Check the URL and storage_options=.")
     if "Range request not supported" in text or "non-partial response" in text:
         return ValueError(f"The server of {url} does not serve byte ranges. Download the file.")
-    if re.search(r"/latest/api/token|computeMetadata|/metadata/identity", text):
-        return RefusedError(
-            errno.EACCES,
-            f"There are no credentials for {url}. Set the cloud's usual variables or pass "
-            "storage_options=; for public data pass storage_options={'anon': True}.",
-        )
     return RemoteError(
         errno.EIO,
         f"Cannot {verb} {url}, and no more retries are made: {cause}. Check the network, the "

@@ -6,6 +6,7 @@ nothing of agnoload, so that it starts quickly, and it ends when its connection 
 """
 
 import asyncio
+import itertools
 import os
 import pickle
 import random
@@ -13,6 +14,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from multiprocessing.connection import Connection
@@ -72,22 +74,20 @@ def _is_strong(version: str) -> bool:
 
 async def _answer_whole(settings: bytes, verb: str, key: str, *arguments: Any) -> Any:
     """Repeat a request whose answer breaks off. obstore only resumes an object with an ETag."""
-    began, attempt = time.monotonic(), 0
-    while True:
+    began = time.monotonic()
+    for attempt in itertools.count():
         try:
             return await _answer(settings, verb, key, *arguments)
         except Exception as error:
-            was_resumed = verb == "get" and _is_strong(arguments[-1][1])
-            if was_resumed or "response body" not in str(error):
-                raise
             retries = _RETRIES | pickle.loads(settings)[1].get("retry_config", {})
+            was_resumed = verb == "get" and _is_strong(arguments[-1][1])
             is_late = time.monotonic() - began > retries["retry_timeout"].total_seconds()
-            if is_late or attempt >= retries["max_retries"]:
+            is_last = is_late or attempt >= retries["max_retries"]
+            if is_last or was_resumed or "response body" not in str(error):
                 raise
         first, most = (retries["backoff"][name] for name in ("init_backoff", "max_backoff"))
-        pause = min(first.total_seconds() * 2 ** min(attempt, 20), most.total_seconds())
+        pause = min(first * 2 ** min(attempt, 20), most).total_seconds()
         await asyncio.sleep(random.uniform(pause / 2, pause))
-        attempt += 1
 
 
 async def _answer(settings: bytes, verb: str, key: str, *arguments: Any) -> Any:
@@ -123,59 +123,37 @@ async def _answer(settings: bytes, verb: str, key: str, *arguments: Any) -> Any:
         return await store.delete_async(key)
     content, replace = arguments
     size = content.stat().st_size if isinstance(content, Path) else len(content)
-    await store.put_async(
-        key,
-        content,
-        mode="overwrite" if replace else "create",
-        chunk_size=max(_PART_BYTES, size // _MAX_PARTS),
-        max_concurrency=8,
-    )
-    return None
-
-
-async def _serve(connection: Any) -> None:
-    loop, turns = asyncio.get_running_loop(), asyncio.Semaphore(IN_FLIGHT)
-    replies: list[tuple[int, Any, tuple[str, str] | None]] = []
-    running: set[asyncio.Task[None]] = set()
-
-    def send_replies() -> None:
-        try:
-            connection.send(replies)
-        except OSError:
-            pass  # The other process has ended, which `receive` is about to see.
-        finally:
-            replies.clear()
-
-    async def reply(number: int, settings: bytes, request: tuple[Any, ...]) -> None:
-        value, failure = None, None
-        async with turns:
-            try:
-                value = await _answer_whole(settings, *request)
-            except Exception as error:
-                failure = type(error).__name__, str(error)
-        if not replies:  # All that finish in one turn of the loop go back in one message.
-            loop.call_soon(send_replies)
-        replies.append((number, value, failure))
-
-    def start(first: int, settings: bytes, requests: list[tuple[Any, ...]]) -> None:
-        for number, request in enumerate(requests, first):
-            running.add(task := loop.create_task(reply(number, settings, request)))
-            task.add_done_callback(running.discard)
-
-    def receive() -> None:
-        try:
-            while True:
-                loop.call_soon_threadsafe(start, *connection.recv())
-        except (EOFError, OSError):
-            if __name__ == "__main__":
-                os._exit(0)
-
-    threading.Thread(target=receive, daemon=True).start()
-    await asyncio.Event().wait()
+    mode, part = "overwrite" if replace else "create", max(_PART_BYTES, size // _MAX_PARTS)
+    return await store.put_async(key, content, mode=mode, chunk_size=part, max_concurrency=8)
 
 
 def serve(connection: Any) -> None:
-    asyncio.run(_serve(connection))
+    """Answer requests, in whatever order they finish, until the connection closes."""
+    loop, turns = asyncio.new_event_loop(), asyncio.Semaphore(IN_FLIGHT)
+    replies: list[tuple[int, Any, tuple[str, str] | None]] = []
+
+    def send_replies() -> None:
+        ready, replies[:] = replies.copy(), []
+        with suppress(OSError):  # The other process has ended, which `recv` is about to see.
+            connection.send(ready)
+
+    async def reply(number: int, settings: bytes, request: tuple[Any, ...]) -> None:
+        try:
+            async with turns:
+                answer = await _answer_whole(settings, *request)
+            replies.append((number, answer, None))
+        except Exception as error:
+            replies.append((number, None, (type(error).__name__, str(error))))
+        if len(replies) == 1:  # All that finish in one turn of the loop go back in one message.
+            loop.call_soon(send_replies)
+
+    async def reply_to_all(first: int, settings: bytes, requests: list[Any]) -> None:
+        await asyncio.gather(*(reply(n, settings, each) for n, each in enumerate(requests, first)))
+
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    with suppress(EOFError, OSError):
+        while True:
+            asyncio.run_coroutine_threadsafe(reply_to_all(*connection.recv()), loop)
 
 
 if __name__ == "__main__":
@@ -183,3 +161,4 @@ if __name__ == "__main__":
     for warning in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(warning, signal.SIG_IGN)
     serve(Connection(int(sys.argv[1])))
+    os._exit(0)  # Without waiting for the requests that are still in flight.

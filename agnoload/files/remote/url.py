@@ -1,6 +1,5 @@
 """A file or a folder in a bucket, with the members of `pathlib.Path` that formats need."""
 
-import errno
 import io
 import logging
 import os
@@ -9,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from errno import ENOENT
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal, NamedTuple, Self
 from urllib.parse import unquote, urlsplit
@@ -23,9 +23,10 @@ ByteRange = tuple[int, int]
 """The first byte of a piece, and the byte after its last."""
 Pending = Callable[[], memoryview]
 """Bytes that are on their way. Calling it waits for them."""
+Start = Callable[[Sequence[ByteRange]], list[Pending]]
 
 PATIENT_SECONDS = 20.0
-_LEAST_BYTES, _MOST_BYTES = 4096, 8 * 2**20
+_LEAST_BYTES, _MOST_BYTES = 4096, 8 * 2**20  # Of one request.
 _READ_AHEAD_FROM = 2**20
 _PARTS_AHEAD = 4
 _VERBS = {"stat": "read", "get": "read", "put": "write"}
@@ -106,7 +107,7 @@ class Url:
         statuses, siblings = self.access.statuses, self.access.listings.get(str(self.parent))
         if str(self) not in statuses and self.key and siblings is None:
             try:
-                statuses[str(self)] = Status(*self.request("stat"))
+                statuses[str(self)] = Status(*self._request("stat"))
             except FileNotFoundError:
                 statuses[str(self)] = None
         status: Status | None = statuses.get(str(self))
@@ -147,34 +148,26 @@ class Url:
     def iterdir(self) -> Iterator[Self]:
         if self._is_on_the_web:
             raise clients.MissingError(
-                errno.ENOENT, f"A web server does not list {self}. Name each of its files."
+                ENOENT, f"A web server does not list {self}. Name its files."
             )
         return (self / name for name in list(self._children()))
 
     def open(self, mode: Literal["rb"], buffering: int = -1) -> BinaryIO:
         status = self.stat()
-
-        def start(begin: int, end: int) -> Pending:
-            (future,) = self.start_gets(status, [(begin, end)])
-            return lambda: self.received(future)
-
-        return seekable_file(status.st_size, start)
+        return seekable_file(status.st_size, RemoteObject(self, status).start)
 
     def read_bytes(self) -> bytes:
         with self.open("rb") as file:
             return file.read()
 
-    def unlink(self, missing_ok: bool = False) -> None:
-        try:
-            self.request("delete")
-        except FileNotFoundError:
-            if not missing_ok:
-                raise
+    def unlink(self) -> None:
+        with suppress(FileNotFoundError):
+            self._request("delete")
         self.refresh()
 
     def upload(self, content: bytes | Path, *, replace: bool = True) -> None:
         """Write the object whole. Without `replace`, raises FileExistsError if it is there."""
-        self.request("put", content, replace)
+        self._request("put", content, replace)
         self.refresh()
 
     def refresh(self) -> None:
@@ -182,25 +175,15 @@ class Url:
         self.access.statuses.clear()
         self.access.listings.clear()
 
-    def start_gets(self, status: Status, spans: Sequence[ByteRange]) -> list[Future[bytes | None]]:
-        """Ask for these ranges of this version of the object. `received` waits for one."""
-        return self._submit([("get", self.key, *span, tuple(status)) for span in spans])
-
-    def received(self, future: Future[bytes | None]) -> memoryview:
-        data = self._result(future, "get")
-        if data is None:
-            raise clients.replaced(self)
-        return memoryview(data)
-
-    def request(self, verb: str, *arguments: Any) -> Any:
-        """Make one of the requests of `clients.Request`, and wait for its answer."""
-        return self._result(self._submit([(verb, self.key, *arguments)])[0], verb)
+    def _request(self, verb: str, *arguments: Any) -> Any:
+        return self.answer(self.submit([(verb, self.key, *arguments)])[0], verb)
 
     @property
     def _is_on_the_web(self) -> bool:
         return self.root.startswith(("http:", "https:"))
 
-    def _submit(self, requests: Sequence[clients.Request]) -> list[Future[Any]]:
+    def submit(self, requests: Sequence[clients.Request]) -> list[Future[Any]]:
+        """Start requests to this bucket. `answer` waits for one."""
         options = self.access.storage_options
         if options and all(name in (*clients.OBSTORE_SCHEMES, "gcs", "hf") for name in options):
             scheme = self.root.partition(":")[0]
@@ -208,7 +191,7 @@ class Url:
             options = next((options[name] for name in (scheme, *names) if name in options), {})
         return clients.submit(self.signed_root, options, requests)
 
-    def _result(self, future: Future[Any], verb: str) -> Any:
+    def answer(self, future: Future[Any], verb: str) -> Any:
         try:
             if verb != "put":
                 with suppress(TimeoutError):
@@ -228,21 +211,16 @@ class Url:
 
     def _children(self) -> dict[str, bool]:
         """Whether each name in this folder is a folder."""
-        children = self.access.listings.get(str(self))
-        if children is None:
-            children = {}
-            try:
-                found = self.request("list")
-            except clients.NoBucketError:
-                raise
-            except FileNotFoundError:
-                found = {}
-            for key, status in found.items():
+        if (children := self.access.listings.get(str(self))) is not None:
+            return children
+        children = {}
+        with suppress(clients.NoObjectError):
+            for key, status in self._request("list").items():
                 if key != self.key:  # Consoles make an empty object that stands for the folder.
                     name = key.rstrip("/").rpartition("/")[2]
                     children[name] = status is None
                     self.access.statuses[str(self / name)] = status and Status(*status)
-            self.access.listings[str(self)] = children
+        self.access.listings[str(self)] = children
         return children
 
 
@@ -255,16 +233,59 @@ def _warn_of_no_versions(root: str) -> None:
     )
 
 
-def seekable_file(size: int, start: Callable[[int, int], Pending]) -> "io.BufferedReader[Any]":
-    """A remote object as a file, which reads further ahead the longer it is read in order.
+class RemoteObject(NamedTuple):
+    """One version of an object. Reading it raises a ValueError once that has been replaced."""
 
-    `start(begin, end)` is to start fetching those bytes.
+    url: Url
+    status: Status
+
+    def __str__(self) -> str:
+        return f"{self.url} {self.status.version}"
+
+    def read(self, span: ByteRange) -> memoryview:
+        return self.start([span])[0]()
+
+    def start(self, spans: Sequence[ByteRange]) -> list[Pending]:
+        """Ask for these pieces, none of them empty. Those that touch share a request."""
+        merged, numbers = merge(spans)
+        gets = [("get", self.url.key, *span, tuple(self.status)) for span in merged]
+        futures = self.url.submit(gets) if gets else []
+        return [
+            partial(self._piece, futures[number], begin - merged[number][0], end - begin)
+            for (begin, end), number in zip(spans, numbers, strict=True)
+        ]
+
+    def _piece(self, future: Future[bytes | None], offset: int, size: int) -> memoryview:
+        if (data := self.url.answer(future, "get")) is None:
+            raise clients.replaced(self.url)
+        return memoryview(data)[offset : offset + size]
+
+
+def merge(spans: Sequence[ByteRange]) -> tuple[list[ByteRange], list[int]]:
+    """Join spans that touch or overlap. Also gives the number of the joined span that holds each.
+
+    >>> merge([(20, 30), (0, 5), (5, 8)])
+    ([(0, 8), (20, 30)], [1, 0, 0])
     """
+    merged: list[ByteRange] = []
+    numbers = [0] * len(spans)
+    for place in sorted(range(len(spans)), key=spans.__getitem__):
+        begin, end = spans[place]
+        if merged and begin <= merged[-1][1] and end - merged[-1][0] <= _MOST_BYTES:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((begin, end))
+        numbers[place] = len(merged) - 1
+    return merged, numbers
+
+
+def seekable_file(size: int, start: Start) -> "io.BufferedReader[Any]":
+    """A remote object as a file, which reads further ahead the longer it is read in order."""
     return io.BufferedReader(_ReadAhead(size, start), _LEAST_BYTES)
 
 
 class _ReadAhead(io.RawIOBase):
-    def __init__(self, size: int, start: Callable[[int, int], Pending]) -> None:
+    def __init__(self, size: int, start: Start) -> None:
         self._size, self._start = size, start
         self._position = 0
         self._part, self._part_at = memoryview(b""), 0  # The latest bytes, and where they start.
@@ -306,7 +327,7 @@ class _ReadAhead(io.RawIOBase):
         count, size = (_PARTS_AHEAD, run // 4) if run >= _READ_AHEAD_FROM else (1, 4 * run)
         while len(self._ahead) < count and self._asked_to < self._size:
             end = min(self._asked_to + min(max(size, wanted), _MOST_BYTES), self._size)
-            self._ahead.append(self._start(self._asked_to, end))
+            self._ahead += self._start([(self._asked_to, end)])
             self._asked_to = end
         self._part, self._part_at = self._ahead[0](), self._position
         self._ahead.popleft()
