@@ -8,14 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from agnoload.core.ragged import DType, Ints, offsets_of
+from agnoload.core.ragged import DType, Ints
 from agnoload.core.source import LONGEST, Lengths
 from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import TokenFile
 from agnoload.formats.format import Files, Opened, Options, order_of
-from agnoload.sources.cache import Arrays, cached_arrays, digest, entry, fingerprint
+from agnoload.formats.index import IndexedFiles
+from agnoload.sources.cache import Arrays, digest, entry, fingerprint
 from agnoload.sources.join import join
 from agnoload.sources.selection import selected
 from agnoload.sources.workers import map_files, progress
@@ -49,23 +50,22 @@ class FlatRows(TokenFile):
 
 
 class FlatDocuments(TokenFile):
-    """A file whose documents a scan has found. `index` holds the edges of those of all files."""
+    """A file whose documents a scan has found. It has this number among `files`."""
 
-    def __init__(self, tokens: FileArray, index: Arrays, number: int) -> None:
+    def __init__(self, tokens: FileArray, files: IndexedFiles, number: int) -> None:
         super().__init__(tokens)
-        self._index = index
-        self._first, self._stop = index["files"][number : number + 2].tolist()
+        self._files, self._number = files, number
 
     def __len__(self) -> int:
-        return int(self._stop - self._first - 1)
+        return self._files.counts[self._number]
 
     def find_lengths(self) -> Lengths:
-        return {"tokens": self._index["lengths"][self._first : self._stop - 1]}
+        return {"tokens": self._files.of_file(self._number, "lengths")}
 
     def find(self, name: str, ids: Ints) -> tuple[FileArray, Ints, Ints]:
-        edges = self._index["edges"][self._first : self._stop]
-        starts = edges.take(ids)
-        return self.tokens, starts, edges[1:].take(ids) - starts
+        bounds = self._files.of_file(self._number, "bounds")
+        starts = bounds.take(ids)
+        return self.tokens, starts, bounds[1:].take(ids) - starts
 
 
 def open_flat(contents: Files, options: Options) -> Opened:
@@ -85,52 +85,44 @@ def open_flat(contents: Files, options: Options) -> Opened:
     if split_at is None:
         parts = [FlatRows(array, rows) for array, rows in found]
     else:
-        path = entry(options.cache, "index", "flat documents", name())
-        index = cached_arrays(path, lambda: _scan(arrays, split_at))
-        parts = [FlatDocuments(array, index, number) for number, array in enumerate(arrays)]
+        path = entry(options.cache, "index", "documents", name())
+        indexed = IndexedFiles(files, path, lambda: _scan(arrays, split_at))
+        parts = [FlatDocuments(array, indexed, number) for number, array in enumerate(arrays)]
     return Opened(selected(join(parts), options.names), name, order_of(contents, parts))
 
 
-def _scan(arrays: Sequence[FileArray], split_at: int) -> Arrays:
-    """Find where each document starts, and where the last one of each file ends."""
-    total = sum(array.file.size for array in arrays)
-    blocks = [
-        (number, at)
-        for number, array in enumerate(arrays)
-        for at in range(0, len(array), _SCAN_BYTES // array.dtype.itemsize)
-    ]
-    with progress("Finding documents", total, "B") as advance:
+def _scan(arrays: Sequence[FileArray], split_at: int) -> list[Arrays]:
+    """Find the documents of each file. Remote blocks are fetched side by side."""
+    steps = {array: _SCAN_BYTES // array.dtype.itemsize for array in arrays}
+    blocks = [(array, at) for array in arrays for at in range(0, len(array), steps[array])]
+    with progress("Finding documents", sum(array.file.size for array in arrays), "B") as advance:
 
-        def ends_in(block: tuple[int, int]) -> Ints:
-            array, at = arrays[block[0]], block[1]
+        def ends_in(block: tuple[FileArray, int]) -> Ints:
+            array, at = block
             data = array.file.read(array.offset + at * array.dtype.itemsize, _SCAN_BYTES)
             advance(len(data))
             return at + 1 + np.flatnonzero(np.frombuffer(data, array.dtype) == split_at)
 
-        ends = map_files(ends_in, blocks, remote=arrays[0].file.is_remote)
-    by_file: list[list[Ints]] = [[np.zeros(1, np.int64)] for _ in arrays]
-    for (number, _), some in zip(blocks, ends, strict=True):
-        by_file[number].append(some)
-    edges = [np.concatenate(parts) for parts in by_file]
-    if all(len(found) == 1 for found in edges):
+        found = map_files(ends_in, blocks, remote=arrays[0].file.is_remote)
+    if not any(map(len, found)):
         raise ValueError(
             f"split_at={split_at} is not among the ids of {arrays[0].file.path}"
             f"{' or the other files' * (len(arrays) > 1)}. Check the id and the dtype, or leave "
             "split_at= out to read each file as one document."
         )
-    for number, array in enumerate(arrays):
-        if edges[number][-1] != len(array):  # The last document ends with its file.
-            edges[number] = np.append(edges[number], len(array))
-        if (longest := int(np.diff(edges[number]).max(initial=0))) > LONGEST:
-            raise _too_long(array, longest)
-    counts = np.array([len(found) for found in edges])
-    # Each file's lengths end in a spare 0, so that they stand at the same places as its edges.
-    lengths = [np.diff(found, append=found[-1]).astype(np.int32) for found in edges]
-    return {
-        "files": offsets_of(counts),
-        "edges": np.concatenate(edges),
-        "lengths": np.concatenate(lengths),
-    }
+    edges = {array: [np.zeros(1, np.int64)] for array in arrays}
+    for (array, _), ends in zip(blocks, found, strict=True):
+        edges[array].append(ends)
+    return [_documents(array, np.concatenate(edges[array])) for array in arrays]
+
+
+def _documents(array: FileArray, edges: Ints) -> Arrays:
+    """The documents between these edges. The last one ends with its file."""
+    bounds = np.append(edges[edges < len(array)], len(array))
+    lengths = np.diff(bounds)
+    if lengths.max(initial=0) > LONGEST:
+        raise _too_long(array, int(lengths.max()))
+    return {"lengths": lengths.astype(np.int32), "bounds": bounds}
 
 
 def _too_long(array: FileArray, length: int) -> ValueError:

@@ -4,23 +4,24 @@ A shard holds the number of its samples, the byte at which each starts, its colu
 then the samples. A sample holds the size of each column that has no fixed one, and then the
 columns. Counts and sizes are little-endian uint32.
 
-One scan of a shard finds where each column of each sample lies, and that is kept in the cache.
+One scan of the shards finds where each column of each sample lies, and that is kept in the cache.
 """
 
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from decimal import Decimal
+from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from agnoload.core.extras import needs_extra
-from agnoload.core.fields import Field, Fields, sequence_field
-from agnoload.core.ragged import Array, Column, DType, Ints, Ragged, offsets_of
+from agnoload.core.fields import Field, sequence_field
+from agnoload.core.ragged import Array, Column, Ints, Ragged, offsets_of
 from agnoload.core.source import (
     LONGEST,
     Cost,
@@ -30,25 +31,26 @@ from agnoload.core.source import (
     Span,
     Spans,
     no_sequences,
-    sequences,
     split_examples,
 )
-from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.files.streams import open_stream
 from agnoload.formats.arrays import cost_of, identity_of_rows
 from agnoload.formats.copies import cached_copy
 from agnoload.formats.format import HEAD_BYTES, Files, Opened, Options, corrupt_file, order_of
-from agnoload.sources.cache import Arrays, cached_arrays, digest, entry, fingerprint
+from agnoload.formats.index import IndexedFiles, concatenated
+from agnoload.sources.cache import Arrays, digest, entry, fingerprint
 from agnoload.sources.examples import Examples, LengthsKey, as_example
-from agnoload.sources.join import Join, join
+from agnoload.sources.join import join
 from agnoload.sources.selection import Names, is_wanted, resolve, selected
 from agnoload.sources.workers import map_files, progress
 
+T = TypeVar("T")
+
 INDEX = "index.json"
 _SCAN_BYTES = 2**23
-_BYTES = np.dtype(np.uint8)
+_MOST_AXES = 64
 # An array's dtype has a code: its number of bits, plus 1 if it is signed, or plus 2 for a float.
 _DTYPES = {
     bits + k: np.dtype(f"<{kind}{bits // 8}")
@@ -57,7 +59,7 @@ _DTYPES = {
     if (bits, kind) != (8, "f")
 }
 _CODES = {dtype.name: code for code, dtype in _DTYPES.items()}
-_ARRAY = re.compile(rf"ndarray(?::({'|'.join(_CODES)})?(?::([1-9]\d*(?:,[1-9]\d*)*))?)?")
+_ARRAY = re.compile(rf"ndarray(?::({'|'.join(_CODES)})?(?::([1-9]\d*(?:,[1-9]\d*){{0,63}}))?)?")
 # Any other column, such as an image, comes as the bytes that are stored.
 _DECODERS: dict[str, Callable[[bytes], object]] = {
     "str": bytes.decode,
@@ -80,16 +82,20 @@ def is_mds(folder: Location) -> bool:
 
 
 def open_mds(files: Files, options: Options) -> Opened:
-    """Open folders. Sub-folders whose indexes were merged may differ as joined sources may."""
-    sources, read = [], []
-    for folder in files:
-        listed = _read_index(folder)
-        chosen = {c: _choose(c, options.names, folder) for c in {each.columns for each in listed}}
-        shards = _open_shards(folder, listed, chosen, options.cache)
-        read += [shard.path for shard in shards]
-        alike = groupby(shards, lambda shard: shard.columns)
-        parts = [Mds(folder, list(some), options.cache) for _, some in alike]
-        sources.append(join([selected(part, options.names) for part in parts]))
+    read: list[Location] = []
+
+    def open_folder(folder: Location) -> Source:
+        """Sub-folders whose indexes were merged may differ as joined sources may."""
+        shards = _read_index(folder)
+        chosen = {c: _choose(c, options.names, folder) for c in {each.columns for each in shards}}
+        # All are found first, since their total size decides how to read.
+        found = map_files(partial(_find, folder), shards, remote=not isinstance(folder, Path))
+        read.extend(file.path for file in found)
+        alike = groupby(zip(shards, found, strict=True), lambda pair: chosen[pair[0].columns])
+        parts = [Mds(folder, dict(some), columns, options.cache) for columns, some in alike]
+        return join([selected(part, options.names) for part in parts])
+
+    sources = list(map(open_folder, files))
     return Opened(join(sources), lambda: fingerprint(read), order_of(files, sources))
 
 
@@ -136,37 +142,39 @@ def _encodings_in(config: dict[str, list[str]]) -> _Encodings:
     return tuple(_Encoding.parse(*column) for column in zip(*lists, strict=True))
 
 
-class _Listed(NamedTuple):
-    """A shard as index.json describes it. `size` is its bytes once it is unpacked."""
+class _Shard(NamedTuple):
+    """A file as index.json describes it. `size` is its bytes once it is unpacked."""
 
     name: str
+    packed_name: str
+    codec: str
     size: int
     samples: int
     columns: _Encodings
-    packed_name: str | None
-    codec: str
+
+    @classmethod
+    def parse(cls, shard: dict[str, Any]) -> Self:
+        name, size = shard["raw_data"]["basename"], shard["raw_data"]["bytes"]
+        packed = (shard["zip_data"] or {}).get("basename") or name
+        for path in map(PurePosixPath, [name, packed]):
+            if path.is_absolute() or ".." in path.parts:
+                raise ValueError(f"{str(path)!r} lies outside the folder")
+        if not all(type(count) is int and 0 <= count < 2**32 for count in (size, shard["samples"])):
+            raise ValueError(f"{name} has a bad size or number of samples")
+        codec = (shard["compression"] or "").partition(":")[0]
+        return cls(name, packed, codec, size, shard["samples"], _encodings_in(shard))
 
 
-def _read_index(folder: Location) -> list[_Listed]:
+def _read_index(folder: Location) -> list[_Shard]:
     """The shards that have any samples."""
-    path, listed = folder / INDEX, []
+    path = folder / INDEX
     with path.open("rb") as file:
         text = file.read()
     try:
-        shards = json.loads(text)["shards"]
-        others = [(s["format"], s["version"]) for s in shards]
-        others = [form for form in others if form != ("mds", 2)]
-        for shard in [] if others else shards:
-            raw, packed = shard["raw_data"], (shard["zip_data"] or {}).get("basename")
-            for name in map(PurePosixPath, filter(None, [raw["basename"], packed])):
-                if name.is_absolute() or ".." in name.parts:
-                    raise ValueError(f"{str(name)!r} lies outside the folder")
-            counts = raw["bytes"], shard["samples"]
-            if not all(type(count) is int and 0 <= count < 2**32 for count in counts):
-                raise ValueError(f"{raw['basename']} has a bad size or number of samples")
-            codec = (shard["compression"] or "").partition(":")[0]
-            listed.append(_Listed(raw["basename"], *counts, _encodings_in(shard), packed, codec))
-        if len({each.name for each in listed}) < len(listed):
+        entries = json.loads(text)["shards"]
+        others = {(each["format"], each["version"]) for each in entries} - {("mds", 2)}
+        shards = [] if others else list(map(_Shard.parse, entries))
+        if len({shard.name for shard in shards}) < len(shards):
             raise ValueError("it lists a shard twice")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if type(error) is KeyError else error
@@ -176,9 +184,9 @@ def _read_index(folder: Location) -> list[_Listed]:
             f"{path} lists shards of Mosaic's format {format!r}, version {version}, and only "
             "'mds', version 2, is read. Pass streaming.LocalDataset(folder) to open_source."
         )
-    if not any(each.samples for each in listed):
+    if not any(shard.samples for shard in shards):
         raise ValueError(f"{path} lists no samples. Write the data set again.")
-    return [each for each in listed if each.samples]
+    return [shard for shard in shards if shard.samples]
 
 
 def _choose(columns: _Encodings, names: Names | None, folder: Location) -> _Encodings:
@@ -202,55 +210,43 @@ def _choose(columns: _Encodings, names: Names | None, folder: Location) -> _Enco
     return tuple(chosen)
 
 
-def _open_shards(
-    folder: Location, listed: list[_Listed], chosen: dict[_Encodings, _Encodings], cache: Location
-) -> list["_Shard"]:
-    def find(shard: _Listed) -> tuple[_Listed, DataFile, bool]:
-        # Mosaic's own loader unpacks shards where they lie, and deletes the packed ones.
-        is_packed = shard.packed_name is not None and not (folder / shard.name).is_file()
-        path = folder / (shard.packed_name if is_packed and shard.packed_name else shard.name)
-        try:
-            return shard, DataFile(path), is_packed
-        except FileNotFoundError:
-            raise FileNotFoundError(
-                f"The shard {path} is missing. Copy or write the data set again."
-            ) from None
-
-    def open_one(found: tuple[_Listed, DataFile, bool]) -> _Shard:
-        shard, file, is_packed = found
-        plain = _unpacked(file, shard, cache) if is_packed else _of_size(file, shard.size)
-        opened = _Shard(file.path, plain, shard, chosen[shard.columns], cache)
-        advance(shard.samples)
-        return opened
-
-    remote = not isinstance(folder, Path)
-    # All are found first, since their total size decides how to read.
-    found = map_files(find, listed, remote=remote)
-    with progress("Indexing shards", sum(each.samples for each in listed), " samples") as advance:
-        return map_files(open_one, found, remote=remote)
+def _find(folder: Location, shard: _Shard) -> DataFile:
+    """Mosaic's own loader unpacks shards where they lie, and deletes the packed ones."""
+    is_plain = shard.packed_name == shard.name or (folder / shard.name).is_file()
+    path = folder / (shard.name if is_plain else shard.packed_name)
+    try:
+        return DataFile(path)
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"The shard {path} is missing. Copy or write the data set again."
+        ) from None
 
 
-def _of_size(file: DataFile, size: int) -> DataFile:
-    if file.size != size:
-        raise corrupt_file(file.path, f"it has {file.size:,} bytes, and {INDEX} says {size:,}")
+def _plain_file(shard: _Shard, file: DataFile, cache: Location) -> DataFile:
+    """The file itself, or its unpacked copy."""
+
+    def check(size: int) -> None:
+        if size != shard.size:
+            raise corrupt_file(file.path, f"it does not hold the {shard.size:,} bytes in {INDEX}")
+
+    def load(path: Path) -> DataFile:
+        check(path.stat().st_size)
+        return DataFile(path)
+
+    def write(copy: BinaryIO) -> None:
+        for block in _blocks_of(file, shard):
+            copy.write(block)
+            if copy.tell() > shard.size:
+                break
+        check(copy.tell())
+
+    if file.path.name != PurePosixPath(shard.name).name:
+        return cached_copy(file, cache, "mds", [], load, write)
+    check(file.size)
     return file
 
 
-def _unpacked(file: DataFile, shard: _Listed, cache: Location) -> DataFile:
-    def write(copy: BinaryIO) -> None:
-        size = 0
-        for block in _blocks_of(file, shard):
-            if (size := size + copy.write(block)) > shard.size:
-                break
-        if size != shard.size:
-            raise corrupt_file(
-                file.path, f"it does not unpack to the {shard.size:,} bytes in {INDEX}"
-            )
-
-    return cached_copy(file, cache, "mds", [], lambda p: _of_size(DataFile(p), shard.size), write)
-
-
-def _blocks_of(file: DataFile, shard: _Listed) -> Iterator[bytes]:
+def _blocks_of(file: DataFile, shard: _Shard) -> Iterator[bytes]:
     if shard.codec not in _ARROW_CODECS:
         with open_stream(file.path) as stream:
             yield from iter(lambda: stream.read(_SCAN_BYTES), b"")
@@ -278,129 +274,61 @@ def _numbers_at(data: Array, places: Ints, widths: Ints | int) -> Ints:
     return numbers
 
 
-class _Shard(Source):
-    """The chosen columns of one file. Those `in_place` are read as numbers, and others as bytes.
+def _scan(shard: _Shard, path: Location, file: DataFile, chosen: _Encodings) -> Arrays:
+    """Find the chosen columns of each sample in `file`, which is `path` or its unpacked copy.
 
-    For each column `c`, the index has the byte at which it ends in each sample (`ends/c`) and its
-    size (`sizes/c`). For numbers it also has their `lengths/c` and the `codes/c` of their dtypes,
-    and then the `dtypes/c` that occur and the `shape/c` of a token, which is [-1] if that varies.
+    A column `c` ends at the byte `ends/c`, and has `sizes/c` bytes. Numbers also have `lengths/c`
+    and the `codes/c` of their dtypes. For each block of samples there are the `dtypes/c` that
+    occur in it, and the least and the greatest of its tokens' `shapes/c`, filled up with -1.
     """
+    table = 4 * (shard.samples + 2)
+    head = file.read(0, table)
+    if len(head) < table or int.from_bytes(head[:4], "little") != shard.samples:
+        raise corrupt_file(path, f"it does not hold the {shard.samples:,} samples in {INDEX}")
+    edges = np.frombuffer(head, "<u4", offset=4).astype(np.int64)
+    if edges[0] < table or edges[-1] != file.size or (np.diff(edges) <= 0).any():
+        raise corrupt_file(path, "its samples are out of place")
+    try:
+        columns = _encodings_in(json.loads(file.read(table, edges.item(0) - table)))
+    except (ValueError, KeyError, TypeError, RecursionError):
+        columns = ()
+    if columns != shard.columns:
+        raise corrupt_file(path, f"its columns are not those in {INDEX}")
 
-    def __init__(
-        self, path: Location, file: DataFile, listed: _Listed, columns: _Encodings, cache: Location
-    ) -> None:
-        self.path, self.listed, self.columns, self.cost = path, listed, columns, cost_of([file])
-        self._bytes = FileArray(file, _BYTES, (file.size,))
-        self.fingerprint = digest(fingerprint([path]), listed, columns)
-        self.index = cached_arrays(entry(cache, "index", "MDS", self.fingerprint), self._scan)
-        self.in_place: Fields = {}
-
-    def __len__(self) -> int:
-        return self.listed.samples
-
-    def _sample_edges(self) -> Ints:
-        file, table = self._bytes.file, 4 * (len(self) + 2)
-        head = np.frombuffer(file.read(0, table).ljust(4, b"\0"), "<u4", min(table, file.size) // 4)
-        if head.nbytes < table or head[0] != len(self):
-            raise corrupt_file(self.path, f"it does not hold the {len(self):,} samples in {INDEX}")
-        edges = head[1:].astype(np.int64)
-        if edges[0] < table or edges[-1] != file.size or (np.diff(edges) <= 0).any():
-            raise corrupt_file(self.path, "its samples are out of place")
-        try:
-            columns = _encodings_in(json.loads(file.read(table, edges.item(0) - table)))
-        except (ValueError, KeyError, TypeError, RecursionError):
-            columns = ()
-        if columns != self.listed.columns:
-            raise corrupt_file(self.path, f"its columns are not those in {INDEX}")
-        return edges
-
-    def _scan(self) -> Arrays:
-        edges = self._sample_edges()
-        cuts = np.unique(edges[:-1] // _SCAN_BYTES, return_index=True)[1].tolist()
-        blocks = [self._scan_block(edges[a : b + 1], a) for a, b in pairwise([*cuts, len(self)])]
-        index = {key: np.concatenate([block[key] for block in blocks]) for key in blocks[0]}
-        for name in (column.name for column in self.columns if column.is_numeric):
-            shapes = {tuple(block[f"shape/{name}"].tolist()) for block in blocks}
-            index[f"shape/{name}"] = np.array(shapes.pop() if len(shapes) == 1 else [-1], np.int64)
-            index[f"dtypes/{name}"] = np.unique(index[f"codes/{name}"])
-        return index
-
-    def _scan_block(self, edges: Ints, first: int) -> dict[str, Array]:
-        """The index of the samples between these bytes, of which the first has this number."""
-
+    def scan_block(first: int, stop: int) -> Arrays:
         def require(holds: Array, problem: str) -> None:
             if not holds.all():
-                raise corrupt_file(self.path, f"in sample {first + holds.argmin()}, {problem}")
+                raise corrupt_file(path, f"in sample {first + holds.argmin()}, {problem}")
 
-        data = np.frombuffer(self._bytes.file.piece(edges.item(0), edges.item(-1)), np.uint8)
-        at, sizes = edges[:-1] - edges[0], {}
-        for column in self.listed.columns:
+        begin, sizes = edges.item(first), {}
+        data = np.frombuffer(file.piece(begin, edges.item(stop)), np.uint8)
+        at, ends = edges[first:stop] - begin, edges[first + 1 : stop + 1] - begin
+        for column in columns:
             if column.size is None:
                 sizes[column], at = _numbers_at(data, at, 4), at + 4
             else:
                 sizes[column] = np.full_like(at, column.size)
-        require(at + sum(sizes.values()) == edges[1:] - edges[0], "the columns do not add up")
+        require(at + sum(sizes.values()) == ends, "the columns do not add up")
         index: dict[str, Array] = {}
         for column, size in sizes.items():
             starts, at, name = at, at + size, column.name
-            if column in self.columns:
-                index |= {f"ends/{name}": at + edges[0], f"sizes/{name}": size}
-            if column in self.columns and column.is_numeric:
+            if column in chosen:
+                index |= {f"ends/{name}": begin + at, f"sizes/{name}": size}
+            if column in chosen and column.is_numeric:
                 codes, shapes, starts = _array_headers(column, data, starts)
                 needed = np.where(shapes == -1, 1, shapes).prod(axis=1, dtype=float) * (codes // 8)
                 fits = np.isin(codes, list(_DTYPES)) & (needed == at - starts)
                 fits &= (shapes >= -1).all(axis=1) & (shapes[:, 0] >= 0) & (shapes[:, 0] <= LONGEST)
                 require(fits, f"{name!r} is not the array that it says")
-                shape = shapes[0, 1:] if (shapes[:, 1:] == shapes[0, 1:]).all() else np.array([-1])
+                extremes = np.full((2, _MOST_AXES), -1)
+                extremes[:, : shapes.shape[1]] = shapes.min(axis=0), shapes.max(axis=0)
                 index[f"lengths/{name}"] = shapes[:, 0].astype(np.int32)
-                index |= {f"codes/{name}": codes.astype(np.int32), f"shape/{name}": shape}
+                index[f"codes/{name}"] = codes.astype(np.int32)
+                index |= {f"dtypes/{name}": np.unique(codes), f"shapes/{name}": extremes.ravel()}
         return index
 
-    def locate(self, index: int) -> str:
-        return f"Sample {index} of {self.path}"
-
-    def find_fields(self) -> Fields:
-        return {c.name: sequence_field(c.name, _BYTES) for c in self.columns} | dict(self.in_place)
-
-    def find_lengths(self) -> Lengths:
-        return {n: self.index[f"lengths/{n}"] for n, f in self.in_place.items() if f.follows}
-
-    def _find(self, name: str, ids: Ints, span: Span | None) -> tuple[Ragged, Ints]:
-        """Where the bytes of a column lie, and how many of them a token of each example takes."""
-        ends = self.index[f"ends/{name}"][ids]
-        if name in self.in_place:
-            widths = self.index[f"codes/{name}"][ids].astype(np.int64) // 8
-            widths *= math.prod(self.fields[name].shape)
-            sizes = self.index[f"lengths/{name}"][ids] * widths
-        else:
-            sizes, widths = self.index[f"sizes/{name}"][ids], np.ones_like(ids)
-        runs = Ragged(np.empty(0), ends - sizes, sizes)
-        return runs if span is None else runs.span(*(each * widths for each in span)), widths
-
-    def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
-        return {name: self._column(name, ids, span) for name, span in spans.items()}
-
-    def _column(self, name: str, ids: Ints, span: Span | None) -> Column:
-        runs, widths = self._find(name, ids, span)
-        data = self._bytes.take(runs.starts, runs.lengths)
-        if name not in self.in_place:
-            return data
-        # Arrays start at any byte, so those bytes are copied before they are seen as numbers.
-        field, codes = self.fields[name], self.index[f"codes/{name}"][ids]
-        if (codes == codes[0]).all():
-            values = data.flatten().view(_DTYPES[codes.item(0)]).astype(field.dtype, copy=False)
-        else:
-            each = map(np.frombuffer, data.split(), map(_DTYPES.__getitem__, codes.tolist()))
-            values = np.concatenate(list(each), dtype=field.dtype)
-        values, lengths = values.reshape(-1, *field.shape), runs.lengths // widths
-        if field.follows is None:
-            return values
-        return Ragged(values, offsets_of(lengths)[:-1], lengths, runs.whole // widths)
-
-    def prefetch(self, ids: Ints, spans: Spans) -> None:
-        for name, span in spans.items():
-            runs = self._find(name, ids, span)[0]
-            self._bytes.prefetch(runs.starts, runs.lengths)
+    cuts = np.unique(edges[:-1] // _SCAN_BYTES, return_index=True)[1].tolist()
+    return concatenated([scan_block(*block) for block in pairwise([*cuts, shard.samples])])
 
 
 def _array_headers(column: _Encoding, data: Array, at: Ints) -> tuple[Ints, Ints, Ints]:
@@ -424,48 +352,54 @@ def _array_headers(column: _Encoding, data: Array, at: Ints) -> tuple[Ints, Ints
     return codes, np.stack(shapes, axis=1), at + 1 + axes * widths
 
 
-def _field_of(column: _Encoding, shards: Sequence[_Shard]) -> Field | None:
+def _field_of(column: _Encoding, index: Arrays) -> Field | None:
     """The form of a column that can be read in place, or None if it has no one form."""
     if not column.is_numeric:
         return None
-    shape, *others = {tuple(shard.index[f"shape/{column.name}"].tolist()) for shard in shards}
-    dtypes = {_DTYPES[c] for shard in shards for c in shard.index[f"dtypes/{column.name}"].tolist()}
-    dtype: DType = np.result_type(*dtypes).newbyteorder("=")
+    shapes = index[f"shapes/{column.name}"].reshape(-1, _MOST_AXES)[:, 1:]
+    dtypes = {_DTYPES[code] for code in index[f"dtypes/{column.name}"].tolist()}
+    dtype = np.result_type(*dtypes).newbyteorder("=")
     is_exact = dtype.kind != "f" or any(each.kind == "f" for each in dtypes)
-    if others or min(shape, default=1) < 1 or not is_exact:
+    if (shapes != shapes[0]).any() or not shapes.all() or not is_exact:
         return None
+    shape = tuple(shapes[0, shapes[0] > 0].tolist())
     return sequence_field(column.name, dtype, shape) if column.shape != () else Field(dtype)
 
 
-def _decode(column: _Encoding, data: Array) -> object:
+def _decode(column: _Encoding, data: bytes) -> object:
     if not column.is_numeric:
-        return _DECODERS.get(column.kind, bytes)(data.tobytes())
-    codes, shapes, starts = _array_headers(column, data, np.zeros(1, np.int64))
-    return np.frombuffer(data[starts[0] :].tobytes(), _DTYPES[codes.item()]).reshape(shapes[0])
+        return _DECODERS.get(column.kind, bytes)(data)
+    stored = np.frombuffer(data, np.uint8)
+    codes, shapes, starts = _array_headers(column, stored, np.zeros(1, np.int64))
+    return np.frombuffer(data[starts[0] :], _DTYPES[codes.item()]).reshape(shapes[0])
 
 
 class _Decoded(Examples):
     """The columns that are not read in place: text, JSON, and arrays of several shapes."""
 
-    def __init__(self, shards: Source, columns: _Encodings, key: LengthsKey) -> None:
-        self._shards, self._columns, self.key = shards, columns, key
-        self._whole: Spans = dict.fromkeys(column.name for column in columns)
-        self.cost = max(Cost.DECODING, shards.cost)
+    def __init__(self, files: IndexedFiles, paths: list[Location], columns: list[_Encoding]):
+        self._files, self._paths, self._columns = files, paths, columns
+        self.cost = cost_of(files.files, Cost.DECODING)
 
     def __len__(self) -> int:
-        return len(self._shards)
+        return len(self._files)
 
     def locate(self, index: int) -> str:
-        return self._shards.locate(index)
+        file, number = self._files.place(index)
+        return f"Sample {number} of {self._paths[file]}"
+
+    def _runs(self, name: str, ids: Ints) -> tuple[Ints, Ints]:
+        sizes = self._files.index[f"sizes/{name}"][ids]
+        return self._files.index[f"ends/{name}"][ids] - sizes, sizes
 
     def prefetch(self, ids: Ints, spans: Spans) -> None:
-        self._shards.prefetch(ids, self._whole)
+        for column in self._columns:
+            self._files.prefetch(ids, *self._runs(column.name, ids))
 
     def examples(self, ids: Ints) -> list[Example]:
-        stored = self._shards.read(ids, self._whole)
         examples: list[Example] = [{} for _ in ids]
         for column in self._columns:
-            for at, data in enumerate(sequences(stored[column.name]).split()):
+            for at, data in enumerate(self._files.pieces(ids, *self._runs(column.name, ids))):
                 try:
                     examples[at] |= as_example({column.name: _decode(column, data)})
                 except (ValueError, ArithmeticError, RecursionError) as error:
@@ -475,26 +409,47 @@ class _Decoded(Examples):
 
 
 class Mds(Source):
-    """Shards with the same columns. Numbers are read in place, and all else is decoded."""
+    """Shards with the same chosen columns. Numbers are read in place, and all else is decoded."""
 
-    def __init__(self, folder: Location, shards: list[_Shard], cache: Location) -> None:
-        self._folder, self._sizes = folder, [shard.listed.size for shard in shards]
-        forms = {column: _field_of(column, shards) for column in shards[0].columns}
-        in_place = {column.name: field for column, field in forms.items() if field}
-        for shard in shards:
-            shard.in_place = in_place
-        self._numbers, stored = Join(shards, in_place), Join(shards, shards[0].fields)
-        key = LengthsKey(cache, digest([shard.fingerprint for shard in shards]))
-        self._decoded = _Decoded(stored, tuple(c for c in forms if forms[c] is None), key)
-        self._fields = {**in_place, **self._decoded.fields}
+    def __init__(
+        self, folder: Location, shards: dict[_Shard, DataFile], columns: _Encodings, cache: Location
+    ) -> None:
+        self._folder, self._sizes = folder, [shard.size for shard in shards]
+        paths, remote = [file.path for file in shards.values()], not isinstance(folder, Path)
+
+        def for_each(label: str, work: Callable[[_Shard], T]) -> list[T]:
+            with progress(label, sum(self._sizes), "B") as advance:
+
+                def work_on(shard: _Shard) -> T:
+                    result = work(shard)
+                    advance(shard.size)
+                    return result
+
+                return map_files(work_on, list(shards), remote=remote)
+
+        files = for_each("Unpacking shards", lambda s: _plain_file(s, shards[s], cache))
+        plain = dict(zip(shards, files, strict=True))
+
+        def scan() -> list[Arrays]:
+            return for_each(
+                "Indexing shards", lambda s: _scan(s, shards[s].path, plain[s], columns)
+            )
+
+        name = digest(fingerprint(paths), list(shards), columns)
+        self._files = IndexedFiles(files, entry(cache, "index", "MDS", name), scan)
+        forms = {column: _field_of(column, self._files.index) for column in columns}
+        self._in_place = {column.name: field for column, field in forms.items() if field}
+        self._decoded = _Decoded(self._files, paths, [c for c in columns if forms[c] is None])
+        self._decoded.key = LengthsKey(cache, name)
+        self._fields = {**self._in_place, **self._decoded.fields}
         is_decoded = any(field.dtype is not None for field in self._decoded.fields.values())
-        self.cost = (self._decoded if is_decoded else self._numbers).cost
+        self.cost = self._decoded.cost if is_decoded else cost_of(files)
 
     def __repr__(self) -> str:
         return f"Mds({str(self._folder)!r})"
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return len(self._files)
 
     def locate(self, index: int) -> str:
         return self._decoded.locate(index)
@@ -503,28 +458,54 @@ class Mds(Source):
         return digest(self._sizes, identity_of_rows(self))
 
     def find_lengths(self) -> Lengths:
-        lengths = dict(self._numbers.lengths)
+        index = self._files.index
+        lengths = {n: index[f"lengths/{n}"] for n, field in self._in_place.items() if field.follows}
         if any(field.follows for field in self._decoded.fields.values()):
             lengths |= self._decoded.lengths
         if not lengths:
             raise no_sequences(str(self._folder), self.fields)
         return lengths
 
-    def _reads(self, spans: Spans) -> Iterator[tuple[Source, Spans]]:
-        for side in (self._numbers, self._decoded):
-            if own := {name: span for name, span in spans.items() if name in side.fields}:
-                yield side, own
+    def _runs(self, name: str, ids: Ints, span: Span | None) -> tuple[Ragged, Ints]:
+        """Where the values of a column lie, and how many bytes a token of each example takes."""
+        ends, lengths, codes = (
+            self._files.index[f"{key}/{name}"][ids].astype(np.int64)
+            for key in ("ends", "lengths", "codes")
+        )
+        widths = codes // 8 * math.prod(self.fields[name].shape)
+        runs = Ragged(np.empty(0), ends - lengths * widths, lengths * widths)
+        return runs if span is None else runs.span(*(each * widths for each in span)), widths
+
+    def _numbers(self, name: str, ids: Ints, span: Span | None) -> Column:
+        runs, widths = self._runs(name, ids, span)
+        data = self._files.take(ids, runs.starts, runs.lengths)
+        # Arrays start at any byte, so those bytes are copied before they are seen as numbers.
+        field, codes = self.fields[name], self._files.index[f"codes/{name}"][ids]
+        if (codes == codes[0]).all():
+            values = data.flatten().view(_DTYPES[codes.item(0)]).astype(field.dtype, copy=False)
+        else:
+            each = map(np.frombuffer, data.split(), map(_DTYPES.__getitem__, codes.tolist()))
+            values = np.concatenate(list(each), dtype=field.dtype)
+        values, lengths = values.reshape(-1, *field.shape), runs.lengths // widths
+        if field.follows is None:
+            return values
+        return Ragged(values, offsets_of(lengths)[:-1], lengths, runs.whole // widths)
 
     def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
-        return {n: c for side, own in self._reads(spans) for n, c in side.read(ids, own).items()}
+        columns = {n: self._numbers(n, ids, s) for n, s in spans.items() if n in self._in_place}
+        rest = {name: span for name, span in spans.items() if name not in columns}
+        return columns | self._decoded.read(ids, rest) if rest else columns
 
     def prefetch(self, ids: Ints, spans: Spans) -> None:
-        for side, own in self._reads(spans):
-            side.prefetch(ids, own)
+        for name in spans.keys() & self._in_place.keys():
+            runs = self._runs(name, ids, spans[name])[0]
+            self._files.prefetch(ids, runs.starts, runs.lengths)
+        if spans.keys() - self._in_place.keys():
+            self._decoded.prefetch(ids, spans)
 
     def examples(self, ids: Ints) -> list[Example]:
         examples = self._decoded.examples(ids)
-        if not self._numbers.fields:
+        if not self._in_place:
             return examples
-        numbers = split_examples(self._numbers.read(ids, dict.fromkeys(self._numbers.fields)))
+        numbers = split_examples(self.read(ids, dict.fromkeys(self._in_place)))
         return [own | rest for own, rest in zip(numbers, examples, strict=True)]

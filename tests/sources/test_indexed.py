@@ -111,7 +111,7 @@ def test_the_legacy_index_gives_the_ids_that_its_writer_was_given(tmp_path, flav
 
 def test_a_legacy_index_that_does_not_add_up_is_refused(tmp_path):
     prefix = write_legacy_indexed(tmp_path / "data", TOKENS)
-    flip_byte(tmp_path / "data.idx", -8)
+    flip_byte(tmp_path / "data.idx", -16)
     with pytest.raises(ValueError, match="sequence 29 is out of place"):
         _ = open_source(prefix).lengths
     cut(tmp_path / "data.idx", -8)

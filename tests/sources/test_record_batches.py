@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import agnoload as ag
 from agnoload.core.ragged import Ragged
-from agnoload.formats.records import arrayrecord, reader
+from agnoload.formats.records import arrayrecord, reader, tfrecord
 from agnoload.formats.records.tf_example import Wanted, decode_columns, decode_example
 from tests.sources.writers import (
     check_holds,
@@ -85,7 +85,7 @@ def test_a_changed_byte_gives_what_protobuf_gives_or_is_left_to_it():
 def single_reads(monkeypatch):
     """The records that have been read one by one."""
     read, get = [], reader.Records._decoded
-    monkeypatch.setattr(reader.Records, "_decoded", lambda of, i: read.append(i) or get(of, i))
+    monkeypatch.setattr(reader.Records, "_decoded", lambda *given: read.append(1) or get(*given))
     return read
 
 
@@ -117,10 +117,10 @@ def test_unusual_records_among_usual_ones_give_the_same_batches(tmp_path):
 def test_every_byte_of_a_tfrecord_is_verified_when_read_by_column(tmp_path):
     path = write_tfrecord(tmp_path / "a", pairs(3))
     frames = Ragged.of([np.fromfile(path, np.uint8)[: 16 + len(serialise(pairs(3)[0]))]])
-    assert reader.tfrecord.unframed(frames) is not None
+    assert tfrecord.unframed(frames) is not None
     for at in range(len(frames.values)):
         frames.values[at] ^= 1
-        assert reader.tfrecord.unframed(frames) is None
+        assert tfrecord.unframed(frames) is None
         frames.values[at] ^= 1
     flip_byte(path, -6)
     with pytest.raises(ValueError, match=r"Record 2 of .* does not match its checksum"):
@@ -141,7 +141,7 @@ def test_array_records_are_copied_within_the_limit_and_never_depend_on_it(tmp_pa
     [copy] = (tmp_path / "cache").glob("*.records")
     source = opened("cache")
     with monkeypatch.context() as patch:
-        patch.delattr(arrayrecord, "read_record")
+        patch.delattr(arrayrecord, "_Reader")
         column = read_columns(source, np.arange(50), ["inputs"])["inputs"]
     assert unpacked(column) == [example["inputs"].tolist() for example in examples]
     flip_byte(copy, 100)

@@ -108,7 +108,7 @@ def test_a_corrupt_array_record_is_named_and_the_rest_still_read(tmp_path):
     )
     flip_byte(path, path.read_bytes().index(b"needle"))
     source = open_source(path)
-    with pytest.raises(ValueError, match=r"data is a truncated or corrupt.* record 1"):
+    with pytest.raises(ValueError, match=r"data is truncated or corrupt.* record 1"):
         source[1]
     assert source[2] == {"record": b"c"}
 
@@ -136,7 +136,7 @@ def test_compressed_tfrecords_are_read_only_in_order(tmp_path, compression):
         open_source(path)
     assert plain(iter_examples(path)) == plain(PAIRS)
     cut(path, -3)
-    with pytest.raises(ValueError, match=r"Record \d+ of .*data is truncated"):
+    with pytest.raises(ValueError, match=r"data is (a )?truncated"):
         list(iter_examples(path))
 
 

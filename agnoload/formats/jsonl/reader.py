@@ -13,15 +13,15 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from agnoload.core.ragged import Ints, offsets_of
+from agnoload.core.ragged import Ints
 from agnoload.core.source import Cost, Example, FileOrder, Spans
-from agnoload.files.arrays import FileArray
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.files.streams import open_stream
 from agnoload.formats.arrays import cost_of, identity_of
 from agnoload.formats.copies import cached_copy
 from agnoload.formats.format import HEAD_BYTES, Content, Files, Opened, Options
+from agnoload.formats.index import IndexedFiles
 from agnoload.formats.jsonl.parsing import (
     INDENTED,
     LINES_OF_LISTS,
@@ -32,9 +32,8 @@ from agnoload.formats.jsonl.parsing import (
     read_values,
     refuse_one_object,
 )
-from agnoload.sources.cache import Arrays, cached_arrays, entry, fingerprint
+from agnoload.sources.cache import Arrays, entry, fingerprint
 from agnoload.sources.examples import Examples, is_sequence
-from agnoload.sources.join import by_part
 from agnoload.sources.workers import map_files, progress
 
 _ARRAY_START = re.compile(r"\s*\[\s*[][{]")
@@ -64,6 +63,15 @@ class JsonText:
 
     def locate(self, number: int) -> str:
         return f"{'Line' if self.is_lines else 'Record'} {number} of {self.file.path}"
+
+    def parse(self, number: int, line: bytes) -> Example:
+        try:
+            return parse_record(line)
+        except ValueError as error:
+            raise ValueError(
+                f"{self.locate(number)}: {str(error).rstrip('.')}. The file should hold one whole "
+                "record on each line, or one array of records. Fix or remove this one."
+            ) from None
 
     def lines(self) -> Iterator[bytes]:
         """Each line in UTF-8. If the records are not lines, each of those as a line."""
@@ -97,7 +105,7 @@ class JsonText:
         may_hold_all = self._is_indented or (self._format == "json" and self.is_lines)
         if may_hold_all and not next(lines, None):
             refuse_one_object(first, self.file.path, is_spread=self._is_indented)
-        return parsed(first, functools.partial(self.locate, number))
+        return self.parse(number, first)
 
     def plain_file(self, cache: Location) -> DataFile:
         """The file itself if it is plain, and else a copy that is."""
@@ -111,70 +119,44 @@ class JsonText:
 class JsonLines(Examples):
     """The records of some files, as a sequence. Blank lines are no records."""
 
-    def __init__(self, contents: Files, cache: Location, *, needs_numbers: bool) -> None:
-        """With `needs_numbers`, files of text are refused before any is copied or indexed."""
-        files = [DataFile(path) for path in contents]
-        text_of = functools.cache(lambda file: JsonText(file, contents[file.path]))
-        for text in map(text_of, files):
-            if (first := text.first_record()) is not None:
-                if needs_numbers:
-                    refuse_text(first, text.file.path)
-                break
-        remote = files[0].is_remote
-        self._texts: list[JsonText] = map_files(text_of, files, remote=remote)
-        self._files = map_files(lambda text: text.plain_file(cache), self._texts, remote=remote)
-        name = entry(cache, "index", "JSON lines", fingerprint(list(contents)))
-        self._index = cached_arrays(name, self._find_lines)
-        self._bounds = np.array(self._index["files"])
-        self.counts: list[int] = np.diff(self._bounds).tolist()
-        self.cost = cost_of(self._files, Cost.DECODING)
+    def __init__(self, texts: list[JsonText], cache: Location) -> None:
+        remote = texts[0].file.is_remote
+        files = map_files(lambda text: text.plain_file(cache), texts, remote=remote)
 
-    def _find_lines(self) -> Arrays:
-        with progress("Indexing lines", sum(file.size for file in self._files), "B") as advance:
-            found = map_files(
-                lambda n: _lines_of(self._files[n], self._texts[n].file.path, advance),
-                range(len(self._files)),
-                remote=self._files[0].is_remote,
-            )
-        starts, sizes, numbers = np.concatenate(found).T
-        files = offsets_of(np.array([len(lines) for lines in found]))
-        return {"files": files, "starts": starts, "sizes": sizes, "numbers": numbers}
+        def scan() -> list[Arrays]:
+            with progress("Indexing lines", sum(file.size for file in files), "B") as advance:
+                return map_files(
+                    lambda n: _find_lines(files[n], texts[n].file.path, advance),
+                    range(len(files)),
+                    remote=files[0].is_remote,
+                )
+
+        path = entry(cache, "index", "lines", fingerprint(text.file.path for text in texts))
+        self._texts, self.lines = texts, IndexedFiles(files, path, scan)
+        self.cost = cost_of(files, Cost.DECODING)
 
     def find_identity(self) -> str:
         return identity_of(text.file for text in self._texts)
 
     def __len__(self) -> int:
-        return int(self._bounds[-1])
+        return len(self.lines)
 
     def locate(self, index: int) -> str:
-        text = self._texts[int(self._bounds.searchsorted(index, "right")) - 1]
-        return text.locate(self._index["numbers"].item(index))
-
-    def _spans(self, indices: Ints) -> Iterator[tuple[FileArray, Ints, Ints, Ints]]:
-        """For each file: its bytes, where these lines start, their sizes, and their places."""
-        order, _, parts = by_part(self._bounds, indices)
-        for number, at in parts:
-            file, places = self._files[number], order[at]
-            wanted = indices[places]
-            data = FileArray(file, np.dtype(np.uint8), (file.size,))
-            yield data, self._index["starts"][wanted], self._index["sizes"][wanted], places
+        text = self._texts[self.lines.place(index)[0]]
+        return text.locate(self.lines.index["numbers"].item(index))
 
     def prefetch(self, ids: Ints, spans: Spans) -> None:
-        for data, starts, sizes, _ in self._spans(ids):
-            data.prefetch(starts, sizes)
+        self.lines.prefetch(ids, *self.lines.records(ids))
 
     def examples(self, ids: Ints) -> list[Example]:
-        examples = {}
-        for data, starts, sizes, places in self._spans(ids):
-            for place, line in zip(places.tolist(), data.take(starts, sizes).split(), strict=True):
-                examples[place] = parsed(
-                    line.tobytes(), functools.partial(self.locate, ids.item(place))
-                )
-        return [examples[place] for place in range(len(ids))]
+        texts = [self._texts[file] for file in self.lines.files_of(ids).tolist()]
+        numbers = self.lines.index["numbers"][ids].tolist()
+        lines = self.lines.pieces(ids, *self.lines.records(ids))
+        return list(map(JsonText.parse, texts, numbers, lines))
 
 
-def _lines_of(file: DataFile, path: Location, advance: Callable[[int], object]) -> Ints:
-    """For each line that is not blank: the byte at which it starts, its size and its number."""
+def _find_lines(file: DataFile, path: Location, advance: Callable[[int], object]) -> Arrays:
+    """For each line that is not blank: the byte at which it starts, its length and its number."""
     found, at = array.array("q"), 0
     with file.open() as stream:
         for number, line in enumerate(lines_within_limits(stream.readline, path), 1):
@@ -182,24 +164,21 @@ def _lines_of(file: DataFile, path: Location, advance: Callable[[int], object]) 
                 found.extend((at, len(line), number))
             at += len(line)
             advance(len(line))
-    return np.frombuffer(found, np.int64).reshape(-1, 3)
+    starts, lengths, numbers = np.frombuffer(found, np.int64).reshape(-1, 3).T
+    return {"starts": starts, "lengths": lengths, "numbers": numbers}
 
 
-def open_json(files: Files, options: Options) -> Opened:
-    needs_numbers = not (options.names or options.has_transform)
-    lines = JsonLines(files, options.cache, needs_numbers=needs_numbers)
-    order = FileOrder(list(map(str, files)), lines.counts)
-    return Opened(lines, lambda: fingerprint(list(files)), order)
-
-
-def parsed(line: bytes, place: Callable[[], str]) -> Example:
-    try:
-        return parse_record(line)
-    except ValueError as error:
-        raise ValueError(
-            f"{place()}: {str(error).rstrip('.')}. The file should hold one whole record on each "
-            "line, or one array of records. Fix or remove this one."
-        ) from None
+def open_json(contents: Files, options: Options) -> Opened:
+    files = [DataFile(path) for path in contents]
+    text_of = functools.cache(lambda file: JsonText(file, contents[file.path]))
+    for text in map(text_of, files):  # Text is refused before any file is copied or indexed.
+        if (first := text.first_record()) is not None:
+            if not (options.names or options.has_transform):
+                refuse_text(first, text.file.path)
+            break
+    source = JsonLines(map_files(text_of, files, remote=files[0].is_remote), options.cache)
+    order = FileOrder(list(map(str, contents)), source.lines.counts)
+    return Opened(source, lambda: fingerprint(contents), order)
 
 
 def is_blank(line: bytes) -> bool:

@@ -13,20 +13,22 @@ import tempfile
 import threading
 import weakref
 import zlib
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from io import FileIO
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from agnoload.core.extras import needs_extra
-from agnoload.core.ragged import Ints
+from agnoload.core.ragged import Ints, Ragged
+from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
+from agnoload.formats.format import corrupt_file
 from agnoload.formats.records import tfrecord
-from agnoload.sources.cache import entry, load_or_write
+from agnoload.sources.cache import Arrays, entry, load_or_write, local_folder
 from agnoload.sources.workers import run_jobs
 
 logger = logging.getLogger("agnoload")
@@ -38,15 +40,7 @@ _BLOCK, _BLOCK_HEADER = 2**16, 24
 _USABLE = _BLOCK - _BLOCK_HEADER
 _CHUNK = struct.Struct("<8xQ8xQQ")  # Stored size, kind in a byte and then records, decoded size.
 
-
-_SUFFIX = "records"
-_Job = tuple[DataFile, Path, int]  # A file, the place of its copy, and the bytes that it may take.
-
-
-def _damaged(path: object, what: str) -> ValueError:
-    return ValueError(
-        f"{path} is a truncated or corrupt ArrayRecord file: {what}. Copy it or write it again."
-    )
+_SHORT_BYTES = 4096  # Records up to this mean size take longer to fetch than to decode.
 
 
 def _after(position: int, size: int) -> int:
@@ -54,15 +48,8 @@ def _after(position: int, size: int) -> int:
     return position + size + (size + (position + _USABLE - 1) % _BLOCK) // _USABLE * _BLOCK_HEADER
 
 
-class RiegeliChunk(NamedTuple):
-    begin: int  # The byte of the file at which it starts.
-    end: int  # Where the next one starts.
-    first: int  # The number of its first record.
-    records: int
-
-
-def _chunks(file: DataFile) -> Iterator[RiegeliChunk]:
-    """Walk a file, and refuse a chunk that is too large. The footer is a chunk of records too.
+def _chunks(file: DataFile) -> Iterator[tuple[int, int, int]]:
+    """The start, the length and the number of records of each chunk that has any.
 
     The library allocates whatever a chunk says that it decompresses to, and takes no limit.
     """
@@ -72,12 +59,10 @@ def _chunks(file: DataFile) -> Iterator[RiegeliChunk]:
             header = bytearray(read(at, _after(at, _CHUNK.size) - at))
             if (boundary := -at % _BLOCK) < _CHUNK.size:
                 del header[boundary : boundary + _BLOCK_HEADER]
-            if len(header) < _CHUNK.size:
-                raise _damaged(file.path, f"it ends near record {seen}")
-            stored, counted, decoded = _CHUNK.unpack(header)
+            stored, counted, decoded = _CHUNK.unpack(header.ljust(_CHUNK.size, b"\0"))
             records, end = counted >> 8, _after(at, _CHUNK.size + stored)
             if end > file.size or records > file.size:
-                raise _damaged(file.path, f"it ends near record {seen}")
+                raise corrupt_file(file.path, f"it ends near record {seen}")
             if decoded > tfrecord.MAX_RECORD_BYTES:
                 raise ValueError(
                     f"Record {seen} of {file.path} is in a group of {decoded:,} bytes, and the "
@@ -88,55 +73,22 @@ def _chunks(file: DataFile) -> Iterator[RiegeliChunk]:
             padded = at + records
             end = max(end, padded + max(-padded % _BLOCK - _USABLE + 1, 0))
             if records:
-                yield RiegeliChunk(at, end, seen, records)
+                yield at, end - at, records
             at, seen = end, seen + records
 
 
-def walk(file: DataFile) -> Ints:
-    """The number of records, how many of them the first chunk holds, and any index of chunks."""
-    return _index_chunks(file) if file.is_remote else _count_records(file)
-
-
-def _count_records(file: DataFile) -> Ints:
-    groups = (chunk.records for chunk in _chunks(file))
-    group = next(groups, 0)
-    deque(groups, maxlen=0)
-    count = file.reader(_Reader).count
-    return np.array([count, min(group, count)], np.int64)
-
-
-def _index_chunks(file: DataFile) -> Ints:
-    """All that `ChunkIndex` needs to know of a remote file, as one vector for the cache."""
-    chunks = np.fromiter(_chunks(file), np.dtype((np.int64, 4)))
-    if len(chunks) < 2:
-        raise _damaged(file.path, "it has no footer")
-    # The last two chunks with records are the footer and the postscript, which points to it.
-    begins, ends, firsts, _ = chunks[:-1].T
-    tail = zlib.compress(file.read(int(begins[-1]), file.size))
-    head = [firsts[-1], min(chunks[0, 3], firsts[-1]), len(begins)]
-    words = np.frombuffer(tail + bytes(-len(tail) % 8), np.int64)
-    found = np.concatenate([head, begins, ends, firsts, words], dtype=np.int64)
-    if _SparseReader(file, ChunkIndex(found)).count != firsts[-1]:
-        raise _damaged(file.path, "its footer does not fit its records")
-    return found
-
-
-class ChunkIndex:
-    """Where the chunks of a remote file lie, and its footer, from what `walk` found."""
-
-    def __init__(self, found: Ints) -> None:
-        count = int(found[2])
-        self._begins, self._ends, self._firsts = found[3 : 3 + 3 * count].reshape(3, count)
-        self._tail = found[3 + 3 * count :]
-
-    def range_of(self, number: int) -> tuple[int, int]:
-        """The bytes of the chunk that holds a record."""
-        chunk = self._firsts.searchsorted(number, "right") - 1
-        return int(self._begins[chunk]), int(self._ends[chunk])
-
-    def tail(self) -> tuple[int, bytes]:
-        """Where the footer starts, and the file from there on."""
-        return int(self._begins[-1]), zlib.decompressobj().decompress(self._tail.tobytes())
+def _find_chunks(file: DataFile) -> Arrays:
+    """Where the chunk of each record lies. A remote file's footer is kept too, compressed."""
+    starts, lengths, counts = np.fromiter(_chunks(file), np.dtype((np.int64, 3))).T
+    if len(counts) < 2:  # The last two are the footer and the postscript, which points to it.
+        raise corrupt_file(file.path, "it has no footer")
+    packed = zlib.compress(file.read(starts.item(-2), file.size)) if file.is_remote else b""
+    footer, counts = np.frombuffer(packed + bytes(-len(packed) % 8), np.int64), counts[:-2]
+    reader = _SparseReader(file, footer) if file.is_remote else file.reader(_Reader)
+    if reader.count != counts.sum():
+        raise corrupt_file(file.path, "its footer does not fit its records")
+    found = {"starts": starts[:-2].repeat(counts), "lengths": lengths[:-2].repeat(counts)}
+    return found | {"footer": footer, "group": counts[:1]}
 
 
 class _Reader:
@@ -159,7 +111,7 @@ class _Reader:
                 self._reader.close()  # This is what raises the reason.
             return int(self._reader.num_records())
         except (RuntimeError, UnicodeDecodeError) as error:
-            raise _damaged(self._path, str(error)) from None
+            raise corrupt_file(self._path, error) from None
 
     def read(self, number: int) -> bytes:
         with self._lock:
@@ -168,7 +120,8 @@ class _Reader:
                 return bytes(self._reader.read())
             except (RuntimeError, IndexError, UnicodeDecodeError) as error:
                 self._open(type(self._reader))  # After one failure a reader refuses every record.
-                raise _damaged(self._path, f"record {number} cannot be read ({error})") from None
+                cause = f"record {number} cannot be read ({error})"
+                raise corrupt_file(self._path, cause) from None
 
 
 class _SparseReader(_Reader):
@@ -178,8 +131,8 @@ class _SparseReader(_Reader):
     it is read. So the library still does all the decoding, and checks every hash.
     """
 
-    def __init__(self, file: DataFile, index: ChunkIndex) -> None:
-        self._size, self._index = file.size, index
+    def __init__(self, file: DataFile, footer: Ints) -> None:
+        self._size, self._footer = file.size, footer
         if hasattr(os, "memfd_create"):
             self._sparse: Any = FileIO(os.memfd_create("agnoload"), "r+")
         else:
@@ -193,7 +146,8 @@ class _SparseReader(_Reader):
         os.pwrite(self._sparse.fileno(), data, offset)
 
     def _open(self, kind: Any) -> int:
-        self._hold(*self._index.tail())
+        footer = zlib.decompressobj().decompress(self._footer.tobytes())
+        self._hold(self._size - len(footer), footer)
         return super()._open(kind)
 
     def read_from(self, offset: int, chunk: memoryview, number: int) -> bytes:
@@ -202,64 +156,87 @@ class _SparseReader(_Reader):
             return self.read(number)
 
 
-def read_record(file: DataFile, number: int) -> bytes:
-    return file.reader(_Reader).read(number)
+class ArrayRecordFiles(tfrecord.Shards):
+    """The `starts` and `lengths` of a record are those of its chunk."""
+
+    def __init__(self, paths: Sequence[Location], folder: Location) -> None:
+        super().__init__(paths, folder, _find_chunks)
+        grouped = [n for n in range(len(paths)) if (self.of_file(n, "group") > 1).any()]
+        if grouped:
+            logger.warning(
+                "%s keeps records in groups, so each random read decompresses a whole one. "
+                "Write it with 'group_size:1', or copy it into a store.",
+                paths[grouped[0]],
+            )
+        self._is_worth_copying = self.mean_bytes <= _SHORT_BYTES or bool(grouped)
+        self._folder = local_folder(folder)
+        self._copies = self._open_copies()
+
+    def prefetch(self, ids: Ints, starts: Ints, lengths: Ints) -> None:
+        if self.is_remote:  # Local records may well be read from their copies.
+            super().prefetch(ids, starts, lengths)
+
+    def read(self, ids: Ints) -> list[bytes]:
+        shards = self.files_of(ids)
+        numbers = ids - self.edges[shards]
+        return list(map(self._record, ids.tolist(), shards.tolist(), numbers.tolist()))
+
+    def _record(self, index: int, shard: int, number: int) -> bytes:
+        if not (file := self.files[shard]).is_remote:
+            return file.reader(_Reader).read(number)
+        start = self.index["starts"].item(index)
+        chunk = file.piece(start, start + self.index["lengths"].item(index))
+        reader = file.reader(lambda _: _SparseReader(file, self.of_file(shard, "footer")))
+        return reader.read_from(start, chunk, number)
+
+    def read_many(self, ids: Ints) -> Ragged:
+        """Records as runs of bytes, from the copies if they are there and sound."""
+        with suppress(OSError, ValueError):  # The cache may be cleared at any time.
+            if found := self._copies is not None and self._copies.read_many(ids):
+                return found
+        records = self.read(ids)
+        sizes = np.array(list(map(len, records)), np.int64)
+        return Ragged.end_to_end(np.frombuffer(b"".join(records), np.uint8), sizes)
+
+    def _copy_paths(self) -> list[Path]:
+        return [entry(self._folder, "records", self.fingerprint, n) for n in range(len(self.files))]
+
+    def _open_copies(self) -> tfrecord.TFRecordFiles | None:
+        try:
+            copies = tfrecord.TFRecordFiles(self._copy_paths(), self._folder)
+        except (OSError, ValueError):  # They are missing or damaged.
+            return None
+        return copies if copies.counts == self.counts else None
+
+    def keep_plain_copy(self, limit: int) -> None:
+        """Copy all the files, unless the copies in the cache would then take over `limit` bytes."""
+        if self._copies is not None or not self._is_worth_copying:
+            return
+        folder, paths, sizes = self._folder, self._copy_paths(), [file.size for file in self.files]
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            taken = sum(path.stat().st_size for path in set(folder.glob("_*.records")) - set(paths))
+            room = min(limit - taken, shutil.disk_usage(folder).free // 2)
+            if sum(sizes) <= room:
+                jobs = list(zip(self.files, paths, strict=True))
+                copy = partial(_copy, growth=room / sum(sizes))
+                run_jobs(copy, jobs, sizes=sizes, label="Copying records", unit="B")
+        except OSError as error:
+            logger.info("No copy of %s is kept in %s: %s.", self.files[0].path, folder, error)
+            for path in paths:
+                with suppress(OSError):
+                    path.unlink()
+        self._copies = self._open_copies()
 
 
-def iter_records(file: DataFile) -> Iterator[bytes]:
-    reader = file.reader(_Reader)
-    return map(reader.read, range(reader.count))
-
-
-def read_remote_record(file: DataFile, index: ChunkIndex, number: int) -> bytes:
-    begin, end = index.range_of(number)
-    reader = file.reader(lambda _: _SparseReader(file, index))
-    return reader.read_from(begin, file.piece(begin, end), number)
-
-
-def warn_of_groups(path: object, group: int) -> None:
-    logger.warning(
-        "%s keeps %d or more records in a group, so each random read decompresses them all. "
-        "Write it with 'group_size:1', or copy it into a store.",
-        path,
-        group,
-    )
-
-
-class _TooLargeError(Exception):
-    """A copy has outgrown its share of the limit."""
-
-
-def copy_paths(folder: Path, fingerprint: str, count: int) -> list[Path]:
-    return [entry(folder, _SUFFIX, fingerprint, number) for number in range(count)]
-
-
-def make_copies(files: Sequence[DataFile], paths: Sequence[Path], limit: int) -> None:
-    """Copy all the files, unless the copies in their folder would then take over `limit` bytes."""
-    folder, sizes = paths[0].parent, [file.size for file in files]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        others = set(folder.glob(f"_*.{_SUFFIX}")) - set(paths)
-        room = limit - sum(path.stat().st_size for path in others)
-        room, total = min(room, shutil.disk_usage(folder).free // 2), sum(sizes)
-        if total <= room:
-            jobs = [(f, path, room * f.size // total) for f, path in zip(files, paths, strict=True)]
-            run_jobs(_copy, jobs, sizes=sizes, label="Copying records", unit="B")
-    except (OSError, _TooLargeError) as error:
-        logger.info("No copy of %s is kept in %s: %r.", files[0].path, folder, error)
-        for path in paths:
-            with suppress(OSError):
-                path.unlink()
-
-
-def _copy(job: _Job) -> None:
-    file, path, limit = job
+def _copy(job: tuple[DataFile, Path], growth: float) -> None:
+    """Write a file's records as TFRecords, which may take `growth` times as many bytes."""
+    file, path = job
 
     def write(copy: BinaryIO) -> None:
-        size = 0
-        for record in iter_records(file):
-            size += copy.write(tfrecord.framed(record))
-            if size > limit:
-                raise _TooLargeError
+        reader, left = file.reader(_Reader), growth * file.size
+        for number in range(reader.count):
+            if (left := left - copy.write(tfrecord.framed(reader.read(number)))) < 0:
+                raise OSError("it would outgrow its share of the limit")
 
     load_or_write(path, Path.stat, write)

@@ -10,7 +10,7 @@ That is how every usual writer lays it out. Protobuf allows other layouts, such 
 not packed. For those, and for damage, `decode_columns` returns None and leaves it to protobuf.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -103,19 +103,19 @@ def keep_raw(record: bytes) -> Example:
     return {"record": record}
 
 
-def is_example(record: bytes) -> bool:
+def decoder_for(first: bytes) -> Callable[[bytes], Example]:
+    """The first record says whether all are tf.Examples or plain bytes."""
     try:
-        return bool(decode_example(record))
+        return decode_example if decode_example(first) else keep_raw
     except ValueError:
-        return False
+        return keep_raw
 
 
 def iter_examples(path: PathLike | Location) -> Iterator[Example]:
     """What `open_source` would give for a TFRecord file, in order. It may be compressed."""
-    decode = keep_raw
     for number, record in enumerate(iter_records(path)):
-        if number == 0 and is_example(record):
-            decode = decode_example
+        if number == 0:
+            decode = decoder_for(record)
         try:
             yield decode(record)
         except ValueError as error:

@@ -14,8 +14,10 @@ from agnoload.core.source import Example
 from agnoload.files.locations import Location, locate
 from agnoload.files.writing import write_atomically
 from agnoload.formats.format import Files, Opened, Options
-from agnoload.formats.records.reader import ArrayRecordFiles, Records, TFRecordFiles
+from agnoload.formats.records.arrayrecord import ArrayRecordFiles
+from agnoload.formats.records.reader import Records
 from agnoload.formats.records.tf_example import decode_example
+from agnoload.formats.records.tfrecord import TFRecordFiles
 from agnoload.formats.splits import only_split
 from agnoload.sources.cache import digest, entry, fingerprint, local_folder
 from agnoload.sources.examples import as_example
@@ -195,10 +197,10 @@ def open_tfds(folder: Location, split: Any, names: Names | None, cache: Location
                 "another build: copy or prepare it again."
             )
     numbers = {path: number for number, path in enumerate(expected)}
-    spans = [
+    slices = [
         (numbers[folder / Path(part.filename).name], int(part.skip), int(part.take))
         for part in instructions
     ]
-    records = Records(files, spans=spans, decode=_Decoder(folder, names, cache))
+    records = Records(files, slices, _Decoder(folder, names, cache))
     name = digest(records.fingerprint, fingerprint([folder / FEATURES]))
     return Opened(records, lambda: name)

@@ -1,11 +1,10 @@
 """TFRecord framing: a u64 length, its masked CRC32C, the record, and the record's masked CRC32C."""
 
 import array
-import gzip
 import io
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, lru_cache
 from typing import Any, BinaryIO, Literal
@@ -17,6 +16,9 @@ from agnoload.core.ragged import Ints, Ragged
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.open_files import DataFile
 from agnoload.files.streams import unpacked
+from agnoload.formats.index import IndexedFiles
+from agnoload.sources.cache import Arrays, entry, fingerprint
+from agnoload.sources.workers import run_jobs
 
 MAX_RECORD_BYTES = 256 * 2**20
 
@@ -92,7 +94,9 @@ def _length(header: bytes, path: PathLike | Location, number: int) -> int:
     return int(length)
 
 
-def _verified(record: bytes, footer: bytes, path: PathLike | Location, number: int) -> bytes:
+def _verified(header: bytes, stream: BinaryIO, path: PathLike | Location, number: int) -> bytes:
+    """Read the record that follows a header, and verify both of its checksums."""
+    record, footer = stream.read(_length(header, path, number)), stream.read(4)
     if len(footer) < 4:
         raise _damaged(path, number, "truncated")
     if int.from_bytes(footer, "little") != masked_crc(record):
@@ -100,27 +104,54 @@ def _verified(record: bytes, footer: bytes, path: PathLike | Location, number: i
     return record
 
 
-def find_records(file: DataFile) -> Ints:
-    """The byte at which each record starts, and then the size of the file."""
-    offsets, at, path = array.array("q", [0]), 0, file.path
+def _find_records(file: DataFile) -> Arrays:
+    """Where each record lies, with its frame."""
+    edges, at, path = array.array("q", [0]), 0, file.path
     with file.scan() as read:
         if file.size and (compression := compression_of(read(0, 4096))):
             raise no_random_access(path, compression)
         while at < file.size:
-            number = len(offsets) - 1
+            number = len(edges) - 1
             at += _OVERHEAD + _length(read(at, _HEADER.size), path, number)
             if at > file.size:
                 raise _damaged(path, number, "truncated")
-            offsets.append(at)
-    return np.frombuffer(offsets, np.int64)
+            edges.append(at)
+    return {"starts": np.array(edges)[:-1], "lengths": np.diff(edges).astype(np.int32)}
 
 
-def record_at(file: DataFile, begin: int, end: int, number: int) -> bytes:
-    """The record that is framed by these bytes, with both of its checksums verified."""
-    data = file.piece(begin, end)
-    size = _length(bytes(data[: _HEADER.size]), file.path, number)
-    record, footer = data[_HEADER.size :][:size], data[_HEADER.size + size :][:4]
-    return _verified(bytes(record), bytes(footer), file.path, number)
+class Shards(IndexedFiles):
+    """TFRecord or ArrayRecord files. Workers share the walk from each record to the next."""
+
+    def __init__(
+        self, paths: Sequence[Location], folder: Location, walk: Callable[[DataFile], Arrays]
+    ) -> None:
+        files, self.fingerprint = [DataFile(path) for path in paths], fingerprint(paths)
+        sizes = [file.size for file in files]
+        super().__init__(
+            files,
+            entry(folder, "index", "records", self.fingerprint, walk.__name__),
+            lambda: run_jobs(walk, files, sizes=sizes, label="Indexing records", unit="B"),
+        )
+        self.mean_bytes = sum(sizes) // max(len(self), 1) + 1
+
+
+class TFRecordFiles(Shards):
+    def __init__(self, paths: Sequence[Location], folder: Location) -> None:
+        super().__init__(paths, folder, _find_records)
+
+    def read(self, ids: Ints) -> list[bytes]:
+        frames, records = map(io.BytesIO, self.pieces(ids, *self.records(ids))), []
+        for frame, (file, number) in zip(frames, map(self.place, ids.tolist()), strict=True):
+            header = frame.read(_HEADER.size)
+            records.append(_verified(header, frame, self.files[file].path, number))
+        return records
+
+    def read_many(self, ids: Ints) -> Ragged | None:
+        """Records as runs of bytes. None if one is damaged."""
+        frames = self.take(ids, *self.records(ids))
+        if not isinstance(frames, Ragged):
+            frames = Ragged.end_to_end(frames.flatten(), frames.lengths)
+        return unframed(frames)
 
 
 def unframed(frames: Ragged) -> Ragged | None:
@@ -169,20 +200,16 @@ def iter_records(path: PathLike | Location) -> Iterator[bytes]:
     """Every record of a TFRecord file in order, verified, through any compression."""
     with locate(path).open("rb") as file, ExitStack() as stack:
         head = file.read(4096)
-        compression = compression_of(head)
         file.seek(0)
         stream: Any = file
-        if compression == "gzip":
-            stream = gzip.GzipFile(fileobj=file)
-        elif compression == "zlib":
+        if compression_of(head) == "zlib":
             stream = io.BufferedReader(_Inflated(file))
         elif not starts_a_record(head):
             stream = stack.enter_context(unpacked(file, path))
         number = 0
         try:
             while header := stream.read(_HEADER.size):
-                record = stream.read(_length(header, path, number))
-                yield _verified(record, stream.read(4), path, number)
+                yield _verified(header, stream, path, number)
                 number += 1
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except (EOFError, zlib.error) as error:
             raise _damaged(path, number, f"truncated or corrupt: {error}") from None
