@@ -225,8 +225,14 @@ def _open(path: object, options: Options, shown: str) -> tuple[Source, dict[str,
     """The source, its lengths, and the end of a sentence that says where those came from."""
     opening, numbers = taken_by(open_source, options), options.get("length_field", {})
     lengths, parts = {}, []
+
+    def opened(**changes: Any) -> Source:
+        if not len(source := open_source(path, **opening | changes)):
+            raise ValueError(f"{shown} holds no examples. A plan needs at least one.")
+        return source
+
     if "features" in options or not numbers:
-        source = open_source(path, **opening)
+        source = opened()
         lengths = _sequence_lengths(source, shown)
         if "features" not in options:
             _check_choice(source, shown)
@@ -236,7 +242,7 @@ def _open(path: object, options: Options, shown: str) -> tuple[Source, dict[str,
     if twice := lengths.keys() & numbers:
         raise ValueError(f"--features and --length-field both give {sorted(twice)}. Pass one.")
     if numbers:
-        of_numbers = open_source(path, **opening | {"features": numbers, "bos": None, "eos": None})
+        of_numbers = opened(features=numbers, bos=None, eos=None)
         source = source if lengths else of_numbers
         scale = options.get("length_scale")
         scales = scale if isinstance(scale, dict) else dict.fromkeys(numbers, scale)
@@ -249,8 +255,6 @@ def _open(path: object, options: Options, shown: str) -> tuple[Source, dict[str,
 
 def _sequence_lengths(source: Source, shown: str) -> dict[str, Array]:
     """The source's lengths. If it has none, the error says what else could be planned."""
-    if not len(source):
-        raise ValueError(f"{shown} holds no examples. A plan needs at least one.")
     if any(field.follows for field in source.fields.values()):
         return dict(source.lengths)
     numbers = [name for name, field in source.fields.items() if _is_number(field)]
