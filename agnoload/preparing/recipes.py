@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import ClassVar, cast
 
-from agnoload.preparing.chat.turns import chat_flags
 from agnoload.preparing.corpus import Corpus, as_list, name_features
 from agnoload.preparing.inputs.files import Part
 from agnoload.preparing.inputs.reading import fields_of_plain_text, first_records, read_part
 from agnoload.preparing.inputs.records import IDS, Records, leaves, list_fields
+from agnoload.preparing.inputs.turns import chat_flags
 from agnoload.preparing.texts import Block, MaskedText
 
 log = logging.getLogger(__name__)

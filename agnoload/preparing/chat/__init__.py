@@ -1,1 +1,1 @@
-"""Conversations: their turns, the chat template that renders them, and the assistant's parts."""
+"""Conversations: their recipe, the chat template that renders them, and the assistant's parts."""

@@ -22,7 +22,7 @@ from itertools import islice
 from typing import Any, Self
 
 from agnoload.preparing.chat.template import START, STOP, ChatTemplate
-from agnoload.preparing.chat.turns import Turn
+from agnoload.preparing.inputs.turns import Turn
 from agnoload.preparing.texts import CharRange, MaskedText
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,11 @@ from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.preparing.chat.answers import AnswerFinder
 from agnoload.preparing.chat.template import MAX_TEMPLATE_BYTES, ChatTemplate
-from agnoload.preparing.chat.turns import (
+from agnoload.preparing.corpus import Corpus, as_list
+from agnoload.preparing.inputs.files import Part
+from agnoload.preparing.inputs.reading import first_records
+from agnoload.preparing.inputs.records import Records
+from agnoload.preparing.inputs.turns import (
     Turn,
     after_prompt,
     chat_flags,
@@ -18,10 +22,6 @@ from agnoload.preparing.chat.turns import (
     parsed,
     turns_of,
 )
-from agnoload.preparing.corpus import Corpus, as_list
-from agnoload.preparing.inputs.files import Part
-from agnoload.preparing.inputs.reading import first_records
-from agnoload.preparing.inputs.records import Records
 from agnoload.preparing.recipes import HISTORY, Answers, features_for
 from agnoload.preparing.texts import Block, MaskedText
 from agnoload.preparing.tokenisers import SentencePiece, Tokeniser

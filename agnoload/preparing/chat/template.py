@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NoReturn, Self
 
 from agnoload.core.extras import needs_extra
-from agnoload.preparing.chat.turns import Turn
+from agnoload.preparing.inputs.turns import Turn
 from agnoload.preparing.tokenisers import Tokeniser
 
 # Unicode keeps these two code points for use inside a program, so texts are not meant to have them.

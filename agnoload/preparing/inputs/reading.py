@@ -18,10 +18,10 @@ from agnoload.files.writing import temporary_folder
 from agnoload.formats.jsonl import parsing
 from agnoload.formats.opening import open_source
 from agnoload.formats.records.tf_example import iter_examples
-from agnoload.preparing.chat.turns import is_conversation
 from agnoload.preparing.inputs.files import READ_BYTES, InputFile, Part, read_lines, read_text
 from agnoload.preparing.inputs.records import Records, gathered, list_fields, look_up
 from agnoload.preparing.inputs.tables import read_table
+from agnoload.preparing.inputs.turns import is_conversation
 
 # A number that is not expected to be a line of any file. `_parse_quickly` puts it between lines.
 FENCE = 730_914_682_557_301

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from agnoload.preparing.chat.turns import chat_flags, is_conversation
 from agnoload.preparing.inputs.files import READ_BYTES, TEXT_FORMATS, InputFile
+from agnoload.preparing.inputs.turns import chat_flags, is_conversation
 
 OTHER_FIELD = "Name another field, or fix or remove this record."
 IDS = "If it is tokenised already, it needs no preparing: use open_source."
