@@ -126,7 +126,7 @@ def test_array_records_across_blocks_are_read_by_range_and_checked(bucket, optio
     path = writers.write_array_record(bucket / "data", examples, options)
     assert plain(ag.open_source("s3://corpus/data", cache_limit=0)) == plain(examples)
     writers.flip_byte(path, 70_000)
-    with pytest.raises(ValueError, match="s3://corpus/data is a truncated or corrupt"):
+    with pytest.raises(ValueError, match="s3://corpus/data is truncated or corrupt"):
         ag.open_source("s3://corpus/data", cache_limit=0)[0]
 
 
