@@ -2,13 +2,12 @@
 
 import re
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from agnoload.adapters.model_check.comparisons import Fault, Precision, find_faults
+from agnoload.adapters.model_check.comparisons import Fault, Precision, find_faults, report
 from agnoload.adapters.model_check.samples import SampleStep
 from agnoload.adapters.reading import require_batches
 from agnoload.batching.batches import Batch, Batches
@@ -78,25 +77,6 @@ def check_model(
     report(faults, _WAYS_OUT)
 
 
-def until_certain(faults: Iterator[Fault]) -> list[Fault]:
-    """The faults up to the first certain one, after which the others mean little."""
-    found = []
-    for fault in faults:
-        found.append(fault)
-        if fault.is_certain:
-            break
-    return found
-
-
-def report(faults: Iterable[Fault], ways_out: Mapping[str, str], ending: str = "") -> None:
-    """Raise ValueError for a certain fault, and warn of the others."""
-    for fault in faults:
-        message = f"{fault.finding} {ways_out[fault.kind]}"
-        if fault.is_certain:
-            raise ValueError(message + ending)
-        warnings.warn(message, stacklevel=3)
-
-
 def _torch_faults(model: Any, loss: Any, sample: SampleStep, precision: Precision) -> list[Fault]:
     import torch
 
@@ -113,7 +93,7 @@ def _torch_faults(model: Any, loss: Any, sample: SampleStep, precision: Precisio
         return torch_runs.measured(lambda: run(batch), precision)
 
     with torch_runs.on_trial(model, precision):
-        faults = until_certain(find_faults(value, sample, precision))
+        faults = find_faults(value, sample, precision)
         if faults or torch_runs.is_sharded(model):
             return faults
         is_finite = torch_runs.has_finite_gradient(model, lambda: run(sample.batch([[]])))
@@ -135,10 +115,10 @@ def _jax_faults(model: Any, loss: Any, sample: SampleStep, precision: Precision)
 
     # TPUs multiply 32-bit numbers in 16 bits unless they are told otherwise.
     with jax.default_matmul_precision("highest"):
-        program = jax.make_jaxpr(loss)(model, sample.batch([sample.examples[:1]]))
+        program = jax.make_jaxpr(loss)(model, sample.apart([0]))
         precision.is_coarse = bool(re.search(r"\b(b?f16|f8\w*)\[", str(program)))
         precision.is_random = bool(re.search("random_bits|threefry|rng_bit", str(program)))
         resolution = float(jax.numpy.finfo(program.out_avals[0].dtype).eps)  # type: ignore[no-untyped-call]
         precision.resolution = max(resolution, precision.resolution)
-        faults = until_certain(find_faults(value, sample, precision))
+        faults = find_faults(value, sample, precision)
         return faults or ([] if jax.jit(is_finite)(model, sample.batch([[]])) else [_BAD_GRADIENT])

@@ -1,14 +1,16 @@
 """The losses of a made-up step must not depend on how its examples are laid out."""
 
 import math
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.adapters.model_check.samples import Example, Rows, SampleStep
+from agnoload.adapters.model_check.samples import Example, Rows, Sample, SampleStep
 from agnoload.batching.batches import Batch
 
 Loss = Callable[[Batch], float]
@@ -63,37 +65,59 @@ class Fault:
     is_certain: bool = True
 
 
+Judge = Callable[[Fault], Fault | None]
+"""What a fault means for one run, or None if it does no harm there."""
+
+
 def find_faults(
-    loss: Loss, sample: SampleStep, precision: Precision, unpacked_loss: Loss | None = None
-) -> Iterator[Fault]:
-    """Each fault in turn. A later one may only be the result of an earlier one.
+    loss: Loss,
+    sample: Sample,
+    precision: Precision,
+    unpacked_loss: Loss | None = None,
+    judge: Judge = lambda fault: fault,
+) -> list[Fault]:
+    """The faults up to the first certain one, after which the others mean little.
 
     `unpacked_loss` is the loss as the model would be run without packing, if that is another.
     """
+    found = []
+    for fault in filter(None, map(judge, _faults(loss, unpacked_loss or loss, sample, precision))):
+        found.append(fault)
+        if fault.is_certain:
+            break
+    return found
 
-    def of(rows: Rows, *, padded: bool = True) -> float:
-        return loss(sample.batch(rows, padded=padded))
 
-    a, b, c = sample.examples
-    together = of([[a], [b], [c]])
-    if not math.isfinite(together) or not together:
-        raise FloatingPointError(f"The loss of three made-up examples is {together}.")
+def report(faults: Iterable[Fault], ways_out: Mapping[str, str], ending: str = "") -> None:
+    """Raise ValueError for a certain fault, and warn of the others."""
+    for fault in faults:
+        message = f"{fault.finding} {ways_out[fault.kind]}"
+        if fault.is_certain:
+            raise ValueError(message + ending)
+        warnings.warn(message, stacklevel=3)
+
+
+def _faults(loss: Loss, unpacked: Loss, sample: Sample, precision: Precision) -> Iterator[Fault]:
+    together = loss(sample.apart())
+    # Random masking may leave nothing to predict.
+    if not math.isfinite(together) or not (together or precision.is_random):
+        raise FloatingPointError(f"The loss of three short examples is {together}.")
     if sample.is_packed:
-        yield from _neighbour_faults(loss, unpacked_loss or loss, sample, precision)
+        yield from _neighbour_faults(loss, unpacked, sample, precision)
     precision.seed += 1
-    is_random = precision.is_random or precision.differ(together, of([[a], [b], [c]]))
+    is_random = precision.is_random or precision.differ(together, loss(sample.apart()))
     precision.seed -= 1
     if is_random:
         finding = "The loss is random, so padding, filler and microbatches could not be checked."
         yield Fault("random", finding, is_certain=False)
         return
-    if precision.differ(together, turned := of([[c], [a], [b]])):
+    if precision.differ(together, turned := loss(sample.apart([2, 0, 1]))):
         yield Fault(
             "neighbours",
             f"Examples see each other, even across rows: the loss is {together:.6g}, and "
             f"{turned:.6g} with the same rows in another order.",
         )
-    alone = [of([[example]]) for example in sample.examples]
+    alone = [loss(sample.apart([number])) for number in range(3)]
     if precision.differ(together, sum(alone)):
         finding = (
             f"The loss depends on how a step is split: it is {together:.6g} for three examples "
@@ -101,14 +125,19 @@ def find_faults(
         )
         # An auxiliary loss of the whole batch, as for balancing experts, makes a small difference.
         yield Fault("split", finding, not math.isclose(together, sum(alone), rel_tol=COARSE))
-    yield from _filler_faults(of, c, alone[-1], precision)
-    if sample.is_padded and precision.differ(alone[-1], bare := of([[c]], padded=False)):
+    if not isinstance(sample, SampleStep):
+        return  # A collator chooses its own padding and packing, and makes no filler.
+    a, b, c = sample.examples
+    yield from _filler_faults(lambda rows: loss(sample.batch(rows)), c, alone[-1], precision)
+    if sample.is_padded:
+        bare = loss(sample.batch([[c]], padded=False))
         finding = f"Padding changes the loss of an example from {bare:.6g} to {alone[-1]:.6g}."
-        # Convolutions over audio reach into the padding, whatever the mask says.
-        yield Fault("padding", finding, not sample.is_continuous)
+        if precision.differ(alone[-1], bare):
+            # Convolutions over audio reach into the padding, whatever the mask says.
+            yield Fault("padding", finding, not sample.is_continuous)
     if sample.is_packed:
-        apart = (unpacked_loss or loss)(sample.batch([[a], [b], [c]]))
-        if precision.differ(apart, packed := of([[a, b], [c], []])):
+        apart, packed = unpacked(sample.apart()), loss(sample.batch([[a, b], [c], []]))
+        if precision.differ(apart, packed):
             yield Fault(
                 "packing",
                 f"Packing changes the loss of three examples from {apart:.6g} to {packed:.6g}, as "
@@ -117,27 +146,28 @@ def find_faults(
 
 
 def _neighbour_faults(
-    loss: Loss, unpacked_loss: Loss, sample: SampleStep, precision: Precision
+    loss: Loss, unpacked: Loss, sample: Sample, precision: Precision
 ) -> Iterator[Fault]:
     """Whether two examples in a row affect each other's loss.
 
     If they are kept apart, the loss of a row is a sum of one term for each. All batches here have
     one shape, so each term is rounded alike every time, and the test is sharp even in 16 bits.
     """
-    a, b, c = sample.examples
-    firsts, seconds = ([sample.varied(example) for _ in range(3)] for example in (a, b))
 
-    def grid_of(loss: Loss, rows: Callable[[Example, Example], Rows]) -> NDArray[np.float64]:
-        return np.array([[loss(sample.batch(rows(x, y))) for y in seconds] for x in firsts])
+    def grid_of(loss: Loss, pair: Callable[[int, int], Batch]) -> NDArray[np.float64]:
+        return np.array([[loss(pair(first, second)) for second in range(3)] for first in range(3)])
 
-    grid = grid_of(loss, lambda first, second: [[first, second], [c], [c]])
-    if not (effect := interaction(grid, precision)):
-        return
+    grid = grid_of(loss, sample.pair)
+    if (effect := _interaction(grid)) <= 2 * precision.resolution * np.abs(grid).max():
+        return  # Rounding explains it.
     # Routing to experts and auxiliary losses tie examples in different rows together just as much.
-    between_rows = interaction(
-        grid_of(unpacked_loss, lambda x, y: [[x], [y], [c]]), Precision(resolution=0)
-    )
-    if (is_certain := effect > 10 * between_rows) or effect > 0.05 * grid.std():
+    is_large = effect > 0.05 * grid.std()
+    if isinstance(sample, SampleStep):
+        between_rows = grid_of(unpacked, partial(sample.pair, joined=False))
+        is_certain = effect > 10 * _interaction(between_rows)
+    else:
+        is_certain = is_large or not precision.is_coarse
+    if is_certain or is_large:
         finding = (
             f"The examples of a packed row {'' if is_certain else 'may '}see each other: what one "
             f"adds to the loss changes with the tokens of another, by {effect:.2g} of "
@@ -146,18 +176,13 @@ def _neighbour_faults(
         yield Fault("neighbours", finding, is_certain)
 
 
-def interaction(grid: NDArray[np.float64], precision: Precision) -> float:
+def _interaction(grid: NDArray[np.float64]) -> float:
     """How far a table of losses is from a sum of a term for the row and one for the column.
 
-    It is 0 if the rounding of the losses explains the difference.
-
-    >>> interaction(np.array([[1.0, 2.0], [3.0, 4.0]]), Precision())
-    0
-    >>> interaction(np.array([[1.0, 2.0], [3.0, 8.0]]), Precision())
-    1.0
+    >>> _interaction(np.array([[1.0, 2.0], [3.0, 4.0]])), _interaction(np.array([[1, 2], [3, 8]]))
+    (0.0, 1.0)
     """
-    rest = float((grid - grid.mean(axis=0) - grid.mean(axis=1, keepdims=True)).std())
-    return rest if rest > 2 * precision.resolution * np.abs(grid).max() else 0
+    return float((grid - grid.mean(axis=0) - grid.mean(axis=1, keepdims=True)).std())
 
 
 def _filler_faults(

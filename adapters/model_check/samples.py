@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +34,23 @@ _LENGTHS = (12, 7, 4)
 _MOST_STEPS_READ = 8
 
 
-class SampleStep:
+class Sample(Protocol):
+    """Three short examples to try a loss on.
+
+    Attributes:
+        is_packed: whether a row of the run can hold several examples.
+    """
+
+    is_packed: bool
+
+    def apart(self, numbers: Sequence[int] = range(3)) -> Batch:
+        """A batch of these examples, in rows of their own where there is a choice."""
+
+    def pair(self, first: int, second: int) -> Batch:
+        """A batch whose first row joins two examples, each in one of three variants."""
+
+
+class SampleStep(Sample):
     """Examples that are cut from real ones and given other tokens, so that their values are valid.
 
     All hosts read the same rows, and so make up the same examples.
@@ -46,7 +62,6 @@ class SampleStep:
 
     Attributes:
         examples: three of them, the longest first.
-        is_packed: whether a row of the run can hold several examples.
         is_padded: False if all examples of the run seem to be of one length.
         is_continuous: whether a sequence holds floats, as audio does. Nothing is cut then.
 
@@ -93,9 +108,10 @@ class SampleStep:
         self._numbering = {name for name in masks if self._template[name].max() > 1}
         self._values = self._values_in(real)
         self.examples = self._shortened(real)
+        self._variants = [[self._varied(each) for _ in range(3)] for each in self.examples[:2]]
         self._widths = {name: self._width(name) for name in self._sequences}
         self._scalars = {key: value for key, value in self._template.items() if not value.ndim}
-        self._scalars |= self._counts(self.batch([[example] for example in self.examples]))
+        self._scalars |= self._counts(self.apart())
 
     def _examples_of(self, batch: Batch) -> Iterator[Example]:
         """The examples that have a target, each up to its last one."""
@@ -142,7 +158,7 @@ class SampleStep:
                 for name in self._sequences:
                     if f"{name}_lengths" in example:
                         example[f"{name}_lengths"] = np.array(_length(example, name))
-            examples.append(self.varied(example))
+            examples.append(self._varied(example))
         return examples
 
     def _width(self, name: str) -> int:
@@ -164,7 +180,7 @@ class SampleStep:
                 }
         return with_totals({}, found)
 
-    def varied(self, example: Example) -> Example:
+    def _varied(self, example: Example) -> Example:
         """The example with other tokens. One of three tokens or more keeps its last."""
         other = dict(example)
         for name, pool in self._values.items():
@@ -172,6 +188,13 @@ class SampleStep:
             part = other[name][:-1] if len(other[name]) > 2 else other[name]
             part[...] = self._random.choice(pool, part.shape)
         return other
+
+    def apart(self, numbers: Sequence[int] = range(3)) -> Batch:
+        return self.batch([[self.examples[number]] for number in numbers])
+
+    def pair(self, first: int, second: int, *, joined: bool = True) -> Batch:
+        a, b, c = self._variants[0][first], self._variants[1][second], self.examples[2]
+        return self.batch([[a, b], [c], [c]] if joined else [[a], [b], [c]])
 
     def batch(self, rows: Rows, *, padded: bool = True) -> Batch:
         """A batch of these rows. Unless it is `padded`, it is no wider than its longest row."""

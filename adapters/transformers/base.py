@@ -3,245 +3,168 @@
 import math
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from agnoload.adapters.transformers.inputs import has_labels
-from agnoload.adapters.transformers.losses import Entry, Microbatch
-from agnoload.batching.batches import Batches
+from agnoload.core.checks import flag
 from agnoload.core.extras import needs_extra
 from agnoload.core.fields import IGNORED
 
 with needs_extra("transformers"):
     import torch
     import transformers
+    from transformers.trainer_utils import get_last_checkpoint
 
 from agnoload.adapters.transformers.evaluation import Results
+from agnoload.adapters.transformers.loading import STATE_KEY, MicrobatchLoader, Position, data_shard
 from agnoload.adapters.transformers.losses import (
-    COUNT,
     ComputeLoss,
-    LossKind,
+    Microbatch,
     compute_loss,
-    expected_kind,
     inner_model,
     is_causal,
     is_replaced,
     summed_loss,
     with_token_weights,
 )
-from agnoload.adapters.transformers.settings import data_shard
+from agnoload.adapters.transformers.trial import Trial
 
-CANNOT_TELL = (
-    "get_train_dataloader was replaced, so the trainer cannot tell what a microbatch holds. Leave "
-    "it as it is, or subclass transformers.Trainer."
-)
+NO_LABELS = "Look for truncation that removes the answers, or a mask or template that marks none."
 _MOST_EMPTY_STEPS = 20
 _Trainer = transformers.Trainer if TYPE_CHECKING else object
 
 
-class LossScales(transformers.TrainerCallback):  # type: ignore[misc]
-    """Follows the trainer's loop, and not its calls of `training_step`.
+class Weighing(transformers.TrainerCallback):  # type: ignore[misc]
+    """Follows the trainer's loop through a step, and sees that each microbatch gets its weight.
 
-    A subclass may call that method twice for one microbatch, or replace it.
+    Counting calls of `training_step` would not do: a subclass may call it twice, or replace it.
 
     Attributes:
+        left: for the running microbatch and those after it, the factor for its loss, and a
+            `compute_loss` if its labels have weights of their own.
         is_share: whether the loss takes `num_items_in_batch`, and is divided by it.
-        is_applying: whether the weight is applied outside the call that is now running.
+        applied_by: the methods that have applied the weight of the running microbatch.
+        is_applying: whether `training_step` applies it, outside the call that is now running.
     """
 
     def __init__(self) -> None:
-        self.start([], [], is_share=False)
+        self.left: deque[tuple[float, ComputeLoss | None]] = deque()
+        self.applied_by: set[str] = set()
+        self.is_share = self.is_applying = False
 
-    def start(
-        self, weights: Iterable[float], losses: Iterable[ComputeLoss | None], *, is_share: bool
-    ) -> None:
-        """Begin a step, with the factor for the loss of each of its microbatches.
-
-        `losses` has a `compute_loss` for each of those whose labels have weights of their own.
-        """
-        self._losses, self._is_loss_taken = deque(losses), False
-        self._left, self._is_taken = deque(weights), False
-        self.is_share, self.is_applying = is_share, False
-
-    @property
-    def is_in_step(self) -> bool:
-        return bool(self._left)
-
-    def take(self) -> float:
-        """The weight of the running microbatch, which the caller must apply."""
-        self._is_taken = True
-        return self._left[0]
-
-    def take_loss(self) -> ComputeLoss | None:
-        """The `compute_loss` that the caller must use for the running microbatch, if any."""
-        self._is_loss_taken = True
-        return self._losses[0]
-
-    def on_substep_end(
-        self,
-        args: transformers.TrainingArguments,
-        state: transformers.TrainerState,
-        control: transformers.TrainerControl,
-        **objects: Any,
-    ) -> None:
-        if self._losses and self._losses.popleft() and not self._is_loss_taken:
+    def on_substep_end(self, *args: object, **objects: object) -> None:
+        weight, weighted_loss = self.left.popleft() if self.left else (1, None)
+        applied_by, self.applied_by = self.applied_by, set()
+        way_out = "Call super().training_step in it, or replace compute_loss instead."
+        if weighted_loss and "training_step" not in applied_by:
             raise ValueError(
                 "The loss mask has weights other than 0 and 1, which a replaced training_step does "
-                "not apply. Call super().training_step in it, or replace compute_loss instead."
+                f"not apply. {way_out}"
             )
-        if self._left and self._left.popleft() != 1 and not (self._is_taken or self.is_share):
+        if weight != 1 and not (applied_by or self.is_share):
             warnings.warn(
                 "training_step was replaced, so microbatches are not weighed by their labels, and "
-                "the loss may change with accumulation and the number of ranks. Call "
-                "super().training_step in it, or replace compute_loss instead.",
+                f"the loss may change with accumulation and the number of ranks. {way_out}",
                 stacklevel=1,
             )
-        self._is_taken = self._is_loss_taken = False
 
     on_step_end = on_substep_end
-
-
-def names_its_batches(loader: object) -> bool:
-    return isinstance(getattr(loader, "batches", None), Batches)
-
-
-def check_other_loader(loader: object) -> None:
-    """Warn of such a loader, or refuse it if it has no `batches` whose state could be saved."""
-    if not names_its_batches(loader):
-        raise ValueError(CANNOT_TELL)
-    warnings.warn(
-        f"get_train_dataloader returned a {type(loader).__name__}, and not agnoload's loader. So "
-        "the trainer cannot check that a step of the plan is a step of the optimiser, and it takes "
-        "the whole plan for one epoch. To change the model's arguments, pass transform= instead.",
-        stacklevel=1,
-    )
-
-
-def as_microbatch(inputs: Mapping[str, Any]) -> Microbatch:
-    """An item of such a loader. Only its labels can tell which of its rows are examples."""
-    if isinstance(inputs, Microbatch):
-        return inputs
-    if "labels" not in inputs:
-        raise ValueError(
-            f"The loader gave the keys {list(inputs)}. Add 'labels', with -100 for padding and for "
-            "filler rows, since the loss is divided by their number."
-        )
-    part, labels = Microbatch(inputs), inputs["labels"]
-    rows = labels.ne(IGNORED).reshape(len(labels), -1).any(dim=1).nonzero().flatten().tolist()
-    part.entries = [Entry(example=-1, start=0, row=row, slots=None) for row in rows]
-    part.stands_in = not has_labels(part)
-    return part
-
-
-class MicrobatchLoader:
-    """What a trainer takes for its loader, if the loader gives `Microbatch`es.
-
-    Attributes:
-        kind: the kind of the trainer's loss on them. It is known once iteration has started.
-        num_examples: the size of the data set.
-    """
-
-    kind: LossKind
-    num_examples: int
-
-    def __iter__(self) -> Iterator[Microbatch]:
-        raise NotImplementedError
 
 
 class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
     """Weighs each microbatch by its share of the whole step, on all ranks together.
 
     The weight is applied outside `compute_loss`, so that it holds for subclasses that replace it.
+
+    Attributes:
+        trials: what trying the model found, for each form of batches.
     """
 
     _results: Results | None = None
-    # Our own loader for training, if a subclass may have put another around it.
-    _wrapped: MicrobatchLoader | None = None
+    # While it trains: the loader, and the position in the data that the checkpoint holds.
+    _loader: MicrobatchLoader | None = None
+    _saved: Any = None
+    _empty_steps = 0
     current_gradient_accumulation_steps: float
     model_accepts_loss_kwargs: bool
     loss_is_scaled_for_ga: bool | None
-    _empty_steps = 0
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: Any, check_model: bool, **options: Any) -> None:
+        self.checks_model = flag("check_model", check_model)
+        self.trials: dict[Hashable, Trial] = {}
+        self._weighing = Weighing()
         super().__init__(*args, **options)
-        self._scales = LossScales()
-        self.add_callback(self._scales)
+        self.add_callback(self._weighing)
+        # First, so that all other callbacks see the plan's epoch.
+        self.callback_handler.callbacks.insert(0, Position())
+
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any
+    ) -> Any:
+        """As in `transformers`. A resumed run takes the plan's changes from its checkpoint."""
+        self._saved = _saved_state(self.args, resume_from_checkpoint)
+        if self.model_init is not None:
+            self.trials.clear()
+        try:
+            return super().train(resume_from_checkpoint, *args, **options)
+        finally:
+            if self._loader is not None:
+                self._loader.close()
+            self._loader = self._saved = None
+            self._weighing.left.clear()  # A run that failed may have left some.
+
+    def set_initial_training_values(
+        self, args: transformers.TrainingArguments, dataloader: Any
+    ) -> tuple[int, ...]:
+        if not isinstance(dataloader, MicrobatchLoader):
+            raise ValueError(
+                f"get_train_dataloader returned a {type(dataloader).__name__}, so the trainer can "
+                "neither try the model nor tell which step it has reached. Return the loader of "
+                "super().get_train_dataloader(), and change the model's arguments in transform= or "
+                "the collator, or subclass transformers.Trainer."
+            )
+        self._loader = dataloader
+        return tuple(super().set_initial_training_values(args, dataloader))
 
     def num_examples(self, dataloader: Any) -> int:
         if isinstance(dataloader, MicrobatchLoader):
-            return dataloader.num_examples
+            return dataloader.feed.num_examples
         return int(super().num_examples(dataloader))
 
     def get_batch_samples(self, iterator: Iterator[Any], count: int, device: torch.device) -> Any:
-        self._scales.start([], [], is_share=False)  # A run that failed may have left some.
         parts = list(islice(iterator, count))
-        loader = self.callback_handler.train_dataloader
-        if isinstance(loader, MicrobatchLoader):
-            kind = loader.kind
-        elif not names_its_batches(loader):
-            raise ValueError(CANNOT_TELL)
-        elif not parts:
-            return [], None
-        else:
-            parts = [as_microbatch(part) for part in parts]
-            kind = getattr(self._wrapped, "kind", None) or expected_kind(self, parts[0])
-        shards = data_shard(self)[1]
-        own = [kind.count(part) for part in parts]
-        (total,) = self._over_shards([sum(own)])
+        kind, shards = self.callback_handler.train_dataloader.kind, data_shard(self)[1]
+        (total,) = self._over_shards([sum(map(kind.count, parts))])
         self._note_targets(total)
-        given = [part.pop(COUNT) for part in parts if COUNT in part]
-        if (
-            given
-            and kind.unit != "examples"
-            and not math.isclose(float(given[0]), total or 1, rel_tol=1e-5)
-        ):
-            total = float(given[0])
-            warnings.warn(
-                f"The transform's {COUNT} is not the number of labels in the step, and the loss is "
-                "divided by it. If the transform changes labels, leave that key out.",
-                stacklevel=1,
-            )
         total = total or 1
-        # Gradients are averaged over the shards, and added up over microbatches.
-        weights: dict[str, list[float]] = {
-            "mean": [shards * units / total for units in own],
-            "sum": [shards * (units > 0) for units in own],
-            "share": [not part.stands_in for part in parts],
-        }
         is_share, has_own_step = kind.reduction == "share", is_replaced(self, "training_step")
-        losses = [
-            None
-            if part.weights is None
-            else with_token_weights(self, kind, part, self.compute_loss)
-            for part in parts
-        ]
-        self._scales.start(weights[kind.reduction], losses, is_share=is_share)
-        if not is_share and not has_own_step:
-            return [dict(part) for part in parts], None
+        self._weighing.is_share, self._weighing.left = is_share, deque()
         for part in parts:
+            # Gradients are averaged over the shards, and added up over microbatches.
+            units = kind.count(part)
+            weights = {"mean": shards * units / total, "sum": shards * (units > 0)}
+            weight = weights.get(kind.reduction, not part.stands_in)
+            loss = None
+            if part.weights is not None:
+                loss = with_token_weights(self, kind, part, self.compute_loss)
+            self._weighing.left.append((weight, loss))
             # Such a step may apply no weight, but the share of a microbatch without labels is 0.
             if is_share and has_own_step and part.stands_in and kind.unit != "examples":
                 for key in part.keys() & {"labels", "shift_labels"}:
                     part[key] = torch.full_like(part[key], IGNORED)
-        return [dict(part) for part in parts], torch.tensor(total, device=device)
+        given = torch.tensor(total, device=device) if is_share or has_own_step else None
+        return [dict(part) for part in parts], given
 
     def _note_targets(self, total: float) -> None:
-        self._empty_steps = 0 if total else self._empty_steps + 1
+        self._empty_steps = empty = 0 if total else self._empty_steps + 1
         # After a step that had labels, more may come, as in data that are not shuffled.
-        had_none = self._empty_steps > self.state.global_step
-        if had_none and self._empty_steps >= min(_MOST_EMPTY_STEPS, self.state.max_steps):
-            raise ValueError(
-                f"{self._empty_steps} steps in a row have no label other than -100, so nothing is "
-                "learnt. Look for truncation that removes the answers, or a mask that is all 0."
-            )
-        if not total:
-            warnings.warn(
-                "A step has no label other than -100, so its loss is 0. Look for truncation that "
-                "removes the answers, or a mask that is all 0.",
-                stacklevel=1,
-            )
+        if empty > self.state.global_step and empty >= min(_MOST_EMPTY_STEPS, self.state.max_steps):
+            raise ValueError(f"{empty} steps in a row have no label other than -100. {NO_LABELS}")
+        if empty:
+            message = f"A step has no label other than -100, so its loss is 0. {NO_LABELS}"
+            warnings.warn(message, stacklevel=1)
 
     def _over_shards(self, values: list[float]) -> list[float]:
         if self.args.world_size == 1:
@@ -257,47 +180,35 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
         inputs: Any,
         num_items_in_batch: torch.Tensor | None = None,
     ) -> Any:
-        scales = self._scales
-        if not scales.is_in_step:
+        weighing = self._weighing
+        if not weighing.left:
             return super().training_step(model, inputs, num_items_in_batch)
-        weight, is_scaled = scales.take(), self.loss_is_scaled_for_ga
-        # A loss that is not yet scaled is divided by this number before the backward pass.
-        microbatches = self.current_gradient_accumulation_steps
-        self.loss_is_scaled_for_ga, scales.is_applying = weight == 1, True
+        weight, weighted_loss = weighing.left[0]
+        weighing.applied_by.add("training_step")
+        changes: dict[str, object] = {"loss_is_scaled_for_ga": weight == 1}
         if weight != 1:
-            self.current_gradient_accumulation_steps = 1 / weight if weight else math.inf
-        attributes = cast(dict[str, object], vars(self))
-        own = attributes.get("compute_loss")
-        if weighted := scales.take_loss():
-            attributes["compute_loss"] = weighted  # around that of any subclass
-        try:
-            count = num_items_in_batch if scales.is_share else None
+            # A loss that is not yet scaled is divided by this number before the backward pass.
+            changes["current_gradient_accumulation_steps"] = 1 / weight if weight else math.inf
+        if weighted_loss:
+            changes["compute_loss"] = weighted_loss  # around that of any subclass
+        with changed(self, **changes), changed(weighing, is_applying=True):
+            count = num_items_in_batch if weighing.is_share else None
             loss = super().training_step(model, inputs, count)
-        finally:
-            self.loss_is_scaled_for_ga, scales.is_applying = is_scaled, False
-            self.current_gradient_accumulation_steps = microbatches
-            attributes.pop("compute_loss", None)
-            attributes.update({"compute_loss": own} if own else {})
         return loss if weight else torch.zeros_like(loss)
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **options: Any) -> Any:
         """The loss is the mean over all labels, and outputs are in the order of the data set."""
         if not isinstance(dataloader, MicrobatchLoader):
             return super().evaluation_loop(dataloader, description, *args, **options)
-        self._results = results = Results(self, dataloader.num_examples)
-        try:
+        results = Results(self, dataloader.feed.num_examples)
+        with changed(self, _results=results):
             output = super().evaluation_loop(dataloader, description, *args, **options)
-        finally:
-            self._results = None
         metrics = results.finish(is_prediction=description == "Prediction")
         loss, count = self._over_shards([float(results.loss), float(results.count)])
         if count:
             metrics["loss"] = loss / count
         elif description != "Prediction" and not metrics:
-            raise ValueError(
-                "The evaluation data have no label other than -100, so there is no loss. Look for "
-                "truncation that removes the answers, or a mask that is all 0."
-            )
+            raise ValueError(f"The evaluation data have no label other than -100. {NO_LABELS}")
         prefix = options.get("metric_key_prefix", "eval") + "_"
         named = {prefix + key.removeprefix(prefix): value for key, value in metrics.items()}
         return type(output)(
@@ -316,7 +227,9 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
         **more: Any,
     ) -> Any:
         if (results := self._results) is None:
-            with self._own_means():
+            # A model that ignores the count would give a mean that grows with the ranks.
+            takes_count = self.model_accepts_loss_kwargs and is_causal(inner_model(self))
+            with changed(self, model_accepts_loss_kwargs=takes_count):
                 step = super().prediction_step
                 return step(model, inputs, prediction_loss_only, ignore_keys, **more)
         kind, outputs = self.callback_handler.eval_dataloader.kind, None
@@ -337,10 +250,8 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
         with torch.no_grad():
             if has_loss:
                 summed = summed_loss(self, kind, inputs, loss)
-                results.loss, results.count = (
-                    results.loss + summed,
-                    results.count + kind.count(inputs),
-                )
+                results.loss += summed
+                results.count += kind.count(inputs)
             elif needs_outputs:
                 with self.compute_loss_context_manager():
                     outputs = model(**self._prepare_inputs(dict(inputs)))
@@ -350,16 +261,6 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
             results.add(inputs, predicts, summed / (kind.count(inputs) or 1))
         return None, None, None
 
-    @contextmanager
-    def _own_means(self) -> Iterator[None]:
-        """Keeps the count from a model that may ignore it, whose mean would grow with the ranks."""
-        takes_count = self.model_accepts_loss_kwargs
-        self.model_accepts_loss_kwargs = takes_count and is_causal(inner_model(self))
-        try:
-            yield
-        finally:
-            self.model_accepts_loss_kwargs = takes_count
-
     def own_predictions(
         self,
         model: transformers.PreTrainedModel,
@@ -368,3 +269,35 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
     ) -> list[Any] | None:
         """A prediction for each entry, or None if they are the outputs of the forward pass."""
         return None
+
+
+@contextmanager
+def changed(owner: object, **attributes: object) -> Iterator[None]:
+    """Give an object these attributes for a while."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes.keys() & own.keys()}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+def _saved_state(args: transformers.TrainingArguments, checkpoint: str | bool | None) -> Any:
+    """The position in the data that a checkpoint holds, or None if the run does not resume."""
+    if args.ignore_data_skip:
+        raise ValueError(
+            "ignore_data_skip=True would repeat data after a resume. Leave it out: resuming "
+            "reads no earlier data."
+        )
+    if not (folder := get_last_checkpoint(args.output_dir) if checkpoint is True else checkpoint):
+        return None
+    states = transformers.TrainerState.load_from_json(f"{folder}/trainer_state.json")
+    if STATE_KEY not in states.stateful_callbacks:
+        raise ValueError(
+            "The checkpoint was not written by agnoload's Trainer, so its step says nothing "
+            "about these batches. Load its weights, and train without resume_from_checkpoint."
+        )
+    return states.stateful_callbacks[STATE_KEY]

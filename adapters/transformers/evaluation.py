@@ -24,7 +24,7 @@ with needs_extra("transformers"):
     from transformers.integrations.fsdp import is_fsdp_managed_module
     from transformers.trainer_utils import denumpify_detensorize
 
-from agnoload.adapters.transformers.losses import COUNT, Microbatch, is_causal
+from agnoload.adapters.transformers.losses import Microbatch, is_causal
 
 
 class Results:
@@ -199,7 +199,7 @@ def generate(
     }
     ends = torch.tensor(setting("eos_token_id") if setting("eos_token_id") is not None else [])
     if not is_causal(inner):
-        unwanted = ("labels", "decoder_input_ids", "decoder_attention_mask", COUNT)
+        unwanted = ("labels", "decoder_input_ids", "decoder_attention_mask")
         inputs = {key: value.to(model.device) for key, value in part.items() if key not in unwanted}
         rows = model.generate(**inputs, **options).cpu()
         # The decoder's first token may be the end token, as in BART.

@@ -1,7 +1,7 @@
 """From a batch of NumPy arrays to the arguments of a model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,13 +24,7 @@ with needs_extra("transformers"):
 from agnoload.adapters.model_check.samples import starting_their_rows
 from agnoload.adapters.model_check.torch_runs import seeded
 from agnoload.adapters.torch.steps import Parcel
-from agnoload.adapters.transformers.losses import (
-    COUNT,
-    Entry,
-    Microbatch,
-    has_fractions,
-    is_causal,
-)
+from agnoload.adapters.transformers.losses import Entry, Microbatch, has_fractions, is_causal
 
 Transform = Callable[[Batch], Mapping[str, Any]]
 
@@ -64,7 +58,6 @@ class Causal:
                 "the model's arguments, or leave them out with Batches(features=[...])."
             )
         inputs = (self.packed_view if is_packed(batch) else views.hf_padded)(batch)
-        del inputs[COUNT]
         if self.overlaps and "position_ids" in inputs:
             # Nothing reads what the model makes of this token, and it may have no position for it.
             positions = inputs["position_ids"]
@@ -171,8 +164,7 @@ class InputBuilder:
             inputs = dict(self.transform(counted))
         if feature and getattr(inputs.get("labels"), "ndim", 0) > 1:
             applied_mask(batch, feature)  # Refuses a mask of unknown role.
-        if missing:
-            inputs.pop(COUNT, None)
+        inputs.pop("num_items_in_batch", None)  # The trainer counts the labels that it gets.
         return {"inputs": inputs, "weights": weights, **_entries(batch)}
 
     def _weights_of_labels(
@@ -193,6 +185,12 @@ class InputBuilder:
                 "transform= and data_collator= out, or apply the weights in your own compute_loss."
             )
         return weights.astype(np.float32)
+
+    def with_causal(self, **changes: Any) -> "InputBuilder":
+        """The builder with these changes to its transform, if that is `Causal`."""
+        if not isinstance(self.transform, Causal):
+            return self
+        return replace(self, transform=replace(self.transform, **changes))
 
     def microbatch(self, batch: Batch) -> Microbatch | None:
         """For a trial or a stand-in, in which every label has the same weight."""
@@ -238,8 +236,3 @@ def _entries(batch: Batch) -> dict[str, Any]:
         [ids[rows, places], starts[rows, places], rows, first, stop, has_prompt]
     )
     return {"entries": table, "width": width}
-
-
-def has_labels(part: Microbatch) -> bool:
-    """False if all labels are -100, so that the model's mean would be NaN."""
-    return not hasattr(part.get("labels"), "ne") or bool(part["labels"].ne(IGNORED).any())

@@ -1,14 +1,12 @@
 """How the losses of microbatches on all ranks add up to the loss of one step."""
 
 import copy
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from agnoload.adapters.model_check.comparisons import COARSE, Precision
+from agnoload.adapters.model_check.comparisons import COARSE
 from agnoload.core.extras import needs_extra
 from agnoload.core.fields import IGNORED
 from agnoload.core.ragged import Array
@@ -18,9 +16,7 @@ with needs_extra("transformers"):
     import transformers
     from torch.nn.functional import cross_entropy, pad
 
-from agnoload.adapters.model_check.torch_runs import measured
 
-COUNT = "num_items_in_batch"
 ComputeLoss = Callable[..., Any]
 # The library's own name for the task, and what people call it in their models.
 _CAUSAL_TASK = re.compile(r"Causal|Autoregressive|LM|LanguageModel|NextToken")
@@ -64,6 +60,11 @@ class Microbatch(dict[str, Any]):
         other = Microbatch(copy.deepcopy(dict(self)))
         other.stands_in = True
         return other
+
+    @property
+    def has_labels(self) -> bool:
+        """False if all labels are -100, so that the model's mean would be NaN."""
+        return not hasattr(self.get("labels"), "ne") or bool(self["labels"].ne(IGNORED).any())
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,6 @@ def with_token_weights(
     No model takes weights, so the cross entropy is worked out again from its logits. That is right
     only if the loss is that cross entropy, which is checked on every microbatch.
     """
-    if part.weights is None:
-        return plain
 
     def refuse(cause: str) -> NoReturn:
         raise ValueError(
@@ -234,68 +233,13 @@ def compute_loss(
 ) -> Any:
     """The trainer's own loss, outside a training step. Given its `kind`, token weights apply."""
     loss = trainer.compute_loss
-    loss = loss if kind is None else with_token_weights(trainer, kind, part, loss)
-    inputs = {key: value for key, value in part.items() if key != COUNT}
+    if kind is not None and part.weights is not None:
+        loss = with_token_weights(trainer, kind, part, loss)
     # No public method moves inputs to the device and gives floats the type that DeepSpeed needs.
-    inputs = trainer._prepare_inputs(inputs)
+    inputs = trainer._prepare_inputs(dict(part))
     given = None if count is None else torch.tensor(count, device=trainer.args.device)
     with trainer.compute_loss_context_manager():
         return loss(model, inputs, return_outputs=outputs, num_items_in_batch=given)
-
-
-class Trial:
-    """Runs a trainer's loss on microbatches, to learn its kind. Use it under `on_trial`."""
-
-    def __init__(self, trainer: transformers.Trainer, precision: Precision) -> None:
-        # Trainers such as TRL's collect metrics in dicts of lists whenever they compute a loss.
-        self._trainer = copy.copy(trainer)
-        for name, value in vars(trainer).items():
-            if isinstance(value, dict):
-                setattr(self._trainer, name, _with_own_lists(value))
-        self.precision = precision
-
-    def value(self, part: Microbatch, count: int | None = None) -> float:
-        trainer, model = self._trainer, self._trainer.model_wrapped
-        if balances_experts(inner_model(trainer)):
-            part = Microbatch(part, output_router_logits=False)
-        return measured(lambda: compute_loss(trainer, model, part, count), self.precision)
-
-    def summed(self, kind: LossKind, part: Microbatch) -> float:
-        """The loss summed over the units of a microbatch."""
-        return summed_loss(self._trainer, kind, part, lambda count: self.value(part, count))
-
-    def find_kind(self, whole: Microbatch, parts: Sequence[Microbatch]) -> LossKind:
-        """The kind under which the losses of `parts` come closest to the loss of `whole`."""
-        expected = expected_kind(self._trainer, whole)
-        if has_own_loss(self._trainer) or self._trainer.get_cp_size() > 1:
-            if math.isclose(self.value(whole, 1), 4 * self.value(whole, 4), rel_tol=0.3):
-                return self._share_or_mean(expected, whole)
-            expected = replace(expected, reduction="mean")
-        together, alone = self.value(whole), [self.value(part) for part in parts]
-
-        def error(kind: LossKind) -> float:
-            total = max(kind.count(whole), 1)
-            weights = [1 if kind.reduction == "sum" else kind.count(p) / total for p in parts]
-            added = sum(w * value for w, value in zip(weights, alone, strict=True) if w)
-            return abs(added - together) if math.isfinite(added) else math.inf
-
-        units = ("labels", "next labels") if "labels" in whole else ()
-        others = [LossKind("examples", "sum"), LossKind("examples", "mean")]
-        others += [LossKind(unit, "mean") for unit in units if expected.unit != "examples"]  # type: ignore[arg-type]
-        best = min(others, key=error)
-        # Another kind must fit, and fit better than rounding or a random collator could explain.
-        margin = self.precision.tolerance * abs(together)
-        fits = error(best) <= margin or error(best) < abs(together) / 10 < error(expected) / 3
-        return best if fits and error(expected) > max(margin, 3 * error(best)) else expected
-
-    def _share_or_mean(self, kind: LossKind, whole: Microbatch) -> LossKind:
-        """A share would count the loss that balances experts once for each microbatch and rank."""
-        share, mean = replace(kind, reduction="share"), replace(kind, reduction="mean")
-        if balances_experts(inner_model(self._trainer)) and self._trainer.get_cp_size() == 1:
-            with suppress(TypeError):  # from a loss that cannot do without the count
-                if not self.precision.differ(self.summed(share, whole), self.summed(mean, whole)):
-                    return mean
-        return share
 
 
 def summed_loss(
@@ -311,11 +255,3 @@ def summed_loss(
     if kind.reduction == "share":
         return value / int(trainer.args.world_size // trainer.get_tp_size())
     return value * count if kind.reduction == "mean" else value
-
-
-def _with_own_lists(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return list(value) if type(value) is list else value
-    other = copy.copy(value)
-    other.update({key: _with_own_lists(item) for key, item in value.items()})
-    return other

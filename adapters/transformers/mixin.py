@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any
 
-from agnoload.core.checks import PerFeature, flag
+from agnoload.core.checks import PerFeature
 from agnoload.core.extras import needs_extra
 
 with needs_extra("transformers"):
@@ -14,22 +14,17 @@ with needs_extra("transformers"):
     from accelerate.utils import recursively_apply
 
 from agnoload.adapters.torch import TokenBatchSampler
-from agnoload.adapters.transformers.base import TrainerBase
-from agnoload.adapters.transformers.dataset_loader import (
+from agnoload.adapters.transformers.base import NO_LABELS, TrainerBase
+from agnoload.adapters.transformers.dataset_feed import (
     CollatedDataset,
-    DatasetLoader,
+    DatasetFeed,
     WeightColumns,
     count_without_target,
     measure,
 )
 from agnoload.adapters.transformers.evaluation import by_example
-from agnoload.adapters.transformers.losses import (
-    LossKind,
-    Microbatch,
-    expected_kind,
-    inner_model,
-)
-from agnoload.adapters.transformers.settings import STATE_KEY, data_shard, saved_state
+from agnoload.adapters.transformers.loading import MicrobatchLoader, data_shard
+from agnoload.adapters.transformers.losses import Microbatch, inner_model
 
 
 class TokenBudgetMixin(TrainerBase):
@@ -60,17 +55,13 @@ class TokenBudgetMixin(TrainerBase):
     ) -> None:
         self._max_tokens, self._given_lengths = max_tokens, lengths
         self._sampler_options = dict(sampler_options or {})
-        self._checks_model = flag("check_model", check_model)
-        self._resumed_from: Any = None
-        self._last_loader: DatasetLoader | None = None
         self._evaluated: dict[int, tuple[Any, Any]] = {}
         if self._sampler_options.get("too_long") == "truncate":
             raise ValueError(
                 "too_long='truncate' cannot cut what the collator makes, so batches would go over "
                 "the budget. Truncate the data set, or pass too_long='drop'."
             )
-        super().__init__(*args, **options)
-        self.add_callback(_Position())
+        super().__init__(*args, check_model=check_model, **options)
         # Trainers such as DPO's gather a value for each example, and ranks now hold unlike numbers.
         self.accelerator.gather = partial(
             recursively_apply, partial(_gather, self.accelerator.gather)
@@ -85,20 +76,16 @@ class TokenBudgetMixin(TrainerBase):
                 "Name it first."
             )
 
-    def train(
-        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any
-    ) -> Any:
-        self._resumed_from = saved_state(self.args, resume_from_checkpoint)
-        return super().train(resume_from_checkpoint, *args, **options)
-
-    def get_train_dataloader(self) -> DatasetLoader:
+    def get_train_dataloader(self) -> MicrobatchLoader:
         args, (rank, size) = self.args, data_shard(self)
         data = self._collated_dataset(super().get_train_dataloader(), self.train_dataset)
-        _check_targets(data.dataset)
-        if self._given_lengths is None:
+        if count := count_without_target(data.dataset):
+            message = f"{count:,} of {len(data.dataset):,} examples have no label other than -100."
+            if count == len(data.dataset):
+                raise ValueError(f"{message} {NO_LABELS}")
+            warnings.warn(f"{message} {NO_LABELS}", stacklevel=1)
+        if (lengths := self._given_lengths) is None:
             lengths = measure(data.dataset, data.collator, inner_model(self))
-        else:
-            lengths = self._given_lengths
         options = {"seed": data.seed, **self._sampler_options}
         if args.dataloader_drop_last:
             options.setdefault("remainder", "drop")
@@ -109,10 +96,11 @@ class TokenBudgetMixin(TrainerBase):
         if options.get("too_long") == "drop":
             warnings.warn(f"Long examples may be left out:\n{sampler.report()}", stacklevel=1)
         self._check_resume(sampler)
-        return self._loader(data, sampler, trains=True)
+        self.trials.clear()  # The data or the collator may have changed.
+        return MicrobatchLoader(self, DatasetFeed(self, data, sampler, trains=True))
 
     def _check_resume(self, sampler: TokenBatchSampler) -> None:
-        if (saved := self._resumed_from) is None:
+        if (saved := self._saved) is None:
             return
         before = saved.get("ranks"), saved.get("microbatches")
         now = sampler.world_size, self.args.gradient_accumulation_steps
@@ -126,7 +114,7 @@ class TokenBudgetMixin(TrainerBase):
         sampler.load_state_dict(saved["sampler"])
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        dataloader.first_batch = num_batches
+        dataloader.feed.first_batch = num_batches
         return dataloader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -159,7 +147,7 @@ class TokenBudgetMixin(TrainerBase):
         sampler = TokenBatchSampler(
             lengths, max_tokens=budgets, max_rows=max_rows, rank=0, world_size=1, shuffle=False
         )
-        return self._loader(data, sampler, trains=False)
+        return MicrobatchLoader(self, DatasetFeed(self, data, sampler, trains=False))
 
     def _collated_dataset(self, plain: Any, given: Any) -> CollatedDataset:
         """The data set and collator of the trainer's own loader, without unused columns."""
@@ -175,19 +163,6 @@ class TokenBudgetMixin(TrainerBase):
         is_same = isinstance(given, Sized) and len(given) == len(plain.dataset)
         weights = WeightColumns.of(self, given if is_same else plain.dataset)
         return CollatedDataset(plain.dataset, plain.collate_fn, seed, weights)
-
-    def _loader(
-        self, data: CollatedDataset, sampler: TokenBatchSampler, *, trains: bool
-    ) -> DatasetLoader:
-        example = data.microbatch([0])
-        kind: LossKind | None = None if trains else getattr(self._last_loader, "kind", None)
-        has_loss = trains or any(name in example for name in ("labels", *self.label_names))
-        if kind is None and not (self._checks_model and has_loss):
-            kind = expected_kind(self, example)
-        loader = DatasetLoader(self, data, sampler, kind, trains=trains)
-        if kind is None or trains:
-            self._last_loader = loader
-        return loader
 
     def own_predictions(
         self,
@@ -207,17 +182,6 @@ class TokenBudgetMixin(TrainerBase):
         return list(zip(*columns, strict=True))
 
 
-def _check_targets(dataset: Any) -> None:
-    if count := count_without_target(dataset):
-        message = (
-            f"{count:,} of {len(dataset):,} examples have no label other than -100. Look for "
-            "truncation that removes the answers, or a chat template that marks none."
-        )
-        if count == len(dataset):
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=1)
-
-
 def _gather(gather: Callable[[Any], Any], values: torch.Tensor) -> Any:
     """`Accelerator.gather`, for a tensor whose first dimension may differ from rank to rank."""
     if not values.ndim:
@@ -226,24 +190,3 @@ def _gather(gather: Callable[[Any], Any], values: torch.Tensor) -> Any:
     padding = values.new_zeros(max(sizes) - len(values), *values.shape[1:])
     by_rank = gather(torch.cat([values, padding])).tensor_split(len(sizes))
     return torch.cat([each[:size] for each, size in zip(by_rank, sizes, strict=True)])
-
-
-class _Position(transformers.TrainerCallback):  # type: ignore[misc]
-    """Keeps in trainer_state.json what a resumed run must share with this one.
-
-    The trainer itself finds the epoch and the batch from its step.
-    """
-
-    def on_step_end(
-        self,
-        args: transformers.TrainingArguments,
-        state: transformers.TrainerState,
-        control: transformers.TrainerControl,
-        **objects: Any,
-    ) -> None:
-        sampler = objects["train_dataloader"].sampler
-        state.stateful_callbacks[STATE_KEY] = {
-            "sampler": sampler.state_dict(consumed=0),
-            "ranks": sampler.world_size,
-            "microbatches": args.gradient_accumulation_steps,
-        }

@@ -1,15 +1,14 @@
 """A Hugging Face `Trainer` for which one step of a plan is one step of the optimiser."""
 
-import copy
 import math
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from agnoload.adapters.reading import require_batches
 from agnoload.batching.batches import Batches
-from agnoload.core.checks import flag
 from agnoload.core.extras import needs_extra
 from agnoload.planning.plan import check_same_past
 
@@ -17,16 +16,16 @@ with needs_extra("transformers"):
     import torch
     import transformers
 
-from agnoload.adapters.transformers.base import TrainerBase, check_other_loader
+from agnoload.adapters.transformers.base import TrainerBase, changed
 from agnoload.adapters.transformers.evaluation import (
     check_left_padding,
     generate,
     generation_options,
 )
 from agnoload.adapters.transformers.inputs import Transform
-from agnoload.adapters.transformers.losses import Microbatch, inner_model, is_replaced
-from agnoload.adapters.transformers.plan_loader import PlanEpochs, PlanLoader, Tried, count_epochs
-from agnoload.adapters.transformers.settings import STATE_KEY, saved_state
+from agnoload.adapters.transformers.loading import MicrobatchLoader
+from agnoload.adapters.transformers.losses import Microbatch, inner_model
+from agnoload.adapters.transformers.plan_feed import PlanFeed, count_epochs
 
 
 class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
@@ -52,46 +51,52 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         check_model: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(*args, **options)
+        super().__init__(*args, check_model=check_model, **options)
         self._transform = transform
         self.loss_is_scaled_for_ga = True  # for a training_step that is copied from transformers
-        self._tried: Tried | None = {} if flag("check_model", check_model) else None
         self._generation: dict[str, Any] | None = None
-        self._steps: PlanLoader | None = None
-        self._saved: Any = None
         self._start_step, self._makes_scheduler = 0, self.lr_scheduler is None
-        # First, so that all other callbacks see the plan's epoch.
-        self.callback_handler.callbacks.insert(0, PlanEpochs())
 
-    def train(
-        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any
-    ) -> Any:
-        """As in `transformers`. A resumed run takes the plan's changes from its checkpoint."""
-        self._start_step, self._saved = 0, saved_state(self.args, resume_from_checkpoint)
-        # A subclass may make its batches only when it is asked for its loader.
-        if isinstance(self.train_dataset, Batches) or not is_replaced(self, "get_train_dataloader"):
-            self._train_batches()
-        if self._tried and self.model_init is not None:
-            self._tried.clear()
-        try:
-            return super().train(resume_from_checkpoint, *args, **options)
-        finally:
-            if self._steps is not None:
-                self._steps.close()
-            self._steps = self._wrapped = self._saved = None
-
-    def _train_batches(self) -> Batches:
-        """The batches to train on, with the changes of the checkpoint that is being resumed."""
+    def get_train_dataloader(self) -> MicrobatchLoader:
         if not isinstance(self.train_dataset, Batches):
             raise ValueError(
                 f"train_dataset is a {type(self.train_dataset).__name__}. Pass Batches(source, "
                 "plan), or keep your data set and collator with TokenBudgetMixin."
             )
-        if (state := self._saved) is not None:
-            self.train_dataset, self._start_step = self.train_dataset.resume(state)
-            self._saved = None
-        batches: Batches = self.train_dataset
-        return batches
+        if self._loader is None:
+            self._start_step = 0
+            if self._saved is not None:
+                self.train_dataset, self._start_step = self.train_dataset.resume(self._saved)
+        feed = PlanFeed(self, self.train_dataset, self._transform, trains=True)
+        return MicrobatchLoader(self, feed)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader  # It starts at the trainer's step by itself.
+
+    def set_initial_training_values(
+        self, args: transformers.TrainingArguments, dataloader: Any
+    ) -> tuple[int, ...]:
+        """The loops are given no bounds, since the plan ends each epoch and the run."""
+        _, _, examples, _, batch_size, _, _ = super().set_initial_training_values(args, dataloader)
+        batches, endless = self.train_dataset, sys.maxsize
+        max_steps = self._max_steps(batches, is_running=False)
+        epochs = endless if self._start_step < max_steps else 0
+        samples = examples * count_epochs(batches.plan) * max_steps // len(batches)
+        microbatches = endless * args.gradient_accumulation_steps
+        return epochs, endless, examples, samples, batch_size, microbatches, max_steps
+
+    def _max_steps(self, batches: Batches, *, is_running: bool) -> int:
+        args, epochs = self.args, count_epochs(batches.plan)
+        is_plans = args.num_train_epochs <= 1 or args.num_train_epochs == epochs or is_running
+        if args.max_steps > len(batches) or (args.max_steps < 0 and not is_plans):
+            raise ValueError(
+                f"max_steps={args.max_steps} with num_train_epochs={args.num_train_epochs} does "
+                f"not fit the plan, which has {len(batches):,} steps in {epochs:,} epoch(s). Pass "
+                "num_train_epochs=1 to run the whole plan, and give the plan num_epochs or "
+                "num_steps."
+            )
+        whole = math.ceil(min(args.num_train_epochs, 1) * len(batches))
+        return int(args.max_steps if args.max_steps >= 0 else whole)
 
     def compute_loss(
         self,
@@ -105,15 +110,16 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         A `training_step` of your own that passes `num_items_in_batch` gets the loss to call
         `backward` on, already weighed by the microbatch's share of the step.
         """
-        scales, count = self._scales, num_items_in_batch
+        weighing, count = self._weighing, num_items_in_batch
         # A callback may evaluate in the middle of a step.
-        trains = scales.is_in_step and torch.is_grad_enabled()
-        if count is None or not trains or scales.is_applying:
+        trains = weighing.left and torch.is_grad_enabled()
+        if count is None or not trains or weighing.is_applying:
             return super().compute_loss(model, inputs, return_outputs, count)
         loss, outputs = super().compute_loss(
-            model, inputs, True, count if scales.is_share else None
+            model, inputs, True, count if weighing.is_share else None
         )
-        loss = loss * scales.take()
+        weighing.applied_by.add("compute_loss")
+        loss = loss * weighing.left[0][0]
         return (loss, outputs) if return_outputs else loss
 
     def set_batches(self, batches: Batches) -> None:
@@ -123,19 +129,13 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         if the new plan differs in steps that have been trained on.
         """
         require_batches(batches)
-        loader = self.callback_handler.train_dataloader
-        if self.is_in_train and not isinstance(loader, PlanLoader | None):
-            raise ValueError(
-                "get_train_dataloader returned another loader, whose batches the trainer cannot "
-                "change. Return agnoload's loader, or start a new run on the changed plan."
-            )
-        if self._steps is not None:
+        if self._loader is not None:
             state = self.state
             check_same_past(self.train_dataset.plan, batches.plan, state.global_step)
-            max_steps = self._max_steps(batches)
-            self._steps.set_batches(batches)
-            state.stateful_callbacks[STATE_KEY] = batches.state(state.global_step)
-            state.num_train_epochs = count_epochs(batches.plan)
+            max_steps = self._max_steps(batches, is_running=state.global_step > 0)
+            self._loader.feed = PlanFeed(self, batches, self._transform, trains=True)
+            self._loader.close()
+            self._loader.feed.record(state, self.control)
             if max_steps != state.max_steps:
                 state.max_steps = max_steps
                 self.control.should_training_stop = state.global_step >= max_steps
@@ -157,61 +157,6 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         old.last_epoch -= 1
         old.step()
 
-    def _max_steps(self, batches: Batches) -> int:
-        args, epochs = self.args, count_epochs(batches.plan)
-        is_running = self._steps is not None and self.state.global_step > 0
-        is_plans = args.num_train_epochs <= 1 or args.num_train_epochs == epochs or is_running
-        if args.max_steps > len(batches) or (args.max_steps < 0 and not is_plans):
-            raise ValueError(
-                f"max_steps={args.max_steps} with num_train_epochs={args.num_train_epochs} does "
-                f"not fit the plan, which has {len(batches):,} steps in {epochs:,} epoch(s). Pass "
-                "num_train_epochs=1 to run the whole plan, and give the plan num_epochs or "
-                "num_steps."
-            )
-        whole = math.ceil(min(args.num_train_epochs, 1) * len(batches))
-        return int(args.max_steps if args.max_steps >= 0 else whole)
-
-    def set_initial_training_values(
-        self, args: transformers.TrainingArguments, dataloader: Any
-    ) -> tuple[int, ...]:
-        """The loops are given no bounds, since the plan ends each epoch and the run."""
-        if not isinstance(dataloader, PlanLoader):
-            return self._values_for_other_loader(dataloader)
-        _, _, examples, _, batch_size, _, _ = super().set_initial_training_values(args, dataloader)
-        batches, endless = self.train_dataset, sys.maxsize
-        max_steps, self._steps = self._max_steps(batches), dataloader
-        epochs = endless if self._start_step < max_steps else 0
-        samples = examples * count_epochs(batches.plan) * max_steps // len(batches)
-        microbatches = endless * args.gradient_accumulation_steps
-        return epochs, endless, examples, samples, batch_size, microbatches, max_steps
-
-    def _values_for_other_loader(self, dataloader: Any) -> tuple[int, ...]:
-        """The plan holds all the epochs, so such a loader is read only once."""
-        check_other_loader(dataloader)
-        self._max_steps(dataloader.batches)
-        once = copy.copy(self.args)
-        once.num_train_epochs = min(once.num_train_epochs, 1)
-        epochs, steps, *others = super().set_initial_training_values(once, dataloader)
-        if epochs > 1 and steps < once.max_steps:
-            raise ValueError(
-                f"max_steps={once.max_steps} would repeat the {steps:,} steps that the loader from "
-                "get_train_dataloader has. Lower max_steps, or make the plan longer."
-            )
-        return epochs, steps, *others
-
-    def get_train_dataloader(self) -> PlanLoader:
-        steps = PlanLoader(self, self._train_batches(), self._transform, self._tried, trains=True)
-        self._wrapped = steps
-        return steps
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, PlanLoader):
-            raise ValueError(
-                f"get_train_dataloader returned a {type(dataloader).__name__}, which the trainer "
-                "cannot resume. Replace get_resumed_dataloader too, or return agnoload's loader."
-            )
-        return dataloader  # It starts at the trainer's step by itself.
-
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
@@ -220,9 +165,9 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return self._loader_of(test_dataset) or super().get_test_dataloader(test_dataset)
 
-    def _loader_of(self, data: Any) -> PlanLoader | None:
+    def _loader_of(self, data: Any) -> MicrobatchLoader | None:
         if isinstance(data, Batches):
-            return PlanLoader(self, data, self._transform, self._tried, trains=False)
+            return MicrobatchLoader(self, PlanFeed(self, data, self._transform, trains=False))
         if self._generation is not None:
             raise ValueError(
                 f"This trainer generates only for Batches, and was given a {type(data).__name__}. "
@@ -238,8 +183,8 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         **options: Any,
     ) -> Any:
         """As in `transformers`. With `options` for `generate`, metrics are of generated tokens."""
-        run = super().evaluate
-        return self._generating(options, lambda: run(eval_dataset, ignore_keys, metric_key_prefix))
+        with self._generating(options):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
 
     def predict(
         self,
@@ -253,18 +198,13 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         With `options` for `generate`, such as `max_new_tokens`, or with `predict_with_generate`
         among the training arguments, they are generated tokens.
         """
-        run = super().predict
-        return self._generating(options, lambda: run(test_dataset, ignore_keys, metric_key_prefix))
+        with self._generating(options):
+            return super().predict(test_dataset, ignore_keys, metric_key_prefix)
 
-    def _generating(self, options: dict[str, Any], run: Callable[[], Any]) -> Any:
+    def _generating(self, options: dict[str, Any]) -> AbstractContextManager[None]:
+        self._pads_left = not self.checks_model
         # `evaluate` calls itself for each of several data sets, without the options.
-        outer = self._generation
-        self._generation = outer or generation_options(self.args, options)
-        self._pads_left = self._tried is None
-        try:
-            return run()
-        finally:
-            self._generation = outer
+        return changed(self, _generation=self._generation or generation_options(self.args, options))
 
     def own_predictions(
         self,
