@@ -105,8 +105,7 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
     ) -> Any:
         """As in `transformers`. A resumed run takes the plan's changes from its checkpoint."""
         self._saved = _saved_state(self.args, resume_from_checkpoint)
-        if self.model_init is not None:
-            self.trials.clear()
+        self.trials.clear()  # The model or the data may have changed.
         try:
             return super().train(resume_from_checkpoint, *args, **options)
         finally:

@@ -96,7 +96,6 @@ class TokenBudgetMixin(TrainerBase):
         if options.get("too_long") == "drop":
             warnings.warn(f"Long examples may be left out:\n{sampler.report()}", stacklevel=1)
         self._check_resume(sampler)
-        self.trials.clear()  # The data or the collator may have changed.
         return MicrobatchLoader(self, DatasetFeed(self, data, sampler, trains=True))
 
     def _check_resume(self, sampler: TokenBatchSampler) -> None:
