@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from agnoload.adapters.reading import (
+    Place,
     State,
     checked_prefetch,
     read_step,
     require_batches,
-    require_same_past,
     under_ordering,
 )
 from agnoload.batching.batches import Batch, Batches
@@ -39,12 +39,11 @@ def loader(
             a network. For sources that compute in Python, add Grain's `mp_prefetch`.
         prefetch: how many steps are read early. With 0, each is read when it is asked for.
     """
-    require_batches(batches)
-    start_step = batches.check_start(start_step)
+    place = Place.at(batches, start_step)
     threads, depth = checked_prefetch(num_threads, prefetch)
     # A thread can only be busy with a step that has a place in the buffer.
     options = grain.ReadOptions(threads, max(depth, threads)) if depth else grain.ReadOptions(0, 0)
-    return _Loader(batches, start_step, options)
+    return _Loader(place, options)
 
 
 def dataset(batches: Batches) -> grain.MapDataset:
@@ -87,7 +86,43 @@ class _Steps(grain.MapDataset):  # type: ignore[misc]
         return f"agnoload.dataset({self._batches!r}, {self.numbers})"
 
 
-class _Rebuildable(grain.IterDataset):  # type: ignore[misc]
+class _OrderedSteps(grain.MapDataset):  # type: ignore[misc]
+    """The data set `build(batches)`, whose iterators' states name the plan's ordering.
+
+    Grain's own state is only a count. One that was saved under ordering 1 would resume a mixture
+    of a later ordering onto other batches. `map` and the other methods keep this class.
+    """
+
+    def __init__(self, batches: Batches, build: Callable[[Batches], grain.MapDataset]) -> None:
+        self._batches, self._build, self._built = batches, build, build(batches)
+        super().__init__(self._built)
+
+    def __len__(self) -> int:
+        return len(self._built)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return self.slice(index) if isinstance(index, slice) else self._built[index]
+
+    def _chain(self, name: str, *args: Any, **options: Any) -> "_OrderedSteps | _Stream":
+        """What the method `name` makes of this data set, with a way to make it of other batches."""
+
+        def build(batches: Batches) -> grain.MapDataset | grain.IterDataset:
+            before = self._built if batches is self._batches else self._build(batches)
+            return getattr(before, name)(*args, **options)
+
+        return (_Stream if name == "to_iter_dataset" else _OrderedSteps)(self._batches, build)
+
+    def __str__(self) -> str:
+        return str(self._built)
+
+
+for _name, _method in vars(grain.MapDataset).items():
+    # `apply` works by calling the other methods.
+    if inspect.isfunction(_method) and not _name.startswith("_") and _name != "apply":
+        setattr(_OrderedSteps, _name, functools.partialmethod(_OrderedSteps._chain, _name))
+
+
+class _Stream(grain.IterDataset):  # type: ignore[misc]
     """The data set `build(batches)`, which can be built again when a state brings another plan.
 
     Attributes:
@@ -109,28 +144,51 @@ class _Rebuildable(grain.IterDataset):  # type: ignore[misc]
             built.set_slice(*arguments)
         return built
 
+    def __iter__(self) -> grain.DatasetIterator:
+        return _Iterator(self)
 
-class _RebuildableIterator(grain.DatasetIterator):  # type: ignore[misc]
-    """Gives the elements of an iterator of Grain's, which `_move` replaces.
+    def __str__(self) -> str:
+        return "agnoload.dataset"
 
-    Subclasses add to `get_state` what `set_state` needs to choose the batches.
+
+class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
+    """An iterator of Grain's, which is replaced when a state brings another ordering or plan.
 
     Attributes:
         batches: those that it now reads.
     """
 
-    def __init__(self, steps: _Rebuildable) -> None:
+    def __init__(self, stream: _Stream) -> None:
         super().__init__()
-        self._steps, self.batches = steps, steps.batches
-        self._inner = steps.rebuild(steps.batches).__iter__()
+        self._stream, self.batches = stream, stream.batches
+        self._built = stream.rebuild(stream.batches)
+        self._inner = self._built.__iter__()
 
     def _move(self, batches: Batches, index: int) -> None:
         """Go on from element `index` of the data set over `batches`. An error changes nothing."""
-        inner = self._inner if batches is self.batches else self._steps.rebuild(batches).__iter__()
+        if batches is self.batches:
+            self._inner.set_state({"next_index": index})
+            return
+        built = self._stream.rebuild(batches)
+        inner = built.__iter__()
         inner.set_state({"next_index": index})
-        if inner is not self._inner:
-            self._inner.close()
-        self._inner, self.batches = inner, batches
+        self._inner.close()
+        self._built, self._inner, self.batches = built, inner, batches
+
+    def get_state(self) -> State:
+        ordering = self.batches.plan.outline.ordering
+        return {"next_index": self._get_next_index(), "ordering": ordering}
+
+    def set_state(self, state: State) -> None:
+        if "ordering" not in state:
+            # Only a warning can help whoever wrote such a state by hand.
+            warnings.warn(
+                f"The iterator state {state} names no ordering, so the mixture goes on under "
+                "ordering 1, which it had when such states were saved. To start at a step under "
+                "the plan's own ordering, slice the data set instead: dataset(batches)[step:].",
+                stacklevel=2,
+            )
+        self._move(under_ordering(self.batches, state.get("ordering", 1)), state["next_index"])
 
     def __next__(self) -> Any:
         try:
@@ -158,25 +216,19 @@ class _RebuildableIterator(grain.DatasetIterator):  # type: ignore[misc]
         self._move(self.batches, index)
 
     def __str__(self) -> str:
-        return str(self._steps)
+        return str(self._stream)
 
 
-def _stream(start_step: int, options: grain.ReadOptions, batches: Batches) -> grain.IterDataset:
-    return _all_steps(batches).slice(slice(start_step, None)).to_iter_dataset(options)
+class _Loader(_Stream):
+    def __init__(self, start: Place, options: grain.ReadOptions) -> None:
+        def build(batches: Batches) -> grain.IterDataset:
+            return _Steps(batches, range(start.step, len(batches))).to_iter_dataset(options)
 
-
-class _Loader(_Rebuildable):
-    def __init__(self, batches: Batches, start_step: int, options: grain.ReadOptions) -> None:
-        super().__init__(batches, functools.partial(_stream, start_step, options))
-        self.start_step = start_step
-
-    def numbers(self, batches: Batches) -> range:
-        """The numbers of its steps. In a worker of `mp_prefetch`, of that worker's share."""
-        numbers: range = self.rebuild(batches).parents[0].numbers
-        return numbers
+        super().__init__(start.batches, build)
+        self.start_step = start.step
 
     def __len__(self) -> int:
-        return len(self.numbers(self.batches))
+        return len(self.rebuild(self.batches).parents[0])
 
     def __iter__(self) -> grain.DatasetIterator:
         return _LoaderIterator(self)
@@ -185,31 +237,30 @@ class _Loader(_Rebuildable):
         return "agnoload.loader"
 
 
-class _LoaderIterator(_RebuildableIterator):
+class _LoaderIterator(_Iterator):
     """Adds the plan's state and `start_step` to Grain's state, which is only a count."""
 
-    def __init__(self, steps: _Loader) -> None:
-        super().__init__(steps)
-        self._loader, self._start = steps, steps.start_step
-        self._numbers = steps.numbers(self.batches)
-
-    def _move(self, batches: Batches, index: int) -> None:
-        super()._move(batches, index)
-        self._numbers = self._loader.numbers(batches)
+    _stream: _Loader
 
     @property
     def next_step(self) -> int:
         """The step after the one last given."""
+        # In a worker of `mp_prefetch`, these are only that worker's share.
+        numbers: range = self._built.parents[0].numbers
         index = self._get_next_index()
-        return self._numbers[index - 1] + 1 if index else self._start
+        return numbers[index - 1] + 1 if index else self._stream.start_step
+
+    @property
+    def _place(self) -> Place:
+        return Place(self.batches, self.next_step)
 
     def get_state(self) -> State:
         return {
             "next_index": self._get_next_index(),
             "fingerprint": self.batches.plan.fingerprint,
-            "start_step": self._start,
+            "start_step": self._stream.start_step,
             # As text, so that a state has the same structure whatever changes the plan has had.
-            "plan": json.dumps(self.batches.state(self.next_step)),
+            "plan": json.dumps(self._place.state()),
         }
 
     def set_state(self, state: State) -> None:
@@ -223,12 +274,10 @@ class _LoaderIterator(_RebuildableIterator):
         self._move(batches, state["next_index"])
 
     def _batches_of(self, state: State) -> Batches:
-        if (start := state.get("start_step")) != self._start:
-            raise ValueError(f"It has start_step={start}, and the loader {self._start}.")
+        if (start := state.get("start_step")) != self._stream.start_step:
+            raise ValueError(f"It has start_step={start}, not {self._stream.start_step}.")
         if "plan" in state:
-            batches, step = self.batches.resume(json.loads(state["plan"]))
-            batches.check_start(step)
-            return batches
+            return self._place.resumed(json.loads(state["plan"])).batches
         # A state without the plan's is of the first release, which had only ordering 1.
         batches = under_ordering(self.batches, 1)
         if (found := state.get("fingerprint")) != batches.plan.fingerprint:
@@ -237,79 +286,4 @@ class _LoaderIterator(_RebuildableIterator):
 
     def set_batches(self, batches: Batches) -> None:
         """Go on from `next_step` under a changed plan, whose earlier steps must be the same."""
-        require_same_past(self.batches, batches, self.next_step)
-        if batches.shard != self.batches.shard:
-            raise ValueError(
-                f"These batches have shard={batches.shard}, but the loader has been reading "
-                f"shard={self.batches.shard}. Make them with batches.with_plan(plan)."
-            )
-        batches.check_start(self.next_step)
-        self._move(batches, self._get_next_index())
-
-
-class _OrderedSteps(grain.MapDataset):  # type: ignore[misc]
-    """The data set `build(batches)`, whose iterators' states name the plan's ordering.
-
-    Grain's own state is only a count. One that was saved under ordering 1 would resume a mixture
-    of a later ordering onto other batches. `map` and the other methods keep this class.
-    """
-
-    def __init__(self, batches: Batches, build: Callable[[Batches], grain.MapDataset]) -> None:
-        self._batches, self._build, self._built = batches, build, build(batches)
-        super().__init__(self._built)
-
-    def __len__(self) -> int:
-        return len(self._built)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        return self.slice(index) if isinstance(index, slice) else self._built[index]
-
-    def _chain(self, name: str, *args: Any, **options: Any) -> "_OrderedSteps | _OrderedStream":
-        """What the method `name` makes of this data set, with a way to make it of other batches."""
-
-        def build(batches: Batches) -> grain.MapDataset | grain.IterDataset:
-            before = self._built if batches is self._batches else self._build(batches)
-            return getattr(before, name)(*args, **options)
-
-        return (_OrderedStream if name == "to_iter_dataset" else _OrderedSteps)(
-            self._batches, build
-        )
-
-    def __str__(self) -> str:
-        return str(self._built)
-
-
-for _name, _method in vars(grain.MapDataset).items():
-    # `apply` works by calling the other methods.
-    if inspect.isfunction(_method) and not _name.startswith("_") and _name != "apply":
-        setattr(_OrderedSteps, _name, functools.partialmethod(_OrderedSteps._chain, _name))
-
-
-class _OrderedStream(_Rebuildable):
-    def __iter__(self) -> grain.DatasetIterator:
-        return _OrderedIterator(self)
-
-    def __str__(self) -> str:
-        return "agnoload.dataset"
-
-
-class _OrderedIterator(_RebuildableIterator):
-    def __init__(self, steps: _Rebuildable) -> None:
-        super().__init__(steps)
-        self._ordering = self.batches.plan.outline.ordering
-
-    def get_state(self) -> State:
-        return {"next_index": self._get_next_index(), "ordering": self._ordering}
-
-    def set_state(self, state: State) -> None:
-        if "ordering" not in state:
-            # Only a warning can help whoever wrote such a state by hand.
-            warnings.warn(
-                f"The iterator state {state} names no ordering, so the mixture goes on under "
-                "ordering 1, which it had when such states were saved. To start at a step under "
-                "the plan's own ordering, slice the data set instead: dataset(batches)[step:].",
-                stacklevel=2,
-            )
-        ordering = state.get("ordering", 1)
-        self._move(under_ordering(self.batches, ordering), state["next_index"])
-        self._ordering = ordering
+        self._move(self._place.changed(batches).batches, self._get_next_index())

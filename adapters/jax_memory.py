@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -65,17 +66,11 @@ def precompile(
     """
     placement = _placement(batches, sharding, microbatches, scalars)
     compiler = _Compiler(step, batches, args, batch_argnum, placement, transform, resident)
-    limit = compiler.device_limit if limit is None else limit_in_bytes(limit)
+    limit = compiler.device_limit() if limit is None else limit_in_bytes(limit)
     shapes = batches.plan.shapes_from(compiler.batches.check_start(start_step))
-    executables, entries = {}, []
-    with _bar("compiling", progress, len(shapes)) as bar:
-        for shape in shapes:
-            specs = compiler.specs(shape)
-            executable, found = compiler.compile(shape, specs)
-            entries.append(require_room(shape, found, limit))
-            executables[_key(specs)] = executable
-            bar.update()
-    return CompiledStep(executables, compiler.place, MemoryReport(limit, tuple(entries)))
+    with _bar("compiling", progress, shapes) as bar:
+        entries = tuple(require_room(shape, compiler.measure(shape), limit) for shape in bar)
+    return CompiledStep(compiler.executables, compiler.place, MemoryReport(limit, entries))
 
 
 def fit_budget(
@@ -101,11 +96,12 @@ def fit_budget(
     """
     placement = _placement(batches, sharding, microbatches, scalars)
     compiler = _Compiler(step, batches, args, batch_argnum, placement, transform, resident)
-    limit = limit_in_bytes(compiler.device_limit if limit is None else limit)
+    limit = limit_in_bytes(compiler.device_limit() if limit is None else limit)
     with _bar("fitting", progress) as bar:
 
         def measure(shape: Shape) -> int | None:
-            found = compiler.compile(shape, compiler.specs(shape))[1]
+            found = compiler.measure(shape)
+            compiler.executables.clear()
             bar.update()
             return None if found is None else found.bytes
 
@@ -136,68 +132,68 @@ class CompiledStep:
         return executable(*args)
 
 
+@dataclass
 class _Compiler:
     """Compiles the step for one shape at a time, with the arguments of `precompile`."""
 
-    def __init__(
-        self,
-        step: Callable[..., Any],
-        batches: Batches,
-        args: Sequence[Any],
-        place: int | None,
-        placement: Placement | None,
-        transform: Transform | None,
-        resident: Tree,
-    ) -> None:
-        require_batches(batches)
-        if not callable(step):
-            raise ValueError(f"step={step!r} cannot be called. Pass the jitted training step.")
-        if type(args) not in (tuple, list):
-            raise ValueError(f"args is a {type(args).__name__}. Pass a tuple, such as (state,).")
-        self._step = step if hasattr(step, "lower") else jax.jit(step)
-        self._args, self._transform = args, transform
-        last = len(args)
+    step: Any
+    batches: Batches
+    args: Sequence[Any]
+    batch_argnum: int | None
+    placement: Placement | None
+    transform: Transform | None
+    resident: Tree
+
+    def __post_init__(self) -> None:
+        require_batches(self.batches)
+        if not callable(self.step):
+            raise ValueError(f"step={self.step!r} cannot be called. Pass the jitted training step.")
+        if (kind := type(self.args)) not in (tuple, list):
+            raise ValueError(f"args is a {kind.__name__}. Pass a tuple, such as (state,).")
+        self.step = self.step if hasattr(self.step, "lower") else jax.jit(self.step)
+        self.batches = self.placement.batches if self.placement else self.batches
+        last, place = len(self.args), self.batch_argnum
         self.place = last if place is None else whole_number("batch_argnum", place, 0, last)
-        self._placement = placement
-        self.batches = batches if self._placement is None else self._placement.batches
-        self._resident = sum(map(_bytes_on_device, jax.tree.leaves(resident)))
-        devices = jax.local_devices()[:1] if placement is None else placement.devices
+        self.executables: dict[_Key, _Executable] = {}
+
+    def device_limit(self) -> int | None:
+        devices = self.placement.devices if self.placement else jax.local_devices()[:1]
         limits = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
-        self.device_limit: int | None = min(filter(None, limits), default=None)
+        return min(filter(None, limits), default=None)
 
-    def specs(self, shape: Shape) -> Tree:
-        dummy = self.batches.dummy(shape)
-        batch = dummy if self._transform is None else self._transform(dummy)
-        return batch if self._placement is None else self._placement.specs(batch)
-
-    def compile(self, shape: Shape, specs: Tree) -> tuple[Any, ShapeMemory | None]:
-        args = [*self._args[: self.place], specs, *self._args[self.place :]]
-        lowered = self._step.lower(*args)
+    def measure(self, shape: Shape) -> ShapeMemory | None:
+        """Add this shape to `executables`, and give its memory, or None if it cannot fit."""
+        batch = self.batches.dummy(shape)
+        batch = self.transform(batch) if self.transform else batch
+        batch = self.placement.specs(batch) if self.placement else batch
+        args = [*self.args[: self.place], batch, *self.args[self.place :]]
+        lowered = self.step.lower(*args)
         if len(lowered.in_tree.children()[0].children()) != len(args):
             raise ValueError(
                 "The step has static arguments, which a compiled step does not take. Bind them "
                 "with functools.partial before jit, and leave them out of args."
             )
         try:
-            executable = lowered.compile()
+            executable = self.executables[_key(batch)] = lowered.compile()
         except jax.errors.JaxRuntimeError as error:
             # A TPU's compiler refuses a program that cannot fit, and a GPU's autotuner may fail.
             if "RESOURCE_EXHAUSTED" in str(error):
-                return None, None
+                return None
             raise
         if (stats := executable.memory_analysis()) is None:
             raise ValueError(
                 f"The {jax.default_backend()} backend gives no memory analysis. Warm the step up "
                 "on batches.dummies() instead."
             )
+        resident = sum(map(_bytes_on_device, jax.tree.leaves(self.resident)))
         parts = {
             "arguments": stats.argument_size_in_bytes,
             # A donated argument and the output that reuses it are one buffer.
             "outputs": stats.output_size_in_bytes - stats.alias_size_in_bytes,
             "temporaries": stats.temp_size_in_bytes,
-            "other": stats.generated_code_size_in_bytes + self._resident,
+            "other": stats.generated_code_size_in_bytes + resident,
         }
-        return executable, ShapeMemory(shape, parts)
+        return ShapeMemory(shape, parts)
 
 
 def _placement(
@@ -222,5 +218,5 @@ def _bytes_on_device(array: Any) -> int:
     return int(math.prod(shape) * array.dtype.itemsize)
 
 
-def _bar(title: str, progress: bool, total: int | None = None) -> tqdm:
-    return tqdm(desc=title, total=total, unit="shape", disable=not progress or jax.process_index())
+def _bar(title: str, progress: bool, shapes: Sequence[Shape] | None = None) -> tqdm:
+    return tqdm(shapes, desc=title, unit="shape", disable=not progress or jax.process_index())

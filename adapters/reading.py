@@ -1,6 +1,8 @@
-"""What all adapters share: checking the batches that they get, and reading one step."""
+"""What all loaders share: a place in a run, reading a step, and comparing hosts' places."""
 
-from typing import Any
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.checks import whole_number
@@ -11,8 +13,106 @@ from agnoload.views.segments import is_prepacked
 State = dict[str, Any]
 """A loader's place in a run, as plain JSON."""
 
+Facts = Mapping[str, str | int]
+"""What hosts compare, by the names that an error gives."""
+
 NON_NUMERIC_KINDS = "OSUTMm"
 """NumPy's kinds for objects, text and times, which no framework's arrays can hold."""
+
+
+class Place(NamedTuple):
+    """Where a loader is: the run's batches, and the first step that the loop has not had."""
+
+    batches: Batches
+    step: int
+
+    @staticmethod
+    def at(batches: Batches, step: int) -> "Place":
+        """That place, if the shard of `batches` can be read from there to the end."""
+        require_batches(batches)
+        return Place(batches, batches.check_start(step))
+
+    @property
+    def steps_left(self) -> range:
+        return range(self.step, len(self.batches))
+
+    def state(self) -> State:
+        return self.batches.state(self.step)
+
+    def resumed(self, state: Mapping[str, Any]) -> "Place":
+        """The place of a state, under the changes to the plan that it records."""
+        return Place.at(*self.batches.resume(state))
+
+    def changed(self, batches: Batches, *, keep_shard: bool = True) -> "Place":
+        """The same step of other batches, whose earlier steps must be the same."""
+        require_batches(batches)
+        check_same_past(self.batches.plan, batches.plan, self.step)
+        if keep_shard and batches.shard != (own := self.batches.shard):
+            if batches.shard != (0, 1):
+                raise ValueError(
+                    f"The new batches have shard={batches.shard}, but this loader reads {own}. "
+                    "Leave the shard out, and the loader keeps its own."
+                )
+            batches = batches.with_shard(*own)
+        return Place.at(batches, self.step)
+
+    def facts(self) -> Facts:
+        """What shows that hosts are about to read the same steps in the same form."""
+        batches = self.batches
+        return {
+            "the fingerprint": batches.plan.fingerprint,
+            "the number of steps": len(batches),
+            "the start step": self.step,
+            "the lengths' hash": not batches.plan.outline.knows_lengths and batches.lengths_hash,
+            "the list of counts to sum": " ".join(batches.schema.missing_counts) or "empty",
+            "the features' hash": batches.fingerprint,
+            "pad_value": batches.schema.pad_values,
+        }
+
+
+class Verdict(NamedTuple):
+    """What comparing the hosts' facts has found. Every host must `announce` the same one."""
+
+    error: str = ""
+    warning: str = ""
+
+    @staticmethod
+    def on(facts: Mapping[int, Facts], noun: str, tolerated: Collection[str]) -> "Verdict":
+        """The verdict on each host's facts. Those in `tolerated` may differ, with a warning."""
+        if found := differences(facts, noun, ignored=tolerated):
+            return Verdict(
+                f"Not every {noun} is about to read the same steps: {found}. Give all the same "
+                "files in the same order, the same options and seed, and the same checkpoint."
+            )
+        if found := differences(facts, noun):
+            return Verdict(
+                warning=f"The batches differ in form: {found}. Unless that is meant, give every "
+                f"{noun} the same pad_value, features, dtypes and loss_mask."
+            )
+        return Verdict()
+
+    def announce(self) -> None:
+        if self.error:
+            raise ValueError(self.error)
+        if self.warning:
+            warnings.warn(self.warning, stacklevel=2)
+
+
+def differences(facts: Mapping[int, Facts], noun: str, ignored: Collection[str] = ()) -> str:
+    """How the first host that differs from the first of all does so, or nothing.
+
+    >>> differences({0: {"the step": 4}, 1: {"the step": 4}, 2: {"the step": 0}}, "rank")
+    'the step is 4 on rank 0 and 0 on rank 2'
+    """
+    (first, expected), *others = facts.items()
+    for host, found in others:
+        if names := [n for n in expected if n not in ignored and found.get(n) != expected[n]]:
+            return "; ".join(
+                f"{name} is {expected[name]} on {noun} {first} and {found.get(name)} on "
+                f"{noun} {host}"
+                for name in names
+            )
+    return ""
 
 
 def require_batches(batches: object) -> None:
@@ -20,12 +120,6 @@ def require_batches(batches: object) -> None:
         raise ValueError(
             f"A loader cannot read a {type(batches).__name__}. Pass Batches(source, plan)."
         )
-
-
-def require_same_past(old: Batches, new: Batches, step: int) -> None:
-    """Refuse batches whose steps before `step` are not those that the loader has given."""
-    require_batches(new)
-    check_same_past(old.plan, new.plan, step)
 
 
 def under_ordering(batches: Batches, ordering: int) -> Batches:

@@ -3,7 +3,8 @@
 import copy
 import gc
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, Self
 
@@ -121,11 +122,11 @@ class _Trials:
 
     def __exit__(self, *details: object) -> None:
         self._hook.remove()
-        self._snapshot.restore(gradients=True)
+        self._snapshot.restore()
         torch.cuda.empty_cache()
 
     def _note_update(self, optimizer: torch.optim.Optimizer, *call: object) -> None:
-        if not self._snapshot.holds(optimizer):
+        if id(optimizer) not in self._snapshot.held:
             raise ValueError(
                 f"The step uses a {type(optimizer).__name__} that is not in state, so trials would "
                 "change it for good. Pass state=[model, optimizer]."
@@ -138,7 +139,10 @@ class _Trials:
         return torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
 
     def run(self, shape: Shape) -> ShapeMemory | None:
-        self._snapshot.restore(gradients=False)
+        self._snapshot.restore()
+        for tensor in self._snapshot.tensors:
+            if tensor.is_leaf:
+                tensor.grad = None  # The saved gradients stay aside, where no trial adds to them.
         measure = self._on_cuda if self._device.type == "cuda" else self._on_cpu
         try:
             held, added = measure(self._batches.dummy(shape))
@@ -196,33 +200,32 @@ class _Snapshot:
 
     def __init__(self, objects: Sequence[object]) -> None:
         self.tensors: list[torch.Tensor] = []
-        self._values: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
-        self._containers: list[tuple[Any, Any]] = []
-        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
-        self._seen: set[int] = set()
-        for held in objects:
-            self._save(held, named=True)
-        self._python, self._numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+        self.held: set[int] = set()  # the ids of all that was saved
+        self._undo: list[Callable[[], object]] = [
+            partial(random.setstate, random.getstate()),
+            partial(np.random.set_state, np.random.get_state()),  # noqa: NPY002
+        ]
         cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
-        for generator in (torch.default_generator, *cuda):
-            self._save(generator)
-
-    def holds(self, value: object) -> bool:
-        return id(value) in self._seen
+        for value in (*objects, torch.default_generator, *cuda):
+            self._save(value, named=True)
 
     def _save(self, value: object, *, named: bool = False) -> None:
-        if id(value) in self._seen:
+        if id(value) in self.held:
             return
-        inside: list[object] = []
+        inside: Iterable[object] = ()
+        if isinstance(value, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+            raise ValueError("The model has lazy weights. Run one forward pass to make them first.")
         if isinstance(value, torch.Tensor):
-            self._save_tensor(value)
+            self.tensors.append(value)
+            self._undo.append(_tensor_restorer(value))
         elif isinstance(value, torch.Generator):
-            self._generators.append((value, value.get_state()))
+            self._undo.append(partial(value.set_state, value.get_state()))
         elif isinstance(value, dict | list | set):
-            self._containers.append((value, copy.copy(value)))
-            inside = list(value.values() if isinstance(value, dict) else value)
+            refill = value.extend if isinstance(value, list) else value.update
+            self._undo += [value.clear, partial(refill, copy.copy(value))]
+            inside = value.values() if isinstance(value, dict) else value
         elif isinstance(value, tuple):
-            inside = list(value)
+            inside = value
         elif isinstance(value, _STATEFUL_TYPES) or (named and hasattr(value, "__dict__")):
             inside = [vars(value)]
         elif named:
@@ -232,35 +235,27 @@ class _Snapshot:
             )
         else:
             return
-        self._seen.add(id(value))
+        self.held.add(id(value))
         for each in inside:
             self._save(each)
 
-    def _save_tensor(self, tensor: torch.Tensor) -> None:
-        if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
-            raise ValueError("The model has lazy weights. Run one forward pass to make them first.")
-        self.tensors.append(tensor)
-        gradient = tensor.grad if tensor.is_leaf else None
-        self._values.append((tensor.data, _writable(tensor.data).to("cpu", copy=True), gradient))
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
 
-    def restore(self, *, gradients: bool) -> None:
-        """Put everything back. Without `gradients` they stay aside, where no trial adds to them."""
-        for container, contents in self._containers:
-            if isinstance(container, list):
-                container[:] = contents
-            else:
-                container.clear()
-                container.update(contents)
-        for tensor, (data, values, gradient) in zip(self.tensors, self._values, strict=True):
-            with torch.inference_mode():  # which may also write to tensors that were made in it
-                _writable(data).copy_(values)
-            tensor.data = data
-            if tensor.is_leaf:
-                tensor.grad = gradient if gradients else None
-        for generator, state in self._generators:
-            generator.set_state(state)
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)  # noqa: NPY002
+
+def _tensor_restorer(tensor: torch.Tensor) -> Callable[[], None]:
+    data, gradient = tensor.data, tensor.grad if tensor.is_leaf else None
+    values = _writable(data).to("cpu", copy=True)
+
+    def restore() -> None:
+        with torch.inference_mode():  # which may also write to tensors that were made in it
+            _writable(data).copy_(values)
+        tensor.data = data
+        if tensor.is_leaf:
+            tensor.grad = gradient
+
+    return restore
 
 
 def _writable(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 from agnoload.adapters.torch.loading import Loader
 from agnoload.adapters.torch.ranks import Group
-from agnoload.adapters.torch.steps import Transform
+from agnoload.adapters.torch.steps import Transform, loader_of
 from agnoload.batching.batches import Batches
 from agnoload.core.extras import needs_extra
 
@@ -27,4 +27,4 @@ def loader(
     **options: Any,
 ) -> StatefulLoader:
     """As `agnoload.adapters.torch.loader`, with `options` for `StatefulDataLoader`."""
-    return StatefulLoader.of_steps(batches, start_step, transform, group, options)
+    return loader_of(StatefulLoader, batches, start_step, transform, group, options)

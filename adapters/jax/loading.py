@@ -8,24 +8,16 @@ import asyncio
 import contextlib
 import functools
 import json
-import warnings
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self, TypedDict, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from agnoload.adapters.jax.placement import (
-    Device,
-    Placement,
-    Transferred,
-    Tree,
-    check_ids_fit,
-    row_sharding,
-)
-from agnoload.adapters.reading import State, checked_prefetch, read_step, require_same_past
+from agnoload.adapters.jax.placement import Device, Placement, Transferred, Tree, row_sharding
+from agnoload.adapters.reading import Facts, Place, State, Verdict, checked_prefetch, read_step
 from agnoload.batching.batches import Batches
 from agnoload.core.extras import needs_extra
 
@@ -42,16 +34,8 @@ _enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["ena
 
 STATE_FILE = "metadata"
 """The file of an Orbax checkpoint that holds the state. `JsonSave` uses the same name."""
-_REPORT_BYTES = 512
-
-
-class _Layout(TypedDict):
-    """The arguments of `Placement`."""
-
-    sharding: NamedSharding | None
-    pmap_devices: Sequence[Device] | None
-    microbatches: int | None
-    scalars: bool
+# The room for one process's facts, and for the text of each.
+_REPORT_BYTES, _FACT_BYTES = 2048, 400
 
 
 def loader(
@@ -88,82 +72,70 @@ def loader(
         pmap_devices: for `pmap`, in place of `sharding`: its devices, usually `jax.devices()`.
             Every array then has a first axis with one entry for each device of this process.
     """
-    layout: _Layout = {
-        "sharding": sharding,
-        "pmap_devices": pmap_devices,
-        "microbatches": microbatches,
-        "scalars": scalars,
-    }
-    return Loader(batches, start_step, layout, pipeline, num_threads, prefetch)
+    rows = row_sharding(sharding, pmap_devices)
+    with _telling_of_failure(rows):
+        threads, depth = checked_prefetch(num_threads, prefetch)
+        if pipeline is not None and not callable(pipeline):
+            raise ValueError(
+                f"pipeline={pipeline!r} is no function. Pass one that takes (batches, start_step), "
+                "such as agnoload.adapters.grain.loader."
+            )
+        layout = {"pmap_devices": pmap_devices, "microbatches": microbatches, "scalars": scalars}
+        start = Place.at(batches, start_step)
+    place_on = functools.partial(Placement, sharding=sharding, **layout)  # type: ignore[arg-type]
+    return Loader(start, rows, place_on, pipeline, threads, depth)
 
 
 class Loader(Iterator[Tree]):
     """What `loader` returns. It keeps no batch that it has given, so a step may donate them.
 
     `len` counts the steps from where it started, or was restored, to the end of the plan.
-
-    Attributes:
-        batches: the run's batches, with any changes that `set_state` or `set_batches` brought.
-        next_step: the first step not yet given, however far the loader has read ahead.
     """
 
     def __init__(
         self,
-        batches: Batches,
-        start_step: int,
-        layout: _Layout,
+        start: Place,
+        sharding: NamedSharding,
+        place_on: Callable[[Batches], Placement],
         pipeline: Pipeline | None,
         num_threads: int,
         prefetch: int,
     ) -> None:
-        self._layout, self._pipeline = layout, pipeline
-        self._sharding = row_sharding(layout["sharding"], layout["pmap_devices"])
-        try:
-            self._threads, self._depth = checked_prefetch(num_threads, prefetch)
-            if pipeline is not None and not callable(pipeline):
-                raise ValueError(
-                    f"pipeline={pipeline!r} is no function. Pass one that takes "
-                    "(batches, start_step), such as agnoload.adapters.grain.loader."
-                )
-            placement, start_step = self._checked(batches, start_step)
-        except ValueError as error:
-            _report_failure(error, self._sharding)
-            raise
-        self._compare(batches, start_step)
-        self._first_step = start_step
-        self._start(batches, placement, start_step)
+        self._sharding, self._place_on, self._pipeline = sharding, place_on, pipeline
+        self._threads, self._depth, self._first_step = num_threads, prefetch, start.step
+        self._steps: Generator[Tree, None, None] = (
+            step for step in range(0)
+        )  # nothing to close yet
+        self._go_together(lambda: start)
 
-    def _checked(self, batches: Batches, step: int) -> tuple[Placement, int]:
-        """The placement, and `step` as an int, if every step from there on can be placed."""
-        placement = Placement(batches, **self._layout)
-        step = placement.batches.check_start(step)
+    def _go_together(self, find: Callable[[], Place]) -> None:
+        """Go to the place that `find` gives, or raise in every process."""
+        with _telling_of_failure(self._sharding):
+            place = find()
+            placement = self._placement_for(place)
+        _compare(place, placement, self._sharding)
+        self._go_to(place, placement)
+
+    def _placement_for(self, place: Place) -> Placement:
+        placement = self._place_on(place.batches)
+        placement.batches.check_start(place.step)
         if self._pipeline is None:
-            check_ids_fit(batches)
-            if any(entry is not None for entry in tuple(self._sharding.spec)[1:]):
-                for dummy in placement.batches.dummies(step):
-                    placement.specs(dummy)
-        return placement, step
+            placement.check_plan(place.step)
+        return placement
 
-    def _compare(self, batches: Batches, step: int) -> None:
-        if not self._sharding.is_fully_addressable:
-            form = {
-                "microbatches": self._layout["microbatches"],
-                "scalars": self._layout["scalars"],
-            }
-            _require_agreement(
-                f"fingerprint {batches.plan.fingerprint}, {len(batches)} steps, "
-                f"start_step={step}, features {batches.fingerprint}, {form}",
-                self._sharding,
-            )
-            _warn_of_other_padding(batches.schema.pad_values, self._sharding)
-
-    def _start(self, batches: Batches, placement: Placement, step: int) -> None:
-        """Read from `step` on. If the pipeline cannot be built, the loader stays as it was."""
-        steps = _placed_steps(placement, step, self._pipeline, self._threads, self._depth)
-        if hasattr(self, "_steps"):
-            self._steps.close()
-        self._steps: Generator[Tree, None, None] = steps
-        self.batches, self._placement, self.next_step = batches, placement, step
+    def _go_to(self, place: Place, placement: Placement) -> None:
+        """Read from there on. If the pipeline cannot be built, the loader stays as it was."""
+        numbers = place.steps_left
+        if self._pipeline is None:
+            # A single reader needs no thread beside the one that transfers.
+            readers = self._threads if self._threads > 1 and self._depth else 0
+            read = functools.partial(read_step, placement.batches)
+            local = _prefetched(read, numbers, num_threads=readers, depth=readers)
+        else:
+            local = _in_order(iter(self._pipeline(placement.batches, place.step)), numbers)
+        self._steps.close()
+        self._steps = _transferred(local, numbers, placement, self._depth)
+        self._place, self._placement = place, placement
         self._error: BaseException | None = None
         # Whether the processes have yet to compare the states that they restored.
         self._restored = False
@@ -171,12 +143,22 @@ class Loader(Iterator[Tree]):
         self._peeked: list[Tree] = []
         self._shardings: Tree = None
 
+    @property
+    def batches(self) -> Batches:
+        """The run's batches, with any changes that `set_state` or `set_batches` brought."""
+        return self._place.batches
+
+    @property
+    def next_step(self) -> int:
+        """The first step not yet given, however far the loader has read ahead."""
+        return self._place.step
+
     def __len__(self) -> int:
         return len(self.batches) - self._first_step
 
     def __next__(self) -> Tree:
         batch = self._peeked.pop() if self._peeked else self._read()
-        self.next_step += 1
+        self._place = Place(self.batches, self.next_step + 1)
         return batch
 
     def _read(self) -> Tree:
@@ -189,7 +171,7 @@ class Loader(Iterator[Tree]):
         try:
             if self._restored:
                 self._restored = False
-                self._compare(self.batches, self.next_step)
+                _compare(self._place, self._placement, self._sharding)
             batch = next(self._steps)
         except StopIteration:
             raise
@@ -232,7 +214,7 @@ class Loader(Iterator[Tree]):
 
     def get_state(self) -> State:
         """The state after the batch last given: a small JSON value, the same on every process."""
-        return self.batches.state(self.next_step)
+        return self._place.state()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Go on from `get_state()` or `plan.state(step)`, with the changes that it records.
@@ -240,24 +222,16 @@ class Loader(Iterator[Tree]):
         Every process must make this call. They compare their states at the next batch, since
         Orbax may call this from a thread of its own, where they cannot talk to each other.
         """
-        batches, step = self.batches.resume(state)
-        placement, step = self._checked(batches, step)
-        self._start(batches, placement, step)
-        self._first_step, self._restored = step, True
+        place = self._place.resumed(state)
+        self._go_to(place, self._placement_for(place))
+        self._first_step, self._restored = place.step, True
 
     def set_batches(self, batches: Batches) -> None:
         """Go on from `next_step` under a changed plan, whose earlier steps must be the same.
 
         What was read ahead is thrown away. Every process must make this call, at the same step.
         """
-        try:
-            require_same_past(self.batches, batches, self.next_step)
-            placement, step = self._checked(batches, self.next_step)
-        except ValueError as error:
-            _report_failure(error, self._sharding)
-            raise
-        self._compare(batches, step)
-        self._start(batches, placement, step)
+        self._go_together(lambda: self._place.changed(batches, keep_shard=False))
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 API, which takes any object with `save` and `load` as a checkpointable."""
@@ -292,22 +266,6 @@ class Loader(Iterator[Tree]):
 
 def _shardings_of(arrays: Tree) -> Tree:
     return jax.tree.map(lambda array: array.sharding, arrays)
-
-
-def _placed_steps(
-    placement: Placement, start_step: int, pipeline: Pipeline | None, num_threads: int, depth: int
-) -> Generator[Tree, None, None]:
-    """The steps from `start_step` on, with up to `depth` of them waiting on the devices."""
-    numbers = range(start_step, len(placement.batches))
-    local: Iterable[Tree]
-    if pipeline is None:
-        read = functools.partial(read_step, placement.batches)
-        # A single reader needs no thread beside the one that transfers.
-        readers = num_threads if num_threads > 1 and depth else 0
-        local = _prefetched(read, numbers, num_threads=readers, depth=readers)
-    else:
-        local = pipeline(placement.batches, start_step)
-    return _transferred(_in_order(iter(local), numbers), numbers, placement, depth)
 
 
 def _in_order(local: Iterator[Tree], numbers: range) -> Generator[Tree, None, None]:
@@ -413,57 +371,41 @@ def _take(pending: deque[Future[Item]]) -> Item:
     return item
 
 
-def _require_agreement(report: str, sharding: NamedSharding) -> None:
-    """Raise ValueError in every process of the mesh unless all give the same `report`."""
-    if differences := _differences(report, sharding):
-        raise ValueError(
-            f"The processes are not about to read the same steps:\n{differences}\n"
-            "Give all the same files in the same order, the same options and the same checkpoint."
-        )
+def _compare(place: Place, placement: Placement, sharding: NamedSharding) -> None:
+    """Raise ValueError in every process of the mesh unless all are about to read the same steps."""
+    if sharding.is_fully_addressable:
+        return
+    facts = _gather({**place.facts(), **placement.facts}, sharding)
+    for process, found in facts.items():
+        if "failure" in found:
+            raise ValueError(f"Process {process} could not start its loader: {found['failure']}")
+    # A loop that masks its padding is right with any.
+    Verdict.on(facts, "process", tolerated=["pad_value"]).announce()
 
 
-def _warn_of_other_padding(pad_values: str, sharding: NamedSharding) -> None:
-    """Warn in every process unless all pad alike. A loop that masks its padding is still right."""
-    if differences := _differences(pad_values, sharding):
-        warnings.warn(
-            f"The processes pad with different values:\n{differences}\n"
-            "Give all the same pad_value.",
-            stacklevel=2,
-        )
+@contextlib.contextmanager
+def _telling_of_failure(sharding: NamedSharding) -> Iterator[None]:
+    """Tell the processes that wait in `_compare` why this one will not go on."""
+    try:
+        yield
+    except ValueError as error:
+        if sharding.addressable_devices and not sharding.is_fully_addressable:
+            _gather({"failure": str(error)}, sharding)
+        raise
 
 
-def _differences(report: str, sharding: NamedSharding) -> str:
-    """A line for each report that some processes give, or nothing if all give the same."""
-    processes: dict[str, list[int]] = {}
-    for process, text in sorted(_gather(report, sharding).items()):
-        processes.setdefault(text, []).append(process)
-    lines = [
-        f"  process {group[0]}{f' and {len(group) - 1} more' if group[1:] else ''}: {text}"
-        for text, group in list(processes.items())[:8]
-    ]
-    return "\n".join(lines) if len(lines) > 1 else ""
-
-
-def _report_failure(error: Exception, sharding: NamedSharding) -> None:
-    """Tell the processes that wait in `_require_agreement` why this one will not go on."""
-    _gather(f"failed: {error}", sharding)
-
-
-def _gather(report: str, sharding: NamedSharding) -> dict[int, str]:
-    """Each process's report. Those outside the mesh are not asked."""
-    if sharding.is_fully_addressable or not sharding.addressable_devices:
-        return {}
-    mesh, text = sharding.mesh, report.encode()[:_REPORT_BYTES].ljust(_REPORT_BYTES)
-    row = np.frombuffer(text, np.uint8)[None]
+def _gather(facts: Facts, sharding: NamedSharding) -> dict[int, Facts]:
+    """The facts of each process of the mesh."""
+    cut = {k: str(v).encode()[:_FACT_BYTES].decode(errors="ignore") for k, v in facts.items()}
+    text = json.dumps(cut, ensure_ascii=False).encode().ljust(_REPORT_BYTES)
+    mesh, row = sharding.mesh, np.frombuffer(text, np.uint8)[None]
     by_device = sharding.update(spec=PartitionSpec(mesh.axis_names))  # type: ignore[no-untyped-call]
     everywhere = sharding.update(spec=PartitionSpec())  # type: ignore[no-untyped-call]
     rows = jax.make_array_from_callback((mesh.size, _REPORT_BYTES), by_device, lambda _: row)
     gathered = np.asarray(jax.jit(_identity, out_shardings=everywhere)(rows).addressable_data(0))
     places: Mapping[Device, Any] = by_device.devices_indices_map(rows.shape)
-    return {
-        device.process_index: gathered[index].tobytes().decode(errors="replace").strip()
-        for device, index in places.items()
-    }
+    texts = {device.process_index: gathered[index].tobytes() for device, index in places.items()}
+    return {process: json.loads(texts[process]) for process in sorted(texts)}
 
 
 def _identity(rows: jax.Array) -> jax.Array:

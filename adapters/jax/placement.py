@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from agnoload.adapters.reading import NON_NUMERIC_KINDS, require_batches
+from agnoload.adapters.reading import NON_NUMERIC_KINDS, Facts, require_batches
 from agnoload.batching.batches import Batches
 from agnoload.core.checks import flag, whole_number
 from agnoload.core.extras import needs_extra
@@ -61,6 +61,7 @@ class Placement:
         batches: the rows that this process's devices hold, of every step. With `microbatches`,
             those of the first microbatch come first.
         devices: this process's devices in the mesh.
+        facts: the options on which processes must agree.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Placement:
         sharding = row_sharding(sharding, pmap_devices)
         self._mesh, self._spec = sharding.mesh, tuple(sharding.spec)
         self.devices = sharding.addressable_devices
+        self.facts: Facts = {"microbatches": str(microbatches), "scalars": scalars}
         self._scalars, self._per_example = flag("scalars", scalars), batches.schema.per_example_keys
         # The microbatch axis as a shape: empty if there is none.
         self._stack = () if microbatches is None else (whole_number("microbatches", microbatches),)
@@ -109,11 +111,18 @@ class Placement:
 
     def specs(self, batch: Tree) -> Tree:
         """The global shape, type and sharding of each array of a local batch, for `jit.lower`."""
+        batch = self._with_own_counts(batch, self._counts_by_row(batch))
+        return self._map(_spec_of, batch)
 
-        def spec(name: str, local: NDArray[Any], target: _Target) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(target.shape, target.dtype, sharding=target.sharding)  # type: ignore[no-untyped-call]
-
-        return self._map(spec, self._with_own_counts(batch, self._counts_by_row(batch)))
+    def check_plan(self, start_step: int) -> None:
+        """Refuse, before the first step, batches of which a later one could not be placed."""
+        batches = self.batches
+        if jax.dtypes.canonicalize_dtype(batches.schema.id_type) != batches.schema.id_type:
+            count = batches.plan.num_examples
+            raise ValueError(f"With {count:,} examples, 'example_ids' needs int64. {_ENABLE_X64}")
+        if any(entry is not None for entry in self._spec[1:]):
+            for dummy in batches.dummies(start_step):
+                self.specs(dummy)
 
     def put(self, batch: Tree) -> Tree:
         """Global arrays from a local batch: one of `self.batches`, or of its `dummies()`.
@@ -275,12 +284,8 @@ def row_sharding(sharding: object, pmap_devices: Sequence[Device] | None) -> Nam
     return _named(Mesh(np.array(pmap_devices), "devices"), "devices")
 
 
-def check_ids_fit(batches: Batches) -> None:
-    """Refuse, before the first step, a plan whose example ids outgrow JAX's integers."""
-    if jax.dtypes.canonicalize_dtype(batches.schema.id_type) != batches.schema.id_type:
-        raise ValueError(
-            f"With {batches.plan.num_examples:,} examples, 'example_ids' needs int64. {_ENABLE_X64}"
-        )
+def _spec_of(name: str, local: NDArray[Any], target: _Target) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(target.shape, target.dtype, sharding=target.sharding)  # type: ignore[no-untyped-call]
 
 
 def _named(mesh: Mesh | AbstractMesh, *entries: str | tuple[str, ...] | None) -> NamedSharding:

@@ -16,6 +16,7 @@ from agnoload.planning.step import rows_of
 
 with needs_extra("tf"):
     import tensorflow as tf
+    from tensorflow.python.data.ops.map_op import _MapDataset
 
 Tensors = dict[str, tf.Tensor]
 
@@ -121,26 +122,9 @@ def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -
 
     if threads > 1 and depth:
         return numbers.map(tensors, num_parallel_calls=threads, deterministic=True).prefetch(depth)
-    steps = _map_in_place(numbers, tensors)
+    # The public `map` would hand each call to the threads that run the model.
+    steps = _MapDataset(numbers, tensors, use_inter_op_parallelism=False)
     return steps.prefetch(depth) if threads and depth else steps
-
-
-def _map_in_place(
-    numbers: tf.data.Dataset, work: Callable[[tf.Tensor], Tensors]
-) -> tf.data.Dataset:
-    """`map` on the thread that asks. The public `map` hands each call to the model's threads."""
-    try:
-        from tensorflow.python.data.ops.map_op import _MapDataset
-
-        return _MapDataset(numbers, work, use_inter_op_parallelism=False)
-    except (ImportError, TypeError) as error:
-        warnings.warn(
-            f"With TensorFlow {tf.__version__}, steps are read on the threads that run the model, "
-            f"which is slower. The batches are the same. The cause: {error!r}",
-            RuntimeWarning,
-            stacklevel=4,
-        )
-        return numbers.map(work)
 
 
 def _element_spec(batches: Batches) -> dict[str, tf.TensorSpec]:

@@ -13,11 +13,14 @@ import sys
 import uuid
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from datetime import timedelta
 from types import ModuleType
-from typing import Any, Literal, TypeAlias, TypedDict, cast
+from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
+from agnoload.adapters.reading import Facts, Verdict, differences
 from agnoload.batching.building import Shard
 from agnoload.core.extras import needs_extra
 from agnoload.planning.state import digest
@@ -28,27 +31,17 @@ with needs_extra("torch"):
     from torch.distributed.device_mesh import DeviceMesh
 
 Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | Literal['world', 'self'] | None"
-Facts = Mapping[str, str | int]
-"""What ranks compare, by the names that an error gives."""
+_Report = tuple[Facts, Shard]
 
 _AGREED, _MISSED = "agreed", "missed"
-_OTHER_FORM = "The ranks read the same steps, but their batches differ in form"
+# Ranks may differ in these on purpose, as the stages of a pipeline do.
+_TOLERATED = ("the features' hash", "pad_value")
 
 # A pass meets the other ranks at this batch, or at its last. A look at a batch or two on one rank
 # ends sooner, even with workers that read ahead, and so it waits for nobody.
 _MEETING_BATCH = 64
 # Ranks that train together are at most a step or so apart.
 MEETING_TIMEOUT = timedelta(seconds=30)
-
-
-def checked_group(group: object) -> Group:
-    named = isinstance(group, str) and group in ("world", "self")
-    if group is None or named or isinstance(group, dist.ProcessGroup | DeviceMesh):
-        return cast(Group, group)
-    raise ValueError(
-        f"group={group!r} names no ranks. Pass 'world', 'self', a process group that this rank "
-        "belongs to, or the data-parallel dimension of a DeviceMesh, such as mesh['dp']."
-    )
 
 
 def _is_distributed() -> bool:
@@ -106,27 +99,8 @@ def accelerate_peers() -> tuple[int, int]:
     return (1, 1) if config is None else (config.tp_size, config.cp_size)
 
 
-def shard_in(group: Group) -> tuple[int, int]:
-    """This rank's place in the group, and the group's size."""
-    if isinstance(group, DeviceMesh):
-        ranks = group.mesh.flatten().tolist()
-        return ranks.index(dist.get_rank()), len(ranks)
-    if isinstance(group, dist.ProcessGroup):
-        return group.rank(), group.size()
-    return (0, 1) if group == "self" else world()
-
-
-class _Report(TypedDict):
-    """What a rank tells the others before its first pass."""
-
-    facts: Facts
-    indices: list[int]
-    count: int
-    form: str
-
-
-class RankCheck:
-    """Keeps the ranks of one loader or sampler together, by two checks.
+class Ranks:
+    """The data-parallel ranks of one loader or sampler, which two checks keep together.
 
     1. Before the first pass, `check_start` compares plans and shards. It waits for every rank.
     2. A little way into each pass, `with_meeting` holds a *meeting*, at which the ranks compare
@@ -134,66 +108,79 @@ class RankCheck:
     """
 
     def __init__(self, group: Group) -> None:
-        self._group = group
+        is_named = group is None or (isinstance(group, str) and group in ("world", "self"))
+        if not (is_named or isinstance(group, dist.ProcessGroup | DeviceMesh)):
+            raise ValueError(
+                f"group={group!r} names no ranks. Pass 'world', 'self', a process group that this "
+                "rank belongs to, or the data-parallel dimension of a DeviceMesh, such as "
+                "mesh['dp']."
+            )
+        self.group = group
         self.reset()
 
     def reset(self) -> None:
         """Have the start checked again, as after a state was loaded."""
-        self._checked_world, self._size, self._name = 0, 1, ""
-        self._meeting_batch = _MEETING_BATCH
+        self._checked_world, self._meeting_batch = 0, _MEETING_BATCH
+        self._members: list[int] = []  # the ranks that were checked
+        self._name = ""  # theirs in the store, if they have one
         self._met_implicitly: Facts | None = None
-        self._ranks: list[int] = []
         self._summing: dist.ProcessGroupGloo | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_summing": None}
+
+    def shard(self) -> tuple[int, int]:
+        """This rank's place in the group, and the group's size."""
+        if isinstance(self.group, DeviceMesh):
+            ranks = self.group.mesh.flatten().tolist()
+            return ranks.index(dist.get_rank()), len(ranks)
+        if isinstance(self.group, dist.ProcessGroup):
+            return self.group.rank(), self.group.size()
+        return (0, 1) if self.group == "self" else world()
+
     @property
-    def is_due(self) -> bool:
+    def _process_group(self) -> "dist.ProcessGroup | None":
+        """The ranks that compare and sum, with None for all. Those of a mesh include its peers."""
+        return self.group if isinstance(self.group, dist.ProcessGroup) else None
+
+    @property
+    def check_is_due(self) -> bool:
         """Whether `check_start` is needed. One made before the ranks had started does not count."""
         return self._checked_world < world()[1]
 
-    def check_start(self, facts: Facts, shard: Shard, form: str = "") -> None:
-        """Raise on every rank unless all have the same `facts` and their shards cover a step.
-
-        A mesh is checked as a whole, since tensor-parallel peers must read the same plan too.
-        `form` stands for the batches' features and padding. Ranks may differ in that on purpose,
-        as the stages of a pipeline do, so it only gets a warning.
-        """
-        (rank, size), group, (index, count) = world(), self._group, shard
-        if isinstance(group, dist.ProcessGroup):
-            ranks = dist.get_process_group_ranks(group)
-        else:
-            ranks = [rank] if group == "self" else list(range(size))
-        if len(ranks) > 1:
-            _check_shard_count(count, group)
-        if len(ranks) > 1 and _is_distributed():
-            indices = [index] if isinstance(index, int) else list(index)
-            report: _Report = {"facts": facts, "indices": indices, "count": count, "form": form}
-            if (store := shared_store()) is None:
-                problem = _compare_by_collective(ranks, report, group)
+    def check_start(self, facts: Facts, shard: Shard) -> None:
+        """Raise on every rank unless all have the same `facts` and their shards cover a step."""
+        (rank, size), group = world(), self._process_group
+        members = [rank] if self.group == "self" else list(range(size))
+        if group is not None:
+            members = dist.get_process_group_ranks(group)
+        if len(members) > 1:
+            _check_shard_count(shard[1], self.group)
+        if len(members) > 1 and _is_distributed():
+            if dist.get_backend() == "mpi":  # which has no store
+                reports: list[Any] = [None] * len(members)
+                dist.all_gather_object(reports, (facts, shard), group)
+                verdict = _verdict(dict(zip(members, reports, strict=True)))
             else:
-                problem, self._name = _ask_first_rank(store, ranks, report)
-            if problem.startswith(_OTHER_FORM):
-                warnings.warn(problem, stacklevel=2)
-            elif problem:
-                raise ValueError(problem)
-            self._ranks, self._summing = ranks, None
-        self._checked_world, self._size = size, len(ranks)
+                verdict, self._name = _ask_first_rank(members, (facts, shard))
+            verdict.announce()
+        self._checked_world, self._members, self._summing = size, members, None
 
     @property
     def can_sum(self) -> bool:
         """Whether `check_start` has found other ranks, whose shards cover each step."""
-        return bool(self._ranks) and _is_distributed()
+        return len(self._members) > 1 and _is_distributed()
 
     def sum(self, values: list[float]) -> list[float]:
         """One all-reduce over those ranks. It needs no device, and waits for none."""
         summed = torch.tensor(values, dtype=torch.float64, device="cpu")
         try:
             if self._summing is None and self._name:
-                store = dist.PrefixStore(f"agnoload/{self._name}/sums", shared_store())  # type: ignore[attr-defined]
-                rank, timeout = self._ranks.index(dist.get_rank()), dist.default_pg_timeout
-                self._summing = dist.ProcessGroupGloo(store, rank, len(self._ranks), timeout)
+                rank, size = self._members.index(dist.get_rank()), len(self._members)
+                store = _store(f"{self._name}/sums")
+                self._summing = dist.ProcessGroupGloo(store, rank, size, dist.default_pg_timeout)
             if self._summing is None:  # MPI
-                group = self._group if isinstance(self._group, dist.ProcessGroup) else None
-                dist.all_reduce(summed, group=group)
+                dist.all_reduce(summed, group=self._process_group)
             else:
                 self._summing.allreduce([summed]).wait()  # type: ignore[attr-defined]
         except RuntimeError as error:
@@ -204,32 +191,27 @@ class RankCheck:
             ) from error
         return summed.tolist()
 
-    def with_meeting(
-        self, items: Iterable[int], count: int, facts: Facts, *, implicit: bool = False
-    ) -> Iterator[int]:
-        """The `count` items of a pass. At its meeting, all ranks raise unless their `facts` match.
+    @property
+    def cannot_meet(self) -> bool:
+        """Whether there are other ranks, but no store through which to meet them."""
+        return len(self._members) > 1 and not self._name
+
+    def with_meeting(self, numbers: range, facts: Facts, implicit: bool = False) -> Iterator[int]:
+        """The numbers of a pass. At its meeting, all ranks raise unless their `facts` match.
 
         `implicit` says that the pass took the next epoch without a call of `set_epoch`.
         """
         # A rank that left a short, resumed pass must still meet the others where that pass would.
-        self._meeting_batch = min(self._meeting_batch, count) or _MEETING_BATCH
+        self._meeting_batch = min(self._meeting_batch, len(numbers)) or _MEETING_BATCH
         # A rank that ran through an epoch alone, and was then set to it, has met the others there.
         meets = self._name and (implicit or facts != self._met_implicitly)
         place, self._met_implicitly = self._meeting_batch, None
-        for number, item in enumerate(items, 1):
-            if number == place:
+        for count, number in enumerate(numbers, 1):
+            if count == place:
                 self._meeting_batch = _MEETING_BATCH
                 if meets and self._meet(facts) and implicit:
                     self._met_implicitly = facts
-            yield item
-
-    @property
-    def cannot_meet(self) -> bool:
-        """Whether there are other ranks, but no store through which to meet them."""
-        return self._size > 1 and not self._name
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_summing": None}
+            yield number
 
     def reset_meeting(self) -> None:
         """Note that the next pass was chosen by hand, whatever became of the last one."""
@@ -241,7 +223,7 @@ class RankCheck:
         # The store may have ended along with a rank that has finished its run.
         with contextlib.suppress(RuntimeError):
             if _is_distributed():
-                verdict = _hold_meeting(self._name, self._size, facts, MEETING_TIMEOUT)
+                verdict = _hold_meeting(self._name, len(self._members), facts)
         if verdict == _MISSED:
             warnings.warn(
                 f"Rank {world()[0]} waited {MEETING_TIMEOUT.total_seconds():g} s for the other "
@@ -279,29 +261,23 @@ def _check_shard_count(count: int, group: Group) -> None:
 
 
 def shared_store() -> Any:
-    """The store of all ranks, or None under MPI, which has none."""
-    if dist.get_backend() == "mpi":
-        return None
+    """The store of all ranks."""
     if public := getattr(dist.group.WORLD, "get_group_store", None):
         return public()
     return dist.distributed_c10d._get_default_store()  # older versions of PyTorch have only this
 
 
-def _compare_by_collective(ranks: list[int], report: _Report, group: Group) -> str:
-    """What is wrong with the ranks' reports, or nothing, where there is no store."""
-    reports: list[Any] = [None] * len(ranks)
-    dist.all_gather_object(reports, report, group if isinstance(group, dist.ProcessGroup) else None)
-    return _disagreement(dict(zip(ranks, reports, strict=True)))
+def _store(name: str) -> Any:
+    return dist.PrefixStore(f"agnoload/{name}", shared_store())  # type: ignore[attr-defined]
 
 
-def _ask_first_rank(shared: Any, ranks: list[int], report: _Report) -> tuple[str, str]:
-    """The first rank hears from all. It tells each of any problem, and a name for their meetings.
+def _ask_first_rank(ranks: list[int], report: _Report) -> tuple[Verdict, str]:
+    """The first rank hears from all. It tells each the verdict, and a name for their meetings.
 
     Each key is deleted when it is read, which leaves the store clean for the next loader and for
     an elastic restart.
     """
-    store = dist.PrefixStore(f"agnoload/{digest(ranks)}", shared)  # type: ignore[attr-defined]
-    rank, (first, *others) = dist.get_rank(), ranks
+    store, rank, (first, *others) = _store(digest(ranks)), dist.get_rank(), ranks
 
     def receive(key: str, sender: int) -> Any:
         try:
@@ -316,11 +292,11 @@ def _ask_first_rank(shared: Any, ranks: list[int], report: _Report) -> tuple[str
 
     if rank != first:
         store.set(f"report/{rank}", json.dumps(report))
-        problem, name = receive(f"answer/{rank}", first)
+        verdict, name = receive(f"answer/{rank}", first)
         store.set(f"heard/{rank}", "true")
-        return problem, name
+        return Verdict(*verdict), name
     reports = {first: report} | {other: receive(f"report/{other}", other) for other in others}
-    answer = _disagreement(reports), uuid.uuid4().hex
+    answer = _verdict(reports), uuid.uuid4().hex
     for other in others:
         store.set(f"answer/{other}", json.dumps(answer))
     # The store may live in this process, which must not end before the others have their answer.
@@ -329,63 +305,43 @@ def _ask_first_rank(shared: Any, ranks: list[int], report: _Report) -> tuple[str
     return answer
 
 
-def _hold_meeting(name: str, size: int, facts: Facts, timeout: timedelta) -> str:
+def _verdict(reports: dict[int, _Report]) -> Verdict:
+    verdict = Verdict.on({rank: facts for rank, (facts, _) in reports.items()}, "rank", _TOLERATED)
+    shards = {rank: shard for rank, (_, shard) in reports.items()}
+    held = Counter(part for index, _ in shards.values() for part in np.ravel(index))
+    covers = {count for _, count in shards.values()} == {len(held)} and len(set(held.values())) == 1
+    if verdict.error or covers:
+        return verdict
+    listed = [
+        f"rank {rank} has shard {index} of {count}" for rank, (index, count) in shards.items()
+    ]
+    return Verdict(
+        f"The ranks' shards do not cover a step evenly: {'; '.join(listed[:8])}"
+        f"{'; and so on' * (len(listed) > 8)}. Give each its rank among the data-parallel ranks "
+        "(not its local rank) and their number, or leave the shard out and pass group='world'."
+    )
+
+
+def _hold_meeting(name: str, size: int, facts: Facts) -> str:
     """Join the open meeting and return its verdict: `_AGREED`, `_MISSED`, or what differs.
 
     Every rank compares its facts with those of the first to come. The last to come, or the first
     to time out, opens the next meeting and then gives the verdict, which holds for all.
     """
-    store = dist.PrefixStore(f"agnoload/{name}", shared_store())  # type: ignore[attr-defined]
+    store = _store(name)
     number, rank = store.add("open", 0), dist.get_rank()
     first, its_facts = json.loads(
         store.compare_set(f"{number}/first", "", json.dumps([rank, facts]))
     )
-    if differences := _differences(first, its_facts, rank, facts):
-        store.set(f"{number}/differences", differences)
+    if found := differences({first: its_facts, rank: facts}, "rank"):
+        store.set(f"{number}/differences", found)
     verdict = _AGREED
     if store.add(f"{number}/count", 1) < size:
         with contextlib.suppress(RuntimeError):
-            store.wait([f"{number}/over"], timeout)
+            store.wait([f"{number}/over"], MEETING_TIMEOUT)
         verdict = _MISSED
     verdict = store.compare_set(f"{number}/differences", "", verdict).decode()
     store.compare_set("open", str(number), str(number + 1))
-    verdict = store.compare_set(f"{number}/verdict", "", verdict).decode()
+    verdict = str(store.compare_set(f"{number}/verdict", "", verdict), "utf-8")
     store.set(f"{number}/over", "yes")  # In some stores, compare_set wakes no one who waits.
     return verdict
-
-
-def _differences(rank: int, facts: Facts, other: int, others: Facts) -> str:
-    return "; ".join(
-        f"{name} is {value} on rank {rank} and {others.get(name)} on rank {other}"
-        for name, value in facts.items()
-        if others.get(name) != value
-    )
-
-
-def _disagreement(reports: dict[int, _Report]) -> str:
-    (first, expected), *others = reports.items()
-    for rank, report in others:
-        if differences := _differences(first, expected["facts"], rank, report["facts"]):
-            return (
-                f"The ranks disagree: {differences}. Give all ranks the same files in the same "
-                "order, the same options and seed, and the same checkpoint."
-            )
-    counts = {report["count"] for report in reports.values()}
-    held = Counter(index for report in reports.values() for index in report["indices"])
-    if counts == {len(held)} and len(set(held.values())) == 1:
-        odd = [rank for rank, report in others if report["form"] != expected["form"]]
-        if not odd:
-            return ""
-        return (
-            f"{_OTHER_FORM}, first on ranks {first} and {odd[0]}. Unless that is meant, give all "
-            "ranks the same pad_value, features, dtypes and loss_mask."
-        )
-    shards = [
-        f"rank {rank} has shard {', '.join(map(str, report['indices']))} of {report['count']}"
-        for rank, report in reports.items()
-    ]
-    return (
-        f"The ranks' shards do not cover a step evenly: {'; '.join(shards[:8])}"
-        f"{'; and so on' * (len(shards) > 8)}. Give each its rank among the data-parallel ranks "
-        "(not its local rank) and their number, or leave the shard out and pass group='world'."
-    )

@@ -3,11 +3,12 @@
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from typing import Any, Literal, NoReturn
 
-from agnoload.adapters.reading import State
-from agnoload.adapters.torch.loading import Loader
-from agnoload.adapters.torch.ranks import Facts, Group, RankCheck, checked_group, shard_in, world
+from agnoload.adapters.reading import Facts, State
+from agnoload.adapters.torch.loading import Loader, Pass, Passes
+from agnoload.adapters.torch.ranks import Group, Ranks, world
 from agnoload.core.checks import PerFeature, flag, whole_number
 from agnoload.core.extras import needs_extra
 from agnoload.planning.inputs.lengths import LengthsLike
@@ -63,9 +64,8 @@ class TokenBatchSampler(Sampler[list[int]]):
         **options: Any,
     ) -> None:
         _check_options(options)
-        self._group = checked_group(group)
         self._rank_was_found = rank is None and world_size is None
-        found_rank, found_size = shard_in(group)
+        found_rank, found_size = Ranks(group).shard()
         self.world_size = whole_number(
             "world_size", found_size if world_size is None else world_size
         )
@@ -81,7 +81,7 @@ class TokenBatchSampler(Sampler[list[int]]):
             request = request.with_shared_budget()
         # One rank of one, asked for by hand, is a process that means to read alone.
         alone = not self._rank_was_found and self.world_size == 1
-        self._rank_check = RankCheck("self" if alone else self._group)
+        self._ranks = Ranks("self" if alone else group)
         self._go_to(EpochStart.of(RankEpochs(request), 0), "built")
 
     def _go_to(self, start: EpochStart, how: Literal["built", "set", "loaded", "implicit"]) -> None:
@@ -98,7 +98,7 @@ class TokenBatchSampler(Sampler[list[int]]):
             self._check_size(loader.dataset)
         # DataLoader makes iterators that it never uses, so only a first batch starts a pass.
         if self._handed_out is not None:
-            if self._rank_check.cannot_meet and not self._finished:
+            if self._ranks.cannot_meet and not self._finished:
                 warnings.warn(
                     f"Rank {self.rank} left epoch {self._start.epoch} early and goes on to the "
                     "next. Under MPI or torch_xla, it cannot check that all ranks did the same. "
@@ -106,17 +106,15 @@ class TokenBatchSampler(Sampler[list[int]]):
                     stacklevel=2,
                 )
             self._go_to(EpochStart.of(self._whole, self._start.epoch + 1), "implicit")
-        if self._rank_check.is_due:
+        if self._ranks.check_is_due:
             self._check_ranks()
         return self._pass()
 
     def _pass(self) -> Iterator[list[int]]:
         start, self._handed_out = self._start, 0
         if start.epochs:
-            count, implicit = start.remaining, self._how == "implicit"
-            for number in self._rank_check.with_meeting(
-                range(count), count, self._place, implicit=implicit
-            ):
+            numbers = range(start.remaining)
+            for number in self._ranks.with_meeting(numbers, self._place, self._how == "implicit"):
                 self._handed_out = number + 1
                 yield start.epochs.batch(start.epoch, start.step + number, self.rank).tolist()
         self._finished = True
@@ -126,14 +124,14 @@ class TokenBatchSampler(Sampler[list[int]]):
         return {"the epoch": self._start.epoch, "the start step": self._start.step}
 
     def _check_ranks(self) -> None:
-        if self._rank_was_found and (size := shard_in(self._group)[1]) != self.world_size:
+        if self._rank_was_found and (size := self._ranks.shard()[1]) != self.world_size:
             raise ValueError(
                 f"This sampler was built for {self.world_size} rank(s), but now there are {size}. "
                 "Build it after init_process_group or Accelerator(); in Lightning, in "
                 "train_dataloader. To read on one rank alone, pass group='self'."
             )
         facts: Facts = {"the fingerprint": self._whole.plan.fingerprint, **self._place}
-        self._rank_check.check_start(facts, (self.rank, self.world_size))
+        self._ranks.check_start(facts, (self.rank, self.world_size))
 
     def _check_size(self, dataset: Any) -> None:
         if hasattr(dataset, "__len__") and len(dataset) != self._whole.plan.num_examples:
@@ -175,7 +173,7 @@ class TokenBatchSampler(Sampler[list[int]]):
                 stacklevel=2,
             )
         self._go_to(EpochStart.of(self._whole, epoch), "set")
-        self._rank_check.reset_meeting()
+        self._ranks.reset_meeting()
 
     def _taken(self, consumed: int | None) -> int:
         if consumed is None or self._handed_out is None:
@@ -199,14 +197,14 @@ class TokenBatchSampler(Sampler[list[int]]):
         On another number of ranks, the examples that the epoch has left are planned anew.
         """
         self._go_to(EpochStart.resume(self._whole, state), "loaded")
-        self._rank_check.reset()
+        self._ranks.reset()
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
         """`DataLoader(dataset, batch_sampler=self, **options)`, with two things more: its
         `state_dict` is that of the batch consumed, and Accelerate and Lightning leave it whole.
         """
         self._check_size(dataset)
-        return Loader.of_dataset(dataset, self, self._whole.most_rows, options)
+        return Loader.of(dataset, _EpochPasses(self), self._whole.most_rows, options)
 
     @property
     def batch_size(self) -> NoReturn:
@@ -218,6 +216,45 @@ class TokenBatchSampler(Sampler[list[int]]):
             "one, to shard it again. Replace DataLoader(dataset, batch_sampler=sampler, ...) with "
             "sampler.loader(dataset, ...), which Accelerate and Lightning leave whole."
         )
+
+
+class _EpochPasses(Passes):
+    """A sampler's passes, with a count of the batches that the loop has had."""
+
+    def __init__(self, sampler: TokenBatchSampler) -> None:
+        self._sampler = sampler
+        self._consumed: int | None = None  # in a pass that has not ended
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def run(self, loader: Loader) -> Pass:
+        sampler = self._sampler
+        iter(sampler)  # This readies the pass, and so settles `remaining`.
+        self._consumed = 0
+        what = {
+            "dataset": loader.dataset,
+            "collate_fn": loader.collate_fn,
+            "batch_sampler": sampler,
+        }
+        with closing(loader.read(sampler.remaining, sampler.rank, **what)) as batches:
+            for count, batch in enumerate(batches, 1):
+                self._consumed = count
+                yield batch
+        self._consumed = None
+
+    def is_at_end(self) -> bool:
+        return (self._consumed or 0) == self._sampler.remaining
+
+    def set_epoch(self, epoch: int) -> None:
+        self._sampler.set_epoch(epoch, consumed=self._consumed)
+
+    def state_dict(self) -> State:
+        return self._sampler.state_dict(consumed=self._consumed)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sampler.load_state_dict(state)
+        self._consumed = None
 
 
 def _calling_loader(sampler: TokenBatchSampler) -> DataLoader[Any] | None:

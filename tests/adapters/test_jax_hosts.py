@@ -110,25 +110,34 @@ def test_the_arrays_that_a_pipeline_gives_decide_whether_a_sequence_axis_fits(ho
 
 
 @pytest.mark.parametrize(
-    "cause",
-    ["order", "fixed order", "start", "length", "features", "microbatches", "state", "change"],
+    ("cause", "differs"),
+    [
+        ("order", "the fingerprint"),
+        ("fixed order", "the lengths' hash"),
+        ("start", "the start step"),
+        ("length", "the number of steps"),
+        ("features", "the features' hash"),
+        ("microbatches", "microbatches"),
+        ("state", "the start step"),
+        ("change", "the fingerprint"),
+    ],
 )
-def test_hosts_that_disagree_all_get_an_error(hosts, cause):
+def test_hosts_that_disagree_all_get_an_error(hosts, cause, differs):
     first, second = (host["refusals"][cause] for host in hosts)
     assert first == second
-    assert "process 0: fingerprint" in first and "process 1: fingerprint" in first
+    assert f"{differs} is" in first and "on process 0 and" in first and "on process 1" in first
 
 
 def test_hosts_that_pad_with_other_values_all_get_a_warning(hosts):
     for host in hosts:
         alike, different = host["padding"]
         assert alike["is whole"] and "pad_value" not in alike["said"]
-        assert different["is whole"] and "process 1: inputs: 1" in different["said"]
+        assert different["is whole"] and "on process 0 and inputs: 1" in different["said"]
 
 
 def test_a_bad_argument_on_one_host_stops_the_other_too(hosts):
     first, second = (host["refusals"]["one failed"] for host in hosts)
-    assert "1000" in second and f"process 1: failed: {second}" in first
+    assert "1000" in second and f"Process 1 could not start its loader: {second}" in first
 
 
 def test_a_mesh_within_one_process_waits_for_no_other(hosts):

@@ -1,5 +1,3 @@
-import sys
-import types
 import warnings
 
 import numpy as np
@@ -147,13 +145,6 @@ def test_a_tensorflow_whose_strategies_go_unnoticed_is_named(monkeypatch, fresh_
     monkeypatch.setattr(tf.distribute.OneDeviceStrategy, method, lambda *arguments: None)
     with pytest.warns(RuntimeWarning, match="cannot tell when a strategy.*distributed_loader"):
         loader(batches_of("bucket"))
-
-
-def test_without_tensorflows_private_map_the_batches_are_the_same_and_it_says_so(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorflow.python.data.ops.map_op", types.ModuleType("moved"))
-    batches = batches_of("bucket")
-    with pytest.warns(RuntimeWarning, match="slower"):
-        assert_same(loader(batches), list(batches))
 
 
 def test_a_cardinality_that_cannot_be_corrected_is_named(monkeypatch):

@@ -273,7 +273,7 @@ def test_ranks_that_disagree_all_get_an_error(two, mistake, message):
 def test_ranks_that_pad_with_other_values_all_get_a_warning(two):
     alike, different = zip(*two[padding_differently], strict=True)
     assert not any("pad_value" in said for _, said in alike)
-    assert all("ranks 0 and 1" in said and "pad_value" in said for _, said in different)
+    assert all("on rank 1" in said and "pad_value is" in said for _, said in different)
     assert joined([seen for seen, _ in different]) == [ids(batch) for batch in make_batches()]
 
 

@@ -201,8 +201,6 @@ def loaders(folder):
             found[name].append(loss.item())
     seen.clear()
     shifted = loader(watched, group="world", transform=views.next_tokens)
-    iter(shifted.sampler.order)
-    seen.clear()
     found["transform"] = [view.num_targets.item() for view in shifted]
     return found, seen
 
