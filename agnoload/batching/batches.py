@@ -27,7 +27,7 @@ __all__ = ["Batch", "Batches"]
 _TOKENS_AHEAD, _FEWEST_STEPS_AHEAD, _MOST_STEPS_AHEAD = 2**20, 4, 32
 # A window of steps grows until it has this many entries on all hosts, or bytes in its batches.
 _WINDOW_ENTRIES, _WINDOW_BYTES = 2**17, 2**26
-_STEPS_FROM_DISK, _SAMPLED_STEPS = 4, 16
+_FEW_STEPS, _SAMPLED_STEPS = 4, 16
 
 
 class Batches(Sequence[Batch]):
@@ -156,7 +156,7 @@ class Batches(Sequence[Batch]):
         try:
             if self._steps_ahead:
                 self._hint(number)
-            if self._cost is not Cost.ARRAYS:
+            if self._cost not in (Cost.ARRAYS, Cost.BULK):
                 return Window(self._builder, [self._step(number)]).batch(0)
             window, place = self._ahead.window(number, count, self._window)
             return window.batch(place)
@@ -173,8 +173,9 @@ class Batches(Sequence[Batch]):
             _WINDOW_ENTRIES // len(steps[0].indices),
             _WINDOW_BYTES // (self._builder.bytes_of(steps[0]) + 1),
         )
-        if has_waited_for_disk("window"):  # Many steps' waits at once would empty any queue.
-            most = min(most, _STEPS_FROM_DISK)
+        # To decode many steps at once, or to wait for their pages, would empty any queue.
+        if self._cost is Cost.BULK or has_waited_for_disk("window"):
+            most = min(most, _FEW_STEPS)
         steps += map(self._step, numbers[1:most])
         try:
             return len(steps), Window(self._builder, steps)

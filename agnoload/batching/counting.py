@@ -28,6 +28,7 @@ from agnoload.sources.join import Join, common_fields
 _MOST_EXAMPLES = {
     Cost.ARRAYS: 100_000,
     Cost.OBJECTS: 100_000,
+    Cost.BULK: 1024,
     Cost.DECODING: 1024,
     Cost.NETWORK: 64,
 }

@@ -87,7 +87,8 @@ class Reader:
         """By the number of each source that has examples, the ids of those that show its form.
 
         Where the user's own code runs, they are only the plan's if it has some, since it may leave
-        out what cannot be read. The source of the plan's first comes first, and says what batches hold.
+        out what cannot be read. The source of the plan's first comes first, and says what batches
+        hold.
         """
         owners, samples = self._edges.searchsorted(telling, "right") - 1, {}
         for number in (int(owners[0]), *np.flatnonzero(np.diff(self._edges)).tolist()):

@@ -45,8 +45,9 @@ class Cost(IntEnum):
 
     ARRAYS = 0  # A few NumPy calls that say where the values lie, for any number of examples.
     OBJECTS = 1  # A Python call for each example, which is in memory.
-    DECODING = 2  # Decoding, or the user's own code.
-    NETWORK = 3
+    BULK = 2  # Decoding many records in a few NumPy calls.
+    DECODING = 3  # Decoding each example, or the user's own code.
+    NETWORK = 4
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ class Source(ABC):
 
     def __iter__(self) -> Iterator[Example]:
         # An example that is decoded may be minutes of audio, so few are held at a time.
-        step = 1 if self.cost is Cost.DECODING else 1024
+        step = 1 if self.cost in (Cost.BULK, Cost.DECODING) else 1024
         for ids in blocks(len(self), step):
             if self.is_remote:
                 self.prefetch(ids, dict.fromkeys(self.fields))

@@ -92,6 +92,9 @@ class IndexedTokens(TokenFile):
         if not header.fits:
             cause = f"{index.size:,} bytes is not the size for {header.sequences:,} sequences"
             raise corrupt_file(index.path, cause)
+        shape, narrow = (header.sequences,), np.dtype("<i8" if header.is_legacy else "<i4")
+        self._starts = FileArray(index, np.dtype("<i8"), shape, header.starts_at)
+        self._sizes = FileArray(index, narrow, shape, header.lengths_at)
         starts, lengths = self._tables()
         is_wide = header.code in (6, 7) and int(lengths.sum(dtype="i8")) * 8 == data.size
         dtype = np.dtype(_DTYPES.get(header.code, "<f8" if is_wide else "<f4"))
@@ -113,11 +116,7 @@ class IndexedTokens(TokenFile):
 
     def _tables(self) -> tuple[Ints, Array]:
         """Starts and lengths. They are unaligned, so `take` would copy all of one; `[]` doesn't."""
-        header, array = self._header, self._index.array
-        return (
-            array("<i8", len(self), offset=header.starts_at),
-            array("<i8" if header.is_legacy else "<i4", len(self), offset=header.lengths_at),
-        )
+        return self._starts.whole(), self._sizes.whole()
 
     def find_identity(self) -> str:
         return identity_of([self._index, self.tokens.file])
@@ -138,7 +137,6 @@ class IndexedTokens(TokenFile):
         return {"tokens": lengths}
 
     def find(self, name: str, ids: Ints) -> tuple[FileArray, Ints, Ints]:
-        self._index.check_not_cut()
         starts, lengths = self._tables()
         starts, lengths = starts[ids] // self._unit, lengths[ids].astype(np.int64)
         if not self._is_checked:

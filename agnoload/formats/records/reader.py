@@ -151,6 +151,7 @@ def open_records(
     ):
         return source
     source.kinds = {new: (old, known[old]) for new, old in numeric.items()}
+    source.cost = Cost.BULK
     return source
 
 
