@@ -101,7 +101,7 @@ def compare(setting, folder, lengths):
         show(f"  {name}", f"{rate / 1e6:.1f}M tokens a CPU second, {share:.0%} of it in plan[i]")
     for label in theirs:
         rate = ROWS * ROW / seconds[label]
-        ratios = ", ".join(f"{name} {rates[name] / rate:.2f}x" for name in own)
+        ratios = ", ".join(f"{name} {rates[name] / rate:.2f}x" for name in rates)
         show(f"  {label}", f"{rate / 1e6:.1f}M ({ratios})")
 
     large = plans(lengths, GLOBAL_TOKENS, num_steps=200)
