@@ -20,8 +20,8 @@ from benchmarks import source_files as files
 from benchmarks.setting import show
 
 BUDGET = 25_000
-STEPS = 25  # In one turn.
-TURNS_A_RUN = 3
+STEPS = 128  # In one turn. `Batches` finds as many at once, so each turn pays for its own.
+FIRST_STEPS = 25
 
 
 def run(setting):
@@ -43,7 +43,7 @@ def run(setting):
         sides["One store with a loss mask"] = ag.Batches(opened(masked), plan)
         sides["Identity transform"] = ag.Batches(opened(one, transform=lambda item: item), plan)
         sides["Identity augment"] = ag.Batches(opened(one), plan, augment=lambda item, _: item)
-        rates = compare(sides, setting.runs * TURNS_A_RUN)
+        rates = compare(sides, setting.runs)
         peer = tf_data_rate(folder / "pairs" / "1.0.0", lengths, plan)
         for label, rate in rates.items():
             show(label, f"{rate / 1e6:.1f}M tokens/s, {rate / rates['One store']:.0%} of one store")
@@ -157,11 +157,11 @@ def at_scale(folder, column, count, opened):
     for label, build in (f"{count:,} shards", joined), (f"A mixture of {count:,}", mixture):
         before, start = own_memory(), time.process_time()
         kept.append(batches := build())
-        opening, first = time.process_time() - start, cpu_seconds(islice(batches, STEPS))
-        rate = compare({label: batches}, TURNS_A_RUN)[label]
+        opening, first = time.process_time() - start, cpu_seconds(islice(batches, FIRST_STEPS))
+        rate = compare({label: batches}, 3)[label]
         show(
             label,
-            f"{opening:.1f} s to open and plan, {first:.1f} s for the first {STEPS} batches, then "
+            f"{opening:.1f} s to open and plan, {first:.1f} s for the first {FIRST_STEPS} batches, then "
             f"{rate / 1e6:.1f}M tokens/s; {(own_memory() - before) / 1e6:.0f} MB more memory",
         )
 

@@ -105,7 +105,9 @@ class Slots:
         self._segments[runs] = places.segments + 1
         run_edges, firsts = places.edges + places.row_edges, offsets_of(self._sizes)
         firsts = firsts[:-1] - firsts.take(run_edges[:-1]).repeat(np.diff(run_edges))
-        self._firsts, self._gap_firsts = firsts.astype(np.int32), firsts.take(gap_runs)
+        self._gap_firsts = firsts.take(gap_runs)
+        self._firsts = np.zeros(len(self._sizes), np.int32)  # Within its row.
+        self._firsts[runs] = before[:-1] - before.take(places.by_row).take(places.rows)
         self._runs_of = [slice(*ends) for ends in pairwise(run_edges.tolist())]
 
     def by_row(self, values: Ints) -> Ints:
@@ -127,14 +129,14 @@ class Slots:
             return Layout(ones, ones * _counting(width))
         runs, padding = self._runs_of[k], None
         sizes = self._sizes[runs]
-        # A slot's position is its own number, less that of the first slot of its run.
-        positions = self._firsts[runs].repeat(sizes)
-        np.subtract(_counting(rows * width), positions, out=positions)
+        # A slot's position is its column, less that of the first slot of its run.
+        positions = self._firsts[runs].repeat(sizes).reshape(rows, width)
+        np.subtract(_counting(width), positions, out=positions)
         if self.tokens[k] < rows * width:
             padding = ranges(self._gap_firsts[own], self.gaps[own])
-            positions[padding] = 0
+            positions.ravel()[padding] = 0
         segments = self._segments[runs].repeat(sizes)
-        return Layout(segments.reshape(rows, width), positions.reshape(rows, width), padding)
+        return Layout(segments.reshape(rows, width), positions, padding)
 
 
 class Filler:
@@ -145,7 +147,7 @@ class Filler:
     """
 
     def __init__(self, slots: Slots, name: str, feature: Feature, column: Sequences) -> None:
-        if isinstance(column, Scattered) and not slots.places.is_packed:
+        if isinstance(column, Scattered):
             column = column.compact()
         self._slots, self._name, self._feature, self._column = slots, name, feature, column
         self._runs: Runs | None = None

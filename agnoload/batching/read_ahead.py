@@ -16,6 +16,7 @@ T = TypeVar("T")
 _RECENT = 8
 # A step further than this from the last one is a jump, as after a resume, and not a stride.
 _LONGEST_STRIDE = 128
+_LONGEST_WINDOW = 128
 
 
 class ReadAhead(Generic[T]):
@@ -82,8 +83,8 @@ class ReadAhead(Generic[T]):
                 if number in numbers:
                     return window, numbers.index(number)
             stride, count = self._trend(number)
-            if number <= self._recent[0]:  # The steps are not going forwards.
-                count = 1
+            # Each window asks every shard, so windows grow quickly, if the steps go forwards.
+            count = min(count**2, _LONGEST_WINDOW) if number > self._recent[0] else 1
             first, last = number, self._windows[-1][0] if self._windows else range(0)
             # Another thread may be about to ask for a step that comes just before this one.
             if (

@@ -26,6 +26,7 @@ Check = Callable[[], None]
 
 _LONG = 64  # From this mean length on, a slice for each run is faster than an index for each item.
 _SHORT_BYTES = 256  # Runs of many arrays are gathered into one up to this mean size.
+_FEW = 64  # So few runs are sliced in less time than it takes to measure them.
 _PAGE_BYTES = 4096
 # With more arrays than this, checks would take longer than copies, so they get a share of the time.
 _ALWAYS_CHECKED, _CHECKING_SHARE = 4, 0.05
@@ -192,15 +193,15 @@ class Scattered:
 
         They are copied in whole blocks, along with what follows them.
         """
-        numbers, starts, lengths = self.runs[:, :, 0]
+        numbers, starts, lengths = runs = self.runs.reshape(3, -1)
         apart = np.count_nonzero(starts[1:] != starts[:-1] + lengths[:-1]) + 1
         total = int(lengths.sum())
         is_short = 0 < total * self.dtype.itemsize <= _SHORT_BYTES * apart
         is_plain = all(array.ndim == 1 and array.flags.c_contiguous for array in self.arrays)
-        if not is_short or not is_plain or self.runs.shape[2] > 1:
+        if not is_short or not is_plain:
             return self
         order = numbers.astype(np.min_scalar_type(len(self.arrays))).argsort(kind="stable")
-        numbers, starts, lengths = self.runs[:, :, 0].take(order, axis=1)
+        numbers, starts, lengths = runs.take(order, axis=1)
         block = total // len(lengths) * 3 // 2 + 1
         sizes, counts = np.array([len(array) for array in self.arrays]), ceil_div(lengths, block)
         # Near the end of an array, blocks start early. An array too short for that is padded.
@@ -221,7 +222,10 @@ class Scattered:
                 values[first:end] = rows_at(array, block, blocks[first:end])
         moved = np.empty_like(order)
         moved[order] = places[:-1] * block + (starts - firsts) * (counts > 0)
-        return Ragged(values.ravel(), moved, self.lengths, self.whole)
+        if self.runs.shape[2] == 1:
+            return Ragged(values.ravel(), moved, self.lengths, self.whole)
+        runs = np.stack([np.zeros_like(moved), moved, runs[2]]).reshape(self.runs.shape)
+        return Scattered([values.ravel()], [None], self.dtype, runs, self.lengths, self.whole)
 
     def flatten(self) -> Array:
         return Runs(self, np.array([0, len(self.lengths)])).copy(0)
@@ -353,7 +357,7 @@ def _copy(
 ) -> Array:
     """Each `arrays[number][start:end]`, end to end. Slices cannot leave their arrays."""
     first = arrays[0 if numbers is None or not len(numbers) else numbers[0]]
-    if len(arrays) == 1 or not len(starts):
+    if not len(starts) or (len(arrays) == 1 and len(starts) > _FEW):
         lengths = ends - starts
         if np.add.reduce(lengths) <= _LONG * len(starts):
             return _gather(first, ranges(starts, lengths)).astype(dtype, copy=False)

@@ -501,7 +501,7 @@ class Transformed(Examples):
         tokens = [
             n for n, field in fields.items() if field.follows and leads(n, field) and n != "labels"
         ]
-        carried = {}
+        carried: dict[str, Field] = {}
         for name, leader in leaders.items() if tokens else ():
             lengths = _lengths_in(results if name in fields else inputs, name)
             alike = [other for other in tokens if _lengths_in(results, other) == lengths]
