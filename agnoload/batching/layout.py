@@ -147,7 +147,7 @@ class Filler:
     """
 
     def __init__(self, slots: Slots, name: str, feature: Feature, column: Sequences) -> None:
-        if isinstance(column, Scattered):
+        if isinstance(column, Scattered) and not slots.places.is_packed:
             column = column.compact()
         self._slots, self._name, self._feature, self._column = slots, name, feature, column
         self._runs: Runs | None = None
