@@ -161,8 +161,8 @@ def at_scale(folder, column, count, opened):
         rate = compare({label: batches}, 3)[label]
         show(
             label,
-            f"{opening:.1f} s to open and plan, {first:.1f} s for the first {FIRST_STEPS} batches, then "
-            f"{rate / 1e6:.1f}M tokens/s; {(own_memory() - before) / 1e6:.0f} MB more memory",
+            f"{opening:.1f} s to open and plan, {first:.1f} s for the first {FIRST_STEPS} batches, "
+            f"then {rate / 1e6:.1f}M tokens/s; {(own_memory() - before) / 1e6:.0f} MB more memory",
         )
 
 

@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
 
-from agnoload.core.ragged import joined_runs, offsets_of
+from agnoload.core.ragged import Ragged, concatenate, merge, offsets_of
+
+
+def joined_runs(values, starts, lengths):
+    return Ragged(values, starts, lengths).flatten()
 
 
 def sliced(values, starts, lengths):
@@ -39,3 +43,24 @@ def test_an_empty_run_may_start_outside_the_values():
         starts = np.array([-(10**9), *range(len(lengths) - 2), 10**9])
         expected = sliced(values, starts, lengths)
         assert np.array_equal(joined_runs(values, starts, np.array(lengths)), expected)
+
+
+@pytest.mark.parametrize("dtypes", [("u2", "u2", "u2"), ("u1", "i4", "u2")])
+@pytest.mark.parametrize("longest", [3, 40, 900])
+def test_runs_of_many_arrays_are_the_same_however_they_are_copied(dtypes, longest):
+    random, columns = np.random.default_rng(longest), []
+    for dtype, size in zip(dtypes, (2, 50, 4000), strict=True):
+        lengths = random.integers(0, min(longest, size) + 1, 80)
+        starts = random.integers(0, size - lengths + 1)
+        columns.append(Ragged(random.integers(0, 99, size).astype(dtype), starts, lengths))
+    order, dtype = random.permutation(240), np.result_type(*dtypes)
+    each = [values.tolist() for column in columns for values in column.split()]
+    merged = merge(columns, order, dtype)
+    twice = concatenate([merged, merged], dtype).span(np.full(240, 2), np.full(240, 30))
+    for column, expected in [
+        (merged, [each[k] for k in order]),
+        (twice, [(2 * each[k])[2:32] for k in order]),
+    ]:
+        for form in (column, column.compact()):
+            assert [values.tolist() for values in form.split()] == expected
+            assert form.flatten().tolist() == [token for own in expected for token in own]

@@ -224,8 +224,8 @@ class Scattered:
         moved[order] = places[:-1] * block + (starts - firsts) * (counts > 0)
         if self.runs.shape[2] == 1:
             return Ragged(values.ravel(), moved, self.lengths, self.whole)
-        runs = np.stack([np.zeros_like(moved), moved, runs[2]]).reshape(self.runs.shape)
-        return Scattered([values.ravel()], [None], self.dtype, runs, self.lengths, self.whole)
+        table = np.stack([np.zeros_like(moved), moved, runs[2]]).reshape(self.runs.shape)
+        return Scattered([values.ravel()], [None], self.dtype, table, self.lengths, self.whole)
 
     def flatten(self) -> Array:
         return Runs(self, np.array([0, len(self.lengths)])).copy(0)

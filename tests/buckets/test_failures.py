@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 import agnoload as ag
-from agnoload.cli.main import main
 from agnoload.files.remote import clients, copies
 from tests.buckets.server import SECRET
+from tests.commands import main
 from tests.sources.writers import plain, read_columns
 
 SOON = timedelta(milliseconds=5)

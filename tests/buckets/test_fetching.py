@@ -14,13 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agnoload as ag
-from agnoload.cli.main import main
 from agnoload.core.source import Span
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.files.remote import copies, hints
 from agnoload.files.remote.url import RemoteObject, Status, merge, seekable_file
 from agnoload.sources import cache
+from tests.commands import main
 from tests.sources.writers import plain, prefetch, write_indexed
 
 

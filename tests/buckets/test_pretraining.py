@@ -6,7 +6,7 @@ import boto3
 import numpy as np
 
 from agnoload import views
-from agnoload.cli.main import main
+from tests.commands import main
 from tests.examples.scripts import import_example, run
 from tests.preparing.conftest import tokenizer_json  # noqa: F401
 

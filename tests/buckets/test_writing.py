@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import agnoload as ag
-from agnoload.cli.main import main
+from tests.commands import main
 from tests.sources.test_store import contents
 from tests.sources.writers import plain
 

@@ -1,7 +1,7 @@
 import pytest
 from matplotlib.figure import Figure
 
-from agnoload.cli.main import main
+from tests.commands import main
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 from matplotlib.image import imread
 
 import agnoload as ag
-from agnoload.cli.main import main
 from agnoload.ports import tensor2tensor
+from tests.commands import main
 
 PAIRS = np.random.default_rng(0).lognormal(3, 0.5, (600, 2)).astype(np.int32) + 1
 LENGTHS = PAIRS[:, 0]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import agnoload as ag
-from agnoload.cli.main import main
 from tests.buckets.conftest import bucket, server  # noqa: F401
+from tests.commands import main
 
 random = np.random.default_rng(0)
 SIZES = random.integers(5, 60, 400)

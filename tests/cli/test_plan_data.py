@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import agnoload as ag
-from agnoload.cli.main import main
+from tests.commands import main
 
 SIZES = np.random.default_rng(0).integers(1, 30, (2, 100))
 DOCUMENTS = [[*range(5, 4 + n), 0] for n in SIZES[0]]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import agnoload as ag
-from agnoload.cli.main import main
+from tests.commands import main
 
 random = np.random.default_rng(0)
 LENGTHS = {

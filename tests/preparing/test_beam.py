@@ -12,8 +12,8 @@ from apache_beam.io.localfilesystem import LocalFileSystem
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from agnoload import open_source
-from agnoload.cli.main import main
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
+from tests.commands import main
 from tests.preparing.texts import PAIRS, command, contents, decoded, write
 from tests.sources.writers import plain, write_tfrecord
 

@@ -11,8 +11,8 @@ import pytest
 from pyarrow import feather
 
 from agnoload import open_source
-from agnoload.cli.main import main
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
+from tests.commands import main
 from tests.preparing.templates import PLAIN, TEMPLATES, each_turn
 from tests.preparing.texts import marked, write, write_lines
 from tests.sources.writers import plain

@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 import agnoload as ag
-from agnoload.cli.main import main
+from tests.commands import main
 from tests.preparing.texts import command, write
 
 

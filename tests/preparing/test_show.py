@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 import agnoload as ag
-from agnoload.cli.main import main
 from agnoload.preparing import Corpus, prepare
+from tests.commands import main
 from tests.preparing.texts import write, write_lines
 
 LEGEND = "Tokens ⟦within these marks⟧ carry loss."

@@ -12,13 +12,13 @@ from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from agnoload import open_source
-from agnoload.cli.main import main
 from agnoload.files.locations import locate
 from agnoload.files.remote.url import Url
 from agnoload.preparing import Corpus, prepare, prepare_on_beam, running
 from agnoload.preparing.beam import locate_on_beam
 from agnoload.preparing.inputs.files import find_parts
 from tests.buckets.conftest import bucket, moto_port, point_clients_at, server  # noqa: F401
+from tests.commands import main
 from tests.preparing.templates import PLAIN
 from tests.preparing.texts import PAIRS, contents, decoded, write, write_lines
 from tests.sources.writers import plain, write_tfrecord

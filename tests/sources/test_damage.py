@@ -10,9 +10,9 @@ import pytest
 from pyarrow import feather, parquet
 
 import agnoload as ag
-from agnoload.cli.main import main
 from agnoload.files.writing import write_atomically
 from agnoload.formats.store.reader import StoreCheck
+from tests.commands import main
 from tests.sources.test_store import GOLDEN, run_python, write_shards
 from tests.sources.writers import flip_byte, write_indexed
 

@@ -153,7 +153,7 @@ def test_used_sources_work_in_a_child_process(globs, method):
 def test_no_framework_is_imported_to_read_a_file(globs):
     script = """if True:
         import sys
-        from agnoload.formats.opening import open_source
+        from agnoload import open_source
         assert not {"pyarrow", "google_crc32c", "array_record", "tqdm"} & set(sys.modules)
         print({int(open_source(pattern).lengths["tokens"].sum()) for pattern in sys.argv[1:]})
         assert not {"tensorflow", "tensorflow_datasets", "torch", "datasets"} & set(sys.modules)
@@ -175,7 +175,7 @@ def test_5000_shards_are_read_under_a_limit_of_1024_open_files(tmp_path, kind):
         import numpy as np
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         os.fsync = lambda descriptor: None  # Five thousand of them would only test the disk.
-        from agnoload.formats.opening import open_source
+        from agnoload import open_source
         source = open_source(sys.argv[1])
         ids = np.random.default_rng(0).permutation(5000)
         assert (source.lengths["tokens"][ids] == ids % 3 + 1).all()

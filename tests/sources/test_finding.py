@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 
 from agnoload import open_source
-from agnoload.cli.main import main
 from tests.buckets.conftest import bucket, server  # noqa: F401
+from tests.commands import main
 from tests.sources.writers import (
     check_holds,
     cut,

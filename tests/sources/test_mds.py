@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import agnoload as ag
-from agnoload.cli.main import main
 from tests.buckets.conftest import bucket, server  # noqa: F401
+from tests.commands import main
 from tests.sources.mds_files import ARRAYS, CHATS, FOLDER, NUMBERS, OTHERS
 from tests.sources.writers import check_holds, plain, same_batches
 

@@ -124,7 +124,7 @@ def test_plain_text_is_read_as_tfds_reads_it(tmp_path):
 def test_tensorflow_is_not_imported(builders):
     script = """if True:
         import sys
-        from agnoload.formats.opening import open_source
+        from agnoload import open_source
         for folder in sys.argv[1:]:
             print(open_source(folder, split="train").lengths["pair/ids"].sum())
             assert "tensorflow" not in sys.modules
