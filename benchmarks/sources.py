@@ -20,7 +20,7 @@ from benchmarks import source_files as files
 from benchmarks.setting import show
 
 BUDGET = 25_000
-STEPS = 128  # In one turn. `Batches` finds as many at once, so each turn pays for its own.
+STEPS = 128  # In one turn. `Batches` finds about as many at once, so turns pay for their own.
 FIRST_STEPS = 25
 
 

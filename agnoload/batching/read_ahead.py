@@ -16,7 +16,7 @@ T = TypeVar("T")
 _RECENT = 8
 # A step further than this from the last one is a jump, as after a resume, and not a stride.
 _LONGEST_STRIDE = 128
-_LONGEST_WINDOW = 128
+_LONGEST_WINDOW = 256
 
 
 class ReadAhead(Generic[T]):
