@@ -5,6 +5,7 @@ from agnoload.batching.batches import Batches
 from agnoload.batching.counting import count_loss_tokens
 from agnoload.formats.opening import open_source
 from agnoload.formats.store.writer import write_store
+from agnoload.planning.balance import balance
 from agnoload.planning.bucket import bucket
 from agnoload.planning.chunk import chunk
 from agnoload.planning.fixed import fixed
@@ -21,6 +22,7 @@ __all__ = [
     "Plan",
     "Schedule",
     "Step",
+    "balance",
     "bucket",
     "chunk",
     "count_loss_tokens",

@@ -15,6 +15,7 @@ SECTIONS = [
     "peers",
     "scale",
     "course",
+    "balance",
     "workers",
     "storage",
     "buckets",

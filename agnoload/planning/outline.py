@@ -8,7 +8,7 @@ class Outline:
     """The facts that hold for all steps of a plan. Get them from `plan.outline`.
 
     Attributes:
-        planner: "bucket", "pack", "chunk" or "fixed". Buckets of given boundaries are "bucket".
+        planner: the function that made it, such as "pack". Given boundaries count as "bucket".
         source_names: the sources of a mixture, added ones too, in the order of their example ids.
             It is empty for a plain data set.
         source_sizes: the number of examples in each source. A plain data set is one source.

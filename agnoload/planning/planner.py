@@ -1,4 +1,4 @@
-"""What a planner is. Each of bucket.py, pack.py, chunk.py, fixed.py and boundaries.py has one."""
+"""What a planner is. Each has a file of its own, such as bucket.py or pack.py."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -85,6 +85,9 @@ class PlannerOptions(TypedDict, total=False):
     bucket_boundaries: tuple[int, ...]
     bucket_batch_sizes: tuple[int, ...]
     truncate_to: tuple[int, ...]
+    groups: str | None  # A hash of which examples `balance` keeps together.
+    shards: int
+    filler_rows: tuple[int, ...]
 
 
 @dataclass(frozen=True)
