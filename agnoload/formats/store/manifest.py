@@ -18,6 +18,7 @@ FORMAT = "agnoload-store"
 VERSION = 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
+NOTES = ("roles", "tokenizer")  # Optional keys, which are no part of the identity of a store.
 HEADER_BYTES = 128
 BLOCK_BYTES = 8 << 20  # How much of a file is held at a time, to write it or to check it.
 # A file is named after its content, so two versions of a store can never be mixed up, and a
@@ -99,6 +100,14 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class TokeniserName:
+    """The tokeniser that made a store."""
+
+    name: str  # As `--tokenizer` takes it.
+    checksum: str  # Of its model, which tells whether the name still means the same one.
+
+
+@dataclass(frozen=True)
 class Manifest:
     """Everything a store holds. `lengths` covers all shards, so that it is one memory map."""
 
@@ -107,6 +116,7 @@ class Manifest:
     shards: tuple[Shard, ...]  # In the order of their examples.
     # Those of the masks. A feature that is not here goes by its name.
     roles: Mapping[str, Role] = field(default_factory=dict)
+    tokenizer: TokeniserName | None = None
 
     @property
     def num_examples(self) -> int:
@@ -123,12 +133,12 @@ class Manifest:
     @cached_property
     def identity(self) -> str:
         """A name for the content, since the name of each file holds the hash of its own."""
-        return _checksum({key: value for key, value in asdict(self).items() if key != "roles"})
+        return _checksum({key: value for key, value in asdict(self).items() if key not in NOTES})
 
     def to_bytes(self) -> bytes:
         head = {"format": FORMAT, "version": VERSION, "num_examples": self.num_examples}
         entry = head | {
-            key: value for key, value in asdict(self).items() if value or key != "roles"
+            key: value for key, value in asdict(self).items() if value or key not in NOTES
         }
         return json.dumps(entry | {"checksum": _checksum(entry)}, indent=1).encode() + b"\n"
 
@@ -157,7 +167,11 @@ class Manifest:
         shards = tuple(map(Shard.parse, _field(entry, "shards", list)))
         roles = _field(entry, "roles", dict) if isinstance(entry, dict) and "roles" in entry else {}
         _require(all(role in get_args(Role) for role in roles.values()), "it has an unknown role")
-        self = cls(_field(entry, "aligned", dict), _arrays(entry, "lengths"), shards, roles)
+        made_by = None
+        if isinstance(entry, dict) and (named := entry.get("tokenizer")) is not None:
+            made_by = TokeniserName(_field(named, "name", str), _field(named, "checksum", str))
+        aligned = _field(entry, "aligned", dict)
+        self = cls(aligned, _arrays(entry, "lengths"), shards, roles, made_by)
         count = _field(entry, "num_examples", int)
         _require(0 < count == self.num_examples, f"its shards do not hold {count} examples")
         for array in self.lengths.values():

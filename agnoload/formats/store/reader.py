@@ -146,6 +146,7 @@ class Store(Join):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._files: StoreFiles = state["files"]
         self.path, manifest = self._files.folder, self._files.manifest
+        self.tokenizer = manifest.tokenizer
         fields, shards = _fields_of(manifest), manifest.shards
         firsts = offsets_of(np.array([shard.num_examples for shard in shards])).tolist()
         super().__init__(

@@ -34,6 +34,7 @@ from agnoload.formats.store.manifest import (
     ArrayFile,
     Manifest,
     Shard,
+    TokeniserName,
     npy_header,
 )
 from agnoload.formats.store.reader import Store, is_store
@@ -87,7 +88,8 @@ def write_store(
             raise ValueError(
                 f"There are no examples to write to {folder}. Was the iterator used up before?"
             )
-        publish(folder, writer, overwrite=overwrite, roles=roles)
+        made_by = source.tokenizer if isinstance(source, Store) else None
+        publish(folder, writer, overwrite=overwrite, roles=roles, tokenizer=made_by)
     return Store(folder)
 
 
@@ -399,6 +401,7 @@ def make_manifest(
     folder: Path,
     open_file: Callable[[str], IO[bytes]],
     roles: Mapping[str, Role] | None = None,
+    tokenizer: TokeniserName | None = None,
 ) -> tuple[Manifest, dict[str, Path]]:
     """Write the lengths of all shards into `folder`. Returns the manifest and the new files.
 
@@ -417,7 +420,7 @@ def make_manifest(
     arrays = {name: shards[0].values[name] for name in shards[0].offsets}
     usual = {n: sequence_field(n, a.numpy_dtype, a.shape[1:]).role for n, a in arrays.items()}
     masks = {name: role for name, role in (usual | dict(roles or {})).items() if role in MASKS}
-    return Manifest(dict(aligned), _finish(writers, files), tuple(shards), masks), files
+    return Manifest(dict(aligned), _finish(writers, files), tuple(shards), masks, tokenizer), files
 
 
 def check_target(path: object, names: list[str], *, holds_store: bool, overwrite: bool) -> None:
@@ -462,12 +465,22 @@ def explain_full_disk(path: object, advice: str) -> Iterator[None]:
 
 
 def publish(
-    path: Location, writer: ShardWriter, *, overwrite: bool, roles: Mapping[str, Role] | None = None
+    path: Location,
+    writer: ShardWriter,
+    *,
+    overwrite: bool,
+    roles: Mapping[str, Role] | None = None,
+    tokenizer: TokeniserName | None = None,
 ) -> None:
     """Make the writer's shard the store at `path`. Until then, an older store stays whole."""
     shard = writer.finish()
     manifest, lengths = make_manifest(
-        [shard], writer.aligned, writer.folder, lambda name: writer.files[name].open("rb"), roles
+        [shard],
+        writer.aligned,
+        writer.folder,
+        lambda name: writer.files[name].open("rb"),
+        roles,
+        tokenizer,
     )
     files = writer.files | lengths
     if isinstance(path, Path):
