@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -71,6 +72,17 @@ class PerProcess(Generic[T]):
             if self._value is None:
                 self._value = self._make()
             return self._value
+
+
+@dataclass
+class Traffic:
+    """What this process has asked of buckets and web servers. `TRAFFIC.get()` gives it."""
+
+    bytes_fetched: int = 0
+    retries: int = 0
+
+
+TRAFFIC = PerProcess(Traffic)
 
 
 class Background:
@@ -153,6 +165,7 @@ class _Fetcher:
                     if failure:
                         future.set_exception(RequestError(*failure))
                     else:
+                        TRAFFIC.get().bytes_fetched += len(value) if type(value) is bytes else 0
                         future.set_result(value)
         _FETCHER.forget()  # The next request starts another process.
         with self._lock:
