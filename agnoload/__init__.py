@@ -3,6 +3,7 @@
 from agnoload import views
 from agnoload.batching.batches import Batches
 from agnoload.batching.counting import count_loss_tokens
+from agnoload.config.batches import from_config
 from agnoload.formats.opening import open_source
 from agnoload.formats.store.writer import write_store
 from agnoload.planning.balance import balance
@@ -27,6 +28,7 @@ __all__ = [
     "chunk",
     "count_loss_tokens",
     "fixed",
+    "from_config",
     "mix",
     "open_source",
     "pack",
