@@ -7,7 +7,7 @@ whole numbers, so every host gets the same answer.
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field, replace
-from heapq import heappop, heapreplace
+from heapq import heapify, heappop, heapreplace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -43,8 +43,8 @@ Floats = NDArray[np.float64]
 
 # Costs are whole numbers that add up to about this, which floats add exactly in any order.
 _TOTAL_COST = 2.0**40
-# Swapping ends after this many rounds, or when no bin is over the mean by more than this share.
-_ROUNDS, _EVEN_ENOUGH = 16, 0.0005
+# Swapping ends after this many rounds, or when no bin is heavier than the mean by this share.
+_ROUNDS, _EVEN_ENOUGH = 12, 0.002
 # The most items that a bin offers for a swap in one round.
 _OFFERS = 10
 
@@ -171,8 +171,9 @@ def _assign(examples: _Items, group_of: Ints | None, shards: int) -> tuple[Ints,
     else:
         costs = np.bincount(group_of, examples.costs)
         groups = _Items(costs, np.zeros(len(costs), np.int64), 0, len(costs))
-        dealt = _deal(groups, [np.argsort(-costs, kind="stable")], shards)
-        pool_of, pools = _swap(groups, dealt, 1, shards, 2 * _ROUNDS)[group_of], shards
+        alike = np.full((1, shards), costs.sum() // shards)
+        dealt = _deal(groups, [np.argsort(-costs, kind="stable")], alike)
+        pool_of, pools = _swap(groups, dealt, alike, effort=4)[group_of], shards
     bin_of, each = _fill_rows(examples, pool_of, pools, shards // pools)
     row_of = bin_of if pools > 1 else _share_rows(examples, bin_of, shards, each)
     # Every shard runs its costliest row first, so the rows that run together are alike.
@@ -190,12 +191,13 @@ def _share_rows(examples: _Items, bin_of: Ints, shards: int, each: int) -> Ints:
         tiers[tier, totals.argsort(kind="stable")] = tiers[tier].copy()
         totals += loads[tiers[tier]]
     row_of: Ints = tiers.T.ravel().argsort()[bin_of]
-    if each == 1 or totals.max() * shards <= totals.sum() * (1 + 2 * _EVEN_ENOUGH):
+    if each == 1 or totals.max() * shards <= totals.sum() * (1 + _EVEN_ENOUGH):
         return row_of
-    # One example can cost more than a row should. The other rows of its shard then make up for it.
-    excess = np.maximum(loads[tiers[0]] - loads[tiers[1]], 0) // (each - 1)
-    handicaps = (excess[:, None] * (np.arange(each) > 0)).ravel()
-    swapped = _swap(examples, row_of, 1, shards * each, _ROUNDS // 2, handicaps)
+    # Rows cannot all meet their targets. Those that hold several examples make up for the others.
+    can_give = np.bincount(row_of, minlength=shards * each).reshape(shards, each) > 1
+    changes = (totals.sum() // shards - totals) // np.maximum(can_give.sum(1), 1)
+    targets = loads[tiers.T] + changes[:, None] * can_give
+    swapped = _swap(examples, row_of, targets.reshape(1, -1))
     is_better = np.bincount(swapped // each, examples.costs).max() < totals.max()
     return swapped if is_better else row_of
 
@@ -212,7 +214,8 @@ def _fill_rows(examples: _Items, pool_of: Ints, pools: int, shards: int) -> tupl
     )
 
     def dealt_evenly(each: int) -> Ints | None:
-        bin_of = _swap(examples, _deal(examples, members, each * shards), pools, each * shards)
+        targets = _targets(examples, members, each, shards)
+        bin_of = _swap(examples, _deal(examples, members, targets), targets)
         return bin_of if np.bincount(bin_of, sizes).max() <= most_tokens else None
 
     fewest = ceil_div(max(needs), shards)
@@ -230,21 +233,44 @@ def _fill_rows(examples: _Items, pool_of: Ints, pools: int, shards: int) -> tupl
         empty = np.arange(bins.max() + 1, each * shards)[: len(sharing)]
         bins[sharing[: len(empty)]] = empty
         bin_of[own] = pool * each * shards + bins
-    return _swap(examples, bin_of, pools, each * shards), each
+    means = np.bincount(pool_of, costs) // (each * shards)
+    return _swap(examples, bin_of, means[:, None].repeat(each * shards, axis=1)), each
 
 
-def _deal(items: _Items, members: list[Ints], bins: int) -> Ints:
-    """Give each pool's `members`, in turn, to the cheapest of its bins. Tokens are not counted."""
-    bin_of = np.empty_like(items.sizes)
+def _targets(examples: _Items, members: list[Ints], each: int, shards: int) -> Floats:
+    """[pools, bins]: what each bin should cost, if bin i starts with its pool's member i.
+
+    They are all alike, unless one example costs more than a row should. The rows that run beside
+    it then take as much, where they can hold it, and later rows make up for that.
+    """
+    firsts = np.zeros((len(members), each * shards))
+    for found, own in zip(firsts, members, strict=True):
+        found[: len(own)] = examples.costs[own[: len(found)]]
+    firsts = firsts.reshape(-1, each, shards)
+    # A row that costs no more than this is within its limit, whatever it holds.
+    full = examples.most_tokens * (examples.costs / np.maximum(examples.sizes, 1e-9)).min()
+    least = np.maximum(firsts, np.minimum(firsts.max((0, 2), keepdims=True), np.floor(full)))
+    shares = np.array([examples.costs[own].sum() // shards for own in members])[:, None, None]
+    levels = (shares - least.cumsum(1) + least) // np.arange(each, 0, -1)[:, None]
+    targets: Floats = np.maximum(least, levels.min(1, keepdims=True))
+    return targets.reshape(len(members), -1)
+
+
+def _deal(items: _Items, members: list[Ints], targets: Floats) -> Ints:
+    """Give each bin one of its pool's `members`, and the rest to whichever is most under target."""
+    bin_of, bins = np.empty_like(items.sizes), targets.shape[1]
     for pool, own in enumerate(members):
-        # One number holds a bin's load, and below that its place.
-        heap, room, chosen = list(range(bins)), [items.most_items] * bins, []
-        for cost in items.costs[own].astype(np.int64).tolist():
+        costs = items.costs[own].astype(np.int64) * bins
+        chosen, room = list(range(min(bins, len(own)))), [items.most_items - 1] * bins
+        # One number holds how far a bin is over its target, and below that its place.
+        heap = (costs[:bins] - targets[pool, chosen].astype(np.int64) * bins + chosen).tolist()
+        heapify(heap)
+        for cost in costs[bins:].tolist():
             place = heap[0] % bins
             chosen.append(place)
             room[place] -= 1
             if room[place]:
-                heapreplace(heap, heap[0] + cost * bins)
+                heapreplace(heap, heap[0] + cost)
             else:
                 heappop(heap)
         bin_of[own] = pool * bins + np.array(chosen)
@@ -267,30 +293,26 @@ def _best_fit(items: _Items, own: Ints) -> Ints:
     return np.array(chosen)
 
 
-def _swap(
-    items: _Items,
-    bin_of: Ints,
-    pools: int,
-    bins: int,
-    rounds: int = _ROUNDS,
-    handicaps: Floats | float = 0,
-) -> Ints:
-    """Even out the bins of each pool, and bring them under their limit on tokens if swaps can.
+def _swap(items: _Items, bin_of: Ints, targets: Floats, effort: int = 1) -> Ints:
+    """Bring bins near their `targets`, [pools, bins], and under their limit on tokens if swaps can.
 
     A round pairs each heavy bin with a light one, and every pair makes its best swap or move.
     That never empties a bin, and never adds to the tokens by which the pair is over the limit.
-    `handicaps` are costs that the bins count as having besides their items.
+    `effort` multiplies the rounds, and divides what is left uneven.
     """
-    count, half, firsts = len(bin_of), bins // 2, bins * np.arange(pools)[:, None]
+    count, (pools, bins) = len(bin_of), targets.shape
+    half, firsts = bins // 2, bins * np.arange(pools)[:, None]
+    enough = targets.sum(1) * _EVEN_ENOUGH / effort
     # One more item stands for nothing. To swap with it is to move.
     costs, sizes = np.append(items.costs, 0), np.append(items.sizes, 0.0)
     bin_of = np.append(bin_of, pools * bins).astype(np.min_scalar_type(pools * bins))
-    for number in range(rounds if half else 0):
-        loads, tokens = np.bincount(bin_of, costs)[:-1] + handicaps, np.bincount(bin_of, sizes)[:-1]
-        by_pool, is_over = loads.reshape(pools, bins), tokens.max() > items.most_tokens
-        if not is_over and (by_pool.max(1) * bins <= by_pool.sum(1) * (1 + _EVEN_ENOUGH)).all():
+    for number in range(effort * _ROUNDS if half else 0):
+        loads = np.bincount(bin_of, costs)[:-1] - targets.ravel()
+        excess = np.bincount(bin_of, sizes)[:-1] - items.most_tokens
+        by_pool, is_over = loads.reshape(pools, bins), excess.max() > 0
+        if not is_over and (by_pool.max(1) * bins - by_pool.sum(1) <= enough).all():
             break
-        ranked = (tokens if is_over else loads).reshape(pools, bins).argsort(kind="stable") + firsts
+        ranked = (excess if is_over else loads).reshape(pools, bins).argsort(kind="stable") + firsts
         # Partners change from round to round, but the heaviest bins meet light ones.
         heavy = ranked[:, : -half - 1 : -1].ravel()
         light = ranked[:, (np.arange(half) + number) % (bins - half)].ravel()
@@ -304,10 +326,9 @@ def _swap(
         is_nothing = (own == 0) | ((slots == slots[-1]) & has_room)
         given, taken = np.where(is_nothing, count, order[places])
 
-        moved = sizes[given][:, :, None] - sizes[taken][:, None]
-        excess = tokens[pair][..., None] - items.most_tokens
-        gap = (loads[heavy] - loads[light]) / 2
+        gap, excess = (loads[heavy] - loads[light]) / 2, excess[pair][..., None]
         score = np.abs((costs[given] - gap[:, None])[:, :, None] - costs[taken][:, None])
+        moved = sizes[given][:, :, None] - sizes[taken][:, None]
         score += (np.maximum(excess[0] - moved, 0) + np.maximum(excess[1] + moved, 0)) * _TOTAL_COST
         score, now = score.reshape(len(gap), -1), np.maximum(excess, 0).sum(0).ravel() * _TOTAL_COST
         best = score.argmin(1)
