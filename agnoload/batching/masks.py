@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from agnoload.core.fields import IGNORED, Role
-from agnoload.core.ragged import Array, Column, Ints, offsets_of, ranges
+from agnoload.core.ragged import Array, Column, Ints, are_long, offsets_of, ranges
 from agnoload.core.source import PROBE_TOKENS, Source, heads, sequences
 
 
@@ -131,6 +132,8 @@ class Masks:
 
         They are over a whole entry, over the first token of each segment, and over its first slot.
         """
+        if not (self.padding or self.edges) and context is None and are_long(lengths):
+            return self._tables_by_entry(columns, lengths)
         arrays = {name: sequences(columns[name]).flatten()[None] for name in self.names}
         segments, positions = _one_row(lengths)
         is_context = None if context is None else positions < context.repeat(lengths)
@@ -143,6 +146,22 @@ class Masks:
                 table[filled] = np.column_stack([*sums, on[firsts]])
         return tables
 
+    def _tables_by_entry(self, columns: Mapping[str, Column], lengths: Ints) -> Array:
+        """`tables` where every slot is real. The masks are summed where they lie, with no copy."""
+        tables = np.empty((2, len(lengths), 3))
+        tables[:] = np.column_stack([lengths, lengths > 0, lengths > 0])
+        each = [
+            map(partial(_weights, name, role), sequences(columns[name]).split())
+            for name, role in self.loss.items()
+        ]
+        sums, firsts = [], []
+        for on in reduce(partial(map, np.multiply), each) if each else ():
+            sums.append(np.count_nonzero(on) if on.dtype.kind == "b" else on.sum(dtype=float))
+            firsts.append(on.item(0) if len(on) else 0)
+        if each:
+            tables[1] = np.array([sums, firsts, firsts], float).T
+        return tables
+
 
 def _one_row(lengths: Ints) -> tuple[Array, Array]:
     """The segment ids and positions of entries that lie end to end."""
@@ -152,8 +171,10 @@ def _one_row(lengths: Ints) -> tuple[Array, Array]:
 
 def _weights(name: str, role: Role, values: Array) -> Array:
     """Whole numbers are on or off, and others are weights."""
-    if values.dtype.kind != "f":
-        return values >= 0 if role == "labels" else values > 0
+    if (kind := values.dtype.kind) != "f":
+        return values >= 0 if role == "labels" else values if kind == "b" else values > 0
+    if values.dtype == np.float32 and 0 <= values.min(initial=0) <= values.max(initial=0) < np.inf:
+        return values
     weights = np.where(values == IGNORED, 0, values).astype(np.float32)
     for odd in weights[~((weights >= 0) & (weights < np.inf))][:1]:
         raise ValueError(

@@ -27,6 +27,7 @@ Check = Callable[[], None]
 _LONG = 64  # From this mean length on, a slice for each run is faster than an index for each item.
 _SHORT_BYTES = 256  # Runs of many arrays are gathered into one up to this mean size.
 _FEW = 64  # So few runs are sliced in less time than it takes to measure them.
+_WORTH_A_CALL = 512  # From this mean length on, a NumPy call for each sequence beats a copy of all.
 _PAGE_BYTES = 4096
 # With more arrays than this, checks would take longer than copies, so they get a share of the time.
 _ALWAYS_CHECKED, _CHECKING_SHARE = 4, 0.05
@@ -71,6 +72,11 @@ def offsets_of(lengths: NDArray[np.integer[Any] | np.bool_]) -> Ints:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
+
+
+def are_long(lengths: Ints) -> bool:
+    """Whether sequences are best worked on one at a time, where they lie."""
+    return bool(lengths.sum() > _WORTH_A_CALL * len(lengths))
 
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
@@ -174,6 +180,13 @@ class Scattered:
     lengths: Ints
     whole: Ints
 
+    @classmethod
+    def of(cls, arrays: list[Array], lengths: Ints) -> Self:
+        """Each array as a sequence, with no copy. They must all have one dtype."""
+        runs = np.zeros((3, len(arrays), 1), np.int64)
+        runs[0, :, 0], runs[2, :, 0] = np.arange(len(arrays)), lengths
+        return cls(arrays, [None] * len(arrays), arrays[0].dtype, runs, lengths, lengths)
+
     def span(self, starts: Ints, lengths: Ints) -> "Scattered":
         """Part of each sequence, as in `Ragged.span`."""
         runs, skip, left = self.runs.copy(), starts, lengths
@@ -236,12 +249,13 @@ class Scattered:
             return Ragged.end_to_end(self.flatten(), self.lengths).split()
         for check in filter(None, self.checks):
             check()
-        sequences = [
-            self.arrays[number][start : start + length].astype(self.dtype, copy=False)
-            for number, start, length in self.runs[:, :, 0].T.tolist()
-        ]
+        arrays, (numbers, starts, lengths) = self.arrays, self.runs[:, :, 0]
+        runs = zip(numbers.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
+        sequences = [arrays[number][start:end] for number, start, end in runs]
+        if {sequence.dtype for sequence in sequences} != {self.dtype}:
+            sequences = [sequence.astype(self.dtype, copy=False) for sequence in sequences]
         for sequence in sequences:
-            sequence.flags.writeable = False
+            sequence.setflags(False)
         return sequences
 
 

@@ -25,7 +25,17 @@ from agnoload.core.fields import (
     sequence_field,
     usual_role,
 )
-from agnoload.core.ragged import Array, Column, DType, Ints, Ragged, offsets_of
+from agnoload.core.ragged import (
+    Array,
+    Column,
+    DType,
+    Ints,
+    Ragged,
+    Scattered,
+    are_long,
+    merge,
+    offsets_of,
+)
 from agnoload.core.source import (
     Cost,
     Example,
@@ -172,26 +182,33 @@ class Examples(Source):
         back = None
         if any(span is not None for span in spans.values()):  # Pieces may be of one example.
             ids, back = np.unique(ids, return_inverse=True)
-        examples = self.examples(ids)
-        _refuse_other_masks(self, examples, ids.tolist(), self.fields)
+        examples = self._having(ids, spans)
         columns: dict[str, Column] = {}
         for name, span in spans.items():
             column = self._stack(examples, ids, name)
-            if not isinstance(column, Ragged):
-                columns[name] = column if back is None else column[back]
-                continue
             if back is not None:
-                column = Ragged(column.values, column.starts[back], column.lengths[back])
-            columns[name] = narrowed(column, span)
+                column = merge([column], back, column.dtype)
+            columns[name] = column if isinstance(column, np.ndarray) else narrowed(column, span)
         return columns
 
-    def _stack(self, examples: list[Example], ids: Ints, name: str) -> Ragged | Array:
+    def _having(self, ids: Ints, names: Collection[str]) -> list[Example]:
+        """Examples of which only these features are going to be read."""
+        examples = self.examples(ids)
+        _refuse_other_masks(self, examples, ids.tolist(), self.fields)
+        return examples
+
+    def _stack(self, examples: list[Example], ids: Ints, name: str) -> Column:
         """One feature of several examples, each checked against its field."""
-        field, values = self.fields[name], [example.get(name) for example in examples]
+        field = self.fields[name]
+        values: list[Any] = [example.get(name) for example in examples]
         is_sequence = field.follows is not None
-        forms = {(v.dtype.kind, v.ndim) if type(v) is np.ndarray else None for v in values}
-        if field.is_flat and forms in ({("i", 1)}, {("u", 1)}, {("f", 1)}, {("b", 1)}):
-            return Ragged.of(values)  # type: ignore[arg-type]
+        if field.is_flat and set(map(type, values)) == {np.ndarray}:
+            dtypes, ndims = {v.dtype for v in values}, {v.ndim for v in values}
+            if ndims == {1} and {d.kind for d in dtypes} in ({"i"}, {"u"}, {"f"}, {"b"}):
+                lengths = np.fromiter(map(len, values), np.int64, len(values))
+                if len(dtypes) == 1 and dtypes.pop().isnative and are_long(lengths):
+                    return Scattered.of(values, lengths)
+                return Ragged.end_to_end(np.concatenate(values), lengths)
         arrays: list[Array] = []
         for number, example, value in zip(ids.tolist(), examples, values, strict=True):
             if name not in example:
@@ -370,6 +387,17 @@ class Items(Examples):
             error.add_note(f"The source raised this while reading example {which}.")
             raise
         return found
+
+    def _having(self, ids: Ints, names: Collection[str]) -> list[Example]:
+        # Counting a step reads every host's masks. From a list of dicts, nothing else is converted.
+        if type(self._items) in (list, tuple) and not self.chosen:
+            items = self.as_given(ids)
+            if set(map(type, items)) == {dict} and set().union(*items) <= self.fields.keys():
+                with suppress(KeyError):
+                    if {type(item[name]) for name in names for item in items} == {np.ndarray}:
+                        return items
+                    return [as_example({name: item[name] for name in names}) for item in items]
+        return super()._having(ids, names)
 
     def examples(self, ids: Ints) -> list[Example]:
         examples = []

@@ -101,6 +101,13 @@ def test_cost_is_even(seed, quadratic_length, shards, cap, mean, grouped):
     assert costs.shape[1] <= -(-lengths.sum() // (cap * shards)) + 1
 
 
+def test_a_shard_makes_up_for_an_example_that_costs_more_than_a_row_should():
+    lengths = np.array([900] + [20] * 205)
+    (step,) = ag.balance(lengths, row_length=1000, row_multiple=4)
+    assert step.num_rows == 8
+    assert np.bincount(step.rows // 2, step.lengths["tokens"]).max() <= 1.02 * lengths.sum() / 4
+
+
 def test_another_process_gets_the_same_plan_whatever_the_labels_and_types():
     lengths, groups = rollouts(0, 256, 665, 8192), np.arange(256) % 32
     code = (
@@ -175,3 +182,58 @@ def test_a_new_budget_is_refused(change, at_step):
 def test_bad_input_is_refused(lengths, options, message):
     with pytest.raises(ValueError, match=message):
         ag.balance(lengths, row_length=8, **options)
+
+
+@pytest.mark.parametrize("form", [np.asarray, list])
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"loss_mask": bool},
+        {"loss_mask": np.int64},
+        {"loss_mask": np.float32},
+        {"loss_mask": np.float64, "completion_mask": bool},
+        {"labels": np.int32},
+    ],
+)
+def test_every_rank_counts_the_loss_tokens_of_long_rollouts(masks, form):
+    rng, lengths = np.random.default_rng(0), [1500, 900, 0, 2000, 1, 1100, 700]
+    source, total, firsts = [], 0, 0
+    for length in lengths:
+        rollout, weights = {"tokens": rng.integers(1, 99, length)}, np.ones(length)
+        for name, dtype in masks.items():
+            on = rng.choice([0, 0.5, 1] if np.dtype(dtype).kind == "f" else [0, 1], length)
+            on[-1:] = 1
+            values = np.where(on, rollout["tokens"], -100) if name == "labels" else on
+            rollout[name], weights = values.astype(dtype), weights * on
+        source.append({name: form(values) for name, values in rollout.items()})
+        total, firsts = total + weights.sum(), firsts + weights[:1].sum()
+    before, found = pickle.dumps(source), 0
+    plan = ag.balance(lengths, row_length=2048, row_multiple=2)
+    for rank in range(2):
+        with pytest.warns(UserWarning, match="1 of 7 examples have no target"):
+            (batch,) = ag.Batches(source, plan, shard=(rank, 2))
+        assert batch["loss_mask_num_tokens"] == total
+        assert batch["loss_mask_num_next_tokens"] == total - firsts
+        found += batch["loss_mask"].sum()
+        for values in batch.values():
+            values[...] = 0
+    assert found == total and pickle.dumps(source) == before
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -1])
+def test_a_bad_weight_in_a_long_rollout_is_refused(value):
+    source = [{"tokens": np.ones(900, int), "loss_mask": np.ones(900, np.float32)} for _ in "ab"]
+    source[1]["loss_mask"][450] = value
+    with pytest.raises(ValueError, match="which is no weight"):
+        ag.Batches(source, ag.balance([900, 900], row_length=900, row_multiple=2), shard=(0, 2))[0]
+
+
+@pytest.mark.parametrize("quadratic_length", [None, 4000])
+def test_rows_that_run_beside_a_long_example_take_as_long(quadratic_length):
+    lengths = np.array([700] + [20] * 215)
+    (step,) = ag.balance(
+        lengths, row_length=1000, row_multiple=4, quadratic_length=quadratic_length
+    )
+    sizes = step.lengths["tokens"]
+    costs = np.bincount(step.rows, sizes + sizes**2 / (quadratic_length or np.inf))
+    assert costs.reshape(4, 2).max(0).sum() <= 1.02 * costs.sum() / 4
