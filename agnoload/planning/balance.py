@@ -75,7 +75,7 @@ def balance(
 
     >>> (step,) = balance([6, 5, 4, 3, 2], row_length=16, row_multiple=2)
     >>> [step.shard(rank, 2).lengths["tokens"].tolist() for rank in range(2)]
-    [[6, 4], [5, 3, 2]]
+    [[5, 3, 2], [6, 4]]
     """
     row_length = whole_number("row_length", row_length, most=LONGEST)
     shards = whole_number("row_multiple", row_multiple)
