@@ -3,7 +3,6 @@
 import copy
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Literal, Self, SupportsIndex, overload
 
 import numpy as np
@@ -11,14 +10,15 @@ from numpy.typing import DTypeLike
 
 from agnoload.batching.building import Batch, Builder, Shard, Window
 from agnoload.batching.counting import check_targets
-from agnoload.batching.inputs import Augment, identities, warn_of_other_data
+from agnoload.batching.identity import Identities
+from agnoload.batching.inputs import Augment
 from agnoload.batching.read_ahead import ReadAhead
 from agnoload.batching.schema import LossCounts, Options, PadTo, Schema
-from agnoload.core.checks import whole_number
+from agnoload.core.checks import flag, whole_number
 from agnoload.core.ragged import ceil_div, has_waited_for_disk
 from agnoload.core.source import Cost
-from agnoload.planning.plan import Plan, row_counts_by_multiple, shareable
-from agnoload.planning.state import digest
+from agnoload.planning.plan import Plan, resumed_data, row_counts_by_multiple, shareable, with_data
+from agnoload.planning.state import State, digest, with_notes
 from agnoload.planning.step import Shape, Step, check_shard, rows_of
 
 __all__ = ["Batch", "Batches"]
@@ -75,6 +75,8 @@ class Batches(Sequence[Batch]):
         lengths_only: the features that get `f_lengths` in place of segment ids and positions.
         join: the features, such as inputs and targets, that make up the planned one when they are
             put end to end. It adds a `loss_mask` that has the last of them on.
+        accept_other_data: go on from a state that was saved on other content, transforms,
+            separators or masks, and do not compare the hosts' data.
 
     >>> from agnoload import bucket
     >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5]}]
@@ -102,6 +104,7 @@ class Batches(Sequence[Batch]):
         pad_to: PadTo | None = None,
         lengths_only: Sequence[str] = (),
         join: Sequence[str] | None = None,
+        accept_other_data: bool = False,
     ) -> None:
         self.source = source
         self._options = Options(
@@ -123,7 +126,26 @@ class Batches(Sequence[Batch]):
         for counter in self._builder.counters.values():
             if counter.masks.loss and augment is None:  # Random masks may well be empty.
                 check_targets(plan, self._builder.reader, counter)
-        self._follow(plan, shard)
+        self._accepts_other_data = flag("accept_other_data", accept_other_data)
+        given, names = self._builder.reader.given, plan.outline.source_names
+        self._identities = Identities(given, self._masks_by_source(), names)
+        self._follow(self._on_own_data(plan), shard)
+
+    def _masks_by_source(self) -> list[object]:
+        """What decides the weights of each source's tokens, whichever others are mixed with it."""
+        every, join = self._builder.masks.values(), self._options.join
+        applied = sorted({name for masks in every for name in (*masks.padding, *masks.loss)})
+        return [
+            [[name for name in applied if len(part) and name in part.fields], list(join or ())]
+            for part in self._builder.reader.source.parts
+        ]
+
+    def _on_own_data(self, plan: Plan) -> Plan:
+        """The plan, unless it was resumed from a state of other data."""
+        if self._accepts_other_data and resumed_data(plan):
+            return with_data(plan, [str(each) for each in self._identities.each])
+        self._identities.check(resumed_data(plan))
+        return plan
 
     @property
     def schema(self) -> Schema:
@@ -218,29 +240,44 @@ class Batches(Sequence[Batch]):
     def with_plan(self, plan: Plan) -> Self:
         """The same source, options and shard under another plan, such as one from `rebudget`."""
         other = copy.copy(self)
-        other._follow(_checked_plan(plan), self.shard)
+        other._follow(self._on_own_data(_checked_plan(plan)), self.shard)
         return other
 
-    def state(self, step: int) -> dict[str, Any]:
+    def state(self, step: int) -> State:
         """A small JSON value from which to resume at `step`, the first one not yet trained on.
 
-        It is the plan's state, with a hash of the content of each source that has a cheap one.
+        It names the plan, and each source's content, transform, separators and masks.
         """
-        data = {"data": list(self._identities)} if any(self._identities) else {}
-        return {**self.plan.state(step), **data}
+        return with_notes(self.plan.state(step), data=list(map(str, self._identities.each)))
 
     def resume(self, state: Mapping[str, Any]) -> tuple[Self, int]:
         """These batches with the changes that `state` records, and the step at which to go on.
 
-        It warns if a source has other content than when the state was saved.
+        Raises ValueError, naming what differs, if the state is of another plan or other data.
         """
         plan, step = self.plan.resume(state)
-        warn_of_other_data(state.get("data"), self._identities, self.plan.outline.source_names)
         return self.with_plan(plan), step
 
-    @cached_property
-    def _identities(self) -> list[str]:
-        return identities(self._builder.reader.given)
+    def check_same_data(self, other: "Batches", step: int) -> None:
+        """Raise ValueError unless `other` has the sources that these have had by `step`."""
+        if other._identities is not self._identities and not other._accepts_other_data:
+            other._identities.check(resumed_data(self.plan.resume(self.state(step))[0]))
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """What all hosts must agree on besides the plan, by the names that an error gives."""
+        builder, features = self._builder, self.schema.features
+        facts = {} if self._accepts_other_data else self._identities.facts()
+        if not self.plan.outline.knows_lengths:
+            facts["the lengths' hash"] = self.lengths_hash
+        masks = {name for each in builder.masks.values() for name in each.names}
+        facts["the list of masks"] = " ".join(sorted(masks)) or "empty"
+        facts["join"] = " ".join(self._options.join or ()) or "not given"
+        facts["the list of counts to sum"] = " ".join(self.schema.missing_counts) or "empty"
+        shapes = [builder.reader.shape(shape) for shape in self.plan.shapes]
+        for name in shapes[0]:
+            facts[f"the hash of the padded lengths of {name!r}"] = digest([s[name] for s in shapes])
+        return facts | {f"the pad_value of {n!r}": str(f.pad) for n, f in features.items()}
 
     @property
     def fingerprint(self) -> str:

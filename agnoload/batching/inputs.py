@@ -1,6 +1,5 @@
 """What `Batches` is given, as sources: the parts of a mixture, under `augment` and `join`."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +24,6 @@ from agnoload.sources.examples import Transformed, as_source
 # The type is quoted, since naming it would load all of numpy.random along with agnoload.
 Augment = Callable[[dict[str, Any], "np.random.Generator"], Mapping[str, Any]]
 
-_IDENTITY_DIGITS = 8
 _NAMES_SHOWN = 8
 
 
@@ -64,7 +62,7 @@ def _as_list(source: Any, outline: Outline) -> list[Any]:
     if len(source) == sum(outline.source_sizes):
         return [source]  # These are examples, and reading them will say that they are no dicts.
     raise ValueError(
-        f"Got a list of {len(source):,} sources, but the plan mixes {_some(names)}. Pass one "
+        f"Got a list of {len(source):,} sources, but the plan mixes {some_names(names)}. Pass one "
         "for each, added ones too, or {name: source}."
     )
 
@@ -73,24 +71,24 @@ def _other_names(given: Sequence[str], names: Sequence[str]) -> str:
     """What is wrong with a dict of sources whose names are not those of the plan."""
     if not names:
         return (
-            f"Got a dict of {_some(given)} as the source, but the plan is no mixture. Pass a "
+            f"Got a dict of {some_names(given)} as the source, but the plan is no mixture. Pass a "
             "sequence of examples, or plan with mix({name: lengths})."
         )
     problems = []
     if missing := sorted(set(names) - set(given)):
         problems.append(
-            f"The plan mixes {_some(missing)}, which the dict of sources lacks. Pass every source, "
-            "also one with weight 0 or one that remix adds: Batches({name: source}, plan)."
+            f"The plan mixes {some_names(missing)}, which the dict of sources lacks. Pass every "
+            "source, also one with weight 0 or one that remix adds: Batches({name: source}, plan)."
         )
     if unknown := sorted(set(given) - set(names)):
         problems.append(
-            f"The dict of sources has {_some(unknown)}, which the plan does not mix. Leave them "
-            "out, or add them to the plan first, by remix(add=) or resume(state, add=)."
+            f"The dict of sources has {some_names(unknown)}, which the plan does not mix. Leave "
+            "them out, or add them to the plan first, by remix(add=) or resume(state, add=)."
         )
     return " ".join(problems)
 
 
-def _some(names: Sequence[str]) -> str:
+def some_names(names: Sequence[str]) -> str:
     """The first few of what may be thousands of names."""
     rest = len(names) - _NAMES_SHOWN
     return f"{list(names[:_NAMES_SHOWN])}" + (f" and {rest:,} more" if rest > 0 else "")
@@ -120,27 +118,6 @@ def parts_by_name(source: Any) -> dict[str, Any]:
     if is_list and not isinstance(source[0], Mapping):
         return {str(number): part for number, part in enumerate(source)}
     return {"": source}
-
-
-def identities(parts: Sequence[Any]) -> list[str]:
-    """A short hash of each source's content, or "" for a source that cannot give one cheaply."""
-    found = (getattr(part, "identity", None) for part in parts)
-    return [digest(each)[:_IDENTITY_DIGITS] if isinstance(each, str) else "" for each in found]
-
-
-def warn_of_other_data(saved: Any, own: Sequence[str], names: Sequence[str]) -> None:
-    """Compare the identities in a state with those of the sources. Added sources have none."""
-    if not isinstance(saved, list) or len(saved) > len(own) or (len(own) == 1 < len(names)):
-        return
-    if changed := [k for k, old in enumerate(saved) if old and own[k] and old != own[k]]:
-        which = "The source has"
-        if names:
-            which = f"The sources {_some([names[k] for k in changed])} have"
-        warnings.warn(
-            f"{which} the lengths that the saved run had, but other content. The run goes on at "
-            "the same places in the new data. If that is not meant, open the earlier files.",
-            stacklevel=3,
-        )
 
 
 class Augmented(Transformed):

@@ -29,7 +29,16 @@ from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.ordering.lookahead import Lookahead
 from agnoload.planning.outline import Outline
 from agnoload.planning.report import Report, make_report
-from agnoload.planning.state import check_continues, digest, identity, make_state, resumed
+from agnoload.planning.state import (
+    Resumed,
+    State,
+    check_continues,
+    digest,
+    identity,
+    make_state,
+    resumed,
+    with_notes,
+)
 from agnoload.planning.step import Shape, Step
 from agnoload.planning.tables import Corpus, Recipe
 from agnoload.planning.timeline import Timeline, example_id, find_steps, kept_examples
@@ -39,11 +48,14 @@ class Plan(Sequence[Step]):
     """An immutable sequence of steps. Get one from a planner, such as `pack`, or `Plan.load`."""
 
     def __init__(
-        self, made_of: Recipe | Timeline, file: plan_file.PlanFile | None = None, reached: int = -1
+        self,
+        made_of: Recipe | Timeline,
+        file: plan_file.PlanFile | None = None,
+        resumed: Resumed | None = None,
     ) -> None:
-        """`file` is a file that holds the tables. `reached` is the step at which it was resumed."""
+        """`file` is a file that holds the tables."""
         self._timeline = made_of if isinstance(made_of, Timeline) else Timeline(made_of)
-        self._file, self._reached, self._lookahead = file, reached, Lookahead()
+        self._file, self._resumed, self._lookahead = file, resumed or Resumed(), Lookahead()
         if not len(self):
             raise ValueError(
                 "remainder='drop' leaves no steps: the run does not fill one. "
@@ -130,24 +142,27 @@ class Plan(Sequence[Step]):
         """The ids of the examples that any step holds, ascending."""
         return kept_examples(self._timeline)
 
-    def state(self, step: int) -> dict[str, Any]:
+    def state(self, step: int) -> State:
         """A small JSON value from which to resume at `step`, the first one not yet trained on.
 
-        After training on a batch, that is `batch["step"] + 1`.
+        After training on a batch, that is `batch["step"] + 1`. A plan knows only lengths, so
+        prefer `Batches.state`, which names the data too.
         """
-        return make_state(self._timeline, whole_number("step", step, 0, len(self)))
+        state = make_state(self._timeline, whole_number("step", step, 0, len(self)))
+        return with_notes(state, data=self._resumed.data)
 
     def resume(self, state: Mapping[str, Any], *, add: Sources | None = None) -> tuple["Plan", int]:
         """This plan with the ordering and the changes in `state`, and the step at which to go on.
 
-        Raises ValueError, naming what differs, if the state is of other data or options.
+        Raises ValueError, naming what differs, if the state is of other lengths or options. The
+        plan remembers the data that the state names, and `Batches` refuses any other.
 
         Args:
             add: `{name: lengths}` for the sources that the run added, unless this plan has been
                 given them by `remix`. Those that the run has not added yet are not used.
         """
-        timeline, step = resumed(self._timeline, state, add)
-        return self._with(timeline, step), step
+        timeline, where = resumed(self._timeline, state, add)
+        return self._with(timeline, where), where.step
 
     def rebudget(
         self,
@@ -201,8 +216,7 @@ class Plan(Sequence[Step]):
         change, new = make_remix(
             blend.tables, blend.shares, timeline.changes, at_step, weights, add
         )
-        # A script that makes its changes after every resume repeats those that the state has.
-        if (new or at_step < self._reached) and change in self._timeline.changes:
+        if new and change in self._timeline.changes:
             return self
         return self._changed(change, new)
 
@@ -221,15 +235,18 @@ class Plan(Sequence[Step]):
         return self._changed(Skip(at_step, steps))
 
     def _changed(self, change: Change, new: Mapping[AddedSources, Corpus] | None = None) -> "Plan":
-        changes = self._timeline.changes
-        check_not_past(change, changes, self._reached)
+        changes, reached = self._timeline.changes, self._resumed.step
+        # A script that makes its changes after every resume repeats those that the state has.
+        if change.at_step < reached and change in changes:
+            return self
+        check_not_past(change, changes, reached)
         timeline = self._timeline.changed(with_change(changes, change), new or {})
-        return self._with(timeline, self._reached)
+        return self._with(timeline, self._resumed)
 
-    def _with(self, timeline: Timeline, reached: int) -> "Plan":
+    def _with(self, timeline: Timeline, where: Resumed) -> "Plan":
         """A plan of another timeline, which keeps this plan's file if that has all its tables."""
         is_saved = self._file and set(timeline.all_tables) <= set(self._file.tables)
-        return Plan(timeline, self._file if is_saved else None, reached)
+        return Plan(timeline, self._file if is_saved else None, where)
 
     def save(
         self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
@@ -254,10 +271,10 @@ class Plan(Sequence[Step]):
     def __reduce__(self) -> tuple[Callable[..., "Plan"], tuple[Any, ...]]:
         timeline = self._timeline
         if self._file is None:
-            return Plan, (timeline, None, self._reached)
+            return Plan, (timeline, None, self._resumed)
         changes, ordering = timeline.changes, timeline.recipe.ordering
         expected = self.fingerprint, len(self)
-        return _reopen, (self._file.path, changes, ordering, self._reached, expected)
+        return _reopen, (self._file.path, changes, ordering, self._resumed, expected)
 
     def __eq__(self, other: object) -> bool:
         """Plans are equal if they are of the same lengths and options, and as long."""
@@ -276,7 +293,7 @@ def _reopen(
     path: Location,
     changes: Sequence[Change],
     ordering: int,
-    reached: int,
+    where: Resumed,
     expected: tuple[str, int],
 ) -> Plan:
     problem = (
@@ -286,7 +303,7 @@ def _reopen(
     )
     try:
         plan = Plan(*plan_file.load(path, verify=False, storage_options=None))
-        plan = plan._with(plan._timeline.with_ordering(ordering).changed(changes, {}), reached)
+        plan = plan._with(plan._timeline.with_ordering(ordering).changed(changes, {}), where)
     except (OSError, ValueError) as error:
         raise ValueError(problem) from error
     if (plan.fingerprint, len(plan)) != expected:
@@ -297,13 +314,23 @@ def _reopen(
 def shareable(plan: Plan) -> Plan:
     """The plan in a form that is cheap to send to workers: a large one goes to a temporary file."""
     file = plan._file or plan_file.share(plan._timeline)
-    return plan if file is plan._file else Plan(plan._timeline, file, plan._reached)
+    return plan if file is plan._file else Plan(plan._timeline, file, plan._resumed)
 
 
 def with_ordering(plan: Plan, ordering: int) -> Plan:
     """The same plan under another ordering. Only a mixture has more than one."""
     timeline = plan._timeline.with_ordering(ordering)
-    return plan if timeline is plan._timeline else plan._with(timeline, plan._reached)
+    return plan if timeline is plan._timeline else plan._with(timeline, plan._resumed)
+
+
+def resumed_data(plan: Plan) -> tuple[str, ...]:
+    """The identities of the sources in the state that a plan was resumed from."""
+    return plan._resumed.data
+
+
+def with_data(plan: Plan, data: Sequence[str]) -> Plan:
+    """The same plan, with other identities in place of those."""
+    return plan._with(plan._timeline, plan._resumed._replace(data=tuple(data)))
 
 
 def check_same_past(old: Plan, new: Plan, step: int) -> None:

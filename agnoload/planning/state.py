@@ -1,14 +1,20 @@
-"""What a checkpoint holds about a plan, and how it is matched against a new one."""
+"""What a checkpoint holds about a plan, and how it is matched against a new one.
+
+`torch.distributed.checkpoint` flattens dicts and lists of dicts into keys. It loads only the keys
+of a fresh loader's state, and fails if a checkpoint lacks one. So no key may ever be added: changes
+are lists or text, and all else that a state has to say goes into its *notes*.
+"""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from agnoload.core.checks import whole_number
 from agnoload.planning.changes import (
     Change,
+    Remix,
     added_again,
     after_resume,
     describe,
@@ -19,9 +25,29 @@ from agnoload.planning.inputs.mixture import Sources
 from agnoload.planning.tables import NEWEST_ORDERING, Recipe
 from agnoload.planning.timeline import Timeline
 
-# Format 2 adds changes of other things than the budget. A state without any keeps format 1.
-_FORMATS = (1, 2)
+# Format 2 had changes as dicts. Format 3 has those as text, and notes. Without either, it is 1.
+_FORMATS = (1, 2, 3)
 _LONGEST_OPTION = 160
+_DAMAGED = (
+    "The state is damaged: its contents do not match its fingerprint. Store all of it unchanged, "
+    "or go back to an earlier checkpoint. If torch.distributed.checkpoint loaded it, the run had "
+    "an option that this plan lacks."
+)
+
+State = dict[str, Any]
+"""A place in a run, as plain JSON."""
+
+
+class Resumed(NamedTuple):
+    """What a plan remembers of the state that it was resumed from.
+
+    Attributes:
+        step: where the run stood, or -1 if the plan was not resumed.
+        data: the identities of the sources that the run had been given by then.
+    """
+
+    step: int = -1
+    data: tuple[str, ...] = ()
 
 
 def digest(value: object) -> str:
@@ -68,15 +94,47 @@ def _tables_digest(timeline: Timeline, step: int) -> str:
     return digest([tables.digest for tables in [timeline.recipe.tables, *used]])
 
 
-def make_state(timeline: Timeline, step: int) -> dict[str, Any]:
+def make_state(timeline: Timeline, step: int) -> State:
     described = identity(timeline.recipe, timeline.changes)
+    changes = [json.dumps(c) if isinstance(c, dict) else c for c in described["changes"]]
     return {
-        "format": 1 if all(map(only_budget, timeline.changes)) else 2,
+        "format": 1 if all(map(only_budget, timeline.changes)) else 3,
         "step": step,
         "fingerprint": digest(described),
         **described,
+        "changes": changes,
         "tables": _tables_digest(timeline, step),
     }
+
+
+def notes_of(state: Mapping[str, Any]) -> dict[str, Any]:
+    """What a state says beyond the plan. It follows the hash under "tables", as JSON."""
+    try:
+        notes = json.loads(state.get("tables", "").partition(" ")[2] or "{}")
+        # The second release had keys for these.
+        return {key: state[key] for key in ("data", "between_passes") if key in state} | notes
+    except (TypeError, ValueError, AttributeError, RecursionError):
+        raise ValueError(_DAMAGED) from None
+
+
+def with_notes(state: Mapping[str, Any], **notes: object) -> State:
+    """The state with these notes. One that is empty or false is removed.
+
+    >>> with_notes({"format": 1, "tables": "5e"}, data=["c0"])
+    {'format': 3, 'tables': '5e {"data":["c0"]}'}
+    """
+    notes = {name: value for name, value in (notes_of(state) | notes).items() if value}
+    tables = state.get("tables", "").partition(" ")[0]
+    if not notes:
+        return {**state, "tables": tables}
+    return {**state, "format": 3, "tables": f"{tables} {json.dumps(notes, separators=(',', ':'))}"}
+
+
+def change_entries(state: Mapping[str, Any]) -> list[Any]:
+    """A state's changes, as `from_json` takes them."""
+    return [
+        json.loads(each) if isinstance(each, str) else each for each in state.get("changes", ())
+    ]
 
 
 def _read_state(recipe: Recipe, state: object) -> list[Change]:
@@ -97,18 +155,17 @@ def _read_state(recipe: Recipe, state: object) -> list[Change]:
             )
     own = identity(recipe, [])
     try:
-        saved = {key: state[key] for key in own}
-        intact = digest(saved) == state["fingerprint"] and "step" in state
+        saved = {key: state[key] for key in own} | {"changes": change_entries(state)}
+        intact = digest(saved) == state["fingerprint"] and {"step", "changes"} <= state.keys()
         intact &= isinstance(state.get("tables", ""), str)
+        data = notes_of(state).get("data", [])
+        intact &= isinstance(data, list) and all(isinstance(each, str) for each in data)
         differences = _differences(saved, own)
         changes = [from_json(entry) for entry in saved["changes"]]
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
         intact = False
     if not intact:
-        raise ValueError(
-            "The state is damaged: its contents do not match its fingerprint. Store all of "
-            "plan.state(step) unchanged, or go back to an earlier checkpoint."
-        )
+        raise ValueError(_DAMAGED)
     if differences:
         raise ValueError(
             f"The state belongs to another plan: {'; '.join(differences)}. Build the plan as the "
@@ -119,18 +176,22 @@ def _read_state(recipe: Recipe, state: object) -> list[Change]:
 
 def added_sources(state: Mapping[str, Any]) -> list[str]:
     """The names of the sources that the run in a state added, in order."""
-    entries = (entry for entry in state.get("changes", ()) if isinstance(entry, Mapping))
+    entries = (entry for entry in change_entries(state) if isinstance(entry, Mapping))
     return [name for entry in entries for name in entry.get("add", {}).get("names", ())]
 
 
 def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
     found = []
+    before, now = (_source_order(each["options"].get("mixture")) for each in (saved, own))
+    if before != now and sorted(before) == sorted(now):
+        return [f"its sources were in the order {before}, and are now in the order {now}"]
     if saved["examples"] != own["examples"]:
         found.append(f"it had {saved['examples']:,} examples, and this has {own['examples']:,}")
     elif saved["lengths"] != own["lengths"]:
-        found.append(
-            "the lengths differ, in value or in order (other files, or another tokeniser?)"
-        )
+        causes = "other files, or another tokeniser"
+        if "mixture" in own["options"]:  # A long list of sources is only a hash.
+            causes = f"the sources in another order, {causes}"
+        found.append(f"the lengths differ, in value or in order ({causes}?)")
     for name in sorted({*saved["options"], *own["options"]}):
         before, now = saved["options"].get(name), own["options"].get(name)
         if before != now:
@@ -138,23 +199,38 @@ def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
     return found
 
 
+def _source_order(mixture: object) -> list[str]:
+    """The names of a mixture's sources, if a state has them."""
+    if not isinstance(mixture, Mapping):
+        return []
+    groups = mixture.get("groups", {})
+    return [
+        f"{name}/{inner}" if inner else name
+        for name in mixture["sources"]
+        for inner in _source_order(groups.get(name)) or [""]
+    ]
+
+
 def resumed(
     timeline: Timeline, state: Mapping[str, Any], add: Sources | None
-) -> tuple[Timeline, int]:
-    """The timeline under a state's ordering and changes, and the step at which to go on."""
+) -> tuple[Timeline, Resumed]:
+    """The timeline under a state's ordering and changes, and where the run stands."""
     saved, step = _read_state(timeline.recipe, state), whole_number("step", state["step"], 0)
     changes = after_resume(saved, timeline.changes, step)
     new = added_again(timeline.recipe.tables, changes, add) if add else {}
     timeline = timeline.with_ordering(state["ordering"]).changed(changes, new)
     _check_reaches(timeline, step)
     # The states of the first release have no "tables".
-    if state.get("tables") not in (None, _tables_digest(timeline, step)):
+    if state.get("tables", "").partition(" ")[0] not in ("", _tables_digest(timeline, step)):
         raise ValueError(
             "The state has the same lengths and options as this plan, but other tables were fitted "
             "to them, so the steps would differ. Resume with the version of agnoload that wrote "
             "the state, or from Plan.load of a plan that it saved."
         )
-    return timeline, step
+    # A source that has yet to join the run may still be replaced.
+    added = (c.added for c in saved if isinstance(c, Remix) and c.at_step < step)
+    count = len(timeline.recipe.tables.sizes) + sum(len(each.names) for each in added if each)
+    return timeline, Resumed(step, tuple(notes_of(state).get("data", ())[:count]))
 
 
 def check_continues(state: Mapping[str, Any], new: Timeline, step: int) -> None:

@@ -99,7 +99,7 @@ def test_a_host_reads_only_its_own_rows():
     spy, plan = Spy(EXAMPLES), build("bucket", LENGTHS, 8, row_multiple=4)
     counts = ag.count_loss_tokens(EXAMPLES, "mask")
     batches = ag.Batches(spy, plan, shard=(1, 4), loss_mask="mask", loss_counts=counts)
-    assert len(spy.read) <= 6
+    assert len(spy.read) <= 6 + 2 * 8  # to settle its form, and to name its content
     spy.read.clear()
     batches[3]
     assert spy.read == plan[3].shard(1, 4).indices.tolist()

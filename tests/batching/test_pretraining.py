@@ -133,7 +133,7 @@ def test_a_changed_nested_mixture_is_read_from_the_right_sources(planner, tmp_pa
     assert seen == {0, 1, 2, 3}
 
 
-def test_a_resume_warns_of_other_data_with_the_same_lengths(tmp_path):
+def test_a_resume_refuses_other_data_with_the_same_lengths(tmp_path):
     one, same, other = (
         ag.write_store(tmp_path / name, corpus(9, 9, first))
         for name, first in [("one", 1), ("same", 1), ("other", 2)]
@@ -143,7 +143,7 @@ def test_a_resume_warns_of_other_data_with_the_same_lengths(tmp_path):
     with warnings.catch_warnings(action="error"):
         assert ag.Batches({"a": same, "b": corpus(9, 9)}, plan).resume(state)[1] == 2
         assert ag.Batches({"a": one, "b": other}, plan).resume(plan.state(2))[1] == 2
-    with pytest.warns(UserWarning, match=r"sources \['b'\] have .* other content"):
+    with pytest.raises(ValueError, match=r"sources \['b'\] have other content"):
         ag.Batches({"a": one, "b": other}, plan).resume(state)
 
 

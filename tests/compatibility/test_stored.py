@@ -52,7 +52,11 @@ def test_a_released_store_keeps_its_loss_mask(name):
 def test_a_source_keeps_its_identity(name):
     source = stored.SOURCES[name]()
     assert source.identity == SOURCES[name]["identity"]
-    assert stored.bucketed(source).state(0).get("data") == SOURCES[name]["data"]
+    if data := SOURCES[name]["data"]:
+        batches = stored.bucketed(source)
+        assert batches.resume({**batches.plan.state(0), "data": data})[1] == 0
+        with pytest.raises(ValueError, match="other content"):
+            batches.resume({**batches.plan.state(0), "data": ["0" * 8]})
 
 
 @pytest.mark.parametrize("name", [name for name in SOURCES if "batches" in SOURCES[name]])
@@ -72,7 +76,10 @@ def test_a_released_state_brings_its_changes(name, recwarn):
     for batches in stored.batches_and_changed(name):
         batches = resumed(batches, golden["state"], recwarn)
         assert stored.digest_of_batches(batches) == golden["batches"]
-        assert batches.state(golden["state"]["step"]).items() >= golden["state"].items()
+        again = batches.state(golden["state"]["step"])
+        assert again["fingerprint"] == golden["state"]["fingerprint"]
+        assert again.keys() == golden["state"].keys() - {"data"}
+        assert resumed(batches, again, recwarn).plan == batches.plan
 
 
 @pytest.mark.parametrize("name", PLANS)

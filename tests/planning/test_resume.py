@@ -111,3 +111,33 @@ def test_a_new_budget_before_the_resumed_step_is_warned_of():
     plan = ag.fixed(100, batch_size=8)
     with pytest.warns(UserWarning, match="resumed at step 6"):
         plan.resume(plan.state(6))[0].rebudget(at_step=2, batch_size=4)
+
+
+def test_a_script_may_repeat_the_changes_of_its_state():
+    def scripted(plan):
+        return plan.rebudget(at_step=2, batch_size=4).skip(at_step=3, steps=1)
+
+    plan = ag.fixed(100, batch_size=8)
+    assert scripted(plan.resume(scripted(plan).state(6))[0]) == scripted(plan)
+
+
+@pytest.mark.parametrize(
+    ("count", "named"),
+    [(2, r"order \['s0', 's1'\], and are now in the order \['s1', 's0'\]"), (40, "another order")],
+)
+def test_sources_in_another_order_are_named_as_that(count, named):
+    sources = [(f"s{k}", [k + 1] * 3) for k in range(count)]
+    old, new = (ag.bucket(ag.mix(dict(each)), max_tokens=64) for each in (sources, sources[::-1]))
+    with pytest.raises(ValueError, match=named):
+        new.resume(old.state(1))
+
+
+@pytest.mark.parametrize("overlap", [2, 3, 4])
+def test_find_sees_rows_that_reach_into_later_passes(overlap):
+    for lengths in ([6, 4, 6, 3, 2, 5], [1, 2]):
+        for steps in range(20, 28):
+            options = {"remainder": "drop", "num_steps": steps, "seed": 23, "overlap": overlap}
+            plan = ag.chunk(lengths, max_tokens=5, row_length=5, **options)
+            held = [step.indices for step in plan]
+            for example in range(len(lengths)):
+                assert plan.find(example) == [n for n in range(steps) if example in held[n]]

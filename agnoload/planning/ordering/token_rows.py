@@ -328,7 +328,8 @@ class TokenRows(RowSupply):
             return stream[:0], stream[:0]
         period, tokens = int(windows.period[stream[0]]), int(self._tokens[stream[0]])
         first_pass, last_pass = windows.pass_of(stream, np.append(firsts[stream], ends[stream]))
-        passes = np.arange(first_pass, last_pass + 1)
+        # A row reaches into the passes after its own by as much as it overlaps the next row.
+        passes = np.arange(first_pass, last_pass + 1 + ceil_div(windows.overlap, period))
         # A pass can hold the document in several places: it wraps round, and may overlap itself.
         places = begin - self._first_tokens[stream] - self._shifts(stream, passes)
         places = places[:, None] + tokens * np.arange(period // tokens + 2)
