@@ -62,9 +62,9 @@ class _SwitchOnce(argparse.BooleanOptionalAction):
         parser.check_once(self, getattr(namespace, self.dest), option_string)
 
 
-def add_tokenizer(add: Add) -> None:
+def add_tokenizer(add: Add, *, required: bool = True) -> None:
     kinds = "a Hugging Face name, a tokenizer.json, a SentencePiece model, or 'bytes'"
-    add("--tokenizer", "--tokeniser", required=True, metavar="NAME", help=kinds)
+    add("--tokenizer", "--tokeniser", required=required, metavar="NAME", help=kinds)
 
 
 def chosen(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:

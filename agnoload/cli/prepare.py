@@ -37,7 +37,7 @@ def add_flags(parser: Parser) -> None:
     add = parser.add_argument_group("tokens").add_argument
     add_tokenizer(add)
     for role, verb in (("bos", "start"), ("eos", "end")):
-        add(f"--{role}", action="store_true", help=f"{verb} each sequence with {role.upper()}")
+        add(f"--{role}", action=either, help=f"{verb} each sequence with {role.upper()}")
         add(f"--{role}-token", metavar="TOKEN", help=f"{verb} it with this token instead")
 
     # The flags of these two groups are the fields of a `Corpus`.
@@ -52,6 +52,7 @@ def add_flags(parser: Parser) -> None:
     add("--chat", **several, help="a conversation; loss_mask is 1 on the assistant's turns")
     add("--chat-template", metavar="FILE", help="a Jinja file to use instead of the tokeniser's")
     add("--last-turn", action="store_true", help="train on the assistant's last turn only")
+    add("--ignore", action="append", metavar="KEY", help="leave out this key of records and turns")
 
     add = parser.group("reading")
     add("--format", choices=FORMATS, help="if name and content do not tell")
@@ -88,6 +89,9 @@ def run(arguments: argparse.Namespace) -> None:
     if "text" in arguments:
         arguments.text = _features(arguments.text)
     corpus = Corpus(**chosen(arguments, (field.name for field in fields(Corpus))))
+    for role in ("bos", "eos"):
+        if getattr(arguments, role) is False and getattr(arguments, f"{role}_token") is not None:
+            raise ValueError(f"--no-{role} cannot go with --{role}-token. Pass one.")
     job = {
         "tokenizer": arguments.tokenizer,
         "bos": arguments.bos if arguments.bos_token is None else arguments.bos_token,

@@ -21,6 +21,7 @@ from agnoload.core.fields import MASKS, is_per_token
 from agnoload.core.ragged import Ints
 from agnoload.core.source import Source, find_leaders, heads, leads, spread
 from agnoload.formats.opening import open_source
+from agnoload.formats.store.reader import Store
 from agnoload.planning.plan import Plan
 from agnoload.preparing.tokenisers import Tokeniser, load_tokeniser
 
@@ -32,9 +33,9 @@ MAX_TOKENS_SHOWN = 100_000
 PLAN_OPTIONS = ("max_tokens", "row_length", "too_long", "seed")
 DESCRIPTION = "Print tokens as text, with loss tokens, example edges and padding marked."
 EXAMPLES = """examples:
-  agnoload show chats --tokenizer tokenizer.json --examples 0:5,70
-  agnoload show chats --tokenizer tokenizer.json --step 0 --max-tokens 4096 --row-length 1024
-  agnoload show web=web code=code --tokenizer tokenizer.json --step 81300 --plan run.plan
+  agnoload show chats --examples 0:5,70
+  agnoload show chats --step 0 --max-tokens 4096 --row-length 1024
+  agnoload show web=web code=code --step 81300 --plan run.plan
 """
 
 
@@ -42,7 +43,7 @@ def add_flags(parser: Parser) -> None:
     parser.epilog = EXAMPLES
     add: Add = parser.add_argument
     add("paths", nargs="+", metavar="[NAME=]STORE", help="any source; several for a mixture's plan")
-    add_tokenizer(add)
+    add_tokenizer(add, required=False)
     numbers = f"numbers and ranges, from 0, such as 0:5,70 (default: 0:{NUM_EXAMPLES})"
     add("--examples", metavar="N,N:N", help=numbers)
     add_source_flags(parser.group("data"))
@@ -81,12 +82,28 @@ def _lines(paths: list[str], options: dict[str, Any]) -> Iterator[str]:
     opening = {name: options[name] for name in SOURCE_FLAGS if name in options}
     sources = {n: open_source(path, **own_options(opening, n, named)) for n, path in named.items()}
     first, *others = sources.values()
-    marker = Marker(load_tokeniser(options["tokenizer"]))
+    given = options["tokenizer"]
+    marker = Marker(load_tokeniser(given) if given else _remembered(list(sources.values())))
     if not is_step:
         return _examples(first, _numbers(options["examples"], len(first)), marker)
     plan = Plan.load(options["plan"]) if is_saved else planner_for(options)(first.lengths)
     batches = Batches((sources if is_named else [first, *others]) if others else first, plan)
     return _rows(first, batches, step_of(plan, options.get("step", 0)).number, marker)
+
+
+def _remembered(sources: list[Source]) -> Tokeniser:
+    """The tokeniser that these stores were prepared with."""
+    names = [one.tokenizer for one in sources if isinstance(one, Store) and one.tokenizer]
+    if len({name.checksum for name in names}) != 1:
+        raise ValueError("These data do not name one tokeniser as theirs. Pass --tokenizer.")
+    try:
+        tokeniser = load_tokeniser(names[0].name)
+        if tokeniser.checksum != names[0].checksum:
+            raise ValueError("It has changed since.")
+    except (OSError, ValueError) as error:
+        made = f"The store was prepared with the tokeniser {names[0].name!r}."
+        raise ValueError(f"{made} {error} Pass --tokenizer.") from None
+    return tokeniser
 
 
 class Marker:

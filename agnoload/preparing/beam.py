@@ -27,7 +27,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from agnoload.files.locations import locate
 from agnoload.files.writing import SCRATCH_PREFIX, sync_folder, temporary_folder
 from agnoload.formats.listing import ListedPath
-from agnoload.formats.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard
+from agnoload.formats.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard, TokeniserName
 from agnoload.formats.store.writer import (
     ShardWriter,
     check_target,
@@ -214,7 +214,11 @@ def _write_shard(
 
 
 def _publish(
-    written: list[tuple[ShardKey, Written]], aligned: dict[str, str], output: Output, if_empty: str
+    written: list[tuple[ShardKey, Written]],
+    aligned: dict[str, str],
+    output: Output,
+    if_empty: str,
+    tokenizer: TokeniserName,
 ) -> None:
     results = [result for _, result in sorted(dict(written).items())]
     if not results:
@@ -223,7 +227,7 @@ def _publish(
     oddities = sum((Counter(counts) for _, counts in results), Counter[str]())
     check_something_is_trained(oddities, sum(shard.num_examples for shard in shards))
     with temporary_folder("the store's lengths") as folder:
-        manifest, lengths = make_manifest(shards, aligned, folder, output.open)
+        manifest, lengths = make_manifest(shards, aligned, folder, output.open, tokenizer=tokenizer)
         (folder / MANIFEST).write_bytes(data := manifest.to_bytes())
         output.check(data)
         output.put(lengths)
@@ -255,7 +259,7 @@ def run(pipeline: beam.Pipeline, job: Job, output: Output, shard_bytes: int) -> 
         | "Gather shards" >> beam.GroupByKey()
         | "Tokenise" >> beam.Map(_write_shard, job.encoder, output)
         | "Gather all" >> beam.combiners.ToList()
-        | "Publish" >> beam.Map(_publish, job.encoder.aligned, output, if_empty)
+        | "Publish" >> beam.Map(_publish, job.encoder.aligned, output, if_empty, job.tokeniser_name)
     )
     try:
         result = pipeline.run()

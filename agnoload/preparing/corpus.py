@@ -22,13 +22,17 @@ class Corpus:
         prompt: With `answer`, fields that are joined into `tokens`, with a `loss_mask`. Several
             prompts are joined in order, and the empty ones left out.
         answer: The field that is trained on. Several, such as "chosen" and "rejected", each give
-            a feature of that name, with a mask called "chosen_loss_mask" and so on.
-        separator: Text that is put after each prompt, such as a newline.
+            a feature of that name, with a mask called "chosen_loss_mask" and so on. With no
+            `prompt`, what they all start with is the prompt.
+        separator: Text that is put after each prompt, such as a newline. If it is not given,
+            texts that would run together are refused.
         chat: A field that holds a conversation, or several, which give features as answers do.
             It is rendered by a chat template, after any `prompt`, and the loss mask covers the
             assistant's turns.
         chat_template: A Jinja file, to use in place of the tokeniser's own template.
         last_turn: Whether the loss mask covers only the assistant's last turn.
+        ignore: Keys of records, turns or parts to read as if they were not there. One that may
+            bear on training, and that nothing would use, is refused unless it is named here.
         format: One of `FORMATS`, for files whose name and content do not tell.
         header: Whether a CSV or TSV file starts with its column names. If not, its columns are
             the fields "1", "2" and so on.
@@ -47,10 +51,11 @@ class Corpus:
     text: str | Sequence[str] | Mapping[str, str] | None = None
     prompt: str | Sequence[str] | None = None
     answer: str | Sequence[str] | None = None
-    separator: str = ""
+    separator: str | None = None
     chat: str | Sequence[str] | None = None
     chat_template: PathLike | None = None
     last_turn: bool = False
+    ignore: str | Sequence[str] | None = None
     format: str | None = None
     header: bool = True
     delimiter: str | None = None
@@ -96,9 +101,11 @@ class Corpus:
             return
         if self.chat_template is not None or self.last_turn:
             raise ValueError("--chat-template and --last-turn go with --chat: pass that too.")
-        if (self.prompt is None) != (self.answer is None):
+        if self.ignore and self.answer is None:
+            raise ValueError("--ignore goes with --chat or --answer: pass one of those too.")
+        if (self.prompt is None) != (self.answer is None) and not as_list(self.answer)[1:]:
             raise ValueError("--prompt and --answer go together. For one field alone, use --text.")
-        if self.prompt is not None and self.text is not None:
+        if self.answer is not None and self.text is not None:
             raise ValueError("Pass either --text, or --prompt and --answer, and not both.")
         if self.separator and self.prompt is None:
             raise ValueError("--separator stands between --prompt and --answer: pass those too.")

@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 from agnoload.core.ragged import Column, Ragged, offsets_of
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
+from agnoload.formats.store.manifest import TokeniserName
 from agnoload.preparing.chat.recipe import Chats
-from agnoload.preparing.corpus import Corpus, PathLike, as_list
+from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.inputs.files import Part, check_options_apply, find_parts
-from agnoload.preparing.inputs.reading import first_records
-from agnoload.preparing.recipes import Answers, Recipe, choose_recipe, warn_if_prompts_touch
+from agnoload.preparing.recipes import LABEL, Answers, Recipe, choose_recipe
 from agnoload.preparing.texts import Block, MaskedText, spans_of
-from agnoload.preparing.tokenisers import Tokeniser, load_tokeniser
+from agnoload.preparing.tokenisers import Tokeniser, lasting_name, load_tokeniser
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +35,10 @@ WARNINGS = {
         "Examples with no answer or assistant turn to train on are kept, with a loss mask of 0 on "
         "their text, and there are %s."
     ),
-    "history": (
-        "The earlier turns in the field 'history' are left out, since no flag reads pairs of "
-        "texts. The examples that lack them number %s. To keep them, save each record as one list "
-        "of turns with a 'role' and a 'content', and name that with --chat."
-    ),
 }
 # A change to what a text becomes needs a new number, so that older unfinished work is not used.
-RULES = 2
+RULES = 3
+_HAS_AT = {"bos": str.startswith, "eos": str.endswith}
 
 
 @dataclass(frozen=True)
@@ -82,15 +78,20 @@ class Encoder:
                 continue
             ids, spans = self.tokeniser.encode_spans(texts)
             tokens, gets_bos = self._with_ends(ids)
-            mask = np.zeros(len(tokens.values), np.uint8)
+            masked = cast(list[MaskedText], texts)
+            is_binary = all(weight == 1 for text in masked for weight in text.weights)
+            mask = np.zeros(len(tokens.values), np.uint8 if is_binary else np.float32)
             firsts, lasts = tokens.starts + gets_bos, tokens.starts + tokens.lengths - 1
-            for text, found, first, last in zip(texts, spans, firsts, lasts, strict=True):
-                for start, stop in found:
-                    mask[first + start : first + stop] = 1
-                if self.eos is not None and spans_of(text) and spans_of(text)[-1][1] == len(text):
-                    mask[last] = 1
+            for text, found, first, last in zip(masked, spans, firsts, lasts, strict=True):
+                weights = (w for (a, b), w in zip(text.spans, text.weights, strict=True) if a < b)
+                for (start, stop), weight in zip(found, weights, strict=True):
+                    mask[first + start : first + stop] = weight
+                if self.eos is not None and text.spans and text.spans[-1][1] == len(text):
+                    mask[last] = text.weights[-1]
             columns[feature] = tokens
             columns[self._mask_of(feature)] = Ragged(mask, tokens.starts, tokens.lengths)
+        if self.has_masks and cast(MaskedText, block[0][0]).label is not None:
+            columns[LABEL] = np.array([cast(MaskedText, text).label for text in block[0]])
         return columns
 
     def _with_ends(self, ids: Ragged) -> tuple[Ragged, NDArray[np.bool_]]:
@@ -122,6 +123,7 @@ class Job:
     parts: list[Part]
     recipe: Recipe
     encoder: Encoder
+    tokeniser_name: TokeniserName
 
     @classmethod
     def of(
@@ -129,8 +131,8 @@ class Job:
         corpus: Corpus | PathLike | Sequence[PathLike],
         tokenizer: PathLike,
         *,
-        bos: bool | str,
-        eos: bool | str,
+        bos: bool | str | None,
+        eos: bool | str | None,
         access: Access | None = None,
         locate_input: Callable[[str], Any] | None = None,
     ) -> Self:
@@ -139,17 +141,15 @@ class Job:
         parts = find_parts(corpus, locate_input or partial(locate, access=access))
         check_options_apply(corpus, parts)
         tokeniser = load_tokeniser(tokenizer, access)
-        if len({*as_list(corpus.prompt)} - {"system"}) > 1 and not corpus.separator:
-            warn_if_prompts_touch(parts, as_list(corpus.prompt))
         is_chat = corpus.chat is not None
         recipe = (
             Chats.of(corpus, parts, tokeniser, access) if is_chat else choose_recipe(corpus, parts)
         )
-        ends = tokeniser.special_id("bos", bos), tokeniser.special_id("eos", eos)
+        recipe = recipe.checked(corpus, parts)
+        ends = _choose_ends(tokeniser, recipe, parts, {"bos": bos, "eos": eos})
         encoder = Encoder(tokeniser, tuple(recipe.features), isinstance(recipe, Answers), *ends)
-        if is_chat and encoder.eos is not None:
-            _warn_of_second_eos(parts, recipe, encoder)
-        return cls(parts, recipe, encoder)
+        name = TokeniserName(lasting_name(tokenizer), tokeniser.checksum)
+        return cls(parts, recipe, encoder, name)
 
     @property
     def size(self) -> int:
@@ -167,22 +167,43 @@ class Job:
             progress(done := done + size)
 
 
-def _warn_of_second_eos(parts: list[Part], recipe: Recipe, encoder: Encoder) -> None:
-    """An EOS at the very end of a text is not repeated, but many templates end in a newline."""
-    text = recipe.texts(first_records(parts, recipe.fields, *recipe.optional_fields))[0][0]
-    ids = encoder.tokeniser.encode([text.rstrip()]).values
-    if text[-1:].isspace() and ids[-1:].tolist() == [encoder.eos]:
-        log.warning("The chat template writes EOS itself, so --eos adds a second. Leave it out.")
+def _choose_ends(
+    tokeniser: Tokeniser, recipe: Recipe, parts: list[Part], choices: dict[str, bool | str | None]
+) -> tuple[int | None, int | None]:
+    """The ids to put around each text. Where no default is safe, the choice must have been made."""
+    ids = {end: tokeniser.special_id(end, choice) for end, choice in choices.items()}
+    causes = {end: f"The tokeniser {tokeniser.ADDS} {end.upper()}" for end in tokeniser.adds}
+    if isinstance(recipe, Answers) and recipe.is_open:
+        causes["eos"] = "An answer would have no end token, so a model would not learn to stop"
+    causes = {end: causes[end] for end in choices if end in causes and choices[end] is None}
+    spellings = {number: token for token, number in tokeniser.added_tokens.items()}
+    eos = spellings.get(-1 if ids["eos"] is None else ids["eos"])
+    texts = recipe.first_texts(parts) if causes or eos else []
+    # An EOS at the very end of a text is not repeated, but many templates end in a newline.
+    has_eos = [text.rstrip().endswith(eos) and text[-1].isspace() for text in texts if eos]
+    if has_eos and (any if isinstance(recipe, Answers) else all)(has_eos):
+        raise ValueError(
+            f"The text ends in {eos} and white space, so --eos adds a second. Pass --no-eos."
+        )
+    questions = []
+    for end, cause in causes.items():
+        own = tokeniser.own_id(end)
+        token, has = spellings.get(-1 if own is None else own), _HAS_AT[end]
+        if token and all(has(text, token) for text in texts):
+            ids[end] = own  # The texts spell it out. A later one that does not gets it too.
+        elif not (token and all(has(text.strip(), token) for text in texts)):
+            flags = f"--{end} to add one, or --no-{end} (in Python, {end}=True or False)"
+            questions.append(f"{cause}. Pass {flags}.")
+    if questions:
+        raise ValueError(" ".join(questions))
+    return ids["bos"], ids["eos"]
 
 
 def count_oddities(block: Block) -> Counter[str]:
     """Count what `WARNINGS` tells of."""
     if block[0] and isinstance(block[0][0], MaskedText):
         examples = zip(*block, strict=True)
-        return Counter(
-            untrained=sum(not all(map(_has_target, texts)) for texts in examples),
-            history=sum(cast(MaskedText, text).lacks_history for text in block[0]),
-        )
+        return Counter(untrained=sum(not all(map(_has_target, texts)) for texts in examples))
     return Counter(blank=sum(texts.count("") + sum(map(str.isspace, texts)) for texts in block))
 
 

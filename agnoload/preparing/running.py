@@ -26,7 +26,7 @@ from agnoload.formats.store.writer import ShardWriter, check_folder, explain_ful
 from agnoload.preparing.corpus import Corpus, PathLike
 from agnoload.preparing.inputs.reading import nothing_found
 from agnoload.preparing.job import Encoder, Job, check_something_is_trained, count_oddities, warn_of
-from agnoload.preparing.texts import Block, regroup, spans_of
+from agnoload.preparing.texts import Block, regroup
 from agnoload.sources.cache import digest
 from agnoload.sources.workers import num_cores, progress_bar
 
@@ -50,8 +50,8 @@ def prepare(
     output: PathLike,
     *,
     tokenizer: PathLike,
-    bos: bool | str = False,
-    eos: bool | str = False,
+    bos: bool | str | None = None,
+    eos: bool | str | None = None,
     overwrite: bool = False,
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
@@ -67,7 +67,8 @@ def prepare(
             in the local cache folder, and uploaded.
         tokenizer: A Hugging Face name, a tokenizer.json, a SentencePiece model, or "bytes".
         bos: True to start each sequence with the tokeniser's BOS token, or the token to use.
-        eos: The same for the end. The tokeniser adds no special tokens of its own.
+        eos: The same for the end. The tokeniser adds no special tokens of its own. If it would,
+            or if an answer would have no end token, True or False must be given.
         overwrite: Whether to replace a store that is already at `output`.
         progress: Whether to show a progress bar on standard error.
         storage_options: For URLs, as in `open_source`.
@@ -105,7 +106,7 @@ def prepare(
         check_something_is_trained(work.oddities, work.writer.num_examples)
         if not isinstance(path, Path):
             work.save()  # An upload that fails must not cost the tokenising.
-        publish(path, work.writer, overwrite=overwrite)
+        publish(path, work.writer, overwrite=overwrite, tokenizer=job.tokeniser_name)
         (folder / CHECKPOINT).unlink(missing_ok=True)
     warn_of(work.oddities)
     return Store(path)
@@ -116,8 +117,8 @@ def prepare_on_beam(
     output: PathLike,
     *,
     tokenizer: PathLike,
-    bos: bool | str = False,
-    eos: bool | str = False,
+    bos: bool | str | None = None,
+    eos: bool | str | None = None,
     overwrite: bool = False,
     options: "PipelineOptions | Sequence[str]" = (),
     shard_bytes: int = SHARD_BYTES,
@@ -215,7 +216,7 @@ class UnfinishedStore:
         self.oddities += count_oddities(block)
         for texts, sha in zip(block, self._hashes, strict=True):
             if self._encoder.has_masks:
-                texts = [f"{spans_of(text)}{text}" for text in texts]
+                texts = [f"{sorted(vars(text).items())}{text}" for text in texts]
             sha.update(b"\xff".join([*map(str.encode, texts), b""]))  # UTF-8 has no 0xff.
 
     def _digests(self) -> list[str]:

@@ -13,7 +13,7 @@ CharRange = tuple[int, int]
 class MaskedText(str):
     """A text that is trained on only within `spans`, which count characters and are in order.
 
-    `lacks_history` says that its record has earlier turns, which the text leaves out.
+    `weights` has the weight of each span in the loss, and `label` is that of its record, if any.
 
     >>> text = MaskedText.of("1+1=2", [(4, 5)])
     >>> text, text.spans
@@ -21,12 +21,14 @@ class MaskedText(str):
     """
 
     spans: tuple[CharRange, ...]
-    lacks_history = False
+    weights: tuple[float, ...]
+    label: float | None = None
 
     @classmethod
-    def of(cls, text: str, spans: Sequence[CharRange]) -> Self:
+    def of(cls, text: str, spans: Sequence[CharRange], weights: Sequence[float] = ()) -> Self:
         self = cls(text)
         self.spans = tuple(spans)
+        self.weights = tuple(weights) or (1.0,) * len(spans)
         return self
 
 

@@ -1,6 +1,7 @@
 """Tokenisers behind one interface: plain bytes, Hugging Face and SentencePiece."""
 
 import copy
+import hashlib
 import json
 import logging
 import os
@@ -33,15 +34,23 @@ class Tokeniser(ABC):
 
     Attributes:
         added_tokens: The id of each token that is recognised where a text spells it out.
+        adds: Which of "bos" and "eos" the tokeniser would put around a text, if it were let.
     """
+
+    ADDS = "would itself add"
 
     def __init__(self, model: bytes, find: Callable[[str], Location] | None = None) -> None:
         """`find` gives the path of a file that came with the model, or raises OSError."""
         self.model, self._find = model, find
         self.added_tokens: dict[str, int] = {}
+        self.adds: set[str] = set()
 
     def __reduce__(self) -> tuple[type["Tokeniser"], tuple[bytes]]:
         return type(self), (self.model,)
+
+    @property
+    def checksum(self) -> str:
+        return hashlib.sha256(self.model).hexdigest()[:32]
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Ragged:
@@ -112,10 +121,10 @@ class Tokeniser(ABC):
     def own_id(self, role: str) -> int | None:
         """The id that this tokeniser has for "bos" or "eos", if that can be told."""
 
-    def special_id(self, role: str, token: bool | str) -> int | None:
-        if not isinstance(token, bool | str):
+    def special_id(self, role: str, token: bool | str | None) -> int | None:
+        if not isinstance(token, bool | str | None):
             raise ValueError(f"{role}={token!r} should be True, False, or a token like '</s>'.")
-        if token is False:
+        if token is False or token is None:
             return None
         number = self.own_id(role) if token is True else self.id_of(token)
         if number is None:
@@ -183,7 +192,9 @@ class HuggingFace(Tokeniser):
             from tokenizers import Tokenizer
         # Settings left over from training would cut or pad texts, or split them at random. The
         # post-processor would add tokens that nobody asked for, and trim the offsets of others.
-        spec = json.loads(model) | dict.fromkeys(["truncation", "padding", "post_processor"])
+        spec = json.loads(model)
+        self.adds = _added_by(spec.get("post_processor") or {})
+        spec |= dict.fromkeys(["truncation", "padding", "post_processor"])
         if spec["model"].get("dropout"):
             spec["model"]["dropout"] = None
         self._loaded = Tokenizer.from_str(json.dumps(spec))
@@ -243,6 +254,14 @@ class HuggingFace(Tokeniser):
         # Only added tokens count: "</s>" may be in a vocabulary merely because HTML has it.
         usual = self.added_tokens.keys() & USUAL_TOKENS[role]
         return self.id_of(usual.pop()) if len(usual) == 1 else None
+
+
+def _added_by(processor: dict[str, Any]) -> set[str]:
+    """Which ends of a text the post-processor of a tokenizer.json puts a token at."""
+    pieces = processor.get("single") or [{}]
+    ends = {"bos": ("cls", pieces[0]), "eos": ("sep", pieces[-1])}
+    own = {end for end, (key, piece) in ends.items() if key in processor or "SpecialToken" in piece}
+    return own.union(*map(_added_by, processor.get("processors", [])))
 
 
 @contextmanager
@@ -325,6 +344,8 @@ class JoinedTexts:
 class SentencePiece(Tokeniser):
     """A SentencePiece model."""
 
+    ADDS = "does not say whether its model expects"  # T5 expects EOS, and Llama BOS.
+
     def __init__(self, model: bytes) -> None:
         super().__init__(model)
         with needs_extra("text"):
@@ -333,6 +354,7 @@ class SentencePiece(Tokeniser):
         if not model or not self._processor.get_piece_size():
             raise ValueError("it has no vocabulary")
         ends = (self._processor.bos_id(), self._processor.eos_id())
+        self.adds = {end for end, number in zip(("bos", "eos"), ends, strict=True) if number >= 0}
         self._spelled_ends = tuple(self._processor.id_to_piece(n) for n in ends if n >= 0)
 
     def encode(self, texts: list[str]) -> Ragged:
@@ -384,11 +406,22 @@ def load_tokeniser(name: str | os.PathLike[str], access: Access | None = None) -
             raise ValueError(f"{path} has no tokenizer.json or single .model file. Name the file.")
         path = found[0]
     if path.exists():
-        return _from_file(path, path.with_name if path.name == "tokenizer.json" else None)
+        folder = path.parent
+        return _from_file(
+            path, (lambda file: folder / file) if path.name == "tokenizer.json" else None
+        )
     is_repository = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name))
     if not isinstance(name, str) or not is_repository or path.suffix in (".json", ".model"):
         raise FileNotFoundError(f"There is no tokeniser at {path}. Check the path.")
     return _from_hub(name)
+
+
+def lasting_name(name: str | os.PathLike[str]) -> str:
+    """A name for a tokeniser that holds in any working folder, with no credentials of a URL."""
+    if "://" in str(name):
+        return re.sub(r"(?<=://)[^/]*@|\?.*", "", str(name))
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if name != "bytes" and os.path.exists(path) else str(name)
 
 
 def _from_file(path: Location, find: Callable[[str], Location] | None) -> Tokeniser:

@@ -22,7 +22,7 @@ def test_two_processes_pretrain_from_a_store_that_prepare_wrote(
     client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{moto_port}")
     client.put_object(Bucket=s3.removeprefix("s3://"), Key="text/web.txt", Body=text.encode())
     for store in (f"{s3}/web", tmp_path / "web"):
-        options = [f"--tokenizer={tokenizer_json}", f"--output={store}"]
+        options = [f"--tokenizer={tokenizer_json}", f"--output={store}", "--no-bos", "--no-eos"]
         assert main(["prepare", f"{s3}/text/*.txt", *options]) == 0
     small = ["--steps=6", "--tokens=128", "--length=8", "--long-length=8", "--width=16"]
     small += ["--vocab-size=64", "--log-every=1", "--cache-limit=0"]

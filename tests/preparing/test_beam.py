@@ -29,8 +29,8 @@ def test_several_workers_and_retried_bundles_give_the_local_store(
     for part, count in enumerate([90, 0, 3, *[8] * 9]):
         records = ({"q": f"the cat {part}", "a": f"sat {n} " * (n % 4)} for n in range(count))
         write(tmp_path / f"in/{part}.jsonl", "".join(json.dumps(r) + "\n" for r in records))
-    corpus = Corpus(tmp_path / "in", prompt="q", answer="a")
-    job = {"tokenizer": tokenizer_json, "eos": True}
+    corpus = Corpus(tmp_path / "in", prompt="q", answer="a", separator=" ")
+    job = {"tokenizer": tokenizer_json, "bos": False, "eos": True}
     here = prepare(corpus, tmp_path / "here", **job)
     prepare_on_beam(corpus, tmp_path / "once", shard_bytes=400, **job)
 

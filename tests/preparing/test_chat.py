@@ -8,12 +8,11 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pyarrow import feather
 
 from agnoload import open_source
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
 from tests.commands import main
-from tests.preparing.templates import PLAIN, TEMPLATES, each_turn
+from tests.preparing.templates import PLAIN, TEMPLATES
 from tests.preparing.texts import marked, write, write_lines
 from tests.sources.writers import plain
 
@@ -64,7 +63,8 @@ def test_tokens_are_those_of_apply_chat_template(run, reference, name):
     odd = turns("s:", "u: a <|end|> {{ 1 }}\r\n", "a:  Blue 中\n\n", "u:\ufdd0", "a:")
     records = [{"messages": CHAT}, {"messages": odd[:3]}, {"messages": CHAT[:2]}]
     if "tool_calls" in TEMPLATES[name] and "system" not in name:
-        records += [{"messages": WITH_CALL, "tools": [CALL]}, {"messages": odd}]
+        tools = [CALL] if name == "tools" else None
+        records += [{"messages": WITH_CALL, "tools": tools}, {"messages": odd}]
     for example, record in zip(run(records, TEMPLATES[name]), records, strict=True):
         expected = reference.apply_chat_template(
             record["messages"], tools=record.get("tools"), chat_template=TEMPLATES[name]
@@ -105,7 +105,7 @@ def test_tool_calls_are_trained_on_and_their_results_are_not(run, byte_level, na
     assert trained(example, byte_level) == [f"{CALL_TEXT}<|end|>", last]
 
 
-def test_a_template_that_rewrites_earlier_turns_is_followed(run, byte_level, caplog):
+def test_a_template_that_rewrites_earlier_turns_is_followed(run, byte_level):
     inline = turns("u:Hi", "a:<think>greet</think>Hi", "u:Sky?", "a:<think>look</think>Blue.")
     apart = [
         {**turn, "reasoning": "look"} if turn["role"] == "assistant" else turn for turn in CHAT
@@ -113,7 +113,6 @@ def test_a_template_that_rewrites_earlier_turns_is_followed(run, byte_level, cap
     store = run([{"messages": inline}, {"messages": apart}], TEMPLATES["forgets old thoughts"])
     for example in store:
         assert trained(example, byte_level) == ["Hi<|end|>", "<think>look</think>Blue.<|end|>"]
-    assert "leaves out the reasoning_content of assistant turns" in caplog.text
 
 
 def test_any_number_of_turns_takes_few_renderings(run, byte_level):
@@ -218,15 +217,6 @@ def test_conversations_with_no_assistant_turn_are_kept_and_counted(run, caplog):
         run([{"messages": CHAT[:2]}])
 
 
-def test_what_a_template_leaves_out_is_told(run, caplog):
-    template = each_turn("{% if m.role != 'system' %}{{ m.content }}<|end|>{% endif %}")
-    run([{"messages": CHAT, "tools": [CALL]}], template)
-    assert "the content of system turns" in caplog.text and "the tools" in caplog.text
-
-
-REWRITES = TEMPLATES["system goes to the last question"]
-
-
 @pytest.mark.parametrize(
     ("messages", "template", "message"),
     [
@@ -237,10 +227,13 @@ REWRITES = TEMPLATES["system goes to the last question"]
         (None, PLAIN, "'messages' is null, not a list of turns"),
         (turns("u:a", "a:\ud83d"), PLAIN, "surrogates not allowed"),
         (WITH_CALL, PLAIN, "leaves out the tool_calls of turn 2"),
-        (CHAT[:1] + WITH_CALL + CHAT[3:], REWRITES, "rewrites earlier turns.*--chat-template"),
-        (CHAT[2:], "{{ raise_exception('Ask first') if messages | length == 3 }}" + PLAIN, "Ask"),
+        (
+            CHAT[2:],
+            "{{ raise_exception('Ask') if messages[0].role == 'assistant' }}" + PLAIN,
+            "Ask",
+        ),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_a_bad_conversation_is_named_with_its_line(run, tmp_path, messages, template, message):
     with pytest.raises(ValueError, match=f"t.jsonl, line 2: .*{message}"):
@@ -255,7 +248,7 @@ def test_a_bad_conversation_is_named_with_its_line(run, tmp_path, messages, temp
         ("{{ messages.__class__.__name__ }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),
         ("", "holds no template"),
-        ("Just words", "leaves out the content of turn 3"),
+        ("Just words", "leaves out the content of turn 1"),
     ],
 )
 def test_a_bad_template_is_refused(run, template, message):
@@ -351,55 +344,12 @@ def test_a_line_may_be_the_list_of_turns_itself(run, byte_level):
     assert [marked(example, byte_level) for example in run([CHAT, CHAT])] == [CHAT_TEXT] * 2
 
 
-def test_a_second_eos_gets_a_warning(run, caplog):
-    run([{"messages": CHAT}], eos=True)
-    assert not caplog.text
-    run([{"messages": CHAT}], eos="<|end|>")
-    assert "--eos adds a second" in caplog.text
+def test_a_second_eos_is_refused(run):
+    with pytest.raises(ValueError, match="--eos adds a second"):
+        run([{"messages": CHAT}], eos="<|end|>")
 
 
-def test_prompts_that_run_together_get_a_warning(run, caplog):
+def test_prompts_that_run_together_are_refused(run):
     records = [{"task": "Add", "input": "1 2", "output": "3"}]
-    run(records, chat="output", prompt=["task", "input"], separator="\n")
-    assert not caplog.text
-    run(records, chat="output", prompt=["task", "input"])
-    assert "Nothing stands between the prompts, as in 'Add1 2'" in caplog.text
-
-
-ALPACA = [
-    {"instruction": "Hi", "output": "Hello", "history": []},
-    {"instruction": "And grass?", "output": "Green.", "history": [["Sky?", "Blue."]]},
-]
-LOST_HISTORY = "'history' are left out, since no flag reads pairs of texts. The examples that lack"
-
-
-@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet", "arrow"])
-@pytest.mark.parametrize("records", [ALPACA, [{"instruction": "Hi", "output": "Hello"}]])
-def test_a_history_that_is_left_out_is_counted_in_a_warning(tmp_path, caplog, kind, records):
-    path = tmp_path / f"alpaca.{kind}"
-    if kind == "jsonl":
-        write_lines(path, records)
-    elif kind == "csv":
-        with open(path, "w", newline="") as file:
-            csv.writer(file).writerows([records[0], *(each.values() for each in records)])
-    else:
-        writer = pq.write_table if kind == "parquet" else feather.write_feather
-        writer(pa.Table.from_pylist(records), path)
-    corpus = Corpus(path, prompt="instruction", answer="output")
-    store = prepare(corpus, tmp_path / "store", tokenizer="bytes")
-    expected = ["Hi«Hello»", "And grass?«Green.»"][: len(records)]
-    assert [marked(example, "bytes") for example in store] == expected
-    assert (f"{LOST_HISTORY} them number 1." in caplog.text) == (records is ALPACA)
-
-
-def test_a_history_gets_its_warning_under_a_template_and_on_beam(run, tmp_path, caplog):
-    assert len(run(ALPACA, prompt="instruction", chat="output")) == 2
-    corpus = Corpus(tmp_path / "t.jsonl", prompt="instruction", answer="output")
-    prepare_on_beam(corpus, tmp_path / "sharded", tokenizer="bytes", options=[])
-    assert caplog.text.count(f"{LOST_HISTORY} them number 1.") == 2
-
-
-def test_a_history_that_is_named_or_written_as_turns_gets_no_warning(run, caplog, byte_level):
-    run([{"history": turns("u:Sky?"), "output": "Blue."}], prompt="history", chat="output")
-    store = run([{"messages": turns("u:Sky?", "a:Blue.", "u:And grass?", "a:Green.")}])
-    assert marked(store[0], byte_level).count("«") == 2 and "history" not in caplog.text
+    with pytest.raises(ValueError, match="nothing stands after a prompt, as in 'Add1 2'"):
+        run(records, chat="output", prompt=["task", "input"])

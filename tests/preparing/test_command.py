@@ -39,7 +39,7 @@ def test_parallel_text_becomes_a_store_that_feeds_a_plan(run, tmp_path):
         ("t.en t.de --parallel --text de=2 --text en=1", {"de": [*b"eins"], "en": [*b"one"]}),
         ("t.tsv --no-header --text 2", {"tokens": [*b"a"]}),
         (
-            r"t.tsv --prompt q --answer a --separator '\n' --delimiter '\t'",
+            r"t.tsv --prompt q --answer a --separator '\n' --delimiter '\t' --no-eos",
             {"tokens": [*b"ab\nc"], "loss_mask": [0, 0, 0, 1]},
         ),
     ],
@@ -59,6 +59,8 @@ def test_options_choose_the_features(run, line, first):
         ("t.en t.tsv --parallel", "t.tsv seems to be tsv"),
         ("t.en t.de t.en --parallel", "Name each"),
         ("t.tsv --prompt q", "go together"),
+        ("t.en --no-eos --eos-token x", "--no-eos cannot go with --eos-token"),
+        ("t.en --ignore weight", "--ignore goes with --chat or --answer"),
         ("t.tsv --prompt q --answer a --text q", "not both"),
         ("t.tsv --text x=q --text x=a", "a feature name of its own"),
         ("t.en --separator x", "between --prompt and --answer"),

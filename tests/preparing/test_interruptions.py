@@ -71,7 +71,7 @@ def test_a_killed_run_is_picked_up_and_gives_the_same_store(tmp_path, text, capl
 
 def test_a_kill_just_after_the_tokens_were_widened_loses_nothing(tmp_path, tokenizer_json, caplog):
     caplog.set_level(logging.INFO, "agnoload")
-    spec = json.loads(tokenizer_json.read_text())
+    spec = json.loads(tokenizer_json.read_text()) | {"post_processor": None}
     spec["model"]["vocab"] |= {chr(0x400 + n): 43 + n for n in range(300)}
     wide = write(tmp_path / "wide.json", json.dumps(spec))
     text = write(tmp_path / "t.txt", "\n".join([*LINES[:2000], chr(0x400 + 299), *LINES[2000:]]))

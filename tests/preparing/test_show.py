@@ -1,6 +1,7 @@
 """`agnoload show` prints what is trained on, and nothing that could steer a terminal."""
 
 import shlex
+import shutil
 
 import pytest
 
@@ -36,6 +37,25 @@ def test_examples_are_shown_with_their_loss_tokens(show):
         "1+1=⟦2<eos>⟧",
     ]
     assert show("store") == show("store --examples 0:99") == show("store --examples :2,2")
+
+
+def test_a_store_is_shown_with_the_tokeniser_that_made_it(
+    tmp_path, byte_level, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    model = shutil.copytree(byte_level, tmp_path / "model") / "tokenizer.json"
+    store = prepare(write(tmp_path / "t.txt", "Hi Blue"), "store", tokenizer="model", eos=True)
+    ag.write_store("copy", store)
+    ag.write_store("bare", iter(store))
+    assert store.identity == ag.open_source("bare").identity
+    monkeypatch.chdir(tmp_path / "copy")
+    assert main(["show", "."]) == 0
+    assert "Hi Blue</s>" in capsys.readouterr().out
+    assert main(["show", "../bare"]) == 1
+    assert "Pass --tokenizer" in capsys.readouterr().err
+    write(model, model.read_text().replace("<|last|>", "<|other|>"))
+    assert main(["show", "."]) == 1
+    assert "It has changed since. Pass --tokenizer." in capsys.readouterr().err
 
 
 def test_a_step_shows_the_rows_of_its_batch(show):

@@ -19,9 +19,9 @@ TEXTS = ["the cat sat", "", "a 9"]
 IDS = [[40, 42, 21, 41], [], [3, 38]]
 
 
-def tokens(tmp_path, **options):
+def tokens(tmp_path, bos=False, eos=False, **options):
     path = write(tmp_path / "t.txt", "\n".join(TEXTS))
-    store = prepare(path, tmp_path / "store", overwrite=True, **options)
+    store = prepare(path, tmp_path / "store", overwrite=True, bos=bos, eos=eos, **options)
     return [example["tokens"].tolist() for example in store]
 
 
@@ -85,6 +85,54 @@ def test_bos_and_eos_are_found_or_named(tmp_path, tokenizer_json):
     assert ends(tokenizer=folder, bos=True, eos=True) == [7, 0]
 
 
+def test_the_tokens_that_a_tokeniser_would_add_must_be_chosen(
+    tmp_path, tokenizer_json, byte_level, sentencepiece_model
+):
+    with pytest.raises(ValueError, match=r"would itself add BOS.*--no-bos.* add EOS.*--no-eos"):
+        tokens(tmp_path, None, None, tokenizer=tokenizer_json)
+    with pytest.raises(ValueError, match=r"^The tokeniser does not say whether .* expects EOS"):
+        tokens(tmp_path, None, None, tokenizer=sentencepiece_model)
+    assert tokens(tmp_path, None, None, tokenizer=byte_level)[1] == []
+    spec = json.loads(tokenizer_json.read_text())
+    text, end = {"Sequence": {"id": "A", "type_id": 0}}, {"id": "</s>", "type_id": 0}
+    like_t5 = {"type": "TemplateProcessing", "single": [text, {"SpecialToken": end}]}
+    spec["post_processor"] = {"type": "Sequence", "processors": [like_t5]}
+    path = write(tmp_path / "t5.json", json.dumps(spec))
+    with pytest.raises(ValueError, match=r"^The tokeniser would itself add EOS"):
+        tokens(tmp_path, None, None, tokenizer=path)
+    assert tokens(tmp_path, None, True, tokenizer=path) == [[*ids, 2] for ids in IDS]
+
+
+def test_an_answer_gets_an_end_token_or_a_choice_and_never_two(tmp_path, byte_level):
+    def answer(text, eos):
+        store = joined(
+            tmp_path, byte_level, [{"q": "1+1=", "a": text}], eos, prompt="q", answer="a"
+        )
+        return marked(store[0], byte_level)
+
+    with pytest.raises(ValueError, match=r"would not learn to stop. Pass --eos .* or --no-eos"):
+        answer("2", None)
+    assert answer("2", False) == "1+1=«2»"
+    assert answer("2", True) == answer("2</s>", True) == answer("2</s>", None) == "1+1=«2</s>»"
+    assert answer("2</s>\n", None) == "1+1=«2</s>\n»"
+    with pytest.raises(ValueError, match="--eos adds a second"):
+        answer("2</s>\n", True)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "seam"), [(["i", "x"], "Add:1 2"), (["x"], "1 23"), (["none", "x"], "1 23")]
+)
+def test_texts_that_run_together_need_a_separator_even_an_empty_one(tmp_path, prompts, seam):
+    records, options = [{"i": "Add:", "x": "1 2", "none": None, "o": "3"}], {"answer": "o"}
+    with pytest.raises(ValueError, match=f"line 1: nothing stands after a prompt, as in '{seam}'"):
+        joined(tmp_path, "bytes", records, prompt=prompts, **options)
+    store = joined(tmp_path, "bytes", records, prompt=prompts, separator="", **options)
+    assert marked(store[0], "bytes").endswith("1 2«3»")
+    assert (
+        marked(joined(tmp_path, "bytes", records, prompt="i", **options)[0], "bytes") == "Add:«3»"
+    )
+
+
 def test_sentencepiece_gives_its_own_ids(tmp_path, sentencepiece_model):
     own = sentencepiece.SentencePieceProcessor(str(sentencepiece_model))
     assert tokens(tmp_path, tokenizer=sentencepiece_model, eos=True) == own.encode(
@@ -102,7 +150,8 @@ def test_a_hub_name_is_resolved_by_the_hub_s_own_client(tmp_path, tokenizer_json
     write(repository / f"snapshots/{commit}/tokenizer.json", tokenizer_json.read_bytes())
     write(repository / f"snapshots/{commit}/config.json", '{"eos_token_id": 5}')
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    job = [write(tmp_path / "t.txt", "the cat"), "-o", tmp_path / "store", "--eos", "--overwrite"]
+    job = [write(tmp_path / "t.txt", "the cat"), "-o", tmp_path / "store", "--eos", "--no-bos"]
+    job += ["--overwrite"]
     assert "tokens: 3 tokens" in command(*job, "--tokenizer", "someone/small").communicate()[0]
     message = command(*job, "--tokenizer", "someone/else").communicate()[1]
     assert "'someone/else' is not a file here, and could not be fetched" in message
@@ -198,7 +247,7 @@ def test_several_answers_give_a_feature_and_a_mask_each(tmp_path):
 
 def test_empty_answers_are_counted_and_none_at_all_is_an_error(tmp_path, caplog):
     records = [{"q": "a", "a": ""}, {"q": "b", "a": " "}, {"q": "c", "a": "d"}]
-    assert len(joined(tmp_path, "bytes", records, prompt="q", answer="a")) == 3
+    assert len(joined(tmp_path, "bytes", records, prompt="q", answer="a", separator="")) == 3
     assert "no answer or assistant turn" in caplog.text and "there are 2" in caplog.text
     with pytest.raises(ValueError, match="None of the 2 examples has an answer"):
         joined(tmp_path, "bytes", records[:2], prompt="q", answer="a")

@@ -9,20 +9,15 @@ from typing import Any, Self
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.preparing.chat.answers import AnswerFinder
+from agnoload.preparing.chat.conversation import Reader, Turn, after_prompt, count_shared, tools_of
 from agnoload.preparing.chat.template import MAX_TEMPLATE_BYTES, ChatTemplate
 from agnoload.preparing.corpus import Corpus, as_list
 from agnoload.preparing.inputs.files import Part
+from agnoload.preparing.inputs.keys import BEARS_ON_TRAINING, is_given, weight_of
 from agnoload.preparing.inputs.reading import first_records
 from agnoload.preparing.inputs.records import Records
-from agnoload.preparing.inputs.turns import (
-    Turn,
-    after_prompt,
-    chat_flags,
-    count_shared,
-    parsed,
-    turns_of,
-)
-from agnoload.preparing.recipes import HISTORY, Answers, features_for
+from agnoload.preparing.inputs.turns import chat_flags, is_conversation, parsed
+from agnoload.preparing.recipes import HISTORY, Answers, features_for, history_of
 from agnoload.preparing.texts import Block, MaskedText
 from agnoload.preparing.tokenisers import SentencePiece, Tokeniser
 
@@ -40,7 +35,10 @@ class Chats(Answers):
     last_turn: bool
     finder: AnswerFinder
 
-    optional_fields = ("system", "tools", "documents", "chat_template_kwargs", HISTORY)
+    optional_fields = (
+        *Answers.optional_fields,
+        *("system", "tools", "functions", "documents", "chat_template_kwargs"),
+    )
 
     @classmethod
     def of(
@@ -61,63 +59,91 @@ class Chats(Answers):
         finder = AnswerFinder(ChatTemplate.load(tokeniser, content, name), tokeniser.added_tokens)
         fields = as_list(corpus.chat)
         prompts = as_list(corpus.prompt) or _unnamed_prompt(parts, fields)
-        return cls(features_for(fields), prompts, corpus.separator, corpus.last_turn, finder)
+        ignored = frozenset(as_list(corpus.ignore))
+        features = features_for(fields)
+        return cls(features, prompts, corpus.separator or "", ignored, corpus.last_turn, finder)
+
+    @property
+    def used_keys(self) -> frozenset[str]:
+        return super().used_keys | self.finder.template.words
+
+    @property
+    def is_open(self) -> bool:
+        return self.finder.delimiters.is_open
 
     def texts(self, records: Records) -> Block:
-        block: Block = [[] for _ in self.features]
-        columns = {field: records.column(field) for field in self.fields}
-        for field in set(self.optional_fields) - set(self.fields):
-            columns[field] = records.column(field, is_optional=True)
-        for row, values in enumerate(zip(*columns.values(), strict=True)):
-            try:
-                rendered = self._render(dict(zip(columns, values, strict=True)))
-                for texts, text in zip(block, rendered, strict=True):
-                    text.encode()  # JSON can hold half a surrogate pair, which is not text.
-                    texts.append(text)
-            except (ValueError, RecursionError) as error:
-                raise records.error(row, str(error)) from None
-        return self._marking_history(block, records)
+        columns = [records.column(field) for field in self.fields]
+        return self._each_record(records, columns, self._render)
 
-    def _render(self, record: dict[str, Any]) -> list[MaskedText]:
-        prompt = self._prompt_of(record)
+    def _render(self, values: dict[str, Any], keys: dict[str, Any]) -> list[MaskedText]:
+        reader = Reader(self.ignored, self.finder.template.words)
+        prompt = self._prompt_of(values, reader)
         conversations, num_fixed = [], 0
         for field in self.features.values():
-            answer = record[field]
+            answer = values[field]
             if prompt and isinstance(answer, str) and not _is_turns(answer):
                 answer = [{"role": "assistant", "content": answer}]
-            turns, num_fixed = after_prompt(prompt, turns_of(answer, field))
+            turns, num_fixed = after_prompt(prompt, reader.turns(answer, field))
             conversations.append(turns)
         if conversations[1:]:  # What a chosen and a rejected conversation share is their prompt.
             num_fixed = max(num_fixed, count_shared(conversations))
-        system = None if "system" in self.fields else record["system"]
-        extras = _extras_of({k: v for k, v in record.items() if k not in self.fields})
-        texts = []
+        history, system = _earlier_turns(keys.get(HISTORY), reader), keys.get("system")
+        variables, texts = self._variables_of(keys), []
         for turns in conversations:
-            has_own = bool(turns) and turns[0]["role"] in ("system", "developer")
-            is_added = isinstance(system, str) and bool(system.strip() and turns) and not has_own
-            turns = [{"role": "system", "content": system}] * is_added + turns
-            answers = [n for n, turn in enumerate(turns) if turn["role"] == "assistant"]
-            trained = [
-                index
+            has_own = bool(turns) and turns[0].role in ("system", "developer")
+            opening = turns[:has_own]
+            if isinstance(system, str) and system.strip() and turns and not has_own:
+                opening = [Turn.saying("system", system)]
+            whole = opening + history + turns[has_own:]
+            first = max(num_fixed, has_own) + len(whole) - len(turns)
+            answers = [n for n, turn in enumerate(whole) if turn.role == "assistant"]
+            weights = {
+                index: weight
                 for index in (answers[-1:] if self.last_turn else answers)
-                if index >= num_fixed + is_added and turns[index].get("weight") != 0
-            ]
-            texts.append(self.finder(turns, trained, extras))
+                if index >= first and (weight := weight_of(keys) * _weight_of_turn(whole[index]))
+            }
+            texts.append(self.finder(whole, weights, variables))
+            texts[-1].encode()  # JSON can hold half a surrogate pair, which is not text.
         return texts
 
-    def _prompt_of(self, record: dict[str, Any]) -> list[Turn]:
+    def _prompt_of(self, values: dict[str, Any], reader: Reader) -> list[Turn]:
         turns: list[Turn] = []
         words = []
         for field in self.prompts:
-            value = record[field]
+            value = values[field]
             if isinstance(value, str) and not _is_turns(value):
                 if value.strip() and field == "system":
-                    turns.append({"role": "system", "content": value})
+                    turns.append(Turn.saying("system", value))
                 elif value.strip():
                     words.append(value)
             elif value is not None or not self.prompts[1:]:
-                turns += turns_of(value, field)
-        return turns + [{"role": "user", "content": self.separator.join(words)}] * bool(words)
+                turns += reader.turns(value, field)
+        return turns + [Turn.saying("user", self.separator.join(words))] * bool(words)
+
+    def _variables_of(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """The variables that a record gives the template, besides its turns."""
+        variables = {  # Such as `reasoning_effort`.
+            key: value
+            for key, value in keys.items()
+            if BEARS_ON_TRAINING.search(key) and key not in self.optional_fields and is_given(value)
+        }
+        variables |= _checked(keys, "chat_template_kwargs", dict)
+        tools = tools_of(_checked(keys, "tools", list), _checked(keys, "functions", list))
+        documents = list(map(parsed, _checked(keys, "documents", list)))
+        return variables | {k: v for k, v in (("tools", tools), ("documents", documents)) if v}
+
+
+def _weight_of_turn(turn: Turn) -> float:
+    """A turn of which every part is switched off does not teach its end token either."""
+    is_off = turn.passages and not turn.calls and not any(one.weight for one in turn.passages)
+    return 0.0 if is_off else turn.weight
+
+
+def _earlier_turns(history: Any, reader: Reader) -> list[Turn]:
+    if is_conversation(history):
+        return reader.turns(history, HISTORY)
+    pairs = (zip(("user", "assistant"), pair, strict=True) for pair in history_of(history))
+    return [Turn.saying(*said) for pair in pairs for said in pair]
 
 
 def _is_turns(text: str) -> bool:
@@ -125,18 +151,14 @@ def _is_turns(text: str) -> bool:
     return re.match(r'\s*\[\s*\{[^{}]*"(role|from)"\s*:', text) is not None
 
 
-def _extras_of(record: dict[str, Any]) -> dict[str, Any]:
-    """The variables that a record gives the template, besides its turns."""
-    extras: dict[str, Any] = {}
-    for field, kind in (("chat_template_kwargs", dict), ("tools", list), ("documents", list)):
-        if value := parsed(record.get(field)):
-            if not isinstance(value, kind):
-                raise ValueError(
-                    f"{field!r} is {repr(value)[:60]}, and a chat template needs a "
-                    f"{kind.__name__} there. Fix it, or give the field another name."
-                )
-            extras |= value if isinstance(value, dict) else {field: value}
-    return extras
+def _checked(keys: dict[str, Any], key: str, kind: type) -> Any:
+    value = parsed(keys.get(key)) or kind()
+    if not isinstance(value, kind):
+        raise ValueError(
+            f"{key!r} is {repr(value)[:60]}, and a chat template needs a {kind.__name__} there. "
+            f"Fix it, or pass --ignore {key}."
+        )
+    return value
 
 
 def _unnamed_prompt(parts: Sequence[Part], fields: list[str]) -> list[str]:
@@ -160,5 +182,5 @@ def _unnamed_prompt(parts: Sequence[Part], fields: list[str]) -> list[str]:
 
 def _roles_in(value: object) -> list[str]:
     with suppress(ValueError):
-        return [turn["role"] for turn in turns_of(value, "")]
+        return [turn.role for turn in Reader().turns(value, "")]
     return []

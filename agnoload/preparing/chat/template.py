@@ -1,18 +1,19 @@
 """A chat template, rendered in Jinja's sandbox with the settings that `transformers` uses."""
 
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NoReturn, Self
 
 from agnoload.core.extras import needs_extra
-from agnoload.preparing.inputs.turns import Turn
 from agnoload.preparing.tokenisers import Tokeniser
 
-# Unicode keeps these two code points for use inside a program, so texts are not meant to have them.
-START, STOP = "\ufdd0", "\ufdd1"
+Message = dict[str, Any]
+"""A turn as a template takes it."""
+
 MAX_TEMPLATE_BYTES = 1 << 20
 
 
@@ -32,8 +33,10 @@ class ChatTemplate:
     @classmethod
     def load(cls, tokeniser: Tokeniser, content: bytes | None, name: str) -> Self:
         """Take the template in `content`, which the file `name` held, or else the tokeniser's."""
+        for_tools = None
         if content is None:
             content = tokeniser.companion("chat_template.jinja")
+            for_tools = tokeniser.companion("additional_chat_templates/tool_use.jinja")
         configs = [tokeniser.config(f"{file}.json") for file in _CONFIGS]
         if content is None:
             sources = next(filter(None, map(_sources_in, configs)), None)
@@ -44,6 +47,8 @@ class ChatTemplate:
                 "The tokeniser has no chat template. Use the tokeniser of a chat model, by its "
                 "name or its folder, or pass a Jinja file with --chat-template."
             )
+        if for_tools:
+            sources["tool_use"] = _sources_of_file(for_tools, "tool_use.jinja")["default"]
         variables: dict[str, str] = {}
         for config in configs:
             for key, token in config.items():
@@ -61,11 +66,15 @@ class ChatTemplate:
             _check_special_tokens(source, variables, tokeniser)
         return cls(sources, variables)
 
-    def render(self, turns: list[Turn], extras: Mapping[str, Any], **more: Any) -> str:
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """Every word of the source. A key that is not among them is one that it cannot use."""
+        return frozenset(re.findall(r"\w+", " ".join(self.sources.values())))
+
+    def render(self, turns: list[Message], extras: Mapping[str, Any], **more: Any) -> str:
         """Render turns. `extras` are a record's own variables, such as its `tools`.
 
-        With `mark_generation=True`, each `{% generation %}` block stands between `START` and
-        `STOP`. With `add_generation_prompt=True`, the text ends where an answer would begin.
+        With `add_generation_prompt=True`, the text ends where an answer would begin.
         """
         source = self.sources["default"]
         if extras.get("tools"):
@@ -155,18 +164,14 @@ def _compiled(source: str) -> Any:
         from jinja2 import TemplateSyntaxError, ext, nodes, sandbox
 
     class Generation(ext.Extension):
-        """The `{% generation %}` block, with which a template can say what the assistant wrote."""
+        """The `{% generation %}` block of `transformers`, which renders as its body."""
 
         tags = {"generation"}  # noqa: RUF012
 
         def parse(self, parser: Any) -> Any:
             line = next(parser.stream).lineno
             body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-            call = self.call_method("render_block", [nodes.Name("mark_generation", "load")])
-            return nodes.CallBlock(call, [], [], body, lineno=line)
-
-        def render_block(self, is_marked: object, caller: Callable[[], str]) -> str:
-            return START + caller() + STOP if is_marked else caller()
+            return nodes.Scope(body, lineno=line)
 
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]

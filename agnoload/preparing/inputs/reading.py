@@ -15,11 +15,13 @@ from agnoload.core.source import Example, Source
 from agnoload.files.locations import Location, locate
 from agnoload.files.streams import unpacked
 from agnoload.files.writing import temporary_folder
+from agnoload.formats.json_columns import has_json, tag_json
 from agnoload.formats.jsonl import parsing
 from agnoload.formats.opening import open_source
 from agnoload.formats.records.tf_example import iter_examples
 from agnoload.preparing.inputs.files import READ_BYTES, InputFile, Part, read_lines, read_text
-from agnoload.preparing.inputs.records import Records, gathered, list_fields, look_up
+from agnoload.preparing.inputs.keys import BEARS_ON_TRAINING
+from agnoload.preparing.inputs.records import Records, gathered, list_fields, look_up, nested
 from agnoload.preparing.inputs.tables import read_table
 from agnoload.preparing.inputs.turns import is_conversation
 
@@ -218,7 +220,10 @@ def _read_examples(
         try:
             is_stream = file.format == "tfrecord"
             examples = iter_examples(path) if is_stream else _open(file, path, fields, optional)
-            yield from gathered(file, "record", _sized(file, examples))
+            sized = _sized(file, examples)
+            if optional:
+                sized = ((number, nested(example), size) for number, example, size in sized)
+            yield from gathered(file, "record", sized)
         except ValueError as error:
             raise ValueError(str(error).replace(str(path), file.path)) from None
 
@@ -238,9 +243,8 @@ def _open(
     """The source with only these fields if it has them, which spares decoding images, say."""
     # The split of a file was chosen by the file's name.
     split = file.corpus.split if file.found.is_folder else None
-    # Any of a conversation's optional fields may be there, so all are read.
-    for choice in [] if file.corpus.chat else [[*fields, *optional], fields]:
-        names = {re.sub(r"/\d+(/.*)?$", "", field.replace(".", "/")) for field in choice}
+    if not optional:  # Otherwise any key may bear on training, so all are read.
+        names = {re.sub(r"/\d+(/.*)?$", "", field.replace(".", "/")) for field in fields}
         with suppress(ValueError):  # The first record will show which fields it has instead.
             return open_source(path, split=split, features=sorted(names) or None)
     return open_source(path, split=split)
@@ -279,7 +283,8 @@ def _read_parquet(
             if not any(_holds(name, field) for name in names):
                 problem = f"{file.path} has no column {field!r}, only {list_fields(names)}."
                 raise ValueError(f"{problem} Name one.")
-        wanted = [*fields, *optional] or names
+        wanted = [*fields, *optional] or list(names)
+        wanted += filter(BEARS_ON_TRAINING.search, names if optional else [])
         columns = [name for name in names if any(_holds(name, field) for field in wanted)]
         for group in reader.row_groups(columns):
             row = group.first_row
@@ -300,7 +305,12 @@ def _as_dicts(file: InputFile, batch: Any, first: int) -> list[Any]:
     """The rows of a record batch. If something is wrong, they are taken one by one to find it."""
     try:
         if batch.nbytes <= file.max_bytes:
-            return list(batch.to_pylist())
+            rows = list(batch.to_pylist())
+            for column in batch.schema:
+                if has_json(column.type):
+                    for row in rows:
+                        row[column.name] = tag_json(row[column.name], column.type)
+            return rows
         problem = file.too_long(f"row {first}")
     except UnicodeDecodeError as error:
         problem = file.error(f"row {first}", f"invalid UTF-8 ({error}). Fix or remove this row.")

@@ -1,12 +1,16 @@
 """Records with named fields, whatever file they come from, and the text in those fields."""
 
+import json
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from agnoload.formats.json_columns import JsonText
 from agnoload.preparing.inputs.files import READ_BYTES, TEXT_FORMATS, InputFile
 from agnoload.preparing.inputs.turns import chat_flags, is_conversation
 
@@ -49,6 +53,25 @@ class Records:
             values = [self._look_up(index, field) for index in range(len(self.numbers))]
         return values if self.file.format in TEXT_FORMATS else _as_in_json(values)
 
+    def beside(self, fields: Sequence[str], ignored: Collection[str]) -> list[dict[str, Any]]:
+        """The other keys of each record, with those that stand beside a nested field."""
+        paths = [re.split(r"[./]", field) for field in fields]
+        known = {*ignored, *fields, *(name for path in paths for name in path)}
+        parents = {".".join(path[:-1]) for path in paths if path[1:]}
+        rows = self.values
+        if self.columns is not None:
+            cells = zip(*self.columns.values(), strict=True)
+            rows = [dict(zip(self.columns, row, strict=True)) for row in cells]
+        found = []
+        for record in rows:
+            holders = [record]
+            for parent in parents:
+                with suppress(KeyError):
+                    holders.append(look_up(record, parent))
+            items = (item for one in holders if isinstance(one, dict) for item in one.items())
+            found.append({key: value for key, value in items if key not in known})
+        return found if self.file.format in TEXT_FORMATS else _as_in_json(found)
+
     def texts(self, field: str, *, may_be_null: bool = False) -> list[str]:
         """One field of each record, checked to be text. If it may be null, null is ""."""
         if self.columns is not None:
@@ -56,7 +79,8 @@ class Records:
         with suppress(KeyError, TypeError, UnicodeError):
             texts = [record[field] for record in self.values]
             "".join(texts).encode()  # Fails if any of them is not text, and is faster than a loop.
-            return texts
+            if not texts or type(texts[0]) is str:
+                return texts
         values = ("" if value is None and may_be_null else value for value in self.column(field))
         return [self._checked(index, field, value) for index, value in enumerate(values)]
 
@@ -104,8 +128,29 @@ def gathered(
     yield Records(file, unit, numbers, values)
 
 
+def nested(example: Mapping[str, Any]) -> dict[str, Any]:
+    """An example with the structs that a source has opened up into features put together again.
+
+    >>> nested({"id": 7, "input/tools": [], "input/seed": 0})
+    {'id': 7, 'input': {'tools': [], 'seed': 0}}
+    """
+    record: dict[str, Any] = {}
+    for name, value in example.items():
+        top, _, rest = name.partition("/")
+        if rest and top not in example:
+            record.setdefault(top, {})[rest] = value
+        else:
+            record[name] = value
+    return {key: value if key in example else nested(value) for key, value in record.items()}
+
+
 def _as_in_json(value: Any) -> Any:
     """Binary formats hold text as bytes, and give a dict a null for each key that others have."""
+    if isinstance(value, JsonText):
+        with suppress(ValueError, RecursionError):  # `datasets` lets plain text in too.
+            return json.loads(value)
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
+        return _as_in_json(value.item())
     if isinstance(value, dict):
         return {key: _as_in_json(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any
 
 from agnoload.preparing.inputs.files import READ_BYTES, InputFile, read_lines
+from agnoload.preparing.inputs.keys import BEARS_ON_TRAINING
 from agnoload.preparing.inputs.records import Records, gathered, list_fields
 
 log = logging.getLogger(__name__)
@@ -264,6 +265,10 @@ def _find_columns(
     if not fields:
         return {name.strip(): place for place, name in enumerate(names)}
     columns = {}
+    if optional:  # Then any column may bear on training.
+        known = set(map(_plain, (*fields, *optional)))
+        others = (name.strip() for name in names if _plain(name) not in known)
+        optional = [*optional, *filter(BEARS_ON_TRAINING.search, others)]
     for field in (*fields, *optional):
         places = [place for place, name in enumerate(names) if name == field]
         places = places or [p for p, name in enumerate(names) if _plain(name) == _plain(field)]

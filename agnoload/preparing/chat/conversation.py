@@ -1,0 +1,226 @@
+"""One typed conversation, and how each dialect of the data sets is read into it.
+
+Errors say what is wrong with a value, and the caller adds the file and the line.
+"""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from agnoload.preparing.inputs.keys import WEIGHTS, refuse_unread, weight_of
+from agnoload.preparing.inputs.turns import parsed
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+# What ShareGPT, its descendants and OpenAI's older files call them.
+OTHER_NAMES = {
+    "human": "user",
+    **dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["observation", "function_response", "function"], "tool"),
+}
+# Data sets and templates disagree on where a turn's reasoning is.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+TEXT_TYPES = ("text", "input_text", "output_text")
+CALL_TYPES = ("tool_call", "tool_use")
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A run of a turn's text or of its reasoning, with its own weight in the loss."""
+
+    text: str
+    is_reasoning: bool = False
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of a tool. `arguments` is an object, unless the data hold text that is not JSON."""
+
+    name: str
+    arguments: Any
+    other: Mapping[str, Any] = field(default_factory=dict)  # Such as its id.
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What one speaker says.
+
+    Attributes:
+        result: What a tool returned, if that is a JSON value other than text.
+        other: The keys that are only passed to the template, such as `name`.
+    """
+
+    role: str
+    passages: tuple[Passage, ...] = ()
+    calls: tuple[Call, ...] = ()
+    result: Any = None
+    weight: float = 1.0
+    other: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def saying(cls, role: str, text: str) -> "Turn":
+        return cls(role, (Passage(text),))
+
+    @property
+    def text(self) -> str:
+        return "".join(one.text for one in self.passages if not one.is_reasoning)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(one.text for one in self.passages if one.is_reasoning)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads turns. It drops the keys in `ignored`, and knows which words the template has."""
+
+    ignored: Container[str] = ()
+    template_words: Container[str] = ()
+
+    def turns(self, value: Any, name: str) -> list[Turn]:
+        """Check and read the conversation in the field `name`.
+
+        >>> [turn] = Reader().turns([{"from": "gpt", "value": "Hi", "train": False}], "chat")
+        >>> turn.role, turn.text, turn.weight
+        ('assistant', 'Hi', 0.0)
+        """
+        value = parsed(value)
+        if isinstance(value, dict):
+            # Some libraries store a list of dicts as a dict of lists. A lone answer may have none.
+            is_columns = value and all(isinstance(column, list) for column in value.values())
+            rows = zip(*value.values(), strict=True) if is_columns else [value.values()]
+            value = [dict(zip(value, row, strict=True)) for row in rows]
+        if not isinstance(value, list):
+            shown = "null" if value is None else repr(value)[:60]
+            raise ValueError(
+                f"{name!r} is {shown}, not a list of turns. Name another field, or fix or remove "
+                "this record. If it is the answer alone, name the question too, with --prompt. If "
+                "it is a whole conversation that needs no template, name it with --text."
+            )
+        numbered = enumerate(value, 1)
+        return [turn for n, one in numbered for turn in self._turn(one, f"turn {n} of {name!r}")]
+
+    def _keys(self, given: Any) -> dict[str, Any]:
+        items = given.items() if isinstance(given := parsed(given), dict) else ()
+        return {key: value for key, value in items if value is not None and key not in self.ignored}
+
+    def _turn(self, given: Any, name: str) -> list[Turn]:
+        """One turn, after a turn for each tool's result among its parts."""
+        keys = self._keys(given)
+        speaker = keys.pop("role", None) or keys.pop("from", None)
+        content = keys.pop("content" if "content" in keys else "value", None)
+        calls = _listed(keys.pop("tool_calls", None)) + _listed(keys.pop("function_call", None))
+        thoughts = dict.fromkeys(str(keys.pop(key, "")) for key in REASONING_KEYS)
+        passages = [Passage(text, is_reasoning=True) for text in thoughts if text]
+        if not isinstance(speaker, str) or (content is None and not calls and not passages):
+            raise ValueError(
+                f"{name} is {repr(given)[:80]}, and should have a 'role' and a 'content', or a "
+                "'from' and a 'value'. Fix or remove this record."
+            )
+        spoken = speaker.strip().lower()
+        role = OTHER_NAMES.get(spoken, spoken)
+        if role not in ROLES:
+            raise ValueError(
+                f"{name} has the unknown role {speaker[:40]!r}, so it is not clear whether to "
+                f"train on it. Change it to one of {', '.join(ROLES[:5])}, or remove this record."
+            )
+        refuse_unread(keys, self.template_words, name)
+        result, results = None, []
+        if spoken == "function_call" and isinstance(parsed(content), dict | list):
+            calls += _listed(content)
+        elif isinstance(content, str):
+            passages.append(Passage(content))
+        elif role in ("tool", "ipython") and not _are_text_parts(content):
+            result = content  # What a tool returns may be any JSON value.
+        elif content is not None:
+            for part in content if isinstance(content, list) else [content]:
+                inside = self._keys(part)
+                if inside.get("type") == "tool_result":
+                    answer = {"role": "tool", "content": inside.get("content", "")}
+                    results += self._turn(answer | {"tool_call_id": part.get("tool_use_id")}, name)
+                elif inside.get("type") not in CALL_TYPES:
+                    passages.append(_passage(inside, part, name))
+                elif weight_of(inside) == 1:
+                    calls.append(inside.get("value", inside))
+                else:
+                    raise _weighted_call(name)
+        other = {key: value for key, value in keys.items() if key not in WEIGHTS}
+        read = tuple(_call(self._keys(call), name) for call in calls)
+        turn = Turn(role, tuple(passages), read, result, weight_of(keys), other)
+        return results if results and not passages and not calls else [*results, turn]
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value := parsed(value), list) else [value] * bool(value)
+
+
+def _are_text_parts(content: Any) -> bool:
+    """A tool may also return records that merely have a field called `text`."""
+    return (
+        isinstance(content, list)
+        and bool(content)
+        and all(
+            isinstance(part, dict) and part.get("type") in TEXT_TYPES and len(part) == 2
+            for part in content
+        )
+    )
+
+
+def _passage(keys: dict[str, Any], given: Any, name: str) -> Passage:
+    kind = keys.get("type", "text")
+    holders = [key for key in ("text", "value", "content", *REASONING_KEYS) if key in keys]
+    if kind not in (*TEXT_TYPES, *REASONING_KEYS) or not (
+        holders and isinstance(keys[holders[0]], str)
+    ):
+        raise ValueError(
+            f"the content of {name} has {repr(given)[:60]}, and only text can be tokenised. Fix or "
+            "remove this record."
+        )
+    refuse_unread(keys, holders[:1], f"a part of {name}")
+    return Passage(keys[holders[0]], kind in REASONING_KEYS, weight_of(keys))
+
+
+def _call(keys: dict[str, Any], name: str) -> Call:
+    function = parsed(keys.pop("function", keys))
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError(f"{name} has a tool call with no 'name'. Fix or remove this record.")
+    if weight_of(keys) != 1:
+        raise _weighted_call(name)
+    holders = ("arguments", "parameters", "input", "args")
+    arguments = next((function[key] for key in holders if function.get(key) is not None), "")
+    other = {key: value for key, value in keys.items() if key not in ("type", "name", *holders)}
+    return Call(function["name"], {} if arguments == "" else parsed(arguments), other)
+
+
+def _weighted_call(name: str) -> ValueError:
+    return ValueError(f"{name} has a weight or a flag on one tool call. Put it on the whole turn.")
+
+
+def tools_of(tools: list[Any], functions: list[Any]) -> list[Any]:
+    """A record's tools, each as an object, and OpenAI's older `functions` in the form of tools."""
+    wrapped = [{"type": "function", "function": parsed(function)} for function in functions]
+    return [*map(parsed, tools), *wrapped]
+
+
+def after_prompt(prompt: list[Turn], turns: list[Turn]) -> tuple[list[Turn], int]:
+    """Put a prompt before a conversation, unless the conversation repeats it, as many do.
+
+    Returns all the turns, and how many of them are the prompt.
+    """
+    if not prompt or not turns or turns[0].role == "assistant":
+        return prompt + turns, len(prompt)
+    said = {turn.text for turn in turns}
+    if all(turn.text in said for turn in prompt):
+        return turns, len(prompt) if turns[: len(prompt)] == prompt else 0
+    if prompt[-1].role == "user" and turns[0].role in ("system", "user"):
+        raise ValueError(
+            "the conversation has a start of its own, which is not the prompt. Leave out "
+            "--prompt, or fix or remove this record."
+        )
+    return prompt + turns, len(prompt)
+
+
+def count_shared(conversations: Sequence[list[Turn]]) -> int:
+    """How many turns all the conversations start with. A last turn never counts as shared."""
+    rows = list(zip(*conversations, strict=False))[:-1]
+    return next((n for n, row in enumerate(rows) if row.count(row[0]) < len(row)), len(rows))
