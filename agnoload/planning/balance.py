@@ -184,8 +184,14 @@ def _assign(examples: _Items, group_of: Ints | None, shards: int) -> tuple[Ints,
 
 def _share_rows(examples: _Items, bin_of: Ints, shards: int, each: int) -> Ints:
     """Each example's row in the step, when any bin may go to any shard."""
+    # A tier has a bin for each shard, and they run at the same time. Bins that are full may have
+    # fallen short of their targets, so each tier is evened out on its own.
+    loads = np.bincount(bin_of, examples.costs, shards * each)
+    order = np.argsort(-loads, kind="stable")
+    means = loads[order].reshape(each, shards).sum(1, keepdims=True) // shards
+    bin_of = _swap(examples, order.argsort()[bin_of], means.repeat(shards, axis=1))
+    # The costliest of a tier goes to the shard that has least so far.
     loads, totals = np.bincount(bin_of, examples.costs, shards * each), np.zeros(shards)
-    # A tier has a bin for each shard. Its costliest goes to the shard that has least so far.
     tiers = np.argsort(-loads, kind="stable").reshape(each, shards)
     for tier in np.argsort(loads[tiers[:, -1]] - loads[tiers[:, 0]], kind="stable").tolist():
         tiers[tier, totals.argsort(kind="stable")] = tiers[tier].copy()

@@ -237,3 +237,33 @@ def test_rows_that_run_beside_a_long_example_take_as_long(quadratic_length):
     sizes = step.lengths["tokens"]
     costs = np.bincount(step.rows, sizes + sizes**2 / (quadratic_length or np.inf))
     assert costs.reshape(4, 2).max(0).sum() <= 1.02 * costs.sum() / 4
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_that_run_together_are_even_when_all_are_nearly_full(seed):
+    lengths = rollouts(seed, 2400, 3640, 16_384)
+    lengths = lengths[lengths.cumsum() <= 0.98 * 5 * 64 * 32_768]
+    (step,) = ag.balance(lengths, row_length=32_768, row_multiple=64, quadratic_length=24_576)
+    sizes = step.lengths["tokens"]
+    costs = np.bincount(step.rows, sizes + sizes**2 / 24_576).reshape(64, 5)
+    assert costs.max(0).sum() <= 1.008 * costs.sum() / 64
+
+
+def test_either_view_lines_up_with_the_advantages():
+    rng, lengths = np.random.default_rng(0), [9, 4, 7, 12, 5]
+    source = [
+        {"tokens": rng.integers(1, 99, n), "loss_mask": np.arange(n) >= 2, "advantage": n / 4}
+        for n in lengths
+    ]
+    wanted = sum(each["advantage"] * each["tokens"][2:].sum() for each in source) / 27
+    shifted = rolled = 0
+    plan = ag.balance(lengths, row_length=16, row_multiple=2)
+    for rank in range(2):
+        (batch,) = ag.Batches(source, plan, shard=(rank, 2))
+        for row in ag.views.microbatches(batch, len(batch["tokens"])):
+            advantages = ag.views.per_token(row, "advantage")
+            view = ag.views.shift_right(row, bos=0)
+            shifted += view.loss(advantages * view.targets)
+            view = ag.views.next_tokens(row)
+            rolled += view.loss(np.roll(advantages, -1, 1) * view.targets)
+    assert shifted == pytest.approx(wanted) and rolled == pytest.approx(wanted)
