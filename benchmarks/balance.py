@@ -16,6 +16,7 @@ import agnoload as ag
 from benchmarks.setting import show
 
 QUADRATIC_LENGTH = 24_576  # verl has this built in.
+BATCHES = 10
 # Rollouts, ranks, the cap on tokens, the median answer, and whether groups stay together.
 CASES = [
     (512, 32, 16_384, 665, False),
@@ -71,12 +72,26 @@ def our_rows(lengths, ranks, cap, groups):
     return np.split(step.lengths["tokens"], step.rows.searchsorted(np.arange(1, step.num_rows)))
 
 
-def verl_ranks(verl, lengths, ranks, groups):
-    """The split that verl's trainer makes in `_balance_batch`."""
+def verl_as_trained(verl, lengths, ranks, groups):
+    """The split that verl's trainer makes: equally many rollouts, or groups, on every rank."""
     if groups is not None:
         return verl.get_group_balanced_partitions(lengths.tolist(), groups.tolist(), ranks)
     workloads = verl.calculate_workload(torch.as_tensor(lengths)).tolist()
     return verl.get_seqlen_balanced_partitions(workloads, ranks, equal_size=True)
+
+
+def verl_any_number(verl, lengths, ranks, groups):
+    """The same search, free to give a rank any number, as `balance` is."""
+    workloads = verl.calculate_workload(torch.as_tensor(lengths)).numpy()
+    if groups is None:
+        return verl.get_seqlen_balanced_partitions(workloads.tolist(), ranks, equal_size=False)
+    totals = np.bincount(groups, workloads).astype(int).tolist()
+    parts = verl.get_seqlen_balanced_partitions(totals, ranks, equal_size=False)
+    rank_of = np.empty(len(totals), int)
+    for rank, part in enumerate(parts):
+        rank_of[part] = rank
+    rank_of = rank_of[groups]
+    return np.split(rank_of.argsort(kind="stable"), np.bincount(rank_of).cumsum()[:-1])
 
 
 def verl_microbatches(verl, lengths, cap, fewest=None):
@@ -86,13 +101,13 @@ def verl_microbatches(verl, lengths, cap, fewest=None):
     return [lengths[row] for row in rows]
 
 
-def verl_one_rank(verl, lengths, ranks, cap, groups):
-    return verl_microbatches(verl, lengths[verl_ranks(verl, lengths, ranks, groups)[0]], cap)
+def verl_one_rank(verl, split, lengths, ranks, cap, groups):
+    return verl_microbatches(verl, lengths[split(verl, lengths, ranks, groups)[0]], cap)
 
 
-def verl_rows(verl, lengths, ranks, cap, groups):
+def verl_rows(verl, split, lengths, ranks, cap, groups):
     """All ranks' microbatches. The loop stands for the all-reduce that makes them equally many."""
-    parts, fewest = verl_ranks(verl, lengths, ranks, groups), None
+    parts, fewest = split(verl, lengths, ranks, groups), None
     while True:
         by_rank = [verl_microbatches(verl, lengths[part], cap, fewest) for part in parts]
         fewest = max(map(len, by_rank))
@@ -106,13 +121,15 @@ def quality(rows, ranks, cap):
     return costs.sum(1).max() / ideal - 1, costs.max(0).sum() / ideal - 1, costs.shape[1], over
 
 
-def milliseconds(setting, work, *arguments):
-    times = []
+def milliseconds(setting, works, *arguments):
+    """The median CPU time of each of `works`, which take turns."""
+    times = [[] for _ in works]
     for _ in range(setting.runs):
-        start = time.process_time()
-        work(*arguments)
-        times.append(time.process_time() - start)
-    return 1000 * statistics.median(times)
+        for work, own in zip(works, times, strict=True):
+            start = time.process_time()
+            work(*arguments)
+            own.append(time.process_time() - start)
+    return [1000 * statistics.median(own) for own in times]
 
 
 def one_ranks_arrays(rollouts, ranks, cap, groups):
@@ -120,37 +137,44 @@ def one_ranks_arrays(rollouts, ranks, cap, groups):
     return ag.Batches(rollouts, plan_of(lengths, ranks, cap, groups), shard=(0, ranks))[0]
 
 
-def rollouts_of(rng, lengths):
-    """Each array is an object of its own, but they share memory, to keep this small."""
+def rollouts_of(rng, lengths, mask_type):
+    """A rank reads every mask but few tokens, so those share memory, to keep this small."""
     tokens, advantages = rng.integers(1, 32_000, 2**22), rng.random(2**22, np.float32)
     mask, starts = rng.random(2**22) < 0.9, rng.integers(0, 2**22 - lengths.max(), len(lengths))
     return [
-        {"tokens": tokens[own], "loss_mask": mask[own], "advantages": advantages[own]}
+        {
+            "tokens": tokens[own],
+            "loss_mask": mask[own].astype(mask_type),
+            "advantages": advantages[own],
+        }
         for own in map(slice, starts, starts + lengths)
     ]
 
 
 def run(setting):
     verl = load_verl()
-    splitters = {
-        "agnoload": (our_rows, our_step),
-        "verl": (partial(verl_rows, verl), partial(verl_one_rank, verl)),
-    }
+    splitters = {"agnoload": (our_rows, our_step)}
+    for name, split in {"verl": verl_as_trained, "verl, any number": verl_any_number}.items():
+        splitters[name] = partial(verl_rows, verl, split), partial(verl_one_rank, verl, split)
+    planners = [plan for _, plan in splitters.values()]
     for count, ranks, cap, median, grouped in CASES:
         rng, groups = np.random.default_rng(0), np.arange(count) // 8 if grouped else None
-        batches = [(rollout_lengths(rng, count, cap, median), ranks, cap, groups) for _ in range(3)]
+        batches = [
+            (rollout_lengths(rng, count, cap, median), ranks, cap, groups)
+            for _ in range(setting.scaled(BATCHES))
+        ]
         label = f"{count} rollouts{' in groups' * grouped}, {ranks} ranks"
-        for name, (all_rows, plan) in splitters.items():
-            figures = [
-                (*quality(all_rows(*batch), ranks, cap), milliseconds(setting, plan, *batch))
-                for batch in batches
-            ]
-            slowest, lockstep, each, over, took = np.mean(figures, axis=0)
+        times = np.mean([milliseconds(setting, planners, *batch) for batch in batches], axis=0)
+        for (name, (all_rows, _)), took in zip(splitters.items(), times, strict=True):
+            figures = [quality(all_rows(*batch), ranks, cap) for batch in batches]
+            slowest, lockstep, each, over = np.mean(figures, axis=0)
             show(
                 f"{label}, {name}",
                 f"slowest rank +{slowest:.2%}, in lockstep +{lockstep:.2%}, {each:.1f} "
                 f"microbatches a rank, {over:.1f} over the cap, {took:.1f} ms",
             )
-        rollouts = rollouts_of(rng, batches[0][0])
-        took = milliseconds(setting, one_ranks_arrays, rollouts, ranks, cap, groups)
-        show(f"{label}, from a list to one rank's arrays", f"{took:.0f} ms")
+        for mask_type in (bool, np.int64, np.float32):
+            rollouts = rollouts_of(rng, batches[0][0], mask_type)
+            (took,) = milliseconds(setting, [one_ranks_arrays], rollouts, ranks, cap, groups)
+            masks = f"masks of {np.dtype(mask_type)}"
+            show(f"{label}, from a list to one rank's arrays, {masks}", f"{took:.0f} ms")
