@@ -2,9 +2,13 @@
 
 import operator
 import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from agnoload.files.remote.credentials import portable
+from agnoload.files.remote.hub import Hub
 
 DEFAULT_CACHE_LIMIT = 20 * 2**30
 
@@ -37,7 +41,11 @@ class Access:
         self._sum = 0
         # What the servers have said, by URL, so that nothing is asked twice.
         self.statuses: dict[str, Any] = {}
-        self.listings: dict[str, dict[str, bool]] = {}
+        self.listings: dict[str, dict[str, Any]] = {}
+        self.listing_locks: dict[tuple[int, str], threading.Lock] = {}  # By process and folder.
+        self.heads: dict[str, list[bytes]] = {}  # The first bytes of a few files.
+        self.hub: Hub | None = Hub()
+        self.answered: set[str] = set()  # The buckets for which an outage is waited out.
         self.in_use: dict[str, object] = {}  # Maps that keep converted copies from being removed.
         self.full_until = 0.0  # The time until which the cache is taken to have no room.
 
@@ -47,6 +55,9 @@ class Access:
             "_sum": 0,
             "statuses": {},
             "listings": {},
+            "heads": {},
+            "listing_locks": {},
+            "storage_options": portable(self.storage_options),
             "in_use": {},
         }
 

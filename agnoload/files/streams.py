@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from agnoload.files.locations import Location
 
@@ -16,6 +16,7 @@ _CODECS = {
     "xz": (rb"\xfd7zXZ\0", "xz"),
     "zstd": (rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", "zst"),
 }
+_FIRST_BYTES = 4096
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def unpacked(file: IO[bytes], name: object) -> Iterator[IO[bytes]]:
     content: IO[bytes]
     content = raw = io.BufferedReader(_Explained(file, name))
     if codec := compression_of(raw.peek(10)):
-        content = xopen(raw, "rb", threads=0, format=_CODECS[codec][1])
+        content = xopen(cast(IO[bytes], _Gradual(raw)), "rb", threads=0, format=_CODECS[codec][1])
     with content:
         yield io.BufferedReader(_Explained(content, name), 2**16)
 
@@ -45,6 +46,22 @@ def compression_of(head: bytes) -> str | None:
     ('gzip', None)
     """
     return next((name for name, (magic, _) in _CODECS.items() if re.match(magic, head)), None)
+
+
+class _Gradual(io.RawIOBase):
+    """A file whose first reads are short. A codec asks for half a megabyte to give one line."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._done = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(min(len(buffer), max(self._done // 2, _FIRST_BYTES)))
+        buffer[: len(data)] = data
+        self._done += len(data)
+        return len(data)
 
 
 class _Explained(io.RawIOBase):

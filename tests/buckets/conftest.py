@@ -1,4 +1,7 @@
 import os
+import ssl
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 
 import numpy as np
 import pytest
@@ -13,6 +16,8 @@ def point_clients_at(port, monkeypatch):
             monkeypatch.delenv(name)
     for name, value in variables(port).items():
         monkeypatch.setenv(name, value)
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(name, os.devnull)
 
 
 @pytest.fixture
@@ -24,6 +29,28 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("AGNOLOAD_CACHE", str(tmp_path / "cache"))
     yield server
     server.close()
+
+
+@pytest.fixture
+def secure(server, tmp_path):
+    """The same answers over TLS. `certificate` is the file of one that it signed itself."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    days = [datetime.now(UTC) + timedelta(days) for days in (-1, 1)]
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, *days)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])
+    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    certificate = builder.add_extension(address, False).sign(key, hashes.SHA256()).public_bytes(pem)
+    path = tmp_path / "test.pem"
+    path.write_bytes(certificate + key.private_bytes(pem, form, serialization.NoEncryption()))
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(path)
+    secure = Server(server.root, tls=tls)
+    secure.certificate, secure.answer = str(path), lambda *request: server.answer(*request)
+    yield secure
+    secure.close()
 
 
 @pytest.fixture

@@ -10,11 +10,13 @@ import os
 import re
 import sys
 import threading
+from collections import deque
+from contextlib import suppress
 from email.utils import formatdate
 from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, quote, quote_plus, unquote
 from xml.sax.saxutils import escape, unescape
 
 SECRET = "dummy-secret-4f9a"
@@ -51,19 +53,22 @@ def _etag(status):
 
 
 class Server:
-    """`fault(method, key)` may return a status code for a request, or one of four words.
+    """`fault(method, key)` may return a status code, `(code, headers, body)` or one of four words.
 
     "drop" closes the connection and "stall" falls silent. "cut" and "hang" do so in mid-body.
+    `heard` has the target and the headers of the latest requests, as they were sent.
     """
 
-    def __init__(self, root, latency=0.0):
+    def __init__(self, root, latency=0.0, tls=None):
         self.root, self.latency = Path(root), latency
         self.fault = lambda method, key: None
         self.honours_conditions = True
-        self.served = []
+        self.page_size = 1000
+        self.odd_keys = []  # Keys that no file can stand for, such as "web//a". They are listed.
+        self.served, self.heard = [], deque(maxlen=2000)
         self._parts = {}
         self._loop = asyncio.new_event_loop()
-        starting = asyncio.start_server(self._talk, "127.0.0.1", 0, backlog=4096)
+        starting = asyncio.start_server(self._talk, "127.0.0.1", 0, backlog=4096, ssl=tls)
         self._server = self._loop.run_until_complete(starting)
         self.port = self._server.sockets[0].getsockname()[1]
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -86,6 +91,7 @@ class Server:
                 body = await reader.readexactly(int(headers.get("content-length", 0)))
                 path, _, query = target.partition("?")
                 key = unquote(path).strip("/")
+                self.heard.append((target, headers))
                 await asyncio.sleep(self.latency)
                 fault = self.fault(method, key)
                 if fault == "stall":
@@ -96,19 +102,21 @@ class Server:
                     # Real servers repeat parts of the request in their errors, too.
                     echo = escape(f"{target} {headers.get('authorization')} {SECRET}")
                     answer = fault, {}, f"<Error><Code>Planted</Code>{echo}</Error>".encode()
+                elif isinstance(fault, tuple):
+                    answer = fault
                 else:
                     answer = self.answer(method, key, dict(parse_qsl(query, True)), headers, body)
                 code, extra, content = answer
                 fields = {"Content-Length": len(content)} | extra
                 head = [f"HTTP/1.1 {code} {HTTPStatus(code).phrase}"]
-                head += [f"{name}: {value}" for name, value in fields.items()]
+                head += [f"{name}: {value}" for name, value in fields.items() if value is not None]
                 content = content[: len(content) // 2] if fault in ("cut", "hang") else content
                 content = b"" if method == "HEAD" else content
                 writer.write("\r\n".join([*head, "", ""]).encode() + content)
                 await writer.drain()
                 if fault == "hang":
                     await reader.read()
-                if fault in ("cut", "hang"):
+                if fault in ("cut", "hang") or fields["Content-Length"] is None:
                     return
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
@@ -124,7 +132,7 @@ class Server:
             return 404, {}, b"<Error><Code>NoSuchBucket</Code></Error>"
         if "list-type" in query or query.get("comp") == "list":
             self.served.append(Served("LIST", key, 0, 0))
-            return 200, {}, self._listing(key, query.get("prefix", ""), "comp" in query).encode()
+            return 200, {}, self._listing(key, query).encode()
         if method in ("GET", "HEAD"):
             return self.read(method, key, headers)
         self.served.append(Served(method, key, 0, len(body)))
@@ -185,30 +193,44 @@ class Server:
         tag = _etag(path.stat())
         return 200, {"ETag": tag}, f"<Result><ETag>{tag}</ETag></Result>".encode()
 
-    def _listing(self, bucket, prefix, as_azure):
+    def _listing(self, bucket, query):
+        prefix, as_azure = query.get("prefix", ""), "comp" in query
+        after = unquote(query.get("continuation-token") or query.get("marker", ""))
         folder, start = prefix.rpartition("/")[::2]
-        found = sorted((self.root / bucket / folder).glob("*"))
-        parts = []
-        for path in [path for path in found if path.name.startswith(start)]:
-            name, status = escape(f"{folder}/{path.name}".lstrip("/")), path.stat()
-            if path.is_dir():
-                if any(inner.is_file() for inner in path.rglob("*")):
-                    parts.append((_AZURE_FOLDER if as_azure else _S3_FOLDER).format(name))
-            else:
-                form = _AZURE_FILE if as_azure else _S3_FILE
-                parts.append(form.format(name, status.st_size, _etag(status)))
+        found = {}
+        for path in (self.root / bucket / folder).glob("*"):
+            name = f"{folder}/{path.name}".lstrip("/") + "/" * path.is_dir()
+            is_empty = path.is_dir() and not any(inner.is_file() for inner in path.rglob("*"))
+            if path.name.startswith(start) and not is_empty:
+                found[name] = path
+        for key in self.odd_keys:
+            if key.startswith(prefix):
+                found[prefix + "".join(key[len(prefix) :].partition("/")[:2])] = self.root
+        names = sorted(name for name in found if name > after)
+        page, parts = names[: self.page_size], []
+        for name in page:
+            shown = quote_plus(name, "/") if "encoding-type" in query else escape(name)
+            if name.endswith("/"):
+                parts.append((_AZURE_FOLDER if as_azure else _S3_FOLDER).format(shown))
+                continue
+            with suppress(FileNotFoundError):  # Another process may be deleting.
+                form, status = _AZURE_FILE if as_azure else _S3_FILE, found[name].stat()
+                parts.append(form.format(shown, status.st_size, _etag(status)))
+        tag = "NextMarker" if as_azure else "NextContinuationToken"
+        more = f"<{tag}>{quote(page[-1])}</{tag}>" if names != page else ""
         if as_azure:
-            return f"<EnumerationResults><Blobs>{''.join(parts)}</Blobs></EnumerationResults>"
+            return f"<EnumerationResults><Blobs>{''.join(parts)}</Blobs>{more}</EnumerationResults>"
         parts.sort(key=lambda part: part.startswith("<Common"))
-        return f"<ListBucketResult>{''.join(parts)}</ListBucketResult>"
+        more += "<EncodingType>url</EncodingType>" * ("encoding-type" in query)
+        return f"<ListBucketResult>{''.join(parts)}{more}</ListBucketResult>"
 
 
-_S3_FOLDER = "<CommonPrefixes><Prefix>{}/</Prefix></CommonPrefixes>"
+_S3_FOLDER = "<CommonPrefixes><Prefix>{}</Prefix></CommonPrefixes>"
 _S3_FILE = (
     "<Contents><Key>{}</Key><Size>{}</Size><ETag>{}</ETag>"
     "<LastModified>2020-01-01T00:00:00.000Z</LastModified></Contents>"
 )
-_AZURE_FOLDER = "<BlobPrefix><Name>{}/</Name></BlobPrefix>"
+_AZURE_FOLDER = "<BlobPrefix><Name>{}</Name></BlobPrefix>"
 _AZURE_FILE = (
     "<Blob><Name>{}</Name><Properties><Content-Length>{}</Content-Length><Etag>{}</Etag>"
     "<Last-Modified>Wed, 01 Jan 2020 00:00:00 GMT</Last-Modified>"

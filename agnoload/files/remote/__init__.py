@@ -1,5 +1,6 @@
 """Files in buckets and on web servers.
 
-`url` names them and `clients` makes the requests. `hints` fetches exact ranges into memory ahead
-of their reads, and `copies` keeps large blocks on the local disk.
+`url` names them. `clients` makes and retries the requests, with `credentials`, and `errors` says
+what a failure means. `hints` fetches exact ranges into memory ahead of their reads, and `copies`
+keeps large blocks on the local disk.
 """

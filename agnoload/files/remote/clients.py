@@ -1,26 +1,33 @@
-"""Requests to a bucket, and the errors that they end in.
+"""Requests to a bucket, and their retries.
 
-obstore makes those to the clouds and the web, in the `fetcher` process. fsspec makes the rest.
+obstore makes those to the clouds and the web, in the `fetcher` process. The `hub` module reads the
+Hugging Face Hub, and fsspec makes the rest. None of them retries: `Call` does, for all alike.
 """
 
-import errno
+import itertools
+import math
 import os
 import pickle
-import re
+import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from agnoload.core.extras import needs_extra
+from agnoload.files.remote import hub
+from agnoload.files.remote.credentials import Client, Options, Provider
+from agnoload.files.remote.errors import CREDENTIALS, Failure
+from agnoload.files.remote.errors import RemoteError as RemoteError
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -28,7 +35,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 OBSTORE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
-_SECRET_NAME = re.compile("key|secret|token|password|credential|sas|auth|cookie", re.IGNORECASE)
+# How long a request is retried: to a bucket that has not answered yet, and to one that has.
+FIRST_SECONDS, OUTAGE_SECONDS = 180.0, 3600.0
+_UNATTENDED_RETRIES = 2
 
 Request = tuple[Any, ...]
 """A verb, the key of an object within its bucket, and the verb's arguments.
@@ -36,22 +45,11 @@ Request = tuple[Any, ...]
 - `("stat", key)` gives the status: the size, and a string that differs between versions.
   That is empty if the server tells none apart.
 - `("list", key)` gives `{key: status}` for a folder's children, with None for a folder.
+- `("list_plainly", key)` does so for a folder with keys that obstore cannot name.
 - `("get", key, begin, end, status)` gives the bytes, or None if the status is no longer that.
 - `("put", key, content, replace)` uploads bytes or a local file. It appears whole or not at all.
 - `("delete", key)`.
 """
-
-
-class RequestError(Exception):
-    """Its arguments are the class name and the text of the client's error, secrets and all."""
-
-
-def submit(root: str, options: Mapping[str, Any], requests: Sequence[Request]) -> list[Future[Any]]:
-    """Start requests to the bucket `root`, such as "s3://corpus", without waiting for them."""
-    if root.partition(":")[0] in OBSTORE_SCHEMES:
-        return _FETCHER.get().submit(root, options, requests)
-    calls = [partial(_through_fsspec, root, options, request) for request in requests]
-    return list(map(_THREADS.get().submit, calls))
 
 
 class PerProcess(Generic[T]):
@@ -111,6 +109,177 @@ class Background:
             del future, call  # An idle thread must not keep a copy in use.
 
 
+class Retries(NamedTuple):
+    """What `retry_config` says, in obstore's words, with times in seconds."""
+
+    max_retries: float = math.inf
+    retry_timeout: float | None = None
+    init_backoff: float = 0.1
+    max_backoff: float = 5.0
+    base: float = 3.0
+
+    @classmethod
+    def of(cls, options: Options) -> "Retries":
+        given = options.get("retry_config") or {}
+        try:
+            flat = {name: given[name] for name in given if name != "backoff"}
+            return cls(**{k: _seconds(v) for k, v in (flat | given.get("backoff", {})).items()})
+        except (TypeError, ValueError, AttributeError):
+            raise ValueError(
+                f"storage_options has retry_config={given!r}. It takes max_retries, retry_timeout "
+                "and backoff, as in {'retry_timeout': 600}, with seconds or a timedelta."
+            ) from None
+
+    def pause(self, retries: int) -> float:
+        longest = min(self.init_backoff * self.base ** min(retries, 20), self.max_backoff)
+        return random.uniform(longest / 2, longest)
+
+
+def _seconds(value: timedelta | float) -> float:
+    return value.total_seconds() if isinstance(value, timedelta) else float(value)
+
+
+class Bucket(NamedTuple):
+    root: str  # Such as "s3://corpus". That of a web server has any password and query.
+    options: Options
+    retries: Retries
+    hub: hub.Hub | None
+
+    def submit(self, requests: Sequence[Request]) -> list["Call"]:
+        """Start requests, without waiting for them."""
+        calls = [Call(self, request) for request in requests]
+        self.send(calls)
+        return calls
+
+    def send(self, calls: Sequence["Call"], pause: float = 0.0) -> None:
+        is_obstores = self.root.partition(":")[0] in OBSTORE_SCHEMES
+        if is_obstores and calls[0].request[0] != "list_plainly":
+            return _FETCHER.get().send(self, calls, pause)
+        for call in calls:
+            _THREADS.get().submit(partial(_on_a_thread, call, pause))
+
+
+class Call:
+    """One request, through all its tries.
+
+    While nobody waits for it, it is retried only twice, so that an outage does not set thousands
+    of reads ahead knocking. A failure is final only for a caller who was waiting when it came.
+    That caller goes on trying, and once it gets through, the reads that gave up are sent again.
+    """
+
+    __slots__ = ("__weakref__", "_future", "bucket", "request", "retries")
+
+    def __init__(self, bucket: Bucket, request: Request) -> None:
+        self.bucket, self.request, self.retries = bucket, request, 0
+        self._future: Future[Any] = Future()
+
+    def finish(self, answer: object) -> None:
+        """Take the result of one try, or its `Failure`."""
+        if isinstance(answer, Failure):
+            has_tries = self.retries < min(_UNATTENDED_RETRIES, self.bucket.retries.max_retries)
+            if has_tries and answer.may_pass and not (answer.pause or answer.lacks_credentials):
+                return self._retry(self.bucket.retries.pause(self.retries))
+            if self.request[0] == "get":
+                with (state := _STATE.get()).lock:
+                    state.given_up.add(self)
+        elif type(answer) is bytes:
+            TRAFFIC.get().bytes_fetched += len(answer)
+        self._future.set_result(answer)
+
+    def wait(
+        self, has_answered: bool, every: float, report: Callable[[Failure | None, float], None]
+    ) -> Any:
+        """The result, or the last `Failure`.
+
+        `report` is called `every` so many seconds, with the latest failure and the seconds allowed.
+        """
+        future = self._future
+        if (is_old := future.done()) and not isinstance(answer := future.result(), Failure):
+            return answer
+        retries, began, failure = self.bucket.retries, time.monotonic(), None
+        allowed = retries.retry_timeout
+        if allowed is None:
+            allowed = OUTAGE_SECONDS if has_answered else FIRST_SECONDS
+        report_at, is_renewed = began + every, False
+        while True:
+            try:
+                answer = future.result(max(report_at - time.monotonic(), 0))
+            except TimeoutError:
+                report(failure, allowed)
+                report_at += every
+                continue
+            if not isinstance(answer, Failure):
+                if failure:
+                    self._restart_others()
+                return answer
+            failure, pause = answer, 0.0
+            if failure.code == 429 and retries.retry_timeout is None:
+                allowed = (
+                    OUTAGE_SECONDS  # The server is there, and a quota takes minutes to refill.
+                )
+            left = began + allowed - time.monotonic()
+            # A host that never had credentials cannot reach a metadata server either.
+            may_pass = failure.may_pass and (has_answered or not failure.lacks_credentials)
+            if is_old:
+                is_old, self.retries = False, -1
+            elif may_pass and left > 0 and self.retries < retries.max_retries:
+                pause = min(max(retries.pause(self.retries), failure.pause), left)
+            else:
+                if failure.is_expiry or failure.lacks_credentials:
+                    _STATE.get().clients.clear()  # A file of credentials may have been renewed.
+                if is_renewed or not failure.is_expiry:
+                    return failure
+                is_renewed = True
+            future = self._restart(future, pause)
+
+    def _retry(self, pause: float) -> None:
+        self.retries += 1
+        TRAFFIC.get().retries += 1
+        self.bucket.send([self], pause)
+
+    def _restart(self, failed: Future[Any], pause: float) -> Future[Any]:
+        """Try again, unless another thread has begun to."""
+        with (state := _STATE.get()).lock:
+            if is_first := self._future is failed:
+                self._future = Future()
+                state.given_up.discard(self)
+        if is_first:
+            self._retry(pause)
+        return self._future
+
+    def _restart_others(self) -> None:
+        host = self.bucket.root.split("/")[:3]
+        with (state := _STATE.get()).lock:
+            others = [c for c in state.given_up if c.bucket.root.split("/")[:3] == host]
+        for call in others:
+            if (future := call._future).done() and isinstance(future.result(), Failure):
+                call.retries = -1
+                call._restart(future, 0)
+
+
+class _State:
+    """A process's clients, by their settings, and its reads that have failed."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.given_up: weakref.WeakSet[Call] = weakref.WeakSet()
+        self.clients: dict[object, Client] = {}
+
+
+def _variables() -> dict[str, str]:
+    from agnoload.files.remote.fetcher import VARIABLES
+
+    return {name: os.environ[name] for name in os.environ if name.startswith(VARIABLES)}
+
+
+def _client(bucket: Bucket, variables: Mapping[str, str]) -> Client:
+    """All buckets of a cloud share one, and so its credentials, if their settings are the same."""
+    scheme, clients = bucket.root.partition(":")[0], _STATE.get().clients
+    plain = {k: id(v) if k == "credential_provider" else v for k, v in bucket.options.items()}
+    key = scheme, repr(plain), tuple(variables.items())
+    return clients.get(key) or clients.setdefault(key, Client(scheme, bucket.options))
+
+
 class _Fetcher:
     """This process's end of the connection to its `fetcher` process."""
 
@@ -124,10 +293,10 @@ class _Fetcher:
         with needs_extra("cloud"):
             if importlib.util.find_spec("obstore") is None:
                 raise ModuleNotFoundError(name="obstore")
-        self._variables = fetcher.VARIABLES
         self._connection, theirs = multiprocessing.Pipe()
-        self._waiting: dict[int, Future[Any]] = {}
-        self._count, self._has_ended, self._lock = 0, False, threading.Lock()
+        self._waiting: dict[int, Call] = {}
+        self._providers: dict[int, Provider] = {}
+        self._numbers, self._has_ended, self._lock = itertools.count(), False, threading.Lock()
         if hasattr(os, "fork"):
             self._process = subprocess.Popen(
                 [sys.executable, "-P", fetcher.__file__, str(theirs.fileno())],
@@ -142,63 +311,78 @@ class _Fetcher:
             threading.Thread(target=fetcher.serve, args=[theirs], daemon=True).start()
         threading.Thread(target=self._receive, name="agnoload-fetch", daemon=True).start()
 
-    def submit(
-        self, root: str, options: Mapping[str, Any], requests: Sequence[Request]
-    ) -> list[Future[Any]]:
-        variables = {k: os.environ[k] for k in os.environ if k.startswith(self._variables)}
-        settings = pickle.dumps((root, options, variables))
-        futures: list[Future[Any]] = [Future() for _ in requests]
+    def send(self, bucket: Bucket, calls: Sequence[Call], pause: float) -> None:
+        try:
+            client = _client(bucket, variables := _variables())
+            provider = id(client.provider) if client.provider else None
+            settings = pickle.dumps((bucket.root, client.options, variables, provider))
+        except Exception as error:  # Such as a profile that is not there.
+            is_botocores = type(error).__module__.startswith("botocore")
+            for call in calls:
+                call.finish(Failure.of(error, CREDENTIALS * is_botocores))
+            return
         with self._lock:
-            if self._has_ended:
-                return submit(root, options, requests)
-            first, self._count = self._count, self._count + len(requests)
-            self._waiting.update(enumerate(futures, first))
-            with suppress(OSError):  # `_receive` fails them all.
-                self._connection.send((first, settings, requests))
-        return futures
+            if not self._has_ended:
+                if client.provider:
+                    self._providers[id(client.provider)] = client.provider
+                numbered = {next(self._numbers): call for call in calls}
+                self._waiting |= numbered
+                requests = [(number, call.request) for number, call in numbered.items()]
+                with suppress(OSError):  # `_receive` fails them all.
+                    self._connection.send((settings, requests, pause))
+                return
+        bucket.send(calls, pause)
 
     def _receive(self) -> None:
         with suppress(EOFError, OSError):
             while True:
                 for number, value, failure in self._connection.recv():
-                    future = self._waiting.pop(number)
-                    if failure:
-                        future.set_exception(RequestError(*failure))
+                    if number is None:
+                        threading.Thread(target=self._provide, args=value, daemon=True).start()
                     else:
-                        TRAFFIC.get().bytes_fetched += len(value) if type(value) is bytes else 0
-                        future.set_result(value)
+                        self._waiting.pop(number).finish(Failure(*failure) if failure else value)
         _FETCHER.forget()  # The next request starts another process.
         with self._lock:
             self._has_ended = True
         ending = f"the process that fetches data ended with status {self._process.wait()}"
-        for future in self._waiting.values():
-            future.set_exception(RequestError("ChildProcessError", ending))
+        for call in self._waiting.values():
+            call.finish(Failure("ChildProcessError", ending))
+
+    def _provide(self, question: int, provider: int) -> None:
+        answer = self._providers[provider]()
+        with self._lock, suppress(OSError):
+            self._connection.send(
+                (question, tuple(answer) if isinstance(answer, Failure) else answer)
+            )
 
 
+_STATE = PerProcess(_State)
 _FETCHER = PerProcess(_Fetcher)
 _THREADS = PerProcess(lambda: Background(32))
-_FSSPEC_PAUSES = (0.2, 1, 2, 5, *[10] * 12)
 # The keys under which file systems give something that changes with the content.
 _VERSION_KEYS = ("blob_id", "ETag", "etag", "sha", "generation", "mtime", "modify", "created")
 
 
-def _through_fsspec(root: str, options: Mapping[str, Any], request: Request) -> Any:
-    import fsspec
+def _on_a_thread(call: Call, pause: float) -> None:
+    bucket, (verb, key, *arguments) = call.bucket, call.request
+    time.sleep(pause)
+    try:
+        options = {name: value for name, value in bucket.options.items() if name != "retry_config"}
+        place = hub.split(f"{bucket.root}/{key}")
+        if verb == "list_plainly":
+            from agnoload.files.remote.listing import list_folder
 
-    verb, key, *arguments = request
-    pauses = iter(_FSSPEC_PAUSES)
-    while True:
-        try:
-            system, path = fsspec.url_to_fs(f"{root}/{key}", **options)
-            return _answer(system, path, verb, *arguments)
-        except Exception as error:
-            # Errors of HTTP libraries share no class, but most carry the response.
-            code = getattr(getattr(error, "response", error), "status_code", 0)
-            kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
-            broke = any(word in kinds for word in ("Connection", "Timeout", "Transport"))
-            if not (broke or code == 429 or code >= 500) or not (pause := next(pauses, 0)):
-                raise RequestError(kinds, f"{code or ''} {error}".strip()) from None
-        time.sleep(pause)
+            answer: object = list_folder(bucket.root, _client(bucket, _variables()), key)
+        elif place and bucket.hub and verb not in ("put", "delete"):
+            answer = bucket.hub.answer(*place, options, verb, *arguments)
+        else:
+            import fsspec
+
+            system, path = fsspec.url_to_fs(f"{bucket.root}/{key}", **options)
+            answer = _answer(system, path, verb, *arguments)
+    except Exception as error:
+        answer = Failure.of(error)
+    call.finish(answer)
 
 
 def _status(info: Mapping[str, Any]) -> tuple[int, str]:
@@ -232,91 +416,3 @@ def _answer(system: "AbstractFileSystem", path: str, verb: str, *arguments: Any)
     if isinstance(content, Path):
         return system.put_file(str(content), path)
     return system.pipe_file(path, content)
-
-
-class RemoteError(OSError):
-    """A request failed. Like the system's errors it has an `errno`, which is not shown."""
-
-    def __str__(self) -> str:
-        return f"{self.filename}: {self.strerror}." if self.filename else str(self.strerror)
-
-
-class MissingError(RemoteError, FileNotFoundError):
-    """There is no such bucket, or it cannot be listed."""
-
-
-class NoObjectError(MissingError):
-    """The bucket has no such object."""
-
-
-class RefusedError(RemoteError, PermissionError):
-    """The credentials are missing, or do not allow the request."""
-
-
-def replaced(url: object) -> ValueError:
-    return ValueError(
-        f"{url} has changed since it was opened: it was replaced, so its lengths may no longer "
-        "hold. Put the old version back, or open the source again and plan again."
-    )
-
-
-def explain(url: object, verb: str, kind: str, text: str, options: Mapping[str, Any]) -> Exception:
-    """The error for a request that failed with an exception of this class name and text.
-
-    It names the object and the way out, and holds no secret.
-    """
-    status = re.search(r"(?:^|status code: |status: )([45]\d\d)\b", text)
-    code = int(status[1]) if status else 0
-    cause = _without_secrets(text, options)
-    if re.search("NoSuchBucket|ContainerNotFound", text):
-        return MissingError(errno.ENOENT, f"There is no bucket for {url}. Check the URL.")
-    if "FileNotFoundError" in kind or code == 404:
-        return NoObjectError(errno.ENOENT, "There is no such object. Check the URL", str(url))
-    if "Exists" in kind:
-        return FileExistsError(errno.EEXIST, "The object is there already", str(url))
-    if "Precondition" in kind or code in (412, 416):
-        return replaced(url)
-    # A client that finds no credentials asks the machine's metadata server last.
-    has_none = re.search(r"/latest/api/token|computeMetadata|/metadata/identity", text)
-    if has_none or "Permission" in kind or "Unauthenticated" in kind or code in (401, 403):
-        return RefusedError(
-            errno.EACCES,
-            f"Access to {url} was refused. Check that this host has credentials that may {verb} "
-            "it, in the cloud's usual variables or in storage_options=. For public data pass "
-            "storage_options={'anon': True}.",
-        )
-    if "ImportError" in kind or "Protocol not known" in text:
-        return ModuleNotFoundError(
-            f"{url} needs a package for its scheme, which is not installed ({cause}). Check the "
-            "URL, or install the fsspec file system for it."
-        )
-    if re.search("Configuration|TypeError|ValueError|InvalidPath|^BaseError", kind):
-        return ValueError(f"Cannot {verb} {url}: {cause}. Check the URL and storage_options=.")
-    if "Range request not supported" in text or "non-partial response" in text:
-        return ValueError(f"The server of {url} does not serve byte ranges. Download the file.")
-    return RemoteError(
-        errno.EIO,
-        f"Cannot {verb} {url}, and no more retries are made: {cause}. Check the network, the "
-        "endpoint and the region, and run again: a run resumes from its last state.",
-    )
-
-
-def _without_secrets(text: str, options: Mapping[str, Any]) -> str:
-    """The first line of an error, without queries, passwords, response bodies and credentials.
-
-    >>> _without_secrets("GET https://me:pw@host/a?sig=x1 refused hunter22", {"key": "hunter22"})
-    'GET https://host/a refused ***'
-    """
-    for secret in sorted({*_secrets(options), *_secrets(os.environ)}, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    code = re.search(r"<Code>(\w+)</Code>", text)
-    text = re.sub(r"<.*|(?<=[^\s<])\?\S*|(?<=://)[^/\s]*@", "", text.strip().partition("\n")[0])
-    return text[:400].rstrip(" .:") + (f" ({code[1]})" if code else "")
-
-
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and len(value) > 5 and _SECRET_NAME.search(str(name)):
-            yield value

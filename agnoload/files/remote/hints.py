@@ -14,6 +14,14 @@ _BOOKKEEPING_BYTES = 512  # What Python needs to hold one piece.
 _STALE_SECONDS = 60
 
 
+_Name = tuple[str, int]
+
+
+def _name(remote: RemoteObject) -> _Name:
+    """A source that is opened anew may have other credentials, so it takes no older pieces."""
+    return str(remote), id(remote.url.access)
+
+
 class _Held(NamedTuple):
     pending: Pending
     cost: int
@@ -25,14 +33,14 @@ class Hints:
     """The pieces that one process has asked for. Each is held until it has been read."""
 
     def __init__(self) -> None:
-        self._held: OrderedDict[tuple[str, ByteRange], _Held] = OrderedDict()
+        self._held: OrderedDict[tuple[_Name, ByteRange], _Held] = OrderedDict()
         self._bytes = 0
         self._read_up_to = 0.0  # When the piece that was read last had been hinted.
         self._lock = threading.Lock()
 
     def add(self, remote: RemoteObject, spans: Sequence[ByteRange]) -> None:
         """Start fetching as many of these pieces as there is room for."""
-        name, now, new = str(remote), time.monotonic(), {}
+        name, now, new = _name(remote), time.monotonic(), {}
         with self._lock:
             for span, reads in Counter(spans).items():
                 if held := self._held.pop((name, span), None):
@@ -45,14 +53,14 @@ class Hints:
 
     def start(self, remote: RemoteObject, spans: Sequence[ByteRange]) -> list[Pending]:
         """Take these pieces for a read, and ask for those that were not hinted."""
-        name = str(remote)
+        name = _name(remote)
         with self._lock:
             found = [self._take((name, span)) for span in spans]
         missing = [span for span, pending in zip(spans, found, strict=True) if pending is None]
         asked = iter(remote.start(missing))
         return [pending or next(asked) for pending in found]
 
-    def _take(self, key: tuple[str, ByteRange]) -> Pending | None:
+    def _take(self, key: tuple[_Name, ByteRange]) -> Pending | None:
         if (held := self._held.get(key)) is None:
             return None
         if held.reads > 1:

@@ -1,21 +1,26 @@
 """A file or a folder in a bucket, with the members of `pathlib.Path` that formats need."""
 
+import hashlib
 import io
 import logging
 import os
+import re
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from errno import ENOENT
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Literal, NamedTuple, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from agnoload.files.access import Access
-from agnoload.files.remote import clients
+from agnoload.files.remote import clients, errors
+from agnoload.files.remote.errors import Failure
+from agnoload.files.remote.hub import Listing
 
 logger = logging.getLogger("agnoload")
 
@@ -29,7 +34,16 @@ PATIENT_SECONDS = 20.0
 _LEAST_BYTES, _MOST_BYTES = 4096, 8 * 2**20  # Of one request.
 _READ_AHEAD_FROM = 2**20
 _PARTS_AHEAD = 4
-_VERBS = {"stat": "read", "get": "read", "put": "write"}
+_HEADS, _HEAD_BYTES = 4, 2 * 2**20  # A source keeps the start of the files that it opened last.
+_WARNING_SECONDS = 300  # Between the warnings of one outage.
+_VERBS = {"stat": "read", "get": "read", "put": "write", "list_plainly": "list"}
+_IN_A_PATH = "/!$&'()*+,:;=@[]^|~"  # What obstore sends to a web server unescaped.
+# The parts of a query that sign for an object, and do not say which object it is.
+_SIGNING = re.compile(
+    r"(x-(amz|goog)-[^=]*|(aws|google)access(key)?id|signature|expires|policy|key-pair-id"
+    r"|(access_)?token|sig|s(v|s|rt?|p|t|e|pr|ip|i|k\w+|dd))=",
+    re.IGNORECASE,
+)
 # The storage_options that are given for one of these schemes hold for the others too.
 _SAME_CLOUD = (("s3", "s3a"), ("gs", "gcs"), ("az", "abfs", "abfss"))
 
@@ -37,6 +51,9 @@ _SAME_CLOUD = (("s3", "s3a"), ("gs", "gcs"), ("az", "abfs", "abfss"))
 class Status(NamedTuple):
     st_size: int
     version: str  # As a rule the ETag. It changes when the object is replaced.
+
+
+_UNKNOWN = Status(-1, "")
 
 
 @dataclass(frozen=True, order=True)
@@ -52,22 +69,40 @@ class Url:
     key: str  # The path within that, with no slash at either end.
     access: Access = field(compare=False)
     signed_root: str = field(compare=False)  # The root with any password and query of the URL.
+    # A digest of what the query says apart from its signature. A query is never shown.
+    variant: str = ""
+    # For a web server: the keys of the URL and of its folders, with their paths as they were given.
+    paths: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
     @classmethod
     def parse(cls, text: str, access: Access) -> Self:
         scheme, _, rest = text.partition("://")
         scheme = {"gcs": "gs"}.get(scheme.lower(), scheme.lower())
         host, _, key = rest.partition("/")
-        query = ""
+        query, paths = "", {}
         if scheme in ("http", "https"):
             parts = urlsplit(text)
-            host, key, query = parts.netloc, unquote(parts.path), parts.query and f"?{parts.query}"
+            host, query = parts.netloc, parts.query and f"?{parts.query}"
+            path = quote(re.sub("%(?![0-9a-fA-F]{2})", "%25", parts.path), f"{_IN_A_PATH}%")
+            while path := path.rstrip("/"):
+                # An escaped slash is part of a name.
+                names = [unquote(name).replace("/", "%2F") for name in path.split("/") if name]
+                paths["/".join(names)], path = path, path.rpartition("/")[0]
+            key = next(iter(paths), "")
         # For Azure, what stands before an @ is the container.
         shown = host if scheme.startswith("abfs") else host.rpartition("@")[2]
         if not shown and scheme in clients.OBSTORE_SCHEMES:
             raise ValueError(f"The URL names no bucket or host. Write {scheme}://bucket/path.")
         key = "/".join(filter(None, key.split("/")))
-        return cls(f"{scheme}://{shown}", key, access, f"{scheme}://{host}{query}")
+        chosen = "&".join(each for each in query[1:].split("&") if not _SIGNING.match(each))
+        variant = chosen and f"?{hashlib.sha256(chosen.encode()).hexdigest()[:16]}"
+        signed = f"{scheme}://{host}{query}"
+        return cls(f"{scheme}://{shown}", key, access, signed, variant, tuple(paths.items()))
+
+    @property
+    def address(self) -> str:
+        """What tells it from every other object. Unlike `str`, it counts the query."""
+        return f"{self}{self.variant}"
 
     def __str__(self) -> str:
         return f"{self.root}/{self.key}" if self.key else self.root
@@ -104,16 +139,20 @@ class Url:
         return self
 
     def stat(self) -> Status:
-        statuses, siblings = self.access.statuses, self.access.listings.get(str(self.parent))
-        if str(self) not in statuses and self.key and siblings is None:
-            try:
-                statuses[str(self)] = Status(*self._request("stat"))
-            except FileNotFoundError:
-                statuses[str(self)] = None
-        status: Status | None = statuses.get(str(self))
+        """From the listing of its folder, if that is known, and else by a request."""
+        if (siblings := self._siblings) is not None:
+            status = siblings.get(self.name)
+        elif (status := self.access.statuses.get(self.address, _UNKNOWN)) is _UNKNOWN:
+            status = None
+            with suppress(FileNotFoundError):
+                if self.key:
+                    size, version = self._request("stat")
+                    # Caches go by the name and the version, so the version carries the query.
+                    status = Status(size, version + self.variant)
+            self.access.statuses[self.address] = status
         if status is None:
-            raise clients.explain(self, "read", "FileNotFoundError", "", {})
-        if not status.version:
+            raise errors.no_object(self)
+        if status.version == self.variant:
             _warn_of_no_versions(self.root)
         return status
 
@@ -122,7 +161,7 @@ class Url:
             return bool(self.stat())
         except FileNotFoundError:
             return False
-        except PermissionError:
+        except errors.RefusedError:
             # S3 refuses a question about a missing object unless the whole bucket may be listed.
             if self._is_on_the_web or not self._children():
                 raise
@@ -130,14 +169,13 @@ class Url:
 
     def is_dir(self) -> bool:
         """Whether any object lies below this. A web server does not say, so there it is False."""
-        if self._is_on_the_web or self.access.statuses.get(str(self)):
+        if self._is_on_the_web or self.access.statuses.get(self.address):
             return False
-        siblings = self.access.listings.get(str(self.parent)) if self.key else None
-        if siblings is not None:
-            return siblings.get(self.name, False)
+        if (siblings := self._siblings) is not None:
+            return siblings.get(self.name, True) is None
         try:
             return bool(self._children())
-        except PermissionError:  # Public data can often be read but not listed.
+        except errors.RefusedError:  # Public data can often be read but not listed.
             if self.is_file():
                 return False
             raise
@@ -147,81 +185,161 @@ class Url:
 
     def iterdir(self) -> Iterator[Self]:
         if self._is_on_the_web:
-            raise clients.MissingError(
-                ENOENT, f"A web server does not list {self}. Name its files."
-            )
+            raise errors.MissingError(ENOENT, f"A web server does not list {self}. Name its files.")
         return (self / name for name in list(self._children()))
 
     def open(self, mode: Literal["rb"], buffering: int = -1) -> BinaryIO:
-        status = self.stat()
-        return seekable_file(status.st_size, RemoteObject(self, status).start)
+        remote, heads = RemoteObject(self, self.stat()), self.access.heads
+        # A file is opened several times over, to tell its format and to sample it.
+        head = heads[str(remote)] = heads.pop(str(remote), [b""])
+        for name in list(heads)[:-_HEADS]:
+            heads.pop(name, None)
+        return seekable_file(remote.status.st_size, remote.start, head)
 
     def read_bytes(self) -> bytes:
         with self.open("rb") as file:
             return file.read()
 
     def unlink(self) -> None:
-        with suppress(FileNotFoundError):
-            self._request("delete")
-        self.refresh()
+        try:
+            with suppress(FileNotFoundError):
+                self._request("delete")
+        finally:
+            self._forget()
 
     def upload(self, content: bytes | Path, *, replace: bool = True) -> None:
         """Write the object whole. Without `replace`, raises FileExistsError if it is there."""
-        self._request("put", content, replace)
-        self.refresh()
+        (call,) = self.submit([("put", content, replace)])
+        answer = self._wait(call)
+        self._forget()
+        if not isinstance(answer, Failure):
+            return
+        if not replace and answer.lacks_conditions:
+            _warn_of_no_conditions(self.root)
+            if not self.is_file():
+                return self.upload(content)
+            answer = Failure("FileExistsError", "")
+        error = self._explain(call, answer)
+        # A retry may have met its own first try, whose answer was lost.
+        is_own = isinstance(error, FileExistsError) and call.retries and isinstance(content, bytes)
+        if not (is_own and self.read_bytes() == content):
+            raise error
 
     def refresh(self) -> None:
-        """Forget what the server has said, since something here may have changed."""
+        """Forget all that the server has said, since another process may have changed something."""
         self.access.statuses.clear()
         self.access.listings.clear()
+        self.access.heads.clear()
+        self.access.hub = None  # A commit never changes, so from here on the branch is read.
+
+    def _forget(self) -> None:
+        """Forget what a write to this object outdates, and keep the listings of other folders."""
+        self.access.statuses.pop(self.address, None)
+        self.access.hub, folder = None, self
+        while folder.key:
+            folder = folder.parent
+            with folder._listing_lock:  # A listing that is under way may be outdated too.
+                self.access.listings.pop(str(folder), None)
 
     def _request(self, verb: str, *arguments: Any) -> Any:
-        return self.answer(self.submit([(verb, self.key, *arguments)])[0], verb)
+        return self.answer(self.submit([(verb, *arguments)])[0])
 
     @property
     def _is_on_the_web(self) -> bool:
         return self.root.startswith(("http:", "https:"))
 
-    def submit(self, requests: Sequence[clients.Request]) -> list[Future[Any]]:
-        """Start requests to this bucket. `answer` waits for one."""
+    def submit(self, requests: Sequence[tuple[Any, ...]]) -> list[clients.Call]:
+        """Start requests for this object, each a verb and its arguments. `answer` waits for one."""
         options = self.access.storage_options
         if options and all(name in (*clients.OBSTORE_SCHEMES, "gcs", "hf") for name in options):
             scheme = self.root.partition(":")[0]
             names = next((names for names in _SAME_CLOUD if scheme in names), ())
             options = next((options[name] for name in (scheme, *names) if name in options), {})
-        return clients.submit(self.signed_root, options, requests)
+        root, key = self.signed_root, self.key
+        for folder, path in self.paths:
+            if f"{key}/".startswith(f"{folder}/"):
+                if path != quote(f"/{folder}", _IN_A_PATH):  # obstore would spell it otherwise.
+                    host, mark, query = root.partition("?")
+                    root, key = f"{host}{path}{mark}{query}", key[len(folder) + 1 :]
+                break
+        bucket = clients.Bucket(root, options, clients.Retries.of(options), self.access.hub)
+        return bucket.submit([(verb, key, *arguments) for verb, *arguments in requests])
 
-    def answer(self, future: Future[Any], verb: str) -> Any:
-        try:
-            if verb != "put":
-                with suppress(TimeoutError):
-                    return future.result(PATIENT_SECONDS)
-                logger.warning(
-                    "Still waiting for %s after %g s. If the network, the endpoint or the "
-                    "credentials are at fault, an error follows within minutes.",
-                    self,
-                    PATIENT_SECONDS,
-                )
-            return future.result()
-        except clients.RequestError as error:
-            kind, text = error.args
-        # Raised outside the `except`, so that the client's own text is in no traceback.
-        options = self.access.storage_options
-        raise clients.explain(self, _VERBS.get(verb, verb), kind, text, options)
+    def answer(self, call: clients.Call) -> Any:
+        if isinstance(answer := self._wait(call), Failure):
+            raise self._explain(call, answer)
+        return answer
 
-    def _children(self) -> dict[str, bool]:
-        """Whether each name in this folder is a folder."""
-        if (children := self.access.listings.get(str(self))) is not None:
+    def _explain(self, call: clients.Call, failure: Failure) -> Exception:
+        verb: str = call.request[0]
+        return errors.explain(self, _VERBS.get(verb, verb), failure, self.access.storage_options)
+
+    def _wait(self, call: clients.Call) -> Any:
+        answered = self.access.answered
+        answer = call.wait(self.root in answered, PATIENT_SECONDS, partial(self._report, call))
+        has_warned = _warned_at.pop(self.root, None) if call.retries else None
+        if not isinstance(answer, Failure):
+            answered.add(self.root)
+            if has_warned:
+                logger.warning("%s answers again.", self.root)
+        return answer
+
+    def _report(self, call: clients.Call, failure: Failure | None, allowed: float) -> None:
+        now, is_upload = time.monotonic(), call.request[0] == "put"
+        if (call.retries or not is_upload) and now >= _warned_at.get(self.root, now):
+            _warned_at[self.root] = now + _WARNING_SECONDS
+            cause = (
+                errors.cause_of(failure, self.access.storage_options) if failure else "no answer"
+            )
+            logger.warning(
+                f"Still waiting for {self} ({cause}). It is tried again for up to "
+                f"{allowed / 60:g} minutes. To change that, pass "
+                "storage_options={'retry_config': {'retry_timeout': seconds}}."
+            )
+
+    @property
+    def _siblings(self) -> dict[str, Status | None] | None:
+        return self.access.listings.get(str(self.parent)) if self.key else None
+
+    @property
+    def _listing_lock(self) -> threading.Lock:
+        return self.access.listing_locks.setdefault((os.getpid(), str(self)), threading.Lock())
+
+    def _children(self) -> dict[str, Status | None]:
+        """The status of each name in this folder, or None for a folder."""
+        listings, name = self.access.listings, str(self)
+        with self._listing_lock:  # Threads that open the files of one folder share its listing.
+            if (children := listings.get(name)) is None:
+                children = listings[name] = {
+                    key.rstrip("/").rpartition("/")[2]: status and Status(*status)
+                    for key, status in self._list().items()
+                    if key != self.key  # Consoles make an empty object that stands for the folder.
+                }
             return children
-        children = {}
-        with suppress(clients.NoObjectError):
-            for key, status in self._request("list").items():
-                if key != self.key:  # Consoles make an empty object that stands for the folder.
-                    name = key.rstrip("/").rpartition("/")[2]
-                    children[name] = status is None
-                    self.access.statuses[str(self / name)] = status and Status(*status)
-        self.access.listings[str(self)] = children
-        return children
+
+    def _list(self) -> Listing:
+        (call,) = self.submit([("list",)])
+        answer = self._wait(call)
+        if isinstance(answer, Failure) and answer.kind == "InvalidPathError":
+            again = self._wait(self.submit([("list_plainly",)])[0])
+            answer = answer if isinstance(again, Failure) else again  # The first names the key.
+        if not isinstance(answer, Failure):
+            return dict(answer)
+        if isinstance(error := self._explain(call, answer), errors.NoObjectError):
+            return {}
+        raise error
+
+
+_warned_at: dict[str, float] = {}  # By root, the time before which no other warning is given.
+
+
+@cache
+def _warn_of_no_conditions(root: str) -> None:
+    logger.warning(
+        "%s cannot refuse to replace an object, so each is looked for before it is written. Do "
+        "not write different stores to one URL there at the same time.",
+        root,
+    )
 
 
 @cache
@@ -248,16 +366,16 @@ class RemoteObject(NamedTuple):
     def start(self, spans: Sequence[ByteRange]) -> list[Pending]:
         """Ask for these pieces, none of them empty. Those that touch share a request."""
         merged, numbers = merge(spans)
-        gets = [("get", self.url.key, *span, tuple(self.status)) for span in merged]
-        futures = self.url.submit(gets) if gets else []
+        status = self.status.st_size, self.status.version.removesuffix(self.url.variant)
+        calls = self.url.submit([("get", *span, status) for span in merged]) if merged else []
         return [
-            partial(self._piece, futures[number], begin - merged[number][0], end - begin)
+            partial(self._piece, calls[number], begin - merged[number][0], end - begin)
             for (begin, end), number in zip(spans, numbers, strict=True)
         ]
 
-    def _piece(self, future: Future[bytes | None], offset: int, size: int) -> memoryview:
-        if (data := self.url.answer(future, "get")) is None:
-            raise clients.replaced(self.url)
+    def _piece(self, call: clients.Call, offset: int, size: int) -> memoryview:
+        if (data := self.url.answer(call)) is None:
+            raise errors.replaced(self.url)
         return memoryview(data)[offset : offset + size]
 
 
@@ -279,14 +397,19 @@ def merge(spans: Sequence[ByteRange]) -> tuple[list[ByteRange], list[int]]:
     return merged, numbers
 
 
-def seekable_file(size: int, start: Start) -> "io.BufferedReader[Any]":
-    """A remote object as a file, which reads further ahead the longer it is read in order."""
-    return io.BufferedReader(_ReadAhead(size, start), _LEAST_BYTES)
+def seekable_file(
+    size: int, start: Start, head: list[bytes] | None = None
+) -> "io.BufferedReader[Any]":
+    """A remote object as a file, which reads further ahead the longer it is read in order.
+
+    `head` holds one item, the object's first bytes. They are used, and added to.
+    """
+    return io.BufferedReader(_ReadAhead(size, start, head), _LEAST_BYTES)
 
 
 class _ReadAhead(io.RawIOBase):
-    def __init__(self, size: int, start: Start) -> None:
-        self._size, self._start = size, start
+    def __init__(self, size: int, start: Start, head: list[bytes] | None) -> None:
+        self._size, self._start, self._head = size, start, head
         self._position = 0
         self._part, self._part_at = memoryview(b""), 0  # The latest bytes, and where they start.
         self._ahead: deque[Pending] = deque()  # The parts that follow it.
@@ -320,14 +443,24 @@ class _ReadAhead(io.RawIOBase):
         return len(data)
 
     def _fetch(self, wanted: int) -> None:
+        head = self._head[0] if self._head else b""
+        if self._position < len(head):
+            self._ahead.clear()
+            self._part, self._part_at = memoryview(head), 0
+            self._asked_to, self._run_from = len(head), 0
+            return
         if self._position != self._part_at + len(self._part):
             self._ahead.clear()
             self._asked_to = self._run_from = self._position
         run = self._position - self._run_from
-        count, size = (_PARTS_AHEAD, run // 4) if run >= _READ_AHEAD_FROM else (1, 4 * run)
+        count, size = 1, (4 if self._run_from else 7) * run
+        if run >= _READ_AHEAD_FROM:
+            count, size = _PARTS_AHEAD, max(run // 4, _READ_AHEAD_FROM)
         while len(self._ahead) < count and self._asked_to < self._size:
             end = min(self._asked_to + min(max(size, wanted), _MOST_BYTES), self._size)
             self._ahead += self._start([(self._asked_to, end)])
             self._asked_to = end
         self._part, self._part_at = self._ahead[0](), self._position
         self._ahead.popleft()
+        if self._head and self._position == len(head) <= _HEAD_BYTES - len(self._part):
+            self._head[0] = head + self._part
