@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from agnoload import __version__
 from agnoload.cli import cache, prepare, show, verify
-from agnoload.cli.parser import Parser
+from agnoload.cli.parser import Parser, for_terminal
 from agnoload.cli.plan import command as plan
 
 # Each module has a `DESCRIPTION`, `add_flags(parser)` and `run(arguments)`.
@@ -61,7 +61,7 @@ def _paragraph(error: Exception) -> str:
     text = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.strerror:
         text = f"{error.filename}: {error.strerror}." if error.filename else error.strerror
-    text = " ".join(line.strip() for line in text.splitlines() if line.strip())
+    text = " ".join(line.strip() for line in for_terminal(text).splitlines() if line.strip())
     # A message may quote a name from the data, which must not be able to steer the terminal.
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) == "Cc" else c for c in text)
 

@@ -8,7 +8,9 @@ is refused, unless both are values by name and their names differ, or the flag i
 import argparse
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
+
+from agnoload.files.remote.errors import without_secrets
 
 Add = Callable[..., object]
 """The `add_argument` of a parser, or of one of its groups."""
@@ -31,6 +33,9 @@ class Parser(argparse.ArgumentParser):
         self.register("action", None, _StoreOnce)
         self.register("action", argparse.BooleanOptionalAction, _SwitchOnce)
         self.seen: dict[argparse.Action, tuple[object, str]] = {}
+
+    def error(self, message: str) -> NoReturn:
+        super().error(without_secrets(message))  # It may quote any part of the command line.
 
     def group(self, title: str) -> Add:
         """Start a group of flags that are absent unless given, so that Python's defaults apply."""
@@ -65,6 +70,32 @@ class _SwitchOnce(argparse.BooleanOptionalAction):
 def add_tokenizer(add: Add, *, required: bool = True) -> None:
     kinds = "a Hugging Face name, a tokenizer.json, a SentencePiece model, or 'bytes'"
     add("--tokenizer", "--tokeniser", required=required, metavar="NAME", help=kinds)
+
+
+def add_storage_options(add: Add) -> None:
+    what = "for a URL's client, such as anon=true or retry_config.retry_timeout=600"
+    add("--storage-option", dest="storage_options", type=_setting, metavar="KEY=VALUE", help=what)
+
+
+def _setting(text: str) -> dict[str, str | bool]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError("write it as KEY=VALUE")
+    return {key: {"true": True, "false": False}.get(value.lower(), value)}
+
+
+def for_terminal(message: str) -> str:
+    """An error without credentials, and with any `storage_options` written as their flag.
+
+    >>> for_terminal("Pass storage_options={'a': {'b': True}}, or check storage_options=.")
+    'Pass --storage-option a.b=true, or check --storage-option.'
+    """
+
+    def as_flag(found: re.Match[str]) -> str:
+        *keys, value = re.sub("[{}' ]", "", found[1] or "").split(":")
+        return "--storage-option" + f" {'.'.join(keys)}={value.lower()}" * bool(keys)
+
+    return re.sub(r"storage_options=(\{[^}]*\}+)?", as_flag, without_secrets(message))
 
 
 def chosen(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:

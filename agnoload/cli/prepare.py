@@ -6,7 +6,7 @@ import shlex
 from dataclasses import fields
 from typing import Any
 
-from agnoload.cli.parser import Add, Parser, add_tokenizer, chosen, in_flags
+from agnoload.cli.parser import Add, Parser, add_storage_options, add_tokenizer, chosen, in_flags
 from agnoload.files.access import local_path
 from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
@@ -33,6 +33,7 @@ def add_flags(parser: Parser) -> None:
     add("-o", "--output", required=True, metavar="STORE", help=f"the folder to write, {anywhere}")
     add("--overwrite", action="store_true", help="replace a store that is already there")
     add("-q", "--quiet", action="store_true", help="show no progress and no summary")
+    add_storage_options(add)
 
     add = parser.add_argument_group("tokens").add_argument
     add_tokenizer(add)
@@ -106,6 +107,7 @@ def run(arguments: argparse.Namespace) -> None:
     elif arguments.shard_bytes is not None:
         raise ValueError("--shard-bytes goes with --beam. One machine writes one shard.")
     else:
+        job["storage_options"] = arguments.storage_options
         try:
             store = prepare(corpus, arguments.output, progress=not arguments.quiet, **job)
         except KeyboardInterrupt:
@@ -123,6 +125,8 @@ def _run_on_beam(corpus: Corpus, job: dict[str, Any], arguments: argparse.Namesp
             f"--beam is followed by {arguments.beam!r}, which is not a pipeline option. Put the "
             "files first, and write options as --beam='--runner=...'."
         )
+    if arguments.storage_options:
+        raise ValueError("--storage-option cannot go with --beam. Give Beam's own options to that.")
     # Beam logs a worker's traceback as well as raising its error, which is reported in full.
     handler = logging.StreamHandler()
     handler.addFilter(lambda record: not record.exc_info and "Traceback" not in record.getMessage())

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from agnoload.batching.batches import Batches
 from agnoload.batching.masks import Masks
-from agnoload.cli.parser import Add, Parser, add_tokenizer, in_flags
+from agnoload.cli.parser import Add, Parser, add_storage_options, add_tokenizer, in_flags
 from agnoload.cli.plan.flags import add_source_flags
 from agnoload.cli.plan.request import SOURCE_FLAGS, own_options, planner_for, split_name
 from agnoload.cli.plan.sections import step_of
 from agnoload.core.fields import MASKS, is_per_token
 from agnoload.core.ragged import Ints
 from agnoload.core.source import Source, find_leaders, heads, leads, spread
+from agnoload.files.access import Access
 from agnoload.formats.opening import open_source
 from agnoload.formats.store.reader import Store
 from agnoload.planning.plan import Plan
@@ -46,7 +47,8 @@ def add_flags(parser: Parser) -> None:
     add_tokenizer(add, required=False)
     numbers = f"numbers and ranges, from 0, such as 0:5,70 (default: 0:{NUM_EXAMPLES})"
     add("--examples", metavar="N,N:N", help=numbers)
-    add_source_flags(parser.group("data"))
+    add_source_flags(add := parser.group("data"))
+    add_storage_options(add)
 
     add = parser.group("the rows of a step")
     add("--step", type=int, metavar="K", help="default: 0, if a plan is given")
@@ -80,24 +82,32 @@ def _lines(paths: list[str], options: dict[str, Any]) -> Iterator[str]:
         raise ValueError(f"The {len(paths)} stores are called {list(named)}. Name each once.")
     is_named = not any(name.startswith("#") for name in named)
     opening = {name: options[name] for name in SOURCE_FLAGS if name in options}
+    storage = opening["storage_options"] = options.get("storage_options")
     sources = {n: open_source(path, **own_options(opening, n, named)) for n, path in named.items()}
     first, *others = sources.values()
     given = options["tokenizer"]
-    marker = Marker(load_tokeniser(given) if given else _remembered(list(sources.values())))
+    access = Access(storage_options=storage)
+    marker = Marker(
+        load_tokeniser(given, access) if given else _remembered([first, *others], access)
+    )
     if not is_step:
         return _examples(first, _numbers(options["examples"], len(first)), marker)
-    plan = Plan.load(options["plan"]) if is_saved else planner_for(options)(first.lengths)
+    plan = (
+        Plan.load(options["plan"], storage_options=storage)
+        if is_saved
+        else planner_for(options)(first.lengths)
+    )
     batches = Batches((sources if is_named else [first, *others]) if others else first, plan)
     return _rows(first, batches, step_of(plan, options.get("step", 0)).number, marker)
 
 
-def _remembered(sources: list[Source]) -> Tokeniser:
+def _remembered(sources: list[Source], access: Access) -> Tokeniser:
     """The tokeniser that these stores were prepared with."""
     names = [one.tokenizer for one in sources if isinstance(one, Store) and one.tokenizer]
     if len({name.checksum for name in names}) != 1:
         raise ValueError("These data do not name one tokeniser as theirs. Pass --tokenizer.")
     try:
-        tokeniser = load_tokeniser(names[0].name)
+        tokeniser = load_tokeniser(names[0].name, access)
         if tokeniser.checksum != names[0].checksum:
             raise ValueError("It has changed since.")
     except (OSError, ValueError) as error:

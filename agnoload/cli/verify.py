@@ -2,7 +2,8 @@
 
 import argparse
 
-from agnoload.cli.parser import Parser
+from agnoload.cli.parser import Parser, add_storage_options, for_terminal
+from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.formats.store.reader import StoreCheck, is_store
 from agnoload.planning.plan import Plan
@@ -14,26 +15,28 @@ The status is 0 if all are sound, and else 1."""
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a store or a plan, or its URL")
+    add_storage_options(parser.add_argument)
 
 
 def run(arguments: argparse.Namespace) -> int:
     status = 0
     for name in arguments.paths:
         try:
-            print(_verify(name), flush=True)
+            print(_verify(name, arguments.storage_options), flush=True)
         except (ValueError, OSError) as error:  # One bad path does not stop the rest.
-            print(error, flush=True)
+            print(for_terminal(str(error)), flush=True)
             status = 1
     return status
 
 
-def _verify(name: str) -> str:
+def _verify(name: str, options: dict[str, str | bool] | None) -> str:
     """Say what is at a path, if it is sound. If it is not, the error names all the damage."""
-    path = locate(name)
+    path = locate(name, Access(storage_options=options))
     if not (is_store(path) or path.is_dir()):
         if not path.exists():
             raise ValueError(f"There is no store or saved plan at {path}. Check the path.")
-        return f"{path}: a sound plan of {len(Plan.load(name, verify=True)):,} steps."
+        plan = Plan.load(name, verify=True, storage_options=options)
+        return f"{path}: a sound plan of {len(plan):,} steps."
     check = StoreCheck(path)
     with progress(f"Verifying {path.name}", check.size, "B") as advance:
         problems = list(check.problems(advance))

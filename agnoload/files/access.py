@@ -33,7 +33,7 @@ class Access:
             )
         self._cache_folder = cache_folder if isinstance(cache_folder, Path) else None
         self.cache_limit = _checked_limit(cache_limit)
-        self.storage_options = dict(storage_options or {})
+        self.storage_options = _nested(storage_options or {})
         # The size of all remote files that have been opened for their data.
         self.data_bytes = 0
         # An unpickled copy counts afresh, and goes by the larger of its own sum and the original's.
@@ -75,6 +75,19 @@ class Access:
             self._counted.add(url)
             self._sum += size
             self.data_bytes = max(self.data_bytes, self._sum)
+
+
+def _nested(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, with a dot in a name read as a dict within a dict, as flags need.
+
+    >>> _nested({"anon": True, "client_options.timeout": "9s", "client_options.proxy_url": "a"})
+    {'anon': True, 'client_options': {'timeout': '9s', 'proxy_url': 'a'}}
+    """
+    found = {name: value for name, value in options.items() if "." not in str(name)}
+    for name in [name for name in options if name not in found]:
+        outer, _, inner = name.partition(".")
+        found[outer] = _nested({**found.get(outer, {}), inner: options[name]})
+    return found
 
 
 def _checked_limit(limit: Any) -> int:

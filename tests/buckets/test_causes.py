@@ -13,6 +13,8 @@ import pytest
 import agnoload as ag
 from agnoload.files.locations import locate
 from agnoload.files.remote import clients
+from tests.buckets.server import SECRET
+from tests.commands import main
 from tests.sources.writers import plain, prefetch
 
 
@@ -206,3 +208,40 @@ def test_a_gzip_file_is_fetched_once(server, bucket):
     assert len(ag.open_source("s3://corpus/a.jsonl.gz", features=["tokens"])) == 380
     assert 4e6 < size == server.bytes_of()
     assert len(server.served) <= 8
+
+
+def test_every_command_takes_storage_options_and_advises_them(server, bucket, capsys):
+    (bucket / "a.txt").write_text("Hello\n")
+    plan = "s3://corpus/a.plan"
+    ag.pack({"tokens": [6]}, max_tokens=8, row_length=8).save(plan)
+    server.fault = lambda method, key: 403 if "authorization" in server.heard[-1][1] else None
+    for command in [
+        ["prepare", "s3://corpus/a.txt", "-o", "s3://corpus/a", "--tokenizer", "bytes"],
+        ["plan", "s3://corpus/a", "--max-tokens", "8"],
+        ["show", "s3://corpus/a", "--plan", plan],
+        ["verify", "s3://corpus/a", plan],
+    ]:
+        assert main(command) == 1
+        assert "pass --storage-option anon=true" in "".join(capsys.readouterr())
+        options = ["--storage-option=anon=true", "--storage-option=retry_config.retry_timeout=9"]
+        assert main([*command, *options]) == 0
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["verify", "a", "--wrong", "URL"],
+        ["show", "a", "--seed", "URL"],
+        ["show", "a", "--plan", "URL", "--plan", "b"],
+        ["prepare", "a", "-o", "b", "--tokenizer", "bytes", "--beam", "URL"],
+        ["verify", "a", "--storage-options", f"secret={SECRET}"],
+        ["URL"],
+    ],
+)
+def test_a_mistyped_command_prints_no_password(server, arguments, capsys):
+    place = f"127.0.0.1:{server.port}/web"
+    assert main(
+        [each.replace("URL", f"https://me:{SECRET}@{place}?s={SECRET}") for each in arguments]
+    )
+    said = capsys.readouterr().err
+    assert SECRET not in said and (f"https://{place}" in said or "secret=***" in said)

@@ -97,3 +97,11 @@ def test_new_hosts_keep_the_schedule_and_a_new_budget_ends_it():
     assert shrunk.shapes_from(5) == [{"examples": (12, 1)}]
     assert {step.num_rows for step in shrunk.rebudget(at_step=3, batch_size=6)[3:]} == {6}
     assert np.array_equal(np.sort(ids(shrunk)), np.arange(1000))
+
+
+def test_a_ramp_of_very_many_stages_is_answered_or_refused_at_once():
+    with pytest.raises(ValueError, match="100,000,000 stages, and the most is 100,000"):
+        ag.Schedule.ramp(start=1, increment=1, final=10**8, over=10**12)
+    steep = ag.Schedule.ramp(start=1, increment=1, final=10**8, over=3)
+    assert steep.stages == ((0, 1), (1, 33_333_334), (2, 66_666_667), (3, 10**8))
+    assert ag.Schedule.ramp(start=1, increment=1, final=9, over=0).stages == ((0, 9),)

@@ -10,6 +10,10 @@ CREDENTIALS = "Credentials:"
 """Begins the `kind` of a failure to get credentials, for which the bucket was never asked."""
 
 _SECRET_NAME = re.compile("key|secret|token|password|credential|sas|auth|cookie", re.IGNORECASE)
+_SECRET_OPTION = (
+    r"(?<!-)(?:\w*(?:secret|password|(?:access|account|sas)_key)\w*|key"
+    r"|(?:\w*(?:session|bearer|sas)_)?token)"
+)
 # Where obstore asks for credentials by itself.
 _CREDENTIAL_SERVICE = re.compile(
     r"performing token request|/latest/(api/token|meta-data)|/computeMetadata/|/metadata/identity"
@@ -245,6 +249,17 @@ def cause_of(failure: Failure, options: Mapping[str, object]) -> str:
     text = re.sub(r"<.*|(?<=[^\s<])\?\S*|(?<=://)[^/\s]*@", "", text.strip().partition("\n")[0])
     text = re.sub(r"^.*Server returned non-2xx status code: ", "", text)
     return text[:400].rstrip(" .:") + (f", {code[1] or code[2]}" if code else "")
+
+
+def without_secrets(text: str) -> str:
+    """A message without the passwords and queries of URLs, or the values of keys and tokens.
+
+    >>> without_secrets("unknown: https://me:p/w@host/a?sig=1 --flag secret=abc hf://a/b@main")
+    'unknown: https://host/a --flag secret=*** hf://a/b@main'
+    """
+    text = re.sub(r"(?<=://)[^\s/:]*:(?!\d+/)\S*@|(?:(?<=http://)|(?<=https://))[^\s/]*@", "", text)
+    text = re.sub(r"""(https?://[^\s?]*)\?[^\s'"]+""", r"\1", text)
+    return re.sub(rf"(?i)\b({_SECRET_OPTION}=)[^\s'\"]+", r"\1***", text)
 
 
 def _secrets(options: Mapping[str, object]) -> Iterator[str]:

@@ -105,6 +105,7 @@ class RowLimit:
 
 Unit = Literal["steps", "examples", "tokens"]
 
+MAX_STAGES = 100_000
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _NUMBER = r"(\d+(?:\.\d+)?)([KMBT]?)"
 
@@ -160,9 +161,16 @@ class Schedule:
                 f"increment={increment} does not lead from start={start} to final={final}. "
                 f"Pass a divisor of {final - start}."
             )
-        stages = {
-            ceil_div(k * over, max(rises, 1)): start + k * increment for k in range(rises + 1)
-        }
+        if min(rises, over) >= MAX_STAGES:
+            raise ValueError(
+                f"increment={increment} makes a ramp of {min(rises, over) + 1:,} stages, and the "
+                f"most is {MAX_STAGES:,}. Pass a larger increment."
+            )
+        # Of several stages that would start at one threshold, only the last is ever in force.
+        kept: range | list[int] = range(rises + 1)
+        if over < rises:
+            kept = [at * rises // over for at in range(over + 1)] if over else [rises]
+        stages = {ceil_div(k * over, max(rises, 1)): start + k * increment for k in kept}
         return cls(stages, unit=unit)
 
 
