@@ -26,6 +26,7 @@ _KINDS = {
     "arrow": "Arrow copies of Parquet and compressed files",
     "jsonl": "plain copies of JSON files",
     "mds": "unpacked shards of MDS data sets",
+    "crc": "checksums of those copies",
     "tfds": "descriptions of remote TFDS data sets",
 }
 

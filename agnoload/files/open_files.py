@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, TypeVar
+from typing import IO, Any, BinaryIO, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from agnoload.core.ragged import Array
+from agnoload.core.ragged import Array, Ints
+from agnoload.files.checksums import BLOCK_BYTES, SUM, Checksums, Verified
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.memory_map import map_file, read_ahead
 from agnoload.files.remote.copies import Copy, open_copy
@@ -32,9 +33,10 @@ T = TypeVar("T")
 _SAMPLE_BYTES = 4096
 _HEADER_BYTES = 2**16  # A read up to this size is not worth a whole block of a remote file.
 _GAP_BYTES = 2**22
-# Reads that are close together share one check, so that a tight loop stays quick. Each check holds
-# for a little longer than the one before it, up to a time that is shorter than a training step.
-_SOUND_SECONDS, _MOST_SOUND_SECONDS = 2e-5, 5e-3
+# Once looking at a file's status has used up its credit, it gets this share of the time, so that a
+# tight loop stays quick. No look holds for as long as a training step.
+_CREDIT_SECONDS, _LOOKING_SHARE, _MOST_SOUND_SECONDS = 0.25, 0.01, 5e-3
+_LAST_BLOCKS = 64  # So few are checked at once, after which reads of the file cost nothing extra.
 _keys = itertools.count()
 
 
@@ -85,8 +87,8 @@ class OpenFiles(Generic[T]):
 
 # A map holds no descriptor, but Linux allows a process 65,530 of them by default.
 MAPS: OpenFiles[NDArray[np.uint8]] = OpenFiles(40_960)
-# None stands for a remote object that the cache has no room for.
-COPIES: OpenFiles[Copy | None] = OpenFiles(16_384)
+# Each has two maps. None stands for a remote object that the cache has no room for.
+COPIES: OpenFiles[Copy | None] = OpenFiles(8192)
 # A reader holds a descriptor, of which macOS allows 256 by default.
 READERS: OpenFiles[Any] = OpenFiles(128)
 if hasattr(os, "register_at_fork"):
@@ -99,13 +101,21 @@ class DataFile:
     It is mapped or opened when needed, again after an eviction, and let go with this object.
     A remote file is read from a local copy if its source's data fit, and else by range.
     `is_index` marks lengths, offsets and plans, which `cache_limit` does not keep off the disk.
+    With `checksums`, bytes from the disk are verified when they are first read, and a bad block of
+    a local copy is fetched again. `bytes()` and `array()` leave it to the caller to `verify`.
 
     >>> DataFile(__file__).read(4, 8)
     b'DataFile'
     """
 
-    def __init__(self, path: PathLike | Location, *, is_index: bool = False) -> None:
-        self.path, self._is_index = locate(path), is_index
+    def __init__(
+        self,
+        path: PathLike | Location,
+        *,
+        is_index: bool = False,
+        checksums: Checksums | None = None,
+    ) -> None:
+        self.path, self._is_index, self.checksums = locate(path), is_index, checksums
         self._remote: RemoteObject | None = None
         self.version: int | str  # The time of the last change, or a remote object's ETag.
         if isinstance(self.path, Path):
@@ -119,10 +129,15 @@ class DataFile:
         self.is_remote, self._name = self._remote is not None, str(self.path)
         self.__setstate__({})
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_verified": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Each object has a key of its own, and starts its checks afresh."""
         vars(self).update(state)
-        self._key, self._sound_until, self._sound_for = next(_keys), -math.inf, 0.0
+        self._key, self._sound_until = next(_keys), -math.inf
+        self._verified: Verified | None = None
+        self._mapped: tuple[int, int, int] | None = None  # The inode, its ctime, and `_ends`.
         weakref.finalize(self, _forget, self._key).atexit = False
 
     def read(self, offset: int, size: int) -> builtins.bytes:
@@ -136,17 +151,31 @@ class DataFile:
         """The bytes of one example, which `will_read` may have announced."""
         if end <= begin:
             return memoryview(b"")
-        if self._remote:
-            return self.start_reading([(begin, end)])[0]()
-        self.check_not_cut()
-        return self.bytes().data[begin:end]
+        return self.start_reading([(begin, end)])[0]()
 
     def start_reading(self, spans: Sequence[ByteRange]) -> list[Pending]:
         """Start on several pieces at once, none of them empty. Call each result for its bytes."""
         if not self._remote:
-            return [partial(self.piece, *span) for span in spans]
-        copy = self._copy()
-        return copy.start(spans) if copy else HINTS.get().start(self._remote, spans)
+            self.check_unchanged()
+            return [partial(self._mapped_piece, *span) for span in spans]
+        if not (copy := self._copy()):
+            return HINTS.get().start(self._remote, spans)
+        pieces = copy.start(spans)
+        if self.is_verified:
+            return pieces
+        return [
+            partial(self._copied_piece, copy, *each) for each in zip(pieces, spans, strict=True)
+        ]
+
+    def _mapped_piece(self, begin: int, end: int) -> memoryview:
+        self.verify_range(begin, min(end, self.size))
+        return self.bytes().data[begin:end]
+
+    def _copied_piece(self, copy: Copy, pending: Pending, span: ByteRange) -> memoryview:
+        piece = pending()
+        if not copy.has_failed and (blocks := self._progress().within(*span)) is not None:
+            self._compare(copy.bytes, blocks)
+        return pending() if copy.has_failed else piece
 
     def will_read(self, spans: Sequence[ByteRange]) -> None:
         """Start fetching these pieces, none of them empty, without waiting for them."""
@@ -162,7 +191,8 @@ class DataFile:
         """The file, seekable and buffered, for a scan or for a library that reads it by itself."""
         if self._remote:
             return seekable_file(self.size, self.start_reading)
-        return self._unchanged().open("rb")
+        self.verify_range(0, self.size)
+        return self.same_path().open("rb")
 
     @contextmanager
     def scan(self) -> Iterator[Callable[[int, int], builtins.bytes]]:
@@ -202,7 +232,8 @@ class DataFile:
 
     def reader(self, opener: Callable[[Location], T]) -> T:
         """What `opener(path)` returned, in this process. It must close its file when freed."""
-        reader: T = READERS.get(self._key, lambda: opener(self._unchanged()))
+        self.check_unchanged()
+        reader: T = READERS.get(self._key, lambda: opener(self.same_path()))
         return reader
 
     def check_fits(self, what: str) -> None:
@@ -217,20 +248,90 @@ class DataFile:
                 "`agnoload prepare`."
             )
 
-    def check_not_cut(self) -> None:
-        """Refuse a local file that has shrunk. Reading its map would end the process by SIGBUS."""
+    def check_unchanged(self) -> None:
+        """Refuse a local file that was written to. If it is cut, its map would end the process."""
         if self._remote is None and (now := time.perf_counter()) > self._sound_until:
             try:
                 status = os.stat(self._name)
             except OSError:
                 return  # A map outlasts the name of its file.
-            if status.st_size < self.size and status.st_ino == self._inode:
-                raise ValueError(
-                    f"{self.path} was cut from {self.size:,} to {status.st_size:,} bytes while "
-                    "it was being read. Copy it or write it again, and resume the run."
-                )
-            self._sound_for = min(self._sound_for + _SOUND_SECONDS, _MOST_SOUND_SECONDS)
-            self._sound_until = now + self._sound_for
+            inode, touched, ends = self._mapped or (self._inode, status.st_ctime_ns, 0)
+            if status.st_ino == inode:
+                if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
+                    raise self._changed(status.st_size)
+                # A writer can put the mtime back. The ctime also moves with chmod or a new link.
+                if status.st_ctime_ns != touched:
+                    if checksum_of_ends(self.path, self.size) != ends:
+                        raise self._changed(status.st_size)
+                    self._mapped = inode, status.st_ctime_ns, ends
+            pause = min((time.perf_counter() - now) / _LOOKING_SHARE, _MOST_SOUND_SECONDS)
+            self._sound_until = max(self._sound_until, now - _CREDIT_SECONDS) + pause
+
+    def _changed(self, size: int) -> ValueError:
+        what = f"cut from {self.size:,} to {size:,} bytes" if size < self.size else "written to"
+        return ValueError(
+            f"{self.path} was {what} while it was being read. Put it back as it was and resume "
+            "the run, or open the source again and plan again. To replace a file that is in use, "
+            "rename a new one over it."
+        )
+
+    @property
+    def is_verified(self) -> bool:
+        """Whether nothing is left to compare with checksums."""
+        return self.checksums is None or self._progress().is_complete
+
+    def _progress(self) -> Verified:
+        if self._verified is None:
+            self._verified = Verified(self.size)
+        return self._verified
+
+    def verify(self, begins: Ints, sizes: Ints) -> None:
+        """Refuse these ranges of `bytes()` if they do not match their checksums."""
+        if self.is_verified:
+            return
+        if (progress := self._progress()).left <= _LAST_BLOCKS:
+            self.verify_range(0, self.size)
+        elif len(blocks := progress.among(begins, sizes)):
+            self.check_unchanged()
+            self._compare(self.bytes(), blocks)
+
+    def verify_range(self, begin: int, end: int) -> None:
+        if self.checksums and (blocks := self._progress().within(begin, end)) is not None:
+            self.check_unchanged()
+            self._compare(self.bytes(), blocks)
+            self._progress().is_complete |= end - begin == self.size
+
+    def _compare(self, data: Array, blocks: Ints) -> None:
+        assert self.checksums
+        progress, (load, damaged) = self._progress(), self.checksums
+        bad = progress.failing(data, load(False), blocks)
+        if len(bad) and (copy := self._copy()):  # They or their sums may have been hurt in transit.
+            if not copy.fetch_again(bad * BLOCK_BYTES):
+                return
+            bad = progress.failing(data, load(True), bad)
+        if len(bad):
+            raise damaged(progress.describe(bad.item(0)))
+
+    def fetch_again(self) -> None:
+        """Replace all that the local copy of a remote file holds."""
+        if copy := self._copy():
+            copy.fetch_again(np.arange(0, self.size, BLOCK_BYTES))
+
+    def as_sums(self, again: bool) -> Array:
+        """`Checksums.load`, for a file that holds the sums of another."""
+        self.check_unchanged()
+        if again:
+            self.fetch_again()
+        return self.array(SUM, self.size // SUM.itemsize)
+
+    @property
+    def has_copy(self) -> bool:
+        return self._copy() is not None
+
+    def start_fetching(self, spans: Sequence[ByteRange]) -> list[Pending]:
+        """`start_reading` of just these bytes of a remote file, past any local copy."""
+        assert self._remote
+        return self._remote.start(spans)
 
     def _copy(self) -> Copy | None:
         """The local copy of a remote file, if it is to have one and the disk allows that."""
@@ -243,10 +344,12 @@ class DataFile:
     def _map(self) -> NDArray[np.uint8]:
         if not self._remote:
             with open(self._name, "rb", buffering=0) as file:
-                self._unchanged(file.fileno())
+                self.same_path(file.fileno())
+                status = os.fstat(file.fileno())
+                self._mapped = status.st_ino, status.st_ctime_ns, _ends(file, self.size)
                 return map_file(file, self.size)
         self.check_fits("The format of this file")
-        if (copy := self._copy()) and all(fill.result() for fill in copy.fetch([(0, self.size)])):
+        if (copy := self._copy()) and copy.holds((0, self.size)):
             return copy.bytes
         if self._is_index or not self.size:
             return np.frombuffer(self.open().read(), np.uint8)
@@ -257,8 +360,8 @@ class DataFile:
             "copy the data into a store with write_store."
         )
 
-    def _unchanged(self, descriptor: int | None = None) -> Location:
-        """The path, unless a local file has changed. Each request checks a remote one."""
+    def same_path(self, descriptor: int | None = None) -> Location:
+        """The path, unless it names another file by now. Each request checks a remote one."""
         if not self._remote:
             status = os.stat(descriptor or self._name)
             if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
@@ -272,9 +375,13 @@ class DataFile:
 def checksum_of_ends(path: Location, size: int) -> int:
     """A checksum of the first and the last bytes of a file, which is the same for any copy."""
     with path.open("rb") as file:
-        head = file.read(_SAMPLE_BYTES)
-        file.seek(max(0, size - _SAMPLE_BYTES))
-        return zlib.crc32(head + file.read(_SAMPLE_BYTES))
+        return _ends(file, size)
+
+
+def _ends(file: IO[bytes], size: int) -> int:
+    head = file.read(_SAMPLE_BYTES)
+    file.seek(max(0, size - _SAMPLE_BYTES))
+    return zlib.crc32(head + file.read(_SAMPLE_BYTES))
 
 
 def _forget(key: int) -> None:

@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache
+from contextlib import nullcontext, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from agnoload.files.checksums import SUFFIX, Checksums, sums_of_stream
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.files.remote.clients import RemoteError
 from agnoload.files.remote.copies import converted_copy
 from agnoload.files.remote.url import Url
+from agnoload.files.writing import write_atomically
 from agnoload.sources.cache import entry, fingerprint, load_or_write, local_folder
 
 T = TypeVar("T")
@@ -26,11 +28,11 @@ def cached_copy(
     folder: Location,
     suffix: str,
     depends_on: object,
-    load: Callable[[Path], T],
+    load: Callable[[DataFile], T],
     write: Callable[[BinaryIO], None],
 ) -> T:
     """Load the copy of `file` in the cache, writing it first if need be."""
-    path = entry(local_folder(folder), suffix, fingerprint([file.path]), depends_on)
+    path = entry(local_folder(folder), suffix, fingerprint([file.same_path()]), depends_on)
     # The copy of a remote file is kept with its blocks, so that it is evicted as they are.
     url = file.path
     place = converted_copy(url, path.stem[1:]) if isinstance(url, Url) else nullcontext(path)
@@ -39,16 +41,20 @@ def cached_copy(
         if isinstance(file.path, Url):  # The copy of a remote file counts towards cache_limit.
             file.path.access.count(str(path), size)
 
-    def announce_and_write(copy: BinaryIO) -> None:
+    def announce_and_write(kept: Path, copy: BinaryIO) -> None:
         file.check_fits(_COPIED)
         _announce(path.parent)
+        kept.with_suffix(SUFFIX).unlink(missing_ok=True)
         write(copy)
+        file.same_path()
         count(copy.tell())
         file.check_fits(_COPIED)
 
     try:
         with place as kept:
-            loaded = load_or_write(kept, load, announce_and_write)
+            loaded = load_or_write(
+                kept, lambda at: load(_with_checksums(at)), partial(announce_and_write, kept)
+            )
             count(kept.stat().st_size)
         return loaded
     except OSError as error:
@@ -59,6 +65,32 @@ def cached_copy(
             f"Cannot keep a copy of {file.path} in {path.parent}: {error.strerror}. "
             "Set AGNOLOAD_CACHE or cache_dir= to a writable folder with free space.",
         ) from error
+
+
+def _with_checksums(path: Path) -> DataFile:
+    """A copy that is verified as it is read. The first to open it writes its checksums."""
+    copy, beside = DataFile(path), path.with_suffix(SUFFIX)
+    if not beside.exists():
+        with (
+            suppress(OSError),
+            write_atomically(beside, replace=False) as sums,
+            copy.open() as file,
+        ):
+            sums.write(sums_of_stream(file))
+    with suppress(FileNotFoundError):  # The cache may be another user's.
+        copy.checksums = Checksums(DataFile(beside).as_sums, partial(_discard, path))
+        copy.checksums.load(False)  # Its map outlasts a clearing of the cache.
+    return copy
+
+
+def _discard(path: Path, cause: str) -> ValueError:
+    with suppress(OSError):
+        path.unlink()
+    advice = "Delete it" if path.exists() else "It has been deleted"
+    return ValueError(
+        f"The copy {path} in the cache is damaged: {cause}. {advice}, so that it is made again "
+        "when you resume the run."
+    )
 
 
 @cache

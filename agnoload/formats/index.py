@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -92,6 +93,11 @@ class IndexedFiles:
             return Ragged.end_to_end(np.frombuffer(data, np.uint8), lengths)
         used, numbers = np.unique(self.files_of(ids), return_inverse=True)
         files = [self.files[number] for number in used.tolist()]
-        arrays, checks = [file.bytes() for file in files], [file.check_not_cut for file in files]
+        arrays, checks = [file.bytes() for file in files], [file.check_unchanged for file in files]
+        if not all(file.is_verified for file in files):
+            order = numbers.argsort()
+            edges = offsets_of(np.bincount(numbers)).tolist()
+            for file, (first, end) in zip(files, pairwise(edges), strict=True):
+                file.verify(starts.take(order[first:end]), lengths.take(order[first:end]))
         runs = np.stack([numbers, starts, lengths])[:, :, None]
         return Scattered(arrays, [*checks], np.dtype(np.uint8), runs, lengths, lengths).compact()

@@ -5,8 +5,10 @@ then the samples. A sample holds the size of each column that has no fixed one, 
 columns. Counts and sizes are little-endian uint32.
 
 One scan of the shards finds where each column of each sample lies, and that is kept in the cache.
+It compares each shard with its hash in index.json, and keeps block checksums for later reads.
 """
 
+import hashlib
 import json
 import math
 import re
@@ -33,6 +35,7 @@ from agnoload.core.source import (
     no_sequences,
     split_examples,
 )
+from agnoload.files.checksums import SUM, Checksums, RunningSums
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.files.streams import open_stream
@@ -68,6 +71,18 @@ _DECODERS: dict[str, Callable[[bytes], object]] = {
     "str_float": float,
     "str_decimal": lambda data: Decimal(data.decode()),
 }
+# The hashes that Mosaic writes, the quickest first.
+_HASHES: tuple[str, ...] = (
+    "xxh3_64",
+    "xxh3_128",
+    "xxh128",
+    "xxh64",
+    "xxh32",
+    "sha1",
+    "sha256",
+    "md5",
+)
+_HASHES += tuple(sorted(n for n in hashlib.algorithms_guaranteed if "shake" not in n))
 _ARROW_CODECS = {"br": "brotli", "snappy": "snappy"}
 
 
@@ -151,6 +166,7 @@ class _Shard(NamedTuple):
     size: int
     samples: int
     columns: _Encodings
+    hash: tuple[str, str] | None  # The name and the value of one, of the unpacked bytes.
 
     @classmethod
     def parse(cls, shard: dict[str, Any]) -> Self:
@@ -162,7 +178,9 @@ class _Shard(NamedTuple):
         if not all(type(count) is int and 0 <= count < 2**32 for count in (size, shard["samples"])):
             raise ValueError(f"{name} has a bad size or number of samples")
         codec = (shard["compression"] or "").partition(":")[0]
-        return cls(name, packed, codec, size, shard["samples"], _encodings_in(shard))
+        hashes = shard["raw_data"].get("hashes") or {}
+        hash = next(((kind, hashes[kind].lower()) for kind in _HASHES if kind in hashes), None)
+        return cls(name, packed, codec, size, shard["samples"], _encodings_in(shard), hash)
 
 
 def _read_index(folder: Location) -> list[_Shard]:
@@ -229,9 +247,9 @@ def _plain_file(shard: _Shard, file: DataFile, cache: Location) -> DataFile:
         if size != shard.size:
             raise corrupt_file(file.path, f"it does not hold the {shard.size:,} bytes in {INDEX}")
 
-    def load(path: Path) -> DataFile:
-        check(path.stat().st_size)
-        return DataFile(path)
+    def load(copy: DataFile) -> DataFile:
+        check(copy.size)
+        return copy
 
     def write(copy: BinaryIO) -> None:
         for block in _blocks_of(file, shard):
@@ -274,12 +292,33 @@ def _numbers_at(data: Array, places: Ints, widths: Ints | int) -> Ints:
     return numbers
 
 
+def _scan_twice(shard: _Shard, path: Location, file: DataFile, chosen: _Encodings) -> Arrays:
+    """A remote shard that fails may have been hurt in transit, so it is fetched once more."""
+    try:
+        return _scan(shard, path, file, chosen)
+    except ValueError:
+        if not file.is_remote:
+            raise
+    file.fetch_again()
+    return _scan(shard, path, file, chosen)
+
+
+def _hasher(name: str) -> "hashlib._Hash":
+    if not name.startswith("xxh"):
+        return hashlib.new(name, usedforsecurity=False)
+    import xxhash
+
+    hasher: hashlib._Hash = getattr(xxhash, name)()
+    return hasher
+
+
 def _scan(shard: _Shard, path: Location, file: DataFile, chosen: _Encodings) -> Arrays:
     """Find the chosen columns of each sample in `file`, which is `path` or its unpacked copy.
 
     A column `c` ends at the byte `ends/c`, and has `sizes/c` bytes. Numbers also have `lengths/c`
     and the `codes/c` of their dtypes. For each block of samples there are the `dtypes/c` that
     occur in it, and the least and the greatest of its tokens' `shapes/c`, filled up with -1.
+    `sums` are the checksums of the file's blocks.
     """
     table = 4 * (shard.samples + 2)
     head = file.read(0, table)
@@ -295,13 +334,21 @@ def _scan(shard: _Shard, path: Location, file: DataFile, chosen: _Encodings) -> 
     if columns != shard.columns:
         raise corrupt_file(path, f"its columns are not those in {INDEX}")
 
+    sums, hasher = RunningSums(), shard.hash and _hasher(shard.hash[0])
+
+    def hashed(begin: int, end: int) -> memoryview:
+        sums.update(piece := file.piece(begin, end))
+        if hasher:
+            hasher.update(piece)
+        return piece
+
     def scan_block(first: int, stop: int) -> Arrays:
         def require(holds: Array, problem: str) -> None:
             if not holds.all():
                 raise corrupt_file(path, f"in sample {first + holds.argmin()}, {problem}")
 
         begin, sizes = edges.item(first), {}
-        data = np.frombuffer(file.piece(begin, edges.item(stop)), np.uint8)
+        data = np.frombuffer(hashed(begin, edges.item(stop)), np.uint8)
         at, ends = edges[first:stop] - begin, edges[first + 1 : stop + 1] - begin
         for column in columns:
             if column.size is None:
@@ -328,7 +375,15 @@ def _scan(shard: _Shard, path: Location, file: DataFile, chosen: _Encodings) -> 
         return index
 
     cuts = np.unique(edges[:-1] // _SCAN_BYTES, return_index=True)[1].tolist()
-    return concatenated([scan_block(*block) for block in pairwise([*cuts, shard.samples])])
+    hashed(0, edges.item(0))
+    found = concatenated([scan_block(*block) for block in pairwise([*cuts, shard.samples])])
+    if shard.hash and hasher and hasher.hexdigest() != shard.hash[1]:
+        raise corrupt_file(path, f"it does not match its {shard.hash[0]} hash in {INDEX}")
+    return {**found, "sums": sums.result().view("<i4")}
+
+
+def _sums(index: Arrays, first: int, stop: int, again: bool) -> Array:
+    return index["sums"][first:stop].view(SUM)
 
 
 def _array_headers(column: _Encoding, data: Array, at: Ints) -> tuple[Ints, Ints, Ints]:
@@ -432,11 +487,16 @@ class Mds(Source):
 
         def scan() -> list[Arrays]:
             return for_each(
-                "Indexing shards", lambda s: _scan(s, shards[s].path, plain[s], columns)
+                "Indexing shards", lambda s: _scan_twice(s, shards[s].path, plain[s], columns)
             )
 
         name = digest(fingerprint(paths), list(shards), columns)
         self._files = IndexedFiles(files, entry(cache, "index", "MDS", name), scan)
+        for file, ends in zip(
+            files, pairwise(self._files.index["edges/sums"].tolist()), strict=True
+        ):
+            sums = partial(_sums, self._files.index, *ends)
+            file.checksums = file.checksums or Checksums(sums, partial(corrupt_file, file.path))
         forms = {column: _field_of(column, self._files.index) for column in columns}
         self._in_place = {column.name: field for column, field in forms.items() if field}
         self._decoded = _Decoded(self._files, paths, [c for c in columns if forms[c] is None])

@@ -27,7 +27,14 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from agnoload.files.locations import locate
 from agnoload.files.writing import SCRATCH_PREFIX, sync_folder, temporary_folder
 from agnoload.formats.listing import ListedPath
-from agnoload.formats.store.manifest import FILE_NAME, FORMAT, MANIFEST, Shard, TokeniserName
+from agnoload.formats.store.manifest import (
+    FILE_NAME,
+    FORMAT,
+    MANIFEST,
+    Shard,
+    TokeniserName,
+    is_store_file,
+)
 from agnoload.formats.store.writer import (
     ShardWriter,
     check_target,
@@ -175,7 +182,7 @@ class Output:
         stale = [
             f"{self.path}/{name}"
             for name in self.names()
-            if (FILE_NAME.fullmatch(name) and name not in wanted)
+            if (is_store_file(name) and name not in wanted)
             or (name.startswith(SCRATCH_PREFIX) and name.endswith(".part"))
         ]
         if stale:
@@ -232,7 +239,7 @@ def _publish(
         output.check(data)
         output.put(lengths)
         output.put({MANIFEST: folder / MANIFEST})
-    output.keep_only({array.file for array in manifest.arrays})
+    output.keep_only(manifest.files)
     for name, count in oddities.items():
         Metrics.counter("agnoload", name).inc(count)
 

@@ -229,6 +229,7 @@ class CachedArrays(Arrays):
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         dtype, count, offset = self._layout[name]
+        self._file.check_unchanged()
         return self._file.array(dtype, count, offset=offset)
 
     def __iter__(self) -> Iterator[str]:

@@ -38,7 +38,7 @@ def test_s3_takes_a_large_store_and_replaces_it_only_when_asked(s3):
         ag.write_store(f"{s3}/web", EXAMPLES)
     store = ag.write_store(f"{s3}/web", EXAMPLES, overwrite=True)
     assert plain(store) == plain(EXAMPLES)
-    assert len(list(store.path.iterdir())) == 4
+    assert len(list(store.path.iterdir())) == 7
     with pytest.raises(FileExistsError, match="holds other files"):
         ag.write_store(s3, EXAMPLES)
 

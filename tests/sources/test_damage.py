@@ -1,20 +1,26 @@
-"""Damage that opening a store does not look for, and what killed writers leave behind."""
+"""Damage to data and to their copies, before a run or during it, and what killed writers leave."""
 
+import gzip
+import hashlib
+import json
 import os
 import shutil
+import struct
 import time
 
 import numpy as np
-import pyarrow as pa
 import pytest
-from pyarrow import feather, parquet
+import xxhash
 
 import agnoload as ag
+from agnoload.files import checksums
 from agnoload.files.writing import write_atomically
 from agnoload.formats.store.reader import StoreCheck
 from tests.commands import main
+from tests.sources import writers
+from tests.sources.test_every_format import WRITERS
 from tests.sources.test_store import GOLDEN, run_python, write_shards
-from tests.sources.writers import flip_byte, write_indexed
+from tests.sources.writers import flip_byte, plain
 
 EXAMPLES = [{"tokens": np.arange(5000) + n, "loss_mask": np.ones(5000, bool)} for n in range(4)]
 ALIGNED = {"loss_mask": "tokens"}
@@ -59,32 +65,166 @@ def test_verify_reads_all_of_a_plan(tmp_path, capsys):
     assert str(path) in capsys.readouterr().out.splitlines()[-1]
 
 
-@pytest.mark.parametrize("kind", ["store", "shards", "megatron", "arrow", "parquet"])
-def test_a_file_that_is_cut_during_a_run_is_an_error(tmp_path, kind):
-    if kind == "megatron":
-        write_indexed(tmp_path / "data", [example["tokens"] for example in EXAMPLES])
-    elif kind in ("arrow", "parquet"):  # What is cut of Parquet is its copy in the cache.
-        table = pa.table({"tokens": [example["tokens"] for example in EXAMPLES]})
-        (tmp_path / "data").mkdir()
-        write = parquet.write_table if kind == "parquet" else feather.write_feather
-        compression = {"parquet": "snappy", "arrow": "uncompressed"}[kind]
-        write(table, tmp_path / f"data/all.{kind}", compression=compression)
+def one_a_step(source):
+    return ag.Batches(source, ag.pack(source.lengths, max_tokens=5000, row_length=5000))
+
+
+def write_mds(path, examples, hash="xxh64"):
+    """One shard of uint16 tokens, as Mosaic's writer lays it out."""
+    columns = {"column_names": ["tokens"], "column_encodings": ["ndarray:uint16"]}
+    config = json.dumps(columns := columns | {"column_sizes": [None]}).encode()
+    bodies = [
+        struct.pack("<BI", 4 + 2, len(e["tokens"])) + e["tokens"].astype("<u2").tobytes()
+        for e in examples
+    ]
+    samples = [struct.pack("<I", len(body)) + body for body in bodies]
+    edges = np.cumsum([4 * len(samples) + 8 + len(config), *map(len, samples)])
+    data = b"".join([np.array([len(samples), *edges], "<u4").tobytes(), config, *samples])
+    digest = getattr(xxhash if "xxh" in hash else hashlib, hash)(data).hexdigest()
+    raw = {"basename": "shard.00000.mds", "bytes": len(data), "hashes": {hash: digest}}
+    shard = {"format": "mds", "version": 2, "compression": None, "zip_data": None, "raw_data": raw}
+    path.mkdir()
+    (path / raw["basename"]).write_bytes(data)
+    index = {"shards": [columns | shard | {"samples": len(samples)}]}
+    (path / "index.json").write_text(json.dumps(index))
+
+
+def write_packed_json(path, examples):
+    writers.write_json_lines(path, examples)
+    path.write_bytes(gzip.compress(path.read_bytes()))
+
+
+def largest(folder):
+    return max((file for file in folder.rglob("*") if file.is_file()), key=os.path.getsize)
+
+
+def rot(path, at):
+    """Flip a bit as a failing disk does, with no change to the time of the last write."""
+    status = path.stat()
+    with path.open("r+b") as file:
+        file.seek(at)
+        byte = file.read(1)[0]
+        file.seek(at)
+        file.write(bytes([byte ^ 1]))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+TOKENS = [{"tokens": example["tokens"]} for example in EXAMPLES]
+EVERY_KIND = WRITERS | {
+    "shards": lambda path, rows: write_shards(path, [rows[:1], rows[1:]], {}),
+    "mds": write_mds,
+    "packed_json": write_packed_json,
+    "flat": lambda path, rows: np.save(path, np.array([e["tokens"] for e in rows], np.uint16)),
+    "dataset": lambda path, rows: writers.write_arrow(path, rows, stream=True),
+}
+COPIED = ("parquet", "arrow_lz4", "packed_json")
+
+
+@pytest.mark.parametrize("change", ["cut", "rewritten", "rewritten, with its old time"])
+@pytest.mark.parametrize("kind", EVERY_KIND)
+def test_a_file_that_changes_during_a_run_is_an_error(tmp_path, kind, change):
+    (data := tmp_path / "data").mkdir()
+    EVERY_KIND[kind](data / "part", TOKENS)
+    if kind == "dataset":
+        from datasets import Dataset
+
+        source = ag.open_source(Dataset.from_file(str(data / "part")))
     else:
-        runs = [EXAMPLES] if kind == "store" else [EXAMPLES[:2], EXAMPLES[2:]]
-        write_shards(tmp_path / "data", runs, ALIGNED)
-    code = """if True:
-        import os, pathlib, sys, agnoload as ag
-        source = ag.open_source(sys.argv[1] + "/data", cache_dir=sys.argv[1] + "/cache")
-        batches = ag.Batches(source, ag.pack(source.lengths, max_tokens=5000, row_length=5000))
-        list(batches)
-        for pattern in ("*.bin", "*.arrow", "tokens.values.*"):
-            [os.truncate(file, 200) for file in pathlib.Path(sys.argv[1]).rglob(pattern)]
-        for read in (lambda: source[3]["tokens"].sum(), lambda: batches[1]):
-            try:
-                read()
-            except ValueError as error:
-                print(error)"""
-    assert run_python(code, tmp_path).stdout.count("to 200 bytes while it was being read") == 2
+        source = ag.open_source(str(data / "part*"), cache_dir=tmp_path / "cache")
+    batches = one_a_step(source)
+    batches[0], source[len(source) - 1]
+    file = largest(tmp_path / "cache" if kind in COPIED else data)
+    status = file.stat()
+    time.sleep(0.01)  # The clock of a file system is coarse.
+    with file.open("r+b") as open_file:
+        # The last page stays, so that a read that is let through fails this test and no other.
+        open_file.truncate(status.st_size - 1) if change == "cut" else open_file.write(bytes(99))
+    if "old time" in change:
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    for read in (lambda: list(source), lambda: list(batches)):
+        with pytest.raises(ValueError, match=f"{file.name} was (cut|written to|.*changed)"):
+            read()
+
+
+def test_what_leaves_the_bytes_alone_is_no_error(tmp_path):
+    writers.write_indexed(tmp_path / "a", [example["tokens"] for example in TOKENS])
+    source = ag.open_source(tmp_path / "a")
+    assert plain(source) == plain(TOKENS)
+    time.sleep(0.01)
+    (tmp_path / "a.bin").chmod(0o400)
+    os.link(tmp_path / "a.bin", tmp_path / "backup")
+    assert plain(source) == plain(TOKENS)
+    (tmp_path / "new").write_bytes(b"other")
+    (tmp_path / "new").replace(tmp_path / "a.bin")
+    assert plain(source) == plain(TOKENS)
+
+
+@pytest.mark.parametrize("remembered", [True, False])
+def test_a_store_is_verified_block_by_block_as_it_is_read(tmp_path, monkeypatch, remembered):
+    if not remembered:  # As in a process that has opened terabytes.
+        monkeypatch.setattr(checksums.Verified, "_room", -(2**40))
+    sizes = np.random.default_rng(0).choice([0, 3, 700, 9000], 300)
+    examples = [{"tokens": np.arange(size) + 300} for size in sizes]
+    ag.write_store(tmp_path, examples)
+    values, edges = largest(tmp_path), 128 + 2 * np.cumsum([0, *sizes])
+    for at in [4096, 8191, *range(50_001, edges[-1], 333_333), edges[-1] - 1]:
+        rot(values, at)
+        store, begin = ag.open_source(tmp_path), at // 4096 * 4096
+        touches = (edges[:-1] < begin + 4096) & (edges[1:] > begin) & (sizes > 0)
+        for number in np.flatnonzero(touches):
+            with pytest.raises(ValueError, match=f"{values.name}, bytes {begin:,} to"):
+                store[number]
+        assert plain(store.__getitems__(np.flatnonzero(~touches)[:50])) == plain(
+            examples[n] for n in np.flatnonzero(~touches)[:50]
+        )
+        plan = ag.chunk(store.lengths, max_tokens=2**16, row_length=1024)
+        with pytest.raises(ValueError, match=values.name):
+            list(ag.Batches(store, plan))
+        rot(values, at)
+
+
+def test_damage_to_any_file_of_a_store_is_named(tmp_path, capsys):
+    examples = [each | {"label": 7} for each in EXAMPLES]
+    ag.write_store(tmp_path, examples, aligned=ALIGNED)
+    for file in [*tmp_path.glob("*.npy"), *tmp_path.glob("*.crc")]:
+        rot(file, file.stat().st_size - 1)
+        with pytest.raises(ValueError, match=f"damaged: in .*{file.name[-24:-4]}"):
+            list(one_a_step(ag.open_source(tmp_path)))
+        assert main(["verify", str(tmp_path)]) == 1
+        assert f"{file} does not" in capsys.readouterr().out
+        rot(file, file.stat().st_size - 1)
+    file.unlink()
+    with pytest.raises(ValueError, match=f"{file.name} is missing"):
+        ag.open_source(tmp_path)
+
+
+@pytest.mark.parametrize("hash", ["xxh64", "sha1"])
+def test_an_mds_shard_is_checked_against_its_hash_and_then_by_block(tmp_path, hash):
+    write_mds(tmp_path / "data", TOKENS, hash)
+    source = ag.open_source(tmp_path / "data")
+    rot(tmp_path / "data/shard.00000.mds", 25_000)
+    for read in (lambda: source[2], lambda: list(one_a_step(source))):
+        with pytest.raises(ValueError, match=r"shard.00000.mds.*24,576 to 28,672 do not match"):
+            read()
+    with pytest.raises(ValueError, match=f"shard.00000.mds.*its {hash} hash"):
+        ag.open_source(tmp_path / "data")
+
+
+@pytest.mark.parametrize("kind", COPIED)
+def test_a_damaged_plain_copy_is_never_read_and_is_made_again(tmp_path, kind):
+    def read():
+        return plain(ag.open_source(tmp_path / "part", cache_dir=tmp_path / "cache"))
+
+    EVERY_KIND[kind](tmp_path / "part", TOKENS)
+    assert read() == plain(TOKENS)
+    copy = largest(tmp_path / "cache")
+    for at in (300, copy.stat().st_size // 2):
+        rot(copy, at)
+        try:
+            assert read() == plain(TOKENS)
+        except ValueError as error:
+            assert "has been deleted" in str(error)
+        assert read() == plain(TOKENS)
 
 
 def test_the_next_write_clears_what_a_killed_one_left(tmp_path):

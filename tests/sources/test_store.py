@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -101,12 +102,13 @@ def test_ids_out_of_range_are_refused(store):
 
 def test_opening_and_reading_copy_nothing(tmp_path):
     write_store(tmp_path, ({"tokens": [n] * 20} for n in range(30_000)))
+    Store(tmp_path)[0]  # This imports what checksums need.
     tracemalloc.start()
     store = Store(tmp_path)
     column = read_columns(store, np.array([7]), ["tokens"])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 25_000
+    assert peak < 35_000
     values = column["tokens"].values
     assert (type(values), len(values), values.flags.writeable) == (np.ndarray, 600_000, False)
 
@@ -139,7 +141,7 @@ def test_tokens_are_widened_when_a_later_example_needs_it(tmp_path, small_blocks
     store = write_store(tmp_path, ({"tokens": [value]} for value in values))
     assert [example["tokens"].item() for example in store] == values
     assert store[0]["tokens"].dtype == dtype
-    assert len(os.listdir(tmp_path)) == 4
+    assert len(os.listdir(tmp_path)) == 7
 
 
 @pytest.mark.parametrize("values", [[2**64 - 1, 1], [2**64 - 1, 1, -1], [2**60 + 1, 0.5]])
@@ -218,7 +220,7 @@ def test_only_a_store_is_overwritten_and_only_when_asked(tmp_path):
         write_store(tmp_path / "store", OLD)
     (tmp_path / "store/notes.txt").write_text("mine")
     assert len(write_store(tmp_path / "store", [{"y": 1}], overwrite=True)) == 1
-    assert len(os.listdir(tmp_path / "store")) == 3
+    assert len(os.listdir(tmp_path / "store")) == 4
     (tmp_path / "manifest.json").write_text("{}")
     assert is_store(tmp_path / "store")
     assert not any(map(is_store, [tmp_path, tmp_path / "none", tmp_path / "manifest.json"]))
@@ -254,7 +256,7 @@ def test_a_full_disk_is_explained_and_keeps_the_old_store(tmp_path):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("renames", [0, 2, 3, 4])
+@pytest.mark.parametrize("renames", [0, 3, 6, 7])
 def test_a_killed_writer_leaves_the_old_store_or_the_new(tmp_path, renames):
     write_store(tmp_path, OLD)
     code = """if True:
@@ -269,9 +271,9 @@ def test_a_killed_writer_leaves_the_old_store_or_the_new(tmp_path, renames):
         os.replace = replace_or_die
         agnoload.write_store(sys.argv[1], [{"tokens": [9]}], overwrite=True)"""
     assert run_python(code, tmp_path, renames).returncode == -9
-    assert plain(Store(tmp_path)) == ([{"tokens": [9]}] if renames == 4 else OLD)
+    assert plain(Store(tmp_path)) == ([{"tokens": [9]}] if renames == 7 else OLD)
     write_store(tmp_path, OLD, overwrite=True)
-    assert len([file for file in tmp_path.rglob("*") if file.is_file()]) == 4
+    assert len([file for file in tmp_path.rglob("*") if file.is_file()]) == 7
 
 
 def test_a_pickle_is_a_path_and_notices_a_new_store(store):
@@ -317,7 +319,11 @@ def test_what_is_wrong_with_a_store_is_named(tmp_path):
         (manifest, lambda b: b.replace(b'"tokens.v', b'"../tokens.v'), "not a store's file"),
         (values, lambda b: b[:-1], f"{values.name} has 131 bytes instead of 132"),
         (values, lambda b: b.replace(b"|u1", b"|O1"), f"header of {values.name}"),
-        (offsets, lambda b: b[:-8] + b"\x63" + bytes(7), f"{offsets.name} points outside"),
+        (
+            offsets,
+            lambda b: b[:-8] + b"\x63" + bytes(7),
+            f"{offsets.name}, bytes 0 to 152 do not match",
+        ),
     ]:
         sound = file.read_bytes()
         file.write_bytes(damage(sound))
@@ -342,8 +348,11 @@ def test_the_format_of_version_1_is_frozen(tmp_path):
     written = write_shards(tmp_path / "new", [examples[:3], examples[3:]], {"loss/mask": "tokens"})
     new, old = contents(written.path), contents(GOLDEN)
     manifest = json.loads(new.pop("manifest.json"))
-    del manifest["checksum"]  # The first release wrote none, and ignores it.
+    del manifest["checksum"], manifest["block_checksums"]  # The first release ignores them.
     assert json.dumps(manifest, indent=1).encode() + b"\n" == old.pop("manifest.json")
+    assert written.identity == Store(GOLDEN).identity
+    for name, data in list(old.items()):
+        old[name.split(".")[2] + ".crc"] = zlib.crc32(data).to_bytes(4, "little")
     assert new == old
 
 

@@ -1,8 +1,9 @@
 """Local copies of remote objects, and the folder that keeps them within a limit.
 
 Each copy is a folder `_remote/HASH-SIZE`, with the object's bytes in `data`, one byte a block in
-`fetched`, and its address in `url`. A copy counts at its full size from the start. A process that
-uses one holds a shared lock on a file of it, and only copies that no process uses are ever removed.
+`fetched`, the checksums of what was fetched in `sums`, and its address in `url`. A copy counts at
+its full size from the start. A process that uses one holds a shared lock on a file of it, and only
+copies that no process uses are ever removed.
 A converted copy, whose size is not known beforehand, has 0 in its name and counts as it is.
 
 Listing thousands of copies for each new one would take minutes. So `_remote/total` holds a number
@@ -20,13 +21,14 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.core.ragged import ceil_div
+from agnoload.core.ragged import Ints, ceil_div
+from agnoload.files import checksums
 from agnoload.files.access import Access
 from agnoload.files.locks import locked
 from agnoload.files.memory_map import map_file
@@ -36,18 +38,21 @@ from agnoload.files.remote.url import ByteRange, Pending, RemoteObject, Url
 logger = logging.getLogger("agnoload")
 
 FOLDER = "_remote"
-DATA, FETCHED, ADDRESS = "data", "fetched", "url"
+DATA, FETCHED, SUMS, ADDRESS = "data", "fetched", "sums", "url"
 TOTAL = "total"
 BLOCK_BYTES = 8 * 2**20
 _LOCKS = 64  # The most blocks of one object that the processes of a host fetch at once.
 _SPARE_SHARE = 1 / 64  # Of the limit. This much more is freed, so that the next copies find room.
 _FULL_SECONDS = 10.0  # How long a source that has found no room does not look for any.
 _NAME = re.compile(r"[0-9a-f]{32}-(\d+)")
+_WARNED: dict[tuple[Path, str | None], object] = {}
 _THREADS = PerProcess(lambda: Background(8))
 
 
 class Copy:
     """A copy that is filled in large blocks, by whichever process needs them first.
+
+    Each process verifies what it reads of it, and fetches a damaged block again.
 
     Attributes:
         bytes: A map of the whole copy. Only the blocks that `fetch` has finished hold data.
@@ -57,17 +62,44 @@ class Copy:
     def __init__(self, remote: RemoteObject, folder: Path) -> None:
         self._remote, self._folder, self.has_failed = remote, folder, False
         self.bytes = _use(folder / DATA)
+        self._sums = _use(folder / SUMS).view(checksums.SUM)
+        self._verified, self._name = checksums.Verified(len(self.bytes)), str(folder / DATA)
         self._inode = (folder / DATA).stat().st_ino
         fetched = {n for n, mark in enumerate((folder / FETCHED).read_bytes()) if mark}
         self._missing = set(range(ceil_div(len(self.bytes), BLOCK_BYTES))) - fetched
         self._fills: dict[tuple[int, int], Future[bool]] = {}  # By process and block.
 
     def start(self, spans: Sequence[ByteRange]) -> list[Pending]:
+        with suppress(OSError):
+            status = os.stat(self._name)
+            self.has_failed |= status.st_ino == self._inode and status.st_size < len(self.bytes)
+        if self.has_failed:
+            return self._remote.start(spans)
         return [partial(self._piece, span, self.fetch([span])) for span in spans]
 
     def _piece(self, span: ByteRange, fills: list[Future[bool]]) -> memoryview:
-        is_there = all(map(Future.result, fills))
+        is_there = all(map(Future.result, fills)) and self._is_sound(span)
         return self.bytes.data[slice(*span)] if is_there else self._remote.read(span)
+
+    def holds(self, span: ByteRange) -> bool:
+        """Fetch and verify a range of `bytes`. False if the disk fails."""
+        return all(map(Future.result, self.fetch([span]))) and self._is_sound(span)
+
+    def _is_sound(self, span: ByteRange) -> bool:
+        if not self.has_failed and (pages := self._verified.within(*span)) is not None:
+            failing = partial(self._verified.failing, self.bytes, self._sums)
+            is_refetched = len(bad := failing(pages)) and self.fetch_again(
+                bad * checksums.BLOCK_BYTES
+            )
+            if is_refetched and len(failing(bad)):
+                _warn_of_disk(self._folder.parents[1], "it does not keep what is written")
+                self.has_failed = True
+        return not self.has_failed
+
+    def fetch_again(self, places: Ints) -> bool:
+        """Replace the blocks that hold these bytes. False if the disk fails."""
+        blocks = np.unique(places // BLOCK_BYTES).tolist()
+        return all(self._fill(block, again=True) for block in blocks)
 
     def fetch(self, spans: Sequence[ByteRange]) -> list[Future[bool]]:
         """Start to fill the blocks that these spans lack, unless this process is at it already."""
@@ -80,7 +112,7 @@ class Copy:
                 self._fills[key] = _THREADS.get().submit(partial(self._fill, key[1]))
         return [self._fills[key] for key in keys]
 
-    def _fill(self, block: int) -> bool:
+    def _fill(self, block: int, *, again: bool = False) -> bool:
         """Fetch one block, or wait for the process that is fetching it. False if the disk fails."""
         begin, lock = block * BLOCK_BYTES, self._folder / f"{block % _LOCKS}.lock"
         end = min(begin + BLOCK_BYTES, len(self.bytes))
@@ -89,15 +121,19 @@ class Copy:
             with (
                 locked(lock, wait=True),
                 open(self._folder / DATA, "r+b") as data,
+                open(self._folder / SUMS, "r+b") as sums,
                 open(self._folder / FETCHED, "r+b", buffering=0) as marks,
             ):
                 if os.fstat(data.fileno()).st_ino != self._inode:
                     raise OSError(errno.ENOENT, "it was removed")
                 marks.seek(block)
-                if marks.read(1) != b"\1":
+                if again or marks.read(1) != b"\1":
                     data.seek(begin)
-                    data.write(self._remote.read((begin, end)))
+                    data.write(piece := self._remote.read((begin, end)))
                     data.flush()
+                    sums.seek(_size_of_sums(begin))
+                    sums.write(checksums.sums_of(piece).data)
+                    sums.flush()
                     os.fsync(data.fileno())  # After a crash, no mark stands for lost data.
                     marks.seek(block)
                     marks.write(b"\1")
@@ -120,7 +156,11 @@ def open_copy(remote: RemoteObject, *, is_limited: bool) -> Copy | None:
     name = hashlib.sha256(str(remote).encode()).hexdigest()[:32]
     try:
         with _turn_at(access, f"{name}-{size}") as folder:
-            if _size_of(folder / DATA) != size or not (folder / FETCHED).exists():
+            sizes = {SUMS: _size_of_sums(size), DATA: size}
+            if (
+                any(_size_of(folder / n) != sizes[n] for n in sizes)
+                or not (folder / FETCHED).exists()
+            ):
                 shutil.rmtree(folder, ignore_errors=True)
                 if is_limited and not _make_room(access, size):
                     return None
@@ -129,8 +169,9 @@ def open_copy(remote: RemoteObject, *, is_limited: bool) -> Copy | None:
                 _set_total(access, _total(access) + size)
                 _begin(folder, remote.url)
                 (folder / FETCHED).touch()
-                with open(folder / DATA, "wb") as empty:
-                    empty.truncate(size)
+                for part, needed in sizes.items():
+                    with open(folder / part, "wb") as empty:
+                        empty.truncate(needed)
             return Copy(remote, folder)
     except OSError as error:
         _warn_of_disk(access.cache_folder, error.strerror)
@@ -195,6 +236,10 @@ def copies_in(cache_folder: Path) -> Iterator[tuple[Path, int]]:
             yield folder, int(match[1]) or _size_of(folder / DATA)
 
 
+def _size_of_sums(size: int) -> int:
+    return ceil_div(size, checksums.BLOCK_BYTES) * checksums.SUM.itemsize
+
+
 def _size_of(path: Path) -> int:
     with suppress(OSError):
         return path.stat().st_size
@@ -239,8 +284,9 @@ def _make_room(access: Access, size: int) -> bool:
     return total <= allowed
 
 
-@cache
 def _warn_of_disk(folder: Path, cause: str | None) -> None:
+    if _WARNED.setdefault((folder, cause), mark := object()) is not mark:  # Once, in any thread.
+        return
     logger.warning(
         f"Cannot keep remote data in {folder} ({cause}), so they are fetched each time they are "
         "read. Set AGNOLOAD_CACHE or cache_dir= to a writable folder with free space."

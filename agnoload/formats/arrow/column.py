@@ -6,9 +6,10 @@ map, the chunks are one array, and a batch is one gather.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -128,9 +129,19 @@ class _Chunk:
         return [(view.ctypes.data, view.size) for view in (self.values, self.offsets) if view.size]
 
 
-def numeric_column(
-    name: str, column: pa.ChunkedArray, where: str, check: Check | None
-) -> Source | None:
+class Guard(NamedTuple):
+    """For a table that is mapped from files.
+
+    Attributes:
+        check: raises if one of them has changed.
+        verify: raises if these runs do not match their checksums.
+    """
+
+    check: Check | None = None
+    verify: Callable[[Ragged], None] | None = None
+
+
+def numeric_column(name: str, column: pa.ChunkedArray, where: str, guard: Guard) -> Source | None:
     """Scalars, lists of numbers or lists of equally shaped arrays. None for any other column."""
     if (field := field_of(name, column.type)).dtype is None:
         return None
@@ -145,7 +156,7 @@ def numeric_column(
             arrays = [array.cast(pa.large_list(kind.value_type)) for array in arrays]
         groups = [[_Chunk(pa.concat_arrays(arrays), field.dtype)]]
     field = field._replace(shape=shape)
-    parts = [_Chunks(name, field, group, where, check) for group in groups]
+    parts = [_Chunks(name, field, group, where, guard) for group in groups]
     return parts[0] if len(parts) == 1 else Join(parts, {name: field})
 
 
@@ -159,10 +170,10 @@ class _Chunks(Source):
     """Consecutive chunks that lie in the same memory: as a rule, all those of one file."""
 
     def __init__(
-        self, name: str, field: Field, chunks: Sequence[_Chunk], where: str, check: Check | None
+        self, name: str, field: Field, chunks: Sequence[_Chunk], where: str, guard: Guard
     ) -> None:
         self._name, self._field, self._fields = name, field, {name: field}
-        self._where, self._check = where, check
+        self._where, self._guard = where, guard
         self._arrays = [chunk.array for chunk in chunks]
         self._values, self._offsets = chunks[0].values, chunks[0].offsets
         self._edges = offsets_of(np.array([len(array) for array in self._arrays]))
@@ -192,11 +203,13 @@ class _Chunks(Source):
             lengths = np.full(len(rows), _fixed_length(self._arrays[0]))
             first = places * lengths
         starts = self._values_at[chunks] + first * size
-        found = Ragged(self._values, starts, lengths * size, None, self._check)
+        found = Ragged(self._values, starts, lengths * size, None, self._guard.check)
         return found if span is None else found.span(span.starts * size, span.lengths * size)
 
     def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
         found, (dtype, shape, follows, _) = self._find(ids, spans[self._name]), self._field
+        if self._guard.verify and dtype != np.bool_:
+            self._guard.verify(found)
         if dtype == np.bool_:
             bits = ranges(found.starts, found.lengths)
             values: Array = (self._values[bits >> 3] >> (bits & 7) & 1).astype(bool)

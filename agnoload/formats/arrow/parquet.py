@@ -7,7 +7,6 @@ are converted once, when its lengths or a row are first asked for. Iterating nee
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 import numpy as np
@@ -18,12 +17,14 @@ from agnoload.core.source import Example, Lengths, blocks
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import identity_of
+from agnoload.formats.arrow.column import Guard
 from agnoload.formats.arrow.remote import NeedsWholeFileError, RemoteArrowFile
 from agnoload.formats.arrow.table import (
     ArrowFile,
     ArrowSource,
     ChosenColumns,
     Columns,
+    guard_of,
     map_table,
     naming_damage,
     open_batches,
@@ -137,7 +138,7 @@ class ConvertedFile(ArrowSource):
         self._folder = folder
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "check": None}  # The copy may be made again.
+        return {**super().__getstate__(), "guard": Guard()}  # The copy may be made again.
 
     def _read_batches(self) -> Iterator[pa.RecordBatch]:
         with naming_damage(self._file.path):
@@ -158,11 +159,11 @@ class ConvertedFile(ArrowSource):
             for batch in self._read_batches():
                 writer.write_batch(batch)
 
-    def _load_copy(self, path: Path) -> pa.Table:
-        table = map_table(copy := DataFile(path))
+    def _load_copy(self, copy: DataFile) -> pa.Table:
+        table = map_table(copy)
         if table.num_rows != len(self) or table.column_names != self._wanted:
-            raise corrupt_file(path, f"it is not a copy of {self.where}")
-        self.check = copy.check_not_cut
+            raise corrupt_file(copy.path, f"it is not a copy of {self.where}")
+        self.guard = guard_of(copy, table)
         return table
 
     def load(self) -> pa.Table:

@@ -3,6 +3,8 @@
 Lengths come from the list offsets, and numbers are read in place.
 """
 
+import os
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,11 +16,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from agnoload.core.fields import Fields, renamed_field
-from agnoload.core.ragged import Check, Column, Ints
+from agnoload.core.ragged import Column, Ints, Ragged
 from agnoload.core.source import Example, Lengths, Source, Spans, no_sequences, split_examples
 from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import identity_of_rows
-from agnoload.formats.arrow.column import field_of, null_rows, numeric_column
+from agnoload.formats.arrow.column import Guard, field_of, has_offsets, null_rows, numeric_column
 from agnoload.formats.format import corrupt_file
 from agnoload.sources.examples import fields_of
 from agnoload.sources.selection import Names, is_wanted, masks_beside, resolve
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 
 ArrowColumns = Mapping[str, pa.ChunkedArray]
 
+_UNGUARDED = Guard()
+_FEW_FILES, _WATCHING_SHARE = 4, 0.02
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -83,6 +87,37 @@ def map_table(file: DataFile) -> pa.Table:
         table = pa.Table.from_batches(batches, schema)
         table.validate()
     return table
+
+
+def guard_of(file: DataFile, table: pa.Table) -> Guard:
+    """Verify all of a mapped table but its lists of numbers, which wait until they are read."""
+    if file.is_verified:
+        return Guard(file.check_unchanged)
+    buffers = [
+        chunk.buffers()[-1]
+        for column in table.columns
+        for chunk in column.chunks
+        if has_offsets(chunk) and _is_plain_numbers(chunk)
+    ]
+    base, at = file.bytes().ctypes.data, 0
+    for begin, size in sorted((each.address - base, each.size) for each in buffers if each):
+        if at <= begin < file.size:
+            file.verify_range(at, begin)
+            at = begin + size
+    file.verify_range(at, file.size)
+
+    def verify(runs: Ragged) -> None:
+        first, width = runs.values.ctypes.data - base, runs.values.itemsize
+        if 0 <= first < file.size:  # Else the numbers were copied, from verified bytes.
+            file.verify(first + runs.starts * width, runs.lengths * width)
+
+    return Guard(file.check_unchanged, verify)
+
+
+def _is_plain_numbers(lists: pa.Array) -> bool:
+    kind = lists.type.field(0).type
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    return is_number and not lists.null_count and not lists.values.null_count
 
 
 def _leaf_columns(
@@ -160,12 +195,12 @@ class Columns:
         nulls: For those of them that have any, whether each row has a null.
     """
 
-    def __init__(self, columns: ArrowColumns, where: str, check: Check | None = None) -> None:
+    def __init__(self, columns: ArrowColumns, where: str, guard: Guard = _UNGUARDED) -> None:
         self._columns = columns
         self.numeric: dict[str, Source] = {}
         self.nulls: dict[str, NDArray[np.bool_]] = {}
         for name, column in columns.items():
-            if (numbers := numeric_column(name, column, where, check)) is None:
+            if (numbers := numeric_column(name, column, where, guard)) is None:
                 continue
             self.numeric[name], first = numbers, 0
             for chunk in column.chunks:
@@ -200,7 +235,7 @@ class ArrowSource(ChosenColumns):
 
     _loaded: Columns | None = None
 
-    check: Check | None = None  # Of the file that the table is mapped from.
+    guard = _UNGUARDED
 
     @abstractmethod
     def load(self) -> pa.Table:
@@ -214,11 +249,11 @@ class ArrowSource(ChosenColumns):
         return {**super().__getstate__(), "_loaded": None}
 
     def _columns(self) -> Columns:
-        if self.check:
-            self.check()
+        if self.guard.check:
+            self.guard.check()
         if self._loaded is None:
             table = self.load()
-            self._loaded = Columns(self.columns_of(table), self.where, self.check)
+            self._loaded = Columns(self.columns_of(table), self.where, self.guard)
         return self._loaded
 
     def examples(self, ids: Ints) -> list[Example]:
@@ -285,7 +320,7 @@ class ArrowFile(ArrowSource):
     """An uncompressed Arrow file or stream, memory-mapped."""
 
     def __init__(self, file: DataFile, names: Names | None) -> None:
-        self._file, self.check = file, file.check_not_cut
+        self._file, self.guard = file, Guard(file.check_unchanged)
         table = self.load()
         super().__init__(str(file.path), table.schema, table.num_rows, names)
 
@@ -302,6 +337,22 @@ def holds_what_it_shows(dataset: "Dataset", names: Names | None) -> bool:
     return dataset.format["type"] != "custom" and not any(decoded[column] for column in shown)
 
 
+class _Watched:
+    """The files of a `Dataset`. If they are many, looking at them gets a share of the time."""
+
+    def __init__(self, files: list[DataFile]) -> None:
+        self._files, self._next = files, 0.0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Watched, (self._files,)
+
+    def __call__(self) -> None:
+        if (began := time.perf_counter()) >= self._next or len(self._files) <= _FEW_FILES:
+            for file in self._files:
+                file.check_unchanged()
+            self._next = began + (time.perf_counter() - began) / _WATCHING_SHARE
+
+
 class DatasetSource(ArrowSource):
     """Pickles as its `Dataset` does: by path, if that is memory-mapped."""
 
@@ -311,6 +362,9 @@ class DatasetSource(ArrowSource):
         super().__init__("the Hugging Face data set", fields, len(dataset), names)
         self._dataset = dataset
         self._order: Ints | None = None
+        names_of_files = [each["filename"] for each in dataset.cache_files]
+        if files := [DataFile(name) for name in names_of_files if os.path.isfile(name)]:
+            self.guard = Guard(_Watched(files))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_order": None}

@@ -112,7 +112,12 @@ class JsonText:
         if self.is_plain:
             return self.file
         return cached_copy(
-            self.file, cache, "jsonl", [], DataFile, lambda copy: copy.writelines(self.lines())
+            self.file,
+            cache,
+            "jsonl",
+            [],
+            lambda copy: copy,
+            lambda copy: copy.writelines(self.lines()),
         )
 
 

@@ -12,18 +12,22 @@ from typing import Self, TypeVar, get_args
 import numpy as np
 
 from agnoload.core.fields import Role
-from agnoload.core.ragged import DType
+from agnoload.core.ragged import DType, ceil_div
+from agnoload.files import checksums
 
 FORMAT = "agnoload-store"
 VERSION = 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
-NOTES = ("roles", "tokenizer")  # Optional keys, which are no part of the identity of a store.
+# Optional keys, which are no part of the identity of a store.
+NOTES = ("roles", "tokenizer", "block_checksums")
+BLOCK_CHECKSUMS = "crc32/4096"
 HEADER_BYTES = 128
 BLOCK_BYTES = 8 << 20  # How much of a file is held at a time, to write it or to check it.
 # A file is named after its content, so two versions of a store can never be mixed up, and a
 # writer that is run twice writes the same files.
 FILE_NAME = re.compile(r"[A-Za-z0-9_-]{1,40}\.(values|offsets|lengths)\.[0-9a-f]{20}\.npy")
+_SUMS_NAME = re.compile(r"[0-9a-f]{20}\.crc")
 DTYPES = frozenset(
     ["bool", "float16", "float32", "float64"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -61,6 +65,15 @@ class ArrayFile:
     def size(self) -> int:
         """Bytes on disk."""
         return HEADER_BYTES + math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def sums_file(self) -> str:
+        """The name of the file beside it that has a checksum for each of its blocks."""
+        return self.file.split(".")[2] + checksums.SUFFIX
+
+    @property
+    def sums_size(self) -> int:
+        return ceil_div(self.size, checksums.BLOCK_BYTES) * checksums.SUM.itemsize
 
     @classmethod
     def parse(cls, entry: object) -> Self:
@@ -117,6 +130,7 @@ class Manifest:
     # Those of the masks. A feature that is not here goes by its name.
     roles: Mapping[str, Role] = field(default_factory=dict)
     tokenizer: TokeniserName | None = None
+    block_checksums: str = ""  # BLOCK_CHECKSUMS, if every array has its `sums_file`.
 
     @property
     def num_examples(self) -> int:
@@ -125,6 +139,16 @@ class Manifest:
     @property
     def arrays(self) -> list[ArrayFile]:
         return [*self.lengths.values(), *(a for shard in self.shards for a in shard.arrays)]
+
+    @property
+    def has_sums(self) -> bool:
+        return self.block_checksums == BLOCK_CHECKSUMS
+
+    @property
+    def files(self) -> set[str]:
+        """The names of all files but the manifest."""
+        arrays = self.arrays
+        return {a.file for a in arrays} | {a.sums_file for a in arrays if self.has_sums}
 
     def dtype_of(self, feature: str) -> DType:
         """The dtype that holds this feature in every shard."""
@@ -171,7 +195,8 @@ class Manifest:
         if isinstance(entry, dict) and (named := entry.get("tokenizer")) is not None:
             made_by = TokeniserName(_field(named, "name", str), _field(named, "checksum", str))
         aligned = _field(entry, "aligned", dict)
-        self = cls(aligned, _arrays(entry, "lengths"), shards, roles, made_by)
+        sums = str(entry.get("block_checksums", "")) if isinstance(entry, dict) else ""
+        self = cls(aligned, _arrays(entry, "lengths"), shards, roles, made_by, sums)
         count = _field(entry, "num_examples", int)
         _require(0 < count == self.num_examples, f"its shards do not hold {count} examples")
         for array in self.lengths.values():
@@ -192,6 +217,11 @@ class Manifest:
             for name, leader in self.aligned.items():
                 _require(shard.offsets[name] == shard.offsets[leader], f"{name!r} is not aligned")
         return self
+
+
+def is_store_file(name: str) -> bool:
+    """Whether this is the name of an array of some store, or of its checksums."""
+    return bool(FILE_NAME.fullmatch(name) or _SUMS_NAME.fullmatch(name))
 
 
 def damaged(path: object, cause: str) -> ValueError:

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,13 @@ from agnoload.core.fields import Field, Fields, sequence_field
 from agnoload.core.ragged import Array, Column, Ints, all_below, offsets_of, smallest
 from agnoload.core.source import Cost, Lengths, Spans
 from agnoload.files.arrays import FileArray
+from agnoload.files.checksums import Checksums, sums_of_stream
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.open_files import DataFile
 from agnoload.files.remote.url import Url
 from agnoload.formats.arrays import ArraySource
 from agnoload.formats.format import Files, Opened, Options, order_of
 from agnoload.formats.store.manifest import (
-    BLOCK_BYTES,
     FILE_NAME,
     FORMAT,
     HEADER_BYTES,
@@ -82,6 +83,7 @@ class StoreFiles:
         self._text = read_manifest(folder)
         self.manifest = Manifest.from_bytes(self._text, folder)
         self._opened: dict[str, FileArray] = {}
+        self._sums: dict[str, DataFile] = {}
         version = hashlib.sha256(self._text)
         if isinstance(folder, Url):
             # Offsets are not fetched: they follow from the lengths.
@@ -104,9 +106,26 @@ class StoreFiles:
             if not self.is_remote and file.read(0, HEADER_BYTES) != header:
                 wanted = f"{array.dtype}{list(array.shape)}"
                 raise damaged(self.folder, f"the header of {array.file} does not say {wanted}")
+            if self.manifest.has_sums:
+                file.checksums = Checksums(partial(self.sums, array), partial(self._damaged, array))
             opened = FileArray(file, array.numpy_dtype, array.shape, HEADER_BYTES)
             self._opened[array.file] = opened
         return opened
+
+    def sums(self, array: ArrayFile, again: bool = False) -> Array:
+        try:
+            if (file := self._sums.get(array.file)) is None:
+                file = DataFile(self.folder / array.sums_file, is_index=True)
+                if file.size != array.sums_size:
+                    cause = f"has {file.size:,} bytes instead of {array.sums_size:,}"
+                    raise damaged(self.folder, f"{array.sums_file} {cause}")
+                self._sums[array.file] = file
+            return file.as_sums(again)
+        except FileNotFoundError:
+            raise self.missing(array.sums_file) from None
+
+    def _damaged(self, array: ArrayFile, cause: str) -> ValueError:
+        return damaged(self.folder, f"in {array.file}, {cause}")
 
     def check_size(self, array: ArrayFile) -> None:
         try:
@@ -158,6 +177,8 @@ class Store(Join):
             # replaced meanwhile.
             for array in [*manifest.lengths.values(), *shards[0].arrays]:
                 self._files.open(array)
+                if manifest.has_sums:
+                    self._files.sums(array)
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r}: {len(self):,} examples of {', '.join(self.fields)})"
@@ -223,8 +244,7 @@ class _Shard(ArraySource):
             return values, ids, np.ones_like(ids)
         if self.cost is Cost.NETWORK:
             return values, *self._from_lengths(self.fields[name].follows or name, ids)
-        offsets = self._files.open(entry).whole()
-        starts, ends = offsets.take(ids), offsets[1:].take(ids)
+        starts, ends = self._files.open(entry).pairs(ids)
         lengths = ends - starts
         if not all_below(ends, values.shape[0] + 1) or smallest(starts | lengths) < 0:
             raise damaged(self._files.folder, f"{entry.file} points outside {name!r}")
@@ -265,52 +285,58 @@ class StoreCheck:
     def __init__(self, folder: Location) -> None:
         self._folder, self._manifest_problem = folder, ""
         self._arrays: dict[str, ArrayFile | None] = {}
-        text = read_manifest(folder)
+        self.has_sums, text = False, read_manifest(folder)
         try:
             manifest = Manifest.from_bytes(text, folder)
         except ValueError as error:
             self._manifest_problem = f"cannot be used. {error}"
             files = [file for file in folder.iterdir() if FILE_NAME.fullmatch(file.name)]
             self._arrays = dict.fromkeys(sorted(file.name for file in files))
+            self.num_files = len(files) + 1
             self.has_checksum, self.size = False, sum(file.stat().st_size for file in files)
             return
         entry, expected = json.loads(text), json.loads(manifest.to_bytes())
-        self.has_checksum = "checksum" in entry
+        self.has_checksum, self.has_sums = "checksum" in entry, manifest.has_sums
         if not self.has_checksum and expected["checksum"] in entry.values():
             self._manifest_problem = "has its checksum under a damaged key."
         self._arrays = {array.file: array for array in manifest.arrays}
+        self.num_files = len(manifest.files) + 1
         self.size = sum(array.size for array in set(manifest.arrays))
-
-    @property
-    def num_files(self) -> int:
-        return len(self._arrays) + 1
 
     def problems(self, advance: Callable[[int], object]) -> Iterator[str]:
         """A sentence for each damaged file. `advance` is told of the bytes as they are read."""
         if self._manifest_problem:
             yield f"{self._folder / MANIFEST} {self._manifest_problem}"
         for name, array in self._arrays.items():
-            if problem := _problem_of(self._folder / name, array, advance):
+            problem, sums = _problem_of(self._folder / name, array, advance)
+            if problem:
                 yield f"{self._folder / name} {problem}."
+            elif array and self.has_sums:
+                if not (path := self._folder / array.sums_file).is_file():
+                    yield f"{path} is missing."
+                elif path.read_bytes() != sums:
+                    yield f"{path} does not hold the checksums of {name}, which is sound."
 
 
-def _problem_of(path: Location, array: ArrayFile | None, advance: Callable[[int], object]) -> str:
-    digest, size, header = hashlib.sha256(), 0, b""
+def _problem_of(
+    path: Location, array: ArrayFile | None, advance: Callable[[int], object]
+) -> tuple[str, bytes]:
+    """What is wrong with a file, or else the checksums that it should have."""
+    digest = hashlib.sha256()
     try:
         with path.open("rb") as file:
-            while block := file.read(BLOCK_BYTES):
-                header = header or block[:HEADER_BYTES]
-                digest.update(block)
-                size += len(block)
-                advance(len(block))
+            digest.update(header := file.read(HEADER_BYTES))
+            advance(len(header))
+            sums = sums_of_stream(file, digest.update, lambda data: advance(len(data)), read=header)
+            size = file.tell()
     except FileNotFoundError:
-        return "is missing"
+        return "is missing", b""
     except OSError as error:
-        return f"cannot be read ({error.strerror})"
+        return f"cannot be read ({error.strerror})", b""
     if array and size != array.size:
-        return f"has {size:,} bytes instead of {array.size:,}"
+        return f"has {size:,} bytes instead of {array.size:,}", b""
     if digest.hexdigest()[:20] != path.name.split(".")[2]:
-        return "does not match the hash in its name"
+        return "does not match the hash in its name", b""
     if array and header != npy_header(array.numpy_dtype, array.shape):
-        return f"is not the {array.dtype}{list(array.shape)} that {MANIFEST} says"
-    return ""
+        return f"is not the {array.dtype}{list(array.shape)} that {MANIFEST} says", b""
+    return "", sums

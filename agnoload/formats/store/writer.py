@@ -21,12 +21,14 @@ from agnoload.core.fields import MASKS, Role, sequence_field
 from agnoload.core.ragged import Array, Column, Ragged, offsets_of
 from agnoload.core.source import Source, masks_in
 from agnoload.files.access import Access
+from agnoload.files.checksums import SUFFIX, sums_of_stream
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.locks import locked
 from agnoload.files.remote.url import Url
 from agnoload.files.writing import move_into_place, scratch_folder, sync_folder, write_atomically
 from agnoload.formats.store.manifest import (
     BLOCK_BYTES,
+    BLOCK_CHECKSUMS,
     DTYPES,
     FILE_NAME,
     HEADER_BYTES,
@@ -35,6 +37,7 @@ from agnoload.formats.store.manifest import (
     Manifest,
     Shard,
     TokeniserName,
+    is_store_file,
     npy_header,
 )
 from agnoload.formats.store.reader import Store, is_store
@@ -308,15 +311,22 @@ class ArrayWriter:
         self.state = self._saved = state
 
     def finish(self) -> tuple[ArrayFile, Path]:
-        """Complete the file. Returns its entry for the manifest, and where it lies for now."""
+        """Complete the file. Returns its entry for the manifest, and where it lies for now.
+
+        Its checksums are written beside it.
+        """
         entry, path = ArrayFile("", self.state.dtype, self.state.shape), self._path(self.state)
         with open(path, "r+b") as file:
             file.write(npy_header(entry.numpy_dtype, entry.shape))
             file.seek(0)
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            sums = sums_of_stream(file, (digest := hashlib.sha256()).update)
             os.fsync(file.fileno())
+        with open(f"{path}{SUFFIX}", "wb") as beside:
+            beside.write(sums)
+            beside.flush()
+            os.fsync(beside.fileno())
         label = re.sub(r"[^A-Za-z0-9_]", "_", self.feature)[:40] or "_"
-        return replace(entry, file=f"{label}.{self.role}.{digest[:20]}.npy"), path
+        return replace(entry, file=f"{label}.{self.role}.{digest.hexdigest()[:20]}.npy"), path
 
     def _path(self, state: ArrayState) -> Path:
         return self.stem.with_name(f"{self.stem.name}.{self.role}.{state.dtype}.part")
@@ -391,7 +401,7 @@ def _finish(writers: Mapping[str, ArrayWriter], files: dict[str, Path]) -> dict[
     entries = {}
     for name, writer in writers.items():
         entries[name], path = writer.finish()
-        files[entries[name].file] = path
+        files |= {entries[name].file: path, entries[name].sums_file: Path(f"{path}{SUFFIX}")}
     return entries
 
 
@@ -420,7 +430,8 @@ def make_manifest(
     arrays = {name: shards[0].values[name] for name in shards[0].offsets}
     usual = {n: sequence_field(n, a.numpy_dtype, a.shape[1:]).role for n, a in arrays.items()}
     masks = {name: role for name, role in (usual | dict(roles or {})).items() if role in MASKS}
-    return Manifest(dict(aligned), _finish(writers, files), tuple(shards), masks, tokenizer), files
+    lengths = _finish(writers, files)
+    return Manifest(dict(aligned), lengths, tuple(shards), masks, tokenizer, BLOCK_CHECKSUMS), files
 
 
 def check_target(path: object, names: list[str], *, holds_store: bool, overwrite: bool) -> None:
@@ -432,8 +443,8 @@ def check_target(path: object, names: list[str], *, holds_store: bool, overwrite
                 "(--overwrite on the command line) to replace it."
             )
         return
-    foreign = [n for n in names if not (n.startswith((".", "lost+found")) or FILE_NAME.match(n))]
-    if foreign:
+    own = (n for n in names if FILE_NAME.match(n) or is_store_file(n))
+    if foreign := {n for n in names if not n.startswith((".", "lost+found"))}.difference(own):
         raise FileExistsError(
             f"{path} is not a store and holds other files, such as {min(foreign)!r}. "
             "Choose a new or empty folder."
@@ -521,6 +532,6 @@ def _upload(path: Url, files: Mapping[str, Path], manifest: bytes, *, overwrite:
 def _remove_arrays(found: Iterable[Location], *, keep: Container[str]) -> None:
     """Remove the files of an older store, and those that an interrupted writer moved in."""
     for file in found:
-        if FILE_NAME.fullmatch(file.name) and file.name not in keep:
+        if is_store_file(file.name) and file.name not in keep:
             with suppress(OSError):  # Windows keeps a file that a reader has mapped.
                 file.unlink()
