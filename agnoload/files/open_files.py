@@ -116,6 +116,7 @@ class DataFile:
         checksums: Checksums | None = None,
     ) -> None:
         self.path, self._is_index, self.checksums = locate(path), is_index, checksums
+        self.original: DataFile | None = None  # The file of which this is a converted copy.
         self._remote: RemoteObject | None = None
         self.version: int | str  # The time of the last change, or a remote object's ETag.
         if isinstance(self.path, Path):
@@ -250,6 +251,8 @@ class DataFile:
 
     def check_unchanged(self) -> None:
         """Refuse a local file that was written to. If it is cut, its map would end the process."""
+        if self.original:
+            self.original.check_unchanged()
         if self._remote is None and (now := time.perf_counter()) > self._sound_until:
             try:
                 status = os.stat(self._name)
@@ -268,9 +271,11 @@ class DataFile:
             self._sound_until = max(self._sound_until, now - _CREDIT_SECONDS) + pause
 
     def _changed(self, size: int) -> ValueError:
-        what = f"cut from {self.size:,} to {size:,} bytes" if size < self.size else "written to"
+        what = "has changed since it was opened"
+        if size < self.size:
+            what = f"was cut from {self.size:,} to {size:,} bytes while it was being read"
         return ValueError(
-            f"{self.path} was {what} while it was being read. Put it back as it was and resume "
+            f"{self.path} {what}. Put it back as it was and resume "
             "the run, or open the source again and plan again. To replace a file that is in use, "
             "rename a new one over it."
         )
@@ -312,10 +317,10 @@ class DataFile:
         if len(bad):
             raise damaged(progress.describe(bad.item(0)))
 
-    def fetch_again(self) -> None:
-        """Replace all that the local copy of a remote file holds."""
+    def fetch_again(self, places: Ints | None = None) -> None:
+        """Replace the blocks with these bytes in the local copy of a remote file, or all."""
         if copy := self._copy():
-            copy.fetch_again(np.arange(0, self.size, BLOCK_BYTES))
+            copy.fetch_again(np.arange(0, self.size, BLOCK_BYTES) if places is None else places)
 
     def as_sums(self, again: bool) -> Array:
         """`Checksums.load`, for a file that holds the sums of another."""

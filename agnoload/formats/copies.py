@@ -53,7 +53,7 @@ def cached_copy(
     try:
         with place as kept:
             loaded = load_or_write(
-                kept, lambda at: load(_with_checksums(at)), partial(announce_and_write, kept)
+                kept, lambda at: load(_with_checksums(at, file)), partial(announce_and_write, kept)
             )
             count(kept.stat().st_size)
         return loaded
@@ -67,9 +67,12 @@ def cached_copy(
         ) from error
 
 
-def _with_checksums(path: Path) -> DataFile:
+def _with_checksums(path: Path, original: DataFile) -> DataFile:
     """A copy that is verified as it is read. The first to open it writes its checksums."""
     copy, beside = DataFile(path), path.with_suffix(SUFFIX)
+    copy.original = original
+    if not original.is_remote:
+        original.bytes()  # Mapping a file notes what its ends hold.
     if not beside.exists():
         with (
             suppress(OSError),

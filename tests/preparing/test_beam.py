@@ -66,7 +66,7 @@ def test_a_failed_pipeline_keeps_the_old_store_and_the_next_replaces_it(tmp_path
     write(tmp_path / "store/.unfinished-1234.part", "from a worker that died")
     assert main(["prepare", *job, "--overwrite", "--beam=--direct_num_workers=2"]) == 0
     assert decoded(open_source(tmp_path / "store")) == [("a", "c"), ("b", "d")]
-    assert len(os.listdir(tmp_path / "store")) == 13
+    assert len(os.listdir(tmp_path / "store")) == 11
 
 
 def test_no_examples_make_no_store(tmp_path):

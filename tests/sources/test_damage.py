@@ -121,8 +121,9 @@ COPIED = ("parquet", "arrow_lz4", "packed_json")
 
 
 @pytest.mark.parametrize("change", ["cut", "rewritten", "rewritten, with its old time"])
-@pytest.mark.parametrize("kind", EVERY_KIND)
+@pytest.mark.parametrize("kind", [*EVERY_KIND, *(f"{kind} copy" for kind in COPIED)])
 def test_a_file_that_changes_during_a_run_is_an_error(tmp_path, kind, change):
+    kind, _, copy = kind.partition(" ")
     (data := tmp_path / "data").mkdir()
     EVERY_KIND[kind](data / "part", TOKENS)
     if kind == "dataset":
@@ -133,7 +134,7 @@ def test_a_file_that_changes_during_a_run_is_an_error(tmp_path, kind, change):
         source = ag.open_source(str(data / "part*"), cache_dir=tmp_path / "cache")
     batches = one_a_step(source)
     batches[0], source[len(source) - 1]
-    file = largest(tmp_path / "cache" if kind in COPIED else data)
+    file = largest(tmp_path / "cache" if copy else data)
     status = file.stat()
     time.sleep(0.01)  # The clock of a file system is coarse.
     with file.open("r+b") as open_file:
@@ -141,8 +142,9 @@ def test_a_file_that_changes_during_a_run_is_an_error(tmp_path, kind, change):
         open_file.truncate(status.st_size - 1) if change == "cut" else open_file.write(bytes(99))
     if "old time" in change:
         os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    for read in (lambda: list(source), lambda: list(batches)):
-        with pytest.raises(ValueError, match=f"{file.name} was (cut|written to|.*changed)"):
+    reads = [lambda: source[len(source) - 1], lambda: list(batches), lambda: list(source)]
+    for read in reads[:2] if copy else reads:  # To iterate, a table is read from its original.
+        with pytest.raises(ValueError, match=f"{file.name} (was cut|has changed)"):
             read()
 
 
@@ -213,7 +215,8 @@ def test_an_mds_shard_is_checked_against_its_hash_and_then_by_block(tmp_path, ha
 @pytest.mark.parametrize("kind", COPIED)
 def test_a_damaged_plain_copy_is_never_read_and_is_made_again(tmp_path, kind):
     def read():
-        return plain(ag.open_source(tmp_path / "part", cache_dir=tmp_path / "cache"))
+        source = ag.open_source(tmp_path / "part", cache_dir=tmp_path / "cache")
+        return plain(source.__getitems__(range(4)))
 
     EVERY_KIND[kind](tmp_path / "part", TOKENS)
     assert read() == plain(TOKENS)

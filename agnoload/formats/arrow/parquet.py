@@ -141,16 +141,19 @@ class ConvertedFile(ArrowSource):
         return {**super().__getstate__(), "guard": Guard()}  # The copy may be made again.
 
     def _read_batches(self) -> Iterator[pa.RecordBatch]:
+        self._file.check_unchanged()
         with naming_damage(self._file.path):
             for batch in open_batches(self._file)[1]:
                 batch.validate()
                 yield batch.select(self._wanted)
+                self._file.check_unchanged()
 
     def __iter__(self) -> Iterator[Example]:
         first = 0
         for batch in self._read_batches():
             columns = Columns(self.columns_of(pa.Table.from_batches([batch])), self.where)
             for rows in blocks(batch.num_rows, 64):
+                self._file.check_unchanged()
                 yield from columns.examples(rows, first + rows, self.locate)
             first += batch.num_rows
 
@@ -185,10 +188,13 @@ class ParquetFile(ConvertedFile):
         reader = _open_parquet(self._file)
         for group in reader.row_groups(self._wanted):
             rows = min(max(_BATCH_BYTES // (group.row_bytes + 1), 1), 8192)
-            yield from reader.batches(group, self._wanted, rows)
+            for batch in reader.batches(group, self._wanted, rows):
+                yield batch
+                self._file.check_unchanged()
 
 
 def _open_parquet(file: DataFile) -> ParquetReader:
+    file.check_unchanged()
     return ParquetReader(
         file.open() if file.is_remote else pa.BufferReader(pa.py_buffer(file.bytes())),
         file.path,

@@ -342,6 +342,8 @@ class _Watched:
 
     def __init__(self, files: list[DataFile]) -> None:
         self._files, self._next = files, 0.0
+        for file in files:
+            file.bytes()  # Mapping a file notes what its ends hold.
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Watched, (self._files,)
