@@ -28,7 +28,8 @@ class Bins:
         """The bin of each number. The caller checks that all are from 0 to below the last edge."""
         self._searched += numbers.size
         # The table is built only after as many look-ups as it has cells, so a first step is quick.
-        if numbers.size < _MANY or self._searched < self._cells:
+        is_saved = not isinstance(self._edges, np.ndarray)  # A table would read all of a file.
+        if numbers.size < _MANY or self._searched < self._cells or is_saved:
             return self._edges.searchsorted(numbers, "right") - 1
         shift, firsts, strides = self._table
         bins: Ints = firsts.take(numbers >> shift)

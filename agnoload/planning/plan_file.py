@@ -2,11 +2,13 @@
 
 The file starts with `MAGIC` and three little-endian numbers: a u32 format, a u32 CRC-32 of the
 header, and a u64 size of the header. A JSON header follows. The arrays start at the next multiple
-of 4,096, each at a multiple of 64. The header holds the records that `RECORDS` lists, the
-plan's changes, and a CRC-32 for each MiB of the arrays.
+of 4,096, each at a multiple of 64. The header holds the records that `RECORDS` lists, and the
+plan's changes. The file ends with a CRC-32 for each 4,096 bytes of the arrays. Formats 1 and 2 have
+one for each MiB instead, in the header.
 """
 
 import json
+import math
 import os
 import struct
 import tempfile
@@ -16,6 +18,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from fractions import Fraction
+from functools import partial
 from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
@@ -24,6 +27,7 @@ from numpy.typing import NDArray
 
 from agnoload.core.ragged import ceil_div
 from agnoload.files.access import Access
+from agnoload.files.checksums import BLOCK_BYTES, SUM, RunningSums
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.open_files import DataFile
 from agnoload.files.writing import write_atomically
@@ -37,6 +41,7 @@ from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.ordering.leftover_rows import LeftoverRows
 from agnoload.planning.ordering.token_rows import TokenRows
 from agnoload.planning.ordering.windows import Windows
+from agnoload.planning.paged import Blocks, PagedArray
 from agnoload.planning.planner import AnyPlanner, Planner, planner_named
 from agnoload.planning.tables import NEWEST_ORDERING, Corpus, Recipe, StreamSet, Tables
 from agnoload.planning.timeline import Cache, Timeline
@@ -121,7 +126,7 @@ def _first_format(
 # The names on the left, and before a colon, are the file format and never change. A field that is
 # added needs a default, which it has in the files that lack it.
 RECORDS = {
-    # Both formats have these.
+    # All formats have these.
     "Layout": Record(
         ItemRows,
         "seed order stock:items kind_edges pool_edges row_edges entry_edges:segment_edges "
@@ -148,7 +153,7 @@ RECORDS = {
         SimpleNamespace,
     ),
     "Sources": Record(None, "names sizes items asked per_item by", SimpleNamespace),
-    # Only format 2 has these.
+    # Formats 2 and 3 have these.
     "Start": Record(Recipe, "tables run ordering shares"),
     "Fraction": Record(Fraction, "numerator denominator"),
     "Planner": Record(Planner, "name features options mixture plain_too_long", _planner),
@@ -168,11 +173,12 @@ RECORDS = {
 
 
 MAGIC = b"AGNOPLAN"
-FORMAT = 2
+FORMAT = 3
 
 _PREFIX = struct.Struct("<8sIIQ")
-_BLOCK = 1 << 20
-_SAMPLED_BLOCKS = 16
+_OLD_BLOCK, _HEAD_BYTES, _VERIFIED_AT_ONCE = 1 << 20, 1 << 14, 1 << 26
+# The fields that grow with the examples. From this size on they are read only where they are used.
+_PAGED, _PAGED_FROM = ("order", "row_order", "token_edges", "run_edges", "run_starts"), 1 << 18
 # A plan smaller than this is quicker to copy than to share.
 _SHARE_FROM = 1 << 20
 _DTYPES = ("<i8", "<u4", "|b1")
@@ -205,7 +211,7 @@ class _Encoder:
         if isinstance(value, tuple) and value and self._name_of(value[0]):
             return {"list": [self._encode(each) for each in value]}
         name = self._name_of(value)
-        if name is None and not isinstance(value, np.ndarray):
+        if name is None and not isinstance(value, np.ndarray | PagedArray):
             return {"value": value}
         if id(value) in self._numbers:
             return {"same": self._numbers[id(value)]}
@@ -225,13 +231,14 @@ class _Encoder:
         return next(names, None)
 
     def write(self, file: IO[bytes]) -> None:
-        text = json.dumps(
-            {**self.header, "checksums": self._checksums(), "size": self.size}
-        ).encode()
+        text = json.dumps({**self.header, "size": self.size}).encode()
         file.write(_PREFIX.pack(MAGIC, FORMAT, zlib.crc32(text), len(text)) + text)
         file.write(bytes(-(_PREFIX.size + len(text)) % 4096))
+        sums = RunningSums()
         for piece in self._pieces():
             file.write(piece)
+            sums.update(piece)
+        file.write(sums.result().data)
         file.flush()
 
     def _pieces(self) -> Iterator[memoryview]:
@@ -239,23 +246,43 @@ class _Encoder:
             yield array.reshape(-1).view(np.uint8).data
             yield memoryview(bytes(_padded_size(array) - array.nbytes))
 
-    def _checksums(self) -> list[int]:
-        sums, room = [], 0
-        for piece in self._pieces():
-            while len(piece):
-                if not room:
-                    sums.append(0)
-                    room = _BLOCK
-                taken, piece = piece[:room], piece[room:]
-                sums[-1], room = zlib.crc32(taken, sums[-1]), room - len(taken)
-        return sums
-
 
 def _padded_size(array: NDArray[np.generic]) -> int:
     return ceil_div(array.nbytes, 64) * 64
 
 
-def _decode(node: Any, data: memoryview, seen: dict[int, Any]) -> Any:
+def _arrays_in(node: Any, name: str = "") -> Iterator[tuple[dict[str, Any], str]]:
+    """The nodes of all arrays within a part of the header, and the names of their fields."""
+    if isinstance(node, list):
+        for child in node:
+            yield from _arrays_in(child, name)
+    elif isinstance(node, dict) and "array" in node:
+        yield node, name
+    elif isinstance(node, dict) and "value" not in node:
+        for key, child in node.items():
+            yield from _arrays_in(child, key)
+
+
+def _load_arrays(header: dict[str, Any], blocks: Blocks) -> dict[int, Any]:
+    """Each array, by the `id` of its node. Small ones are read at once, into memory."""
+    arrays: dict[int, Any] = {}
+    small = []
+    for node, name in _arrays_in([header["recipe"], header.get("tables", [])]):
+        dtype, shape = np.dtype(_DTYPES[_DTYPES.index(node["array"])]), node["shape"]
+        span = node["offset"], node["offset"] + math.prod(shape) * dtype.itemsize
+        if not 0 <= span[0] <= span[1] <= header["size"]:
+            raise IndexError("an array lies outside it")
+        if name in _PAGED and len(shape) == 1 and span[1] - span[0] >= _PAGED_FROM:
+            arrays[id(node)] = PagedArray(blocks, span[0], dtype, shape[0])
+        else:
+            small.append((node, dtype, span))
+    blocks.will_read([span for _, _, span in small])
+    for node, dtype, span in small:
+        arrays[id(node)] = np.frombuffer(blocks.read(*span).tobytes(), dtype).reshape(node["shape"])
+    return arrays
+
+
+def _decode(node: Any, data: dict[int, Any], seen: dict[int, Any]) -> Any:
     if "same" in node:
         return seen[node["same"]]
     if "list" in node:
@@ -263,8 +290,7 @@ def _decode(node: Any, data: memoryview, seen: dict[int, Any]) -> Any:
     if "value" in node:
         return _tuples(node["value"])
     if "array" in node:
-        dtype = np.dtype(_DTYPES[_DTYPES.index(node["array"])])
-        value = np.ndarray(node["shape"], dtype, data, node["offset"])
+        value = data[id(node)]
     else:
         record, stored = RECORDS[node["record"]], node["fields"]
         names = record.attributes.items()
@@ -295,15 +321,11 @@ def load(
     name: PathLike | Location, verify: bool, storage_options: Mapping[str, Any] | None
 ) -> tuple[Timeline, PlanFile]:
     path = locate(name, Access(storage_options=storage_options))
-    header, data = _open(path)
+    header, blocks = _open(path)
     try:
-        blocks = len(header["checksums"])
-        stride = 1 if verify else ceil_div(blocks, _SAMPLED_BLOCKS)
-        if header["size"] != len(data) or blocks != ceil_div(len(data), _BLOCK):
-            raise ValueError(f"it has {len(data):,} bytes of arrays, not {header['size']:,}")
-        for block in {*range(0, blocks, stride), blocks - 1}:
-            if zlib.crc32(data[block * _BLOCK :][:_BLOCK]) != header["checksums"][block]:
-                raise ValueError(f"MiB {block} of its arrays fails its checksum")
+        for at in range(0, header["size"] if verify else 0, _VERIFIED_AT_ONCE):
+            blocks.read(at, min(at + _VERIFIED_AT_ONCE, header["size"]))
+        data = _load_arrays(header, blocks)
         seen: dict[int, Any] = {}
         recipe = _decode(header["recipe"], data, seen)
         tables = {number: _decode(node, data, seen) for number, node in header.get("tables", ())}
@@ -315,13 +337,16 @@ def load(
         )
         timeline = Timeline(recipe, [from_json(entry) for entry in header["changes"]], cache)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        if str(path) in str(error):
+            raise
         raise _damaged(path, str(error)) from error
     return timeline, PlanFile(path, timeline.all_tables)
 
 
-def _open(path: Location) -> tuple[dict[str, Any], memoryview]:
+def _open(path: Location) -> tuple[dict[str, Any], Blocks]:
     """The header of a saved plan, and the bytes of its arrays."""
-    content = DataFile(path, is_index=True).bytes().data
+    file = DataFile(path, is_index=True)
+    content = file.read(0, _HEAD_BYTES)
     if len(content) < _PREFIX.size or content[: len(MAGIC)] != MAGIC:
         raise ValueError(f"{path} is not a saved plan. Pass a file that plan.save wrote.")
     _, version, checksum, size = _PREFIX.unpack(content[: _PREFIX.size])
@@ -330,16 +355,27 @@ def _open(path: Location) -> tuple[dict[str, Any], memoryview]:
             f"{path} has format version {version}, but this release of agnoload reads up to "
             f"{FORMAT}. Upgrade agnoload."
         )
-    text = content[_PREFIX.size : _PREFIX.size + size]
+    if len(content) < (end := _PREFIX.size + size) <= file.size:
+        start_reading = file.start_fetching if file.is_remote else file.start_reading
+        content += start_reading([(len(content), end)])[0]()
+    text = content[_PREFIX.size : end]
     if len(text) != size or zlib.crc32(text) != checksum:
         raise _damaged(path, "its header fails its checksum")
-    header = json.loads(bytes(text))
+    header = json.loads(text)
     if header.get("ordering") not in range(1, NEWEST_ORDERING + 1):
         raise ValueError(
             f"{path} has ordering version {header.get('ordering')}, but this release of agnoload "
             f"knows up to {NEWEST_ORDERING}. Upgrade agnoload."
         )
-    return header, content[ceil_div(_PREFIX.size + size, 4096) * 4096 :]
+    start, size = ceil_div(end, 4096) * 4096, header["size"]
+    block, sums, needed = BLOCK_BYTES, start + size, start + size
+    if "checksums" in header:
+        block, sums = _OLD_BLOCK, np.array(header["checksums"], SUM)
+    else:
+        needed += ceil_div(size, block) * SUM.itemsize
+    if file.size != needed:
+        raise _damaged(path, f"it has {file.size:,} bytes, not {needed:,}")
+    return header, Blocks(file, start, size, block, sums, partial(_damaged, path))
 
 
 def _damaged(path: Location, reason: str) -> ValueError:

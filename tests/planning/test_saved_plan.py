@@ -1,4 +1,5 @@
 import gc
+import os
 import pickle
 import resource
 import signal
@@ -8,6 +9,7 @@ import psutil
 import pytest
 
 import agnoload as ag
+from agnoload.planning import plan_file
 from agnoload.planning.plan import shareable
 from tests.plans import PLANNERS, build, rebudget, sentence_pairs
 
@@ -69,13 +71,53 @@ def test_damage_anywhere_gives_an_error_or_the_same_plan(tmp_path):
             assert list(loaded) == steps
 
 
-def test_verify_reads_all_of_a_large_plan(tmp_path):
-    ag.bucket(np.zeros(5_000_000, np.uint8), max_tokens=64).save(tmp_path / "plan")
-    with (tmp_path / "plan").open("r+b") as file:
-        file.seek(3 * 2**19)
-        file.write(b"\xff" * 4)
-    with pytest.raises(ValueError, match="MiB 1 of its arrays"):
-        ag.Plan.load(tmp_path / "plan", verify=True)
+LARGE = np.random.default_rng(0).integers(1, 60, 200_000)
+
+
+@pytest.mark.parametrize("planner", ["bucket", "chunk"])
+def test_damage_in_a_large_plan_stops_the_first_step_that_needs_it(tmp_path, planner):
+    options = {"row_length": 4096} if planner == "chunk" else {}
+    plan = getattr(ag, planner)(LARGE, max_tokens=2**16, **options)
+    plan.save(path := tmp_path / "plan")
+    content = path.read_bytes()
+    for at in range(50_000, len(content) - 50_000, len(content) // 5):
+        path.write_bytes(content[:at] + bytes(4096) + content[at + 4096 :])
+        with pytest.raises(ValueError, match="do not match their checksum"):
+            ag.Plan.load(path, verify=True)
+        with pytest.raises(ValueError, match=f"{path} is damaged"):
+            for step, sound in zip(ag.Plan.load(path), plan, strict=True):
+                assert step == sound
+    path.write_bytes(content)
+    loaded = ag.Plan.load(path)
+    os.truncate(path, len(content) - 1)
+    with pytest.raises(ValueError, match="was cut"):
+        loaded[0]
+
+
+@pytest.mark.parametrize("planner", ["bucket", "pack", "chunk"])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_plan_that_is_read_in_blocks_can_do_all_that_others_can(
+    tmp_path, monkeypatch, planner, shuffle
+):
+    def changed(plan):
+        lengths = {} if planner == "bucket" else {"row_length": 90}
+        plan = plan.rebudget(at_step=3, max_tokens=360, **lengths)
+        return plan.remix(at_step=9, weights=[0, 1]).skip(at_step=12, steps=2)
+
+    def facts(plan):
+        kept = plan.kept_examples().tolist()
+        return list(plan), plan.report(), plan.find(7), kept, plan.state(3), plan.shapes
+
+    monkeypatch.setattr(plan_file, "_PAGED_FROM", 0)
+    options = {"shuffle": shuffle, "num_steps": 40, "max_tokens": 256}
+    options |= {} if planner == "bucket" else {"row_length": 64}
+    plan = getattr(ag, planner)(ag.mix({"a": LARGE[:200] - 1, "b": LARGE[200:250]}), **options)
+    plan.save(tmp_path / "first")
+    loaded = ag.Plan.load(tmp_path / "first")
+    assert facts(loaded) == facts(plan)
+    assert facts(pickle.loads(pickle.dumps(changed(loaded)))) == facts(changed(plan))
+    changed(loaded).save(tmp_path / "second")
+    assert facts(ag.Plan.load(tmp_path / "second")) == facts(changed(plan))
 
 
 def test_without_proc_the_file_for_workers_is_closed_and_goes_with_the_plan(monkeypatch, tmp_path):
