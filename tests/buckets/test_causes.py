@@ -213,7 +213,7 @@ def test_a_gzip_file_is_fetched_once(server, bucket):
 def test_every_command_takes_storage_options_and_advises_them(server, bucket, capsys):
     (bucket / "a.txt").write_text("Hello\n")
     plan = "s3://corpus/a.plan"
-    ag.pack({"tokens": [6]}, max_tokens=8, row_length=8).save(plan)
+    ag.pack({"tokens": [5]}, max_tokens=8, row_length=8).save(plan)
     server.fault = lambda method, key: 403 if "authorization" in server.heard[-1][1] else None
     for command in [
         ["prepare", "s3://corpus/a.txt", "-o", "s3://corpus/a", "--tokenizer", "bytes"],
