@@ -1,8 +1,8 @@
 """The planner for one batch whose lengths have only just arrived, as in reinforcement learning.
 
-Examples are dealt to rows, costliest first, and pairs of rows then swap examples until they are
-even. The same two steps share groups out among shards. All sorts are stable and all sums are of
-whole numbers, so every host gets the same answer.
+Examples are dealt to rows, costliest first, and pairs of rows then swap examples until each is near
+its target. The same two steps share groups out among shards. All sorts are stable and all sums are
+of whole numbers, so every host gets the same answer.
 """
 
 from bisect import bisect_left, insort
@@ -169,7 +169,7 @@ def _assign(examples: _Items, group_of: Ints | None, shards: int) -> tuple[Ints,
     if group_of is None:
         pool_of, pools = np.zeros_like(examples.sizes), 1
     else:
-        costs = np.bincount(group_of, examples.costs)
+        costs = np.bincount(group_of, examples.costs).astype(float)
         groups = _Items(costs, np.zeros(len(costs), np.int64), 0, len(costs))
         alike = np.full((1, shards), costs.sum() // shards)
         dealt = _deal(groups, [np.argsort(-costs, kind="stable")], alike)
@@ -239,7 +239,7 @@ def _fill_rows(examples: _Items, pool_of: Ints, pools: int, shards: int) -> tupl
         empty = np.arange(bins.max() + 1, each * shards)[: len(sharing)]
         bins[sharing[: len(empty)]] = empty
         bin_of[own] = pool * each * shards + bins
-    means = np.bincount(pool_of, costs) // (each * shards)
+    means = np.bincount(pool_of, costs).astype(float) // (each * shards)
     return _swap(examples, bin_of, means[:, None].repeat(each * shards, axis=1)), each
 
 
@@ -249,10 +249,9 @@ def _targets(examples: _Items, members: list[Ints], each: int, shards: int) -> F
     They are all alike, unless one example costs more than a row should. The rows that run beside
     it then take as much, where they can hold it, and later rows make up for that.
     """
-    firsts = np.zeros((len(members), each * shards))
-    for found, own in zip(firsts, members, strict=True):
+    firsts = np.zeros((len(members), each, shards))
+    for found, own in zip(firsts.reshape(len(members), -1), members, strict=True):
         found[: len(own)] = examples.costs[own[: len(found)]]
-    firsts = firsts.reshape(-1, each, shards)
     # A row that costs no more than this is within its limit, whatever it holds.
     full = examples.most_tokens * (examples.costs / np.maximum(examples.sizes, 1e-9)).min()
     least = np.maximum(firsts, np.minimum(firsts.max((0, 2), keepdims=True), np.floor(full)))
