@@ -7,6 +7,7 @@ import pickle
 import re
 import subprocess
 import sys
+import threading
 import time
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
@@ -210,6 +211,17 @@ def test_a_provider_runs_in_this_process_and_is_renewed(services):
     assert next(numbers) > 1
     with pytest.raises(PermissionError, match=r"no credentials.*division by zero"):
         open_web("gs", credential_provider=lambda: 1 / 0)
+
+
+def test_a_provider_that_hangs_ends_in_an_error(services, monkeypatch):
+    monkeypatch.setattr("agnoload.files.remote.url.PATIENT_SECONDS", 0.1)
+    monkeypatch.setattr("agnoload.files.remote.clients._HUNG_SECONDS", 0)
+    done = threading.Event()
+    try:
+        with pytest.raises(OSError, match="there was no answer"):
+            open_web("gs", credential_provider=done.wait, retry_config={"retry_timeout": 0.2})
+    finally:
+        done.set()
 
 
 def test_a_source_with_a_provider_goes_to_another_process(services, documents, monkeypatch):

@@ -37,6 +37,7 @@ T = TypeVar("T")
 OBSTORE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
 # How long a request is retried: to a bucket that has not answered yet, and to one that has.
 FIRST_SECONDS, OUTAGE_SECONDS = 180.0, 3600.0
+_HUNG_SECONDS = 600  # A library or a provider may have no timeout of its own.
 _UNATTENDED_RETRIES = 2
 
 Request = tuple[Any, ...]
@@ -205,6 +206,8 @@ class Call:
             try:
                 answer = future.result(max(report_at - time.monotonic(), 0))
             except TimeoutError:
+                if self.request[0] != "put" and report_at > began + max(allowed, _HUNG_SECONDS):
+                    return failure or Failure("TimeoutError", "there was no answer")
                 report(failure, allowed)
                 report_at += every
                 continue

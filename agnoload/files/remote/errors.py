@@ -16,8 +16,7 @@ _SECRET_OPTION = (
 )
 # Where obstore asks for credentials by itself.
 _CREDENTIAL_SERVICE = re.compile(
-    r"performing token request|/latest/(api/token|meta-data)|/computeMetadata/|/metadata/identity"
-    r"|Action=AssumeRole|169\.254\.170\."
+    r"performing token request|/latest/(api/token|meta-data/iam)|Action=AssumeRole|169\.254\.170\."
 )
 _EXPIRED = re.compile(
     r"ExpiredToken|TokenRefreshRequired|(?i:(request|token|signature) (has|is) expired)"
@@ -155,8 +154,8 @@ def explain(url: object, verb: str, failure: Failure, options: Mapping[str, obje
             errno.EIO,
             cannot(
                 "the server's TLS certificate is not trusted, has expired or is for another name. "
-                "For a private authority or a proxy, set SSL_CERT_FILE to a file that holds its "
-                "certificate."
+                "For a private authority or a proxy, set SSL_CERT_FILE and REQUESTS_CA_BUNDLE to a "
+                "file that holds its certificate."
             ),
         )
     if failure.lacks_credentials:  # Before all else: the status is not the bucket's.

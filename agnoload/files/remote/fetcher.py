@@ -24,7 +24,14 @@ from typing import Any
 
 IN_FLIGHT = 256
 # The variables from which obstore takes credentials, endpoints, certificates and proxies.
-VARIABLES: tuple[str, ...] = ("AWS_", "GOOGLE_", "AZURE_", "STORAGE_EMULATOR_HOST", "SSL_CERT_")
+VARIABLES: tuple[str, ...] = (
+    "AWS_",
+    "GOOGLE_",
+    "AZURE_",
+    "IDENTITY_",
+    "STORAGE_EMULATOR_HOST",
+    "SSL_CERT_",
+)
 VARIABLES += ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 _PART_BYTES = 16 * 2**20
