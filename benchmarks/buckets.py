@@ -28,8 +28,8 @@ URL = "s3://corpus/web"
 class Bucket:
     """The server, in a process of its own, so that its work is not counted as the loader's."""
 
-    def __init__(self, root):
-        command = [sys.executable, "-m", "tests.buckets.server", root, str(LATENCY)]
+    def __init__(self, root, server="tests.buckets.server"):
+        command = [sys.executable, "-m", server, root, str(LATENCY)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._port = int(self.process.stdout.readline())
         for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -47,10 +47,12 @@ class Bucket:
                 return total.tolist()
             time.sleep(4 * LATENCY)
 
+    def fetchers(self):
+        return [p for p in psutil.Process().children() if p.pid != self.process.pid]
+
     def cpu_seconds(self):
         """Of this process and of its fetcher."""
-        others = [p for p in psutil.Process().children() if p.pid != self.process.pid]
-        return time.process_time() + sum(sum(p.cpu_times()[:2]) for p in others)
+        return time.process_time() + sum(sum(p.cpu_times()[:2]) for p in self.fetchers())
 
 
 def chunks(lengths, hosts, rows, **options):

@@ -24,6 +24,8 @@ Shard = tuple[int | Sequence[int], int]
 _COUNT = Feature(follows=None, dtype=np.dtype(np.int32), trailing=(), pad=0)
 _SOURCE = replace(_COUNT, pad=-1)
 _FLOAT32 = np.dtype(np.float32)
+# A host reads the others' rows of concatenated files, to count them, in steps up to this size.
+_MOST_SLOTS_COUNTED = 2**18
 
 
 class Builder:
@@ -66,6 +68,7 @@ class Builder:
         }
         self._given = checked_counts(options.loss_counts, self.masks, plan.num_examples)
         self._ids = replace(_SOURCE, dtype=self.schema.id_type)
+        self._starts = replace(_COUNT, dtype=_index_type(reader.longest_file))
         self._follow(plan, (0, 1))
         self._check_names()
 
@@ -102,18 +105,23 @@ class Builder:
         self._by_plan: list[str] = []
         self._by_masks: list[str] = []
         missing: list[str] = []
+        known: set[str] = set()
+        is_small = not self.reader.longest_file or self.most_slots <= _MOST_SLOTS_COUNTED
         for name in self.reader.planned:
             is_exact, masked = name not in self.reader.bounded, self._loss_names.get(name, [])
-            if name in self.masks and self.masks[name].moves_tokens:
+            masks = self.masks.get(name)
+            if is_exact and not (masks and masks.padding):
+                self._by_plan.append(name)
+                known |= {f"{name}_num_tokens", f"{name}_num_row_targets"}  # Whatever the edges.
+            if not is_exact or (masks and masks.moves_tokens):
                 masked = [name, *masked]
-            else:
-                (self._by_plan if is_exact else missing).append(name)
             can_count = masked and is_exact and self.options.loss_counts is not False
-            if can_count and (self._is_alone or self.counters[name].counts_others):
+            if can_count and (self._is_alone or (is_small and self.counters[name].counts_others)):
                 self._by_masks.append(name)
             else:
                 missing += masked
-        absent = tuple(f"{name}_{kind}" for name in sorted(missing) for kind in self._kinds)
+        keys = (f"{name}_{kind}" for name in sorted(missing) for kind in self._kinds)
+        absent = tuple(key for key in keys if key not in known)
         self.schema = replace(self.schema, missing_counts=absent)
 
     def _check_names(self) -> None:
@@ -181,6 +189,8 @@ class Builder:
         dtype = self._count_type
         for name in self._by_plan:
             self._add_counts(batch, name, self._from_plan(whole, name), dtype)
+        for key in self.schema.missing_counts:
+            batch.pop(key, None)
         others = self.other_rows(whole) if tokens else None
         for name in self._by_masks:
             if tokens:
@@ -204,7 +214,7 @@ class Builder:
         """The per-example values that come from the plan."""
         found = {"example_ids": (entries.indices, self._ids)}
         if self.reader.outline.has_pieces:
-            found["example_starts"] = entries.starts[self.schema.planned[0]], _COUNT
+            found["example_starts"] = entries.starts[self.schema.planned[0]], self._starts
         if "source_ids" in self.options.extra_keys:
             found["source_ids"] = entries.sources, _SOURCE
         return found
@@ -223,6 +233,8 @@ class Window:
         widths = [reader.outline.segments_for(step.shape) for step in steps]
         self._places = places = Places(own, entries.rows, widths)
         self._ids = {key: places.spread(*each) for key, each in builder.ids_of(entries).items()}
+        if reader.separators:  # A row of `chunk` holds one source, which any of its examples names.
+            self._owners = np.append(entries.indices, 0).take(places.by_row[:-1])
         columns: dict[str, Column] = {}
         if len(entries.indices) and not is_made_up:
             columns = reader.read(entries, reader.features)
@@ -306,7 +318,8 @@ class Window:
         if self._is_made_up:
             tokens = Tokens(segments, positions, segments > 0)
         else:
-            tokens = masks.apply(arrays, segments, positions, context)
+            owners = self._owners[self._places.rows_of[k], None] if masks.separators else None
+            tokens = masks.apply(arrays, segments, positions, context, owners)
         if tokens.weights is not None and (key := self._builder.schema.loss_masks.get(name)):
             arrays[key] = tokens.weights.astype(self._builder.schema.features[key].dtype)
         return tokens
@@ -315,9 +328,12 @@ class Window:
 def _masks_of(planned: str, reader: Reader, plan: Plan, options: Options) -> Masks:
     roles = {name: f.role for name, f in reader.features.items() if f.follows == planned}
     masks = Masks.of(planned, roles, has_loss=options.has_loss).probed(reader.source, reader.probes)
+    is_packed = masks.is_packed or (reader.has_seq_lengths and "position_ids" in masks.edges)
+    separators = reader.separators if planned in plan.features else None
     return replace(
         masks,
-        is_packed=masks.is_packed or (reader.has_seq_lengths and "position_ids" in masks.edges),
+        separators=separators,
+        is_packed=is_packed or bool(separators),
         has_context=plan.outline.overlap > 1 and planned in plan.features,
     )
 

@@ -129,7 +129,7 @@ class Counter:
             rest = step if unknown.all() else some_entries(step, unknown)
             columns = self._reader.read(rest, self.masks.names) if self.masks.names else {}
             tables[:, unknown] = self.masks.tables(
-                columns, self._lengths(rest, columns), rest.context
+                columns, self._lengths(rest, columns), rest.context, rest.indices
             )
         return tables
 
@@ -204,7 +204,9 @@ def check_targets(plan: Plan, reader: Reader, counter: Counter) -> None:
         counter.prefetch(step)
     ids = np.concatenate([step.indices for step in steps])
     has_target = np.concatenate([counter.tables(step)[1, :, 0] > 0 for step in steps])
-    if is_sample and plan.outline.has_pieces:  # Another piece of the example may have a target.
+    if reader.longest_file:  # A file holds many documents, so only a lack of any target tells.
+        has_target[:] = has_target.any()
+    elif is_sample and plan.outline.has_pieces:  # Another piece of the example may have a target.
         parts = [s.lengths[counter.planned] == s.source_lengths[counter.planned] for s in steps]
         told = has_target | np.concatenate(parts)
         ids, has_target = ids[told], has_target[told]
@@ -235,9 +237,10 @@ def _steps_to_check(plan: Plan, reader: Reader, planned: str) -> tuple[list[Step
             tokens += int(step.lengths[planned].sum())
         return kept, True
 
-    most = _MOST_EXAMPLES[reader.source.cost]
+    most = _MOST_EXAMPLES[Cost.NETWORK if reader.longest_file else reader.source.cost]
     # In a weighted mixture, an epoch need not hold all pieces of an example.
-    if plan.num_examples <= most and not (plan.outline.has_pieces and plan.outline.source_names):
+    is_partial = reader.longest_file or (plan.outline.has_pieces and plan.outline.source_names)
+    if plan.num_examples <= most and not is_partial:
         steps, is_all = within_limits(takewhile(lambda step: not step.epoch, plan))
         if is_all and steps:
             return steps, False

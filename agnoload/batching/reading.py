@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from agnoload.batching.inputs import EndToEnd, WithPositions, augmented, checked_parts
+from agnoload.batching.masks import Separators
 from agnoload.batching.schema import (
     Feature,
     Options,
@@ -21,7 +22,7 @@ from agnoload.batching.schema import (
     varying_length,
 )
 from agnoload.core.checks import LARGEST, whole_number
-from agnoload.core.fields import ALONG, SEQ_LENGTHS, Field, Fields
+from agnoload.core.fields import ALONG, SEQ_LENGTHS, Field, Fields, separator_in
 from agnoload.core.ragged import Column, Ints, Ragged, Sequences, concatenate, offsets_of
 from agnoload.core.source import Lengths, Source, Span, Spans, sequences, spread
 from agnoload.planning.plan import Plan
@@ -45,6 +46,8 @@ class Reader:
         bounded: those of them whose planned lengths are only upper bounds.
         probes: the ids in `source` of a few examples, among them some of every source with edges.
         has_seq_lengths: whether some source says where its packed examples end, as TRL does.
+        longest_file: the tokens of the longest example of any concatenated source, or else 0.
+        separators: what divides the examples of such sources into documents, if anything does.
     """
 
     def __init__(self, data: Any, plan: Plan, options: Options) -> None:
@@ -53,6 +56,7 @@ class Reader:
         self.outline, self._pad_to = plan.outline, options.pad_to
         self.given = checked_parts(data, plan.outline)
         self._edges = offsets_of(np.array([len(part) for part in self.given]))
+        self.longest_file, self.separators = self._find_concatenated(plan, options)
         self._passes = 1 if options.augment is None else LARGEST // plan.num_examples
         telling = np.array(plan.outline.telling_examples, np.int64)
         samples = self._samples(telling, only_planned=options.augment is not None)
@@ -82,6 +86,29 @@ class Reader:
         ids = telling * self._passes
         self.features = find_features(self.source, plan, self.planned, ids, options)
         self.bounded = bounded_features(plan, padded, self.planned, options)
+
+    def _find_concatenated(self, plan: Plan, options: Options) -> tuple[int, Separators | None]:
+        found = {
+            number: part
+            for number, part in enumerate(self.given)
+            if isinstance(part, Source) and part.is_concatenated
+        }
+        if found and plan.outline.planner != "chunk":
+            raise ValueError(
+                f"The plan is from {plan.outline.planner}, which needs documents, but the examples "
+                "of a concatenated source are whole files. Plan with chunk, or open the data "
+                "without concatenate=."
+            )
+        for option in ("augment", "join") if found else ():
+            if getattr(options, option) is not None:
+                raise ValueError(
+                    f"{option}= changes each document, but the examples of a concatenated source "
+                    "are whole files. Change the batches instead, or open the data without "
+                    "concatenate=."
+                )
+        longest = (int(each.max()) for part in found.values() for each in part.lengths.values())
+        by_source = {number: separator_in(part.fields) for number, part in found.items()}
+        return max(longest, default=0), Separators.of(plan.features[0], by_source, self._edges)
 
     def _samples(self, telling: Ints, *, only_planned: bool) -> dict[int, Ints]:
         """By the number of each source that has examples, the ids of those that show its form.

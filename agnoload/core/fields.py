@@ -39,6 +39,16 @@ _OTHER_MASK = re.compile(r".*(attention|special_tokens?|pixel|image|audio|video|
 _PER_TOKEN = re.compile(r"(mask|label|tag|weight|position|(type|segment|position)_id)s?$")
 
 
+class Separator(NamedTuple):
+    """The id that divides a run of tokens into documents. With None, the run is not divided.
+
+    It is the last token of each document, or the first if it `begins` them.
+    """
+
+    id: int | None
+    begins: bool = False
+
+
 class Field(NamedTuple):
     """One feature of a source.
 
@@ -47,12 +57,14 @@ class Field(NamedTuple):
         shape: that of one token, or of the value.
         follows: the sequence that it is known to be aligned with. That is its own name for any
             other sequence, and None for a feature with one value an example.
+        separator: set for tokens that were opened with `concatenate=True`, and only for those.
     """
 
     dtype: DType | None
     shape: tuple[int, ...] = ()
     follows: str | None = None
     role: Role = "other"
+    separator: Separator | None = None
 
     @property
     def is_flat(self) -> bool:
@@ -65,6 +77,11 @@ class Field(NamedTuple):
 
 
 Fields = Mapping[str, Field]
+
+
+def separator_in(fields: Fields) -> Separator | None:
+    """That of a concatenated source, whose examples may be far too long to read whole."""
+    return next((field.separator for field in fields.values() if field.separator), None)
 
 
 def usual_role(name: str) -> Role:

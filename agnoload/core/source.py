@@ -18,6 +18,7 @@ from agnoload.core.fields import (
     Fields,
     leader_among,
     named_leader,
+    separator_in,
 )
 from agnoload.core.ragged import Column, Ints, Sequences
 
@@ -145,6 +146,11 @@ class Source(ABC):
     @property
     def is_remote(self) -> bool:
         return self.cost is Cost.NETWORK
+
+    @property
+    def is_concatenated(self) -> bool:
+        """Whether its examples are whole files, which may be far too long to read at once."""
+        return bool(len(self) and separator_in(self.fields))
 
     def fetch(self, ids: Ints, spans: Spans) -> dict[str, Column]:
         """A `read` that was not announced. Its requests are all made at once."""

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Literal
 
+from agnoload.core.source import spread
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.remote.url import Url
@@ -22,8 +23,12 @@ from agnoload.formats.store.manifest import FILE_NAME
 from agnoload.formats.table import COMPRESSED, FORMATS, sniff, unreadable
 from agnoload.sources.workers import map_files
 
-Wanted = Literal["tokens", "flat", "text"]
-"""What the caller reads. "flat" is tokens, with a dtype for files that have no header."""
+Wanted = Literal["tokens", "flat", "runs", "flat runs", "text"]
+"""What the caller reads. "flat" is tokens, with a dtype for files that have no header. "runs" are
+concatenated files, each of which the caller checks when it first reads it."""
+
+SAMPLED_FILES = 4
+"""So many stand for all concatenated files of one kind in cloud storage."""
 
 # What comes with a data set and is never part of it.
 _NOTES = re.compile(
@@ -59,7 +64,7 @@ class Found:
     """
 
     def __init__(self, path: Location, wanted: Wanted = "tokens", format: str = "") -> None:
-        self.path, self._wanted = path, wanted
+        self.path, self.wanted = path, wanted
         self.stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", path.name)
         self.words = set(re.findall("[a-z]+", self.stem.lower()))
         self.is_folder = bool(format and FORMATS[format].is_folder)
@@ -74,10 +79,17 @@ class Found:
         return self._content
 
     @property
+    def is_examined(self) -> bool:
+        return self._content is not None
+
+    def assume_like(self, other: "Found") -> None:
+        self._content = self._content or other.content
+
+    @property
     def reader(self) -> Reader | None:
         """The function with which `open_source` reads it, if there is one."""
         format = self.content.format
-        if self._wanted == "flat" and format in ("binary", "text"):  # Ids may look like either.
+        if "flat" in self.wanted and format in ("binary", "text"):  # Ids may look like either.
             format = "npy"
         if format not in FORMATS or (self.content.compression and format not in _STREAMED):
             return None
@@ -127,9 +139,12 @@ def find_source(
     named: Sequence[PathLike | Location], split: str | None, wanted: Wanted, access: Access
 ) -> tuple[Reader, Files, bool]:
     """The one reader of all that is named, its files sorted by name, and if they were given so."""
-    given: list[Found] = []
-    for name in named:
-        given += find(name, split, wanted, lambda each: locate(each, access))
+    found = map_files(
+        lambda name: find(name, split, wanted, lambda each: locate(each, access)),
+        named,
+        remote=any(isinstance(name, Url) or "://" in str(name) for name in named),
+    )
+    given = [each for some in found for each in some]
     files = sorted(given, key=lambda each: str(each.path))
     if named[1:]:
         refuse_twice([each.path for each in files])
@@ -140,11 +155,24 @@ def find_source(
 def examine(files: Sequence[Found]) -> None:
     """Read the first bytes of each, many at a time if they are in a bucket."""
     remote = any(isinstance(each.path, Url) for each in files)
-    map_files(lambda each: each.content, files, remote=remote)
+    kinds: dict[tuple[object, ...], list[Found]] = {}
+    for each in files if remote and "runs" in files[0].wanted else ():
+        if not each.is_folder and each.path.stat().st_size:
+            kinds.setdefault((each.path.suffix, *sorted(each.words & _SIDE_WORDS)), []).append(each)
+    for alike in kinds.values():
+        samples = [alike[k] for k in spread(len(alike), SAMPLED_FILES).tolist()]
+        found = map_files(lambda f: (f.reader, f.content.looks_like == "mask"), samples, remote=True)
+        for each in alike if len(set(found)) == 1 and _holds_ids(samples[0]) else ():
+            each.assume_like(samples[0])
+    unread = [each for each in files if not each.is_examined]
+    map_files(lambda each: each.content, unread, remote=remote)
 
 
 def _matches(path: Location, *, only_folders: bool) -> list[Location]:
     """The files and folders that a path or a glob names, of which none lies within another."""
+    if isinstance(path, Url) and "*" in path.name and "*" not in str(path.parent):
+        with suppress(OSError):  # Its folder's listing then answers all that follows.
+            path.parent.iterdir()
     if path.exists():
         return [path]
     if path.name and (index := path.parent / f"{path.name}.idx").exists():
@@ -311,7 +339,7 @@ def _goes_with(file: Found, data: Found, wanted: Wanted) -> bool:
     """Whether a file that could be read holds only the settings, an index or the text of `data`."""
     if _is_json(file):
         # An array with a header may hold features, for which JSON lines are the manifest.
-        is_raw = _holds_ids(data) and (wanted == "flat" or data.content.format != "npy")
+        is_raw = _holds_ids(data) and ("flat" in wanted or data.content.format != "npy")
         return file.content.looks_like == "object" or (is_raw and not file.content.looks_like)
     is_index = file.content.format == "npy" and bool(file.words & _INDEX_WORDS)
     return is_index and not _is_flat(data)

@@ -26,7 +26,7 @@ _SCAN_BYTES = 2**23
 # llm.c's header is 256 int32: a magic number, a version, the number of tokens, and zeros.
 _LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_HEADER_BYTES = 1024
-_HEAD_BYTES = 2**14
+HEAD_BYTES = 2**14
 _LARGEST_VOCABULARY = 2**22
 
 
@@ -70,28 +70,29 @@ class FlatDocuments(TokenFile):
 
 def open_flat(contents: Files, options: Options) -> Opened:
     files, split_at = [DataFile(path) for path in contents], options.split_at
-    found = map_files(
-        lambda file: token_array(file, contents[file.path].format, options),
-        files,
-        remote=files[0].is_remote,
-    )
+    is_first = options.split_side == "before"
+
+    def tokens_of(file: DataFile) -> tuple[FileArray, int]:
+        return token_array(file, file.read(0, HEAD_BYTES), contents[file.path].format, options)
+
+    found = map_files(tokens_of, files, remote=files[0].is_remote)
     arrays = [array for array, _ in found]
 
     def name() -> str:
         layouts = [(array.dtype.str, array.offset) for array in arrays]
-        return digest(fingerprint(contents), layouts, split_at)
+        return digest(fingerprint(contents), layouts, [split_at, "before"] if is_first else split_at)
 
     parts: list[TokenFile]
     if split_at is None:
         parts = [FlatRows(array, rows) for array, rows in found]
     else:
         path = entry(options.cache, "index", "documents", name())
-        indexed = IndexedFiles(files, path, lambda: _scan(arrays, split_at))
+        indexed = IndexedFiles(files, path, lambda: _scan(arrays, split_at, is_first))
         parts = [FlatDocuments(array, indexed, number) for number, array in enumerate(arrays)]
     return Opened(selected(join(parts), options.names), name, order_of(contents, parts))
 
 
-def _scan(arrays: Sequence[FileArray], split_at: int) -> list[Arrays]:
+def _scan(arrays: Sequence[FileArray], split_at: int, is_first: bool) -> list[Arrays]:
     """Find the documents of each file. Remote blocks are fetched side by side."""
     steps = {array: _SCAN_BYTES // array.dtype.itemsize for array in arrays}
     blocks = [(array, at) for array in arrays for at in range(0, len(array), steps[array])]
@@ -101,7 +102,7 @@ def _scan(arrays: Sequence[FileArray], split_at: int) -> list[Arrays]:
             array, at = block
             data = array.file.read(array.offset + at * array.dtype.itemsize, _SCAN_BYTES)
             advance(len(data))
-            return at + 1 + np.flatnonzero(np.frombuffer(data, array.dtype) == split_at)
+            return at + (not is_first) + np.flatnonzero(np.frombuffer(data, array.dtype) == split_at)
 
         found = map_files(ends_in, blocks, remote=arrays[0].file.is_remote)
     if not any(map(len, found)):
@@ -112,7 +113,7 @@ def _scan(arrays: Sequence[FileArray], split_at: int) -> list[Arrays]:
         )
     edges = {array: [np.zeros(1, np.int64)] for array in arrays}
     for (array, _), ends in zip(blocks, found, strict=True):
-        edges[array].append(ends)
+        edges[array].append(ends[ends > 0])
     return [_documents(array, np.concatenate(edges[array])) for array in arrays]
 
 
@@ -128,13 +129,15 @@ def _documents(array: FileArray, edges: Ints) -> Arrays:
 def _too_long(array: FileArray, length: int) -> ValueError:
     return ValueError(
         f"{array.file.path} holds a document of {length:,} tokens, and the limit is {LONGEST:,}. "
-        "Pass split_at= with the id that ends each document, or cut the file into smaller ones."
+        "Pass split_at= with the id that ends each document, and for chunk, concatenate=True."
     )
 
 
-def token_array(file: DataFile, format: str, options: Options) -> tuple[FileArray, int]:
-    """Find the ids in a file, and into how many rows they fall."""
-    head, path = file.read(0, _HEAD_BYTES), file.path
+def token_array(
+    file: DataFile, head: bytes, format: str, options: Options
+) -> tuple[FileArray, int]:
+    """Find the ids in a file that starts with `head`, and into how many rows they fall."""
+    path = file.path
     if format in ("npy", "llm.c"):
         dtype, shape, offset = (_npy_header if format == "npy" else _llm_c_header)(head, path)
         if options.dtype is not None and options.dtype != dtype:

@@ -49,7 +49,9 @@ class Options:
         split: The split that was asked for. Only a TFDS folder comes with it still to be chosen.
         cache: The folder for indexes, lengths and copies.
         dtype: That of the ids in a flat file, if it was given.
-        split_at: The id that ends a document of a flat file, if it was given.
+        split_at: The id that divides documents, if it was given.
+        split_side: Whether a document ends "after" that id or "before" it, if that was given.
+        runs_across: Whether the user has said that no id divides documents.
         has_transform: Whether a transform will make tokens of the examples.
     """
 
@@ -58,6 +60,8 @@ class Options:
     cache: Location
     dtype: DType | None
     split_at: int | None
+    split_side: Literal["after", "before"] | None
+    runs_across: bool
     has_transform: bool
 
 

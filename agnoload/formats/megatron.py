@@ -72,6 +72,23 @@ def _legacy_header(head: bytes, size: int) -> _Header:
     return _Header(version, code, count, fits, at + table, at + 2 * table, True, is_fairseq)
 
 
+def token_array(index: DataFile) -> FileArray:
+    """All ids in the .bin of an index, of which only the header and the last entry are read."""
+    tokens = IndexedTokens(index)
+    if tokens.adds_one:
+        raise ValueError(
+            f"{index.path} is in fairseq's older format, which stores each id plus 1. Leave "
+            "concatenate= out, or copy the data into a store with write_store."
+        )
+    return tokens.tokens
+
+
+def _last_of(table: FileArray) -> int:
+    size = table.dtype.itemsize
+    last = table.file.read(table.offset + (len(table) - 1) * size, size)
+    return int.from_bytes(last, "little", signed=True)
+
+
 class IndexedTokens(TokenFile):
     """A .bin and its index, whose entries are checked as they are read, or all with the lengths."""
 
@@ -83,9 +100,10 @@ class IndexedTokens(TokenFile):
                 f"{index.path} is an index of {path}, which is missing. "
                 "Keep the two files side by side, under one name."
             ) from None
-        head = index.bytes()[:_HEADER_BYTES].tobytes().ljust(_HEADER_BYTES, b"\0")
+        head = index.read(0, _HEADER_BYTES).ljust(_HEADER_BYTES, b"\0")
         header = (_legacy_header if head.startswith(b"TNTIDX") else _usual_header)(head, index.size)
         self._index, self._header, self._is_checked = index, header, False
+        self.adds_one = header.adds_one
         if header.version != 1 or header.code not in (*_DTYPES, 6, 7):
             cause = f"its version {header.version} or its dtype code {header.code} is unknown"
             raise corrupt_file(index.path, cause)
@@ -95,11 +113,10 @@ class IndexedTokens(TokenFile):
         shape, narrow = (header.sequences,), np.dtype("<i8" if header.is_legacy else "<i4")
         self._starts = FileArray(index, np.dtype("<i8"), shape, header.starts_at)
         self._sizes = FileArray(index, narrow, shape, header.lengths_at)
-        starts, lengths = self._tables()
-        is_wide = header.code in (6, 7) and int(lengths.sum(dtype="i8")) * 8 == data.size
+        is_wide = header.code in (6, 7) and self._sizes.whole().sum(dtype="i8") * 8 == data.size
         dtype = np.dtype(_DTYPES.get(header.code, "<f8" if is_wide else "<f4"))
         self._unit = 1 if header.is_legacy else dtype.itemsize  # What a token adds to a start.
-        count = int(starts[-1]) // self._unit + int(lengths[-1]) if len(self) else 0
+        count = _last_of(self._starts) // self._unit + _last_of(self._sizes) if len(self) else 0
         if data.size != (needed := count * dtype.itemsize):
             cause = "truncated" if data.size < needed else "from another run"
             raise ValueError(
@@ -148,7 +165,7 @@ class IndexedTokens(TokenFile):
 
     def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
         columns = super().read(ids, spans)
-        if not self._header.adds_one:
+        if not self.adds_one:
             return columns
         stored = sequences(columns["tokens"])
         tokens = Ragged.end_to_end(stored.flatten() - 1, stored.lengths)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,6 +17,7 @@ from agnoload.core.ragged import DType
 from agnoload.core.source import Source, find_leaders, masks_in
 from agnoload.files.access import Access
 from agnoload.files.locations import Location, PathLike, locate
+from agnoload.formats.concatenated import open_concatenated
 from agnoload.formats.finding import Wanted, find_source
 from agnoload.formats.format import Opened, Options
 from agnoload.formats.jsonl.reader import JsonLines
@@ -24,6 +25,7 @@ from agnoload.formats.pairing import check_pairing
 from agnoload.formats.records import tfds
 from agnoload.formats.records.reader import Records, open_records
 from agnoload.formats.splits import USUAL, choose_split, refuse_split
+from agnoload.formats.store.reader import Store
 from agnoload.formats.table import FORMATS
 from agnoload.sources.cache import cache_folder, digest, fingerprint
 from agnoload.sources.examples import Items, LengthsKey, Transformed
@@ -32,6 +34,7 @@ from agnoload.sources.selection import Features, checked_names, keep_masks, sele
 from agnoload.sources.separators import checked_ids, with_separators
 
 _PATHS = (str, os.PathLike, Location)
+_OR_CONCATENATED = ", and for files that concatenate=True opens"
 _SET_THE_ORDER = (
     "To set the order yourself, open each file by itself and pass a list of the sources: "
     "[open_source(path) for path in paths]."
@@ -49,7 +52,8 @@ def open_source(
     bos: PerFeature | None = None,
     eos: PerFeature | None = None,
     dtype: DTypeLike | None = None,
-    split_at: int | None = None,
+    split_at: int | Mapping[str, int] | Literal[False] | None = None,
+    concatenate: bool = False,
     cache_limit: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Source:
@@ -77,8 +81,13 @@ def open_source(
             `{feature: id}`. Masks and labels that run in step with the ids grow with them.
         eos: The same, to put after each sequence.
         dtype: The dtype of a flat file of token ids that has no header, such as "uint16".
-        split_at: The id after which each document of a flat file ends. Without it, each file is
-            one document.
+        split_at: The id after which each document of a flat file ends, or `{"before": id}` if
+            the id begins documents. Without it, each file is one document.
+        concatenate: For `chunk` on any amount of data: read stores, Megatron files and flat files
+            as plain runs of tokens, in which each file or shard is one example. Batches find the
+            documents in each row, by `split_at`, which a store from `prepare` knows by itself. A
+            bare id begins documents if the files show that, and `{"after": id}` says that it ends
+            them. `split_at=False` lets rows run across documents.
         cache_limit: The bytes of local disk that data in a bucket may take, 20 GiB by default.
             Larger data are read by exact ranges. It also bounds copies of ArrayRecord files.
         storage_options: Credentials, endpoints and other settings for a bucket's client.
@@ -94,6 +103,9 @@ def open_source(
         )
     bos, eos = checked_ids("bos", bos), checked_ids("eos", eos)
     cache = cache_folder(cache_dir, storage_options)
+    if not isinstance(concatenate, bool):
+        raise ValueError(f"concatenate={concatenate!r} is no truth value. Pass True or False.")
+    separator, side = _checked_split_at(split_at)
     opener = Opener(
         names=names,
         split=split,
@@ -101,7 +113,10 @@ def open_source(
         access=Access(cache, cache_limit, storage_options),
         cache_key=cache_key,
         dtype=None if dtype is None else _checked_dtype(dtype),
-        split_at=None if split_at is None else whole_number("split_at", split_at, least=0),
+        split_at=separator,
+        split_side=side,
+        runs_across=split_at is False,
+        concatenate=concatenate,
         has_transform=transform is not None,
     )
     opened = opener.open(data)
@@ -111,6 +126,13 @@ def open_source(
             "cache_limit= and storage_options= cannot change a source that is open already. Pass "
             "them in the call that opens its URL."
         )
+    changes = {"transform": transform, "bos": bos, "eos": eos}
+    for option in (name for name, value in changes.items() if value is not None):
+        if isinstance(opened.items, Source) and opened.items.is_concatenated:
+            raise ValueError(
+                f"{option}= changes each document, but concatenate=True does not read where they "
+                "lie. Leave one of the two out. For data that hold a separator, pass split_at=."
+            )
     source = with_separators(opener.finish(opened, transform), bos, eos)
     if len(opened.file_order.names) > 1:
         source.file_order = opened.file_order
@@ -123,6 +145,7 @@ class Opener(Options):
 
     access: Access
     cache_key: str | None
+    concatenate: bool
 
     def finish(self, opened: Opened, transform: Callable[[Any], Any] | None = None) -> Source:
         """Make a source of open data. Its lengths are cached if there is a safe name for them."""
@@ -156,7 +179,16 @@ class Opener(Options):
             return self._paths(data)
         if isinstance(data, Mapping):
             return self._dict(data)
-        self._refuse_flat_options(f"a {type(data).__name__} is no file")
+        is_list = isinstance(data, list | tuple) and data and all(map(_holds_examples, data))
+        if self.concatenate and isinstance(data, Store):
+            return self._paths([data.path])
+        if not (self.concatenate and is_list):
+            self._refuse_flat_options(f"a {type(data).__name__} is no file")
+        if self.concatenate and not is_list and not getattr(data, "is_concatenated", False):
+            raise ValueError(
+                "concatenate=True is for stores, Megatron files and flat token files, and not for "
+                f"a {type(data).__name__}. Pass their path, or leave concatenate= out."
+            )
         if _is_a(data, "tensorflow_datasets.core.dataset_builder", "DatasetBuilder"):
             return tfds.open_tfds(
                 locate(str(data.data_dir), self.access), self.split, self.names, self.cache
@@ -167,7 +199,7 @@ class Opener(Options):
             return tfds.open_tfds(folder, data.split, self.names, self.cache)
         if isinstance(data, Source):
             return Opened(selected(data, self.names), file_order=data.file_order)
-        if isinstance(data, list | tuple) and data and all(map(_holds_examples, data)):
+        if is_list:
             return Opened(join([self._part(n, part) for n, part in enumerate(data)]))
         if _is_a(data, "datasets", "Dataset"):
             return self._hugging_face(data)
@@ -192,17 +224,25 @@ class Opener(Options):
 
     def _paths(self, named: Sequence[PathLike | Location]) -> Opened:
         wanted: Wanted = "tokens" if self.dtype is None else "flat"
+        if self.concatenate:
+            wanted = "runs" if self.dtype is None else "flat runs"
         reader, files, is_as_given = find_source(named, self.split, wanted, self.access)
         if reader is not FORMATS["npy"].open:
             path, content = next(iter(files.items()))
-            self._refuse_flat_options(f"{path} is {content.description}")
+            given = replace(self, split_at=None) if self.concatenate else self
+            given._refuse_flat_options(f"{path} is {content.description}")
+        if self.concatenate:
+            return open_concatenated(reader, files, self)
         opened = reader(files, self)
         return replace(opened, file_order=replace(opened.file_order, is_as_given=is_as_given))
 
     def _refuse_flat_options(self, what: str) -> None:
         if self.dtype is not None or self.split_at is not None:
             name = "split_at" if self.dtype is None else "dtype"
-            raise ValueError(f"{name}= is for flat files of token ids, but {what}. Leave it out.")
+            raise ValueError(
+                f"{name}= is for flat files of token ids{_OR_CONCATENATED * (name != 'dtype')}, "
+                f"but {what}. Leave it out."
+            )
 
     def _dict(self, data: Mapping[Any, Any]) -> Opened:
         """Open splits, as in a `DatasetDict`, or features that are to be paired up."""
@@ -214,6 +254,11 @@ class Opener(Options):
             raise ValueError(
                 f"The dict's keys are {list(data)[:5]}, but should be the names of features, as in "
                 "{'inputs': path, 'targets': path}."
+            )
+        if self.concatenate and len(data) > 1:
+            raise ValueError(
+                f"concatenate=True joins one sequence, and cannot pair {list(data)}. Write tokens "
+                "and their masks into one store. For a mixture, open each source by itself."
             )
         parts, sides = [], {}
         for name, value in data.items():
@@ -244,6 +289,19 @@ def _checked_dtype(dtype: DTypeLike) -> DType:
         if np.dtype(dtype).kind in "iu":
             return np.dtype(dtype)
     raise ValueError(f"dtype={dtype!r} is not one of token ids. Pass one such as 'uint16'.")
+
+
+def _checked_split_at(split_at: object) -> tuple[int | None, Literal["after", "before"] | None]:
+    if split_at is None or split_at is False:
+        return None, None
+    if not isinstance(split_at, Mapping):
+        return whole_number("split_at", split_at, least=0), None
+    if list(split_at) not in (["after"], ["before"]):
+        raise ValueError(
+            f"split_at={split_at!r} names no side. Pass an id, {{'after': id}} or {{'before': id}}."
+        )
+    ((side, separator),) = split_at.items()
+    return whole_number("split_at", separator, least=0), side
 
 
 def _is_a(data: object, module: str, name: str) -> bool:

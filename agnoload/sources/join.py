@@ -1,11 +1,12 @@
 """Several sources read as one: the shards of a data set, a list of sources, or a mixture."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, pairwise
 
 import numpy as np
 
-from agnoload.core.fields import ALONG, MASKS, Field, Fields
+from agnoload.core.fields import ALONG, MASKS, Field, Fields, separator_in
 from agnoload.core.ragged import Column, Ints, Ragged, Sequences, merge, offsets_of, ranges
 from agnoload.core.source import (
     Example,
@@ -27,6 +28,11 @@ def join(parts: Sequence[Source]) -> Source:
     if len(parts) == 1:
         return parts[0]
     each = [part.fields for part in parts]
+    for part in (p for p in parts if separator_in(p.fields) != separator_in(each[0])):
+        raise ValueError(
+            f"{parts[0]!r} and {part!r} are not concatenated at the same separator, so they cannot "
+            "be one source. Open them with the same options, or plan a mixture of them with mix."
+        )
     shared = set(each[0]).intersection(*each)
     for number, part in enumerate(parts):
         own = {name: f for name, f in each[number].items() if name not in shared}
@@ -76,7 +82,7 @@ def _common_field(name: str, one: Field, other: Field, where: str) -> Field:
     # A part whose sequences are all empty does not show the shape of a token.
     shaped = one if one.shape else other
     role = shaped.role if shaped.shape or other.role in MASKS else one.role
-    return Field(dtype, shaped.shape, follows, role)
+    return Field(dtype, shaped.shape, follows, role, one.separator or other.separator)
 
 
 def by_part(edges: Ints, ids: Ints) -> tuple[Ints, Ints, list[tuple[int, slice]]]:
@@ -142,7 +148,7 @@ class Join(Source):
         number = int(self.edges.searchsorted(index, "right")) - 1
         part = self.parts[number]
         where = part.locate(index - self.edges.item(number))
-        return where if " of " in where else f"{where} of {part!r}"
+        return f"{where} of {part!r}" if re.fullmatch(r"Example \d+", where) else where
 
     def _divide(self, ids: Ints, spans: Spans) -> tuple[Ints, list[tuple[Source, Ints, Spans]]]:
         """A read as one for each part, and the place of each example among their results."""

@@ -14,6 +14,7 @@ Columns = dict[str, Integers]
 
 # This limit keeps a length times a count of examples within int64.
 LONGEST = 2**31 - 1
+_LONGEST_FILE = 2**44  # `chunk` only adds lengths up, and takes whole files as examples.
 _BLOCK = 1 << 17
 
 
@@ -100,12 +101,17 @@ def _column(name: str, values: ArrayLike) -> Integers:
     if column.dtype.kind not in "iu":
         raise ValueError(_not_integers(name, column))
     for example in (int(column.argmin()), int(column.argmax())):
-        if not 0 <= int(column[example]) <= LONGEST:
-            raise ValueError(
-                f"Example {example} has length {column[example]} in {name!r}, but lengths run "
-                f"from 0 to {LONGEST:,} and cannot be negative. Check how it was measured."
-            )
+        if not 0 <= int(column[example]) <= _LONGEST_FILE:
+            raise out_of_range(name, column, example)
     return column
+
+
+def out_of_range(name: str, column: Integers, example: int) -> ValueError:
+    return ValueError(
+        f"Example {example} has length {column[example]} in {name!r}, but lengths run from 0 to "
+        f"{LONGEST:,}, or for chunk to {_LONGEST_FILE:,}, and cannot be negative. Check how it was "
+        "measured. Concatenated files are planned with chunk."
+    )
 
 
 def _not_integers(name: str, column: NDArray[Any]) -> str:

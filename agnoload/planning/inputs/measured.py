@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.core.ragged import Ints, offsets_of, ranges
-from agnoload.planning.inputs.lengths import Integers, LengthsLike, digest_lengths, size_of
+from agnoload.planning.inputs.lengths import LONGEST, Integers, LengthsLike, digest_lengths, out_of_range, size_of
 from agnoload.planning.inputs.mixture import Mixture, columns_by_source
 
 # Examples are handled in blocks that are small enough to stay in the processor's cache. That also
@@ -63,6 +63,9 @@ def measure(lengths: LengthsLike | Mixture) -> LengthHistogram:
     bins = []
     for columns, first, end in zip(sources, edges[:-1].tolist(), edges[1:].tolist(), strict=True):
         coder = _Coder(list(columns.values()))
+        for (name, column), base in zip(columns.items(), coder.bases, strict=True):
+            if base > LONGEST + 1:
+                raise out_of_range(name, column, int(column.argmax()))
         codes, counts, bin_of = _count(coder)
         _sort(coder, bin_of, counts, order[first:end], first)
         bins.append((coder.decode(codes), counts))
@@ -254,6 +257,8 @@ def lay_end_to_end(lengths: LengthsLike | Mixture) -> Documents:
             sums = token_edges[first + start :][: len(block) + 1]
             sums[1:] = block
             np.cumsum(sums, out=sums)
+            if sums[-1] > 2**60:
+                raise ValueError("The data have more tokens than a plan can count. Check them.")
         empty.append(len(column) - np.count_nonzero(column))
         extremes.append([first + column.argmax(), first + column.argmin()])
     return Documents(
