@@ -52,7 +52,9 @@ def folder_of(kind, tokens_a_file):
     lengths = ArrayFile(f"tokens.lengths.{0:020x}.npy", "uint16", (total,))
     manifest = Manifest({}, {"tokens": lengths}, tuple(shards))
     files = {a.file: (npy_header(a.numpy_dtype, a.shape), a.size) for a in manifest.arrays}
-    return dict(sorted((files | {"manifest.json": (text := manifest.to_bytes(), len(text))}).items()))
+    return dict(
+        sorted((files | {"manifest.json": (text := manifest.to_bytes(), len(text))}).items())
+    )
 
 
 class MadeUp(Server):
@@ -85,12 +87,18 @@ class MadeUp(Server):
         if method == "HEAD":
             return code, extra | {"Content-Length": size}, b""
         places = np.arange(max(begin - len(head), 0), end - len(head))
-        return code, extra, head[begin:end] + TOKENS.view(np.uint8).take(places, mode="wrap").tobytes()
+        return (
+            code,
+            extra,
+            head[begin:end] + TOKENS.view(np.uint8).take(places, mode="wrap").tobytes(),
+        )
 
 
 def start(kind, total, step):
     bucket = Bucket(".", __name__)
-    path = f"s3://{kind}-{total // (SOURCES * FILES)}/s{{}}" + ("" if kind == "store" else f"/*.{kind}")
+    path = f"s3://{kind}-{total // (SOURCES * FILES)}/s{{}}" + (
+        "" if kind == "store" else f"/*.{kind}"
+    )
     options = {"dtype": "uint16"} if kind == "bin" else {}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["AGNOLOAD_CACHE"], began = folder, time.perf_counter()

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from agnoload.core.fields import IGNORED, Role
+from agnoload.core.fields import IGNORED, Role, Separator
 from agnoload.core.ragged import Array, Column, Ints, are_long, offsets_of, ranges
 from agnoload.core.source import PROBE_TOKENS, Source, heads, sequences
 
@@ -20,6 +20,41 @@ class Tokens(NamedTuple):
     weights: Array | None
 
 
+class Separators(NamedTuple):
+    """The ids that divide concatenated sources into documents.
+
+    Attributes:
+        name: the sequence that holds them.
+        edges: these divide example ids among the sources.
+        ids: for each source, its separator, or -1 if it has none.
+        begins: for each source, whether that is a document's first token and not its last.
+    """
+
+    name: str
+    edges: Ints
+    ids: Array
+    begins: Array
+
+    @classmethod
+    def of(cls, name: str, known: Mapping[int, Separator | None], edges: Ints) -> Self | None:
+        """From the separators by the number of their source, if there are any."""
+        ids, begins = np.full(len(edges) - 1, -1, np.int64), np.zeros(len(edges) - 1, bool)
+        for number, separator in known.items():
+            if separator and separator.id is not None:
+                ids[number], begins[number] = separator
+        narrow = ids.astype(np.int32) if ids.max() < 2**31 else ids
+        return cls(name, edges, narrow, begins) if ids.max() >= 0 else None
+
+    def starts(self, tokens: Array, examples: Ints) -> Array:
+        """Where a document starts. `examples` has the ids that the slots are of, and broadcasts."""
+        sources = self.edges.searchsorted(examples, "right") - 1
+        found: Array = tokens == self.ids.take(sources)
+        begins = self.begins.take(sources)
+        starts = found & begins
+        starts[:, 1:] |= (found & ~begins)[:, :-1]
+        return starts
+
+
 @dataclass(frozen=True)
 class Masks:
     """The features that bear on one planned sequence, each with its role.
@@ -28,13 +63,15 @@ class Masks:
         padding: those that are off where the source itself has padded an example.
         loss: those whose product is a token's weight.
         edges: those that would show where another tool has packed several examples into one.
-        is_packed: whether they do show that.
+        separators: the ids that show the same in the sequence itself.
+        is_packed: whether either of them does show that.
         has_context: whether rows start with tokens that are targets in another row.
     """
 
     padding: Mapping[str, Role]
     loss: Mapping[str, Role]
     edges: Mapping[str, Role]
+    separators: Separators | None = None
     is_packed: bool = False
     has_context: bool = False
 
@@ -72,7 +109,8 @@ class Masks:
 
     @property
     def names(self) -> list[str]:
-        return list({**self.padding, **self.edges, **self.loss})
+        own = [self.separators.name] if self.separators else []
+        return [*{**self.padding, **self.edges, **self.loss}, *own]
 
     @property
     def has_weights(self) -> bool:
@@ -100,13 +138,21 @@ class Masks:
         segments: Array,
         positions: Array,
         context: Array | None = None,
+        examples: Ints | None = None,
     ) -> Tokens:
-        """`segments` and `positions` are those of the entries. `context` is True in such slots."""
+        """`segments` and `positions` are those of the entries. `context` is True in such slots.
+
+        `examples` is for `Separators.starts`.
+        """
         real = in_entry = segments > 0
         for name, role in self.padding.items():
             real = real & (arrays[name] >= 0 if role == "labels" else arrays[name] != 0)
         inner = self._inner_starts(arrays)
-        if self.is_packed or (self.padding and not np.array_equal(real, in_entry)):
+        if self.separators and examples is not None:
+            inner = inner | self.separators.starts(arrays[self.separators.name], examples)
+        if self.is_packed and not self.padding:
+            segments, positions = _divided((positions == 0) | inner, real)
+        elif self.is_packed or (self.padding and not np.array_equal(real, in_entry)):
             # Positions count the real tokens since the last start.
             before = real.cumsum(axis=1, dtype=np.int32) - real
             starts = (positions == 0) | (inner & real & self.is_packed)
@@ -127,17 +173,24 @@ class Masks:
             weights = weights * _weights(name, role, arrays[name])
         return Tokens(segments, positions, weights)
 
-    def tables(self, columns: Mapping[str, Column], lengths: Ints, context: Ints | None) -> Array:
+    def tables(
+        self,
+        columns: Mapping[str, Column],
+        lengths: Ints,
+        context: Ints | None,
+        ids: Ints | None = None,
+    ) -> Array:
         """[2, entries, 3]: the sums of the real tokens, and of the weights.
 
         They are over a whole entry, over the first token of each segment, and over its first slot.
         """
-        if not (self.padding or self.edges) and context is None and are_long(lengths):
+        if not (self.moves_tokens or self.edges) and context is None and are_long(lengths):
             return self._tables_by_entry(columns, lengths)
         arrays = {name: sequences(columns[name]).flatten()[None] for name in self.names}
         segments, positions = _one_row(lengths)
+        examples = ids.repeat(lengths)[None] if self.separators and ids is not None else None
         is_context = None if context is None else positions < context.repeat(lengths)
-        segments, positions, weights = self.apply(arrays, segments, positions, is_context)
+        segments, positions, weights = self.apply(arrays, segments, positions, is_context, examples)
         tables, filled = np.zeros((2, len(lengths), 3)), np.flatnonzero(lengths)
         firsts, real, is_start = offsets_of(lengths)[filled], segments[0] > 0, positions[0] == 0
         for table, on in zip(tables, (real, real if weights is None else weights[0]), strict=True):
@@ -161,6 +214,19 @@ class Masks:
         if each:
             tables[1] = np.array([sums, firsts, firsts], float).T
         return tables
+
+
+def _divided(starts: Array, real: Array) -> tuple[Array, Array]:
+    """The segment ids and positions of rows that are padded only at the end."""
+    starts &= real
+    starts[:, :1] = True
+    firsts, width = np.flatnonzero(starts), starts.shape[1]
+    sizes, columns = np.diff(firsts, append=starts.size), (firsts % max(width, 1)).astype(np.int32)
+    numbers = np.arange(len(firsts), dtype=np.int32)
+    numbers -= np.maximum.accumulate(numbers * (columns == 0)) - 1
+    segments, positions = (each.repeat(sizes).reshape(starts.shape) for each in (numbers, columns))
+    np.subtract(np.arange(width, dtype=np.int32), positions, out=positions)
+    return (segments, positions) if real.all() else (segments * real, positions * real)
 
 
 def _one_row(lengths: Ints) -> tuple[Array, Array]:

@@ -120,18 +120,18 @@ class Concatenated(Join):
 
 
 def _store(path: Location, options: Options) -> Source:
-    store = Store(path)
-    manifest, name = store.files.manifest, _sequence_of(store, options.names)
+    store, held = Store(path), StoreFiles(path)
+    manifest, name = held.manifest, _sequence_of(store, options.names)
     fields = {n: field for n, field in store.fields.items() if field.follows == name}
     files = [
         _WholeFile(
             path / shard.values[name].file,
             shard.values[name].shape[0],
-            partial(_array_of_shard, store.files, shard),
+            partial(_array_of_shard, held, shard),
         )
         for shard in manifest.shards
     ]
-    known = manifest.separator if len(manifest.lengths) == 1 else None
+    known = getattr(manifest, "separator", None) if len(manifest.lengths) == 1 else None
     if known and options.split_at is None and not options.runs_across:
         separator = known
     else:
@@ -201,7 +201,9 @@ def _token_files(contents: Files, options: Options) -> Source:
         arrays, ends, options, holds_documents=is_indexed, begins=first.format == "llm.c"
     )
     field: Field = sequence_field("tokens", dtype)._replace(separator=separator)
-    content = digest([file.size for file in files], [part.tolist() for each in ends for part in each])
+    content = digest(
+        [file.size for file in files], [part.tolist() for each in ends for part in each]
+    )
     return Concatenated(files, {"tokens": field}, content)
 
 

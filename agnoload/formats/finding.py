@@ -161,7 +161,9 @@ def examine(files: Sequence[Found]) -> None:
             kinds.setdefault((each.path.suffix, *sorted(each.words & _SIDE_WORDS)), []).append(each)
     for alike in kinds.values():
         samples = [alike[k] for k in spread(len(alike), SAMPLED_FILES).tolist()]
-        found = map_files(lambda f: (f.reader, f.content.looks_like == "mask"), samples, remote=True)
+        found = map_files(
+            lambda f: (f.reader, f.content.looks_like == "mask"), samples, remote=True
+        )
         for each in alike if len(set(found)) == 1 and _holds_ids(samples[0]) else ():
             each.assume_like(samples[0])
     unread = [each for each in files if not each.is_examined]

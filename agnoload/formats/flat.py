@@ -80,7 +80,9 @@ def open_flat(contents: Files, options: Options) -> Opened:
 
     def name() -> str:
         layouts = [(array.dtype.str, array.offset) for array in arrays]
-        return digest(fingerprint(contents), layouts, [split_at, "before"] if is_first else split_at)
+        return digest(
+            fingerprint(contents), layouts, [split_at, "before"] if is_first else split_at
+        )
 
     parts: list[TokenFile]
     if split_at is None:
@@ -102,7 +104,9 @@ def _scan(arrays: Sequence[FileArray], split_at: int, is_first: bool) -> list[Ar
             array, at = block
             data = array.file.read(array.offset + at * array.dtype.itemsize, _SCAN_BYTES)
             advance(len(data))
-            return at + (not is_first) + np.flatnonzero(np.frombuffer(data, array.dtype) == split_at)
+            return (
+                at + (not is_first) + np.flatnonzero(np.frombuffer(data, array.dtype) == split_at)
+            )
 
         found = map_files(ends_in, blocks, remote=arrays[0].file.is_remote)
     if not any(map(len, found)):

@@ -232,7 +232,7 @@ class _Completed(Wrapper):
 
     def _made(self, name: str, column: Column | None, starts: Ints) -> Sequences:
         """`column` is the model's, from the token `starts` of each example."""
-        dtype, shape, follows, role = field = self.fields[name]
+        dtype, shape, follows, role, _ = field = self.fields[name]
         assert dtype is not None  # A missing feature is a sequence of numbers.
         if column is None:
             return Ragged.end_to_end(np.empty((0, *shape), dtype), np.zeros_like(starts))

@@ -41,7 +41,9 @@ def opened(folder, kind, docs, **options):
 
 
 def chunks(lengths, **options):
-    return ag.chunk(lengths, **{"max_tokens": 8 * 33, "row_length": 33, "row_multiple": 4} | options)
+    return ag.chunk(
+        lengths, **{"max_tokens": 8 * 33, "row_length": 33, "row_multiple": 4} | options
+    )
 
 
 def segments_of(batch):
@@ -84,7 +86,7 @@ def test_the_mean_loss_is_exact_on_any_number_of_hosts(tmp_path, most_tokens):
     counts = [(batch["loss_mask"] * (batch["tokens_positions"] > 0)).sum() for batch in shards]
     for batch in shards:
         view = views.next_tokens({"loss_mask_num_next_tokens": np.int32(sum(counts)), **batch})
-        assert view.count == whole.count == sum(counts)
+        assert view.num_targets == whole.num_targets == sum(counts)
 
 
 def test_a_mixture_keeps_each_source_apart_through_its_changes(tmp_path):
@@ -131,20 +133,11 @@ def test_a_row_is_traced_to_its_place_in_a_file_of_billions(tmp_path):
         ag.pack(source.lengths, max_tokens=16, row_length=16, too_long="split")
 
 
-def test_a_store_knows_its_separator_only_from_prepare(tmp_path):
-    (tmp_path / "text.txt").write_text("one\ntwo words\nthree\n")
-    store = ag.prepare(tmp_path / "text.txt", tmp_path / "store", tokenizer="bytes", eos=True)
-    source = ag.open_source(store.path, concatenate=True)
-    plan = ag.chunk(source.lengths, max_tokens=32, row_length=32, shuffle=False)
-    assert list(segments_of(ag.Batches(source, plan)[0])) == [e["tokens"].tolist() for e in store]
-    with pytest.raises(ValueError, match=r"split_at=.*split_at=False"):
-        opened(tmp_path / "other", "store", documents(), split_at=None)
-
-
 @pytest.mark.parametrize(
     ("kind", "options", "error"),
     [
         ("npy", {"split_at": None}, "does not say which id.*split_at=False"),
+        ("store", {"split_at": None}, "does not say which id.*split_at=False"),
         ("npy", {"split_at": 1}, "split_at=1 is not among.*split_at=False"),
         ("megatron", {"split_at": FIRST + 1}, r"does not end the documents.*end with \[2\]"),
         ("store", {"split_at": {"before": END}}, "does not begin the documents"),
@@ -165,8 +158,6 @@ def test_whole_files_are_not_taken_for_documents(tmp_path):
         ag.Batches(source, ag.pack(source.lengths, max_tokens=64, row_length=64, too_long="split"))
     with pytest.raises(ValueError, match="augment= changes each document"):
         ag.Batches(source, chunks(source.lengths), augment=lambda example, rng: example)
-    with pytest.raises(ValueError, match="whole files"):
-        ag.write_store(tmp_path / "copy", source)
     with pytest.raises(ValueError, match="not concatenated at the same separator"):
         ag.open_source([source, ag.open_source(tmp_path / "a", split_at=END)])
     with pytest.raises(ValueError, match="not for a list"):

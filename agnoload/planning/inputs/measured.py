@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.core.ragged import Ints, offsets_of, ranges
-from agnoload.planning.inputs.lengths import LONGEST, Integers, LengthsLike, digest_lengths, out_of_range, size_of
+from agnoload.planning.inputs.lengths import (
+    LONGEST,
+    Integers,
+    LengthsLike,
+    digest_lengths,
+    out_of_range,
+    size_of,
+)
 from agnoload.planning.inputs.mixture import Mixture, columns_by_source
 
 # Examples are handled in blocks that are small enough to stay in the processor's cache. That also
