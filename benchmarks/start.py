@@ -94,6 +94,16 @@ class MadeUp(Server):
         )
 
 
+def milliseconds_a_step(bucket, batches, step):
+    for number in range(step, step + 50):
+        batches[number]
+    began = time.process_time(), bucket.cpu_seconds()
+    for number in range(step + 50, step + 300):
+        batches[number]
+    own, both = time.process_time() - began[0], bucket.cpu_seconds() - began[1]
+    return f"{4 * own:.2f} ms of CPU ({4 * both:.2f} with the fetcher)"
+
+
 def start(kind, total, step):
     bucket = Bucket(".", __name__)
     path = f"s3://{kind}-{total // (SOURCES * FILES)}/s{{}}" + (
@@ -116,16 +126,12 @@ def start(kind, total, step):
         requests, fetched = bucket.counts()
         own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         memory = own + sum(process.memory_info().rss for process in bucket.fetchers())
-        for number in range(step + 1, step + 50):
-            batches[number]
-        began = time.process_time(), bucket.cpu_seconds()
-        for number in range(step + 50, step + 550):
-            batches[number]
-        own, both = (time.process_time() - began[0]) * 2, (bucket.cpu_seconds() - began[1]) * 2
+        # Nearly every row of these steps is the first from its file, which is then checked.
+        first, later = (milliseconds_a_step(bucket, batches, step) for _ in range(2))
     show(
         f"{total / 1e12:g}T tokens as {kind}, step {step:,}",
         f"{seconds:.1f} s, {fetched / 1e6:.1f} MB in {requests} requests, {memory / 1e6:.0f} MB of "
-        f"memory. Then {own:.2f} ms of CPU a step, and {both:.2f} with the fetcher",
+        f"memory. A step then takes {later}; while files are new, {first}",
     )
 
 

@@ -179,7 +179,8 @@ class Batches(Sequence[Batch]):
             if self._steps_ahead:
                 self._hint(number)
             if self._cost not in (Cost.ARRAYS, Cost.BULK):
-                return Window(self._builder, [self._step(number)]).batch(0)
+                step = self._ahead.hinted.pop(number, None) or self._step(number)
+                return Window(self._builder, [step]).batch(0)
             window, place = self._ahead.window(number, count, self._window)
             return window.batch(place)
         except StopIteration as error:
@@ -230,6 +231,8 @@ class Batches(Sequence[Batch]):
         for step in map(self._step, numbers):
             if step.num_rows % self.shard[1] == 0:
                 self._builder.prefetch(step)
+            if self._cost is Cost.NETWORK:
+                self._ahead.keep(step, most=2 * self._steps_ahead + 1)
 
     def with_shard(self, index: int | Sequence[int], count: int) -> Self:
         """The same batches for another shard. Nothing is read."""

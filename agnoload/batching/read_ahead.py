@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from agnoload.planning.step import Step
+
 T = TypeVar("T")
 _RECENT = 8
 # A step further than this from the last one is a jump, as after a resume, and not a stride.
@@ -31,6 +33,7 @@ class ReadAhead(Generic[T]):
         self._process, self._lock = os.getpid(), threading.Lock()
         self._recent: deque[int] = deque(maxlen=_RECENT)
         self._was_read: dict[int, bool] = {}  # for each step that has been hinted
+        self.hinted: dict[int, Step] = {}  # Those that are still to be read.
         self._windows: deque[tuple[range, T]] = deque(maxlen=2)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,6 +72,13 @@ class ReadAhead(Generic[T]):
             while len(was_read) > 2 * depth + _LONGEST_STRIDE:
                 del was_read[next(iter(was_read))]
             return new
+
+    def keep(self, step: Step, *, most: int) -> None:
+        """Hold a hinted step for its read, since a large one takes longer to plan than to fill."""
+        with self._own_lock():
+            self.hinted[step.number] = step
+            for number in list(self.hinted)[:-most]:
+                self.hinted.pop(number, None)
 
     def window(
         self, number: int, stop: int, make: Callable[[range], tuple[int, T]]

@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 # The tokens that are looked at: at each end of a sampled file, and then if no separator is there.
 _END_TOKENS, _SEARCHED_TOKENS = 2**11, 2**22
+_HEAD_BYTES = 2**10  # Any header of token ids is within these.
 _CHECKS = PerProcess(lambda: Background(16))
 _RUN_ACROSS = "split_at=False to let attention and the loss run across documents"
 
@@ -216,7 +217,7 @@ def _token_array(path: Location, options: Options) -> FileArray:
     if path.suffix == ".idx":
         return megatron.token_array(DataFile(path, is_index=True))
     file = DataFile(path)
-    head = file.read(0, flat.HEAD_BYTES)
+    head = file.read(0, _HEAD_BYTES)
     content = sniff(str(path), BytesIO(head))
     is_bare = options.dtype is not None and content.format in ("binary", "text")
     if content.compression or (content.format not in ("npy", "llm.c") and not is_bare):

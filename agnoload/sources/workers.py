@@ -76,8 +76,29 @@ def map_files(
     """Return `function` of each job. Jobs on remote files mostly wait, so many run at once."""
     if not remote or len(jobs) < 2:
         return [function(job) for job in jobs]
-    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
-        return list(pool.map(function, jobs))
+    # Each thread takes many jobs, since a future for each costs more than those that do not wait.
+    waiting = deque(enumerate(jobs))
+    results: dict[int, Result] = {}
+    errors: dict[int, Exception] = {}
+
+    def work() -> None:
+        while not errors:
+            try:
+                number, job = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[number] = function(job)
+            except Exception as error:
+                errors[number] = error
+
+    with ThreadPoolExecutor(_REMOTE_THREADS) as pool, ExitStack() as stack:
+        stack.callback(waiting.clear)  # After Ctrl-C, only the jobs under way are waited for.
+        for thread in [pool.submit(work) for _ in jobs[:_REMOTE_THREADS] if waiting]:
+            thread.result()
+    if errors:
+        raise errors[min(errors)]
+    return [results[number] for number in range(len(jobs))]
 
 
 def run_jobs(
