@@ -120,7 +120,9 @@ def find(
         return _files([match], wanted)
 
     matches = _matches(path, only_folders=text.endswith("/"))
-    insides = map_files(data_in, matches, remote=isinstance(path, Url))
+    folders = [match for match in matches if match.is_dir()]  # Only these take further requests.
+    insides = map_files(data_in, folders, remote=isinstance(path, Url))
+    insides += map(data_in, sorted(set(matches).difference(folders), key=str))
     found = {each.path: each for some in insides for each in some}
     if not found:
         shown = (text if isinstance(path, Path) else str(path))[:300]  # A URL may hold a password.
