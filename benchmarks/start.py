@@ -10,12 +10,21 @@ import resource
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 import agnoload as ag
-from agnoload.formats.store.manifest import HEADER_BYTES, ArrayFile, Manifest, Shard, npy_header
+from agnoload.core.fields import Separator
+from agnoload.formats.store.manifest import (
+    BLOCK_CHECKSUMS,
+    HEADER_BYTES,
+    ArrayFile,
+    Manifest,
+    Shard,
+    npy_header,
+)
 from benchmarks.buckets import Bucket
 from benchmarks.setting import show
 from tests.buckets.server import Served, Server
@@ -44,14 +53,20 @@ def folder_of(kind, tokens_a_file):
         Shard(
             n // 1000,
             {"tokens": ArrayFile(f"tokens.values.{k:020x}.npy", "uint16", (n,))},
-            {"tokens": ArrayFile(f"tokens.offsets.{k:020x}.npy", "int64", (n // 1000 + 1,))},
+            {
+                "tokens": ArrayFile(
+                    f"tokens.offsets.{k + FILES:020x}.npy", "int64", (n // 1000 + 1,)
+                )
+            },
         )
         for k, n in enumerate(counts)
     ]
     total = sum(shard.num_examples for shard in shards)
-    lengths = ArrayFile(f"tokens.lengths.{0:020x}.npy", "uint16", (total,))
-    manifest = Manifest({}, {"tokens": lengths}, tuple(shards))
+    lengths = ArrayFile(f"tokens.lengths.{2 * FILES:020x}.npy", "uint16", (total,))
+    manifest = Manifest({}, {"tokens": lengths}, tuple(shards), {}, None, BLOCK_CHECKSUMS)
+    manifest = replace(manifest, separator=Separator(EOS))
     files = {a.file: (npy_header(a.numpy_dtype, a.shape), a.size) for a in manifest.arrays}
+    files |= {a.sums_file: (b"", a.sums_size) for a in manifest.arrays}
     return dict(
         sorted((files | {"manifest.json": (text := manifest.to_bytes(), len(text))}).items())
     )
@@ -109,11 +124,11 @@ def start(kind, total, step):
     path = f"s3://{kind}-{total // (SOURCES * FILES)}/s{{}}" + (
         "" if kind == "store" else f"/*.{kind}"
     )
-    options = {"dtype": "uint16"} if kind == "bin" else {}
+    options = {"bin": {"dtype": "uint16", "split_at": EOS}, "npy": {"split_at": EOS}}.get(kind, {})
     with tempfile.TemporaryDirectory() as folder:
         os.environ["AGNOLOAD_CACHE"], began = folder, time.perf_counter()
         sources = {
-            f"s{k}": ag.open_source(path.format(k), concatenate=True, split_at=EOS, **options)
+            f"s{k}": ag.open_source(path.format(k), concatenate=True, **options)
             for k in range(SOURCES)
         }
         mixture = ag.mix({n: s.lengths for n, s in sources.items()}, weights=range(1, SOURCES + 1))

@@ -121,18 +121,18 @@ class Concatenated(Join):
 
 
 def _store(path: Location, options: Options) -> Source:
-    store, held = Store(path), StoreFiles(path)
-    manifest, name = held.manifest, _sequence_of(store, options.names)
+    store = Store(path)
+    manifest, name = store.files.manifest, _sequence_of(store, options.names)
     fields = {n: field for n, field in store.fields.items() if field.follows == name}
     files = [
         _WholeFile(
             path / shard.values[name].file,
             shard.values[name].shape[0],
-            partial(_array_of_shard, held, shard),
+            partial(_array_of_shard, store.files, shard),
         )
         for shard in manifest.shards
     ]
-    known = getattr(manifest, "separator", None) if len(manifest.lengths) == 1 else None
+    known = manifest.separator if len(manifest.lengths) == 1 else None
     if known and options.split_at is None and not options.runs_across:
         separator = known
     else:

@@ -158,6 +158,8 @@ def test_whole_files_are_not_taken_for_documents(tmp_path):
         ag.Batches(source, ag.pack(source.lengths, max_tokens=64, row_length=64, too_long="split"))
     with pytest.raises(ValueError, match="augment= changes each document"):
         ag.Batches(source, chunks(source.lengths), augment=lambda example, rng: example)
+    with pytest.raises(ValueError, match="whole files"):
+        ag.write_store(tmp_path / "copy", source)
     with pytest.raises(ValueError, match="not concatenated at the same separator"):
         ag.open_source([source, ag.open_source(tmp_path / "a", split_at=END)])
     with pytest.raises(ValueError, match="not for a list"):

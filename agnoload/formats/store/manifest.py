@@ -11,7 +11,7 @@ from typing import Self, TypeVar, get_args
 
 import numpy as np
 
-from agnoload.core.fields import Role
+from agnoload.core.fields import Role, Separator
 from agnoload.core.ragged import DType, ceil_div
 from agnoload.files import checksums
 
@@ -20,7 +20,7 @@ VERSION = 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
 # Optional keys, which are no part of the identity of a store.
-NOTES = ("roles", "tokenizer", "block_checksums")
+NOTES = ("roles", "tokenizer", "block_checksums", "separator")
 BLOCK_CHECKSUMS = "crc32/4096"
 HEADER_BYTES = 128
 BLOCK_BYTES = 8 << 20  # How much of a file is held at a time, to write it or to check it.
@@ -131,6 +131,7 @@ class Manifest:
     roles: Mapping[str, Role] = field(default_factory=dict)
     tokenizer: TokeniserName | None = None
     block_checksums: str = ""  # BLOCK_CHECKSUMS, if every array has its `sums_file`.
+    separator: Separator | None = None  # An id that ends, or begins, each example and nothing else.
 
     @property
     def num_examples(self) -> int:
@@ -196,7 +197,12 @@ class Manifest:
             made_by = TokeniserName(_field(named, "name", str), _field(named, "checksum", str))
         aligned = _field(entry, "aligned", dict)
         sums = str(entry.get("block_checksums", "")) if isinstance(entry, dict) else ""
-        self = cls(aligned, _arrays(entry, "lengths"), shards, roles, made_by, sums)
+        separator = None
+        if isinstance(entry, dict) and (pair := entry.get("separator")) is not None:
+            fits = isinstance(pair, list) and list(map(type, pair)) == [int, bool]
+            _require(fits, "its separator is not an id and a truth value")
+            separator = Separator(*pair)
+        self = cls(aligned, _arrays(entry, "lengths"), shards, roles, made_by, sums, separator)
         count = _field(entry, "num_examples", int)
         _require(0 < count == self.num_examples, f"its shards do not hold {count} examples")
         for array in self.lengths.values():

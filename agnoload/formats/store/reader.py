@@ -156,39 +156,39 @@ class Store(Join):
     def __init__(self, path: PathLike | Location) -> None:
         self.__setstate__({"files": StoreFiles(locate(path))})
         if not self.is_remote:
-            for array in self._files.manifest.arrays:
-                self._files.check_size(array)
+            for array in self.files.manifest.arrays:
+                self.files.check_size(array)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"files": self._files}
+        return {"files": self.files}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._files: StoreFiles = state["files"]
-        self.path, manifest = self._files.folder, self._files.manifest
+        self.files: StoreFiles = state["files"]
+        self.path, manifest = self.files.folder, self.files.manifest
         self.tokenizer = manifest.tokenizer
         fields, shards = _fields_of(manifest), manifest.shards
         firsts = offsets_of(np.array([shard.num_examples for shard in shards])).tolist()
         super().__init__(
-            [_Shard(self._files, fields, *each) for each in zip(shards, firsts, strict=False)],
+            [_Shard(self.files, fields, *each) for each in zip(shards, firsts, strict=False)],
             fields,
         )
         if not self.is_remote:
             # Mapping these now lets a store of one shard be read to the end, even if it is
             # replaced meanwhile.
             for array in [*manifest.lengths.values(), *shards[0].arrays]:
-                self._files.open(array)
+                self.files.open(array)
                 if manifest.has_sums:
-                    self._files.sums(array)
+                    self.files.sums(array)
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r}: {len(self):,} examples of {', '.join(self.fields)})"
 
     def find_lengths(self) -> Lengths:
-        files = self._files
+        files = self.files
         return {name: files.open(array).whole() for name, array in files.manifest.lengths.items()}
 
     def find_identity(self) -> str:
-        return self._files.manifest.identity
+        return self.files.manifest.identity
 
     def locate(self, index: int) -> str:
         return f"Example {index} of {self.path}"

@@ -79,6 +79,11 @@ def write_store(
     if not isinstance(aligned, Mapping | None):
         raise ValueError(f"aligned={aligned!r} should be a dict like {{'loss_mask': 'tokens'}}.")
     source = examples if isinstance(examples, Source) and len(examples) else None
+    if source and source.is_concatenated:
+        raise ValueError(
+            f"The examples of {source!r} are whole files, and a store would take each for one "
+            "document. Open the data without concatenate=."
+        )
     roles = {name: field.role for name, field in masks_in(source.fields).items()} if source else {}
     aligned = {**(source.aligned if source else {}), **(aligned or {})}
     folder = locate(path, Access(storage_options=storage_options))
