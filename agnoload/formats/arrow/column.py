@@ -207,7 +207,7 @@ class _Chunks(Source):
         return found if span is None else found.span(span.starts * size, span.lengths * size)
 
     def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
-        found, (dtype, shape, follows, _) = self._find(ids, spans[self._name]), self._field
+        found, (dtype, shape, follows, *_) = self._find(ids, spans[self._name]), self._field
         if self._guard.verify and dtype != np.bool_:
             self._guard.verify(found)
         if dtype == np.bool_:
