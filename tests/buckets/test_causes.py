@@ -99,11 +99,12 @@ def test_an_object_with_a_content_encoding_is_asked_for_as_it_is_stored(server, 
     (bucket / "a.jsonl").write_bytes(gzip.compress(b'{"tokens": [1, 2]}\n'))
 
     def transcode(method, key):
-        is_unpacked = key.endswith("jsonl") and server.heard[-1][1].get("accept-encoding") != "gzip"
+        is_unpacked = key.endswith("a.jsonl") and server.heard[-1][1].get("accept-encoding") != "gzip"
         return UNPACKED if is_unpacked else None
 
     server.fault = transcode
-    assert plain(ag.open_source("gs://corpus/a.jsonl")) == [{"tokens": [1, 2]}]
+    assert plain(ag.open_source("gs://corpus/*.jsonl")) == [{"tokens": [1, 2]}]
+    assert not any("accept-encoding" in h for target, h in server.heard if "list-type" in target)
 
 
 def test_an_untrusted_certificate_is_named_with_a_way_out(secure, documents, monkeypatch):

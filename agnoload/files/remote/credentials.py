@@ -161,10 +161,6 @@ class Client:
     ) -> Callable[[], Credential] | None:
         if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
             self.options = {"base_url": emulator, "skip_signature": True} | self.options
-        # Otherwise an object with a Content-Encoding is unpacked on its way, and has no ranges.
-        client = self.options.get("client_options", {})
-        headers = {"accept-encoding": "gzip"} | client.get("default_headers", {})
-        self.options["client_options"] = client | {"default_headers": headers}
         if self.setting(*_GOOGLE_ACCOUNT) or os.environ.get("SERVICE_ACCOUNT"):
             return renew
         self.options["service_account_key"] = _NO_GOOGLE_ACCOUNT

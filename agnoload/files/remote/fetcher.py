@@ -20,7 +20,7 @@ from datetime import timedelta
 from functools import lru_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 IN_FLIGHT = 256
 # The variables from which obstore takes credentials, endpoints, certificates and proxies.
@@ -68,7 +68,7 @@ class _NotProvidedError(Exception):
 
 
 @lru_cache(_MAX_STORES)
-def _store(settings: bytes, *, uploads: bool = False, in_parts: bool = False) -> Any:
+def _store(settings: bytes, use: Literal["read", "list", "put", "put in parts"]) -> Any:
     from obstore import store
 
     root, options, variables, provider = pickle.loads(settings)
@@ -77,12 +77,17 @@ def _store(settings: bytes, *, uploads: bool = False, in_parts: bool = False) ->
             del os.environ[name]
     os.environ.update({k: v for k, v in variables.items() if os.environ.get(k) != v})
     # A read that is silent for 10 s has stalled, and is tried again. An upload is silent all along.
-    client = {"allow_http": True, "timeout": "600s"} | ({} if uploads else {"read_timeout": "10s"})
+    client = {"allow_http": True, "timeout": "600s"} | (
+        {} if "put" in use else {"read_timeout": "10s"}
+    )
     if re.match(r"https?://[^/?]*[/?]", root):
         client["pool_max_idle_per_host"] = str(_IDLE_CONNECTIONS // next(_signed_urls))
-    options["client_options"] = client | options.get("client_options", {})
+    client = options["client_options"] = client | options.get("client_options", {})
+    if root.startswith("gs:") and use == "read":
+        # Otherwise an object with a Content-Encoding is unpacked on its way, and has no ranges.
+        client["default_headers"] = {"accept-encoding": "gzip"} | client.get("default_headers", {})
     # The training process retries whole requests. Only obstore can retry one part of an upload.
-    options["retry_config"] = {"max_retries": 10 if in_parts else 0}
+    options["retry_config"] = {"max_retries": 10 if use == "put in parts" else 0}
     if root.startswith("http"):
         return store.HTTPStore.from_url(root, **options)
     return store.from_url(root, credential_provider=provider and _Provider(provider), **options)
@@ -104,9 +109,9 @@ async def _answer(settings: bytes, verb: str, key: str, *arguments: Any) -> Any:
         content, replace = arguments
         size = content.stat().st_size if isinstance(content, Path) else len(content)
         mode, part = "overwrite" if replace else "create", max(_PART_BYTES, size // _MAX_PARTS)
-        store = _store(settings, uploads=True, in_parts=replace and size > part)
+        store = _store(settings, "put in parts" if replace and size > part else "put")
         return await store.put_async(key, content, mode=mode, chunk_size=part, max_concurrency=8)
-    store = _store(settings)
+    store = _store(settings, "read" if verb in ("get", "stat") else "list")
     if verb == "get":
         begin, end, (size, version) = arguments
         options: dict[str, Any] = {} if end - begin == size else {"range": (begin, end)}
