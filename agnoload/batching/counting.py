@@ -124,9 +124,11 @@ class Counter:
 
     def tables(self, step: Step) -> Array:
         """`Masks.tables` of the entries of a step. It reads those that no count is given for."""
-        tables, unknown = self._from_given(step), ~self._known(step)
-        if unknown.any():
-            rest = step if unknown.all() else some_entries(step, unknown)
+        tables, unknown = self._from_given(step), np.flatnonzero(~self._known(step))
+        if len(unknown):
+            if self._reader.source.cost is Cost.OBJECTS:  # In order, they lie close in memory.
+                unknown = unknown[step.indices[unknown].argsort(kind="stable")]
+            rest = some_entries(step, unknown)
             columns = self._reader.read(rest, self.masks.names) if self.masks.names else {}
             tables[:, unknown] = self.masks.tables(
                 columns, self._lengths(rest, columns), rest.context, rest.indices

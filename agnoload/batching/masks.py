@@ -11,6 +11,9 @@ from agnoload.core.fields import IGNORED, Role, Separator
 from agnoload.core.ragged import Array, Column, Ints, are_long, offsets_of, ranges
 from agnoload.core.source import PROBE_TOKENS, Source, heads, sequences
 
+# The bits of a float32 are less than these if it is finite and not negative.
+_INFINITY_BITS = np.float32(np.inf).view(np.uint32)
+
 
 class Tokens(NamedTuple):
     """Arrays of [rows, length]. `weights` is None if every real token has the weight 1."""
@@ -239,7 +242,7 @@ def _weights(name: str, role: Role, values: Array) -> Array:
     """Whole numbers are on or off, and others are weights."""
     if (kind := values.dtype.kind) != "f":
         return values >= 0 if role == "labels" else values if kind == "b" else values > 0
-    if values.dtype == np.float32 and 0 <= values.min(initial=0) <= values.max(initial=0) < np.inf:
+    if values.dtype == np.float32 and values.view(np.uint32).max(initial=0) < _INFINITY_BITS:
         return values
     weights = np.where(values == IGNORED, 0, values).astype(np.float32)
     for odd in weights[~((weights >= 0) & (weights < np.inf))][:1]:
