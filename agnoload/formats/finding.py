@@ -459,9 +459,11 @@ def _refuse_copies(paths: Sequence[Location]) -> None:
         )
     # By the name of the whole: into how many shards it is cut, and the file of each.
     wholes: dict[str, tuple[int, dict[int, str]]] = {}
-    for path in map(str, paths):
+    for location in paths:
+        path = str(location)
         shard = _SHARD.fullmatch(path)
         whole = _FORMAT_ENDING.sub("", shard[1] + shard[4] if shard else path, count=1)
+        whole += location.variant if isinstance(location, Url) else ""
         number, count = (int(shard[2]), int(shard[3])) if shard else (0, 0)
         first_count, seen = wholes.setdefault(whole, (count, {}))
         if count != first_count or number in seen:

@@ -185,6 +185,7 @@ def test_a_query_says_which_object_it_is_and_a_signature_does_not(server, bucket
 
     server.answer, server.honours_conditions = answer, False
     assert [plain(ag.open_source(f"{url}?n={n}"))[0] for n in (0, 1)] == examples
+    assert plain(ag.open_source([f"{url}?n=0", f"{url}?n=1"])) == examples
     with pytest.raises(ValueError, match="named twice"):
         ag.open_source([f"{url}?n=0&X-Amz-Signature={n}" for n in (1, 2)])
 
