@@ -36,7 +36,9 @@ _GAP_BYTES = 2**22
 # Once looking at a file's status has used up its credit, it gets this share of the time, so that a
 # tight loop stays quick. No look holds for as long as a training step.
 _CREDIT_SECONDS, _LOOKING_SHARE, _MOST_SOUND_SECONDS = 0.25, 0.01, 5e-3
-_LAST_BLOCKS = 64  # So few are checked at once, after which reads of the file cost nothing extra.
+# One look at which blocks are left takes as long as checking this many. Once the looks have taken as
+# long as the rest of a small file would, that is checked too, and later reads cost nothing extra.
+_BLOCKS_A_LOOK, _MOST_AT_ONCE = 64, 2048
 _keys = itertools.count()
 
 
@@ -138,6 +140,7 @@ class DataFile:
         vars(self).update(state)
         self._key, self._sound_until = next(_keys), -math.inf
         self._verified: Verified | None = None
+        self._allowed = 0
         self._mapped: tuple[int, int, int] | None = None  # The inode, its ctime, and `_ends`.
         weakref.finalize(self, _forget, self._key).atexit = False
 
@@ -294,7 +297,8 @@ class DataFile:
         """Refuse these ranges of `bytes()` if they do not match their checksums."""
         if self.is_verified:
             return
-        if (progress := self._progress()).left <= _LAST_BLOCKS:
+        self._allowed = min(self._allowed + _BLOCKS_A_LOOK, _MOST_AT_ONCE)
+        if (progress := self._progress()).left <= self._allowed:
             self.verify_range(0, self.size)
         elif len(blocks := progress.among(begins, sizes)):
             self.check_unchanged()
