@@ -36,6 +36,8 @@ class Access:
         self.storage_options = _nested(storage_options or {})
         # The size of all remote files that have been opened for their data.
         self.data_bytes = 0
+        # The version of an object whose server gives none. No other call finds what this one keeps.
+        self.stand_in_version = f"#{os.urandom(16).hex()}"
         # An unpickled copy counts afresh, and goes by the larger of its own sum and the original's.
         self._counted: set[str] = set()
         self._sum = 0

@@ -152,9 +152,9 @@ class Verified:
         is_sound = sums_of(data.data, begins.tolist(), self.block) == sums.take(blocks)
         if self._marks:
             self._flags[blocks] = is_sound
-            self.left -= np.count_nonzero(is_sound)
+            self.left -= int(np.count_nonzero(is_sound))
             self.is_complete = self.left <= 0 and self._marks.find(0) < 0
-        return blocks[~is_sound]
+        return blocks.compress(~is_sound)
 
     def describe(self, block: int) -> str:
         end = min((block + 1) * self.block, self.size)

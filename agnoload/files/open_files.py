@@ -36,8 +36,8 @@ _GAP_BYTES = 2**22
 # Once looking at a file's status has used up its credit, it gets this share of the time, so that a
 # tight loop stays quick. No look holds for as long as a training step.
 _CREDIT_SECONDS, _LOOKING_SHARE, _MOST_SOUND_SECONDS = 0.25, 0.01, 5e-3
-# One look at which blocks are left takes as long as checking this many. Once the looks have taken as
-# long as the rest of a small file would, that is checked too, and later reads cost nothing extra.
+# Looking up which blocks are left takes as long as checking this many. Once that has taken as long
+# as the rest of a small file would, the rest is checked too, and later reads cost nothing extra.
 _BLOCKS_A_LOOK, _MOST_AT_ONCE = 64, 2048
 _keys = itertools.count()
 
@@ -178,7 +178,11 @@ class DataFile:
     def _copied_piece(self, copy: Copy, pending: Pending, span: ByteRange) -> memoryview:
         piece = pending()
         if not copy.has_failed and (blocks := self._progress().within(*span)) is not None:
-            self._compare(copy.bytes, blocks)
+            try:
+                self._compare(copy.bytes, blocks)
+            except ValueError:
+                if not copy.has_failed:  # Else it could not be mended, and is no longer used.
+                    raise
         return pending() if copy.has_failed else piece
 
     def will_read(self, spans: Sequence[ByteRange]) -> None:
@@ -315,8 +319,7 @@ class DataFile:
         progress, (load, damaged) = self._progress(), self.checksums
         bad = progress.failing(data, load(False), blocks)
         if len(bad) and (copy := self._copy()):  # They or their sums may have been hurt in transit.
-            if not copy.fetch_again(bad * BLOCK_BYTES):
-                return
+            copy.fetch_again(bad * BLOCK_BYTES)
             bad = progress.failing(data, load(True), bad)
         if len(bad):
             raise damaged(progress.describe(bad.item(0)))

@@ -17,7 +17,7 @@ from decimal import Decimal
 from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
+from typing import Any, BinaryIO, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
@@ -305,11 +305,10 @@ def _scan_twice(shard: _Shard, path: Location, file: DataFile, chosen: _Encoding
 
 def _hasher(name: str) -> "hashlib._Hash":
     if not name.startswith("xxh"):
-        return hashlib.new(name, usedforsecurity=False)
+        return cast("hashlib._Hash", hashlib.new(name, usedforsecurity=False))
     import xxhash
 
-    hasher: hashlib._Hash = getattr(xxhash, name)()
-    return hasher
+    return cast("hashlib._Hash", getattr(xxhash, name)())
 
 
 def _scan(shard: _Shard, path: Location, file: DataFile, chosen: _Encodings) -> Arrays:

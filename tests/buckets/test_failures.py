@@ -70,11 +70,18 @@ def test_a_cut_body_is_tried_again_without_an_etag(server, documents, caplog):
     assert not caplog.text
 
 
-def test_a_server_that_tells_no_versions_apart_gets_a_warning(server, documents, caplog):
+def test_the_cache_is_not_reused_where_versions_cannot_be_told_apart(
+    server, bucket, documents, caplog
+):
     leave_out_headers(server, "ETag", "Last-Modified")
     source = ag.open_source(f"http://127.0.0.1:{server.port}/corpus/web")
     assert plain([source[7]]) == plain([documents[7]])
     assert caplog.text.count("neither an ETag nor a date") == 1
+    assert plain([pickle.loads(pickle.dumps(source))[8]]) == plain([documents[8]])
+    for token in (5, 6):
+        np.save(bucket / "rows.npy", np.full((3, 4), token, np.uint16))
+        source = ag.open_source(f"http://127.0.0.1:{server.port}/corpus/rows.npy")
+        assert source[0]["tokens"].tolist() == [token] * 4
 
 
 @pytest.mark.parametrize("code", [403, 405])

@@ -148,11 +148,11 @@ class Url:
                 if self.key:
                     size, version = self._request("stat")
                     # Caches go by the name and the version, so the version carries the query.
-                    status = Status(size, version + self.variant)
+                    status = Status(size, (version or self.access.stand_in_version) + self.variant)
             self.access.statuses[self.address] = status
         if status is None:
             raise errors.no_object(self)
-        if status.version == self.variant:
+        if status.version.startswith(self.access.stand_in_version):
             _warn_of_no_versions(self.root)
         return status
 
@@ -345,8 +345,8 @@ def _warn_of_no_conditions(root: str) -> None:
 @cache
 def _warn_of_no_versions(root: str) -> None:
     logger.warning(
-        "%s gives neither an ETag nor a date for its files. If one is replaced by another of the "
-        "same size, the cache goes on serving the old one: run `agnoload cache --clear` then.",
+        "%s gives neither an ETag nor a date for its files, so they are fetched and scanned again "
+        "each time they are opened. Serve them with either header, or copy them.",
         root,
     )
 
@@ -366,7 +366,8 @@ class RemoteObject(NamedTuple):
     def start(self, spans: Sequence[ByteRange]) -> list[Pending]:
         """Ask for these pieces, none of them empty. Those that touch share a request."""
         merged, numbers = merge(spans)
-        status = self.status.st_size, self.status.version.removesuffix(self.url.variant)
+        version = self.status.version.removesuffix(self.url.variant)
+        status = self.status.st_size, version.removeprefix(self.url.access.stand_in_version)
         calls = self.url.submit([("get", *span, status) for span in merged]) if merged else []
         return [
             partial(self._piece, calls[number], begin - merged[number][0], end - begin)
