@@ -4,25 +4,30 @@ import builtins
 import functools
 import inspect
 import json
+import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
+from agnoload.adapters.meter import Meter, Stats
 from agnoload.adapters.reading import (
     Place,
-    State,
     checked_prefetch,
-    read_step,
     require_batches,
     under_ordering,
 )
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.extras import needs_extra
+from agnoload.planning.state import State
 
 with needs_extra("grain"):
     import grain
 
 __all__ = ["dataset", "loader"]
+
+# The methods of a `MapDataset` that leave every element at its index.
+_IN_PLACE = {"map", "map_with_index", "random_map", "seed", "filter", "to_iter_dataset"}
 
 
 def loader(
@@ -34,7 +39,7 @@ def loader(
 
     Args:
         batches: this host's batches.
-        start_step: the first step to read.
+        start_step: the first step to read. A pass after a finished one starts at 0.
         num_threads: threads that read. More than one pays off for sources that wait on a disk or
             a network. For sources that compute in Python, add Grain's `mp_prefetch`.
         prefetch: how many steps are read early. With 0, each is read when it is asked for.
@@ -43,27 +48,38 @@ def loader(
     threads, depth = checked_prefetch(num_threads, prefetch)
     # A thread can only be busy with a step that has a place in the buffer.
     options = grain.ReadOptions(threads, max(depth, threads)) if depth else grain.ReadOptions(0, 0)
-    return _Loader(place, options)
+    return _Loader(place, options, Meter())
 
 
 def dataset(batches: Batches) -> grain.MapDataset:
     """A `MapDataset` whose element i is step i. Unlike Grain's own, it does not wrap at the end."""
     require_batches(batches)
-    if batches.plan.outline.ordering == 1:
-        return _all_steps(batches)
-    return _OrderedSteps(batches, _all_steps)
+    meter = Meter()
+
+    def build(batches: Batches) -> _Steps:
+        return _Steps(batches, range(len(batches)), meter)
+
+    return _PlannedSteps(batches, _Recipe(build, (), meter))
 
 
-def _all_steps(batches: Batches) -> "_Steps":
-    return _Steps(batches, range(len(batches)))
+class _Recipe(NamedTuple):
+    """How to make a data set of any batches.
+
+    Attributes:
+        slices: those that choose its steps, or None if it does more than slice them.
+    """
+
+    build: Callable[[Batches], Any]
+    slices: tuple[slice, ...] | None
+    meter: Meter
 
 
 class _Steps(grain.MapDataset):  # type: ignore[misc]
     """The steps with the given `numbers`."""
 
-    def __init__(self, batches: Batches, numbers: range) -> None:
+    def __init__(self, batches: Batches, numbers: range, meter: Meter) -> None:
         super().__init__()
-        self._batches, self.numbers = batches, numbers
+        self._batches, self.numbers, self._meter = batches, numbers, meter
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -76,26 +92,30 @@ class _Steps(grain.MapDataset):  # type: ignore[misc]
                 f"Index {index} is out of range: this data set has {len(self)} steps. For a longer "
                 "run, raise the plan's num_epochs or num_steps: repeating it would not reshuffle."
             )
-        return read_step(self._batches, self.numbers[index])
+        return self._meter.read(self._batches, self.numbers[index])
 
     def slice(self, sl: builtins.slice) -> "_Steps":
         # An index past the end of one of Grain's own slices would start again from the front.
-        return _Steps(self._batches, self.numbers[sl])
+        return _Steps(self._batches, self.numbers[sl], self._meter)
 
     def __str__(self) -> str:
         return f"agnoload.dataset({self._batches!r}, {self.numbers})"
 
 
-class _OrderedSteps(grain.MapDataset):  # type: ignore[misc]
-    """The data set `build(batches)`, whose iterators' states name the plan's ordering.
+class _PlannedSteps(grain.MapDataset):  # type: ignore[misc]
+    """A data set whose iterators' states name the plan and the data.
 
-    Grain's own state is only a count. One that was saved under ordering 1 would resume a mixture
-    of a later ordering onto other batches. `map` and the other methods keep this class.
+    Grain's own state is only a count, which would resume onto any batches. `map` and the other
+    methods keep this class.
     """
 
-    def __init__(self, batches: Batches, build: Callable[[Batches], grain.MapDataset]) -> None:
-        self._batches, self._build, self._built = batches, build, build(batches)
+    def __init__(self, batches: Batches, recipe: _Recipe) -> None:
+        self._batches, self._recipe, self._built = batches, recipe, recipe.build(batches)
         super().__init__(self._built)
+
+    def stats(self) -> Stats:
+        """Totals since the data set was built: batches, seconds, bytes and retries."""
+        return self._recipe.meter.stats()
 
     def __len__(self) -> int:
         return len(self._built)
@@ -103,14 +123,20 @@ class _OrderedSteps(grain.MapDataset):  # type: ignore[misc]
     def __getitem__(self, index: int | slice) -> Any:
         return self.slice(index) if isinstance(index, slice) else self._built[index]
 
-    def _chain(self, name: str, *args: Any, **options: Any) -> "_OrderedSteps | _Stream":
+    def _chain(self, name: str, *args: Any, **options: Any) -> "_PlannedSteps | _Stream":
         """What the method `name` makes of this data set, with a way to make it of other batches."""
 
         def build(batches: Batches) -> grain.MapDataset | grain.IterDataset:
-            before = self._built if batches is self._batches else self._build(batches)
+            before = self._built if batches is self._batches else self._recipe.build(batches)
             return getattr(before, name)(*args, **options)
 
-        return (_Stream if name == "to_iter_dataset" else _OrderedSteps)(self._batches, build)
+        slices = self._recipe.slices
+        if name == "slice" and slices is not None:
+            slices = (*slices, *args, *options.values())
+        elif name not in _IN_PLACE:
+            slices = None
+        recipe = self._recipe._replace(build=build, slices=slices)
+        return (_Stream if name == "to_iter_dataset" else _PlannedSteps)(self._batches, recipe)
 
     def __str__(self) -> str:
         return str(self._built)
@@ -119,30 +145,46 @@ class _OrderedSteps(grain.MapDataset):  # type: ignore[misc]
 for _name, _method in vars(grain.MapDataset).items():
     # `apply` works by calling the other methods.
     if inspect.isfunction(_method) and not _name.startswith("_") and _name != "apply":
-        setattr(_OrderedSteps, _name, functools.partialmethod(_OrderedSteps._chain, _name))
+        setattr(_PlannedSteps, _name, functools.partialmethod(_PlannedSteps._chain, _name))
 
 
 class _Stream(grain.IterDataset):  # type: ignore[misc]
-    """The data set `build(batches)`, which can be built again when a state brings another plan.
+    """A data set that can be built again when a state brings another plan.
 
     Attributes:
         batches: those that a new iterator starts with.
     """
 
-    def __init__(self, batches: Batches, build: Callable[[Batches], grain.IterDataset]) -> None:
-        super().__init__(build(batches))
-        self.batches, self._build = batches, build
-        self._slices: list[tuple[slice, bool]] = []
+    def __init__(self, batches: Batches, recipe: _Recipe) -> None:
+        super().__init__(recipe.build(batches))
+        self.batches, self.recipe = batches, recipe
+        self._shares: list[tuple[slice, bool]] = []
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
         """Under `mp_prefetch`, Grain calls this to give each worker its share of the steps."""
-        self._slices = [*self._slices, (sl, sequential_slice)]
+        self._shares = [*self._shares, (sl, sequential_slice)]
 
     def rebuild(self, batches: Batches) -> grain.IterDataset:
-        built = self._build(batches)
-        for arguments in self._slices:
+        built = self.recipe.build(batches)
+        for arguments in self._shares:
             built.set_slice(*arguments)
         return built
+
+    def numbers(self, batches: Batches, *, own: bool) -> range | None:
+        """The steps of all elements, or of this worker's, if they are known and ascend."""
+        if self.recipe.slices is None or (own and any(is_run for _, is_run in self._shares)):
+            return None
+        numbers = range(len(batches))
+        for each in (*self.recipe.slices, *(sl for sl, _ in self._shares if own)):
+            numbers = numbers[each]
+        return numbers if numbers.step > 0 else None
+
+    def finish(self) -> None:
+        """Note that a loop has had the last element."""
+
+    def stats(self) -> Stats:
+        """Totals since the data set was built: batches, seconds, bytes and retries."""
+        return self.recipe.meter.stats()
 
     def __iter__(self) -> grain.DatasetIterator:
         return _Iterator(self)
@@ -151,8 +193,36 @@ class _Stream(grain.IterDataset):  # type: ignore[misc]
         return "agnoload.dataset"
 
 
+class _Loader(_Stream):
+    def __init__(self, start: Place, options: grain.ReadOptions, meter: Meter) -> None:
+        def build(batches: Batches) -> grain.IterDataset:
+            return _Steps(batches, range(start.step, len(batches)), meter).to_iter_dataset(options)
+
+        super().__init__(start.batches, _Recipe(build, (slice(start.step, None),), meter))
+        self._start, self._options, self._is_finished = start, options, False
+
+    def finish(self) -> None:
+        self._is_finished = not self._shares
+
+    def _next_pass(self) -> _Stream:
+        if not (self._is_finished and self._start.step):
+            return self
+        whole = _Loader(Place.at(self.batches, 0), self._options, self.recipe.meter)
+        whole._shares = self._shares
+        return whole
+
+    def __len__(self) -> int:
+        return len(self._next_pass().rebuild(self.batches).parents[0])
+
+    def __iter__(self) -> grain.DatasetIterator:
+        return _Iterator(self._next_pass())
+
+    def __str__(self) -> str:
+        return "agnoload.loader"
+
+
 class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
-    """An iterator of Grain's, which is replaced when a state brings another ordering or plan.
+    """An iterator of Grain's with the batches' state. It is replaced if one brings another plan.
 
     Attributes:
         batches: those that it now reads.
@@ -160,45 +230,98 @@ class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
 
     def __init__(self, stream: _Stream) -> None:
         super().__init__()
-        self._stream, self.batches = stream, stream.batches
-        self._built = stream.rebuild(stream.batches)
-        self._inner = self._built.__iter__()
+        self._stream, self.batches, self._thread = stream, stream.batches, threading.get_ident()
+        self._inner = stream.rebuild(stream.batches).__iter__()
+        numbers = stream.numbers(stream.batches, own=False)
+        self._start_step, self._given = 0 if numbers is None else numbers.start, 0
 
     def _move(self, batches: Batches, index: int) -> None:
         """Go on from element `index` of the data set over `batches`. An error changes nothing."""
         if batches is self.batches:
             self._inner.set_state({"next_index": index})
             return
-        built = self._stream.rebuild(batches)
-        inner = built.__iter__()
+        inner = self._stream.rebuild(batches).__iter__()
         inner.set_state({"next_index": index})
         self._inner.close()
-        self._built, self._inner, self.batches = built, inner, batches
+        self._inner, self.batches = inner, batches
+
+    @property
+    def next_step(self) -> int:
+        """The step after the one last given. If steps are reordered, any may have been given."""
+        numbers, index = self._stream.numbers(self.batches, own=True), self._get_next_index()
+        if numbers is None:
+            return len(self.batches)
+        return numbers[:index][-1] + 1 if numbers[:index] else self._start_step
+
+    def stats(self) -> Stats:
+        return self._stream.stats()
 
     def get_state(self) -> State:
-        ordering = self.batches.plan.outline.ordering
-        return {"next_index": self._get_next_index(), "ordering": ordering}
+        return {
+            "next_index": self._get_next_index(),
+            "fingerprint": self.batches.plan.fingerprint,
+            "start_step": self._start_step,
+            # As text, since Grain would look into a dict.
+            "plan": json.dumps(self.batches.state(self.next_step)),
+        }
 
     def set_state(self, state: State) -> None:
-        if "ordering" not in state:
-            # Only a warning can help whoever wrote such a state by hand.
+        try:
+            batches = self._batches_of(state)
+        except ValueError as error:
+            raise ValueError(
+                f"This iterator state does not fit this data set. {error} A state from "
+                "batches.state(step) fits any: start at the step from plan.resume."
+            ) from error
+        self._move(batches, state["next_index"])
+
+    def _batches_of(self, state: State) -> Batches:
+        is_loader = isinstance(self._stream, _Loader)
+        start = state.get("start_step", None if is_loader else self._start_step)
+        if start != self._start_step:
+            raise ValueError(f"It has start_step={start}, not {self._start_step}.")
+        if "plan" in state:
+            return self.batches.resume(json.loads(state["plan"]))[0]
+        # Earlier releases saved less, and the first had only ordering 1.
+        batches = under_ordering(self.batches, state.get("ordering", 1))
+        if is_loader and (found := state.get("fingerprint")) != batches.plan.fingerprint:
+            raise ValueError(f"It is of plan {found}, and the loader {batches.plan.fingerprint}.")
+        if not is_loader and "ordering" not in state and batches is not self.batches:
             warnings.warn(
                 f"The iterator state {state} names no ordering, so the mixture goes on under "
                 "ordering 1, which it had when such states were saved. To start at a step under "
                 "the plan's own ordering, slice the data set instead: dataset(batches)[step:].",
-                stacklevel=2,
+                stacklevel=3,
             )
-        self._move(under_ordering(self.batches, state.get("ordering", 1)), state["next_index"])
+        return batches
+
+    def set_batches(self, batches: Batches) -> None:
+        """Go on from `next_step` under a changed plan, whose earlier steps must be the same."""
+        place = Place(self.batches, self.next_step).changed(batches)
+        self._move(place.batches, self._get_next_index())
 
     def __next__(self) -> Any:
+        asked_at = perf_counter()
         try:
-            return next(self._inner)
+            element = next(self._inner)
         except StopIteration:
+            self._finish()
             raise
         except BaseException:
             # The failed step has left the buffer, so a loop that went on would skip it.
             self._move(self.batches, self._get_next_index())
             raise
+        self._given += 1
+        # A loop may count its batches, and ask for no more.
+        if self._given > 1 and self._given == len(self.batches) - self._start_step:
+            self._finish()
+        self._stream.recipe.meter.gave(asked_at)
+        return element
+
+    def _finish(self) -> None:
+        # A prefetcher's thread may get here while the loop has only looked at the first batch.
+        if threading.get_ident() == self._thread:
+            self._stream.finish()
 
     def start_prefetch(self) -> None:
         self._inner.start_prefetch()
@@ -217,73 +340,3 @@ class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
 
     def __str__(self) -> str:
         return str(self._stream)
-
-
-class _Loader(_Stream):
-    def __init__(self, start: Place, options: grain.ReadOptions) -> None:
-        def build(batches: Batches) -> grain.IterDataset:
-            return _Steps(batches, range(start.step, len(batches))).to_iter_dataset(options)
-
-        super().__init__(start.batches, build)
-        self.start_step = start.step
-
-    def __len__(self) -> int:
-        return len(self.rebuild(self.batches).parents[0])
-
-    def __iter__(self) -> grain.DatasetIterator:
-        return _LoaderIterator(self)
-
-    def __str__(self) -> str:
-        return "agnoload.loader"
-
-
-class _LoaderIterator(_Iterator):
-    """Adds the plan's state and `start_step` to Grain's state, which is only a count."""
-
-    _stream: _Loader
-
-    @property
-    def next_step(self) -> int:
-        """The step after the one last given."""
-        # In a worker of `mp_prefetch`, these are only that worker's share.
-        numbers: range = self._built.parents[0].numbers
-        index = self._get_next_index()
-        return numbers[index - 1] + 1 if index else self._stream.start_step
-
-    @property
-    def _place(self) -> Place:
-        return Place(self.batches, self.next_step)
-
-    def get_state(self) -> State:
-        return {
-            "next_index": self._get_next_index(),
-            "fingerprint": self.batches.plan.fingerprint,
-            "start_step": self._stream.start_step,
-            # As text, so that a state has the same structure whatever changes the plan has had.
-            "plan": json.dumps(self._place.state()),
-        }
-
-    def set_state(self, state: State) -> None:
-        try:
-            batches = self._batches_of(state)
-        except ValueError as error:
-            raise ValueError(
-                f"This iterator state does not fit this loader. {error} A state from "
-                "plan.state(step) fits any loader: pass the step from plan.resume as start_step."
-            ) from error
-        self._move(batches, state["next_index"])
-
-    def _batches_of(self, state: State) -> Batches:
-        if (start := state.get("start_step")) != self._stream.start_step:
-            raise ValueError(f"It has start_step={start}, not {self._stream.start_step}.")
-        if "plan" in state:
-            return self._place.resumed(json.loads(state["plan"])).batches
-        # A state without the plan's is of the first release, which had only ordering 1.
-        batches = under_ordering(self.batches, 1)
-        if (found := state.get("fingerprint")) != batches.plan.fingerprint:
-            raise ValueError(f"It is of plan {found}, and the loader {batches.plan.fingerprint}.")
-        return batches
-
-    def set_batches(self, batches: Batches) -> None:
-        """Go on from `next_step` under a changed plan, whose earlier steps must be the same."""
-        self._move(self._place.changed(batches).batches, self._get_next_index())

@@ -1,20 +1,21 @@
 """What all loaders share: a place in a run, reading a step, and comparing hosts' places."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.checks import whole_number
 from agnoload.planning.plan import check_same_past, with_ordering
+from agnoload.planning.state import State
 from agnoload.planning.tables import NEWEST_ORDERING
 from agnoload.views.segments import is_prepacked
 
-State = dict[str, Any]
-"""A loader's place in a run, as plain JSON."""
-
 Facts = Mapping[str, str | int]
-"""What hosts compare, by the names that an error gives."""
+"""What hosts compare, by the names that an error gives. One that a host lacks is not compared."""
+
+FORM = "the features' hash"
+"""The one fact in which ranks may differ on purpose, as the stages of a pipeline do."""
 
 NON_NUMERIC_KINDS = "OSUTMm"
 """NumPy's kinds for objects, text and times, which no framework's arrays can hold."""
@@ -44,9 +45,10 @@ class Place(NamedTuple):
         return Place.at(*self.batches.resume(state))
 
     def changed(self, batches: Batches, *, keep_shard: bool = True) -> "Place":
-        """The same step of other batches, whose earlier steps must be the same."""
+        """The same step of other batches, whose data and earlier steps must be the same."""
         require_batches(batches)
         check_same_past(self.batches.plan, batches.plan, self.step)
+        self.batches.check_same_data(batches, self.step)
         if keep_shard and batches.shard != (own := self.batches.shard):
             if batches.shard != (0, 1):
                 raise ValueError(
@@ -63,10 +65,8 @@ class Place(NamedTuple):
             "the fingerprint": batches.plan.fingerprint,
             "the number of steps": len(batches),
             "the start step": self.step,
-            "the lengths' hash": not batches.plan.outline.knows_lengths and batches.lengths_hash,
-            "the list of counts to sum": " ".join(batches.schema.missing_counts) or "empty",
-            "the features' hash": batches.fingerprint,
-            "pad_value": batches.schema.pad_values,
+            **batches.facts,
+            FORM: batches.fingerprint,
         }
 
 
@@ -77,17 +77,22 @@ class Verdict(NamedTuple):
     warning: str = ""
 
     @staticmethod
-    def on(facts: Mapping[int, Facts], noun: str, tolerated: Collection[str]) -> "Verdict":
-        """The verdict on each host's facts. Those in `tolerated` may differ, with a warning."""
-        if found := differences(facts, noun, ignored=tolerated):
+    def on(facts: Mapping[int, Facts], noun: str, *, any_form: bool = False) -> "Verdict":
+        """The verdict on each host's facts. With `any_form`, features and dtypes may differ."""
+        for host, found in facts.items():
+            if "failure" in found:
+                return Verdict(
+                    f"{noun.title()} {host} could not start its loader: {found['failure']}"
+                )
+        if found := differences(facts, noun, ignored=FORM if any_form else ""):
             return Verdict(
                 f"Not every {noun} is about to read the same steps: {found}. Give all the same "
                 "files in the same order, the same options and seed, and the same checkpoint."
             )
         if found := differences(facts, noun):
             return Verdict(
-                warning=f"The batches differ in form: {found}. Unless that is meant, give every "
-                f"{noun} the same pad_value, features, dtypes and loss_mask."
+                warning=f"The batches hold the same rows, but differ in form: {found}. Unless that "
+                f"is meant, give every {noun} the same features and dtypes."
             )
         return Verdict()
 
@@ -98,7 +103,7 @@ class Verdict(NamedTuple):
             warnings.warn(self.warning, stacklevel=2)
 
 
-def differences(facts: Mapping[int, Facts], noun: str, ignored: Collection[str] = ()) -> str:
+def differences(facts: Mapping[int, Facts], noun: str, ignored: str = "") -> str:
     """How the first host that differs from the first of all does so, or nothing.
 
     >>> differences({0: {"the step": 4}, 1: {"the step": 4}, 2: {"the step": 0}}, "rank")
@@ -106,7 +111,9 @@ def differences(facts: Mapping[int, Facts], noun: str, ignored: Collection[str] 
     """
     (first, expected), *others = facts.items()
     for host, found in others:
-        if names := [n for n in expected if n not in ignored and found.get(n) != expected[n]]:
+        if names := [
+            n for n in expected if n != ignored and found.get(n, expected[n]) != expected[n]
+        ]:
             return "; ".join(
                 f"{name} is {expected[name]} on {noun} {first} and {found.get(name)} on "
                 f"{noun} {host}"
@@ -147,6 +154,11 @@ def read_step(batches: Batches, number: int) -> Batch:
         cause = f", because of {error.__cause__!r}" if error.__cause__ else ""
         error.add_note(f"Step {number} could not be read{cause}.")
         raise
+
+
+def check_transform(transform: object) -> None:
+    if transform is not None and not callable(transform):
+        raise ValueError(f"{transform=!r} is not callable. Pass a function of one batch.")
 
 
 def checked_prefetch(num_threads: int, prefetch: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from agnoload.adapters.torch.loading import Loader
 from agnoload.adapters.torch.ranks import Group
-from agnoload.adapters.torch.steps import Transform, loader_of
+from agnoload.adapters.torch.steps import Form, Transform, loader_of
 from agnoload.batching.batches import Batches
 from agnoload.core.extras import needs_extra
 
@@ -24,7 +24,10 @@ def loader(
     *,
     transform: Transform | None = None,
     group: Group = None,
+    microbatches: int | None = None,
+    packed_context: bool = False,
     **options: Any,
 ) -> StatefulLoader:
     """As `agnoload.adapters.torch.loader`, with `options` for `StatefulDataLoader`."""
-    return loader_of(StatefulLoader, batches, start_step, transform, group, options)
+    form = Form(transform, microbatches, packed_context)
+    return loader_of(StatefulLoader, batches, start_step, form, group, options)

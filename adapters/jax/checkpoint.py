@@ -1,6 +1,6 @@
 """The JAX loader as an item of an Orbax `CheckpointManager`, under the names that Grain uses.
 
-Process 0 writes the state, which is the same on all. So it restores on any number of processes.
+Orbax's primary host writes the state, which is the same on all. So it restores on any number.
 """
 
 import dataclasses
@@ -8,22 +8,32 @@ import json
 from pathlib import Path
 
 from agnoload.adapters.jax.loading import STATE_FILE, Loader
-from agnoload.adapters.reading import State
 from agnoload.core.extras import needs_extra
+from agnoload.planning.state import State
 
 with needs_extra("orbax"):
-    import jax
     import orbax.checkpoint as ocp
 
 __all__ = ["CheckpointRestore", "CheckpointSave"]
+
+_MOST_UNWRITTEN = 256
 
 
 class LoaderHandler(ocp.CheckpointHandler):  # type: ignore[misc]
     """Orbax records this class's name in checkpoints, so the name must stay."""
 
+    def __init__(self) -> None:
+        self._unwritten: dict[str, str] = {}
+
     def save(self, directory: Path, args: "CheckpointSave") -> None:
-        if jax.process_index() == 0:
-            (directory / STATE_FILE).write_text(json.dumps(args.item.get_state()))
+        self._unwritten[str(directory)] = json.dumps(args.item.get_state())
+        while len(self._unwritten) > _MOST_UNWRITTEN:  # Other hosts never write theirs.
+            del self._unwritten[next(iter(self._unwritten))]
+
+    def finalize(self, directory: Path) -> None:
+        """A handler is not told of `primary_host`, but only the hosts that it names call this."""
+        if (text := self._unwritten.pop(str(directory), None)) is not None:
+            (directory / STATE_FILE).write_text(text)
 
     def restore(self, directory: Path, args: "CheckpointRestore | None" = None) -> Loader | State:
         """The loader of `args`, moved to the saved step. Without a loader, the state itself."""

@@ -7,19 +7,23 @@ Before that, the processes of the mesh check that they are about to read the sam
 import asyncio
 import contextlib
 import functools
+import importlib
 import json
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from time import perf_counter
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from agnoload.adapters.jax.placement import Device, Placement, Transferred, Tree, row_sharding
-from agnoload.adapters.reading import Facts, Place, State, Verdict, checked_prefetch, read_step
+from agnoload.adapters.meter import Meter, Stats
+from agnoload.adapters.reading import Facts, Place, Verdict, check_transform, checked_prefetch
 from agnoload.batching.batches import Batches
 from agnoload.core.extras import needs_extra
+from agnoload.planning.state import State
 
 with needs_extra("jax"):
     import jax
@@ -28,14 +32,15 @@ with needs_extra("jax"):
 
 Item = TypeVar("Item")
 Pipeline = Callable[[Batches, int], Iterable[Tree]]
+Transform = Callable[[Tree], Tree]
 
 # Before JAX 0.8, this context manager was in jax.experimental.
 _enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
 
 STATE_FILE = "metadata"
 """The file of an Orbax checkpoint that holds the state. `JsonSave` uses the same name."""
-# The room for one process's facts, and for the text of each.
-_REPORT_BYTES, _FACT_BYTES = 2048, 400
+# The room for one process's facts at the first try, and for their size.
+_REPORT_BYTES, _SIZE_BYTES = 2048, 8
 
 
 def loader(
@@ -43,6 +48,7 @@ def loader(
     start_step: int = 0,
     *,
     sharding: NamedSharding | None = None,
+    transform: Transform | None = None,
     pipeline: Pipeline | None = None,
     num_threads: int = 1,
     prefetch: int = 2,
@@ -52,14 +58,17 @@ def loader(
 ) -> "Loader":
     """An iterator over the steps from `start_step` on, as dicts of global arrays.
 
-    Every process of the mesh must make this call: they compare their plans and start steps, and
-    all raise ValueError if any differs. Each then reads only the rows that its devices hold,
-    whatever shard `batches` was built with. Counts that these lack are summed on the devices.
+    Every process of the mesh must make this call: they compare their plans, data and start steps,
+    and all raise ValueError if any differs. Each then reads only the rows that its devices
+    hold, whatever shard `batches` was built with. Counts that these lack are summed on the
+    devices.
 
     Args:
         batches: the run's batches.
-        start_step: the first step to read.
+        start_step: the first step to read. A pass after a finished one starts at 0.
         sharding: of the [rows, length] arrays. See `Placement` for the others.
+        transform: makes any pytree of this process's NumPy batch, with rows on the first axis. It
+            runs in the threads that read. If counts are summed, it runs after that, in the loop's.
         pipeline: `pipeline(local_batches, start_step)` gives this process's NumPy batches, one for
             each step and in order, as dicts or any other pytrees. `agnoload.adapters.grain.loader`
             is such a function.
@@ -80,16 +89,23 @@ def loader(
                 f"pipeline={pipeline!r} is no function. Pass one that takes (batches, start_step), "
                 "such as agnoload.adapters.grain.loader."
             )
+        if pipeline is not None and threads != 1:
+            raise ValueError(
+                f"num_threads={threads} cannot apply, since the pipeline does the reading. Give it "
+                f"to that, as in functools.partial(agnoload.adapters.grain.loader, {num_threads=})."
+            )
+        check_transform(transform)
         layout = {"pmap_devices": pmap_devices, "microbatches": microbatches, "scalars": scalars}
         start = Place.at(batches, start_step)
     place_on = functools.partial(Placement, sharding=sharding, **layout)  # type: ignore[arg-type]
-    return Loader(start, rows, place_on, pipeline, threads, depth)
+    return Loader(start, rows, place_on, pipeline, transform, threads, depth)
 
 
 class Loader(Iterator[Tree]):
     """What `loader` returns. It keeps no batch that it has given, so a step may donate them.
 
-    `len` counts the steps from where it started, or was restored, to the end of the plan.
+    `len` counts the steps from where it started, or was restored, to the end of the plan. Once
+    it has given them all, a new loop over it gets every step of the plan.
     """
 
     def __init__(
@@ -98,11 +114,14 @@ class Loader(Iterator[Tree]):
         sharding: NamedSharding,
         place_on: Callable[[Batches], Placement],
         pipeline: Pipeline | None,
+        transform: Transform | None,
         num_threads: int,
         prefetch: int,
     ) -> None:
         self._sharding, self._place_on, self._pipeline = sharding, place_on, pipeline
         self._threads, self._depth, self._first_step = num_threads, prefetch, start.step
+        self._transform, self._meter = transform, Meter()
+        self._is_plain = pipeline is None and transform is None  # The plan tells the batches' form.
         self._steps: Generator[Tree, None, None] = (
             step for step in range(0)
         )  # nothing to close yet
@@ -119,22 +138,33 @@ class Loader(Iterator[Tree]):
     def _placement_for(self, place: Place) -> Placement:
         placement = self._place_on(place.batches)
         placement.batches.check_start(place.step)
-        if self._pipeline is None:
+        if self._is_plain:
             placement.check_plan(place.step)
         return placement
 
     def _go_to(self, place: Place, placement: Placement) -> None:
         """Read from there on. If the pipeline cannot be built, the loader stays as it was."""
-        numbers = place.steps_left
+        numbers, meter, transform = place.steps_left, self._meter, self._transform
+
+        def finished(batch: Tree) -> Tree:
+            if transform is None or placement.sums:
+                return batch
+            return _transformed(batch, transform, placement, meter)
+
         if self._pipeline is None:
             # A single reader needs no thread beside the one that transfers.
             readers = self._threads if self._threads > 1 and self._depth else 0
-            read = functools.partial(read_step, placement.batches)
+
+            def read(number: int) -> Tree:
+                return finished(meter.read(placement.batches, number))
+
             local = _prefetched(read, numbers, num_threads=readers, depth=readers)
         else:
-            local = _in_order(iter(self._pipeline(placement.batches, place.step)), numbers)
+            given = iter(self._pipeline(placement.batches, place.step))
+            local = _in_order(given, numbers, finished, meter)
         self._steps.close()
-        self._steps = _transferred(local, numbers, placement, self._depth)
+        self._steps = _transferred(local, numbers, placement, transform, self._depth, meter)
+        self._is_over = False  # whether the loop has had all of this pass
         self._place, self._placement = place, placement
         self._error: BaseException | None = None
         # Whether the processes have yet to compare the states that they restored.
@@ -156,10 +186,29 @@ class Loader(Iterator[Tree]):
     def __len__(self) -> int:
         return len(self.batches) - self._first_step
 
+    def __iter__(self) -> Self:
+        if self._is_over:
+            # No comparison is due: every process that goes on starts the same pass.
+            place = Place(self.batches, 0)
+            self._go_to(place, self._placement_for(place))
+            self._first_step = 0
+        return self
+
     def __next__(self) -> Tree:
-        batch = self._peeked.pop() if self._peeked else self._read()
+        asked_at = perf_counter()
+        try:
+            batch = self._peeked.pop() if self._peeked else self._read()
+        except StopIteration:
+            self._is_over = not self._place.steps_left
+            raise
         self._place = Place(self.batches, self.next_step + 1)
+        self._is_over = not self._place.steps_left
+        self._meter.gave(asked_at)
         return batch
+
+    def stats(self) -> Stats:
+        """Totals since the loader was built: batches, seconds, bytes and retries."""
+        return self._meter.stats()
 
     def _read(self) -> Tree:
         if self._error is not None:
@@ -191,9 +240,9 @@ class Loader(Iterator[Tree]):
     def shardings(self) -> Tree:
         """The sharding of each array of a batch, for `jit(in_shardings=)`.
 
-        With a pipeline, the first batch is read to find them. The loop still gets that batch.
+        With a pipeline or a transform, the first batch is read for that. The loop still gets it.
         """
-        if self._shardings is None and self._pipeline is None:
+        if self._shardings is None and self._is_plain:
             local = self._placement.batches
             last = next(local.dummies(len(local) - 1))
             self._shardings = _shardings_of(self._placement.specs(last))
@@ -236,10 +285,13 @@ class Loader(Iterator[Tree]):
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 API, which takes any object with `save` and `load` as a checkpointable."""
         text = json.dumps(self.get_state())
+        # Orbax has no public way to the options that are in force.
+        context = importlib.import_module("orbax.checkpoint.experimental.v1._src.context.context")
+        primary = context.get_context().multiprocessing_options.primary_host
 
         async def write() -> None:
             folder = await directory.await_creation()
-            if jax.process_index() == 0:
+            if primary in (None, jax.process_index()):
                 await asyncio.to_thread((folder / STATE_FILE).write_text, text)
 
         return write()
@@ -268,7 +320,9 @@ def _shardings_of(arrays: Tree) -> Tree:
     return jax.tree.map(lambda array: array.sharding, arrays)
 
 
-def _in_order(local: Iterator[Tree], numbers: range) -> Generator[Tree, None, None]:
+def _in_order(
+    local: Iterator[Tree], numbers: range, finished: Transform, meter: Meter
+) -> Generator[Tree, None, None]:
     """The pipeline's batches, each checked to be the step that is due, if it says which it is.
 
     A pipeline that skipped a step would join rows of different steps, or leave a host waiting.
@@ -276,7 +330,8 @@ def _in_order(local: Iterator[Tree], numbers: range) -> Generator[Tree, None, No
     advice = "A pipeline must give one batch for each step from start_step on, in order."
     try:
         for number in numbers:
-            batch = next(local, None)
+            began, batch = perf_counter(), next(local, None)
+            meter.read_seconds += perf_counter() - began
             if batch is None:
                 raise ValueError(f"The pipeline gave nothing for step {number}. {advice}")
             given: Any = batch.get("step", number) if isinstance(batch, Mapping) else number
@@ -287,14 +342,30 @@ def _in_order(local: Iterator[Tree], numbers: range) -> Generator[Tree, None, No
                 )
             if given != number:
                 raise ValueError(f"The pipeline gave step {given} for step {number}. {advice}")
-            yield batch
+            yield finished(batch)
     finally:
         if hasattr(local, "close"):
             local.close()
 
 
+def _transformed(batch: Tree, transform: Transform, placement: Placement, meter: Meter) -> Tree:
+    batch, began = placement.counted(batch), perf_counter()
+    try:
+        batch = transform(batch)
+    except StopIteration as error:
+        raise RuntimeError("The transform raised StopIteration.") from error
+    seconds = perf_counter() - began
+    meter.read_seconds += seconds
+    return batch
+
+
 def _transferred(
-    local: Generator[Tree, None, None], numbers: range, placement: Placement, depth: int
+    local: Generator[Tree, None, None],
+    numbers: range,
+    placement: Placement,
+    transform: Transform | None,
+    depth: int,
+    meter: Meter,
 ) -> Generator[Tree, None, None]:
     """One thread reads and transfers, in order, while the devices run an earlier step.
 
@@ -303,20 +374,30 @@ def _transferred(
     """
     x64 = _has_x64()
 
+    def transfer(batch: Tree) -> Transferred:
+        began = perf_counter()
+        step = Transferred(placement.arrays(batch), {}) if transform else placement.transfer(batch)
+        seconds = perf_counter() - began
+        meter.transfer_seconds += seconds
+        return step
+
+    is_late = transform is not None and placement.sums
+
     def place(number: int) -> tuple[Tree, bool, Transferred | None]:
         batch, setting, arrays = next(local), x64, None
         # The loop tries a batch that is refused once more, under its own setting, and then raises.
         with _enable_x64(setting), contextlib.suppress(ValueError):
-            arrays = placement.transfer(batch)
+            arrays = None if is_late else transfer(batch)
         return batch, setting, arrays
 
     ahead = _prefetched(place, numbers, num_threads=1, depth=depth, finish=local.close)
     with contextlib.closing(ahead):
         for batch, setting, arrays in ahead:
             x64 = _has_x64()
-            is_ready = arrays is not None and setting == x64
             # Only on the loop's thread is a sum over processes in order with their other work.
-            yield placement.summed(arrays) if arrays and is_ready else placement.put(batch)
+            if transform and is_late:
+                batch = _transformed(batch, transform, placement, meter)
+            yield placement.summed(arrays if arrays and setting == x64 else transfer(batch))
 
 
 def _has_x64() -> bool:
@@ -375,12 +456,7 @@ def _compare(place: Place, placement: Placement, sharding: NamedSharding) -> Non
     """Raise ValueError in every process of the mesh unless all are about to read the same steps."""
     if sharding.is_fully_addressable:
         return
-    facts = _gather({**place.facts(), **placement.facts}, sharding)
-    for process, found in facts.items():
-        if "failure" in found:
-            raise ValueError(f"Process {process} could not start its loader: {found['failure']}")
-    # A loop that masks its padding is right with any.
-    Verdict.on(facts, "process", tolerated=["pad_value"]).announce()
+    Verdict.on(_gather({**place.facts(), **placement.facts}, sharding), "process").announce()
 
 
 @contextlib.contextmanager
@@ -394,18 +470,21 @@ def _telling_of_failure(sharding: NamedSharding) -> Iterator[None]:
         raise
 
 
-def _gather(facts: Facts, sharding: NamedSharding) -> dict[int, Facts]:
+def _gather(facts: Facts, sharding: NamedSharding, room: int = _REPORT_BYTES) -> dict[int, Facts]:
     """The facts of each process of the mesh."""
-    cut = {k: str(v).encode()[:_FACT_BYTES].decode(errors="ignore") for k, v in facts.items()}
-    text = json.dumps(cut, ensure_ascii=False).encode().ljust(_REPORT_BYTES)
+    text = json.dumps(facts).encode()
+    text = (len(text).to_bytes(_SIZE_BYTES) + text).ljust(room)[:room]
     mesh, row = sharding.mesh, np.frombuffer(text, np.uint8)[None]
     by_device = sharding.update(spec=PartitionSpec(mesh.axis_names))  # type: ignore[no-untyped-call]
     everywhere = sharding.update(spec=PartitionSpec())  # type: ignore[no-untyped-call]
-    rows = jax.make_array_from_callback((mesh.size, _REPORT_BYTES), by_device, lambda _: row)
+    rows = jax.make_array_from_callback((mesh.size, room), by_device, lambda _: row)
     gathered = np.asarray(jax.jit(_identity, out_shardings=everywhere)(rows).addressable_data(0))
     places: Mapping[Device, Any] = by_device.devices_indices_map(rows.shape)
     texts = {device.process_index: gathered[index].tobytes() for device, index in places.items()}
-    return {process: json.loads(texts[process]) for process in sorted(texts)}
+    needed = _SIZE_BYTES + max(int.from_bytes(each[:_SIZE_BYTES]) for each in texts.values())
+    if needed > room:
+        return _gather(facts, sharding, needed)
+    return {process: json.loads(texts[process][_SIZE_BYTES:]) for process in sorted(texts)}
 
 
 def _identity(rows: jax.Array) -> jax.Array:

@@ -135,7 +135,31 @@ class Placement:
         """The part of `put` that needs no other process, and so may run on any thread."""
         by_row = self._counts_by_row(batch)
         if not by_row or len(self._held) == self._parts or batch.get("step", 0) < 0:
-            return Transferred(self._map(self._put, self._with_own_counts(batch, by_row)), {})
+            return Transferred(self.arrays(self._with_own_counts(batch, by_row)), {})
+        return Transferred(self.arrays(batch), self._counts_by_part(by_row))
+
+    def arrays(self, batch: Tree) -> Tree:
+        """Global arrays from any local pytree, with no counts added."""
+        return self._map(self._put, batch)
+
+    @property
+    def sums(self) -> bool:
+        """Whether batches lack counts that only all processes together can give."""
+        lacks = self.batches.schema.missing_counts and self._scalars
+        return bool(lacks) and len(self._held) < self._parts
+
+    def counted(self, batch: Tree) -> Tree:
+        """A local batch with its global counts, in NumPy. With `sums`, this is a collective."""
+        by_row = self._counts_by_row(batch)
+        if not (by_row and self.sums):
+            return self._with_own_counts(batch, by_row)
+        totals = _summing(_named(self._mesh), ())(self._counts_by_part(by_row))
+        return {
+            **batch,
+            **{key: np.asarray(each.addressable_data(0)) for key, each in totals.items()},
+        }
+
+    def _counts_by_part(self, by_row: Mapping[str, NDArray[Any]]) -> dict[str, jax.Array]:
         counts: dict[str, jax.Array] = {}
         for key, like in with_totals({}, {key: rows[0] for key, rows in by_row.items()}).items():
             parts = np.zeros(self._parts, like.dtype)
@@ -145,7 +169,7 @@ class Placement:
             counts[key] = jax.make_array_from_callback(
                 parts.shape, self._by_rows, parts.__getitem__
             )
-        return Transferred(self._map(self._put, batch), counts)
+        return counts
 
     def summed(self, step: Transferred) -> Tree:
         """The rest of `put`. All processes must start their computations in one order."""

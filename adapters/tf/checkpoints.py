@@ -6,17 +6,18 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from agnoload.adapters.reading import read_step, require_batches, under_ordering
+from agnoload.adapters.meter import Meter
+from agnoload.adapters.reading import require_batches, under_ordering
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.extras import needs_extra
-from agnoload.planning.plan import Plan
+from agnoload.planning.plan import Plan, check_same_past
 
 with needs_extra("tf"):
     import tensorflow as tf
 
 _STRIDE = 2**32
 _MOST_STEPS = 2**30
-_ENDED = "The last step has been read."
+ENDED = "The last step has been read."
 
 
 class PlanState(tf.train.experimental.PythonState):  # type: ignore[misc]
@@ -46,7 +47,7 @@ class PlanState(tf.train.experimental.PythonState):  # type: ignore[misc]
 
 
 class BatchesState(tf.train.experimental.PythonState):  # type: ignore[misc]
-    """`PlanState` for `batches.state(step)`: a restore also warns if a source has other content.
+    """`PlanState` for `batches.state(step)`: a restore onto other data fails too.
 
     Each of the two restores what the other saved.
 
@@ -70,8 +71,31 @@ def _on_host(step: tf.Tensor) -> Any:
     return step.numpy() if tf.is_tensor(step) else step
 
 
+class IteratorState(tf.train.experimental.PythonState):  # type: ignore[misc]
+    """Saved along with an iterator, so that it is not restored onto another plan or other data."""
+
+    def __init__(self, positions: "Positions") -> None:
+        self._positions, self.is_restored = positions, False
+
+    def serialize(self) -> str:
+        return json.dumps(self._positions.batches.state(self._positions.reached))
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        batches = self._positions.batches
+        saved, step = batches.resume(json.loads(string_value))
+        try:
+            own = under_ordering(batches, saved.plan.outline.ordering)
+            check_same_past(saved.plan, own.plan, step)
+        except ValueError as error:
+            raise ValueError(
+                f"{error} An iterator cannot bring a change back: keep a BatchesState in the "
+                "checkpoint, and build the loader from that."
+            ) from None
+        self._positions.reached, self.is_restored = step, True
+
+
 class Positions:
-    """The numbers that a tf.data iterator counts through, which are all that its checkpoint holds.
+    """The numbers that a tf.data iterator counts through, which are all that its own state holds.
 
     A restored iterator takes its position from the checkpoint, but its stride and its end from the
     plan. Positions are laid out so that one from another ordering is never past that end, where the
@@ -81,22 +105,26 @@ class Positions:
     a mark in the low 32 bits, and counts down from below zero in strides that leave those bits
     alone. With either stride, the step's number is the strides taken plus what the low bits have
     counted.
+
+    Attributes:
+        reached: the step after the latest that has been read, which is a few ahead of the loop.
     """
 
-    def __init__(self, batches: Batches) -> None:
-        self._batches, self._ordering = batches, batches.plan.outline.ordering
+    def __init__(self, batches: Batches, meter: Meter) -> None:
+        self.batches, self._ordering = batches, batches.plan.outline.ordering
+        self.meter, self.reached = meter, 0
         self._under_ordering = functools.cache(functools.partial(under_ordering, batches))
 
     def from_step(self, step: int) -> tf.data.Dataset:
-        end = len(self._batches)
+        end = len(self.batches)
         if self._ordering == 1:
             return tf.data.Dataset.range(step, end)
         if end > _MOST_STEPS:
             end = _MOST_STEPS
             warnings.warn(
-                f"The plan has {len(self._batches):,} steps, but tf.data gives only the first "
+                f"The plan has {len(self.batches):,} steps, but tf.data gives only the first "
                 f"{end:,} of a mixture. Lower num_steps or num_epochs.",
-                stacklevel=4,
+                stacklevel=5,
             )
         first = (self._ordering - 1) * _MOST_STEPS - _STRIDE
         return tf.data.Dataset.range(first - step * _STRIDE, first - end * _STRIDE, -_STRIDE)
@@ -113,11 +141,12 @@ class Positions:
         if number >= len(batches):
             # The range of positions stops only where the plan's own positions end.
             raise EOFError(
-                f"{_ENDED} This iterator is of a run under ordering {ordering}, and can end "
+                f"{ENDED} This iterator is of a run under ordering {ordering}, and can end "
                 "without an error only if every plan that it is restored onto has "
                 f"ordering={ordering}."
             )
-        return read_step(batches, number)
+        self.reached = min(max(self.reached, number + 1), len(self.batches))
+        return self.meter.read(batches, number)
 
 
 def _ordering_and_step(position: int) -> tuple[int, int]:
@@ -134,24 +163,3 @@ def _ordering_and_step(position: int) -> tuple[int, int]:
     mark, counted = divmod(low, _MOST_STEPS)
     # A later ordering's step 0 is already one stride below zero.
     return mark + 1, counted - high - (mark > 0)
-
-
-def ending_normally(iterator: tf.data.Iterator) -> tf.data.Iterator:
-    """The same iterator, on which a Python loop ends normally under an earlier ordering too."""
-    base: type = type(iterator)
-    iterator.__class__ = _ending_class(base)
-    return iterator
-
-
-@functools.cache
-def _ending_class(base: type) -> type:
-    class Iterator(base):  # type: ignore[misc]
-        def __next__(self) -> Any:
-            try:
-                return super().__next__()
-            except tf.errors.OpError as error:
-                if _ENDED in error.message:
-                    raise StopIteration from None
-                raise
-
-    return Iterator

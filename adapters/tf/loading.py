@@ -1,15 +1,16 @@
 """Batches as `tf.data` data sets, for one device or under `tf.distribute`."""
 
-import warnings
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.adapters.reading import checked_prefetch, require_batches
+from agnoload.adapters.reading import Place, checked_prefetch, require_batches
 from agnoload.adapters.tf.checkpoints import Positions
-from agnoload.adapters.tf.strategy_check import with_strategy_check
+from agnoload.adapters.tf.passes import Passes
+from agnoload.adapters.tf.strategy_check import compare_workers, with_strategy_check
 from agnoload.batching.batches import Batches
 from agnoload.core.extras import needs_extra
 from agnoload.planning.step import rows_of
@@ -27,19 +28,22 @@ def loader(
     """A `tf.data.Dataset` of the steps from `start_step` on.
 
     Its cardinality is exact, a dimension is static where all of the plan's shapes agree,
-    auto-sharding is off, and a checkpoint of its iterator holds a position and no batches.
+    auto-sharding is off, and a checkpoint of its iterator holds a state and no batches.
     A strategy that would divide it wrongly gets a ValueError: see `distributed_loader`.
 
     Args:
         batches: this host's batches.
-        start_step: the first step to read.
+        start_step: the first step to read. A Python loop after a finished one starts at 0.
         num_threads: threads that read. More than one pays off for sources that wait on a disk or
             a network.
         prefetch: how many steps are read early. With 0, each is read when it is asked for.
     """
-    require_batches(batches)
-    steps = _with_options(_steps(batches, start_step, num_threads, prefetch))
-    return with_strategy_check(steps, batches.shard)
+    passes = Passes(Place.at(batches, start_step))
+
+    def build(step: int) -> tf.data.Dataset:
+        return _with_options(_steps(passes.positions, step, num_threads, prefetch))
+
+    return with_strategy_check(build, passes)
 
 
 def distributed_loader(
@@ -53,7 +57,8 @@ def distributed_loader(
 ) -> tf.distribute.DistributedDataset:
     """A distributed data set in which replica i has shard i of every step.
 
-    Each worker reads only its replicas' rows, whatever shard `batches` was built with.
+    Each worker reads only its replicas' rows, whatever shard `batches` was built with. Every worker
+    must make this call: they compare their plans, data and start steps.
 
     Args:
         batches: the run's batches.
@@ -69,7 +74,17 @@ def distributed_loader(
             f"strategy={strategy!r} is no tf.distribute.Strategy. Pass one, or call loader."
         )
 
-    def for_worker(context: tf.distribute.InputContext) -> tf.data.Dataset:
+    try:
+        checked_prefetch(num_threads, prefetch)
+        start = Place.at(batches.with_shard(0, strategy.num_replicas_in_sync), start_step)
+    except ValueError as error:
+        with contextlib.suppress(ValueError):  # The others must not wait for this one.
+            compare_workers({"failure": str(error)}, strategy)
+        raise
+    compare_workers(start.facts(), strategy)
+    passes = Passes(start)
+
+    def for_worker(step: int, context: tf.distribute.InputContext) -> tf.data.Dataset:
         count = context.num_replicas_in_sync
         replicas, uneven = divmod(count, context.num_input_pipelines)
         if uneven:
@@ -79,25 +94,29 @@ def distributed_loader(
             )
         first = context.input_pipeline_id * replicas
         local = batches.with_shard(range(first, first + replicas), count)
-        steps = _by_replica(_steps(local, start_step, num_threads, prefetch), replicas)
+        passes.positions = Positions(local, passes.meter)
+        steps = _by_replica(_steps(passes.positions, step, num_threads, prefetch), replicas)
         return _with_options(steps if transform is None else steps.map(transform))
 
-    distributed = strategy.distribute_datasets_from_function(for_worker)
-    # TensorFlow counts an element for each replica, and Keras takes that for the number of steps.
-    # There is no public way to correct it.
-    distributed._cardinality = count = len(batches) - int(start_step)
-    if distributed.cardinality != count:
-        warnings.warn(
-            f"With TensorFlow {tf.__version__}, the data set's cardinality is not its number of "
-            f"steps. Pass steps_per_epoch={count} to Keras's fit.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return distributed
+    def build(step: int) -> tf.distribute.DistributedDataset:
+        distributed = strategy.distribute_datasets_from_function(lambda c: for_worker(step, c))
+        # TensorFlow counts an element for each replica, and Keras takes that for the number of
+        # steps. There is no public way to correct it.
+        distributed._cardinality = len(batches) - step
+        if distributed.cardinality != len(batches) - step:
+            raise ValueError(
+                f"With TensorFlow {tf.__version__}, agnoload cannot make the data set's "
+                "cardinality its number of steps, so Keras would miscount. Use an earlier version."
+            )
+        return distributed
+
+    return passes.distributed(build)
 
 
-def _steps(batches: Batches, start_step: int, num_threads: int, prefetch: int) -> tf.data.Dataset:
-    positions = Positions(batches)
+def _steps(
+    positions: Positions, start_step: int, num_threads: int, prefetch: int
+) -> tf.data.Dataset:
+    batches = positions.batches
     numbers = positions.from_step(batches.check_start(start_step))
     threads, depth = checked_prefetch(num_threads, prefetch)
     spec = _element_spec(batches)

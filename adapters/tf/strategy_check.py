@@ -1,18 +1,24 @@
-"""A data set that refuses the ways in which `tf.distribute` would divide its steps wrongly."""
+"""What keeps `tf.distribute` right: workers agree, and a wrong division of steps is refused."""
 
 import functools
 import inspect
+import json
 import traceback
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-from agnoload.adapters.tf.checkpoints import ending_normally
+import numpy as np
+
+from agnoload.adapters.meter import Stats
+from agnoload.adapters.reading import Facts, Verdict
+from agnoload.adapters.tf.passes import Passes
 from agnoload.batching.building import Shard
 from agnoload.core.extras import needs_extra
 
 with needs_extra("tf"):
     import tensorflow as tf
+
+Build = Callable[[int], tf.data.Dataset]
 
 _ADVICE = (
     "In place of loader(batches).map(f), use distributed_loader(batches, strategy=strategy, "
@@ -23,27 +29,65 @@ _SPLITS = inspect.unwrap(tf.distribute.Strategy.experimental_distribute_dataset)
 _DEALS = inspect.unwrap(tf.distribute.Strategy.distribute_datasets_from_function).__code__
 
 
-class _CheckedDataset(tf.data.Dataset):  # type: ignore[misc]
-    """The same data set as `steps`, with no operation added. Its methods keep this class."""
+def compare_workers(facts: Facts, strategy: tf.distribute.Strategy) -> None:
+    """Raise ValueError on every worker unless all have the same facts."""
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return
+    local = len(strategy.extended.worker_devices)
+    if strategy.num_replicas_in_sync == local:
+        return
+    # Every kind of collective takes floats, and the first axis may differ from worker to worker.
+    text = np.frombuffer(json.dumps(facts).encode() + b"\n", np.uint8).astype(np.float32)
+    with tf.init_scope():
+        own = strategy.experimental_distribute_values_from_function(lambda _: tf.constant(text))
+        lines = strategy.gather(own, axis=0).numpy().astype(np.uint8).tobytes().splitlines()
+    Verdict.on(dict(enumerate(map(json.loads, lines[::local]))), "worker").announce()
 
-    def __init__(self, steps: tf.data.Dataset, shard: Shard) -> None:
-        self._steps, self._shard = steps, shard
+
+class _CheckedDataset(tf.data.Dataset):  # type: ignore[misc]
+    """The data set `build(start_step)`, with no operation added. Its methods keep this class."""
+
+    def __init__(self, steps: tf.data.Dataset, build: Build, passes: Passes) -> None:
+        self._built, self._build, self._passes = {passes.start.step: steps}, build, passes
+        self._compared: tf.distribute.Strategy | None = None
         super().__init__(tf.data.experimental.to_variant(steps))
+
+    def _from(self, step: int) -> tf.data.Dataset:
+        if step not in self._built:
+            with tf.init_scope():
+                self._built[step] = self._build(step)
+        return self._built[step]
+
+    @property
+    def _steps(self) -> tf.data.Dataset:
+        return self._from(self._passes.start.step)
 
     # Every data set must have this. If TensorFlow renames it, creating one is a TypeError.
     def _inputs(self) -> list[tf.data.Dataset]:
-        return [self._steps]
+        return [next(iter(self._built.values()))]
 
     @property
     def element_spec(self) -> Any:
         # A data set is not told that it is being distributed, but the strategy must ask for this.
-        spec = self._steps.element_spec
-        if problem := _problem(spec, self._shard):
+        spec, start = self._steps.element_spec, self._passes.start
+        if problem := _problem(spec, start.batches.shard):
             raise ValueError(f"{problem} {_ADVICE}")
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        strategy = next((f.f_locals.get("self") for f in frames if f.f_code is _DEALS), None)
+        if strategy is not None and strategy is not self._compared:
+            self._compared = strategy
+            compare_workers(start.facts(), strategy)
         return spec
 
     def __iter__(self) -> tf.data.Iterator:
-        return ending_normally(super().__iter__())
+        return self._passes.watched(iter(self._steps))
+
+    def as_numpy_iterator(self) -> Any:
+        return self._passes.named(tf.data.Dataset.as_numpy_iterator(self))
+
+    def stats(self) -> Stats:
+        """Totals since the loader was built: batches, seconds, bytes and retries."""
+        return self._passes.meter.stats()
 
 
 def _keeping_check(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,28 +95,29 @@ def _keeping_check(method: Callable[..., Any]) -> Callable[..., Any]:
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def checked(self: _CheckedDataset, /, *args: Any, **options: Any) -> Any:
         result = method(self._steps, *args, **options)
-        return (
-            _CheckedDataset(result, self._shard) if isinstance(result, tf.data.Dataset) else result
+        if not isinstance(result, tf.data.Dataset):
+            return result
+        return _CheckedDataset(
+            result, lambda step: method(self._from(step), *args, **options), self._passes
         )
 
     return checked
 
 
 for _name, _method in vars(tf.data.Dataset).items():
-    if inspect.isfunction(_method) and not _name.startswith("_"):
+    if inspect.isfunction(_method) and not _name.startswith("_") and _name != "as_numpy_iterator":
         setattr(_CheckedDataset, _name, _keeping_check(_method))
 
 
-def with_strategy_check(steps: tf.data.Dataset, shard: Shard) -> tf.data.Dataset:
-    """`steps` with the check, and a warning if the check cannot work in this TensorFlow."""
+def with_strategy_check(build: Build, passes: Passes) -> tf.data.Dataset:
+    """The data set `build(start_step)`, with the check."""
     if not _check_works():
-        warnings.warn(
+        raise ValueError(
             f"With TensorFlow {tf.__version__}, agnoload cannot tell when a strategy distributes "
-            f"this data set, which could repeat or lose rows. Under tf.distribute: {_ADVICE}",
-            RuntimeWarning,
-            stacklevel=3,
+            f"this data set, which could repeat or lose rows. {_ADVICE} On one device, the "
+            "strategy is tf.distribute.get_strategy()."
         )
-    return _CheckedDataset(steps, shard)
+    return _CheckedDataset(build(passes.start.step), build, passes)
 
 
 @functools.cache
@@ -83,7 +128,14 @@ def _check_works() -> bool:
     """
     noticed = []
 
-    class Probe(_CheckedDataset):
+    class Probe(tf.data.Dataset):  # type: ignore[misc]
+        def __init__(self, steps: tf.data.Dataset) -> None:
+            self._steps = steps
+            super().__init__(tf.data.experimental.to_variant(steps))
+
+        def _inputs(self) -> list[tf.data.Dataset]:
+            return [self._steps]
+
         @property
         def element_spec(self) -> Any:
             noticed.append(_distributing_caller())
@@ -91,7 +143,7 @@ def _check_works() -> bool:
 
     with tf.init_scope():
         strategy = tf.distribute.OneDeviceStrategy("CPU:0")
-        steps = Probe(tf.data.Dataset.from_tensors([0]), (0, 1))
+        steps = Probe(tf.data.Dataset.from_tensors([0]))
         strategy.experimental_distribute_dataset(steps)
         split = strategy in noticed
         noticed.clear()

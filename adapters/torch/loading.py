@@ -5,19 +5,23 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
+from time import perf_counter
 from typing import Any, NoReturn, Self
 
-from agnoload.adapters.reading import State
+from agnoload.adapters.meter import Meter, Stats
 from agnoload.adapters.torch.ranks import accelerate_state
 from agnoload.batching.batches import Batches
 from agnoload.core.checks import whole_number
 from agnoload.core.extras import needs_extra
+from agnoload.planning.state import State, notes_of, with_notes
 
 with needs_extra("torch"):
     import torch
     from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 Pass = Generator[Any, None, None]
+LONGEST_LOOK = 4
+"""A pass from a loaded state that ends within so many batches was a look, and moves nothing."""
 
 # The arguments of `DataLoader` that say what is in a batch, and those that say how it is read.
 _DECIDED = {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
@@ -30,6 +34,8 @@ class Passes(DistributedSampler[Any], BatchSampler, ABC):
     Lightning leaves a `DistributedSampler` alone. Code that rebuilds a loader around its
     `BatchSampler`, as parts of Accelerate do, ends up iterating this one and is told what to do.
     """
+
+    meter: Meter
 
     @abstractmethod
     def run(self, loader: "Loader") -> Pass:
@@ -115,8 +121,11 @@ class Loader(DataLoader[Any]):
         if self.under_accelerate:
             batches = _as_prepared(batches, self.sampler)
         with closing(batches):
+            asked_at = perf_counter()
             for batch in batches:
+                self.sampler.meter.gave(asked_at)
                 yield batch
+                asked_at = perf_counter()
                 if number != self._pass_number:
                     self._kept = None
                     raise RuntimeError(
@@ -173,19 +182,24 @@ class Loader(DataLoader[Any]):
         It is small, plain JSON, and the same on every rank.
         """
         state = self.sampler.state_dict()
-        if self.under_accelerate and self._has_ended:
+        if self.under_accelerate and self._has_ended and "tables" in state:
             # Accelerate saves evaluation loaders too, whose next pass must not be an empty one.
-            state["between_passes"] = True
+            state = with_notes(state, between_passes=True)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Start the next pass at `state`, with any number of workers or ranks. `len()` stays that
-        of a whole pass. Raises ValueError, naming what differs, if the state is of another plan.
+        of a whole pass. Raises ValueError, naming what differs, if the state is of another plan
+        or other data.
         """
         self.sampler.load_state_dict(state)
         self._pass_number, self._has_ended = self._pass_number + 1, False
-        if state.get("between_passes") and self.sampler.is_at_end():
+        if notes_of(state).get("between_passes") and self.sampler.is_at_end():
             self.set_epoch(1)
+
+    def stats(self) -> Stats:
+        """Totals since the loader was built: batches, seconds, bytes and retries."""
+        return self.sampler.meter.stats()
 
     @property
     def batches(self) -> Batches:
@@ -240,7 +254,10 @@ def _as_prepared(batches: Pass, passes: Passes) -> Pass:
             for batch in batches:
                 progress.end_of_dataloader = passes.is_at_end()
                 # Only copies to CUDA are known to be ordered with the kernels that use them.
-                yield send_to_device(batch, device, non_blocking=device.type == "cuda")
+                began = perf_counter()
+                batch = send_to_device(batch, device, non_blocking=device.type == "cuda")
+                passes.meter.transfer_seconds += perf_counter() - began
+                yield batch
                 if device.type == "xla":
                     # XLA runs what a step has recorded only when it is told to.
                     importlib.import_module("torch_xla").sync()

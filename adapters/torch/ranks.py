@@ -11,9 +11,7 @@ import json
 import math
 import sys
 import uuid
-import warnings
 from collections import Counter
-from collections.abc import Iterator
 from datetime import timedelta
 from types import ModuleType
 from typing import Any, Literal, TypeAlias
@@ -33,14 +31,9 @@ with needs_extra("torch"):
 Group: TypeAlias = "dist.ProcessGroup | DeviceMesh | Literal['world', 'self'] | None"
 _Report = tuple[Facts, Shard]
 
-_AGREED, _MISSED = "agreed", "missed"
-# Ranks may differ in these on purpose, as the stages of a pipeline do.
-_TOLERATED = ("the features' hash", "pad_value")
-
-# A pass meets the other ranks at this batch, or at its last. A look at a batch or two on one rank
-# ends sooner, even with workers that read ahead, and so it waits for nobody.
-_MEETING_BATCH = 64
-# Ranks that train together are at most a step or so apart.
+# Ranks that train together end a pass within a step of each other. After a longer pass than this,
+# some may well save or evaluate before the next, so they get all the time that the store allows.
+_SHORT_PASS = 64
 MEETING_TIMEOUT = timedelta(seconds=30)
 
 
@@ -100,11 +93,11 @@ def accelerate_peers() -> tuple[int, int]:
 
 
 class Ranks:
-    """The data-parallel ranks of one loader or sampler, which two checks keep together.
+    """The data-parallel ranks of one loader or sampler, which agree before a pass's first batch.
 
-    1. Before the first pass, `check_start` compares plans and shards. It waits for every rank.
-    2. A little way into each pass, `with_meeting` holds a *meeting*, at which the ranks compare
-       where they are. One rank may run a pass alone, so a meeting waits only for a while.
+    1. Before the first pass, `check_start` compares plans, data and shards. It waits for all.
+    2. Before a pass from another place than the one before, `meet` compares places. It waits only
+       for the ranks that have not ended that one, so a look at a batch on one rank is free.
     """
 
     def __init__(self, group: Group) -> None:
@@ -120,10 +113,11 @@ class Ranks:
 
     def reset(self) -> None:
         """Have the start checked again, as after a state was loaded."""
-        self._checked_world, self._meeting_batch = 0, _MEETING_BATCH
+        self._checked_world = 0
         self._members: list[int] = []  # the ranks that were checked
         self._name = ""  # theirs in the store, if they have one
-        self._met_implicitly: Facts | None = None
+        self._place: Facts | None = None  # of the last pass
+        self._meeting, self._is_ready = 0, False  # the next one, and whether this rank has said so
         self._summing: dist.ProcessGroupGloo | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -165,6 +159,7 @@ class Ranks:
                 verdict, self._name = _ask_first_rank(members, (facts, shard))
             verdict.announce()
         self._checked_world, self._members, self._summing = size, members, None
+        self._place, self._meeting, self._is_ready = None, 0, False
 
     @property
     def can_sum(self) -> bool:
@@ -196,50 +191,42 @@ class Ranks:
         """Whether there are other ranks, but no store through which to meet them."""
         return len(self._members) > 1 and not self._name
 
-    def with_meeting(self, numbers: range, facts: Facts, implicit: bool = False) -> Iterator[int]:
-        """The numbers of a pass. At its meeting, all ranks raise unless their `facts` match.
+    def end_pass(self) -> None:
+        """Tell the others that this rank has no batch left, so that they need not wait for it."""
+        if self._name and not self._is_ready and _is_distributed():
+            self._is_ready, store = True, _store(f"{self._name}/{self._meeting}")
+            # The store may have ended along with a rank that has finished its run.
+            with contextlib.suppress(RuntimeError):
+                if store.add("ready", 1) == len(self._members):
+                    store.set("open", "yes")
 
-        `implicit` says that the pass took the next epoch without a call of `set_epoch`.
+    def meet(self, place: Facts, after: int | None = None) -> None:
+        """Raise ValueError if the pass that starts here is not the one that the others start.
+
+        `after` is how many batches the last pass gave, unless the user has chosen this one.
         """
-        # A rank that left a short, resumed pass must still meet the others where that pass would.
-        self._meeting_batch = min(self._meeting_batch, len(numbers)) or _MEETING_BATCH
-        # A rank that ran through an epoch alone, and was then set to it, has met the others there.
-        meets = self._name and (implicit or facts != self._met_implicitly)
-        place, self._met_implicitly = self._meeting_batch, None
-        for count, number in enumerate(numbers, 1):
-            if count == place:
-                self._meeting_batch = _MEETING_BATCH
-                if meets and self._meet(facts) and implicit:
-                    self._met_implicitly = facts
-            yield number
-
-    def reset_meeting(self) -> None:
-        """Note that the next pass was chosen by hand, whatever became of the last one."""
-        self._meeting_batch = _MEETING_BATCH
-
-    def _meet(self, facts: Facts) -> bool:
-        """Whether all ranks came. Raises ValueError if those that came disagree."""
-        verdict = _MISSED
-        # The store may have ended along with a rank that has finished its run.
-        with contextlib.suppress(RuntimeError):
-            if _is_distributed():
-                verdict = _hold_meeting(self._name, len(self._members), facts)
-        if verdict == _MISSED:
-            warnings.warn(
-                f"Rank {world()[0]} waited {MEETING_TIMEOUT.total_seconds():g} s for the other "
-                "ranks to reach the same batch of this pass, and goes on without comparing its "
-                "place with theirs. To read on one rank alone, build a second loader with "
-                "group='self'.",
-                stacklevel=2,
-            )
-        elif verdict != _AGREED:
-            raise ValueError(
-                f"The ranks have drifted apart: {verdict}. One of them may have started a pass "
-                "that the others did not, as next(iter(loader)) does. Call set_epoch or "
-                "load_state_dict alike on all ranks before a pass, and to look at a batch on one "
-                "rank, build a second loader with group='self'."
-            )
-        return verdict == _AGREED
+        if self._place not in (None, place) and self._name and _is_distributed():
+            store, rank = _store(f"{self._name}/{self._meeting}"), dist.get_rank()
+            is_short = after is not None and after < _SHORT_PASS
+            found = ""
+            with contextlib.suppress(RuntimeError):
+                first = json.loads(store.compare_set("first", "", json.dumps([rank, place])))
+                if found := differences(dict([first, (rank, place)]), "rank"):
+                    store.set("differences", found)
+                    store.set("open", "yes")
+                self.end_pass()
+                found = "another rank is still in the pass before"
+                store.wait(["open"], MEETING_TIMEOUT if is_short else shared_store().timeout)
+                found = store.get("differences").decode() if store.check(["differences"]) else ""
+                self._meeting, self._is_ready = self._meeting + 1, False
+            if found:
+                raise ValueError(
+                    f"The ranks have drifted apart: {found}. One of them has run a pass, or a part "
+                    "of one, that the others did not. Call set_epoch or load_state_dict alike on "
+                    "all ranks before a pass. To read on one rank alone, build a second loader "
+                    "with group='self'."
+                )
+        self._place = place
 
 
 def _check_shard_count(count: int, group: Group) -> None:
@@ -306,7 +293,9 @@ def _ask_first_rank(ranks: list[int], report: _Report) -> tuple[Verdict, str]:
 
 
 def _verdict(reports: dict[int, _Report]) -> Verdict:
-    verdict = Verdict.on({rank: facts for rank, (facts, _) in reports.items()}, "rank", _TOLERATED)
+    verdict = Verdict.on(
+        {rank: facts for rank, (facts, _) in reports.items()}, "rank", any_form=True
+    )
     shards = {rank: shard for rank, (_, shard) in reports.items()}
     held = Counter(part for index, _ in shards.values() for part in np.ravel(index))
     covers = {count for _, count in shards.values()} == {len(held)} and len(set(held.values())) == 1
@@ -320,28 +309,3 @@ def _verdict(reports: dict[int, _Report]) -> Verdict:
         f"{'; and so on' * (len(listed) > 8)}. Give each its rank among the data-parallel ranks "
         "(not its local rank) and their number, or leave the shard out and pass group='world'."
     )
-
-
-def _hold_meeting(name: str, size: int, facts: Facts) -> str:
-    """Join the open meeting and return its verdict: `_AGREED`, `_MISSED`, or what differs.
-
-    Every rank compares its facts with those of the first to come. The last to come, or the first
-    to time out, opens the next meeting and then gives the verdict, which holds for all.
-    """
-    store = _store(name)
-    number, rank = store.add("open", 0), dist.get_rank()
-    first, its_facts = json.loads(
-        store.compare_set(f"{number}/first", "", json.dumps([rank, facts]))
-    )
-    if found := differences({first: its_facts, rank: facts}, "rank"):
-        store.set(f"{number}/differences", found)
-    verdict = _AGREED
-    if store.add(f"{number}/count", 1) < size:
-        with contextlib.suppress(RuntimeError):
-            store.wait([f"{number}/over"], MEETING_TIMEOUT)
-        verdict = _MISSED
-    verdict = store.compare_set(f"{number}/differences", "", verdict).decode()
-    store.compare_set("open", str(number), str(number + 1))
-    verdict = str(store.compare_set(f"{number}/verdict", "", verdict), "utf-8")
-    store.set(f"{number}/over", "yes")  # In some stores, compare_set wakes no one who waits.
-    return verdict

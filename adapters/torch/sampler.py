@@ -1,16 +1,22 @@
 """Token-budget batches for people who keep their own `Dataset` and `collate_fn`."""
 
-import inspect
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, Literal, NoReturn
 
-from agnoload.adapters.reading import Facts, State
-from agnoload.adapters.torch.loading import Loader, Pass, Passes
+from agnoload.adapters.meter import Meter
+from agnoload.adapters.reading import Facts
+from agnoload.adapters.torch.callers import as_in_checkpoint, callers, calling_loaders
+from agnoload.adapters.torch.loading import LONGEST_LOOK, Loader, Pass, Passes
 from agnoload.adapters.torch.ranks import Group, Ranks, world
+from agnoload.batching.identity import Identities
 from agnoload.core.checks import PerFeature, flag, whole_number
 from agnoload.core.extras import needs_extra
+from agnoload.core.source import Source
 from agnoload.planning.inputs.lengths import LengthsLike
 from agnoload.planning.inputs.mixture import Mixture
 from agnoload.planning.rank_epochs import (
@@ -21,12 +27,66 @@ from agnoload.planning.rank_epochs import (
     budget_of_ranks,
 )
 from agnoload.planning.report import Report
+from agnoload.planning.state import State, notes_of, with_notes
 
 with needs_extra("torch"):
     from torch.utils.data import DataLoader, Sampler
 
 # Options of PyTorch's own samplers, and what takes their place.
 _RENAMED = {"batch_size": "max_rows", "drop_last": "remainder='drop'", "num_replicas": "world_size"}
+_FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+# A loop may take each of its batches as next(iter(loader)), so only a few looks are without effect.
+_MOST_LOOKS = 4
+
+
+@dataclass(eq=False)
+class _Progress:
+    """How far one pass has come.
+
+    Attributes:
+        size: its batches.
+        asked: how often a batch has been asked for, also after the last.
+        ahead: how many more a `DataLoader` asks for than the loop has had.
+        in_order: whether those are the latest.
+        wrapper: Accelerate's loader, which reads one batch more and says when it gives the last.
+    """
+
+    size: int
+    asked: int = 0
+    ahead: int = 0
+    in_order: bool = True
+    wrapper: weakref.ref[Any] | None = None
+
+    @classmethod
+    def under(cls, loaders: list[DataLoader[Any]], size: int) -> "_Progress":
+        progress = cls(size)
+        for loader in loaders[:1]:
+            progress.ahead = loader.num_workers * (loader.prefetch_factor or 0)
+            progress.in_order = getattr(loader, "in_order", True) or not loader.num_workers
+        for loader in loaders[1:]:
+            if hasattr(loader, "end_of_dataloader"):
+                progress.wrapper = weakref.ref(loader)
+        return progress
+
+    @property
+    def handed_out(self) -> int:
+        return min(self.asked, self.size)
+
+    @property
+    def taken(self) -> int:
+        """The batches that the loop has had."""
+        count = self.asked - self.ahead
+        if self.wrapper and not getattr(self.wrapper(), "end_of_dataloader", True):
+            count -= 1
+        return min(max(count, 0), self.size)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the loop has asked for more than there was, or may have."""
+        return self.asked > self.size and self.taken == self.size
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "wrapper": None}
 
 
 class TokenBatchSampler(Sampler[list[int]]):
@@ -44,6 +104,8 @@ class TokenBatchSampler(Sampler[list[int]]):
             as DPO does. It then bounds features times examples times the longest of them all.
         group: the data-parallel ranks; by default all. See `loader`.
         rank: with `world_size`, to set the place of this process by hand.
+        accept_other_data: as for `Batches`. A state names the data set if that is a source or a
+            list, and otherwise only its lengths.
         options: for `agnoload.bucket`, such as `seed`, `shuffle`, `max_length` and `too_long`.
             `max_shapes` is None by default.
 
@@ -61,6 +123,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         group: Group = None,
         rank: int | None = None,
         world_size: int | None = None,
+        accept_other_data: bool = False,
         **options: Any,
     ) -> None:
         _check_options(options)
@@ -82,42 +145,58 @@ class TokenBatchSampler(Sampler[list[int]]):
         # One rank of one, asked for by hand, is a process that means to read alone.
         alone = not self._rank_was_found and self.world_size == 1
         self._ranks = Ranks("self" if alone else group)
+        self._accepts_other_data = flag("accept_other_data", accept_other_data)
+        self._dataset: object = None
+        self._identities: Identities | None = None
+        self._saved_data: list[str] | None = None  # None until a state has been loaded
+        self._looks, self._last_taken = 0, 0
         self._go_to(EpochStart.of(RankEpochs(request), 0), "built")
 
     def _go_to(self, start: EpochStart, how: Literal["built", "set", "loaded", "implicit"]) -> None:
-        # `_handed_out` counts the batches of the pass. It is None until the pass has started.
-        self._start, self._whole, self._how, self._finished = start, start.whole, how, False
-        self._handed_out: int | None = None
+        self._start, self._whole, self._how = start, start.whole, how
+        self._progress: _Progress | None = None  # until the pass has started
+        self._is_past = False  # whether set_epoch has chosen an epoch before that of a loaded state
 
     def __len__(self) -> int:
         """The batches of a whole epoch, on every rank."""
         return self._whole.num_steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        if (loader := _calling_loader(self)) is not None:
-            self._check_size(loader.dataset)
+        loaders = calling_loaders(self)
+        for loader in loaders[:1]:
+            self._check_data(loader.dataset)
         # DataLoader makes iterators that it never uses, so only a first batch starts a pass.
-        if self._handed_out is not None:
-            if self._ranks.cannot_meet and not self._finished:
-                warnings.warn(
-                    f"Rank {self.rank} left epoch {self._start.epoch} early and goes on to the "
-                    "next. Under MPI or torch_xla, it cannot check that all ranks did the same. "
-                    "Call set_epoch before every pass.",
-                    stacklevel=2,
-                )
-            self._go_to(EpochStart.of(self._whole, self._start.epoch + 1), "implicit")
+        if self._progress is not None:
+            self._after_pass(self._progress)
         if self._ranks.check_is_due:
             self._check_ranks()
-        return self._pass()
+        progress = _Progress.under(loaders, self.remaining)
+        return _Batches(self, progress)
 
-    def _pass(self) -> Iterator[list[int]]:
-        start, self._handed_out = self._start, 0
-        if start.epochs:
-            numbers = range(start.remaining)
-            for number in self._ranks.with_meeting(numbers, self._place, self._how == "implicit"):
-                self._handed_out = number + 1
-                yield start.epochs.batch(start.epoch, start.step + number, self.rank).tolist()
-        self._finished = True
+    def _was_look(self, progress: _Progress) -> bool:
+        most = LONGEST_LOOK if self._how == "loaded" else 1
+        is_unfinished = progress.taken < progress.size or (progress.size == 1 == progress.asked)
+        return is_unfinished and progress.taken <= most
+
+    def _after_pass(self, progress: _Progress) -> None:
+        """Go on to the next epoch, unless the loop has only had a look at this one."""
+        if self._was_look(progress) and self._looks < _MOST_LOOKS:
+            self._progress, self._looks = None, self._looks + 1
+            return
+        if self._ranks.cannot_meet and progress.taken < progress.size:
+            raise ValueError(
+                f"Rank {self.rank} left epoch {self._start.epoch} early. Under MPI or torch_xla, "
+                "it cannot check that all ranks did the same. Call set_epoch before every pass."
+            )
+        self._looks, self._last_taken = self._looks * self._was_look(progress), progress.taken
+        self._go_to(EpochStart.of(self._whole, self._start.epoch + 1), "implicit")
+
+    def _begin(self, progress: _Progress) -> None:
+        if self._is_past:
+            self._is_past = False
+            return
+        self._ranks.meet(self._place, self._last_taken if self._how == "implicit" else None)
+        self._progress = progress
 
     @property
     def _place(self) -> dict[str, int]:
@@ -131,14 +210,24 @@ class TokenBatchSampler(Sampler[list[int]]):
                 "train_dataloader. To read on one rank alone, pass group='self'."
             )
         facts: Facts = {"the fingerprint": self._whole.plan.fingerprint, **self._place}
+        if self._identities and not self._accepts_other_data:
+            facts = {**facts, **self._identities.facts()}
         self._ranks.check_start(facts, (self.rank, self.world_size))
 
-    def _check_size(self, dataset: Any) -> None:
+    def _check_data(self, dataset: Any) -> None:
         if hasattr(dataset, "__len__") and len(dataset) != self._whole.plan.num_examples:
             raise ValueError(
                 f"The data set has {len(dataset):,} examples, but the sampler was given "
                 f"{self._whole.plan.num_examples:,} lengths. Pass one length for each example."
             )
+        # Any other data set may be slow or random, and its items can be anything.
+        if dataset is not self._dataset and isinstance(dataset, Source | list | tuple):
+            self._dataset, self._identities = dataset, Identities([dataset], [None], ())
+        self._check_saved(self._saved_data)
+
+    def _check_saved(self, data: list[str] | None) -> None:
+        if self._identities and data and not self._accepts_other_data:
+            self._identities.check(data, "TokenBatchSampler")
 
     def report(self) -> Report:
         """What one epoch holds on all ranks together, and what it drops or cuts. It prints well."""
@@ -147,63 +236,83 @@ class TokenBatchSampler(Sampler[list[int]]):
     @property
     def remaining(self) -> int:
         """The batches of the present pass. After `load_state_dict`, that is not `len()`."""
-        return self._start.remaining
+        return 0 if self._is_past else self._start.remaining
 
     def set_epoch(self, epoch: int, *, consumed: int | None = None) -> None:
-        """Make the next pass this epoch. A state just loaded for the same epoch keeps its place.
+        """Make the next pass this epoch, or what a state just loaded has left of it.
 
         `consumed` is how far the loop came in the pass before, as in `state_dict`.
         """
         epoch, start = whole_number("epoch", epoch, 0, NUM_EPOCHS - 1), self._start
-        if self._handed_out is None and epoch == start.epoch:
-            self._how = "set" if self._how == "implicit" else self._how
+        # Fabric passes the number of passes since the program started, which is no epoch.
+        if self._saved_data is not None and any(callers(*_FABRIC)):
             return
-        left = start.remaining - self._taken(consumed)
-        if start.earlier and left:
-            warnings.warn(
-                f"Epoch {start.epoch} changed its number of ranks and was left {left} batches "
-                "early. Run it until the loader ends, not for len(loader) batches.",
-                stacklevel=2,
-            )
-        elif self._how == "loaded" and self._handed_out is None and epoch < start.epoch:
-            warnings.warn(
-                f"set_epoch({epoch}) discards the state just loaded, which is in epoch "
-                f"{start.epoch}, so data will come again. Start the loop at that epoch. With "
-                "Fabric, which counts epochs from 0, leave the loader out of setup_dataloaders.",
-                stacklevel=2,
+        progress, taken = self._progress, self._taken(consumed)
+        is_unread = progress is None or self._was_look(progress)
+        if is_unread and (epoch == start.epoch or (self._how == "loaded" and epoch < start.epoch)):
+            self._go_to(start, "loaded" if self._how == "loaded" else "set")
+            self._is_past = epoch < start.epoch
+            if self._is_past:
+                warnings.warn(
+                    f"The state just loaded is in epoch {start.epoch}, so epoch {epoch} is done "
+                    "and its pass is empty. To skip it, start the loop at the state's epoch.",
+                    stacklevel=2,
+                )
+            return
+        if start.earlier and not is_unread and taken < start.remaining:
+            raise ValueError(
+                f"Epoch {start.epoch} changed its number of ranks and was left "
+                f"{start.remaining - taken} batches early, which would be missed. Run it until the "
+                "loader ends, not for len(loader) batches, or resume on the ranks that it had."
             )
         self._go_to(EpochStart.of(self._whole, epoch), "set")
-        self._ranks.reset_meeting()
 
     def _taken(self, consumed: int | None) -> int:
-        if consumed is None or self._handed_out is None:
-            return self._handed_out or 0
-        return whole_number("consumed", consumed, 0, self._handed_out)
+        if self._progress is None:
+            return 0
+        if consumed is None:
+            return self._progress.taken
+        return whole_number("consumed", consumed, 0, self._progress.handed_out)
 
     def state_dict(self, *, consumed: int | None = None) -> State:
-        """The position after `consumed` batches of this pass, as plain JSON, the same on all ranks.
+        """The position after the last batch that the loop has had, as plain JSON.
 
-        By default that is all batches handed out, which is right without workers and inside a
-        `StatefulDataLoader`. The workers of a plain `DataLoader` take batches ahead of the loop, so
-        there pass the loop's own count, or use `loader`.
+        It is the same on all ranks, however far a `DataLoader`'s workers have read ahead. If a
+        prefetcher of your own lies in between, pass the loop's count in this pass as `consumed`.
         """
-        if self._finished and consumed is None:
-            return EpochStart.of(self._whole, self._start.epoch + 1).state(0)
-        return self._start.state(self._start.step + self._taken(consumed))
+        start, progress, taken = self._start, self._progress, self._taken(consumed)
+        is_over = False
+        if progress is not None and consumed is None:
+            is_over = progress.is_over
+            if any(callers("torchdata.")):  # It keeps this state along with the batch it asked for.
+                taken, is_over = progress.handed_out, progress.asked > progress.size
+            elif not (progress.in_order or is_over):
+                raise ValueError(
+                    "With in_order=False, no state can say which batches the loop has had. Leave "
+                    "it out, or save only between epochs."
+                )
+        if is_over:
+            start, taken = EpochStart.of(self._whole, start.epoch + 1), 0
+        state = start.state(start.step + taken)
+        data = list(map(str, self._identities.each)) if self._identities else self._saved_data
+        return as_in_checkpoint({**state, "plan": with_notes(state["plan"], data=data)})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Start the next pass at `state`. Raises ValueError if it is of other data or options.
 
         On another number of ranks, the examples that the epoch has left are planned anew.
         """
-        self._go_to(EpochStart.resume(self._whole, state), "loaded")
+        start = EpochStart.resume(self._whole, state)
+        self._check_saved(data := notes_of(start.origin).get("data", []))
+        self._saved_data, self._looks = data, 0
+        self._go_to(start, "loaded")
         self._ranks.reset()
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
-        """`DataLoader(dataset, batch_sampler=self, **options)`, with two things more: its
-        `state_dict` is that of the batch consumed, and Accelerate and Lightning leave it whole.
+        """`DataLoader(dataset, batch_sampler=self, **options)`, with two things more: it has
+        `state_dict` and `stats`, and Accelerate and Lightning leave it whole.
         """
-        self._check_size(dataset)
+        self._check_data(dataset)
         return Loader.of(dataset, _EpochPasses(self), self._whole.most_rows, options)
 
     @property
@@ -218,11 +327,30 @@ class TokenBatchSampler(Sampler[list[int]]):
         )
 
 
+class _Batches(Iterator[list[int]]):
+    """One pass. Unlike a generator, it can count what it is asked for after its end."""
+
+    def __init__(self, sampler: TokenBatchSampler, progress: _Progress) -> None:
+        self._sampler, self._start, self._progress = sampler, sampler._start, progress
+
+    def __next__(self) -> list[int]:
+        sampler, start, progress = self._sampler, self._start, self._progress
+        if not (number := progress.asked):
+            sampler._begin(progress)
+        progress.asked += 1
+        if progress.asked == max(progress.size, 1) and sampler._progress is progress:
+            sampler._ranks.end_pass()
+        if start.epochs is None or number >= progress.size:
+            raise StopIteration
+        indices = start.epochs.batch(start.epoch, start.step + number, sampler.rank)
+        return list(indices.tolist())
+
+
 class _EpochPasses(Passes):
     """A sampler's passes, with a count of the batches that the loop has had."""
 
     def __init__(self, sampler: TokenBatchSampler) -> None:
-        self._sampler = sampler
+        self._sampler, self.meter = sampler, Meter()
         self._consumed: int | None = None  # in a pass that has not ended
 
     def __len__(self) -> int:
@@ -238,9 +366,13 @@ class _EpochPasses(Passes):
             "batch_sampler": sampler,
         }
         with closing(loader.read(sampler.remaining, sampler.rank, **what)) as batches:
+            began = perf_counter()
             for count, batch in enumerate(batches, 1):
                 self._consumed = count
+                if not loader.num_workers:  # Workers that run the user's code report no time.
+                    self.meter.read_seconds += perf_counter() - began
                 yield batch
+                began = perf_counter()
         self._consumed = None
 
     def is_at_end(self) -> bool:
@@ -255,19 +387,6 @@ class _EpochPasses(Passes):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._sampler.load_state_dict(state)
         self._consumed = None
-
-
-def _calling_loader(sampler: TokenBatchSampler) -> DataLoader[Any] | None:
-    """The `DataLoader` that is starting a pass over this sampler, if one is.
-
-    PyTorch tells a batch sampler nothing of the data set, so the call stack is the only way to it.
-    """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "__iter__" else None
-        if isinstance(caller, DataLoader) and caller.batch_sampler is sampler:
-            return caller
-    return None
 
 
 def _check_options(options: Mapping[str, Any]) -> None:

@@ -2,25 +2,37 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from agnoload.adapters.reading import NON_NUMERIC_KINDS, Place, State, has_prepacked_rows, read_step
-from agnoload.adapters.torch.loading import Loader, Pass, Passes
+from agnoload.adapters.meter import Meter, Traffic
+from agnoload.adapters.reading import (
+    NON_NUMERIC_KINDS,
+    Place,
+    check_transform,
+    has_prepacked_rows,
+    read_step,
+)
+from agnoload.adapters.torch.callers import as_in_checkpoint
+from agnoload.adapters.torch.loading import LONGEST_LOOK, Loader, Pass, Passes
 from agnoload.adapters.torch.ranks import Group, Ranks, accelerate_peers, ranks_are_threads
 from agnoload.batching.batches import Batch, Batches
+from agnoload.core.checks import flag, whole_number
 from agnoload.core.extras import needs_extra
+from agnoload.planning.state import State, notes_of, with_notes
 from agnoload.planning.step import rows_of
+from agnoload.views.layout import microbatches as split_rows
 from agnoload.views.loss import counts_by_row, with_totals
 
 with needs_extra("torch"):
     import torch
     from torch.utils._pytree import tree_map_only
-    from torch.utils.data import Dataset
+    from torch.utils.data import Dataset, get_worker_info
 
 Transform = Callable[[Batch], object]
 AnyLoader = TypeVar("AnyLoader", bound=Loader)
@@ -36,48 +48,69 @@ def loader(
     num_workers: int = 0,
     transform: Transform | None = None,
     group: Group = None,
+    microbatches: int | None = None,
+    packed_context: bool = False,
     **options: Any,
 ) -> Loader:
     """A `DataLoader` of the batches from `start_step` on, in order, as dicts of tensors.
 
     It has `state_dict` and `load_state_dict`, whose state is the plan's. Under `torch.distributed`
-    its first pass checks that all ranks have the same plan and start, and shards that cover a step.
-    Global counts that the batches lack are summed over the ranks, by one all-reduce a step.
+    its first pass checks that all ranks have the same plan, data and start, and shards that cover
+    a step. Global counts that the batches lack are summed over the ranks, by one all-reduce each.
 
     Args:
         batches: this rank's shard, or with `group`, whole steps.
-        start_step: the first step to read.
+        start_step: the first step to read. A pass after a finished one starts at 0.
         num_workers: processes that read ahead.
         transform: runs in the workers on each batch of NumPy arrays. The arrays in its result,
             which may be nested, become tensors. If counts are summed, it runs after that, in the
             process of the loop.
         group: the data-parallel ranks, among which whole steps are divided: `"world"`, a process
             group, a dimension of a `DeviceMesh`, or `"self"` for a rank that reads alone.
+        microbatches: give this rank's rows of each step as so many batches of one shape, one at a
+            time. Each has the step's global counts, and `transform` runs on each.
+        packed_context: allow packed rows under Accelerate's context parallelism, for a model with
+            an attention of its own, or one that is meant to attend across examples.
         options: for `DataLoader`, such as `pin_memory`, `persistent_workers`, `prefetch_factor`
             and `multiprocessing_context`.
     """
     options["num_workers"] = num_workers
-    return loader_of(Loader, batches, start_step, transform, group, options)
+    form = Form(transform, microbatches, packed_context)
+    return loader_of(Loader, batches, start_step, form, group, options)
+
+
+class Form(NamedTuple):
+    """The arguments of `loader` that say what the loop gets of a step."""
+
+    transform: Transform | None = None
+    microbatches: int | None = None
+    packed_context: bool = False
+
+    def items(self, batch: Batch) -> list[object]:
+        parts = [batch] if self.microbatches is None else split_rows(batch, self.microbatches)
+        return list(parts if self.transform is None else map(self.transform, parts))
 
 
 def loader_of(
     kind: type[AnyLoader],
     batches: Batches,
     start_step: int,
-    transform: Transform | None,
+    form: Form,
     group: Group,
     options: Mapping[str, Any],
 ) -> AnyLoader:
     """`loader`, for any subclass of `Loader`."""
-    if transform is not None and not callable(transform):
-        raise ValueError(f"{transform=!r} is not callable. Pass a function of one batch.")
+    check_transform(form.transform)
+    flag("packed_context", form.packed_context)
+    if form.microbatches is not None:
+        form = form._replace(microbatches=whole_number("microbatches", form.microbatches))
     if "collate_fn" in options:
         raise ValueError(
             "The batches are collated already. Pass transform in place of collate_fn, or keep "
             "your own data set and collate_fn with TokenBatchSampler."
         )
-    passes = _StepPasses(Place.at(batches, start_step), transform, Ranks(group))
-    return kind.of(_Steps(batches, transform), passes, passes.most_rows(), options)
+    passes = _StepPasses(Place.at(batches, start_step), form, Ranks(group))
+    return kind.of(_Steps(batches, form), passes, passes.most_rows(), options)
 
 
 @dataclass
@@ -88,6 +121,8 @@ class Parcel:
     """
 
     contents: Any
+    seconds: float = 0.0
+    traffic: Traffic = field(default_factory=Traffic)  # of a worker, since its last parcel
 
     def open(self) -> Any:
         """The contents, with tensors for arrays."""
@@ -95,7 +130,9 @@ class Parcel:
 
     def pin_memory(self) -> "Parcel":
         """Called by `DataLoader`, in its pinning thread."""
-        return Parcel(tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.open()))
+        return replace(
+            self, contents=tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.open())
+        )
 
 
 def to_tensors(value: Any) -> Any:
@@ -119,19 +156,25 @@ def to_tensors(value: Any) -> Any:
 
 @dataclass
 class _Steps(Dataset[Parcel]):
-    """A data set with one item a step."""
+    """A data set with one item a step: its microbatches, or without a `form`, the plain batch."""
 
     batches: Batches
-    transform: Transform | None
+    form: Form | None
+    _reported: Traffic = field(default_factory=Traffic, compare=False)
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def __getitem__(self, number: int) -> Parcel:
+        began = perf_counter()
         batch, (index, count) = read_step(self.batches, number), self.batches.shard
         if self.batches.schema.missing_counts and np.size(index) == count:
             batch = with_totals(batch, _own_counts(batch, self.batches))
-        return Parcel(batch if self.transform is None else self.transform(batch))
+        contents = batch if self.form is None else self.form.items(batch)
+        before = self._reported
+        if get_worker_info() is not None:
+            self._reported = Traffic.so_far()
+        return Parcel(contents, perf_counter() - began, self._reported.since(before))
 
 
 def _own_counts(batch: Batch, batches: Batches) -> dict[str, Any]:
@@ -140,19 +183,23 @@ def _own_counts(batch: Batch, batches: Batches) -> dict[str, Any]:
 
 
 class _StepPasses(Passes):
-    """Every pass runs from `start_step` to the end, except the first after the place was moved."""
+    """A pass starts where the loader was put, until one has been finished. Later ones are whole."""
 
-    def __init__(self, place: Place, transform: Transform | None, ranks: Ranks) -> None:
-        self._transform, self._ranks, self._start = transform, ranks, place.step
+    def __init__(self, place: Place, form: Form, ranks: Ranks) -> None:
+        self._form, self._ranks, self.meter = form, ranks, Meter()
+        self._each = form.microbatches or 1
         self._place = self._on_own_shard(place) if ranks_are_threads() else place
-        self._was_moved = False  # until then, all passes of all ranks start at one step
-        self._has_left = False  # whether a pass has started since the place was set
+        self._part = 0  # the microbatches of that step that the loop has had
+        self._origin = place.step, 0  # the step and the microbatch at which a pass starts
+        self._start = place.step  # from which `len` counts
+        self._given: int | None = None  # by the latest pass, if one has started since the last move
+        self._split_of: list[int] | None = None  # the ranks and microbatches of a state in mid-step
         self._epoch: int | None = None
         self._whole_pass_in: int | None = None  # the trainer's epoch of the last whole pass
         self._peeked: Batch | None = None  # a pass's first batch, until its second is asked for
 
     def __len__(self) -> int:
-        return len(self.batches) - self._start
+        return (len(self.batches) - self._start) * self._each
 
     @property
     def batches(self) -> Batches:
@@ -166,20 +213,65 @@ class _StepPasses(Passes):
         batches = self.batches
         parts = self._ranks.shard()[1] if self._ranks.group and batches.shard == (0, 1) else 1
         rows = [rows_of(shape) for shape in batches.shapes if shape]
-        return max(max(rows or map(rows_of, batches.plan.shapes)) // parts, 1)
+        return max(max(rows or map(rows_of, batches.plan.shapes)) // (parts * self._each), 1)
+
+    def _finish(self) -> None:
+        self._origin, self._start, self._peeked = (0, 0), 0, None
+
+    def _rewind(self) -> None:
+        step, self._part = self._origin
+        self._place, self._given = Place.at(self.batches, step), None
 
     def run(self, loader: Loader) -> Pass:
-        if self._has_left:
-            self._place, self._has_left = Place(self.batches, self._start), False
-        while not self._has_left:
+        if self._given is not None:
+            self._rewind()
+        while self._given is None:
             yield from self._run_until_moved(loader)
-        self._peeked, self._whole_pass_in = None, self._epoch
+        self._finish()
+        self._whole_pass_in = self._epoch
 
     def _run_until_moved(self, loader: Loader) -> Pass:
         if self._ranks.check_is_due:
             self._join_ranks()
-        batches, steps = self.batches, self._place.steps_left
-        _check_context_parallelism(batches, is_prepared=loader.under_accelerate)
+        batches, steps, skipped = self.batches, self._place.steps_left, self._part
+        self._check_pass()
+        self._ranks.meet({"the start step": steps.start}, after=0)
+        self._given = 0
+        if not steps:
+            self._ranks.end_pass()
+        with closing(self._parcels(loader, steps)) as parcels:
+            for number, parcel in zip(steps, parcels, strict=True):
+                began, items = perf_counter(), [to_tensors(item) for item in parcel.contents]
+                self.meter.transfer_seconds += perf_counter() - began
+                for count in range(skipped + 1, self._each + 1):
+                    done, self._part = divmod(count, self._each)
+                    self._place, self._given = Place(batches, number + done), self._given + 1
+                    if number + done == steps.stop:
+                        self._ranks.end_pass()
+                        if self._given > 1:  # A loop may count its batches, and ask for no more.
+                            self._finish()
+                    yield items[count - 1]
+                    if self._given is None:
+                        return
+                skipped = 0
+
+    def _check_pass(self) -> None:
+        batches, (index, count) = self.batches, self.batches.shard
+        if not self._form.packed_context:
+            _check_context_parallelism(batches)
+        shapes = batches.plan.shapes_from(self._place.step) if self._each > 1 else ()
+        for rows in (rows_of(shape) // count * np.size(index) for shape in shapes):
+            if rows % self._each:
+                raise ValueError(
+                    f"This rank's {rows} rows of a step do not divide into {self._each} "
+                    f"microbatches. Plan with row_multiple={count * self._each}."
+                )
+        if self._part and self._split_of != [count, self._each]:
+            raise ValueError(
+                f"The state was saved in the middle of step {self._place.step}, with other numbers "
+                f"of ranks and microbatches: {self._split_of}. Resume with those, or at the start "
+                "of the step, by batches.resume(state) and start_step."
+            )
         if self._whole_pass_in not in (None, self._epoch) and batches.plan.outline.shuffle:
             warnings.warn(
                 "set_epoch gave this loader a new epoch, but every pass repeats its plan in the "
@@ -187,22 +279,12 @@ class _StepPasses(Passes):
                 "TokenBatchSampler. For evaluation, plan with shuffle=False.",
                 stacklevel=2,
             )
-        self._has_left = True
-        numbers: Iterable[int] = steps
-        if self._was_moved:
-            numbers = self._ranks.with_meeting(steps, {"the start step": steps.start})
-        with closing(self._parcels(loader, steps)) as parcels:
-            for number, parcel in zip(numbers, parcels, strict=True):
-                self._place = Place(batches, number + 1)
-                yield parcel.open()
-                if not self._has_left:
-                    return
 
     def _parcels(self, loader: Loader, steps: range) -> Pass:
-        batches, (index, count) = self.batches, self.batches.shard
+        batches, (index, count), meter = self.batches, self.batches.shard, self.meter
         sums = batches.schema.missing_counts and np.size(index) < count and self._ranks.can_sum
         # The transform may need the counts, and pinning comes last.
-        dataset = _Steps(batches, None if sums else self._transform)
+        dataset = _Steps(batches, None if sums else self._form)
         pin = loader.pin_memory and not sums
         if loader.num_workers or pin:
             what = {"dataset": dataset, "sampler": steps, "batch_size": None, "pin_memory": pin}
@@ -211,9 +293,13 @@ class _StepPasses(Passes):
             parcels = (dataset[number] for number in steps)
         with closing(parcels):
             for parcel in parcels:
+                meter.read_seconds += parcel.seconds
+                meter.bytes_fetched += parcel.traffic.bytes_fetched
+                meter.retries += parcel.traffic.retries
                 if sums:
-                    batch = self._counted(parcel.contents, steps.start)
-                    parcel = Parcel(batch if self._transform is None else self._transform(batch))
+                    batch, began = self._counted(parcel.contents, steps.start), perf_counter()
+                    parcel = Parcel(self._form.items(batch))
+                    meter.read_seconds += perf_counter() - began
                     if loader.pin_memory and torch.cuda.is_available():
                         parcel = parcel.pin_memory()
                 yield parcel
@@ -258,45 +344,54 @@ class _StepPasses(Passes):
                 "This process runs several ranks as threads, and the loader was built before they "
                 "started. Build one in each rank; in Lightning, in train_dataloader."
             )
-        self._ranks.check_start(place.facts(), place.batches.shard)
+        facts = {**place.facts(), "microbatches": self._each, "the first microbatch": self._part}
+        self._ranks.check_start(facts, place.batches.shard)
         self._place = place
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
-        # A trainer that was saved at the end of one pass goes on with a whole new one.
-        if epoch > 0 and not self._has_left and self.is_at_end():
-            self._place = Place(self.batches, self._start)
+        is_new, self._epoch = self._epoch not in (None, epoch), epoch
+        # A trainer that was saved at the end of one pass goes on with a whole new one. So does one
+        # that ends its epochs early.
+        was_at_end = epoch > 0 and self._given is None and self.is_at_end()
+        if was_at_end or (is_new and (self._given or 0) > LONGEST_LOOK):
+            self._finish()
+        if was_at_end:
+            self._rewind()
 
     def state_dict(self) -> State:
-        return self._place.state()
+        state = as_in_checkpoint(self._place.state())
+        if not self._part:
+            return state
+        split = self._split_of if self._given is None else [self.batches.shard[1], self._each]
+        return with_notes(state, microbatch=[self._part, *(split or ())])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._move(self._place.resumed(state))
+        place = self._place.resumed(state)
+        part, *self._split_of = notes_of(state).get("microbatch", [0])
+        self._move(place, whole_number("microbatch", part, 0))
 
     def set_batches(self, batches: Batches) -> None:
-        self._move(self._place.changed(batches))
+        if self._part:
+            raise ValueError(
+                f"The loop has had {self._part} of the {self._each} microbatches of step "
+                f"{self._place.step}. Call set_batches after the last microbatch of a step."
+            )
+        self._move(self._place.changed(batches), 0)
 
-    def _move(self, place: Place) -> None:
-        self._place, self._start = place, min(self._start, place.step)
-        self._was_moved, self._has_left = place.step != self._start, False
-        self._peeked = self._whole_pass_in = None
+    def _move(self, place: Place, part: int) -> None:
+        self._place, self._part, self._origin = place, part, (place.step, part)
+        self._start = min(self._start, place.step)
+        self._given = self._peeked = self._whole_pass_in = None
         self._ranks.reset()
 
 
-def _check_context_parallelism(batches: Batches, *, is_prepared: bool) -> None:
-    """Refuse packed rows where Accelerate would let their examples attend to each other.
-
-    A loader that Accelerate has not prepared may feed an attention of the user's own, or a model
-    that is meant to attend across documents, so it only warns.
-    """
+def _check_context_parallelism(batches: Batches) -> None:
+    """Refuse packed rows where Accelerate would let their examples attend to each other."""
     if accelerate_peers()[1] == 1:
         return
-    if (batches.plan.outline.max_segments or 1) == 1 and not has_prepacked_rows(batches):
-        return
-    problem = (
-        "The rows hold several examples, but Accelerate's context parallelism drops the attention "
-        "mask, so each example would attend to those before it. Plan with bucket, or set cp_size=1."
-    )
-    if is_prepared:
-        raise ValueError(f"{problem} If that attention is meant, leave the loader out of prepare.")
-    warnings.warn(problem, stacklevel=2)
+    if (batches.plan.outline.max_segments or 1) > 1 or has_prepacked_rows(batches):
+        raise ValueError(
+            "The rows hold several examples, but Accelerate's context parallelism drops the "
+            "attention mask, so each example would attend to those before it. Plan with bucket, or "
+            "set cp_size=1. If that attention is meant, pass packed_context=True to the loader."
+        )

@@ -74,7 +74,7 @@ class Identities:
         self._samples = {
             number: _sample(as_source(part), _SAMPLES, may_vary=True)
             for number, part in enumerate(parts)
-            if not isinstance(part, Source | list | tuple)
+            if not (isinstance(part, Source) or type(part) in (list, tuple))
         }
 
     @property
@@ -92,7 +92,7 @@ class Identities:
         transforms = [each for each in inside if isinstance(each, Transformed)]
         keys = [each.cache_key for each in transforms if getattr(each, "cache_key", None)]
         key, sample = _short(keys) if keys else "", self._samples.get(number, "")
-        if not (files or transforms) and source.cost is Cost.OBJECTS:
+        if not (files or transforms or number in self._samples) and source.cost is Cost.OBJECTS:
             key = _sample(source, _MOST_LISTED, may_vary=False, with_text=True)
         if number not in self._samples and (transforms or not (files and source.is_remote)):
             may_vary = bool(transforms) or (not files and source.cost is not Cost.OBJECTS)
@@ -117,13 +117,13 @@ class Identities:
             for how, numbers in found.items()
         )
 
-    def check(self, saved: Sequence[str]) -> None:
+    def check(self, saved: Sequence[str], holder: str = "Batches") -> None:
         if saved and (found := self.differences(saved)):
             raise ValueError(
                 f"The state was saved on other data: {found}, so the run could repeat some "
                 "examples and miss others. Open the data as the run did, with the same files, "
                 "order, transform, separators and masks. To go on at the same places in the new "
-                "data, pass Batches(..., accept_other_data=True)."
+                f"data, pass {holder}(..., accept_other_data=True)."
             )
 
     def facts(self) -> dict[str, str]:
@@ -186,9 +186,10 @@ def _heads(source: Source, ids: Ints) -> list[Example]:
 
 def _hash(example: Mapping[str, Any], kinds: str) -> int:
     """It is the same in whatever types a format holds the numbers."""
-    checksum = 0
+    # Text counts only where there is nothing else, since it may be a path on this machine.
+    checksum, with_text = 0, "U" in kinds and not any(map(is_numeric, example.values()))
     for name, value in sorted(example.items()):
-        if isinstance(value, str | bytes) and "U" in kinds:
+        if isinstance(value, str | bytes) and with_text:
             text = value.encode(errors="replace") if isinstance(value, str) else value
             checksum = zlib.crc32(text, checksum)
         if not is_numeric(value):

@@ -16,6 +16,7 @@ from agnoload.planning.inputs.lengths import Columns, LengthsLike, check_lengths
 from agnoload.planning.inputs.mixture import Mixture, columns_by_source
 from agnoload.planning.plan import Plan, fewest_entries
 from agnoload.planning.report import Report
+from agnoload.planning.state import notes_of, with_notes
 from agnoload.planning.step import rows_of
 
 # A sampler is not told how long it will run, so its plan holds more epochs than any run needs.
@@ -205,9 +206,10 @@ def budget_of_ranks(max_tokens: PerFeature, ranks: int) -> PerFeature:
 class EpochStart:
     """Where a pass of a sampler starts, and what it reads from there.
 
-    A *launch* is a part of an epoch that ran on one number of ranks. A state lists the epoch's
-    launches under "stints", each as its `world_size`, its `max_tokens` and the `steps` that it
-    took. Every launch after the first reads a new plan of the examples that the one before left.
+    A *launch* is a part of an epoch that ran on one number of ranks. A state has the last launch
+    under "stints" and the earlier ones in its notes, each as its `world_size`, its `max_tokens` and
+    the `steps` that it took. Every launch after the first reads a new plan of the examples that the
+    one before left.
 
     Attributes:
         epoch: the epoch's number.
@@ -242,8 +244,11 @@ class EpochStart:
 
     def state(self, step: int) -> dict[str, Any]:
         """Plain JSON from which to go on at this step of the present launch."""
-        launches = [*self.earlier, _launch(self.whole.request, step)]
-        return copy.deepcopy({"epoch": self.epoch, "stints": launches, "plan": self.origin})
+        plan, last = (
+            with_notes(self.origin, launches=self.earlier),
+            _launch(self.whole.request, step),
+        )
+        return copy.deepcopy({"epoch": self.epoch, "stints": [last], "plan": plan})
 
     @classmethod
     def resume(cls, whole: RankEpochs, state: object) -> Self:
@@ -253,6 +258,7 @@ class EpochStart:
             raise ValueError("This is not a sampler's state. Pass what its state_dict returned.")
         request, epoch = whole.request, whole_number("epoch", state["epoch"], 0, NUM_EPOCHS - 1)
         launches, origin = copy.deepcopy((list(state["stints"]), state["plan"]))
+        launches = [*notes_of(origin).get("launches", ()), *launches]
         if launches[-1]["world_size"] != request.world_size:
             launches.append(_launch(request, 0))
         elif (budget := launches[-1]["max_tokens"]) != request.max_tokens:

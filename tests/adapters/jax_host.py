@@ -3,7 +3,6 @@
 import functools
 import json
 import sys
-import warnings
 from pathlib import Path
 
 import jax
@@ -15,7 +14,7 @@ import agnoload as ag
 from agnoload import views
 from agnoload.adapters.jax import loader
 from tests.adapters import context_parallel
-from tests.adapters.runs import ALL_KINDS, KINDS, batches_of
+from tests.adapters.runs import ALL_KINDS, KINDS, batches_of, numbered
 
 # Devices 0 and 1 are in the first process. Name: (grid of devices, spec, each process's quarters).
 EVERYTHING = [[0, 1, 2, 3]] * 2
@@ -87,13 +86,27 @@ def late_refusals(rank):
     return {"state": error_of(next, restored), "change": error_of(changed.set_batches, other)}
 
 
-def warnings_of(pad_value):
-    bucket = batches_of("bucket")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        batches = ag.Batches(bucket.source, bucket.plan, pad_value=pad_value)
-        steps = len(list(loader(batches, sharding=sharding_of("data"))))
-    return {"is whole": steps == len(batches), "said": " ".join(str(w.message) for w in caught)}
+def with_many_facts(rank):
+    """Facts that need a second, larger exchange."""
+    source = [{"tokens": [1], **{f"feature {k}": k for k in range(80)}}] * 4
+    plan = ag.bucket([1] * 4, max_tokens=4, row_multiple=4)
+    return refusal(ag.Batches(source, plan, pad_value={"feature 9": rank}))
+
+
+def saved_by(primary_host, folder):
+    """The step that each process finds in a folder of its own, or in one that both share."""
+    import orbax.checkpoint as ocp
+
+    from agnoload.adapters.jax.checkpoint import CheckpointRestore, CheckpointSave
+
+    steps = loader(batches_of("bucket"), 3, sharding=sharding_of("data"))
+    hosts = ocp.options.MultiprocessingOptions(primary_host=primary_host)
+    options = ocp.CheckpointManagerOptions(multiprocessing_options=hosts, create=False)
+    folder.mkdir(exist_ok=True)
+    with ocp.CheckpointManager(folder, options=options) as manager:
+        manager.save(0, args=ocp.args.Composite(data=CheckpointSave(steps)))
+        manager.wait_until_finished()
+        return manager.restore(0, args=ocp.args.Composite(data=CheckpointRestore()))["data"]["step"]
 
 
 def through_pmap(**options):
@@ -162,6 +175,10 @@ def summed_counts():
     def stacked(batch):
         return jax.vmap(loss)(batch).sum()
 
+    def with_shares(batch):
+        shares = (batch["tokens"] * batch["loss_mask"] * (batch["tokens_positions"] > 0)).sum(1)
+        return shares / batch["loss_mask_num_next_tokens"]
+
     decoded, found = [], {}
     batches = ag.Batches([{"n": n} for n in range(60)], WEIGHTED_PLAN, augment=decode)
     for name, (layout, step, options) in {
@@ -176,13 +193,15 @@ def summed_counts():
         mapped = jax.pmap(lambda batch, step=step: jax.lax.psum(step(batch), "all"), "all")
         steps = loader(batches, pmap_devices=jax.devices(), microbatches=count)
         found[name] = [mapped(batch).tolist()[0] for batch in steps]
+    steps = loader(batches, sharding=sharding_of("data"), transform=with_shares)
+    found["transformed"] = [float(jax.jit(jax.numpy.sum)(shares)) for shares in steps]
     steps = loader(batches, sharding=sharding_of("data"))
     decoded.clear()
     counts = [float(batch["loss_mask_num_next_tokens"]) for batch in steps]
     return {"losses": found, "counts": counts, "decoded": sorted(decoded)}
 
 
-def main(rank):
+def main(rank, folder):
     from agnoload.adapters import grain
 
     bucket = batches_of("bucket")
@@ -198,11 +217,15 @@ def main(rank):
             "features": refusal(
                 ag.Batches(bucket.source, bucket.plan, features=["label"] if rank else [])
             ),
+            "padding": refusal(ag.Batches(bucket.source, bucket.plan, pad_value=rank)),
+            "many facts": with_many_facts(rank),
+            "data": refusal(numbered(reverse=rank)),
+            "masks": refusal(numbered(loss_mask=False if rank else None)),
             "microbatches": refusal(bucket, microbatches=1 if rank else None),
             **late_refusals(rank),
             "one failed": refusal(bucket, 1000 * rank),
         },
-        "padding": [warnings_of(1), warnings_of(rank)],
+        "saved": [saved_by(None, folder / f"own-{rank}"), saved_by(1, folder / "shared")],
         "uneven": error_of(loader, odd, sharding=sharding_of("sequence axis")),
         "cut": [cut_rows(odd, length) for length in (16, 15)],
         "stacked": {
@@ -229,4 +252,4 @@ if __name__ == "__main__":
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    result.write_text(json.dumps(main(rank)))
+    result.write_text(json.dumps(main(rank, result.parent)))

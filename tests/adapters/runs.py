@@ -98,6 +98,13 @@ def batches_of(kind, *, reverse=False, shard=(0, 1), changed=True, **mixing):
     return ag.Batches(source, plan, shard=shard, **reading)
 
 
+def numbered(*, reverse=False, seed=0, **options):
+    """Batches of examples of one length, so that only their content tells their order."""
+    source = [{"tokens": np.full(4, k), "loss_mask": np.arange(4) // 2} for k in range(40)]
+    plan = ag.bucket(ag.mix({"a": [4] * 40}), max_tokens=16, row_multiple=4, seed=seed)
+    return ag.Batches({"a": source[:: -1 if reverse else 1]}, plan, **options)
+
+
 def with_counts(batches):
     """Whole steps, with the counts that they lack. A mask has those of the loss mask."""
 

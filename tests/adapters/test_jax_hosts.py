@@ -117,6 +117,10 @@ def test_the_arrays_that_a_pipeline_gives_decide_whether_a_sequence_axis_fits(ho
         ("start", "the start step"),
         ("length", "the number of steps"),
         ("features", "the features' hash"),
+        ("padding", "the pad_value of 'inputs'"),
+        ("many facts", "the pad_value of 'feature 9'"),
+        ("data", "the data's hash by examples"),
+        ("masks", "the list of masks"),
         ("microbatches", "microbatches"),
         ("state", "the start step"),
         ("change", "the fingerprint"),
@@ -128,11 +132,8 @@ def test_hosts_that_disagree_all_get_an_error(hosts, cause, differs):
     assert f"{differs} is" in first and "on process 0 and" in first and "on process 1" in first
 
 
-def test_hosts_that_pad_with_other_values_all_get_a_warning(hosts):
-    for host in hosts:
-        alike, different = host["padding"]
-        assert alike["is whole"] and "pad_value" not in alike["said"]
-        assert different["is whole"] and "on process 0 and inputs: 1" in different["said"]
+def test_orbax_writes_the_state_on_the_hosts_that_it_is_told_to(hosts):
+    assert [host["saved"] for host in hosts] == [[3, 3]] * 2
 
 
 def test_a_bad_argument_on_one_host_stops_the_other_too(hosts):

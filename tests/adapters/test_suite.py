@@ -5,7 +5,9 @@ import importlib
 import json
 import subprocess
 import sys
+import time
 import traceback
+from itertools import islice
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +19,7 @@ from tests.adapters.runs import (
     CHANGES,
     assert_same,
     batches_of,
+    numbered,
     survivors,
     with_counts,
     workers,
@@ -204,6 +207,205 @@ def test_bad_arguments_are_refused(framework):
     for option in ("num_threads", "prefetch"):
         with pytest.raises(ValueError, match=option):
             load(framework, batches, **{option: -1})
+    if framework == "jax":
+        with pytest.raises(ValueError, match="num_threads=3 cannot apply"):
+            load(framework, batches, num_threads=3, pipeline=through_grain)
+        with pytest.raises(ValueError, match="not callable"):
+            load(framework, batches, transform="hf")
+
+
+class Saved:
+    """A loader of one kind, with its own way to save a place and to go back to one."""
+
+    def __init__(self, kind, batches, folder):
+        self.kind, self.path = kind, str(folder / "saved")
+        self.holder = self.steps = self.build(kind.split()[0], batches)
+        if "torch" not in kind and "sampler" not in kind:
+            is_numpy = kind == "tf numpy"
+            self.holder = self.steps = (
+                self.steps.as_numpy_iterator if is_numpy else self.steps.__iter__
+            )()
+
+    @staticmethod
+    def build(name, batches):
+        if name == "dataset":
+            steps = importlib.import_module("agnoload.adapters.grain").dataset(batches)
+            return steps.map(dict).to_iter_dataset()
+        if name == "sampler":
+            from agnoload.adapters.torch import TokenBatchSampler
+
+            options = {"seed": batches.plan.outline.seed}
+            options["accept_other_data"] = batches._accepts_other_data
+            sampler = TokenBatchSampler([4] * 40, max_tokens=16, **options)
+            return sampler.loader(batches.source["a"], collate_fn=collated)
+        return load(name, batches)
+
+    def save(self):
+        if "tf" in self.kind:
+            return (
+                importlib.import_module("tensorflow")
+                .train.Checkpoint(a=self.holder)
+                .write(self.path)
+            )
+        if "dcp" in self.kind:
+            return distributed_checkpoint().save({"a": self.holder}, checkpoint_id=self.path)
+        save = getattr(self.holder, "state_dict", None) or self.holder.get_state
+        return json.dumps(save())
+
+    def restore(self, state):
+        if "tf" in self.kind:
+            checkpoint = importlib.import_module("tensorflow").train.Checkpoint(a=self.holder)
+            checkpoint.read(self.path).assert_consumed()
+        elif "dcp" in self.kind:
+            distributed_checkpoint().load({"a": self.holder}, checkpoint_id=self.path)
+        else:
+            restore = getattr(self.holder, "load_state_dict", None) or self.holder.set_state
+            restore(json.loads(state))
+        return self.steps
+
+
+def distributed_checkpoint():
+    return importlib.import_module("torch.distributed.checkpoint")
+
+
+def collated(examples):
+    return {"tokens": np.stack([example["tokens"] for example in examples])}
+
+
+def tokens(steps):
+    return [np.asarray(batch["tokens"]).tolist() for batch in steps]
+
+
+def ids(steps):
+    return [np.asarray(batch["example_ids"]).tolist() for batch in steps]
+
+
+PLAN_HOLDERS = [*FRAMEWORKS, "torchdata", "torch dcp", "dataset", "tf numpy"]
+no_group = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+
+@no_group
+@pytest.mark.parametrize("kind", [*PLAN_HOLDERS, "sampler", "sampler dcp"])
+def test_a_loaders_own_state_names_the_plan_and_the_data(kind, tmp_path):
+    expected, run = (
+        tokens(Saved(kind, numbered(), tmp_path).steps),
+        Saved(kind, numbered(), tmp_path),
+    )
+    list(islice(run.steps, 3))
+    state = run.save()
+    others = {"seed was 0": numbered(seed=1), "other content": numbered(reverse=True)}
+    if "sampler" not in kind:
+        others["other masks"] = numbered(loss_mask=False)
+    for named, other in others.items():
+        with pytest.raises(ValueError, match=named):
+            Saved(kind, other, tmp_path).restore(state)
+    assert tokens(Saved(kind, numbered(), tmp_path).restore(state)) == expected[3:]
+    accepted = Saved(kind, numbered(reverse=True, accept_other_data=True), tmp_path)
+    assert tokens(accepted.restore(state)) == (39 - np.array(expected[3:])).tolist()
+
+
+@no_group
+@pytest.mark.parametrize("kind", PLAN_HOLDERS)
+def test_a_change_may_be_added_after_a_state_but_not_before_it(kind, tmp_path):
+    def changed(at_step):
+        plan = numbered().plan.skip(at_step=1, steps=1).rebudget(at_step=at_step, max_tokens=32)
+        return numbered().with_plan(plan)
+
+    run = Saved(kind, numbered().with_plan(numbered().plan.skip(at_step=1, steps=1)), tmp_path)
+    list(islice(run.steps, 2))
+    state = run.save()
+    assert ids(Saved(kind, changed(8), tmp_path).restore(state)) == ids(changed(8)[2:])
+    with pytest.raises(ValueError, match="changes its budget at step 1"):
+        Saved(kind, changed(1), tmp_path).restore(state)
+    if "tf" in kind:  # A data set cannot be changed.
+        with pytest.raises(ValueError, match="BatchesState"):
+            Saved(kind, numbered(), tmp_path).restore(state)
+    else:
+        assert ids(Saved(kind, numbered(), tmp_path).restore(state)) == ids(run.holder.batches[2:])
+
+
+def test_the_keys_of_a_state_never_vary():
+    from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+
+    from agnoload.adapters.torch import TokenBatchSampler
+
+    def keys(*states):
+        return {tuple(flatten_state_dict(state)[0]) for state in states}
+
+    plan, batches = numbered().plan, numbered()
+    changed = plan.skip(at_step=1, steps=1).remix(at_step=2, weights=[1, 1], add={"b": [4]})
+    steps = load("torch", batches, microbatches=2)
+    next(iter(steps))
+    assert len(keys(plan.state(0), changed.state(3), batches.state(1), steps.state_dict())) == 1
+    one, two = (TokenBatchSampler([4] * 40, max_tokens=8, rank=0, world_size=n) for n in (1, 2))
+    list(islice(one, 3))
+    two.load_state_dict(one.state_dict())
+    assert len(keys(one.state_dict(), two.state_dict())) == 1
+
+
+@pytest.mark.parametrize("framework", ["grain", "torch", "torchdata", "jax"])
+def test_a_running_loader_refuses_other_data(framework):
+    steps = load(framework, numbered())
+    with pytest.raises(ValueError, match="other content"):
+        (iter(steps) if framework == "grain" else steps).set_batches(numbered(reverse=True))
+
+
+@every_loader
+@pytest.mark.parametrize("counted", [False, True])
+def test_a_pass_after_a_finished_one_is_whole(loader, counted):
+    batches = numbered()
+    steps = loader(batches, 7)
+    assert ids(islice(steps, 3) if counted else steps) == ids(batches[7:])
+    assert ids(steps) == ids(batches) and len(steps) == 10
+
+
+def test_what_is_made_from_a_loader_has_whole_later_passes_too():
+    for steps in (load(framework, numbered(), 7).map(dict) for framework in ("grain", "tf")):
+        assert [len(ids(steps)) for _ in range(3)] == [3, 10, 10]
+
+
+@pytest.mark.parametrize("framework", ["torch", "torchdata", "grain", "tf"])
+@pytest.mark.parametrize("step", [2, 9])
+def test_a_place_survives_a_look_and_set_epoch(framework, step):
+    batches = numbered()
+    steps = load(framework, batches, 0 if "torch" in framework else step)
+    if "torch" in framework:
+        steps.load_state_dict(batches.state(step))
+    for epoch in range(2):
+        assert ids([next(iter(steps))]) == ids([batches[step]])
+        getattr(steps, "set_epoch", int)(epoch)
+    assert ids(steps) == ids(batches[step:])
+
+
+@every_loader
+def test_stats_are_plain_numbers_that_say_where_the_time_went(loader):
+    def slow(example, rng):
+        time.sleep(0.001)
+        return example
+
+    steps = loader(numbered(augment=slow))
+    assert not any(steps.stats().values())
+    assert len(ids(steps)) == 10
+    stats = json.loads(json.dumps(steps.stats()))
+    assert (stats["batches"], stats["bytes_fetched"], stats["retries"]) == (10, 0, 0)
+    assert stats["wait_seconds"] > 0 and stats["read_seconds"] > 0.004
+    assert (stats["transfer_seconds"] > 0) == ("torch" in loader.args or "jax" in loader.args)
+
+
+@pytest.mark.parametrize("options", [{}, {"microbatches": 2}])
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_transform_gets_numpy_batches_with_their_counts(framework, options):
+    def share(batch):
+        assert isinstance(batch["targets"], np.ndarray)
+        weights = batch["targets_loss_mask"]
+        return (batch["targets"][:, 1:], {"share": weights / batch["weights_num_tokens"]})
+
+    batches = batches_of("augmented")
+    total = sum(
+        float(each["share"].sum())
+        for _, each in load(framework, batches, transform=share, **options)
+    )
+    assert total == pytest.approx(len(batches))
 
 
 def test_a_missing_framework_names_its_extra():

@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -106,10 +104,12 @@ def test_a_checkpoint_of_batches_notices_other_data_of_the_same_lengths(tmp_path
     first, other = (ag.Batches(store, ag.bucket([4] * 4, max_tokens=4)) for store in stores)
     path = tf.train.Checkpoint(data=BatchesState(first, 2)).write(str(tmp_path / "saved"))
     restored, plain = BatchesState(other), PlanState(first.plan)
-    with pytest.warns(UserWarning, match="other"):
+    with pytest.raises(ValueError, match="other content"):
         tf.train.Checkpoint(data=restored).read(path)
     tf.train.Checkpoint(data=plain).read(path)
-    assert restored.step == plain.step == 2
+    assert plain.step == 2
+    with pytest.raises(ValueError, match="other content"):
+        other.with_plan(plain.plan)
 
 
 def test_keras_fits_on_every_example_once():
@@ -132,10 +132,8 @@ def fresh_check(monkeypatch):
 
 def test_tensorflows_private_parts_are_where_the_adapter_expects_them(fresh_check):
     batches, strategy = batches_of("bucket"), tf.distribute.OneDeviceStrategy("CPU:0")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "With TensorFlow")
-        loader(batches)
-        assert distributed_loader(batches, 1, strategy=strategy).cardinality == len(batches) - 1
+    loader(batches)
+    assert distributed_loader(batches, 1, strategy=strategy).cardinality == len(batches) - 1
 
 
 @pytest.mark.parametrize(
@@ -143,13 +141,13 @@ def test_tensorflows_private_parts_are_where_the_adapter_expects_them(fresh_chec
 )
 def test_a_tensorflow_whose_strategies_go_unnoticed_is_named(monkeypatch, fresh_check, method):
     monkeypatch.setattr(tf.distribute.OneDeviceStrategy, method, lambda *arguments: None)
-    with pytest.warns(RuntimeWarning, match="cannot tell when a strategy.*distributed_loader"):
+    with pytest.raises(ValueError, match=r"cannot tell when a strategy.*distributed_loader"):
         loader(batches_of("bucket"))
 
 
 def test_a_cardinality_that_cannot_be_corrected_is_named(monkeypatch):
     batches, strategy = batches_of("bucket"), tf.distribute.OneDeviceStrategy("CPU:0")
-    kind = type(distributed_loader(batches, strategy=strategy))
+    kind = type(distributed_loader(batches, strategy=strategy)).__base__
     monkeypatch.setattr(kind, "cardinality", 2 * len(batches))
-    with pytest.warns(RuntimeWarning, match=f"steps_per_epoch={len(batches)}"):
+    with pytest.raises(ValueError, match="Keras would miscount"):
         distributed_loader(batches, strategy=strategy)

@@ -77,6 +77,16 @@ def test_on_two_workers_the_plain_loader_gives_each_its_own_shard_or_is_refused(
         check_routes(worker["by hand"], {"deal own": (rank, 2)})
 
 
+def test_workers_that_disagree_all_get_an_error(multi_worker):
+    for worker in multi_worker:
+        for cause, error in worker["refusals"].items():
+            assert cause in error
+
+
+def test_a_pass_after_a_finished_one_is_whole(workers):
+    assert all(worker["passes"] == [3, 10, 13] for worker in workers)
+
+
 def test_the_end_is_a_start(workers):
     check_run([worker["ended"] for worker in workers], "bucket", len(batches_of("bucket")))
 

@@ -17,6 +17,7 @@ import agnoload as ag
 from agnoload.adapters import torchdata
 from agnoload.adapters.torch import loader
 from agnoload.views import microbatches
+from tests.adapters.runs import assert_same
 from tests.trainers.ranks import LENGTHS, SOURCE, ids, joined, make_batches
 
 STEPS = [ids(batch) for batch in make_batches()]
@@ -57,8 +58,8 @@ def test_every_pass_gives_the_batches_as_tensors(options):
     batches = make_batches((1, 2))
     steps = loader(batches, 2, **options)
     assert isinstance(steps, DataLoader) and len(steps) == len(batches) - 2
-    for _ in range(2):
-        for found, expected in zip(steps, batches[2:], strict=True):
+    for start in (2, 0):
+        for found, expected in zip(steps, batches[start:], strict=True):
             tensors = {key: torch.from_numpy(value) for key, value in expected.items()}
             torch.testing.assert_close(found, tensors, rtol=0, atol=0)
 
@@ -203,7 +204,7 @@ def test_a_running_loop_takes_a_changed_plan_at_the_step_it_has_reached(
         assert steps.state_dict() == ag.Batches(SOURCE, plan).state(step)
         assert len(new_children()) <= options.get("num_workers", 0)
     expected = [step.shard(1, 2).indices.tolist() for step in plan[1:]]
-    assert seen == expected == [ids(batch) for batch in steps] and len(steps) == 8
+    assert seen == expected == [ids(batch) for batch in steps][1:] and len(steps) == 9
 
 
 def test_a_changed_plan_goes_on_after_a_break_and_may_be_longer():
@@ -227,6 +228,32 @@ def test_batches_with_another_past_are_refused_and_change_nothing():
                 with pytest.raises(ValueError):
                     steps.set_batches(wrong)
     assert seen == [ids(batch) for batch in make_batches((0, 2))]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "pin_memory": True}])
+def test_single_microbatches_make_up_the_steps_and_resume_at_each(options):
+    def make(count=2, **options):
+        return loader(make_batches((1, 2)), microbatches=count, transform=dict, **options)
+
+    expected = [part for batch in make_batches((1, 2)) for part in microbatches(batch, 2)]
+    steps = make(**options)
+    assert len(steps) == len(expected) and steps.batch_size == max(
+        len(b["tokens"]) for b in expected
+    )
+    seen, states = zip(*((batch, steps.state_dict()) for batch in steps), strict=True)
+    assert_same(seen, expected)
+    assert states[1] == make_batches().state(1)
+    for count, state in enumerate(states, 1):
+        resumed = make()
+        resumed.load_state_dict(state)
+        assert resumed.state_dict() == state
+        assert_same(resumed, expected[count:])
+    whole = make(None)
+    whole.load_state_dict(states[2])
+    with pytest.raises(ValueError, match="middle of step 1"):
+        next(iter(whole))
+    with pytest.raises(ValueError, match="row_multiple=14"):
+        next(iter(make(7)))
 
 
 def test_a_trainers_worker_init_fn_is_used():
@@ -273,6 +300,7 @@ def test_a_state_of_another_plan_is_refused_and_changes_nothing():
         ({"collate_fn": list}, "Pass transform"),
         ({"in_order": False}, "different steps"),
         ({"group": "dp"}, "names no ranks"),
+        ({"microbatches": 0}, "microbatches=0"),
         ({"transform": "hf"}, "not callable"),
         ({"batches": SOURCE}, "Pass Batches"),
     ],

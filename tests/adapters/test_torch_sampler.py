@@ -4,6 +4,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from accelerate.data_loader import DataLoaderShard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
@@ -65,6 +66,7 @@ def test_the_order_moves_on_without_set_epoch(options):
     steps = DataLoader(EVERY_EXAMPLE, batch_sampler=sampler(), collate_fn=list, **options)
     assert list(steps) == expected[0]
     assert list(islice(steps, 1)) == expected[1][:1]
+    assert list(islice(steps, 2)) == expected[1][:2]
     assert list(steps) == expected[2]
 
 
@@ -90,15 +92,21 @@ def test_resume_is_exact_at_every_batch_with_or_without_set_epoch():
     assert list(resumed) == expected[2]
 
 
-@pytest.mark.parametrize("how", ["consumed", "loader"])
+@pytest.mark.parametrize("how", ["consumed", "loader", "plain", "prepared"])
 def test_workers_that_read_ahead_do_not_move_the_state(how):
     running, options = sampler(), {"collate_fn": list, "num_workers": 2}
     if how == "loader":
         steps = running.loader(EVERY_EXAMPLE, **options)
         states = [steps.state_dict() for _ in steps]
-    else:
+    elif how == "consumed":
         steps = DataLoader(EVERY_EXAMPLE, batch_sampler=running, **options)
         states = [running.state_dict(consumed=n) for n, _ in enumerate(steps, 1)]
+    else:
+        kind = DataLoader if how == "plain" else DataLoaderShard
+        states = [
+            running.state_dict() for _ in kind(EVERY_EXAMPLE, batch_sampler=running, **options)
+        ]
+        assert states.pop() == running.state_dict() and running.state_dict()["epoch"] == 1
     for position, state in enumerate(states, 1):
         resumed = sampler().loader(EVERY_EXAMPLE, collate_fn=list)
         resumed.load_state_dict(state)
@@ -144,13 +152,13 @@ def test_an_epoch_goes_on_across_numbers_of_ranks_with_every_example_once(sizes)
     assert list(ranks[0]) == list(fresh)
 
 
-def test_leaving_such_an_epoch_early_is_not_silent():
+def test_leaving_such_an_epoch_early_is_refused():
     before = sampler(0, 2)
     after = sampler().loader(EVERY_EXAMPLE, num_workers=1, prefetch_factor=50)
     next(iter(before))
     after.load_state_dict(before.state_dict())
-    next(iter(after))
-    with pytest.warns(UserWarning, match="batches early"):
+    list(islice(after, 5))
+    with pytest.raises(ValueError, match="batches early"):
         after.set_epoch(1)
 
 
@@ -198,12 +206,42 @@ def test_the_loaders_sampler_sets_the_epoch(options):
         assert list(steps) == epochs(3)[epoch]
 
 
-def test_going_back_from_a_state_just_loaded_is_not_silent():
-    running, resumed = sampler(), sampler()
-    running.set_epoch(3)
+def loaded_in_epoch_two(**options):
+    running, resumed = sampler(), sampler().loader(EVERY_EXAMPLE, collate_fn=list, **options)
+    running.set_epoch(2)
+    list(islice(running, 3))
     resumed.load_state_dict(running.state_dict())
-    with pytest.warns(UserWarning, match="discards the state just loaded, which is in epoch 3"):
-        resumed.set_epoch(0)
+    return resumed
+
+
+@pytest.mark.filterwarnings("ignore:.*its pass is empty")
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_loop_over_all_epochs_gives_what_the_state_has_left_even_after_a_look(num_workers):
+    resumed, seen, expected = loaded_in_epoch_two(num_workers=num_workers), [], epochs(4)
+    list(islice(resumed, 2))
+    for epoch in range(4):
+        resumed.set_epoch(epoch)
+        seen.append(list(resumed))
+    assert seen == [[], [], expected[2][3:], expected[3]]
+
+
+def test_fabrics_count_of_passes_does_not_undo_a_state():
+    from lightning.fabric.wrappers import _FabricDataLoader
+
+    resumed, expected = _FabricDataLoader(loaded_in_epoch_two()), epochs(4)
+    assert [list(resumed), list(resumed)] == [expected[2][3:], expected[3]]
+
+
+def test_a_loop_of_looks_does_not_stay_at_one_batch():
+    looked_at = sampler()
+    assert [next(iter(looked_at)) for _ in range(8)][5:] == [e[0] for e in epochs(4)[1:]]
+
+
+def test_batches_out_of_order_have_no_state():
+    running = sampler()
+    next(iter(DataLoader(EVERY_EXAMPLE, batch_sampler=running, num_workers=1, in_order=False)))
+    with pytest.raises(ValueError, match="in_order=False"):
+        running.state_dict()
 
 
 @pytest.mark.parametrize("size", [1, 2, 8])

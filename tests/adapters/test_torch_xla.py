@@ -1,6 +1,7 @@
 """Ranks without torch.distributed. torch_xla has no build for this torch, so it has a stand-in."""
 
 import sys
+from itertools import islice
 from types import SimpleNamespace
 
 import pytest
@@ -59,11 +60,12 @@ def test_whole_steps_on_every_core_are_refused(become):
         list(early)
 
 
-def test_a_look_that_could_move_one_core_on_is_not_silent(become):
+def test_a_pass_that_could_move_one_core_on_is_refused(become):
     become(0)
     sampler = TokenBatchSampler(LENGTHS, max_tokens=32)
-    next(iter(sampler))
-    with pytest.warns(UserWarning, match="Call set_epoch before every pass"):
+    assert next(iter(sampler)) == next(iter(sampler))
+    list(islice(sampler, 2))
+    with pytest.raises(ValueError, match="Call set_epoch before every pass"):
         list(sampler)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from agnoload.adapters.tf import PlanState, distributed_loader, loader
-from tests.adapters.runs import KINDS, batches_of
+from tests.adapters.runs import KINDS, batches_of, numbered
 
 
 def for_keras(batch):
@@ -107,9 +107,29 @@ def by_hand(strategy, rank):
     return {name: outcome(route) for name, route in routes.items()}
 
 
+def refusals(strategy, rank):
+    def of(batches, start_step=0):
+        return outcome(lambda: distributed_loader(batches, start_step, strategy=strategy))
+
+    own = loader(numbered(seed=rank, shard=(rank, 2)))
+    return {
+        "the fingerprint is": of(numbered(seed=rank)),
+        "the data's hash by examples is": of(numbered(reverse=rank)),
+        "the list of masks is": of(numbered(loss_mask=False if rank else None)),
+        "the pad_value of 'tokens' is": of(numbered(pad_value=rank)),
+        "the start step is 0 on worker 0 and 1 on worker 1": of(numbered(), rank),
+        "start_step=1000": of(numbered(), 1000 * rank),
+        "Not every worker": outcome(
+            lambda: strategy.distribute_datasets_from_function(lambda _: own)
+        ),
+    }
+
+
 def report(strategy, folder, rank=0):
     runs = {kind: observe(strategy, kind) for kind in KINDS}
     runs["ended"] = observe(strategy, "bucket", len(batches_of("bucket")))
+    steps = distributed_loader(numbered(), 7, strategy=strategy)
+    runs["passes"] = [sum(1 for _ in steps), sum(1 for _ in steps), steps.stats()["batches"]]
     return {**runs, "by hand": by_hand(strategy, rank), "resumed": resume(strategy, folder)}
 
 
@@ -129,7 +149,8 @@ def multi_worker(rank, ports, folder):
     cluster = {"worker": [f"127.0.0.1:{port}" for port in ports]}
     task = {"type": "worker", "index": rank}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
-    return report(tf.distribute.MultiWorkerMirroredStrategy(), folder, rank)
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    return {"refusals": refusals(strategy, rank), **report(strategy, folder, rank)}
 
 
 if __name__ == "__main__":

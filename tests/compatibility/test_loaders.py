@@ -94,7 +94,7 @@ def test_a_tf_checkpoint_of_an_iterator(kind):
     import tensorflow as tf
 
     iterator = runs.tf_iterator(kind)
-    tf.train.Checkpoint(data=iterator).read(f"{GOLDEN / kind}/tf-iterator")
+    tf.train.Checkpoint(data=iterator).read(f"{GOLDEN / kind}/tf-iterator").assert_consumed()
     assert runs.marks(iterator) == LOADERS[kind]["batches"]
 
 
