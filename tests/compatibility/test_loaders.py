@@ -7,6 +7,8 @@ ordering, and the saved state alone must take it back to the first.
 import copy
 import json
 import shutil
+import warnings
+from types import SimpleNamespace
 
 import pytest
 
@@ -42,6 +44,48 @@ def test_a_torch_loader_state(kind, name):
     again = runs.TORCH_LOADERS[name](kind)
     again.load_state_dict(json.loads(json.dumps(loader.state_dict())))
     assert first + runs.marks(again) == LOADERS[kind]["batches"]
+
+
+def through_a_distributed_checkpoint(state, holder, folder):
+    """A release saved what `state_dict` gave, so its golden has the keys of its checkpoints."""
+    import torch.distributed.checkpoint as dcp
+
+    with warnings.catch_warnings(action="ignore"):  # of having no process group
+        dcp.save({"app": {"data": state}}, checkpoint_id=folder)
+        app = SimpleNamespace(
+            state_dict=lambda: {"data": holder.state_dict()},
+            load_state_dict=lambda found: holder.load_state_dict(found["data"]),
+        )
+        dcp.load({"app": app}, checkpoint_id=folder)
+    return holder
+
+
+@pytest.mark.parametrize("kind", ["plain", runs.STORED])
+def test_a_distributed_checkpoint(kind, tmp_path):
+    state = LOADERS[kind]["torch"]
+    if "tables" not in state:  # As the second release wrote it for a list.
+        state = runs.batches(kind).plan.state(state["step"])
+    loader = through_a_distributed_checkpoint(state, runs.torch_loader(kind), tmp_path)
+    assert runs.marks(loader) == LOADERS[kind]["batches"]
+
+
+def test_a_distributed_checkpoint_of_other_data_is_refused(tmp_path):
+    state = {**LOADERS[runs.STORED]["torch"], "data": ["0" * 8] * 2}
+    with pytest.raises(ValueError, match="other content"):
+        through_a_distributed_checkpoint(state, runs.torch_loader(runs.STORED), tmp_path)
+
+
+def test_a_distributed_checkpoint_of_a_sampler_that_had_changed_its_ranks(tmp_path):
+    from agnoload.adapters.torch import TokenBatchSampler
+
+    def sampler(size=2):
+        return TokenBatchSampler([4] * 40, max_tokens=8, rank=0, world_size=size)
+
+    stints = [{"world_size": size, "max_tokens": 8, "steps": 3} for size in (1, 2)]
+    state, expected = {**sampler(1).state_dict(), "stints": stints}, sampler()
+    expected.load_state_dict(state)
+    found = list(through_a_distributed_checkpoint(state, sampler(), tmp_path))
+    assert found == list(expected) and len(found) == 6
 
 
 @every_release
