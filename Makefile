@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-gpu test-oldest benchmark golden
+.PHONY: demo test test-gpu test-oldest test-trainers benchmark golden
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_flax.py
@@ -23,6 +23,13 @@ test-gpu: $(VENV)/.dev $(VENV)/.jax-cuda
 
 test-oldest: $(VENV)/.dev
 	$(BIN)/python -m tests.oldest $(VENV)-oldest $(ARGS)
+
+# MaxText needs Python 3.12, so it has an environment of its own. torchtitan lies beside ours.
+# Each is installed again only when the content of its requirements changes.
+TRAINERS ?= $(VENV)-trainers
+stamp = $(TRAINERS)/$(1)/.installed-$(firstword $(shell cksum tests/dropins/requirements-$(1).txt))
+test-trainers: $(VENV)/.dev $(call stamp,maxtext) $(call stamp,torchtitan)
+	AGNOLOAD_TRAINERS=$(abspath $(TRAINERS)) $(BIN)/python -m pytest -q tests/dropins/test_trainers.py $(ARGS)
 
 benchmark: $(VENV)/.dev
 	$(BIN)/pip install -r benchmarks/requirements.txt
@@ -46,6 +53,18 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+$(TRAINERS)/maxtext/bin/python:
+	micromamba create -y -q -p $(abspath $(TRAINERS))/maxtext --override-channels -c conda-forge python=3.12 pip
+
+$(call stamp,maxtext): | $(TRAINERS)/maxtext/bin/python
+	$| -m pip install -q --no-compile -r tests/dropins/requirements-maxtext.txt
+	$| -m pip install -q --no-compile --no-deps maxtext==0.2.7
+	touch $@
+
+$(call stamp,torchtitan): | $(BIN)/python
+	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target $(@D) -r tests/dropins/requirements-torchtitan.txt
 	touch $@
 
 $(VENV)/.jax-cuda: | $(VENV)/.dev

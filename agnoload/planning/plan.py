@@ -88,11 +88,12 @@ class Plan(Sequence[Step]):
         """Every shape that a step has, and no other, largest first."""
         return self.shapes_from(0)
 
-    def shapes_from(self, step: int) -> list[Shape]:
-        """The shapes of the steps from `step` on: what a resumed run still has to compile."""
+    def shapes_from(self, step: int, stop: int | None = None) -> list[Shape]:
+        """The shapes of the steps from `step` up to `stop`: what a resumed run has to compile."""
         step = whole_number("step", step, 0, len(self))
+        stop = len(self) if stop is None else min(whole_number("stop", stop, step), len(self))
         found: dict[tuple[tuple[int, int], ...], Shape] = {}
-        for phase, first, end, number in self._timeline.step_ranges(step):
+        for phase, first, end, number in self._timeline.step_ranges(step, stop):
             if number is not None:
                 shapes = map(phase.shape, np.flatnonzero(phase.steps_by_group(first, end)).tolist())
                 found |= {tuple(shape.values()): shape for shape in shapes}

@@ -1,0 +1,157 @@
+"""The real MaxText and torchtitan, on CPU. `make test-trainers` installs them and runs this."""
+
+import numpy as np
+import pytest
+
+import agnoload as ag
+from agnoload import views
+from tests.dropins import runs
+from tests.dropins.runs import EXAMPLE, KILLED_AT, OTHER_LAYOUTS, REFUSED, RESUMED_AT, examples_of
+
+TRAINERS = ["maxtext", "torchtitan"]
+each_trainer = pytest.mark.parametrize("trainer", TRAINERS)
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    """`seen(trainer)[job]`. Each trainer runs its jobs once, when they are first needed."""
+    results = {}
+
+    def of(trainer):
+        if trainer not in results:
+            results[trainer] = None
+            results[trainer] = runs.run_jobs(trainer, tmp_path_factory.mktemp(trainer))
+        assert results[trainer], f"The jobs of {trainer} have failed."
+        return results[trainer]
+
+    return of
+
+
+@pytest.fixture(autouse=True)
+def beside_the_data(tmp_path, monkeypatch):
+    runs.write_inputs(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def planned(batches, steps):
+    """The inputs and labels of each document of each step, by way of `views.shift_rows`."""
+    found = {}
+    for step in steps:
+        rows = views.shift_rows(batches[step])
+        labels = np.where(rows.weights > 0, rows.targets, -100)
+        found[step] = sorted(
+            [inputs[segments == n].tolist(), targets[segments == n].tolist()]
+            for inputs, targets, segments in zip(rows.inputs, labels, rows.segment_ids, strict=True)
+            for n in np.unique(segments[segments > 0])
+        )
+    return found
+
+
+def masked(name):
+    return sorted(
+        [x["tokens"].tolist(), [*np.where(x["loss_mask"], x["tokens"], -100)[1:].tolist(), -100]]
+        for x in examples_of(name)
+    )
+
+
+def count_targets(documents):
+    return sum(label != -100 for _, labels in documents for label in labels)
+
+
+def assert_trained_on(job, expected):
+    assert job.error == ""
+    assert job.documents == expected
+    assert sorted(job.loss) == sorted(expected) and np.isfinite(list(job.loss.values())).all()
+    # MaxText says how many targets its loss had, after cutting the rows that it loaded.
+    assert job.targets in ({}, {step: count_targets(each) for step, each in expected.items()})
+
+
+def test_one_config_gives_both_the_same_tokens_step_for_step(seen):
+    expected = planned(ag.from_config(EXAMPLE), range(12))
+    for trainer in TRAINERS:
+        assert_trained_on(seen(trainer)["unbroken"], expected)
+
+
+@each_trainer
+def test_a_killed_run_resumes_on_fewer_processes_with_the_losses_of_an_unbroken_one(seen, trainer):
+    unbroken, killed, resumed = map(seen(trainer).get, ("unbroken", "killed", "resumed"))
+    assert sorted(killed.loss) == list(range(KILLED_AT))
+    assert_trained_on(resumed, {n: unbroken.documents[n] for n in range(RESUMED_AT, 12)})
+    assert killed.loss | resumed.loss == pytest.approx(unbroken.loss, rel=1e-5)
+    assert unbroken.loss[11] < 0.95 * unbroken.loss[0]
+
+
+@each_trainer
+def test_every_evaluation_has_every_target_once_at_any_batch_size(seen, trainer):
+    unbroken, resumed = seen(trainer)["unbroken"], seen(trainer)["resumed"]
+    assert set(unbroken.eval_targets) >= {3, 7, 11} and set(resumed.eval_targets) == {7, 11}
+    counts = {*unbroken.eval_targets.values(), *resumed.eval_targets.values()}
+    assert counts == {count_targets(masked("valid"))}
+    expected = {step: unbroken.eval_loss[step] for step in (7, 11)}
+    assert resumed.eval_loss == pytest.approx(expected, rel=1e-5)
+
+
+@each_trainer
+def test_fine_tuning_has_each_example_once_under_its_mask(seen, trainer):
+    job = seen(trainer)["chat"]
+    assert sorted(each for step in job.documents.values() for each in step) == masked("chat")
+    assert_trained_on(job, job.documents)
+
+
+@each_trainer
+def test_smaller_steps_are_filled_up_though_their_rows_do_not_divide(seen, trainer):
+    batches = ag.from_config("ramp.yaml")
+    assert [len(batches[step]["tokens"]) for step in (0, 11)] == [3, 8]
+    assert_trained_on(seen(trainer)["ramp"], planned(batches, range(12)))
+
+
+@pytest.mark.parametrize(("trainer", "name"), [(t, n) for t in TRAINERS for n in OTHER_LAYOUTS[t]])
+def test_other_layouts_have_the_same_losses(seen, trainer, name):
+    unbroken, job = seen(trainer)["unbroken"], seen(trainer)[name]
+    assert job.error == ""
+    assert job.loss == pytest.approx({n: unbroken.loss[n] for n in range(3)}, rel=1e-5)
+
+
+@each_trainer
+def test_it_resumes_after_a_remix_but_not_after_an_edit_of_the_past(seen, trainer):
+    expected = planned(ag.from_config("remixed.yaml"), range(RESUMED_AT, 12))
+    assert expected[6] != seen(trainer)["unbroken"].documents[6]
+    assert_trained_on(seen(trainer)["remixed"], expected)
+    assert "remix" in seen(trainer)["edited"].error and not seen(trainer)["edited"].loss
+
+
+@each_trainer
+def test_it_resumes_with_another_batch_size_and_then_again(seen, trainer):
+    batches = ag.from_config("remixed_later.yaml")
+    batches = batches.with_plan(batches.plan.rebudget(at_step=RESUMED_AT, max_tokens=65))
+    assert_trained_on(seen(trainer)["resized"], planned(batches, range(RESUMED_AT, 7)))
+    assert_trained_on(seen(trainer)["resized_again"], planned(batches, range(7, 12)))
+
+
+def test_maxtext_branches_from_a_checkpoint_or_begins_new_data_there(seen):
+    unbroken, branched, new = map(seen("maxtext").get, ("unbroken", "branched", "new_data"))
+    assert_trained_on(branched, {n: unbroken.documents[n] for n in range(RESUMED_AT, 12)})
+    first = ag.from_config("chat.yaml")[0]
+    assert new.error == "" and sorted(new.loss) == [5, 6]
+    assert new.targets[5] == first["loss_mask_num_next_tokens"]
+
+
+@each_trainer
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("other_size", "gives 4. Change that, or plan with max_tokens: 260"),
+        ("too_long", "steps=13, but the plan runs out after 12 steps"),
+        ("cut_short", "steps=1 would cut the evaluation short"),
+        ("wrong_ids", "holds the token 5000"),
+        ("without_hook", "was tested with"),
+    ],
+)
+def test_it_refuses_what_does_not_fit_the_plan(seen, trainer, name, says):
+    assert says in seen(trainer)[name].error
+
+
+@pytest.mark.parametrize(("trainer", "name"), [(t, n) for t in TRAINERS for n in REFUSED[t]])
+def test_it_refuses_settings_that_would_lose_or_misread_rows(seen, trainer, name):
+    assert REFUSED[trainer][name][1] in seen(trainer)[name].error
+    assert not seen(trainer)[name].loss
