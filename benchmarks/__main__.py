@@ -18,6 +18,7 @@ SECTIONS = [
     "balance",
     "workers",
     "storage",
+    "checking",
     "buckets",
     "bucket_peer",
     "soak",

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, DTypeLike
 
+from agnoload.core.bins import Bins
 from agnoload.core.ragged import Array, DType, Ints, ceil_div
 from agnoload.files.checksums import SUM, Verified, sums_of
 from agnoload.files.open_files import DataFile
@@ -162,6 +163,7 @@ class PagedArray(NDArrayOperatorsMixin):
     def __init__(self, blocks: Blocks, offset: int, dtype: DType, size: int) -> None:
         self._blocks, self._offset, self.dtype, self.size = blocks, offset, dtype, size
         self.shape, self.itemsize = (size,), dtype.itemsize
+        self._bins: Bins | None = None
 
     def __len__(self) -> int:
         return self.size
@@ -212,7 +214,7 @@ class PagedArray(NDArrayOperatorsMixin):
         else:
             view = data[self._offset :][: self.size * self.itemsize].view(self.dtype)
             # If the two items around an answer are sound, so is it, whatever lay on the way there.
-            found = view.searchsorted(numbers, "right")
+            found = self._search_mapped(view, numbers)
             below, above = self.take(np.stack([found - 1, found]).clip(0, self.size - 1))
             is_between = ((found == 0) | (below <= numbers)) & (
                 (found == self.size) | (numbers < above)
@@ -220,6 +222,13 @@ class PagedArray(NDArrayOperatorsMixin):
             if not is_between.all():  # A block has been fetched again.
                 found = np.asarray(self).searchsorted(numbers, "right")
         return found.reshape(np.shape(values))[()]
+
+    def _search_mapped(self, view: Array, numbers: Ints) -> Ints:
+        least, most = self.take([0, -1]).tolist()
+        if not least == 0 <= numbers.min() <= numbers.max() < most:
+            return view.searchsorted(numbers, "right")
+        self._bins = self._bins or Bins(view)
+        return (self._bins.of(numbers) + 1).clip(1, self.size - 1)
 
     def _search_remote(self, numbers: Ints) -> Ints:
         """Running sums grow about evenly, so guessing by proportion takes a few round trips.
