@@ -79,10 +79,10 @@ class Verdict(NamedTuple):
     @staticmethod
     def on(facts: Mapping[int, Facts], noun: str, *, any_form: bool = False) -> "Verdict":
         """The verdict on each host's facts. With `any_form`, features and dtypes may differ."""
-        for host, found in facts.items():
-            if "failure" in found:
+        for host, own in facts.items():
+            if "failure" in own:
                 return Verdict(
-                    f"{noun.title()} {host} could not start its loader: {found['failure']}"
+                    f"{noun.title()} {host} could not start its loader: {own['failure']}"
                 )
         if found := differences(facts, noun, ignored=FORM if any_form else ""):
             return Verdict(

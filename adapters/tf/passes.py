@@ -34,14 +34,14 @@ class Passes:
     def watched(self, iterator: Any) -> Any:
         """The same iterator, for a pass that starts now."""
         self.positions.reached = self.start.step
-        iterator.__class__ = _subclass(_watched_class, type(iterator))
+        _become(iterator, _watched_class)
         iterator._passes, iterator._left = self, len(self.start.steps_left)
         return self.named(iterator)
 
     def named(self, iterator: Any) -> Any:
         """The same iterator, whose checkpoints name the plan and the data, if it has any."""
         if hasattr(iterator, "_restore_from_tensors"):
-            iterator.__class__ = _subclass(_named_class, type(iterator))
+            _become(iterator, _named_class)
             iterator._state, iterator._positions = IteratorState(self.positions), self.positions
             iterator._track_trackable(iterator._state, _CHILD)
         return iterator
@@ -53,16 +53,16 @@ class Passes:
     def distributed(self, build: Callable[[int], Any]) -> tf.distribute.DistributedDataset:
         """`build(start_step)`, with `stats` and with whole passes after a finished one."""
         steps = build(self.start.step)
-        steps.__class__ = _subclass(_distributed_class, type(steps))
+        _become(steps, _distributed_class)
         steps._passes, steps._first, steps._build = self, self.start.step, functools.cache(build)
         return steps
 
 
+def _become(made: object, subclass_of: Callable[[type], type]) -> None:
+    made.__class__ = subclass_of(type(made))
+
+
 @functools.cache
-def _subclass(ours: Callable[[type], type], base: type) -> type:
-    return ours(base)
-
-
 def _watched_class(base: type) -> type:
     class Iterator(base):  # type: ignore[misc]
         _given = 0
@@ -87,6 +87,7 @@ def _watched_class(base: type) -> type:
     return Iterator
 
 
+@functools.cache
 def _named_class(base: type) -> type:
     class Iterator(base):  # type: ignore[misc]
         _restored_at: int | None = None
@@ -105,6 +106,7 @@ def _named_class(base: type) -> type:
     return Iterator
 
 
+@functools.cache
 def _distributed_class(base: type) -> type:
     class Dataset(base):  # type: ignore[misc]
         def __iter__(self) -> Any:

@@ -90,7 +90,7 @@ class Identities:
         files = _short(files) if isinstance(files, str) else ""
         inside = list(_sources_in(source))
         transforms = [each for each in inside if isinstance(each, Transformed)]
-        keys = [each.cache_key for each in transforms if getattr(each, "cache_key", None)]
+        keys = [each.cache_key for each in transforms if each.cache_key]
         key, sample = _short(keys) if keys else "", self._samples.get(number, "")
         if not (files or transforms or number in self._samples) and source.cost is Cost.OBJECTS:
             key = _sample(source, _MOST_LISTED, may_vary=False, with_text=True)

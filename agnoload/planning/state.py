@@ -110,7 +110,7 @@ def make_state(timeline: Timeline, step: int) -> State:
 def notes_of(state: Mapping[str, Any]) -> dict[str, Any]:
     """What a state says beyond the plan. It follows the hash under "tables", as JSON."""
     try:
-        notes = json.loads(state.get("tables", "").partition(" ")[2] or "{}")
+        notes: dict[str, Any] = json.loads(state.get("tables", "").partition(" ")[2] or "{}")
         # The second release had keys for these.
         return {key: state[key] for key in ("data", "between_passes") if key in state} | notes
     except (TypeError, ValueError, AttributeError, RecursionError):

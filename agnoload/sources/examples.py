@@ -445,6 +445,7 @@ class Transformed(Examples):
     Args:
         is_raw: whether the function gets the items of an `Items` as they are.
         is_new: False to keep the identity of `inner`, as the states of such sources have it.
+        cache_key: the user's name for the function, which states record.
     """
 
     action, copies = "transformed", False
@@ -458,8 +459,9 @@ class Transformed(Examples):
         *,
         is_raw: bool = False,
         is_new: bool = True,
+        cache_key: str | None = None,
     ) -> None:
-        self._is_new = is_new
+        self._is_new, self.cache_key = is_new, cache_key
         self.inner, self.function, self.key, self._is_raw = inner, function, key, is_raw
         self.cost = max(inner.cost, Cost.DECODING)
         self._carried: dict[str, Field] = {}
