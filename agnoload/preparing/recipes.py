@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
@@ -70,9 +71,9 @@ class Answers(Recipe):
     def fields(self) -> list[str]:
         return [*self.prompts, *self.features.values()]
 
-    @property
-    def used_keys(self) -> frozenset[str]:
-        return frozenset(self.optional_fields)
+    def uses(self, keys: Mapping[str, Any], key: str) -> bool:
+        """Whether this one of a record's other keys has its effect."""
+        return key in self.optional_fields
 
     @property
     def is_open(self) -> bool:
@@ -117,10 +118,10 @@ class Answers(Recipe):
     ) -> Block:
         """Make the texts of each record from the values of its fields and from its other keys."""
         block: Block = [[] for _ in self.features]
-        fields, used = self.fields, self.used_keys
+        fields = self.fields
         for row, (keys, *values) in enumerate(zip(self.other_keys(records), *columns, strict=True)):
             try:
-                refuse_unread(keys, used, "the record")
+                refuse_unread(keys, partial(self.uses, keys), "the record")
                 made = make(dict(zip(fields, values, strict=True)), keys)
                 has_label = is_given(keys.get(LABEL))
                 if self.has_labels not in (None, has_label):

@@ -4,6 +4,26 @@ import string
 
 import pytest
 
+from agnoload.preparing import Corpus, prepare
+from tests.preparing.templates import PLAIN
+from tests.preparing.texts import write, write_lines
+
+
+@pytest.fixture
+def chats(tmp_path, byte_level):
+    """Prepares a file, or a list of records or of bare conversations, with a template."""
+
+    def run(records, template=PLAIN, *, eos=False, **options):
+        path = records
+        if isinstance(records, list):
+            named = ({"messages": each} if isinstance(each, list) else each for each in records)
+            path = write_lines(tmp_path / "t.jsonl", named)
+        options = {"chat": "messages", **options}
+        corpus = Corpus(path, chat_template=write(tmp_path / "t.jinja", template), **options)
+        return prepare(corpus, tmp_path / "store", tokenizer=byte_level, eos=eos, overwrite=True)
+
+    return run
+
 
 @pytest.fixture(scope="session")
 def tokenizer_json(tmp_path_factory):

@@ -1,4 +1,6 @@
-"""Small chat templates, each with one of the habits that real ones have."""
+"""Small chat templates, each with one of the habits that real ones have, and conversations."""
+
+from tests.preparing.texts import marked
 
 PROMPT = "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 CALLS = "{% for call in m.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}"
@@ -52,3 +54,17 @@ TEMPLATES = {
         "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|end|>\n"
     ),
 }
+
+
+def turns(*pairs):
+    roles = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
+    return [{"role": roles[pair[0]], "content": pair[2:]} for pair in pairs]
+
+
+CHAT = turns("s:Be brief.", "u:Hi", "a:Hi", "u:Sky?", "a:Blue.")
+CALL = {"type": "function", "function": {"name": "sky", "arguments": {"at": "é<"}}}
+CALL_TEXT = '<call>{"name": "sky", "arguments": {"at": "é<"}}</call>'
+
+
+def trained(example, tokenizer, *names):
+    return [part.partition("»")[0] for part in marked(example, tokenizer, *names).split("«")[1:]]

@@ -12,43 +12,19 @@ import pytest
 from agnoload import open_source
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
 from tests.commands import main
-from tests.preparing.templates import PLAIN, TEMPLATES
+from tests.preparing.templates import CALL, CALL_TEXT, CHAT, PLAIN, TEMPLATES, trained, turns
 from tests.preparing.texts import marked, write, write_lines
 from tests.sources.writers import plain
 
-
-def turns(*pairs):
-    roles = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}
-    return [{"role": roles[pair[0]], "content": pair[2:]} for pair in pairs]
-
-
-CHAT = turns("s:Be brief.", "u:Hi", "a:Hi", "u:Sky?", "a:Blue.")
 CHAT_TEXT = (
     "<|turn|>system\nBe brief.<|end|>\n<|turn|>user\nHi<|end|>\n<|turn|>assistant\n«Hi<|end|>»\n"
     "<|turn|>user\nSky?<|end|>\n<|turn|>assistant\n«Blue.<|end|>»\n"
 )
-CALL = {"type": "function", "function": {"name": "sky", "arguments": {"at": "é<"}}}
-CALL_TEXT = '<call>{"name": "sky", "arguments": {"at": "é<"}}</call>'
 WITH_CALL = [
     *turns("u:Sky?"),
     {"role": "assistant", "content": None, "tool_calls": [CALL]},
     *turns("t:blue", "a:Blue."),
 ]
-
-
-@pytest.fixture
-def run(tmp_path, byte_level):
-    def run(records, template=PLAIN, *, eos=False, **options):
-        path = write_lines(tmp_path / "t.jsonl", records) if isinstance(records, list) else records
-        options = {"chat": "messages", **options}
-        corpus = Corpus(path, chat_template=write(tmp_path / "t.jinja", template), **options)
-        return prepare(corpus, tmp_path / "store", tokenizer=byte_level, eos=eos, overwrite=True)
-
-    return run
-
-
-def trained(example, tokenizer, *names):
-    return [part.partition("»")[0] for part in marked(example, tokenizer, *names).split("«")[1:]]
 
 
 @pytest.fixture(scope="module")
@@ -59,13 +35,13 @@ def reference(byte_level):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_tokens_are_those_of_apply_chat_template(run, reference, name):
+def test_tokens_are_those_of_apply_chat_template(chats, reference, name):
     odd = turns("s:", "u: a <|end|> {{ 1 }}\r\n", "a:  Blue 中\n\n", "u:\ufdd0", "a:")
     records = [{"messages": CHAT}, {"messages": odd[:3]}, {"messages": CHAT[:2]}]
     if "tool_calls" in TEMPLATES[name] and "system" not in name:
         tools = [CALL] if name == "tools" else None
         records += [{"messages": WITH_CALL, "tools": tools}, {"messages": odd}]
-    for example, record in zip(run(records, TEMPLATES[name]), records, strict=True):
+    for example, record in zip(chats(records, TEMPLATES[name]), records, strict=True):
         expected = reference.apply_chat_template(
             record["messages"], tools=record.get("tools"), chat_template=TEMPLATES[name]
         )
@@ -81,10 +57,10 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_the_mask_covers_each_answer_and_its_end(run, byte_level, name):
+def test_the_mask_covers_each_answer_and_its_end(chats, byte_level, name):
     expected = ENDINGS.get(name, ["Hi<|end|>", "Blue.<|end|>"])
-    assert trained(run([{"messages": CHAT}], TEMPLATES[name])[0], byte_level) == expected
-    last = run([{"messages": CHAT}], TEMPLATES[name], last_turn=True)[0]
+    assert trained(chats([{"messages": CHAT}], TEMPLATES[name])[0], byte_level) == expected
+    last = chats([{"messages": CHAT}], TEMPLATES[name], last_turn=True)[0]
     assert trained(last, byte_level) == expected[1:]
 
 
@@ -99,28 +75,41 @@ def test_the_mask_covers_each_answer_and_its_end(run, byte_level, name):
         "another last token",
     ],
 )
-def test_tool_calls_are_trained_on_and_their_results_are_not(run, byte_level, name):
-    example = run([{"messages": WITH_CALL}], TEMPLATES[name])[0]
+def test_tool_calls_are_trained_on_and_their_results_are_not(chats, byte_level, name):
+    example = chats([{"messages": WITH_CALL}], TEMPLATES[name])[0]
     last = ENDINGS.get(name, ["Blue.<|end|>"])[-1]
     assert trained(example, byte_level) == [f"{CALL_TEXT}<|end|>", last]
 
 
-def test_a_template_that_rewrites_earlier_turns_is_followed(run, byte_level):
+def test_a_template_that_rewrites_earlier_turns_is_followed(chats, byte_level):
     inline = turns("u:Hi", "a:<think>greet</think>Hi", "u:Sky?", "a:<think>look</think>Blue.")
     apart = [
         {**turn, "reasoning": "look"} if turn["role"] == "assistant" else turn for turn in CHAT
     ]
-    store = run([{"messages": inline}, {"messages": apart}], TEMPLATES["forgets old thoughts"])
+    store = chats([{"messages": inline}, {"messages": apart}], TEMPLATES["forgets old thoughts"])
     for example in store:
         assert trained(example, byte_level) == ["Hi<|end|>", "<think>look</think>Blue.<|end|>"]
 
 
-def test_any_number_of_turns_takes_few_renderings(run, byte_level):
-    example = run([{"messages": turns("u:a", "a:b") * 2000}])[0]
+def test_any_number_of_turns_takes_few_renderings(chats, byte_level):
+    example = chats([{"messages": turns("u:a", "a:b") * 2000}])[0]
     assert trained(example, byte_level) == ["b<|end|>"] * 2000
 
 
-def test_every_way_to_save_a_conversation_gives_the_same_example(run, tmp_path, byte_level):
+def test_a_long_trace_is_masked_though_its_template_sorts_the_arguments(chats, byte_level):
+    each = "{% for k, v in call.function.arguments | dictsort %}{{ k }}={{ v }};{% endfor %}"
+    template = TEMPLATES["tools"].replace(
+        "call.function | tojson }}", "call.function.name }}" + each
+    )
+    said = turns("u:Go")
+    for n in range(300):
+        call = {"name": "f", "arguments": {"a-b": "x", "a": n}}
+        said += [{"role": "assistant", "tool_calls": [call]}, *turns(f"t:The result is {n}.")]
+    expected = [f"<call>fa={n};a-b=x;</call><|end|>" for n in range(300)]
+    assert trained(chats([said], template)[0], byte_level) == expected
+
+
+def test_every_way_to_save_a_conversation_gives_the_same_example(chats, tmp_path, byte_level):
     speakers = {"system": "system", "user": "Human", "assistant": "gpt"}
     share_gpt = [{"from": speakers[turn["role"]], "value": turn["content"]} for turn in CHAT]
     parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]
@@ -132,32 +121,32 @@ def test_every_way_to_save_a_conversation_gives_the_same_example(run, tmp_path, 
         {"messages": json.dumps(CHAT)},
         {"messages": {key: [turn[key] for turn in CHAT] for key in ("role", "content")}},
     ]
-    assert [marked(example, byte_level) for example in run(records)] == [CHAT_TEXT] * 6
+    assert [marked(example, byte_level) for example in chats(records)] == [CHAT_TEXT] * 6
     with open(tmp_path / "t.csv", "w", newline="") as file:
         csv.writer(file).writerows([["System", "messages"], ["Be brief.", json.dumps(CHAT[1:])]])
-    assert marked(run(tmp_path / "t.csv")[0], byte_level) == CHAT_TEXT
+    assert marked(chats(tmp_path / "t.csv")[0], byte_level) == CHAT_TEXT
 
 
-def test_parquet_and_saved_data_sets_give_what_json_gives(run, tmp_path):
+def test_parquet_and_saved_data_sets_give_what_json_gives(chats, tmp_path):
     from datasets import Dataset
 
     other = {"type": "function", "function": {"name": "sea", "arguments": {"depth": 3}}}
     second = [WITH_CALL[0], {**WITH_CALL[1], "tool_calls": [other]}]
     records = [{"messages": WITH_CALL, "tools": json.dumps([CALL])}, {"messages": second}]
-    expected = plain(run(records, TEMPLATES["tools"]))
+    expected = plain(chats(records, TEMPLATES["tools"]))
     table = pa.Table.from_pylist(records)
     pq.write_table(table, tmp_path / "t.parquet")
     Dataset(table).save_to_disk(tmp_path / "saved")
     for path in (tmp_path / "t.parquet", tmp_path / "saved"):
-        assert plain(run(path, TEMPLATES["tools"])) == expected
+        assert plain(chats(path, TEMPLATES["tools"])) == expected
 
 
-def test_share_gpt_s_function_calls_and_weights_are_understood(run, byte_level):
+def test_share_gpt_s_function_calls_and_weights_are_understood(chats, byte_level):
     said = [("human", "Sky?"), ("function_call", json.dumps(CALL["function"]))]
     said += [("observation", "blue"), ("gpt", "Blue.")]
     unwanted = [*CHAT[:2], {**CHAT[2], "weight": 0}, *CHAT[3:]]
     records = [{"messages": [{"from": a, "value": b} for a, b in said]}, {"messages": unwanted}]
-    first, second = run(records, TEMPLATES["tools"])
+    first, second = chats(records, TEMPLATES["tools"])
     assert trained(first, byte_level) == [f"{CALL_TEXT}<|end|>", "Blue.<|end|>"]
     assert trained(second, byte_level) == ["Blue.<|end|>"]
 
@@ -192,29 +181,29 @@ def test_the_advice_for_a_preference_file_gives_two_masked_features(
         assert text == f"{start}«{answer}<|end|>»\n"
 
 
-def test_plain_fields_can_go_through_a_template(run, byte_level):
+def test_plain_fields_can_go_through_a_template(chats, byte_level):
     records = [{"system": "Be brief.", "task": "Name", "about": "the sky", "output": "Blue."}]
-    example = run(records, chat="output", prompt=["task", "about"], separator=" ")[0]
+    example = chats(records, chat="output", prompt=["task", "about"], separator=" ")[0]
     assert marked(example, byte_level) == (
         "<|turn|>system\nBe brief.<|end|>\n<|turn|>user\nName the sky<|end|>\n"
         "<|turn|>assistant\n«Blue.<|end|>»\n"
     )
     completion = [{"prompt": CHAT[:4], "completion": GOOD}]
-    assert trained(run(completion, chat="completion")[0], byte_level) == ["Blue.<|end|>"]
+    assert trained(chats(completion, chat="completion")[0], byte_level) == ["Blue.<|end|>"]
 
 
-def test_an_added_eos_carries_loss_only_straight_after_an_answer(run, byte_level):
+def test_an_added_eos_carries_loss_only_straight_after_an_answer(chats, byte_level):
     for name, end in [("plain", "«Blue.<|end|>»\n</s>"), ("trims", "«Blue.<|end|></s>»")]:
-        example = run([{"messages": CHAT}], TEMPLATES[name], eos=True)[0]
+        example = chats([{"messages": CHAT}], TEMPLATES[name], eos=True)[0]
         assert marked(example, byte_level).endswith(end)
 
 
-def test_conversations_with_no_assistant_turn_are_kept_and_counted(run, caplog):
-    store = run([{"messages": CHAT[:2]}, {"messages": []}, {"messages": CHAT}])
+def test_conversations_with_no_assistant_turn_are_kept_and_counted(chats, caplog):
+    store = chats([{"messages": CHAT[:2]}, {"messages": []}, {"messages": CHAT}])
     assert [bool(example["loss_mask"].any()) for example in store] == [False, False, True]
     assert "assistant turn to train on are kept" in caplog.text and "there are 2" in caplog.text
     with pytest.raises(ValueError, match="None of the 1 examples"):
-        run([{"messages": CHAT[:2]}])
+        chats([{"messages": CHAT[:2]}])
 
 
 @pytest.mark.parametrize(
@@ -235,9 +224,9 @@ def test_conversations_with_no_assistant_turn_are_kept_and_counted(run, caplog):
     ],
     ids=range(8),
 )
-def test_a_bad_conversation_is_named_with_its_line(run, tmp_path, messages, template, message):
+def test_a_bad_conversation_is_named_with_its_line(chats, tmp_path, messages, template, message):
     with pytest.raises(ValueError, match=f"t.jsonl, line 2: .*{message}"):
-        run([{"messages": CHAT}, {"messages": messages}], template)
+        chats([{"messages": CHAT}, {"messages": messages}], template)
     assert not (tmp_path / "store").exists()
 
 
@@ -251,9 +240,9 @@ def test_a_bad_conversation_is_named_with_its_line(run, tmp_path, messages, temp
         ("Just words", "leaves out the content of turn 1"),
     ],
 )
-def test_a_bad_template_is_refused(run, template, message):
+def test_a_bad_template_is_refused(chats, template, message):
     with pytest.raises(ValueError, match=message):
-        run([{"messages": CHAT}], template)
+        chats([{"messages": CHAT}], template)
 
 
 @pytest.mark.parametrize(
@@ -311,9 +300,9 @@ def test_other_ways_to_read_a_conversation_point_to_chat(tmp_path):
         assert "--answer" not in str(caught.value)
 
 
-def test_beam_gives_the_local_store_and_the_same_count(run, tmp_path, byte_level, caplog):
+def test_beam_gives_the_local_store_and_the_same_count(chats, tmp_path, byte_level, caplog):
     records = [{"messages": CHAT}, {"messages": WITH_CALL}, {"messages": CHAT[:2]}] * 5
-    here = run(records, TEMPLATES["tools"])
+    here = chats(records, TEMPLATES["tools"])
     caplog.clear()
     corpus = Corpus(tmp_path / "t.jsonl", chat="messages", chat_template=tmp_path / "t.jinja")
     prepare_on_beam(corpus, tmp_path / "beam", tokenizer=byte_level, shard_bytes=200)
@@ -322,11 +311,11 @@ def test_beam_gives_the_local_store_and_the_same_count(run, tmp_path, byte_level
     assert "there are 5" in caplog.text
 
 
-def test_answers_without_their_question_are_refused_and_the_advice_works(run, byte_level):
+def test_answers_without_their_question_are_refused_and_the_advice_works(chats, byte_level):
     record = {"conversations": CHAT[1:2], "chosen": CHAT[2], "rejected": CHAT[4]}
     with pytest.raises(ValueError, match=r"only the assistant's turns.*--prompt conversations"):
-        run([record], chat=["chosen", "rejected"])
-    example = run([record], chat=["chosen", "rejected"], prompt="conversations")[0]
+        chats([record], chat=["chosen", "rejected"])
+    example = chats([record], chat=["chosen", "rejected"], prompt="conversations")[0]
     assert marked(example, byte_level, "rejected", "rejected_loss_mask") == (
         "<|turn|>user\nHi<|end|>\n<|turn|>assistant\n«Blue.<|end|>»\n"
     )
@@ -340,16 +329,17 @@ def test_turns_named_as_prompt_and_answer_lead_to_the_field_of_the_answer(tmp_pa
         )
 
 
-def test_a_line_may_be_the_list_of_turns_itself(run, byte_level):
-    assert [marked(example, byte_level) for example in run([CHAT, CHAT])] == [CHAT_TEXT] * 2
+def test_a_line_may_be_the_list_of_turns_itself(chats, tmp_path, byte_level):
+    path = write_lines(tmp_path / "bare.jsonl", [CHAT, CHAT])
+    assert [marked(example, byte_level) for example in chats(path)] == [CHAT_TEXT] * 2
 
 
-def test_a_second_eos_is_refused(run):
+def test_a_second_eos_is_refused(chats):
     with pytest.raises(ValueError, match="--eos adds a second"):
-        run([{"messages": CHAT}], eos="<|end|>")
+        chats([{"messages": CHAT}], eos="<|end|>")
 
 
-def test_prompts_that_run_together_are_refused(run):
+def test_prompts_that_run_together_are_refused(chats):
     records = [{"task": "Add", "input": "1 2", "output": "3"}]
     with pytest.raises(ValueError, match="nothing stands after a prompt, as in 'Add1 2'"):
-        run(records, chat="output", prompt=["task", "input"])
+        chats(records, chat="output", prompt=["task", "input"])

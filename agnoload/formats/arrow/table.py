@@ -22,6 +22,7 @@ from agnoload.files.open_files import DataFile
 from agnoload.formats.arrays import identity_of_rows
 from agnoload.formats.arrow.column import Guard, field_of, has_offsets, null_rows, numeric_column
 from agnoload.formats.format import corrupt_file
+from agnoload.formats.json_columns import has_json, tag_json
 from agnoload.sources.examples import fields_of
 from agnoload.sources.selection import Names, is_wanted, masks_beside, resolve
 
@@ -197,6 +198,7 @@ class Columns:
 
     def __init__(self, columns: ArrowColumns, where: str, guard: Guard = _UNGUARDED) -> None:
         self._columns = columns
+        self._with_json = {name for name, column in columns.items() if has_json(column.type)}
         self.numeric: dict[str, Source] = {}
         self.nulls: dict[str, NDArray[np.bool_]] = {}
         for name, column in columns.items():
@@ -222,6 +224,8 @@ class Columns:
                 is_array = name in self.numeric and not is_null
                 try:
                     examples[at][name] = found[at][name] if is_array else column[row].as_py()
+                    if name in self._with_json:
+                        examples[at][name] = tag_json(examples[at][name], column.type)
                 except UnicodeDecodeError:
                     raise ValueError(
                         f"{locate(ids.item(at))} has invalid UTF-8 in {name!r}. Fix it, or leave "

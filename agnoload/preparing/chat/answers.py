@@ -6,7 +6,6 @@ with what follows the same mark in the whole. So it is no matter how a template 
 what comes before that mark.
 """
 
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,12 +14,14 @@ from itertools import product
 from typing import Self
 
 from agnoload.preparing.chat.conversation import Turn
+from agnoload.preparing.chat.forms import Form, Variables
 from agnoload.preparing.chat.template import ChatTemplate
-from agnoload.preparing.chat.tracing import Form, Trace, Variables
+from agnoload.preparing.chat.tracing import Trace, count_common
 from agnoload.preparing.texts import MaskedText
 
 # Unicode keeps this code point for use inside a program, so texts are not meant to have it.
 STAND_IN = "\ufdd0"
+_DIGITS_ALIKE = str.maketrans("123456789", "0" * 9)
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class AnswerFinder:
     def __init__(self, template: ChatTemplate, added_tokens: Iterable[str]) -> None:
         self.template = template
         self.delimiters = Delimiters.of(template, added_tokens)
-        self._cuts: dict[tuple[str, ...], int] = {}
+        self.form = Form.of(template, parts=self.delimiters.parts)
+        self._cuts: dict[tuple[object, ...], int] = {}
 
     def __call__(
         self, turns: Sequence[Turn], weights: Mapping[int, float], variables: Variables
@@ -84,8 +86,7 @@ class AnswerFinder:
         """Render a conversation. `weights` has the index of each turn that is trained on."""
         if not turns:
             return MaskedText.of("", [])
-        parts = self.delimiters.parts
-        trace = Trace.of(self.template, turns, variables, list(weights), parts=parts)
+        trace = Trace.of(self.template, self.form, turns, variables, list(weights))
         order = list(trace.places)
         ranks: dict[int, list[int]] = {}
         for rank, number in enumerate(order):
@@ -126,15 +127,18 @@ class AnswerFinder:
     def _cut(
         self, find: Callable[[Trace, int], int], trace: Trace, index: int, gap: tuple[int, int]
     ) -> int:
-        """Find an edge in the gap between two marks. Between plain texts, like gaps are cut alike.
+        """Find an edge in the gap between two marks. Between like turns, like gaps are cut alike.
 
         That spares most conversations every rendering but the two of their trace.
         """
         turns = trace.turns[max(index - 1, 0) : index + 2]
-        if gap[1] - gap[0] > 200 or any(turn.calls or not turn.text.strip() for turn in turns):
+        if gap[1] - gap[0] > 1000:
             return find(trace, index)
         options = {key: value for key, value in trace.variables.items() if key != "tools"}
-        key = (find.__name__, trace.marked[slice(*gap)], repr(options), *(t.role for t in turns))
+        # What the template writes first tells its mode, such as whether it asks for thought.
+        opening = trace.marked[: next(iter(trace.places.values()))[0]]
+        between = trace.marked[slice(*gap)].translate(_DIGITS_ALIKE)
+        key = (find.__name__, opening, between, repr(options), *(turn.shape for turn in turns))
         if key not in self._cuts:
             if len(self._cuts) > 1000:
                 self._cuts.clear()
@@ -143,12 +147,14 @@ class AnswerFinder:
 
     def _start(self, trace: Trace, index: int) -> int:
         delimiters = self.delimiters
-        if index and delimiters.prompt:
-            asked = trace.render(index, add_generation_prompt=True)
-        else:
-            stand_in = trace.form.message(Turn.saying("assistant", STAND_IN))
-            asked = trace.render(index, stand_in).rpartition(STAND_IN)[0]
+        asked = trace.render(index, add_generation_prompt=True) if index else ""
         at, rest = _after_last_mark(trace, asked)
+        if not (index and delimiters.prompt):
+            # With no generation prompt, the header is what stands before a plain answer.
+            stand_in = trace.form.message(Turn.saying("assistant", STAND_IN))
+            header = _after_last_mark(trace, trace.render(index, stand_in).rpartition(STAND_IN)[0])
+            if header[1].rstrip() != rest.rstrip():
+                at, rest = header
         count = count_common(rest, trace.marked[at : at + len(rest)])
         if count == len(rest):
             return at + count
@@ -209,14 +215,3 @@ def _not_found(index: int) -> ValueError:
         "prompt, so it is not clear what the model must generate. Pass a template that does with "
         "--chat-template, or remove this record."
     )
-
-
-def count_common(one: str, other: str) -> int:
-    """How many characters two texts start with in common.
-
-    >>> count_common("<think>", "<tool>")
-    2
-    """
-    if other.startswith(one):
-        return len(one)
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071

@@ -3,11 +3,13 @@
 Errors say what is wrong with a value, and the caller adds the file and the line.
 """
 
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from agnoload.preparing.inputs.keys import WEIGHTS, refuse_unread, weight_of
+from agnoload.preparing.inputs.keys import WEIGHTS, is_given, refuse_unread, weight_of
 from agnoload.preparing.inputs.turns import parsed
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
@@ -19,6 +21,10 @@ OTHER_NAMES = {
 }
 # Data sets and templates disagree on where a turn's reasoning is.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+START_OF_THOUGHT, END_OF_THOUGHT = "<think>", "</think>"
+THOUGHT = re.compile(rf"\s*{START_OF_THOUGHT}(.*?){END_OF_THOUGHT}\s*", re.DOTALL)
+# hh-rlhf holds a conversation as one text.
+SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 TEXT_TYPES = ("text", "input_text", "output_text")
 CALL_TYPES = ("tool_call", "tool_use")
 
@@ -69,13 +75,27 @@ class Turn:
     def reasoning(self) -> str:
         return "".join(one.text for one in self.passages if one.is_reasoning)
 
+    @cached_property
+    def shape(self) -> tuple[object, ...]:
+        """What a template may go by, besides the words, to choose how it writes this turn."""
+        said = bool(self.text.strip()), bool(self.reasoning.strip()), self.result is None
+        return self.role, *said, len(self.calls), *self.other
+
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads turns. It drops the keys in `ignored`, and knows which words the template has."""
+    """Reads turns.
+
+    Attributes:
+        ignored: Keys to drop. "reasoning" drops that however it is given.
+        template_reads: Whether the template uses a key of a turn.
+        splits_thought: Whether a text's opening in think tags becomes reasoning, for a template
+            that has a way of its own to write that.
+    """
 
     ignored: Container[str] = ()
-    template_words: Container[str] = ()
+    template_reads: Callable[[str], bool] = bool
+    splits_thought: bool = False
 
     def turns(self, value: Any, name: str) -> list[Turn]:
         """Check and read the conversation in the field `name`.
@@ -85,9 +105,16 @@ class Reader:
         ('assistant', 'Hi', 0.0)
         """
         value = parsed(value)
+        if isinstance(value, str) and SPEAKER.match(value):
+            said = SPEAKER.split(value)
+            value = {"role": said[1::2], "content": said[2::2]}
         if isinstance(value, dict):
             # Some libraries store a list of dicts as a dict of lists. A lone answer may have none.
             is_columns = value and all(isinstance(column, list) for column in value.values())
+            if is_columns and len({*map(len, value.values())}) > 1:
+                raise ValueError(
+                    f"the lists in {name!r} differ in length. Fix or remove this record."
+                )
             rows = zip(*value.values(), strict=True) if is_columns else [value.values()]
             value = [dict(zip(value, row, strict=True)) for row in rows]
         if not isinstance(value, list):
@@ -110,8 +137,8 @@ class Reader:
         speaker = keys.pop("role", None) or keys.pop("from", None)
         content = keys.pop("content" if "content" in keys else "value", None)
         calls = _listed(keys.pop("tool_calls", None)) + _listed(keys.pop("function_call", None))
-        thoughts = dict.fromkeys(str(keys.pop(key, "")) for key in REASONING_KEYS)
-        passages = [Passage(text, is_reasoning=True) for text in thoughts if text]
+        thoughts = [keys.pop(key) for key in REASONING_KEYS if isinstance(keys.get(key), str)]
+        passages = [Passage(text, is_reasoning=True) for text in dict.fromkeys(thoughts) if text]
         if not isinstance(speaker, str) or (content is None and not calls and not passages):
             raise ValueError(
                 f"{name} is {repr(given)[:80]}, and should have a 'role' and a 'content', or a "
@@ -124,7 +151,9 @@ class Reader:
                 f"{name} has the unknown role {speaker[:40]!r}, so it is not clear whether to "
                 f"train on it. Change it to one of {', '.join(ROLES[:5])}, or remove this record."
             )
-        refuse_unread(keys, self.template_words, name)
+        refuse_unread(
+            keys, lambda key: key not in REASONING_KEYS and self.template_reads(key), name
+        )
         result, results = None, []
         if spoken == "function_call" and isinstance(parsed(content), dict | list):
             calls += _listed(content)
@@ -135,19 +164,43 @@ class Reader:
         elif content is not None:
             for part in content if isinstance(content, list) else [content]:
                 inside = self._keys(part)
+                if role != "assistant":
+                    _refuse_training(inside, name, role)
                 if inside.get("type") == "tool_result":
                     answer = {"role": "tool", "content": inside.get("content", "")}
-                    results += self._turn(answer | {"tool_call_id": part.get("tool_use_id")}, name)
+                    results += self._turn(
+                        answer | {"tool_call_id": inside.get("tool_use_id")}, name
+                    )
                 elif inside.get("type") not in CALL_TYPES:
                     passages.append(_passage(inside, part, name))
                 elif weight_of(inside) == 1:
                     calls.append(inside.get("value", inside))
                 else:
                     raise _weighted_call(name)
+        if role == "assistant":
+            passages = self._with_thought_apart(passages)
+        else:
+            _refuse_training(keys, name, role)
         other = {key: value for key, value in keys.items() if key not in WEIGHTS}
         read = tuple(_call(self._keys(call), name) for call in calls)
         turn = Turn(role, tuple(passages), read, result, weight_of(keys), other)
         return results if results and not passages and not calls else [*results, turn]
+
+    def _with_thought_apart(self, passages: list[Passage]) -> list[Passage]:
+        is_ignored = "reasoning" in self.ignored
+        first = passages[0] if passages else Passage("")
+        if (self.splits_thought or is_ignored) and (found := THOUGHT.match(first.text)):
+            thought = Passage(found[1].strip(), is_reasoning=True, weight=first.weight)
+            passages = [thought, replace(first, text=first.text[found.end() :]), *passages[1:]]
+        return [one for one in passages if not (one.is_reasoning and is_ignored)]
+
+
+def _refuse_training(keys: Mapping[str, Any], name: str, role: str) -> None:
+    if (key := next((key for key in WEIGHTS if is_given(keys.get(key))), None)) and weight_of(keys):
+        raise ValueError(
+            f"{name} ({role}) has {key!r} set to {keys[key]!r}, and only the assistant's turns can "
+            f"be trained on. Set it to 0 there, or pass --ignore {key}."
+        )
 
 
 def _listed(value: Any) -> list[Any]:
@@ -176,7 +229,7 @@ def _passage(keys: dict[str, Any], given: Any, name: str) -> Passage:
             f"the content of {name} has {repr(given)[:60]}, and only text can be tokenised. Fix or "
             "remove this record."
         )
-    refuse_unread(keys, holders[:1], f"a part of {name}")
+    refuse_unread(keys, holders[0].__eq__, f"a part of {name}")
     return Passage(keys[holders[0]], kind in REASONING_KEYS, weight_of(keys))
 
 
@@ -194,12 +247,6 @@ def _call(keys: dict[str, Any], name: str) -> Call:
 
 def _weighted_call(name: str) -> ValueError:
     return ValueError(f"{name} has a weight or a flag on one tool call. Put it on the whole turn.")
-
-
-def tools_of(tools: list[Any], functions: list[Any]) -> list[Any]:
-    """A record's tools, each as an object, and OpenAI's older `functions` in the form of tools."""
-    wrapped = [{"type": "function", "function": parsed(function)} for function in functions]
-    return [*map(parsed, tools), *wrapped]
 
 
 def after_prompt(prompt: list[Turn], turns: list[Turn]) -> tuple[list[Turn], int]:

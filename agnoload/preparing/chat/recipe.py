@@ -1,7 +1,7 @@
 """The recipe for `--chat`: from a record's fields to its turns, and which of them carry loss."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,17 +9,26 @@ from typing import Any, Self
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.preparing.chat.answers import AnswerFinder
-from agnoload.preparing.chat.conversation import Reader, Turn, after_prompt, count_shared, tools_of
+from agnoload.preparing.chat.conversation import (
+    REASONING_KEYS,
+    Reader,
+    Turn,
+    after_prompt,
+    count_shared,
+)
+from agnoload.preparing.chat.forms import as_tool
 from agnoload.preparing.chat.template import MAX_TEMPLATE_BYTES, ChatTemplate
 from agnoload.preparing.corpus import Corpus, as_list
 from agnoload.preparing.inputs.files import Part
-from agnoload.preparing.inputs.keys import BEARS_ON_TRAINING, is_given, weight_of
+from agnoload.preparing.inputs.keys import bears_on_training, is_given, weight_of
 from agnoload.preparing.inputs.reading import first_records
 from agnoload.preparing.inputs.records import Records
 from agnoload.preparing.inputs.turns import chat_flags, is_conversation, parsed
 from agnoload.preparing.recipes import HISTORY, Answers, features_for, history_of
 from agnoload.preparing.texts import Block, MaskedText
 from agnoload.preparing.tokenisers import SentencePiece, Tokeniser
+
+_SWITCHES = {"true": True, "false": False}  # As a table's cell holds them.
 
 
 @dataclass(frozen=True)
@@ -57,15 +66,17 @@ class Chats(Answers):
             with path.open("rb") as file:
                 content, name = file.read(MAX_TEMPLATE_BYTES + 1), str(path)
         finder = AnswerFinder(ChatTemplate.load(tokeniser, content, name), tokeniser.added_tokens)
-        fields = as_list(corpus.chat)
-        prompts = as_list(corpus.prompt) or _unnamed_prompt(parts, fields)
-        ignored = frozenset(as_list(corpus.ignore))
+        fields, ignored = as_list(corpus.chat), frozenset(as_list(corpus.ignore))
+        prompts = as_list(corpus.prompt) or _unnamed_prompt(parts, fields, Reader(ignored))
         features = features_for(fields)
         return cls(features, prompts, corpus.separator or "", ignored, corpus.last_turn, finder)
 
-    @property
-    def used_keys(self) -> frozenset[str]:
-        return super().used_keys | self.finder.template.words
+    def uses(self, keys: Mapping[str, Any], key: str) -> bool:
+        # `thinking` may be a template's switch, or reasoning that was saved beside its turn.
+        is_reasoning = key in REASONING_KEYS and isinstance(keys[key], str)
+        return key in self.optional_fields or (
+            not is_reasoning and self.finder.template.reads_variable(key)
+        )
 
     @property
     def is_open(self) -> bool:
@@ -76,7 +87,8 @@ class Chats(Answers):
         return self._each_record(records, columns, self._render)
 
     def _render(self, values: dict[str, Any], keys: dict[str, Any]) -> list[MaskedText]:
-        reader = Reader(self.ignored, self.finder.template.words)
+        splits_thought = self.finder.form.reasoning in ("key", "part")
+        reader = Reader(self.ignored, self.finder.template.reads_key, splits_thought)
         prompt = self._prompt_of(values, reader)
         conversations, num_fixed = [], 0
         for field in self.features.values():
@@ -87,20 +99,30 @@ class Chats(Answers):
             conversations.append(turns)
         if conversations[1:]:  # What a chosen and a rejected conversation share is their prompt.
             num_fixed = max(num_fixed, count_shared(conversations))
-        history, system = _earlier_turns(keys.get(HISTORY), reader), keys.get("system")
+        history, system = _earlier_turns(keys.get(HISTORY), reader), []
+        if is_given(said := keys.get("system")):
+            system = reader.turns([{"role": "system", "content": said}], "system")
+            system = [turn for turn in system if turn.text.strip()]
         variables, texts = self._variables_of(keys), []
         for turns in conversations:
             has_own = bool(turns) and turns[0].role in ("system", "developer")
-            opening = turns[:has_own]
-            if isinstance(system, str) and system.strip() and turns and not has_own:
-                opening = [Turn.saying("system", system)]
+            if has_own and system and system[0].text.strip() not in turns[0].text:
+                raise ValueError(
+                    "'system' is not what the conversation's own system turn says. Remove one, "
+                    "or pass --ignore system to keep the turn."
+                )
+            opening = turns[:1] if has_own or not turns else system
             whole = opening + history + turns[has_own:]
-            first = max(num_fixed, has_own) + len(whole) - len(turns)
+            # A history is trained on as other turns are, unless several answers share it.
+            end_of_history = len(opening) + len(history)
+            start = 0 if conversations[1:] else end_of_history
+            fixed = range(start, end_of_history + max(num_fixed - has_own, 0))
             answers = [n for n, turn in enumerate(whole) if turn.role == "assistant"]
             weights = {
                 index: weight
                 for index in (answers[-1:] if self.last_turn else answers)
-                if index >= first and (weight := weight_of(keys) * _weight_of_turn(whole[index]))
+                if index not in fixed
+                and (weight := weight_of(keys) * _weight_of_turn(whole[index]))
             }
             texts.append(self.finder(whole, weights, variables))
             texts[-1].encode()  # JSON can hold half a surrogate pair, which is not text.
@@ -123,12 +145,13 @@ class Chats(Answers):
     def _variables_of(self, keys: dict[str, Any]) -> dict[str, Any]:
         """The variables that a record gives the template, besides its turns."""
         variables = {  # Such as `reasoning_effort`.
-            key: value
+            key: _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
             for key, value in keys.items()
-            if BEARS_ON_TRAINING.search(key) and key not in self.optional_fields and is_given(value)
+            if bears_on_training(key) and key not in self.optional_fields and is_given(value)
         }
         variables |= _checked(keys, "chat_template_kwargs", dict)
-        tools = tools_of(_checked(keys, "tools", list), _checked(keys, "functions", list))
+        tools = list(map(parsed, _checked(keys, "tools", list)))
+        tools += [as_tool(parsed(function)) for function in _checked(keys, "functions", list)]
         documents = list(map(parsed, _checked(keys, "documents", list)))
         return variables | {k: v for k, v in (("tools", tools), ("documents", documents)) if v}
 
@@ -161,17 +184,17 @@ def _checked(keys: dict[str, Any], key: str, kind: type) -> Any:
     return value
 
 
-def _unnamed_prompt(parts: Sequence[Part], fields: list[str]) -> list[str]:
+def _unnamed_prompt(parts: Sequence[Part], fields: list[str], reader: Reader) -> list[str]:
     """Preference and completion files keep the question apart, and call it `prompt`."""
     if "prompt" in fields:
         return []
     first = first_records(parts, fields, "prompt")
     values = first.column(fields[0])
-    roles = _roles_in(values[0])
+    roles = _roles_in(values[0], reader)
     is_answer = roles[0] == "assistant" if roles else isinstance(values[0], str)
     if is_answer and first.column("prompt", is_optional=True)[0]:
         return ["prompt"]
-    if all({*_roles_in(value)} == {"assistant"} for value in values):
+    if all({*_roles_in(value, reader)} == {"assistant"} for value in values):
         flags = chat_flags(first.first())
         raise ValueError(
             f"In {first.file.path}, {fields[0]!r} holds only the assistant's turns. Name what "
@@ -180,7 +203,7 @@ def _unnamed_prompt(parts: Sequence[Part], fields: list[str]) -> list[str]:
     return []
 
 
-def _roles_in(value: object) -> list[str]:
+def _roles_in(value: object, reader: Reader) -> list[str]:
     with suppress(ValueError):
-        return [turn.role for turn in Reader().turns(value, "")]
+        return [turn.role for turn in reader.turns(value, "")]
     return []

@@ -1,11 +1,10 @@
 """A chat template, rendered in Jinja's sandbox with the settings that `transformers` uses."""
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NoReturn, Self
 
 from agnoload.core.extras import needs_extra
@@ -66,10 +65,12 @@ class ChatTemplate:
             _check_special_tokens(source, variables, tokeniser)
         return cls(sources, variables)
 
-    @cached_property
-    def words(self) -> frozenset[str]:
-        """Every word of the source. A key that is not among them is one that it cannot use."""
-        return frozenset(re.findall(r"\w+", " ".join(self.sources.values())))
+    def reads_variable(self, name: str) -> bool:
+        return any(name in _names_in(source)[0] for source in self.sources.values())
+
+    def reads_key(self, name: str) -> bool:
+        """Whether the template looks this key up anywhere, as it must to use that of a turn."""
+        return any(name in _names_in(source)[1] for source in self.sources.values())
 
     def render(self, turns: list[Message], extras: Mapping[str, Any], **more: Any) -> str:
         """Render turns. `extras` are a record's own variables, such as its `tools`.
@@ -156,6 +157,17 @@ def _raise_exception(message: str) -> NoReturn:
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own `tojson` would escape the characters of HTML, and sort the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@cache
+def _names_in(source: str) -> tuple[set[str], set[object]]:
+    """The variables that a template takes, and the keys that it may look up."""
+    from jinja2 import meta, nodes
+
+    tree = _compiled(source).environment.parse(source)
+    keys = {node.attr for node in tree.find_all(nodes.Getattr)}
+    keys |= {node.value for node in tree.find_all(nodes.Const)}
+    return meta.find_undeclared_variables(tree), keys
 
 
 @cache

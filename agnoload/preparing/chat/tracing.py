@@ -5,59 +5,27 @@ twice: as it is, and with a numbered mark in each text, call, argument and tool.
 come out show what was kept, how often, and where.
 """
 
-import json
+import os
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
-from itertools import accumulate, product
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from agnoload.preparing.chat.conversation import REASONING_KEYS, Passage, Turn
+from agnoload.preparing.chat.conversation import END_OF_THOUGHT, Passage, Turn
+from agnoload.preparing.chat.forms import Form, Variables, as_json
 from agnoload.preparing.chat.template import ChatTemplate, Message
 
-Variables = Mapping[str, Any]
-"""What a record gives the template besides its turns, such as its `tools`."""
+Run = tuple[int, int, int]
+"""A run that two texts share: where it is in the one and in the other, and its size."""
 
-END_OF_THOUGHT = "</think>"
 # Templates trim a text and look for tags at its ends, so the marks go inside those.
 PADDING = re.compile(r"(?:\s|<[^<>\s]*>)*")
 PADDING_REVERSED = re.compile(r"(?:\s|>[^<>\s]*<)*")
-
-
-class Form(NamedTuple):
-    """One way to hand turns to a template. Templates differ in which they understand."""
-
-    parts: bool = False  # Content is a list of typed parts.
-    inline_reasoning: bool = False  # Reasoning stands in the content, between think tags.
-    results_as_text: bool = False
-    arguments_as_text: bool = False
-
-    def message(self, turn: Turn) -> Message:
-        content: Any = turn.text
-        message = {"role": turn.role, **turn.other}
-        if turn.reasoning and self.inline_reasoning:
-            content = f"<think>\n{turn.reasoning}\n{END_OF_THOUGHT}\n\n{content}"
-        elif turn.reasoning:
-            message |= dict.fromkeys(REASONING_KEYS, turn.reasoning)
-        if turn.result is not None:
-            content = _json(turn.result) if self.results_as_text else turn.result
-        if self.parts and isinstance(content, str):
-            content = [{"type": "text", "text": content}]
-        for call in turn.calls:
-            is_encoded = self.arguments_as_text and not isinstance(call.arguments, str)
-            arguments = _json(call.arguments) if is_encoded else call.arguments
-            function = {"name": call.name, "arguments": arguments}
-            entry = {**call.other, "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(entry)
-        return message | {"content": content}
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 class Mark(NamedTuple):
@@ -95,15 +63,18 @@ class Trace:
         self, template: ChatTemplate, form: Form, turns: Sequence[Turn], variables: Variables
     ) -> None:
         self.template, self.form, self.turns = template, form, turns
+        variables = form.variables(turns, variables)
         self.text = template.render(list(map(form.message, turns)), variables)
-        self._stem = "qz"  # Letters and digits come through every kind of escaping.
+        # Letters and digits come through every kind of escaping, and a 0 keeps keys in order.
+        self._stem = "0qz"
         while re.search(rf"{self._stem}\d", self.text, re.IGNORECASE):
             self._stem += "j"
         self.pattern = re.compile(rf"{self._stem}(\d+)q", re.IGNORECASE)
         self.marks: list[Mark] = []
+        self._forgets: set[tuple[object, ...]] = set()
         self.weighted: dict[int, list[Weighted]] = {}
         self.messages = [form.message(self._marked(*each)) for each in enumerate(turns)]
-        self.variables = dict(variables)
+        self.variables = variables
         for key in ("tools", "documents"):
             if variables.get(key):
                 self.variables[key] = [self._named(one, key) for one in variables[key]]
@@ -112,26 +83,22 @@ class Trace:
         self._starts = [found.start() for found in self._found]
         self._skipped = [0, *accumulate(len(found[0]) for found in self._found)]
         self.places = self.places_in(self.marked)
-        self._blocks = _alike(self.pattern.sub("", self.marked), self.text)
+        self._blocks = list(_alike(self.pattern.split(self.marked)[::2], self.text))
 
     @classmethod
     def of(
         cls,
         template: ChatTemplate,
+        form: Form,
         turns: Sequence[Turn],
         variables: Variables,
         trained: Sequence[int],
-        *,
-        parts: bool,
     ) -> "Trace":
-        """The conversation in the first form of which the template loses nothing."""
-        thinks = "think" in template.words and any(turn.reasoning for turn in turns)
-        has_results = any(turn.result is not None for turn in turns)
-        choices = (thinks, has_results, any(turn.calls for turn in turns))
+        """The conversation in the first variant of a form of which the template loses nothing."""
         errors = []
-        for choice in product(*([False, True][: 1 + matters] for matters in choices)):
+        for variant in form.variants(turns, variables):
             try:
-                trace = cls(template, Form(parts, *choice), turns, variables)
+                trace = cls(template, variant, turns, variables)
                 trace._check_encoding()
                 trace._check_nothing_is_lost(set(trained))
                 return trace
@@ -166,14 +133,13 @@ class Trace:
         return text[:start] + self._mark(mark) + text[start:stop] + self._mark(mark) + text[stop:]
 
     def _within(self, value: Any, mark: Mark) -> Any:
-        """A JSON value with marks in its texts, and in the key of each number, flag or null."""
+        """A JSON value with marks in its texts, and in the key of each item that has none."""
         if isinstance(value, dict):
-            return {
-                key if isinstance(item, str | list | dict) else key + self._mark(mark): (
-                    self._within(item, mark)
-                )
-                for key, item in value.items()
-            }
+            marked = {}
+            for key, item in value.items():
+                count, inner = len(self.marks), self._within(item, mark)
+                marked[key if len(self.marks) > count else key + self._mark(mark)] = inner
+            return marked
         if isinstance(value, list):
             return [self._within(item, mark) for item in value]
         return self._around(value, mark) if isinstance(value, str) else value
@@ -223,10 +189,10 @@ class Trace:
                     continue
                 is_result = value is turn.result
                 if self.form.results_as_text if is_result else self.form.arguments_as_text:
-                    is_wrong = not is_result and _json(_json(value)) in self.text
+                    is_wrong = not is_result and as_json(as_json(value)) in self.text
                 else:
                     is_said = any(repr(value) in other.text for other in self.turns)
-                    is_wrong = repr(value) != _json(value) and repr(value) in self.text
+                    is_wrong = repr(value) != as_json(value) and repr(value) in self.text
                     is_wrong &= not is_said
                 if is_wrong:
                     raise ValueError(
@@ -239,29 +205,45 @@ class Trace:
         for number, mark in enumerate(self.marks):
             if counts[number] == 1 or (counts[number] and not mark.is_once):
                 continue
-            is_thought = mark.what == "reasoning" and not counts[number]
-            if is_thought and (mark.turn not in trained or self._is_forgotten(number)):
+            is_thought = mark.what == "reasoning"
+            if not counts[number] and self._is_forgotten(number, trained):
                 continue
             what, way_out = f"the {mark.what}", "or remove this record"
-            if mark.turn < 0:
-                way_out = f"or train without them with --ignore {mark.what}"
-            else:
-                what += f" of turn {mark.turn + 1} ({self.turns[mark.turn].role})"
-                if is_thought and self.turns[mark.turn].reasoning:
-                    way_out = "or train without it with --ignore and the name of its key"
+            if is_thought or mark.turn < 0:
+                way_out = f"or train without {what} with --ignore {mark.what}"
+            if mark.turn >= 0:
+                role = self.turns[mark.turn].role
+                what += f" of turn {mark.turn + 1} ({role})"
+                if role in ("system", "developer"):
+                    way_out = "or move that text into the first question"
             raise LostError(
                 f"the chat template {'repeats' if counts[number] else 'leaves out'} {what}. Pass "
                 f"a template that renders it once with --chat-template, {way_out}."
             )
 
-    def _is_forgotten(self, number: int) -> bool:
-        """Whether reasoning is gone only because the conversation has moved on."""
-        index = self.marks[number].turn
+    def _is_forgotten(self, number: int, trained: set[int]) -> bool:
+        """Whether reasoning is gone only because the conversation has moved on.
+
+        Some templates take what is said before a call for reasoning, and forget that too.
+        """
+        index, what, _ = self.marks[number]
         later = {turn.role for turn in self.turns[index + 1 :]}
-        if "assistant" in later:
+        if what == "reasoning" and (index not in trained or {"user", "assistant"} <= later):
+            return True
+        turn = self.turns[index]
+        if "assistant" not in later or not (
+            what == "reasoning" or (what == "content" and turn.calls)
+        ):
+            return False
+        # Like turns are written alike, unless the template itself cuts their text at the tags.
+        habit = what, turn.shape, index if END_OF_THOUGHT in turn.text else None
+        if habit not in self._forgets:
             with suppress(ValueError):
-                return "user" in later or number in self.places_in(self.render(index + 1))
-        return False
+                shown = self.places_in(self.render(index + 1))
+                own = (n for n, mark in enumerate(self.marks) if mark[:2] == (index, what))
+                if all(n in shown for n in own):
+                    self._forgets.add(habit)
+        return habit in self._forgets
 
 
 def _core(text: str) -> tuple[int, int]:
@@ -278,11 +260,43 @@ def _core(text: str) -> tuple[int, int]:
     return start, stop
 
 
-def _alike(one: str, other: str) -> list[tuple[int, int, int]]:
-    """The runs that two texts share: where each is in the one and in the other, and its size."""
-    if one == other:
-        return [(0, 0, len(one))]
-    words = [re.findall(r"\w+|\W", text) for text in (one, other)]
-    here, there = ([0, *accumulate(map(len, some))] for some in words)
+def _alike(pieces: list[str], other: str) -> Iterator[Run]:
+    """The runs that a text, given as its pieces between marks, shares with another, in order.
+
+    They differ only where the marks steered the template. Comparing words is slow, so it is kept
+    to what lies between the pieces that each text has once.
+    """
+    one, here, there = "".join(pieces), 0, 0
+    if one != other:
+        for piece, at in zip(pieces, accumulate(map(len, pieces), initial=0), strict=False):
+            is_anchor = len(piece) > 8 and one.count(piece) == other.count(piece) == 1
+            if is_anchor and (to := other.find(piece, there)) >= 0:
+                yield from _compared(one[here:at], other[there:to], here, there)
+                yield at, to, len(piece)
+                here, there = at + len(piece), to + len(piece)
+    yield from _compared(one[here:], other[there:], here, there)
+
+
+def _compared(one: str, other: str, here: int, there: int) -> list[Run]:
+    """The runs that two texts share, which start at `here` and at `there`."""
+    head = count_common(one, other)
+    if head == len(one) == len(other):
+        return [(here, there, head)]
+    tail = count_common(one[head:][::-1], other[head:][::-1])
+    words = [re.findall(r"\w+|\W", text[head : len(text) - tail]) for text in (one, other)]
+    ats = list(accumulate(map(len, words[0]), initial=here + head))
+    tos = list(accumulate(map(len, words[1]), initial=there + head))
     blocks = SequenceMatcher(None, words[0], words[1]).get_matching_blocks()
-    return [(here[a], there[b], here[a + size] - here[a]) for a, b, size in blocks]
+    within = [(ats[a], tos[b], ats[a + size] - ats[a]) for a, b, size in blocks]
+    return [(here, there, head), *within, (ats[-1], tos[-1], tail)]
+
+
+def count_common(one: str, other: str) -> int:
+    """How many characters two texts start with in common.
+
+    >>> count_common("<think>", "<tool>")
+    2
+    """
+    if other.startswith(one):
+        return len(one)
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071

@@ -2,19 +2,30 @@
 
 import json
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 WEIGHTS = ("weight", "loss_weight", "sample_weight", "train", "training", "trainable")
 # A key with such a name may change what is trained on, so it is never passed over in silence.
 BEARS_ON_TRAINING = re.compile(
-    r"(^|[\W_])(weight|train|mask|masked|loss|label|tool|function|reasoning|think|thinking"
-    r"|thought|history|system|refusal)s?($|[\W_])",
-    re.IGNORECASE,
+    r"(^|[\W_]|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:(weight|train|mask|masked|loss|learn|label|tool|function|reasoning|think|thinking|thought"
+    r"|history|system|refusal)s?)($|[\W_]|(?<=[a-z])(?=[A-Z]))"
 )
 # These only steered the request that the answer came from, or tie a result to its call.
 HARMLESS = ("parallel_tool_calls", "tool_choice", "tool_call_id", "system_fingerprint")
+
+
+@lru_cache(maxsize=1024)
+def bears_on_training(key: str) -> bool:
+    """Whether a word of the key is one of `BEARS_ON_TRAINING`.
+
+    >>> [bears_on_training(key) for key in ("lossMask", "train_detail", "constraint")]
+    [True, True, False]
+    """
+    return BEARS_ON_TRAINING.search(key) is not None
 
 
 def is_given(value: object) -> bool:
@@ -52,11 +63,11 @@ def weight_of(keys: Mapping[str, Any]) -> float:
     return weight
 
 
-def refuse_unread(keys: Mapping[str, Any], used: Container[str], owner: str) -> None:
-    """Refuse a key that could bear on training, unless it is a weight or among those `used`."""
+def refuse_unread(keys: Mapping[str, Any], is_used: Callable[[str], bool], owner: str) -> None:
+    """Refuse a key that could bear on training, unless it is a weight or `is_used`."""
     for key, value in keys.items():
-        is_known = key in used or key in WEIGHTS or key in HARMLESS
-        if not is_known and BEARS_ON_TRAINING.search(key) and is_given(value):
+        is_known = key in WEIGHTS or key in HARMLESS
+        if not is_known and bears_on_training(key) and is_given(value) and not is_used(key):
             raise ValueError(
                 f"{owner} has the key {key!r}, which may bear on training and would not be used. "
                 f"To train without it, pass --ignore {key}."
