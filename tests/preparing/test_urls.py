@@ -69,7 +69,7 @@ def test_a_store_in_a_bucket_has_the_bytes_of_a_local_one(s3, tmp_path, capsys):
     corpus = Corpus("s3://corpus/in/*.gz", text="de")
     store = prepare(corpus, "s3://corpus/out", tokenizer="bytes", overwrite=True)
     assert decoded(store) == [(de,) for _, de in PAIRS]
-    assert len(keys(s3, "out/")) == 4
+    assert len(keys(s3, "out/")) == 7
 
 
 def test_a_failed_upload_leaves_no_store_and_keeps_the_work(s3, tmp_path, monkeypatch):
@@ -117,7 +117,7 @@ def test_a_glob_means_the_same_files_on_a_disk_in_a_bucket_and_on_beam(s3, tmp_p
     job = {"tokenizer": "bytes", "options": options, "overwrite": True}
     prepare_on_beam("s3://corpus/in", "s3://corpus/out/", **job)
     assert decoded(open_source("s3://corpus/out")) == [("a",), ("b",), ("c",)]
-    assert len(keys(s3, "out/")) == 6
+    assert len(keys(s3, "out/")) == 11
 
 
 def test_the_tokeniser_and_the_template_may_be_in_a_bucket(bucket, tmp_path, byte_level):  # noqa: F811
