@@ -101,8 +101,8 @@ def verl_microbatches(verl, lengths, cap, fewest=None):
     return [lengths[row] for row in rows]
 
 
-def verl_one_rank(verl, split, lengths, ranks, cap, groups):
-    return verl_microbatches(verl, lengths[split(verl, lengths, ranks, groups)[0]], cap)
+def verl_one_rank(verl, lengths, ranks, cap, groups):
+    return verl_microbatches(verl, lengths[verl_as_trained(verl, lengths, ranks, groups)[0]], cap)
 
 
 def verl_rows(verl, split, lengths, ranks, cap, groups):
@@ -153,10 +153,7 @@ def rollouts_of(rng, lengths, mask_type):
 
 def run(setting):
     verl = load_verl()
-    splitters = {"agnoload": (our_rows, our_step)}
-    for name, split in {"verl": verl_as_trained, "verl, any number": verl_any_number}.items():
-        splitters[name] = partial(verl_rows, verl, split), partial(verl_one_rank, verl, split)
-    planners = [plan for _, plan in splitters.values()]
+    planners = [our_step, partial(verl_one_rank, verl)]
     for count, ranks, cap, median, grouped in CASES:
         rng, groups = np.random.default_rng(0), np.arange(count) // 8 if grouped else None
         batches = [
@@ -165,13 +162,17 @@ def run(setting):
         ]
         label = f"{count} rollouts{' in groups' * grouped}, {ranks} ranks"
         times = np.mean([milliseconds(setting, planners, *batch) for batch in batches], axis=0)
-        for (name, (all_rows, _)), took in zip(splitters.items(), times, strict=True):
+        show(f"{label}, planning", "agnoload {:.1f} ms, verl {:.1f} ms".format(*times))
+        splitters = {"agnoload": our_rows, "verl": partial(verl_rows, verl, verl_as_trained)}
+        if count <= 512:  # It is too slow for the larger batches.
+            splitters["verl, any number"] = partial(verl_rows, verl, verl_any_number)
+        for name, all_rows in splitters.items():
             figures = [quality(all_rows(*batch), ranks, cap) for batch in batches]
             slowest, lockstep, each, over = np.mean(figures, axis=0)
             show(
                 f"{label}, {name}",
                 f"slowest rank +{slowest:.2%}, in lockstep +{lockstep:.2%}, {each:.1f} "
-                f"microbatches a rank, {over:.1f} over the cap, {took:.1f} ms",
+                f"microbatches a rank, {over:.1f} over the cap",
             )
         for mask_type in (bool, np.int64, np.float32):
             rollouts = rollouts_of(rng, batches[0][0], mask_type)
