@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from agnoload.files.remote.credentials import portable
-from agnoload.files.remote.hub import Hub
+from agnoload.files.providers import portable
 
 DEFAULT_CACHE_LIMIT = 20 * 2**30
 
@@ -46,7 +45,7 @@ class Access:
         self.listings: dict[str, dict[str, Any]] = {}
         self.listing_locks: dict[tuple[int, str], threading.Lock] = {}  # By process and folder.
         self.heads: dict[str, list[bytes]] = {}  # The first bytes of a few files.
-        self.hub: Hub | None = Hub()
+        self.hubs: dict[str, Any] = {}  # By root, the commits that are pinned on the Hub.
         self.answered: set[str] = set()  # The buckets for which an outage is waited out.
         self.in_use: dict[str, object] = {}  # Maps that keep converted copies from being removed.
         self.full_until = 0.0  # The time until which the cache is taken to have no room.

@@ -7,24 +7,20 @@ process, and the `fetcher` process asks for their result.
 
 import json
 import os
-import pickle
 import threading
 import time
-from collections.abc import Callable, Coroutine, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from agnoload.core.extras import needs_extra
+from agnoload.files.providers import Credential, Renew, call_provider
 from agnoload.files.remote.errors import CREDENTIALS, Failure
 
 if TYPE_CHECKING:
     from google.auth.transport import Response
 
 Options = Mapping[str, Any]
-Credential = dict[str, Any]
-"""As obstore takes one: keys or a token, and `expires_at`."""
-Renew = Callable[[], Credential | Coroutine[None, None, Credential]]
 
 # What fsspec calls the options that people pass most often.
 _ALIASES = {
@@ -62,7 +58,7 @@ class Provider:
         with self._lock:
             if time.monotonic() > self._failed_at + _FAILED_SECONDS:
                 try:
-                    self._held = _call(self._renew)
+                    self._held = call_provider(self._renew)
                     return self._until_half_life()
                 except Exception as error:
                     self._failure, self._failed_at = (
@@ -77,13 +73,6 @@ class Provider:
         if (expiry := self._held.get("expires_at")) is not None:
             expiry = datetime.fromtimestamp((time.time() + expiry.timestamp()) / 2, UTC)
         return self._held | {"expires_at": expiry}
-
-
-def _call(renew: Renew) -> Credential:
-    import asyncio
-
-    new = renew()
-    return dict(asyncio.run(new) if isinstance(new, Coroutine) else new)
 
 
 class Client:
@@ -203,67 +192,3 @@ class _GoogleCredentials:
 
     def _ping(self, *arguments: object, **options: object) -> "Response":
         return self._request(*arguments, **options | {"timeout": _PING_SECONDS})
-
-
-def portable(options: Options) -> dict[str, object]:
-    """The options, with any `credential_provider` in a form that every pickler takes."""
-    found = {k: portable(v) if isinstance(v, Mapping) else v for k, v in options.items()}
-    if callable(renew := options.get("credential_provider")):
-        found["credential_provider"] = _Pickled(renew)
-    return found
-
-
-class _Pickled:
-    """Unpickles as a copy of a provider, which may be a closure, or else as a line to it."""
-
-    def __init__(self, renew: Renew) -> None:
-        import cloudpickle
-
-        try:
-            self._bytes = cloudpickle.dumps(renew)
-        except Exception:  # A session holds locks and connections.
-            if (key := (os.getpid(), id(renew))) not in _LENT:
-                _LENT[key] = pickle.dumps(_Lent(renew))
-            self._bytes = _LENT[key]
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return pickle.loads, (self._bytes,)
-
-
-class _Lent:
-    """Asks the process that has the provider. It serves workers on the same machine."""
-
-    def __init__(self, renew: Renew) -> None:
-        from multiprocessing.connection import Listener
-
-        self.config, self._key = getattr(renew, "config", None), os.urandom(32)
-        listener = Listener(authkey=self._key)
-        self._address = listener.address
-
-        def serve() -> None:
-            while True:
-                with suppress(Exception), listener.accept() as worker:
-                    try:
-                        worker.send(_call(renew))
-                    except Exception as error:
-                        worker.send(Failure.of(error))
-
-        threading.Thread(target=serve, name="agnoload-credentials", daemon=True).start()
-
-    def __call__(self) -> Credential:
-        from multiprocessing import connection
-
-        try:
-            with connection.Client(self._address, authkey=self._key) as lender:
-                answer: Credential | Failure = lender.recv()
-        except (OSError, EOFError):
-            raise RuntimeError(
-                "the credential_provider cannot be pickled, and the process that has it is gone "
-                "or on another machine. Pass a function that makes its own session"
-            ) from None
-        if isinstance(answer, Failure):
-            raise (ConnectionError if answer.may_pass else RuntimeError)(answer.text)
-        return answer
-
-
-_LENT: dict[tuple[int, int], bytes] = {}  # By process and provider, which its thread keeps alive.

@@ -9,7 +9,8 @@ import re
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
 
-from agnoload.files.remote.credentials import Client, Credential
+from agnoload.files.providers import Credential
+from agnoload.files.remote.credentials import Client
 from agnoload.files.remote.errors import Failure
 from agnoload.files.remote.hub import Listing
 

@@ -20,7 +20,7 @@ from urllib.parse import quote, unquote, urlsplit
 from agnoload.files.access import Access
 from agnoload.files.remote import clients, errors
 from agnoload.files.remote.errors import Failure
-from agnoload.files.remote.hub import Listing
+from agnoload.files.remote.hub import Hub, Listing
 
 logger = logging.getLogger("agnoload")
 
@@ -230,12 +230,12 @@ class Url:
         self.access.statuses.clear()
         self.access.listings.clear()
         self.access.heads.clear()
-        self.access.hub = None  # A commit never changes, so from here on the branch is read.
+        self.access.hubs[self.root] = None  # A commit never changes, so now the branch is read.
 
     def _forget(self) -> None:
         """Forget what a write to this object outdates, and keep the listings of other folders."""
         self.access.statuses.pop(self.address, None)
-        self.access.hub, folder = None, self
+        self.access.hubs[self.root], folder = None, self
         while folder.key:
             folder = folder.parent
             with folder._listing_lock:  # A listing that is under way may be outdated too.
@@ -262,7 +262,8 @@ class Url:
                     host, mark, query = root.partition("?")
                     root, key = f"{host}{path}{mark}{query}", key[len(folder) + 1 :]
                 break
-        bucket = clients.Bucket(root, options, clients.Retries.of(options), self.access.hub)
+        hub = self.access.hubs.setdefault(root, Hub()) if root.startswith("hf:") else None
+        bucket = clients.Bucket(root, options, clients.Retries.of(options), hub)
         return bucket.submit([(verb, key, *arguments) for verb, *arguments in requests])
 
     def answer(self, call: clients.Call) -> Any:
