@@ -42,3 +42,18 @@ def test_grains_workers_give_the_local_batches_and_each_fetches_only_its_steps(r
     batches, expected = run
     server.served.clear()
     check(load("jax", batches, pipeline=in_workers), expected, server)
+
+
+@over({name: PARALLEL[name] for name in ("grain-threads", "tf-threads", "jax-threads")})
+def test_stats_count_the_bytes_that_were_fetched(run, server, loader):
+    steps = loader(run[0], 30)
+    server.served.clear()
+    assert len(list(steps)) == 10
+    assert steps.stats()["bytes_fetched"] >= server.bytes_of("values") > 0
+
+
+def test_stats_count_the_bytes_of_pytorchs_workers(run, server):
+    steps = load("torch", run[0], 30, num_workers=1)
+    server.served.clear()
+    assert len(list(steps)) == 10
+    assert steps.stats()["bytes_fetched"] >= server.bytes_of("values") > 0
