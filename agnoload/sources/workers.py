@@ -96,8 +96,11 @@ def map_files(
         stack.callback(waiting.clear)  # After Ctrl-C, only the jobs under way are waited for.
         for thread in [pool.submit(work) for _ in jobs[:_REMOTE_THREADS] if waiting]:
             thread.result()
-    if errors:
-        raise errors[min(errors)]
+    try:
+        if errors:
+            raise errors[min(errors)]
+    finally:
+        errors.clear()  # Their tracebacks lead back here, which would keep the jobs' files in use.
     return [results[number] for number in range(len(jobs))]
 
 
