@@ -1,5 +1,4 @@
 import inspect
-import warnings
 from unittest.mock import patch
 
 import numpy as np
@@ -141,9 +140,8 @@ def splitting_the_model(folder):
     prepared = accelerator.prepare(loader(packed))
     with patch.object(AcceleratorState(), "parallelism_config", ParallelismConfig(cp_size=2)):
         found["packed"] = error_of(list, prepared)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            list(loader(packed))
-        found["not prepared"] = str(caught[0].message)
+        found["not prepared"] = error_of(list, loader(packed))
+        found["meant"] = error_of(list, loader(packed, packed_context=True))
         found["padded"] = [ids(batch) for batch in loader(make_batches())]
     with patch.object(AcceleratorState(), "parallelism_config", ParallelismConfig(tp_size=2)):
         found["loader"] = error_of(list, loader(make_batches(), group="world"))
@@ -214,7 +212,7 @@ def test_both_ways_to_prepare_are_noticed_and_inspection_is_not_one(results):
 def test_context_parallelism_refuses_packed_rows(results):
     for found in results[splitting_the_model]:
         assert found["packed"].startswith("ValueError") and "Plan with bucket" in found["packed"]
-        assert "would attend to those before it" in found["not prepared"]
+        assert "packed_context=True" in found["not prepared"] and found["meant"] == "no error"
         assert found["padded"] == [ids(batch) for batch in make_batches()]
 
 

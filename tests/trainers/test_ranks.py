@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import agnoload as ag
 from agnoload.adapters.torch import TokenBatchSampler, loader, ranks
+from tests.adapters.runs import numbered
 from tests.trainers.bigram import loss_share, make_model, make_optimizer, reference_weights
 from tests.trainers.ranks import (
     EVERY_EXAMPLE,
@@ -46,6 +47,10 @@ def mistakes(folder):
         "run length": loader(make_batches((rank, 2), num_steps=5 + rank)),
         "start": loader(make_batches((rank, 2)), rank),
         "checkpoint on one rank": resumed,
+        "data": loader(numbered(reverse=rank), group="world"),
+        "masks": loader(numbered(loss_mask=False if rank else None), group="world"),
+        "padding": loader(numbered(pad_value=rank), group="world"),
+        "sampler data": TokenBatchSampler([4] * 8, max_tokens=8).loader([*range(8)][order]),
         "no shard": loader(make_batches()),
         "same shard": loader(make_batches((0, 2))),
         "too many shards": loader(make_batches((rank, 4))),
@@ -56,15 +61,13 @@ def mistakes(folder):
     return {name: error_of(list, value) for name, value in wrong.items()}
 
 
-def padding_differently(folder):
-    def said(pad_value):
-        batches = ag.Batches(SOURCE, make_batches().plan, pad_value=pad_value)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            seen = [ids(batch) for batch in loader(batches, group="world")]
-        return seen, " ".join(str(each.message) for each in caught)
-
-    return said(1), said(dist.get_rank())
+def with_other_features(folder):
+    source = [{**example, "label": 1} for example in SOURCE]
+    features = ["tokens", "label"][: 1 + dist.get_rank()]
+    batches = ag.Batches(source, make_batches().plan, features=features)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        seen = [ids(batch) for batch in loader(batches, group="world")]
+    return seen, " ".join(str(each.message) for each in caught)
 
 
 def alone_and_together(folder):
@@ -96,7 +99,7 @@ def after_a_peek(folder):
     return [ids(batch) for batch in grouped], error_of(list, whole), error_of(list, sampler)
 
 
-MANY = np.tile(LENGTHS, 20)  # more batches than come before a meeting
+MANY = np.tile(LENGTHS, 20)  # A pass of these is no short one.
 
 
 def together(data):
@@ -117,34 +120,34 @@ def sampled(kind, lengths=MANY):
 
 
 def drifting(folder):
+    """What each rank is told at its first batch, after rank 0 has gone ahead by itself."""
     rank, errors = dist.get_rank(), {}
 
-    def after_a_look(data, run=together, count=1):
+    def after(data, count):
         if rank == 0:
             list(islice(data, count))
-        return error_of(run, data)
+        error = error_of(peeked, data)
+        dist.barrier()
+        return error
 
-    for kind in ("plain", "workers", "loader"):
-        _, data = sampled(kind)
-        together(data)
-        errors[kind] = after_a_look(data)
-    errors["before the first pass"] = after_a_look(sampled("loader")[1])
+    with patch.object(ranks, "MEETING_TIMEOUT", timedelta(seconds=0.1)):
+        for kind in ("plain", "workers", "loader"):
+            errors[kind] = after(sampled(kind)[1], 3)
+        errors["a whole pass"] = after(sampled("plain", LENGTHS)[1], None)
+        steps = loader(make_batches(), 3, group="world")
+        errors["a plan's whole pass"] = after(steps, None)
     sampler, data = sampled("plain", LENGTHS)
-    list(data)
-    errors["no collectives"] = after_a_look(data, list, 3)
-    sampler.set_epoch(rank)
-    errors["set_epoch"] = error_of(together, data)
-    sampler.set_epoch(0)
-    sampler.load_state_dict([sampler.state_dict() for _ in data][-4])
-    errors["resumed sampler"] = after_a_look(data)
-    steps = loader(make_batches(), group="world")
-    steps.load_state_dict(make_batches().state(3))
-    errors["resumed plan"] = after_a_look(steps)
+    together(data)
+    sampler.set_epoch(2 - rank)
+    for turn in (1, 0):
+        if rank == turn:
+            errors["set_epoch"] = error_of(peeked, data)
+        dist.barrier()
     return errors
 
 
 def looking_harmlessly(folder):
-    """With set_epoch before every pass, or on all ranks alike, a look changes nothing."""
+    """A look on one rank changes nothing and waits for nobody. All ranks may end a pass early."""
     seen = []
     with warnings.catch_warnings(action="error"):
         sampler, data = sampled("workers")
@@ -154,22 +157,14 @@ def looking_harmlessly(folder):
             if dist.get_rank() == 0:
                 next(iter(data))
             dist.barrier()
-        sampler, data = sampled("loader")
-        next(iter(data))
-        return [*seen, together(data)]
-
-
-def a_pass_alone(folder):
-    sampler, data = sampled("plain", LENGTHS)
-    together(data)
-    short = patch.object(ranks, "MEETING_TIMEOUT", timedelta(seconds=0.1))
-    with short, warnings.catch_warnings(record=True, action="always") as caught:
-        if dist.get_rank() == 0:
-            list(data)
-    dist.barrier()
-    error = error_of(together, data)
-    sampler.set_epoch(1)
-    return [str(warning.message) for warning in caught], error, together(data)
+        for kind in ("plain", "loader"):
+            _, data = sampled(kind)
+            for count in (None, 3, None):
+                if dist.get_rank() == 0:
+                    next(iter(data))
+                whole = together(islice(data, count))
+            seen.append(whole)
+        return seen
 
 
 def changing_course(folder):
@@ -239,8 +234,8 @@ def shards_by_hand(folder):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     scenarios = [mistakes, alone_and_together, after_a_peek, tensor_parallel]
-    scenarios += [drifting, looking_harmlessly, a_pass_alone, without_a_store]
-    scenarios += [padding_differently, changing_course, absent_rank]
+    scenarios += [drifting, looking_harmlessly, without_a_store]
+    scenarios += [with_other_features, changing_course, absent_rank]
     return run_scenarios(2, tmp_path_factory.mktemp("two"), scenarios, tcp=True)
 
 
@@ -257,6 +252,10 @@ def four(tmp_path_factory):
         ("run length", "the number of steps is 5 on rank 0 and 6 on rank 1"),
         ("start", "the start step is 0 on rank 0 and 1 on rank 1"),
         ("checkpoint on one rank", "the start step is 2 on rank 0 and 0 on rank 1"),
+        ("data", "the data's hash by examples is"),
+        ("masks", "the list of masks is loss_mask on rank 0 and empty on rank 1"),
+        ("padding", "the pad_value of 'tokens' is 0 on rank 0 and 1 on rank 1"),
+        ("sampler data", "the data's hash by examples is"),
         ("no shard", "pass group='world'"),
         ("same shard", "rank 1 has shard 0 of 2"),
         ("too many shards", "do not cover a step"),
@@ -270,11 +269,10 @@ def test_ranks_that_disagree_all_get_an_error(two, mistake, message):
         assert errors[mistake].startswith("ValueError") and message in errors[mistake]
 
 
-def test_ranks_that_pad_with_other_values_all_get_a_warning(two):
-    alike, different = zip(*two[padding_differently], strict=True)
-    assert not any("pad_value" in said for _, said in alike)
-    assert all("on rank 1" in said and "pad_value is" in said for _, said in different)
-    assert joined([seen for seen, _ in different]) == [ids(batch) for batch in make_batches()]
+def test_ranks_may_read_other_features_of_the_same_rows(two):
+    seen, said = zip(*two[with_other_features], strict=True)
+    assert all("the features' hash is" in each for each in said)
+    assert joined(seen) == [ids(batch) for batch in make_batches()]
 
 
 def test_rank_zero_can_evaluate_alone_between_shared_passes(two):
@@ -291,32 +289,15 @@ def test_a_look_at_one_batch_before_the_ranks_start_changes_nothing(two):
     assert all("built for 1 rank" in error for error in sampled)
 
 
-@pytest.mark.parametrize(
-    ("case", "differs"),
-    [
-        *[(kind, "the epoch is") for kind in ("plain", "workers", "loader", "no collectives")],
-        ("before the first pass", "the epoch is"),
-        ("set_epoch", "the epoch is"),
-        ("resumed sampler", "the start step is"),
-        ("resumed plan", "the start step is"),
-    ],
-)
-def test_ranks_that_drift_apart_all_get_an_error(two, case, differs):
-    for errors in two[drifting]:
-        assert errors[case].startswith("ValueError: The ranks have drifted")
-        assert differs in errors[case]
+def test_a_rank_that_has_drifted_gets_no_batch_so_that_no_update_is_made(two):
+    ahead, _ = two[drifting]
+    assert len(ahead) == 6 and "the epoch is 1 on rank 1 and 2 on rank 0" in ahead["set_epoch"]
+    assert all(error.startswith("ValueError: The ranks have drifted") for error in ahead.values())
 
 
 def test_a_look_that_moves_no_rank_apart_costs_nothing(two):
     for by_rank in zip(*two[looking_harmlessly], strict=True):
         assert flat(joined(by_rank)) == list(range(len(MANY)))
-
-
-def test_a_whole_pass_on_one_rank_warns_and_does_not_hang(two):
-    warned, errors, seen = zip(*two[a_pass_alone], strict=True)
-    assert "group='self'" in warned[0][0] and not warned[1]
-    assert all("drifted" in error for error in errors)
-    assert flat(joined(seen)) == EVERY_EXAMPLE
 
 
 def test_ranks_change_their_plan_together_or_all_get_an_error(two):
