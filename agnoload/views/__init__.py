@@ -21,7 +21,14 @@ from agnoload.views.huggingface import (
     hf_padding_free,
     hf_seq2seq,
 )
-from agnoload.views.layout import microbatches, pad_left, stack_microbatches, without_filler, zigzag
+from agnoload.views.layout import (
+    microbatches,
+    pad_left,
+    pad_right,
+    stack_microbatches,
+    without_filler,
+    zigzag,
+)
 from agnoload.views.loss import add_counts
 from agnoload.views.targets import (
     Shifted,
@@ -53,6 +60,7 @@ __all__ = [
     "microbatches",
     "next_tokens",
     "pad_left",
+    "pad_right",
     "per_token",
     "prefix_mask",
     "self_mask",

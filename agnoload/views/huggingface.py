@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from agnoload.core.checks import whole_number
 from agnoload.core.fields import IGNORED
 from agnoload.views.arrays import (
     Array,
@@ -16,7 +17,7 @@ from agnoload.views.arrays import (
     where,
     whole_rows,
 )
-from agnoload.views.layout import tokens_last, used_rows, without_filler
+from agnoload.views.layout import tokens_first, tokens_last, used_rows, without_filler
 from agnoload.views.loss import LossMask, global_count, labels_key, loss_weights, without_fractions
 from agnoload.views.segments import (
     OUT_OF_ORDER,
@@ -122,11 +123,7 @@ def hf_seq2seq(
     """
     inputs = _input_feature(batch, inputs)
     found = _padded_inputs(batch, inputs, "Plan with bucket.")
-    if found.pop("position_ids", None) is not None:
-        # These models take no positions, and some count them by slot.
-        # So the tokens move to the front of their rows.
-        order = tokens_last(1 - found["attention_mask"])
-        found = {key: take_slots(value, order) for key, value in found.items()}
+    found = _at_the_front(found)
     others = [name for name in planned_features(batch) if name != inputs]
     if targets is None and not others and "labels_segment_ids" not in batch:
         if "labels" in batch:
@@ -155,11 +152,17 @@ def hf_classification(
     *,
     labels: str | None = None,
     loss_mask: LossMask = None,
+    pad_token_id: int | None = None,
 ) -> dict[str, Array]:
     """For classification, regression, tagging and masked language models. Filler rows are left out.
 
     `labels` names a value for each example or for each token, by default `labels` or `label`. The
     model's loss is the mean over these rows' labels. If all rows are filler, one stays, with -100.
+    Tokens move to the front of their rows, as under `pad_right`.
+
+    `pad_token_id` is the model's, and fills the padding. Classifiers such as GPT-2's and Llama's
+    find an example's last token by it. So it is needed where examples are classified, padding is
+    0, and there are no `token_type_ids`, which those models do not take.
     """
     feature, batch = _input_feature(batch, feature), without_filler(batch)
     found = _padded_inputs(batch, feature, "Plan with bucket.")
@@ -167,14 +170,31 @@ def hf_classification(
         found["token_type_ids"] = cast(batch["token_type_ids"], "int64")
     if labels is not None and labels not in batch:
         raise ValueError(f"labels={labels!r} is not in the batch, which has {list(batch)}.")
-    if (labels := labels or next((k for k in ("labels", "label") if k in batch), None)) is None:
-        return found
-    values = batch[labels]
+    labels = labels or next((key for key in ("labels", "label") if key in batch), None)
+    values = batch[labels] if labels else None
     # Floats with one value a slot may be several labels an example, as many as the row is long.
-    is_per_token = values.shape == batch[feature].shape and f"{labels}_per_example" not in batch
-    if is_per_token and not is_float(values):
+    is_per_token = (
+        values is not None
+        and values.shape == batch[feature].shape
+        and f"{labels}_per_example" not in batch
+        and not is_float(values)
+    )
+    tokens, is_padding = found["input_ids"], found["attention_mask"] == 0
+    if pad_token_id is not None:
+        pad = whole_number("pad_token_id", pad_token_id, 0)
+        found["input_ids"] = library(tokens).where(is_padding, pad, tokens)
+    elif not is_per_token and "token_type_ids" not in found and (tokens[is_padding] == 0).any():
+        raise ValueError(
+            "The rows are padded with 0. A classifier such as GPT-2's or Llama's finds the last "
+            "token by its own padding id, and would score the padding. Pass "
+            "pad_token_id=model.config.pad_token_id."
+        )
+    if is_per_token:
         weights = loss_weights(batch, feature, loss_mask, "num_tokens")
-        return {**found, "labels": _labels(values, weights)}
+        return _at_the_front({**found, "labels": _labels(values, weights)})
+    found = _at_the_front(found)
+    if values is None:
+        return found
     on = used_rows(batch)[(..., *[None] * (values.ndim - 1))]
     on = on & (values >= 0) if is_signed(values) else on
     values = cast(values, "float32" if is_float(values) else "int64")
@@ -219,6 +239,14 @@ def _padded_inputs(batch: AnyBatch, feature: str, advice: str) -> dict[str, Arra
     if "attention_mask" in batch if is_traced(segments) else not _start_their_rows(segments > 0):
         found["position_ids"] = cast(batch[f"{feature}_positions"], "int64")
     return found
+
+
+def _at_the_front(inputs: dict[str, Array]) -> dict[str, Array]:
+    """For models that take no positions, count them from another number than 0, or read slot 0."""
+    if inputs.pop("position_ids", None) is None:
+        return inputs
+    order = tokens_first(inputs["attention_mask"])
+    return {key: take_slots(value, order) for key, value in inputs.items()}
 
 
 def _start_their_rows(on: Array) -> Array:

@@ -3,7 +3,7 @@
 Segment ids and positions move along, so other views stay right.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from agnoload.core.checks import whole_number
@@ -166,8 +166,24 @@ def pad_left(
     >>> pad_left(batch)["tokens"].tolist()
     [[0, 7, 8]]
     """
+    return _in_order(batch, feature, per_example, tokens_last)
+
+
+def pad_right(
+    batch: AnyBatch, feature: str | None = None, *, per_example: Collection[str] = ()
+) -> dict[str, Array]:
+    """Move the padding of each row to its end. The arguments are those of `pad_left`."""
+    return _in_order(batch, feature, per_example, tokens_first)
+
+
+def _in_order(
+    batch: AnyBatch,
+    feature: str | None,
+    per_example: Collection[str],
+    order: Callable[[Array], Array],
+) -> dict[str, Array]:
     features = (planned_features(batch) if feature is None else []) or [planned(batch, feature)]
-    orders = {name: tokens_last(batch[f"{name}_segment_ids"]) for name in features}
+    orders = {name: order(batch[f"{name}_segment_ids"]) for name in features}
     owners = {key: _feature_of(batch, key) for key in _token_keys(batch, per_example)}
     moved = {key: take_slots(batch[key], orders[f]) for key, f in owners.items() if f in orders}
     return {**batch, **moved}
@@ -176,6 +192,10 @@ def pad_left(
 def tokens_last(segments: Array) -> Array:
     """The slots of each row: first those of its padding, and then those of its tokens."""
     return argsort_rows(whole_rows(cast(segments > 0, "int32")))
+
+
+def tokens_first(segments: Array) -> Array:
+    return tokens_last(cast(segments == 0, "int32"))
 
 
 def _token_keys(batch: AnyBatch, per_example: Collection[str]) -> list[str]:

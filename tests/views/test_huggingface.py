@@ -117,6 +117,26 @@ def test_packed_rows_are_refused_where_examples_would_see_each_other(view):
         view(batch)
 
 
+@pytest.mark.parametrize("name", ["Roberta", "Llama"])
+def test_a_classifier_gives_each_example_its_own_score_whatever_the_padding(name):
+    sizes = {**SIZES, "intermediate_size": 16, "pad_token_id": 1, "initializer_range": 0.2}
+    config = getattr(transformers, f"{name}Config")(**sizes)
+    model = build(getattr(transformers, f"{name}ForSequenceClassification"), config).eval()
+    source = [
+        {"input_ids": [0, 0, 7, 8], "attention_mask": [0, 0, 1, 1]},
+        {"input_ids": [3, 4, 5], "attention_mask": [1, 1, 1]},
+    ]
+    plan = ag.bucket({"input_ids": [4, 3]}, max_tokens=8, max_shapes=1, shuffle=False)
+    batch = tensors(ag.Batches(source, plan)[0])
+    with pytest.raises(ValueError, match=r"pad_token_id=model\.config"):
+        views.hf_classification(batch)
+    inputs = views.hf_classification(batch, pad_token_id=1)
+    alone = [model(torch.tensor([tokens])).logits[0] for tokens in ([7, 8], [3, 4, 5])]
+    torch.testing.assert_close(model(**inputs).logits, torch.stack(alone))
+    pieces = views.unpack(views.pad_right(batch), inputs["input_ids"])
+    assert [piece.values.tolist() for piece in pieces] == [[7, 8], [3, 4, 5]]
+
+
 def test_an_encoder_gets_inputs_that_were_padded_on_the_left_at_the_start_of_their_rows():
     source = [
         {"input_ids": [0, 0, 5, 6], "attention_mask": [0, 0, 1, 1], "labels": [3, 4, 2]},
