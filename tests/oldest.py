@@ -58,7 +58,7 @@ ROUNDS = {
     "trainers": Round(
         "accelerate transformers",
         "tests/trainers/test_accelerate.py tests/trainers/test_transformers.py "
-        "tests/trainers/test_mixin.py",
+        "tests/trainers/test_mixin.py tests/trainers/test_results.py tests/trainers/test_trial.py",
     ),
     # The tests of formats write their records with TensorFlow, which must go with the old protobuf.
     "tf": Round(

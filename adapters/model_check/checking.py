@@ -2,13 +2,19 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from agnoload.adapters.model_check.comparisons import Fault, Precision, find_faults, report
-from agnoload.adapters.model_check.samples import SampleStep
+from agnoload.adapters.model_check.comparisons import (
+    Fault,
+    Precision,
+    enlargement,
+    find_fault,
+    on_first_that_runs,
+)
+from agnoload.adapters.model_check.samples import SampleStep, samples_of
 from agnoload.adapters.reading import require_batches
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.checks import whole_number
@@ -19,7 +25,10 @@ _WAYS_OUT = {
         "Give the model the segment ids, as views.causal_mask does, or plan with bucket. A Hugging "
         "Face model needs all that views.hf_packed gives, and bucket if that is not enough."
     ),
-    "split": "Divide the summed loss by the global count in the batch, as Shifted.loss does.",
+    "split": (
+        "Divide the summed loss by the global count in the batch, as Shifted.loss does. Leave a "
+        "term of the whole batch, as for balancing experts, out of the function that is checked."
+    ),
     "filler": (
         "Give no weight to rows whose example_ids are -1, and divide by the global count. For a "
         "loss of the whole batch, as for balancing experts, leave them out with "
@@ -45,7 +54,7 @@ def check_model(
     It checks that the examples of a packed row do not affect each other, that padding and filler
     add nothing, and that the losses of a step's parts add up to the loss of the whole. Weights,
     gradients and random states stay as they are. With a sharded model, call it on every rank.
-    If the loss cannot be computed on the made-up step, it raises RuntimeError.
+    If the loss cannot be computed even on real examples, it raises RuntimeError.
 
     Args:
         model: a `torch.nn.Module`, or for JAX any tree of arrays, such as a model's parameters.
@@ -63,21 +72,24 @@ def check_model(
     if tolerance is not None and not 0 < tolerance < 1:
         raise ValueError(f"tolerance={tolerance!r} is not a relative difference. Pass 0.01 for 1%.")
     start_step = batches.check_start(start_step)
-    sample = SampleStep(batches, start_step, whole_number("row_multiple", row_multiple))
+    samples = samples_of(batches, start_step, repeats=whole_number("row_multiple", row_multiple))
     is_torch = "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
     try:
-        faults = (_torch_faults if is_torch else _jax_faults)(
-            model, loss, sample, Precision(chosen=tolerance)
+        fault = (_torch_fault if is_torch else _jax_fault)(
+            model, loss, samples, Precision(chosen=tolerance)
         )
     except Exception as error:
         raise RuntimeError(
             f"The check could not run, so it says nothing about the model: {error!r}. The loss "
-            "must take batches of a few short rows. If it shards them, pass row_multiple."
+            "must take batches of a few examples. If it shards their rows, pass row_multiple."
         ) from error
-    report(faults, _WAYS_OUT)
+    if fault:
+        raise ValueError(f"{fault.finding} {_WAYS_OUT[fault.kind]}")
 
 
-def _torch_faults(model: Any, loss: Any, sample: SampleStep, precision: Precision) -> list[Fault]:
+def _torch_fault(
+    model: Any, loss: Any, samples: Iterable[SampleStep], precision: Precision
+) -> Fault | None:
     import torch
 
     from agnoload.adapters.model_check import torch_runs
@@ -92,33 +104,68 @@ def _torch_faults(model: Any, loss: Any, sample: SampleStep, precision: Precisio
     def value(batch: Batch) -> float:
         return torch_runs.measured(lambda: run(batch), precision)
 
-    with torch_runs.on_trial(model, precision):
-        faults = find_faults(value, sample, precision)
-        if faults or torch_runs.is_sharded(model):
-            return faults
+    def examine(sample: SampleStep) -> Fault | None:
+        if (fault := find_fault(value, sample, precision)) or torch_runs.is_sharded(model):
+            return fault
         is_finite = torch_runs.has_finite_gradient(model, lambda: run(sample.batch([[]])))
-    return [] if is_finite else [_BAD_GRADIENT]
+        return None if is_finite else _BAD_GRADIENT
+
+    with torch_runs.on_trial(model, precision):
+        return on_first_that_runs(samples, examine)
 
 
-def _jax_faults(model: Any, loss: Any, sample: SampleStep, precision: Precision) -> list[Fault]:
+def _jax_fault(
+    model: Any, loss: Any, samples: Iterable[SampleStep], precision: Precision
+) -> Fault | None:
     import jax
 
-    compiled = jax.jit(loss)
+    compiled, enlarged = jax.jit(loss), _with_enlarged_weights(model)
 
     def value(batch: Batch) -> float:
-        return float(compiled(model, batch))
+        return float(compiled(enlarged, batch))
 
     def is_finite(model: Any, batch: Any) -> Any:
         gradients = jax.tree.leaves(jax.grad(loss, allow_int=True)(model, batch))
         floats = [each for each in gradients if jax.numpy.issubdtype(each.dtype, np.floating)]
         return jax.numpy.isfinite(sum(each.sum() for each in floats))
 
-    # TPUs multiply 32-bit numbers in 16 bits unless they are told otherwise.
-    with jax.default_matmul_precision("highest"):
-        program = jax.make_jaxpr(loss)(model, sample.apart([0]))
-        precision.is_coarse = bool(re.search(r"\b(b?f16|f8\w*)\[", str(program)))
-        precision.is_random = bool(re.search("random_bits|threefry|rng_bit", str(program)))
+    def examine(sample: SampleStep) -> Fault | None:
+        text = str(program := jax.make_jaxpr(loss)(enlarged, sample.apart([0])))
+        precision.is_coarse = bool(re.search(r"\b(b?f16|f8\w*)\[", text))
+        precision.is_random = bool(re.search("random_bits|threefry|rng_bit", text))
+        precision.convolves = "conv_general" in text
         resolution = float(jax.numpy.finfo(program.out_avals[0].dtype).eps)  # type: ignore[no-untyped-call]
         precision.resolution = max(resolution, precision.resolution)
-        faults = find_faults(value, sample, precision)
-        return faults or ([] if jax.jit(is_finite)(model, sample.batch([[]])) else [_BAD_GRADIENT])
+        if fault := find_fault(value, sample, precision):
+            return fault
+        return None if jax.jit(is_finite)(enlarged, sample.batch([[]])) else _BAD_GRADIENT
+
+    # TPUs multiply 32-bit numbers in 16 bits unless they are told otherwise.
+    with jax.default_matmul_precision("highest"):
+        return on_first_that_runs(samples, examine)
+
+
+def _with_enlarged_weights(model: Any) -> Any:
+    """A tree that shares all weights with `model` but those that are tiny or zero."""
+    import jax
+    import jax.numpy as jnp
+
+    def summary(weight: jax.Array) -> jax.Array:
+        wide = weight.astype(jnp.float32)
+        return jnp.stack([jnp.sqrt((wide**2).mean()), (wide == 0).mean(), wide.min(), wide.max()])
+
+    leaves, tree = jax.tree.flatten(model)
+    weights = {
+        number: leaf
+        for number, leaf in enumerate(leaves)
+        if getattr(leaf, "size", 0) and jnp.issubdtype(leaf.dtype, np.floating)
+    }
+    for number, facts in jax.jit(lambda each: jax.tree.map(summary, each))(weights).items():
+        weight = weights[number]
+        factor, noise = enlargement(weight.shape, *np.asarray(facts).tolist())
+        if factor != 1:
+            leaves[number] = (weight.astype(np.float32) * factor).astype(weight.dtype)
+        if noise:
+            drawn = np.random.default_rng(number).normal(0, noise, weight.shape)
+            leaves[number] = jnp.where(weight == 0, drawn.astype(weight.dtype), leaves[number])
+    return jax.tree.unflatten(tree, leaves)

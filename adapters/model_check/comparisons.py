@@ -2,19 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agnoload.adapters.model_check.samples import Example, Rows, Sample, SampleStep
 from agnoload.batching.batches import Batch
 
 Loss = Callable[[Batch], float]
 """A batch's share of its step's loss."""
+
+Kind = Literal["random", "neighbours", "split", "filler", "padding", "packing", "future"]
+AnySample = TypeVar("AnySample")
 
 COARSE = 3e-2
 """The relative difference that rounding to 16 bits may make. Wrong denominators make far more."""
@@ -33,6 +34,7 @@ class Precision:
         chosen: the tolerance that the user asked for, if any.
         seed: with which random generators are seeded before each loss.
         is_random: whether the loss is known to draw random numbers that `seed` has no say in.
+        convolves: whether the model has a convolution.
     """
 
     is_coarse: bool = False
@@ -40,140 +42,221 @@ class Precision:
     chosen: float | None = None
     seed: int = 0
     is_random: bool = False
+    convolves: bool = False
 
     @property
     def tolerance(self) -> float:
         """The relative difference up to which two losses count as equal."""
         return self.chosen or (COARSE if self.is_coarse else _FINE)
 
-    def differ(self, first: float, second: float) -> bool:
-        return not math.isclose(first, second, rel_tol=self.tolerance)
+    def differ(self, first: float, second: float, copies: int = 1) -> bool:
+        """Rounding errors average out over the `copies` of an example in a batch."""
+        averaged = max(self.tolerance / math.sqrt(copies), _FINE, 2 * self.resolution)
+        tolerance = self.chosen or min(self.tolerance, averaged)
+        return not math.isclose(first, second, rel_tol=tolerance)
 
 
-@dataclass(frozen=True)
-class Fault:
-    """One way in which the loss depends on the layout.
+class Fault(NamedTuple):
+    """One way in which the loss depends on the layout, and what was measured, as a sentence."""
+
+    kind: Kind
+    finding: str
+
+
+class Comparison(NamedTuple):
+    """Two layouts of the same examples, whose losses must add up to the same.
 
     Attributes:
-        kind: which comparison failed.
-        finding: what was measured, as a sentence.
-        is_certain: False if a sound model can give this result too. It is then a warning.
+        finding: a sentence with a place for each sum.
+        first: batches, each with the number of times that it counts.
+        second: the same for the other layout. Without any, the first must have the loss 0.
+        copies: how many short examples each layout is worth, if both are one batch of one shape.
     """
 
-    kind: Literal["random", "neighbours", "split", "filler", "padding", "packing", "future"]
+    kind: Kind
     finding: str
-    is_certain: bool = True
+    first: Sequence[tuple[int, Batch]]
+    second: Sequence[tuple[int, Batch]]
+    copies: int = 1
+
+    @property
+    def adds_up(self) -> bool:
+        """Whether it holds only for a loss that is a sum over examples."""
+        return sum(n for n, _ in self.first) != sum(n for n, _ in self.second) > 0
 
 
-Judge = Callable[[Fault], Fault | None]
-"""What a fault means for one run, or None if it does no harm there."""
+class Sample(Protocol):
+    """Three examples to try a loss on.
+
+    Attributes:
+        is_packed: whether a row of the run can hold several examples.
+        is_made_up: whether examples were given other tokens. If not, they are whole and real.
+        is_continuous: whether a sequence holds floats, as audio does.
+        needs_losses: whether to give way to the next sample if an example has no loss.
+    """
+
+    is_packed: bool
+    is_made_up: bool = True
+    is_continuous: bool = False
+    needs_losses: bool = False
+
+    def apart(self, numbers: Sequence[int] = range(3)) -> Batch:
+        """A batch of these examples, in rows of their own where there is a choice."""
+
+    def pair(self, first: int, second: int) -> Batch:
+        """A batch whose first row joins two examples, each in one of three variants."""
+
+    def pair_apart(self, first: int, second: int) -> Batch | None:
+        """The same examples in rows of their own, if there is a choice."""
+        return None
+
+    def comparisons(self) -> Iterable[Comparison]:
+        """What must hold, with the plainest cause first."""
+
+    def by_order_and_split(self) -> list[Comparison]:
+        order = (
+            "Examples see each other, even across rows: the loss is {:.6g}, and {:.6g} with the "
+            "same rows in another order."
+        )
+        split = (
+            "The loss depends on how a step is split: it is {:.6g} for three examples together, "
+            "and adds up to {:.6g} for one at a time."
+        )
+        alone = [(1, self.apart([number])) for number in range(3)]
+        return [
+            Comparison("neighbours", order, [(1, self.apart())], [(1, self.apart([2, 0, 1]))]),
+            Comparison("split", split, [(1, self.apart())], alone),
+        ]
 
 
-def find_faults(
+PADDING = "Padding changes the loss from {:.6g} to {:.6g}."
+FULL_ROW = (
+    "A row of full length changes the loss of its examples from {:.6g} to {:.6g}, as if the model "
+    "went by their slots in the row, or by its length."
+)
+SWAPPED = "The loss of a packed row is {:.6g}, and {:.6g} with its examples in another order."
+
+
+def three_unlike(traits: Sequence[tuple[object, ...]]) -> list[int]:
+    """The first three items that repeat least of each other's traits, such as class and length.
+
+    >>> three_unlike([("a", 9), ("a", 9), ("a", 5), ("a", 4), ("b", 4)])
+    [0, 4, 2]
+    """
+    chosen: list[int] = []
+
+    def repeats(number: int) -> list[int]:
+        own = enumerate(traits[number])
+        return [chosen.count(number), *(sum(traits[n][k] == v for n in chosen) for k, v in own)]
+
+    for _ in range(3):
+        chosen.append(min(range(len(traits)), key=repeats))
+    return chosen
+
+
+def on_first_that_runs(
+    samples: Iterable[AnySample], examine: Callable[[AnySample], Fault | None]
+) -> Fault | None:
+    """What `examine` finds. If it takes no sample, the error is of the second: real data."""
+    errors = []
+    for sample in samples:
+        try:
+            return examine(sample)
+        except Exception as error:
+            errors.append(error)
+    raise errors[:2][-1]
+
+
+def find_fault(
     loss: Loss,
     sample: Sample,
     precision: Precision,
-    unpacked_loss: Loss | None = None,
-    judge: Judge = lambda fault: fault,
-) -> list[Fault]:
-    """The faults up to the first certain one, after which the others mean little.
+    *,
+    loss_of_rows: Loss | None = None,
+    must_add_up: bool = True,
+) -> Fault | None:
+    """The first fault, after which the others mean little.
 
-    `unpacked_loss` is the loss as the model would be run without packing, if that is another.
+    Args:
+        loss_of_rows: a loss that is known to leave examples in their rows, and not to join them.
+        must_add_up: False if steps are never split, so that the loss may be of a whole batch.
     """
-    found = []
-    for fault in filter(None, map(judge, _faults(loss, unpacked_loss or loss, sample, precision))):
-        found.append(fault)
-        if fault.is_certain:
-            break
-    return found
-
-
-def report(faults: Iterable[Fault], ways_out: Mapping[str, str], ending: str = "") -> None:
-    """Raise ValueError for a certain fault, and warn of the others."""
-    for fault in faults:
-        message = f"{fault.finding} {ways_out[fault.kind]}"
-        if fault.is_certain:
-            raise ValueError(message + ending)
-        warnings.warn(message, stacklevel=3)
-
-
-def _faults(loss: Loss, unpacked: Loss, sample: Sample, precision: Precision) -> Iterator[Fault]:
     together = loss(sample.apart())
-    # Random masking may leave nothing to predict.
-    if not math.isfinite(together) or not (together or precision.is_random):
-        raise FloatingPointError(f"The loss of three short examples is {together}.")
-    if sample.is_packed:
-        yield from _neighbour_faults(loss, unpacked, sample, precision)
+    if not math.isfinite(together) or not together:
+        raise FloatingPointError(f"The loss of three examples is {together}.")
+    fault = _neighbour_fault(loss, loss_of_rows, sample, precision) if sample.is_packed else None
+    adds_up = True
+    for comparison in () if fault else sample.comparisons():
+        if adds_up or not comparison.adds_up:
+            fault = _compare(loss, comparison, sample, precision, together)
+        if fault and fault.kind == "split" and not must_add_up:
+            fault, adds_up = None, False
+        if fault:
+            break
+    if fault is None:
+        return None
     precision.seed += 1
-    is_random = precision.is_random or precision.differ(together, loss(sample.apart()))
+    if precision.is_random or precision.differ(together, loss(sample.apart())):
+        return Fault("random", "The loss is random, so its layouts cannot be compared.")
     precision.seed -= 1
-    if is_random:
-        finding = "The loss is random, so padding, filler and microbatches could not be checked."
-        yield Fault("random", finding, is_certain=False)
-        return
-    if precision.differ(together, turned := loss(sample.apart([2, 0, 1]))):
-        yield Fault(
-            "neighbours",
-            f"Examples see each other, even across rows: the loss is {together:.6g}, and "
-            f"{turned:.6g} with the same rows in another order.",
-        )
-    alone = [loss(sample.apart([number])) for number in range(3)]
-    if precision.differ(together, sum(alone)):
-        finding = (
-            f"The loss depends on how a step is split: it is {together:.6g} for three examples "
-            f"together, and adds up to {sum(alone):.6g} for one at a time."
-        )
-        # An auxiliary loss of the whole batch, as for balancing experts, makes a small difference.
-        yield Fault("split", finding, not math.isclose(together, sum(alone), rel_tol=COARSE))
-    if not isinstance(sample, SampleStep):
-        return  # A collator chooses its own padding and packing, and makes no filler.
-    a, b, c = sample.examples
-    yield from _filler_faults(lambda rows: loss(sample.batch(rows)), c, alone[-1], precision)
-    if sample.is_padded:
-        bare = loss(sample.batch([[c]], padded=False))
-        finding = f"Padding changes the loss of an example from {bare:.6g} to {alone[-1]:.6g}."
-        if precision.differ(alone[-1], bare):
-            # Convolutions over audio reach into the padding, whatever the mask says.
-            yield Fault("padding", finding, not sample.is_continuous)
-    if sample.is_packed:
-        apart, packed = unpacked(sample.apart()), loss(sample.batch([[a, b], [c], []]))
-        if precision.differ(apart, packed):
-            yield Fault(
-                "packing",
-                f"Packing changes the loss of three examples from {apart:.6g} to {packed:.6g}, as "
-                "if the model did not count each example's positions from its own start.",
-            )
+    return fault
 
 
-def _neighbour_faults(
-    loss: Loss, unpacked: Loss, sample: Sample, precision: Precision
-) -> Iterator[Fault]:
+def _compare(
+    loss: Loss, comparison: Comparison, sample: Sample, precision: Precision, scale: float
+) -> Fault | None:
+    kind, finding, first, second, copies = comparison
+    try:
+        before = [count * loss(batch) for count, batch in first]
+        after = [count * loss(batch) for count, batch in second]
+    except Exception as error:
+        if kind == "filler":  # It has just run on the same examples without filler.
+            return Fault(kind, f"The loss fails on filler rows, with {error!r}.")
+        if kind == "padding":
+            return None  # A model that takes only rows of the run's lengths never sees others.
+        raise
+    one, other = sum(before), sum(after)
+    if kind == "split" and sample.needs_losses and not (all(after) and math.isfinite(other)):
+        raise FloatingPointError("A short example has no loss.")  # and so would show nothing
+    if not (precision.differ(one, other, copies) if second else not abs(one / scale) <= _FINE):
+        return None
+    is_by_design = sample.is_continuous and precision.convolves
+    if kind == "padding" and is_by_design and math.isclose(one, other, rel_tol=0.1):
+        warnings.warn(
+            "This model's convolutions reach into the padding of a sequence of floats, as they do "
+            "under any loader. That changes its loss by less than 10%.",
+            stacklevel=1,
+        )
+        return None
+    return Fault(kind, finding.format(one, other))
+
+
+def _neighbour_fault(
+    loss: Loss, loss_of_rows: Loss | None, sample: Sample, precision: Precision
+) -> Fault | None:
     """Whether two examples in a row affect each other's loss.
 
-    If they are kept apart, the loss of a row is a sum of one term for each. All batches here have
-    one shape, so each term is rounded alike every time, and the test is sharp even in 16 bits.
+    If they are kept apart, the loss of a row is a sum of one term for each. Made-up examples keep
+    their slots, so each term is rounded alike every time, and the test is sharp even in 16 bits.
     """
-
-    def grid_of(loss: Loss, pair: Callable[[int, int], Batch]) -> NDArray[np.float64]:
-        return np.array([[loss(pair(first, second)) for second in range(3)] for first in range(3)])
-
-    grid = grid_of(loss, sample.pair)
-    if (effect := _interaction(grid)) <= 2 * precision.resolution * np.abs(grid).max():
-        return  # Rounding explains it.
+    pairs = [(first, second) for first in range(3) for second in range(3)]
+    grid = np.reshape([loss(sample.pair(*pair)) for pair in pairs], (3, 3))
+    rounding = max(2 * precision.resolution, 0 if sample.is_made_up else precision.tolerance / 10)
+    if (effect := _interaction(grid)) <= rounding * np.abs(grid).max():
+        return None
     # Routing to experts and auxiliary losses tie examples in different rows together just as much.
-    is_large = effect > 0.05 * grid.std()
-    if isinstance(sample, SampleStep):
-        between_rows = grid_of(unpacked, partial(sample.pair, joined=False))
-        is_certain = effect > 10 * _interaction(between_rows)
-    else:
-        is_certain = is_large or not precision.is_coarse
-    if is_certain or is_large:
-        finding = (
-            f"The examples of a packed row {'' if is_certain else 'may '}see each other: what one "
-            f"adds to the loss changes with the tokens of another, by {effect:.2g} of "
-            f"{grid.mean():.4g}."
-        )
-        yield Fault("neighbours", finding, is_certain)
+    between_rows = math.inf if precision.is_coarse else 0.0
+    if all(apart := [sample.pair_apart(*pair) for pair in pairs]):
+        losses = [(loss_of_rows or loss)(batch) for batch in apart if batch]
+        between_rows = _interaction(np.reshape(losses, (3, 3)))
+    is_large = effect > max(0.05 * grid.std(), (precision.chosen or 0) * abs(grid.mean()))
+    if effect <= 10 * between_rows and (loss_of_rows or not is_large):
+        return None
+    return Fault(
+        "neighbours",
+        "The examples of a packed row see each other: what one adds to the loss changes with the "
+        f"tokens of another, by {effect:.2g} of {grid.mean():.4g}.",
+    )
 
 
 def _interaction(grid: NDArray[np.float64]) -> float:
@@ -185,15 +268,20 @@ def _interaction(grid: NDArray[np.float64]) -> float:
     return float((grid - grid.mean(axis=0) - grid.mean(axis=1, keepdims=True)).std())
 
 
-def _filler_faults(
-    of: Callable[[Rows], float], example: Example, alone: float, precision: Precision
-) -> Iterator[Fault]:
-    try:
-        beside, only = of([[], [example], []]), of([[]])
-    except Exception as error:  # It has just run on the same example without filler.
-        yield Fault("filler", f"The loss fails on filler rows, with {error!r}.")
-        return
-    if precision.differ(alone, beside):
-        yield Fault("filler", f"Filler rows change a loss from {alone:.6g} to {beside:.6g}.")
-    elif not abs(only) <= _FINE * abs(alone):
-        yield Fault("filler", f"A microbatch of filler alone has the loss {only:.6g}, and not 0.")
+def enlargement(
+    shape: Sequence[int], rms: float, zeros: float, least: float, most: float
+) -> tuple[float, float]:
+    """How a weight is changed for the check, so that it hides no leak by being tiny or zero.
+
+    It gives a factor, which is a power of two and so can be undone exactly, and the size of the
+    noise that is to replace zeros. `zeros` is their share. A mask keeps its zeros.
+
+    >>> enlargement((), 0.0, 1.0, 0.0, 0.0), enlargement((64, 64), 2**-14, 0.0, -1e-4, 1e-4)
+    ((1.0, 0.25), (1024.0, 0.0))
+    """
+    is_matrix = sum(size > 1 for size in shape) > 1
+    usual = 0.5 / math.sqrt(max(shape)) if is_matrix else 0.25
+    is_tiny = 0 < rms < usual / (4 if is_matrix else 64)
+    factor = 2.0 ** min(round(math.log2(usual / rms)), 100) if is_tiny else 1.0
+    is_unset = zeros == 1 or (zeros >= 1 / 8 and least < 0 < most)
+    return factor, usual if is_unset else 0.0

@@ -1,18 +1,26 @@
-"""Three short examples in the form of a run's batches, which can be laid out in any rows."""
+"""Three examples in the form of a run's batches, which can be laid out in any rows."""
 
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.adapters.model_check.comparisons import (
+    FULL_ROW,
+    PADDING,
+    SWAPPED,
+    Comparison,
+    Sample,
+    three_unlike,
+)
 from agnoload.batching.batches import Batch, Batches
 from agnoload.batching.schema import Schema
 from agnoload.core.fields import COUNTS
-from agnoload.core.ragged import Ints
+from agnoload.core.ragged import Ints, ceil_div
 from agnoload.views.loss import applied_mask, mask_key, slot_weights, with_totals
 from agnoload.views.segments import (
     entry_ids,
@@ -29,41 +37,42 @@ Example = dict[str, NDArray[Any]]
 Rows = Sequence[Sequence[Example]]
 """The examples of each row. A row without any is filler."""
 
+Widths = dict[str, int]
+"""The length of a row, by feature."""
+
 # Unequal, so that a mean over rows differs from a mean over tokens.
 _LENGTHS = (12, 7, 4)
-_MOST_STEPS_READ = 8
+_MOST_STEPS_READ = 64
 
 
-class Sample(Protocol):
-    """Three short examples to try a loss on.
-
-    Attributes:
-        is_packed: whether a row of the run can hold several examples.
-    """
-
-    is_packed: bool
-
-    def apart(self, numbers: Sequence[int] = range(3)) -> Batch:
-        """A batch of these examples, in rows of their own where there is a choice."""
-
-    def pair(self, first: int, second: int) -> Batch:
-        """A batch whose first row joins two examples, each in one of three variants."""
+def samples_of(
+    batches: Batches, start_step: int, *, repeats: int = 1, parts: int = 1
+) -> Iterator["SampleStep"]:
+    """Samples to try in turn: the sharpest and cheapest first, and then those more like the run."""
+    sample = partial(SampleStep, batches, start_step, repeats=repeats, parts=parts)
+    yield sample()
+    yield sample(is_made_up=False, has_run_width=True)
+    yield sample(has_run_width=True, has_run_rows=True)
+    yield sample(is_made_up=False, has_run_width=True, has_run_rows=True)
 
 
 class SampleStep(Sample):
-    """Examples that are cut from real ones and given other tokens, so that their values are valid.
+    """Real examples, or short ones that are cut from them and given other tokens of the data.
 
-    All hosts read the same rows, and so make up the same examples.
+    All hosts read the same rows, and so get the same examples.
 
     Args:
         batches: those of the run.
         start_step: the first step from which real examples may be read.
         repeats: how many times each row is laid out, for models that need a multiple of rows.
+        parts: the microbatches that a batch is split into.
+        has_run_width: whether rows are as long as the run's, and not just long enough.
+        has_run_rows: whether filler makes the rows as many as a microbatch of the run has.
 
     Attributes:
         examples: three of them, the longest first.
         is_padded: False if all examples of the run seem to be of one length.
-        is_continuous: whether a sequence holds floats, as audio does. Nothing is cut then.
+        joins_rows: whether the model is given all rows as one. Then a full row is all of them.
 
     >>> from agnoload import pack
     >>> plan = pack([3, 2, 2], max_tokens=8, row_length=8)
@@ -72,62 +81,92 @@ class SampleStep(Sample):
     [[1, 1, 1, 2, 2, 0, 0, 0], [0, 0, 0, 0, 0, 0, 0, 0]]
     """
 
-    def __init__(self, batches: Batches, start_step: int = 0, repeats: int = 1) -> None:
-        self._schema, self._repeats = batches.schema, repeats
-        self._follows = partial(follows, self._schema)
+    joins_rows = False
+
+    def __init__(
+        self,
+        batches: Batches,
+        start_step: int = 0,
+        *,
+        repeats: int = 1,
+        parts: int = 1,
+        is_made_up: bool = True,
+        has_run_width: bool = False,
+        has_run_rows: bool = False,
+    ) -> None:
+        self._schema, self._repeats, self.is_made_up = batches.schema, repeats, is_made_up
+        self._follows, self.needs_losses = partial(follows, self._schema), is_made_up
         self._random = np.random.default_rng(0)
-        first_shard, real = batches.with_shard(0, batches.shard[1]), list[Example]()
-        self.is_padded = len(batches.shapes) > 1
-        for number in range(min(start_step, len(batches) - 1), len(batches))[:_MOST_STEPS_READ]:
-            self._template = first_shard[number]
-            real += self._examples_of(self._template)
-            if len(real) >= len(_LENGTHS):
-                break
-        if not real:
-            raise RuntimeError("The first steps hold no example with a token to predict.")
+        real = self._read(batches.with_shard(0, batches.shard[1]), start_step)
+        self._run_rows = max(len(self._template["example_ids"]) // parts, 1)
+        self._least_rows = self._run_rows * has_run_rows
         self.is_packed = is_packed(self._template)
         self._has_places = has_places(self._template)
-        self._sequences = segmented_features(self._template)
         self.is_continuous = any(
             name not in self._template or self._template[name].dtype.kind not in "iub"
             for name in self._sequences
         )
-        self._longest = {
-            name: max(shape[name][1] if name in shape else 0 for shape in batches.shapes)
-            or self._template[f"{name}_segment_ids"].shape[1]
-            for name in self._sequences
+        self._run_widths = {f: self._template[f"{f}_segment_ids"].shape[1] for f in self._sequences}
+        self._widest = {
+            name: max([width, *(shape[name][1] for shape in batches.shapes if name in shape)])
+            for name, width in self._run_widths.items()
         }
         # The slots that overlap another row are predicted, and not read.
-        self._longest = {f: n - batches.plan.outline.overlap for f, n in self._longest.items()}
-        self.is_padded |= self.is_packed or any(
-            _length(example, name) < longest
-            for example in real
-            for name, longest in self._longest.items()
-        )
+        self._longest = {f: n - batches.plan.outline.overlap for f, n in self._widest.items()}
+        self._most_segments = max(self._longest.values(), default=1)
+        if self._has_places:
+            self._most_segments = self._template["example_ids"].shape[1]
+        self.is_padded = self.is_packed or len(batches.shapes) > 1
+        self.is_padded |= any(_length(e, f) < n for e in real for f, n in self._longest.items())
         masks = [name for name, f in self._schema.features.items() if f.role == "padding_mask"]
         self._numbering = {name for name in masks if self._template[name].max() > 1}
-        self._values = self._values_in(real)
-        self.examples = self._shortened(real)
-        self._variants = [[self._varied(each) for _ in range(3)] for each in self.examples[:2]]
-        self._widths = {name: self._width(name) for name in self._sequences}
+        self._values, self._real = self._values_in(real), sorted(real, key=self._size, reverse=True)
+        self.examples = self._chosen()
+        self._variants = [self.examples] * 2
+        if is_made_up:
+            self.examples = [
+                self._made_up(*pair) for pair in zip(self.examples, _LENGTHS, strict=True)
+            ]
+            self._variants = [[self._varied(each) for _ in range(3)] for each in self.examples[:2]]
+        self._widths = {name: self._width(name, has_run_width) for name in self._sequences}
         self._scalars = {key: value for key, value in self._template.items() if not value.ndim}
-        self._scalars |= self._counts(self.apart())
+        self._scalars |= self._counts(self._laid_out([[each] for each in self.examples]))
+
+    def _read(self, batches: Batches, start_step: int) -> list[Example]:
+        real = list[Example]()
+        for number in range(min(start_step, len(batches) - 1), len(batches))[:_MOST_STEPS_READ]:
+            self._template = _with_segments(self._schema, batch := batches[number])
+            self._added = self._template.keys() - batch.keys()
+            self._sequences = segmented_features(self._template)
+            self._of_one_step = sorted(
+                islice(self._examples_of(self._template), 64), key=self._size
+            )
+            real += self._of_one_step
+            # A single token has no next one to predict.
+            telling = [each for each in real if self._size(each) != len(self._sequences) > 0]
+            if len(telling if self._sequences else real) >= len(_LENGTHS):
+                break
+        if not real:
+            raise RuntimeError("The first steps hold no example with a token to predict.")
+        return telling or real
+
+    def _size(self, example: Example) -> int:
+        return sum(_length(example, name) for name in self._sequences)
+
+    def _fits(self, row: Sequence[Example]) -> bool:
+        return all(sum(_length(e, f) for e in row) <= n for f, n in self._longest.items())
 
     def _examples_of(self, batch: Batch) -> Iterator[Example]:
-        """The examples that have a target, each up to its last one."""
+        """The examples that have a target."""
         targets = {
             name: slot_weights(batch, name, mask, "num_tokens")
             for name in planned_features(batch)
             if (mask := applied_mask(batch, name))
         }
-        for row, place, slots in islice(_segments_of(batch), 32):
-            for name, on in targets.items():
-                end = np.flatnonzero(on[row, slots[name]]).max(initial=-1) + 1
-                whole = len(slots[name])
-                # Sequences of one length may be aligned, so they are cut alike.
-                slots = {k: each[:end] if len(each) == whole else each for k, each in slots.items()}
-            sizes = [len(each) for each in slots.values()]
-            if min(sizes, default=1) and max(sizes, default=2) > 1:
+        for row, place, slots in _segments_of(batch):
+            has_target = all(on[row, slots[name]].any() for name, on in targets.items())
+            # A source of a mixture may lack a sequence, such as the patches of an image.
+            if has_target and any([*map(len, slots.values())] or [True]):
                 own = (row, place) if has_places(batch) else row
                 yield {
                     key: values[row, slots[f]] if (f := self._follows(key)) else values[own]
@@ -144,32 +183,46 @@ class SampleStep(Sample):
                 found[name] = seen if len(seen) > 1 else np.arange(2)
         return found
 
-    def _shortened(self, real: list[Example]) -> list[Example]:
-        real = sorted(real, key=lambda example: -sum(_length(example, f) for f in self._sequences))
-        real = real[-len(_LENGTHS) :] if self.is_continuous else real
-        examples = []
-        for number, limit in enumerate(_LENGTHS):
-            example = dict(real[min(number, len(real) - 1)])
-            if not self.is_continuous:
-                limit = limit if self.is_padded else _LENGTHS[0]
-                if self.is_packed:
-                    limit = max(min(limit, min(self._longest.values()) // 2), 2)
-                example = {k: v[-limit:] if self._follows(k) else v for k, v in example.items()}
-                for name in self._sequences:
-                    if f"{name}_lengths" in example:
-                        example[f"{name}_lengths"] = np.array(_length(example, name))
-            examples.append(self._varied(example))
-        return examples
+    def _chosen(self) -> list[Example]:
+        """Three real examples, if possible with unlike values, such as classes, and lengths."""
+        real = self._real
+        if self.is_continuous or not self.is_made_up:  # They stay whole, and two share a row.
+            real = [each for each in real if self._fits([each] * (1 + self.is_packed))] or real[-3:]
+            real = real[::-1] if self.is_continuous else real
+        names = [name for name, f in self._schema.features.items() if f.follows is None]
+        traits = [([each[name].tobytes() for name in names], self._size(each)) for each in real]
+        return sorted((real[n] for n in three_unlike(traits)), key=self._size, reverse=True)
 
-    def _width(self, name: str) -> int:
+    def _made_up(self, real: Example, limit: int) -> Example:
+        """At most `limit` slots that end with the last target. Floats are not cut."""
+        example = dict(real)
+        if not self.is_continuous:
+            limit = limit if self.is_padded else _LENGTHS[0]
+            if self.is_packed:
+                limit = max(min(limit, min(self._longest.values()) // 2), 2)
+            # Sequences of one length may be aligned, so they are cut alike.
+            masks = [real[key] for key in self._schema.loss_masks.values() if key in real]
+            ends = {len(mask): np.flatnonzero(mask).max(initial=1) + 1 for mask in masks}
+            for key in filter(self._follows, real):
+                example[key] = real[key][: ends.get(len(real[key]))][-limit:]
+            for name in self._sequences:
+                if f"{name}_lengths" in example:
+                    example[f"{name}_lengths"] = np.array(_length(example, name))
+        return self._varied(example)
+
+    def _width(self, name: str, has_run_width: bool) -> int:
         """Room for two examples if they are packed, and some padding if the run's rows allow it."""
-        sizes = sorted(_length(example, name) for example in self.examples)
-        needed = sum(sizes[-2:]) if self.is_packed else sizes[-1]
+        needed = max(_length(example, name) for example in self.examples)
+        if self.is_packed:
+            needed = sum(max(_length(e, name) for e in each) for each in self._variants)
+        if has_run_width:
+            fitting = [n for n in (self._run_widths[name], self._widest[name]) if n >= needed]
+            return min(fitting, default=needed)
         return max(needed, min(needed + 3 * self.is_padded, self._longest[name]))
 
     def _counts(self, whole: Batch) -> Batch:
-        """The scalars of the made-up step, which is step -1 and holds each example once."""
-        found = {"step": np.int32(-1), "num_examples": np.int32(len(whole["example_ids"]))}
+        """The counts of the made-up step, which holds each example once."""
+        found = {"num_examples": np.int32((whole["example_ids"] >= 0).sum())}
         counted = {*self._template, *self._schema.missing_counts}
         for name in (*self._sequences, *self._schema.features):
             feature = self._follows(name)
@@ -192,16 +245,93 @@ class SampleStep(Sample):
     def apart(self, numbers: Sequence[int] = range(3)) -> Batch:
         return self.batch([[self.examples[number]] for number in numbers])
 
-    def pair(self, first: int, second: int, *, joined: bool = True) -> Batch:
+    def pair(self, first: int, second: int) -> Batch:
         a, b, c = self._variants[0][first], self._variants[1][second], self.examples[2]
-        return self.batch([[a, b], [c], [c]] if joined else [[a], [b], [c]])
+        return self.batch([[a, b], [c], [c]])
 
-    def batch(self, rows: Rows, *, padded: bool = True) -> Batch:
-        """A batch of these rows. Unless it is `padded`, it is no wider than its longest row."""
-        rows, batch = [*rows] * self._repeats, dict(self._scalars)
-        widths = self._widths
-        if not padded:
-            widths = {f: max(sum(_length(each, f) for each in row) for row in rows) for f in widths}
+    def pair_apart(self, first: int, second: int) -> Batch:
+        a, b, c = self._variants[0][first], self._variants[1][second], self.examples[2]
+        return self.batch([[a], [b], [c]])
+
+    def comparisons(self) -> Iterator[Comparison]:
+        def once(*rows: Sequence[Example], widths: Widths | None = None) -> list[tuple[int, Batch]]:
+            return [(1, self.batch(rows, widths))]
+
+        def bare(example: Example) -> list[tuple[int, Batch]]:
+            return once([example], widths={f: _length(example, f) for f in self._sequences})
+
+        a, b, c = self.examples
+        yield from self.by_order_and_split()
+        filler = "Filler rows change a loss from {:.6g} to {:.6g}."
+        yield Comparison("filler", filler, once([c]), once([], [c], []))
+        filler = "A microbatch of filler alone has the loss {:.6g}, and not 0."
+        yield Comparison("filler", filler, once([]), [])
+        if not self.is_padded:
+            return
+        yield Comparison("padding", PADDING, bare(c), once([c]))
+        if not self.is_packed:
+            for real in self._of_one_step[:1]:  # as much padding as the run's rows have
+                yield Comparison(
+                    "padding", PADDING, bare(real), once([real], widths=self._run_widths)
+                )
+            return
+        packing = (
+            "Packing changes the loss of three examples from {:.6g} to {:.6g}, as if the model "
+            "did not count each example's positions from its own start."
+        )
+        yield Comparison("packing", packing, once([a], [b], [c]), once([a, b], [c], []))
+        first, second, copies = self._row_halves()
+        alone = [(copies, self.batch([[each]], self._room_for(each))) for each in (first, second)]
+        yield Comparison("packing", FULL_ROW, alone, [(1, self._full(first, second, copies))])
+        one, other = self._full(first, second, copies), self._full(second, first, copies)
+        worth = copies * max(self._size(first) // _LENGTHS[0] // len(self._sequences), 1)
+        yield Comparison("packing", SWAPPED, [(1, one)], [(1, other)], worth)
+        for long in islice((each for each in self._real if self._fits([each, a])), 1):
+            count = max(min(self._room(a, long), self._most_segments - 1), 1)
+            alone = [*once([long], widths=self._widest), (count, self.batch([[a]]))]
+            joined = once([long, *[a] * count], widths=self._widest)
+            yield Comparison("packing", FULL_ROW, alone, joined)
+
+    def _room_for(self, *row: Example) -> Widths:
+        return {f: max(n, sum(_length(e, f) for e in row)) for f, n in self._widths.items()}
+
+    def _row_halves(self) -> tuple[Example, Example, int]:
+        """Two examples, and the copies of each that fill a row.
+
+        Copies show a fault more plainly than other examples would, since their errors add up.
+        """
+        most, (first, second) = self._most_segments, self.examples[:2]
+        if self.is_made_up:
+            limit = max(ceil_div(max(self._longest.values()), max(most // 2 * 2, 2)), _LENGTHS[0])
+            first, second = (self._made_up(self._real[0], limit) for _ in range(2))
+        each_row = max(min(self._room(first), self._room(second), most) // 2, 1)
+        return first, second, each_row * (self._run_rows if self.joins_rows else 1)
+
+    def _room(self, example: Example, *beside: Example) -> int:
+        """How many copies of an example a row of the run has slots for."""
+        left = {f: n - sum(_length(each, f) for each in beside) for f, n in self._longest.items()}
+        return min(n // max(_length(example, f), 1) for f, n in left.items())
+
+    def _full(self, first: Example, second: Example, copies: int) -> Batch:
+        examples = [first] * copies + [second] * copies
+        size = len(examples) // (self._run_rows if self.joins_rows else 1)
+        rows = [examples[start : start + size] for start in range(0, len(examples), size)]
+        needed = self._room_for(first, second)
+        return self.batch(rows, {f: max(n, needed[f]) for f, n in self._widest.items()})
+
+    def full_row(self) -> Batch:
+        """A packed row of the run's length."""
+        return self._full(*self._row_halves())
+
+    def batch(self, rows: Rows, widths: Widths | None = None) -> Batch:
+        """A batch of these rows, by default of the sample's own widths."""
+        batch = self._laid_out(rows, widths)
+        return {key: values for key, values in batch.items() if key not in self._added}
+
+    def _laid_out(self, rows: Rows, widths: Widths | None = None) -> Batch:
+        rows, widths = [*rows] * self._repeats, widths or self._widths
+        rows += [[]] * (self._least_rows - len(rows))
+        batch = {key: value.copy() for key, value in self._scalars.items()}
         for key in (key for key, values in self._template.items() if values.ndim):
             name, like = self._follows(key), self._template[key]
             shape = (widths[name], *like.shape[2:]) if name else like.shape[1:]
@@ -238,6 +368,20 @@ class SampleStep(Sample):
 
 def _length(example: Example, name: str) -> int:
     return len(example[f"{name}_segment_ids"])
+
+
+def _with_segments(schema: Schema, batch: Batch) -> Batch:
+    """The batch with the segment ids and positions that `lengths_only` leaves out."""
+    found = dict(batch)
+    for name in (f for f in schema.planned if f not in schema.with_segments and f in batch):
+        lengths = batch[f"{name}_lengths"].reshape(len(batch[name]), -1)
+        ends, slots = lengths.cumsum(1), np.arange(batch[name].shape[1])
+        places = np.array([np.searchsorted(row, slots, "right") for row in ends])
+        starts = np.take_along_axis(np.pad(ends, ((0, 0), (1, 0))), places, 1)
+        is_real = slots < ends[:, -1:]
+        found[f"{name}_segment_ids"] = (places + 1) * is_real
+        found[f"{name}_positions"] = (slots - starts) * is_real
+    return found
 
 
 def _segments_of(batch: Batch) -> Iterator[tuple[int, int, dict[str, Ints]]]:

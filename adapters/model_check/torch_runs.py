@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.adapters.model_check.comparisons import Precision
+from agnoload.adapters.model_check.comparisons import Precision, enlargement
 from agnoload.core.extras import needs_extra
 
 with needs_extra("torch"):
@@ -37,7 +37,10 @@ def seeded(seed: int, *, devices: bool = False) -> Iterator[None]:
 
 @contextmanager
 def on_trial(model: torch.nn.Module, precision: Precision) -> Iterator[None]:
-    """Turn off dropout, gradients and compilation, and note in `precision` what types are used."""
+    """Turn off dropout, gradients and compilation, and enlarge weights that are tiny or zero.
+
+    What types the model computes in is noted in `precision`.
+    """
 
     def note(module: Any, inputs: Any, output: Any) -> None:
         if isinstance(output, torch.Tensor) and output.is_floating_point():
@@ -49,7 +52,11 @@ def on_trial(model: torch.nn.Module, precision: Precision) -> Iterator[None]:
     with ExitStack() as stack, torch.no_grad(), seeded(0, devices=True):
         if hasattr(torch.compiler, "set_stance"):  # from torch 2.6
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        _forget_copies(model)
+        stack.callback(_forget_copies, model)
+        _enlarge_weights(model, stack)
         for module, _ in modes:
+            precision.convolves |= isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_hook(note))
         model.eval()
@@ -58,9 +65,42 @@ def on_trial(model: torch.nn.Module, precision: Precision) -> Iterator[None]:
         finally:
             for module, mode in modes:
                 module.training = mode
-                # FSDP keeps the outermost weights gathered until a backward pass.
-                if hasattr(module, "reshard"):
-                    module.reshard()  # type: ignore[operator]
+
+
+def _forget_copies(model: torch.nn.Module) -> None:
+    """Autocast keeps copies of weights, and so does FSDP until a backward pass."""
+    torch.clear_autocast_cache()
+    for module in model.modules():
+        if hasattr(module, "reshard"):
+            module.reshard()  # type: ignore[operator]
+
+
+def _enlarge_weights(model: torch.nn.Module, undo: ExitStack) -> None:
+    """Change weights in place, in ways that `undo` reverses exactly and with no copy of them."""
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        return  # It keeps copies that cannot be dropped from outside.
+    weights = [weight for weight in model.parameters() if weight.is_floating_point()]
+    # A frozen weight stays as small as it is.
+    for number, weight in enumerate([w for w in weights if w.requires_grad] or weights):
+        values = (weight.to_local() if isinstance(weight, DTensor) else weight).data
+        if not values.numel() or values.is_meta or values.element_size() < 2:
+            continue
+        size = values.numel()
+        rms = float(torch.linalg.vector_norm(values, dtype=_wide(values))) / size**0.5
+        zeros = 1 - int(values.count_nonzero()) / size
+        factor, noise = enlargement(weight.shape, rms, zeros, *map(float, values.aminmax()))
+        if factor != 1:
+            undo.callback(values.mul_(factor).div_, factor)
+        if noise:
+            is_zero = values == 0
+            undo.callback(values.masked_fill_, is_zero, 0)
+            generator = torch.Generator().manual_seed(number)
+            drawn = torch.randn(values.shape, generator=generator, device="cpu") * noise
+            values.add_(drawn.to(values) * is_zero)
+
+
+def _wide(values: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(values.dtype, torch.float32)
 
 
 def measured(loss: Callable[[], Any], precision: Precision) -> float:

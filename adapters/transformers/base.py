@@ -1,16 +1,14 @@
 """What both trainers share: steps and evaluations whose loss does not depend on their batches."""
 
-import math
+import importlib
 import warnings
-from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import nullcontext
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from agnoload.core.checks import flag
 from agnoload.core.extras import needs_extra
-from agnoload.core.fields import IGNORED
 
 with needs_extra("transformers"):
     import torch
@@ -20,63 +18,24 @@ with needs_extra("transformers"):
 from agnoload.adapters.transformers.evaluation import Results
 from agnoload.adapters.transformers.loading import STATE_KEY, MicrobatchLoader, Position, data_shard
 from agnoload.adapters.transformers.losses import (
-    ComputeLoss,
+    MeanOver,
     Microbatch,
+    changed,
     compute_loss,
     inner_model,
     is_causal,
-    is_replaced,
     summed_loss,
-    with_token_weights,
 )
 from agnoload.adapters.transformers.trial import Trial
+from agnoload.adapters.transformers.weighing import Weighing
 
 NO_LABELS = "Look for truncation that removes the answers, or a mask or template that marks none."
 _MOST_EMPTY_STEPS = 20
 _Trainer = transformers.Trainer if TYPE_CHECKING else object
 
 
-class Weighing(transformers.TrainerCallback):  # type: ignore[misc]
-    """Follows the trainer's loop through a step, and sees that each microbatch gets its weight.
-
-    Counting calls of `training_step` would not do: a subclass may call it twice, or replace it.
-
-    Attributes:
-        left: for the running microbatch and those after it, the factor for its loss, and a
-            `compute_loss` if its labels have weights of their own.
-        is_share: whether the loss takes `num_items_in_batch`, and is divided by it.
-        applied_by: the methods that have applied the weight of the running microbatch.
-        is_applying: whether `training_step` applies it, outside the call that is now running.
-    """
-
-    def __init__(self) -> None:
-        self.left: deque[tuple[float, ComputeLoss | None]] = deque()
-        self.applied_by: set[str] = set()
-        self.is_share = self.is_applying = False
-
-    def on_substep_end(self, *args: object, **objects: object) -> None:
-        weight, weighted_loss = self.left.popleft() if self.left else (1, None)
-        applied_by, self.applied_by = self.applied_by, set()
-        way_out = "Call super().training_step in it, or replace compute_loss instead."
-        if weighted_loss and "training_step" not in applied_by:
-            raise ValueError(
-                "The loss mask has weights other than 0 and 1, which a replaced training_step does "
-                f"not apply. {way_out}"
-            )
-        if weight != 1 and not (applied_by or self.is_share):
-            warnings.warn(
-                "training_step was replaced, so microbatches are not weighed by their labels, and "
-                f"the loss may change with accumulation and the number of ranks. {way_out}",
-                stacklevel=1,
-            )
-
-    on_step_end = on_substep_end
-
-
 class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
     """Weighs each microbatch by its share of the whole step, on all ranks together.
-
-    The weight is applied outside `compute_loss`, so that it holds for subclasses that replace it.
 
     Attributes:
         trials: what trying the model found, for each form of batches.
@@ -87,18 +46,20 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
     _loader: MicrobatchLoader | None = None
     _saved: Any = None
     _empty_steps = 0
-    current_gradient_accumulation_steps: float
     model_accepts_loss_kwargs: bool
-    loss_is_scaled_for_ga: bool | None
 
-    def __init__(self, *args: Any, check_model: bool, **options: Any) -> None:
-        self.checks_model = flag("check_model", check_model)
+    def __init__(self, *args: Any, check_model: bool, mean_over: MeanOver, **options: Any) -> None:
+        if mean_over not in (None, "labels", "examples") and not callable(mean_over):
+            raise ValueError(
+                f"{mean_over=!r} is not known. Pass 'labels' for a mean over the tokens that have "
+                "a label, 'examples', or a function that counts in the model's arguments."
+            )
+        self.checks_model, self.mean_over = flag("check_model", check_model), mean_over
         self.trials: dict[Hashable, Trial] = {}
-        self._weighing = Weighing()
+        self._weighing = Weighing(self)
         super().__init__(*args, **options)
-        self.add_callback(self._weighing)
         # First, so that all other callbacks see the plan's epoch.
-        self.callback_handler.callbacks.insert(0, Position())
+        self.callback_handler.callbacks[:0] = Position(), self._weighing
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any
@@ -106,13 +67,20 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
         """As in `transformers`. A resumed run takes the plan's changes from its checkpoint."""
         self._saved = _saved_state(self.args, resume_from_checkpoint)
         self.trials.clear()  # The model or the data may have changed.
+        # Older versions have no get_resumed_dataloader, and call this function in its place.
+        resuming = changed(
+            importlib.import_module("transformers.trainer"),
+            skip_first_batches=self.get_resumed_dataloader,
+        )
+        is_old = not hasattr(transformers.Trainer, "get_resumed_dataloader")
         try:
-            return super().train(resume_from_checkpoint, *args, **options)
+            with resuming if is_old and self._saved is not None else nullcontext():
+                return super().train(resume_from_checkpoint, *args, **options)
         finally:
             if self._loader is not None:
                 self._loader.close()
             self._loader = self._saved = None
-            self._weighing.left.clear()  # A run that failed may have left some.
+            self._weighing.end_step()  # A run that failed may have stopped within one.
 
     def set_initial_training_values(
         self, args: transformers.TrainingArguments, dataloader: Any
@@ -137,24 +105,8 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
         kind, shards = self.callback_handler.train_dataloader.kind, data_shard(self)[1]
         (total,) = self._over_shards([sum(map(kind.count, parts))])
         self._note_targets(total)
-        total = total or 1
-        is_share, has_own_step = kind.reduction == "share", is_replaced(self, "training_step")
-        self._weighing.is_share, self._weighing.left = is_share, deque()
-        for part in parts:
-            # Gradients are averaged over the shards, and added up over microbatches.
-            units = kind.count(part)
-            weights = {"mean": shards * units / total, "sum": shards * (units > 0)}
-            weight = weights.get(kind.reduction, not part.stands_in)
-            loss = None
-            if part.weights is not None:
-                loss = with_token_weights(self, kind, part, self.compute_loss)
-            self._weighing.left.append((weight, loss))
-            # Such a step may apply no weight, but the share of a microbatch without labels is 0.
-            if is_share and has_own_step and part.stands_in and kind.unit != "examples":
-                for key in part.keys() & {"labels", "shift_labels"}:
-                    part[key] = torch.full_like(part[key], IGNORED)
-        given = torch.tensor(total, device=device) if is_share or has_own_step else None
-        return [dict(part) for part in parts], given
+        self._weighing.begin_step(parts, kind, total or 1, shards)
+        return [dict(part) for part in parts], torch.tensor(total or 1, device=device)
 
     def _note_targets(self, total: float) -> None:
         self._empty_steps = empty = 0 if total else self._empty_steps + 1
@@ -173,27 +125,10 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
         own = torch.tensor(values, dtype=torch.float32, device=self.args.device)
         return [value / peers for value in self.accelerator.reduce(own, "sum").tolist()]
 
-    def training_step(
-        self,
-        model: transformers.PreTrainedModel,
-        inputs: Any,
-        num_items_in_batch: torch.Tensor | None = None,
-    ) -> Any:
-        weighing = self._weighing
-        if not weighing.left:
-            return super().training_step(model, inputs, num_items_in_batch)
-        weight, weighted_loss = weighing.left[0]
-        weighing.applied_by.add("training_step")
-        changes: dict[str, object] = {"loss_is_scaled_for_ga": weight == 1}
-        if weight != 1:
-            # A loss that is not yet scaled is divided by this number before the backward pass.
-            changes["current_gradient_accumulation_steps"] = 1 / weight if weight else math.inf
-        if weighted_loss:
-            changes["compute_loss"] = weighted_loss  # around that of any subclass
-        with changed(self, **changes), changed(weighing, is_applying=True):
-            count = num_items_in_batch if weighing.is_share else None
-            loss = super().training_step(model, inputs, count)
-        return loss if weight else torch.zeros_like(loss)
+    def training_step(self, *args: Any, **options: Any) -> Any:
+        # The loss is weighed already, and some versions would divide it by this number.
+        with changed(self, current_gradient_accumulation_steps=1):
+            return super().training_step(*args, **options)
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **options: Any) -> Any:
         """The loss is the mean over all labels, and outputs are in the order of the data set."""
@@ -268,20 +203,6 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
     ) -> list[Any] | None:
         """A prediction for each entry, or None if they are the outputs of the forward pass."""
         return None
-
-
-@contextmanager
-def changed(owner: object, **attributes: object) -> Iterator[None]:
-    """Give an object these attributes for a while."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes.keys() & own.keys()}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
 
 
 def _saved_state(args: transformers.TrainingArguments, checkpoint: str | bool | None) -> Any:

@@ -1,18 +1,30 @@
 """What `TokenBudgetMixin` reads: a trainer's own data set and collator, under a sampler."""
 
-import copy
 import inspect
+import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from agnoload.adapters.model_check.comparisons import Fault
-from agnoload.adapters.model_check.samples import Sample
+from agnoload.adapters.model_check.comparisons import (
+    FULL_ROW,
+    PADDING,
+    SWAPPED,
+    Comparison,
+    Fault,
+    Sample,
+    on_first_that_runs,
+    three_unlike,
+)
+from agnoload.adapters.reading import Facts
 from agnoload.core.extras import needs_extra
 from agnoload.core.fields import IGNORED, usual_role
 from agnoload.core.ragged import Array, Ints, ceil_div
+from agnoload.planning.state import digest
 
 with needs_extra("transformers"):
     import torch
@@ -21,6 +33,19 @@ with needs_extra("transformers"):
 
 from agnoload.adapters.model_check.torch_runs import seeded
 from agnoload.adapters.torch import TokenBatchSampler
+from agnoload.adapters.transformers.collated import (
+    DRAWS,
+    OneDraw,
+    are_alike,
+    by_segment_order,
+    has_rows,
+    is_joined,
+    once,
+    rows_of,
+    rows_with_labels,
+    tensors,
+    with_other_tokens,
+)
 from agnoload.adapters.transformers.loading import (
     STATE_KEY,
     Feed,
@@ -34,15 +59,22 @@ from agnoload.adapters.transformers.losses import (
     has_fractions,
     has_own_loss,
     inner_model,
+    is_encoder_decoder,
+    is_replaced,
 )
 from agnoload.adapters.transformers.trial import Trial
 
 Collator = Callable[[list[Any]], Mapping[str, Any]]
 _ROWS_AT_ONCE = 1 << 12
 _WEIGHTS = "agnoload_weights"
+_PAD = "Turn the collator's packing or padding_free off, and let it pad instead."
 _WAYS_OUT = {
-    "neighbours": "Turn the collator's packing or padding_free off, and let it pad instead.",
-    "padding": "Pad on the right, with tokenizer.padding_side = 'right'.",
+    "neighbours": _PAD,
+    "packing": _PAD,
+    "padding": (
+        "Pad on the right, with tokenizer.padding_side = 'right', and give the model an "
+        "attention_mask and the label -100 for padding."
+    ),
 }
 
 
@@ -70,9 +102,8 @@ class WeightColumns:
             if np.asarray(values).dtype.kind == "f" and len(values)
         }
         is_taken = names & inspect.signature(inner_model(trainer).forward).parameters.keys()
-        return (
-            cls(dataset, sorted(names), not (is_taken or has_own_loss(trainer))) if names else None
-        )
+        is_own = has_own_loss(trainer) or is_replaced(trainer, "training_step")
+        return cls(dataset, sorted(names), not (is_taken or is_own)) if names else None
 
     def read(self, ids: Sequence[int], examples: Sequence[Any] | None) -> list[Array]:
         """The product of the masks of each example."""
@@ -88,7 +119,7 @@ class WeightColumns:
             return inputs
         if not self.is_free and any(
             t.is_floating_point() and t.shape[:1] == labels.shape[:1] and t.ndim == 2
-            for t in _tensors(inputs)
+            for t in tensors(inputs).values()
         ):
             return inputs
         sizes, mask = torch.tensor([len(each) for each in weights]), inputs.get("attention_mask")
@@ -137,6 +168,40 @@ class CollatedDataset:
             )
             return self.weights.added_to(dict(self.collator(examples)), weights)
 
+    def hashes(self) -> dict[str, str]:
+        """For some examples, a hash of each column and of each thing that the collator makes.
+
+        What changes from read to read has none. Nor have floats, which vary between machines.
+        """
+        few, found = _spread(self.dataset), list[dict[str, str]]()
+        for draw in range(2):
+            with seeded(draw):
+                first = self.dataset[0]
+                is_cheap = isinstance(first, Mapping) and len(_integers(first)) == len(first)
+                rows = [self.dataset[n] for n in (_spread(self.dataset, 256) if is_cheap else few)]
+            collated = [self[draw, few[n : n + 2]] for n in range(0, len(few), 2)]
+            sums: dict[str, list[int]] = {}
+            for owner, items in ("the data set", rows), ("the collator", collated):
+                for item in (each for each in items if isinstance(each, Mapping)):
+                    for key, values in _integers(item).items():
+                        sums.setdefault(f"{owner}'s {key!r}", []).append(zlib.crc32(values))
+            found.append({name: digest(each)[:8] for name, each in sums.items()})
+        return dict(found[0].items() & found[1].items())
+
+
+def _integers(item: Mapping[str, Any]) -> dict[str, bytes]:
+    """The bytes of each value that is text, whole numbers or loss weights."""
+    found = {}
+    for key, value in item.items():
+        if isinstance(value, str):
+            found[key] = value.encode(errors="replace")
+        elif isinstance(value, int | list | np.ndarray | torch.Tensor):
+            with suppress(TypeError, ValueError):  # from lists of unlike things, or of bfloat16
+                values = np.asarray(value)
+                if values.dtype.kind in "biu" or key == _WEIGHTS:
+                    found[key] = values.astype("<f8").tobytes()
+    return found
+
 
 class DatasetFeed(Feed):
     """Gives the batches of a sampler as microbatches, one epoch a pass.
@@ -144,24 +209,29 @@ class DatasetFeed(Feed):
     Args:
         sampler: of this rank. For an evaluation it is of one rank alone, and its batches are dealt
             out, since the examples may be too few for every rank to have some.
+        max_tokens: the most slots in a batch.
 
     Attributes:
         first_batch: where in its epoch the next pass starts.
+        hashes: of the training data, for states.
+        accepts_other_data: whether ranks may have other `hashes`.
     """
 
-    spans_epochs, first_batch = False, 0
+    spans_epochs, first_batch, accepts_other_data = False, 0, False
 
     def __init__(
         self,
         trainer: transformers.Trainer,
         data: CollatedDataset,
         sampler: TokenBatchSampler,
+        max_tokens: int,
         *,
         trains: bool,
     ) -> None:
-        self._trainer, self._data, self.trains = trainer, data, trains
+        self._trainer, self._data, self._max_tokens, self.trains = trainer, data, max_tokens, trains
         self.sampler, self.set_epoch = sampler, sampler.set_epoch
         self.dataset, self.num_examples = data.dataset, len(data.dataset)
+        self.hashes = data.hashes() if trains else {}
         self._index, self._count = (0, 1) if trains else data_shard(trainer)
 
     def __len__(self) -> int:
@@ -174,6 +244,16 @@ class DatasetFeed(Feed):
         names = self._data[0, [0]].keys() & {"labels", *self._trainer.label_names}
         self._has_loss = self.trains or bool(names) or "loss" in self._trainer.trials
         return "loss" if self._has_loss else "no loss"
+
+    def facts(self) -> Facts:
+        plan = self.sampler.state_dict(consumed=0)["plan"]
+        hashes = {} if self.accepts_other_data else self.hashes
+        hashes = {f"the hash of {name}": value for name, value in sorted(hashes.items())}
+        return {
+            "the fingerprint": plan["fingerprint"],
+            "the number of batches": len(self),
+            **hashes,
+        }
 
     def read(self, trial: Trial) -> Iterator[list[Microbatch]]:
         whole = list(self.sampler)
@@ -207,22 +287,26 @@ class DatasetFeed(Feed):
             "sampler": self.sampler.state_dict(consumed=0),
             "ranks": self.sampler.world_size,
             "microbatches": self._trainer.args.gradient_accumulation_steps,
+            "data": self.hashes,
         }
 
-    def examine(self, trial: Trial) -> list[Fault]:
+    def examine(self, trial: Trial) -> Fault | None:
         if not self._has_loss:
-            return []
-        sample, config = (
-            _CollatedSample(self._data),
-            getattr(inner_model(self._trainer), "config", None),
-        )
-        # TRL adds the loss that balances experts, which depends a little on what shares a batch.
-        if hasattr(config, "router_aux_loss_coef") and has_own_loss(self._trainer):
-            trial.precision.is_coarse = True
-        trial.precision.is_random = sample.is_random
+            return None
         trial.ways_out |= _WAYS_OUT
-        trial.kind = trial.find_kind(sample, copy.copy)
-        return trial.find_faults(sample, copy.copy, copy.copy, sample.judged)
+        samples = (
+            _CollatedSample(self._data, self._max_tokens, made_up) for made_up in (True, False)
+        )
+        return on_first_that_runs(samples, partial(self._examine, trial))
+
+    def _examine(self, trial: Trial, collated: "_CollatedSample") -> Fault | None:
+        trainer = self._trainer
+        sample = collated.one_draw(is_encoder_decoder(inner_model(trainer))) or collated
+        trial.kind = trial.find_kind(sample, Microbatch.changed)
+        is_split = data_shard(trainer)[1] * trainer.args.gradient_accumulation_steps > 1
+        # Where an example is not one row, only a split shows what padding does.
+        is_split |= collated.is_packed or not has_rows(collated.apart())
+        return trial.find_fault(sample, Microbatch.changed, is_split=is_split)
 
 
 def _microbatch(ids: Sequence[int], inputs: Mapping[str, Any]) -> Microbatch:
@@ -235,49 +319,76 @@ def _microbatch(ids: Sequence[int], inputs: Mapping[str, Any]) -> Microbatch:
 class _CollatedSample(Sample):
     """Three short real examples, as the collator lays them out. All labels have one weight.
 
-    Attributes:
-        is_random: whether the collator makes something else of them each time, as in masking.
+    They have labels, and are packed rows themselves, if the data set has such examples.
     """
 
-    def __init__(self, data: CollatedDataset) -> None:
-        sizes: dict[int, list[int]] = {}
+    def __init__(self, data: CollatedDataset, max_tokens: int, is_made_up: bool) -> None:
+        self._data, self.is_made_up = data, is_made_up
+        found = []
         for number in _spread(data.dataset):
-            sizes.setdefault(sum(t.numel() for t in _tensors(data[0, [number]])), []).append(number)
-        # Examples of unlike lengths come first, since they tell the kinds of means apart.
-        ranked = sorted((k, size, n) for size, ids in sizes.items() for k, n in enumerate(ids))
-        self._data, self._ids = data, [number for _, _, number in ranked * 3][:3]
-        self._whole = whole = self.apart()
-        first, *others = (_tensors(data[epoch, self._ids]) for epoch in range(8))
-        self.is_random = not all(all(map(torch.equal, first, each)) for each in others)
-        positions = whole.get("position_ids", torch.empty(0))
-        self.is_packed = "input_ids" in whole and positions.ndim == 2 and not positions[0, 1:].all()
+            arrays = tensors(part := self._collated([number])).values()
+            classes = [values.tolist() for values in arrays if values.ndim == 1]
+            flaws = not part.has_labels, not is_joined(part)
+            found.append((flaws, sum(map(torch.numel, arrays)), classes, number))
+        found = sorted(each for each in found if each[0] == min(found)[0])
+        # Unlike classes and lengths tell the kinds of means apart.
+        chosen = three_unlike([(classes, size) for _, size, classes, _ in found])
+        self._ids, self._longest = [found[place][-1] for place in chosen], found[-1][-1]
+        whole = self.apart()
+        self.is_packed = is_joined(whole)
+        self.is_continuous = any(
+            t.is_floating_point() and t.ndim > 1 for t in tensors(whole).values()
+        )
+        self._copies = (
+            max_tokens // self.apart([0, 1])["input_ids"].numel() if self.is_packed else 0
+        )
+
+    def _collated(self, ids: Sequence[int], draw: int = 0) -> Microbatch:
+        return _microbatch(ids, {**self._data[draw, ids], _WEIGHTS: None})
+
+    def one_draw(self, has_decoder: bool) -> OneDraw | None:
+        """A sample of what the collator gives, if it makes something else each time."""
+        draws = [self._collated(self._ids, draw) for draw in range(DRAWS)]
+        if are_alike(draws):
+            return None
+        apart = max(draws, key=rows_with_labels)
+        joined = [apart, self._full(0, 1)] if self.is_packed else []
+        if len(apart.get("input_ids", ())) > 1:
+            joined = [self._collated([self._longest])] if self.is_packed else []
+        drawn = OneDraw(apart, joined, is_encoder_decoder=has_decoder)
+        drawn.is_continuous = self.is_continuous
+        return drawn
 
     def apart(self, numbers: Sequence[int] = range(3)) -> Microbatch:
-        ids = [self._ids[number] for number in numbers]
-        return _microbatch(ids, {**self._data[0, ids], _WEIGHTS: None})
+        return self._collated([self._ids[number] for number in numbers])
 
     def pair(self, first: int, second: int) -> Microbatch:
-        part, tokens = copy.copy(self._whole), self._whole["input_ids"].clone()
-        places, some = (part["position_ids"][0] == 0).cumsum(0), tokens.unique().repeat(3)
-        tokens[0, places == 1], tokens[0, places == 2] = some[first], some[second]
-        part["input_ids"] = tokens
-        return part
+        if self.is_made_up:
+            return with_other_tokens(self.apart(), first, second)
+        return self.apart([first, second])
 
-    def judged(self, fault: Fault) -> Fault | None:
-        mask = self._whole.get("attention_mask")
-        pads_left = isinstance(mask, torch.Tensor) and mask.ndim == 2 and not mask[:, 0].all()
-        if fault.kind == "split" and pads_left:
-            cause = "Padding on the left moves positions, or is taken to predict a first token."
-            return Fault("padding", f"{fault.finding} {cause}")
-        return None if fault.kind == "random" and self.is_random else fault
+    def _full(self, *numbers: int) -> Microbatch:
+        return self.apart([number for number in numbers for _ in range(self._copies or 1)])
+
+    def comparisons(self) -> Iterator[Comparison]:
+        if has_rows(whole := self.apart()) and not self.is_packed:
+            alone = once(*(self.apart([number]) for number in range(3)))
+            yield Comparison(
+                "padding", PADDING, alone, once(*(rows_of(whole, [n]) for n in range(3)))
+            )
+        yield from self.by_order_and_split()
+        longest = self._collated([self._longest])
+        if self.is_made_up and is_joined(longest) and len(longest["input_ids"]) == 1:
+            yield by_segment_order(longest)  # The data set's examples are packed rows.
+        if self._copies > 1:
+            alone = [(self._copies, self.apart([number])) for number in range(2)]
+            yield Comparison("packing", FULL_ROW, alone, once(self._full(0, 1)))
+            orders = once(self._full(0, 1)), once(self._full(1, 0))
+            yield Comparison("packing", SWAPPED, *orders, copies=self._copies)
 
 
-def _tensors(inputs: Mapping[str, Any]) -> list[torch.Tensor]:
-    return [each for each in inputs.values() if isinstance(each, torch.Tensor)]
-
-
-def _spread(dataset: Sized) -> list[int]:
-    return sorted(set(np.linspace(0, len(dataset) - 1, 24).astype(int).tolist()))
+def _spread(dataset: Sized, count: int = 24) -> list[int]:
+    return sorted(set(np.linspace(0, len(dataset) - 1, count).astype(int).tolist()))
 
 
 def measure(
@@ -301,9 +412,7 @@ def measure(
             f"The collator gives {list(first)}, and no sequence {keys[0]!r} to measure. Pass "
             "lengths=, with the tokens of each example."
         )
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and (
-        "labels" in first and first["labels"].ndim > 1
-    ):
+    if is_encoder_decoder(model) and "labels" in first and first["labels"].ndim > 1:
         keys.append("labels")
 
     def slots(numbers: Iterable[int]) -> Ints:

@@ -24,7 +24,9 @@ with needs_extra("transformers"):
     from transformers.integrations.fsdp import is_fsdp_managed_module
     from transformers.trainer_utils import denumpify_detensorize
 
-from agnoload.adapters.transformers.losses import Microbatch, is_causal
+from agnoload.adapters.model_check.comparisons import Precision
+from agnoload.adapters.model_check.torch_runs import on_trial
+from agnoload.adapters.transformers.losses import Microbatch, is_causal, is_encoder_decoder
 
 
 class Results:
@@ -61,9 +63,7 @@ class Results:
         # Caches and auxiliary losses belong to no example.
         first, *others = [each for each in outputs if isinstance(each, torch.Tensor) and each.ndim]
         # What an encoder gives is not in the slots of the labels, even where it has their shape.
-        is_aligned = not getattr(
-            getattr(self._trainer.model, "config", None), "is_encoder_decoder", 0
-        )
+        is_aligned = not is_encoder_decoder(self._trainer.model)
         columns = [by_example(part, first, per_token=first.ndim > 2)]
         columns += [
             by_example(part, each, per_token=is_aligned and each.ndim > 2) for each in others
@@ -262,10 +262,11 @@ def check_left_padding(model: transformers.PreTrainedModel) -> None:
     short, long = torch.tensor([1, 0, 1]), torch.tensor([0, 1] * 3)
     options = {"max_new_tokens": 1, "do_sample": False, "num_beams": 1}
     options |= {"output_logits": True, "return_dict_in_generate": True}
-    alone, padded = (
-        model.generate(**_padded_left(prompts, model.device), **options).logits[0][0].float()
-        for prompts in ([short], [short, long])
-    )
+    with on_trial(model, Precision()):
+        alone, padded = (
+            model.generate(**_padded_left(prompts, model.device), **options).logits[0][0].float()
+            for prompts in ([short], [short, long])
+        )
     if (alone - padded).nan_to_num(0).std() > 0.1 * alone.nan_to_num(0, 0, 0).std():
         raise ValueError(
             f"{type(model).__name__} predicts other tokens after padding on the left, so an "

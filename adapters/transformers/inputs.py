@@ -79,7 +79,7 @@ class Collated:
     seed: int
 
     def __call__(self, batch: Batch) -> Mapping[str, Any]:
-        inputs = views.hf_classification(batch)
+        inputs = views.hf_classification(batch, pad_token_id=0)  # The padding is left out below.
         kept = {key: inputs.get(key, batch.get(key)) for key in (*inputs, "special_tokens_mask")}
         examples = [
             {key: rows[row][real].tolist() for key, rows in kept.items() if rows is not None}
@@ -94,28 +94,37 @@ def is_masked_model(model: transformers.PreTrainedModel) -> bool:
     return any(kind.__name__.endswith("MaskedLM") for kind in type(model).__mro__)
 
 
-def default_transform(model: transformers.PreTrainedModel, *, overlaps: bool) -> Transform:
-    """The view for this kind of model."""
+def default_transform(
+    model: transformers.PreTrainedModel, *, overlaps: bool, counts_padding: bool
+) -> Transform:
+    """The view for this kind of model. `counts_padding` is whether it does so without a mask."""
     if is_causal(model):
         # Flash attention finds the edges of examples only if all tokens are in one row.
         is_known = isinstance(model, transformers.PreTrainedModel)
         flat = not is_known or is_flash_attention_requested(model.config)
-        return Causal(views.hf_padding_free if flat else views.hf_packed, overlaps=overlaps)
+        in_rows = _without_padding if counts_padding else views.hf_packed
+        return Causal(views.hf_padding_free if flat else in_rows, overlaps=overlaps)
     if model.main_input_name != "input_ids":
         raise ValueError(
             f"{type(model).__name__} reads {model.main_input_name!r}, for which there is no view. "
             "Pass transform=, a function from a microbatch to the model's arguments."
         )
-    view = views.hf_seq2seq if model.can_generate() else views.hf_classification
-    return partial(_padded_with, getattr(model.config, "pad_token_id", None), view)
+    pad = max(getattr(model.config, "pad_token_id", None) or 0, 0)
+    if model.can_generate():
+        return partial(_padded_with, pad)
+    return partial(views.hf_classification, pad_token_id=pad)
 
 
-def _padded_with(pad: int | None, view: Transform, batch: Batch) -> Mapping[str, Any]:
-    """Some classifiers, as GPT-2's, find an example's last token by its id, and not by the mask."""
-    inputs = dict(view(batch))
-    if pad is not None and pad >= 0:
-        inputs["input_ids"] = np.where(inputs["attention_mask"] > 0, inputs["input_ids"], pad)
-    return inputs
+def _without_padding(batch: Batch) -> dict[str, Any]:
+    """Packed rows as they are if they are full, and otherwise all their tokens in one row."""
+    is_full = all(batch[f"{name}_segment_ids"].all() for name in planned_features(batch))
+    return views.hf_packed(batch) if is_full else views.hf_padding_free(batch)
+
+
+def _padded_with(pad: int, batch: Batch) -> Mapping[str, Any]:
+    """Some encoders find their positions by the padding id, and not by the mask."""
+    inputs = views.hf_seq2seq(batch)
+    return {**inputs, "input_ids": np.where(inputs["attention_mask"] > 0, inputs["input_ids"], pad)}
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,19 @@
 """The loader that both trainers read. A feed gives it a plan's steps or a collator's batches."""
 
+import importlib
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NoReturn, Protocol
 
 from agnoload.adapters.model_check.comparisons import Fault
+from agnoload.adapters.reading import Facts
 from agnoload.core.extras import needs_extra
 
 with needs_extra("transformers"):
     import transformers
     from transformers import TrainerControl, TrainerState
 
-from agnoload.adapters.transformers.losses import LossKind, Microbatch, expected_kind
+from agnoload.adapters.torch.ranks import Ranks
+from agnoload.adapters.transformers.losses import LossKind, Microbatch
 from agnoload.adapters.transformers.trial import Trial
 
 STATE_KEY = "agnoload"
@@ -35,7 +38,10 @@ class Feed(Protocol):
     def begin(self) -> Hashable:
         """Get ready for a pass, and give the form of its batches. Each form is tried once."""
 
-    def examine(self, trial: Trial) -> list[Fault]:
+    def facts(self) -> Facts:
+        """What all ranks must agree on before they train."""
+
+    def examine(self, trial: Trial) -> Fault | None:
         """Try the model on examples of this feed."""
 
     def read(self, trial: Trial) -> Iterator[Sequence[Microbatch | None]]:
@@ -53,6 +59,7 @@ class MicrobatchLoader:
     """
 
     kind: LossKind
+    _was_compared = False
 
     def __init__(self, trainer: transformers.Trainer, feed: Feed) -> None:
         self._trainer, self.feed = trainer, feed
@@ -76,19 +83,27 @@ class MicrobatchLoader:
 
     def close(self) -> None:
         """End the workers, and discard what they have read ahead."""
-        self._reading = None
+        self._reading, self._was_compared = None, False
 
     def _read(self) -> Iterator[Microbatch]:
         trainer, feed = self._trainer, self.feed
         trial = trainer.trials.get(form := feed.begin(), Trial(trainer))
+        if feed.trains and not self._was_compared and trainer.args.world_size > 1:
+            # Before the trial, in which ranks with other data could wait for each other for ever.
+            facts = {
+                **feed.facts(),
+                "the trainer's step": trainer.state.global_step,
+                "gradient_accumulation_steps": trainer.args.gradient_accumulation_steps,
+            }
+            Ranks("world").check_start(facts, data_shard(trainer))
+            self._was_compared = True
         if trainer.checks_model and form not in trainer.trials:
             trial.run(feed.examine)
-            trainer.trials[form] = trial
-        kind = trial.kind
+        trainer.trials[form] = trial
         for parts in feed.read(trial):
             real = [part for part in parts if part is not None]
-            self.kind = kind = kind or expected_kind(trainer, real[0])
             donor = next((part for part in real if part.has_labels), real[0])
+            self.kind = trial.kind or trial.assume_kind(donor)
             # All copies are made first, since training may change a microbatch in place.
             yield from [
                 donor.stand_in() if part is None or (feed.trains and not part.has_labels) else part
@@ -97,11 +112,23 @@ class MicrobatchLoader:
 
 
 class Position(transformers.TrainerCallback):  # type: ignore[misc]
-    """Lets the feed keep the trainer's state up to date."""
+    """Lets the feed keep the trainer's state up to date, and marks the steps of torch_xla."""
+
+    def on_substep_end(
+        self, args: transformers.TrainingArguments, *others: object, **objects: object
+    ) -> None:
+        # XLA runs what it has recorded only when told to, which transformers leaves to the loader.
+        if args.device.type == "xla":
+            importlib.import_module("torch_xla").sync()
 
     def on_step_end(
-        self, args: object, state: TrainerState, control: TrainerControl, **objects: Any
+        self,
+        args: transformers.TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **objects: Any,
     ) -> None:
+        self.on_substep_end(args)
         objects["train_dataloader"].feed.record(state, control)
 
     on_train_begin = on_step_end
@@ -114,6 +141,11 @@ def data_shard(trainer: transformers.Trainer) -> tuple[int, int]:
         raise ValueError(
             "Sequence parallelism and DataParallel divide batches in ways of their own. Start "
             "one process a GPU, with torchrun, and without sequence parallelism."
+        )
+    if getattr(trainer, "is_fsdp_xla_v2_enabled", False):
+        raise ValueError(
+            "xla_fsdp_v2 shards batches in a loader of its own. Train without it, with one process "
+            "a device, or write the loop with agnoload.adapters.torch.loader."
         )
     peers = trainer.get_tp_size() * trainer.get_cp_size()
     if args.world_size > peers and not args.average_tokens_across_devices:

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -18,6 +19,9 @@ with needs_extra("transformers"):
 
 
 ComputeLoss = Callable[..., Any]
+Count = Callable[[Mapping[str, Any]], Any]
+MeanOver = Literal["labels", "examples"] | Count | None
+"""What a loss is a mean over: a name, or a function that counts it in the model's arguments."""
 # The library's own name for the task, and what people call it in their models.
 _CAUSAL_TASK = re.compile(r"Causal|Autoregressive|LM|LanguageModel|NextToken")
 
@@ -56,6 +60,13 @@ class Microbatch(dict[str, Any]):
     weights: torch.Tensor | None = None
     stands_in = False
 
+    def changed(self, arguments: Mapping[str, Any] | None = None) -> "Microbatch":
+        """A copy with tensors of its own, and these arguments."""
+        other = copy.copy(self)
+        other.update({key: v.clone() for key, v in self.items() if isinstance(v, torch.Tensor)})
+        other.update(arguments or {})
+        return other
+
     def stand_in(self) -> "Microbatch":
         other = Microbatch(copy.deepcopy(dict(self)))
         other.stands_in = True
@@ -73,17 +84,20 @@ class LossKind:
 
     Attributes:
         unit: what the loss is a mean over. "next labels" are all but the first of each row.
+            A function is the user's own count.
         reduction: "mean" or "sum" of the microbatch, or "share" if the sum is divided by the
             `num_items_in_batch` that is passed, and multiplied by the number of ranks.
     """
 
-    unit: Literal["next labels", "labels", "examples"]
+    unit: Literal["next labels", "labels", "examples"] | Count
     reduction: Literal["mean", "sum", "share"]
 
     def count(self, part: Microbatch) -> float:
         """How many units the loss of this microbatch is over. A label counts for its weight."""
         if part.stands_in:
             return 0
+        if callable(self.unit):
+            return float(self.unit(part))
         if self.unit == "examples" or "labels" not in part:
             return len(part.entries)
         if part.weights is not None:
@@ -120,8 +134,9 @@ def with_token_weights(
             "weights to a compute_loss of your own, from your transform or collator."
         )
 
-    if kind.unit == "examples" or trainer.label_smoother or trainer.get_cp_size() > 1:
-        refuse("the loss is over examples, smooths labels, or is under context parallelism")
+    is_over_labels = kind.unit in ("labels", "next labels")
+    if not is_over_labels or trainer.label_smoother or trainer.get_cp_size() > 1:
+        refuse("the loss is no mean over labels, smooths them, or is under context parallelism")
     labels, weights = (each.to(trainer.args.device) for each in kind.targets(part))
 
     def weighted(
@@ -145,7 +160,7 @@ def with_token_weights(
             even, uneven = even * ranks / count, uneven * ranks / num_items_in_batch
         elif weights.any():
             even, uneven = even / labels.ne(IGNORED).sum(), uneven / weights.sum()
-        if balances_experts(inner_model(trainer)) or getattr(trainer, "aux_loss_enabled", False):
+        if balances_experts(trainer):
             uneven = uneven + loss - even
         elif abs(loss - even) > tolerance * even + 1e-6:
             refuse(f"the loss is {loss.item():.6g}, and the cross entropy {even.item():.6g}")
@@ -188,31 +203,46 @@ def is_causal(model: transformers.PreTrainedModel) -> bool:
 
 
 def is_replaced(trainer: transformers.Trainer, method: str) -> bool:
-    """Whether a subclass has its own version of a method."""
-    own = getattr(type(trainer), method)
-    is_ours = getattr(own, "__module__", "").startswith("agnoload.")
-    return not is_ours and own is not getattr(transformers.Trainer, method)
+    """Whether the trainer, or any of its classes but the library's and ours, has this method."""
+    others = (kind for kind in type(trainer).__mro__ if kind is not transformers.Trainer)
+    owners = [trainer, *(kind for kind in others if not kind.__module__.startswith("agnoload."))]
+    return any(method in vars(owner) for owner in owners)
 
 
 def has_own_loss(trainer: transformers.Trainer) -> bool:
     """Whether a subclass or a function has a say in the loss, and may expect the step's count."""
-    overrides = is_replaced(trainer, "compute_loss") or is_replaced(trainer, "training_step")
-    return overrides or trainer.compute_loss_func is not None
+    return is_replaced(trainer, "compute_loss") or trainer.compute_loss_func is not None
 
 
-def balances_experts(model: transformers.PreTrainedModel) -> bool:
-    """Whether the model adds a loss for balancing its experts, which is no sum over examples."""
-    return bool(getattr(getattr(model, "config", None), "output_router_logits", False))
+def text_config(trainer: transformers.Trainer) -> Any:
+    """The config of the model's language part, or None."""
+    config: Any = getattr(inner_model(trainer), "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+def balances_experts(trainer: transformers.Trainer) -> bool:
+    """Whether a loss for balancing experts is added, by the model or by one of TRL's trainers."""
+    config = text_config(trainer)
+    return bool(
+        getattr(config, "output_router_logits", False)
+        or getattr(trainer, "aux_loss_enabled", False)
+    )
+
+
+def is_encoder_decoder(model: transformers.PreTrainedModel) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
 def expected_kind(trainer: transformers.Trainer, part: Microbatch) -> LossKind:
-    """The kind of loss that models like this one have, for when it is not tried."""
-    model, labels = inner_model(trainer), part.get("labels")
+    """The kind of loss that the user has declared, or else that models like this one have."""
+    model, labels, declared = inner_model(trainer), part.get("labels"), trainer.mean_over
+    if declared not in (None, "labels"):
+        return LossKind(declared, "mean")
     ctc = getattr(getattr(model, "config", None), "ctc_loss_reduction", None)
-    if ctc and type(model).__name__.endswith("CTC"):
+    if ctc and type(model).__name__.endswith("CTC") and not declared:
         return LossKind("examples", "sum" if ctc == "sum" else "mean")
     if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
-        return LossKind("examples", "mean")
+        return LossKind("labels" if declared else "examples", "mean")
     shifts = is_causal(model) and labels.ndim > 1
     takes_count = trainer.compute_loss_func or (shifts and trainer.model_accepts_loss_kwargs)
     # Where there is a choice the model's own mean is weighed, so that auxiliary losses are too.
@@ -238,7 +268,10 @@ def compute_loss(
     # No public method moves inputs to the device and gives floats the type that DeepSpeed needs.
     inputs = trainer._prepare_inputs(dict(part))
     given = None if count is None else torch.tensor(count, device=trainer.args.device)
-    with trainer.compute_loss_context_manager():
+    with (
+        trainer.compute_loss_context_manager(),
+        changed(trainer, current_gradient_accumulation_steps=1),
+    ):
         return loss(model, inputs, return_outputs=outputs, num_items_in_batch=given)
 
 
@@ -255,3 +288,17 @@ def summed_loss(
     if kind.reduction == "share":
         return value / int(trainer.args.world_size // trainer.get_tp_size())
     return value * count if kind.reduction == "mean" else value
+
+
+@contextmanager
+def changed(owner: object, **attributes: object) -> Iterator[None]:
+    """Give an object these attributes for a while."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes.keys() & own.keys()}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)

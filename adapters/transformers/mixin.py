@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any
 
-from agnoload.core.checks import PerFeature
+from agnoload.core.checks import PerFeature, flag
 from agnoload.core.extras import needs_extra
 
 with needs_extra("transformers"):
@@ -13,6 +13,7 @@ with needs_extra("transformers"):
     import transformers
     from accelerate.utils import recursively_apply
 
+from agnoload.adapters.model_check.torch_runs import seeded
 from agnoload.adapters.torch import TokenBatchSampler
 from agnoload.adapters.transformers.base import NO_LABELS, TrainerBase
 from agnoload.adapters.transformers.dataset_feed import (
@@ -24,7 +25,7 @@ from agnoload.adapters.transformers.dataset_feed import (
 )
 from agnoload.adapters.transformers.evaluation import by_example
 from agnoload.adapters.transformers.loading import MicrobatchLoader, data_shard
-from agnoload.adapters.transformers.losses import Microbatch, inner_model
+from agnoload.adapters.transformers.losses import MeanOver, Microbatch, inner_model
 
 
 class TokenBudgetMixin(TrainerBase):
@@ -42,6 +43,9 @@ class TokenBudgetMixin(TrainerBase):
         sampler_options: for the training data's `TokenBatchSampler`, such as `max_rows`.
         check_model: whether to try the loss on three examples first, and refuse it if it depends
             on what shares a batch.
+        mean_over: what the loss is a mean over, as for `Trainer`.
+        accept_other_data: go on from a checkpoint that was saved on other examples of the same
+            lengths, or under another collator, and do not compare the ranks' data.
     """
 
     def __init__(
@@ -51,8 +55,11 @@ class TokenBudgetMixin(TrainerBase):
         lengths: Any = None,
         sampler_options: Mapping[str, Any] | None = None,
         check_model: bool = True,
+        mean_over: MeanOver = None,
+        accept_other_data: bool = False,
         **options: Any,
     ) -> None:
+        self._accepts_other_data = flag("accept_other_data", accept_other_data)
         self._max_tokens, self._given_lengths = max_tokens, lengths
         self._sampler_options = dict(sampler_options or {})
         self._evaluated: dict[int, tuple[Any, Any]] = {}
@@ -61,7 +68,7 @@ class TokenBudgetMixin(TrainerBase):
                 "too_long='truncate' cannot cut what the collator makes, so batches would go over "
                 "the budget. Truncate the data set, or pass too_long='drop'."
             )
-        super().__init__(*args, check_model=check_model, **options)
+        super().__init__(*args, check_model=check_model, mean_over=mean_over, **options)
         # Trainers such as DPO's gather a value for each example, and ranks now hold unlike numbers.
         self.accelerator.gather = partial(
             recursively_apply, partial(_gather, self.accelerator.gather)
@@ -78,7 +85,9 @@ class TokenBudgetMixin(TrainerBase):
 
     def get_train_dataloader(self) -> MicrobatchLoader:
         args, (rank, size) = self.args, data_shard(self)
-        data = self._collated_dataset(super().get_train_dataloader(), self.train_dataset)
+        plain = super().get_train_dataloader()
+        data = self._collated_dataset(plain, self.train_dataset)
+        _check_sampler(plain)
         if count := count_without_target(data.dataset):
             message = f"{count:,} of {len(data.dataset):,} examples have no label other than -100."
             if count == len(data.dataset):
@@ -86,7 +95,8 @@ class TokenBudgetMixin(TrainerBase):
             warnings.warn(f"{message} {NO_LABELS}", stacklevel=1)
         if (lengths := self._given_lengths) is None:
             lengths = measure(data.dataset, data.collator, inner_model(self))
-        options = {"seed": data.seed, **self._sampler_options}
+        options: dict[str, Any] = {"seed": data.seed, "accept_other_data": self._accepts_other_data}
+        options |= self._sampler_options
         if args.dataloader_drop_last:
             options.setdefault("remainder", "drop")
         sampler = TokenBatchSampler(
@@ -95,10 +105,12 @@ class TokenBudgetMixin(TrainerBase):
         sampler.loader(data.dataset)  # It raises unless there is one length for each example.
         if options.get("too_long") == "drop":
             warnings.warn(f"Long examples may be left out:\n{sampler.report()}", stacklevel=1)
-        self._check_resume(sampler)
-        return MicrobatchLoader(self, DatasetFeed(self, data, sampler, trains=True))
+        feed = DatasetFeed(self, data, sampler, _least(self._max_tokens), trains=True)
+        feed.accepts_other_data = self._accepts_other_data
+        self._check_resume(sampler, feed.hashes)
+        return MicrobatchLoader(self, feed)
 
-    def _check_resume(self, sampler: TokenBatchSampler) -> None:
+    def _check_resume(self, sampler: TokenBatchSampler, hashes: Mapping[str, str]) -> None:
         if (saved := self._saved) is None:
             return
         before = saved.get("ranks"), saved.get("microbatches")
@@ -109,6 +121,16 @@ class TokenBudgetMixin(TrainerBase):
                 f"now {now}. The trainer finds its place from its step, so data would be "
                 "repeated or missed. Resume as the run was started. To change them in mid-run, "
                 "train on Batches with agnoload's Trainer."
+            )
+        old = {} if self._accepts_other_data else saved.get("data", {})
+        if differing := [
+            name for name in sorted(hashes) if old.get(name, hashes[name]) != hashes[name]
+        ]:
+            raise ValueError(
+                f"The checkpoint was saved on other data: {' and '.join(differing)} changed, so "
+                "the run could repeat some examples and miss others. Use the run's data set, in "
+                "its order, and its collator. To go on at the same places in new data of the same "
+                "lengths, pass accept_other_data=True to the trainer."
             )
         sampler.load_state_dict(saved["sampler"])
 
@@ -146,10 +168,17 @@ class TokenBudgetMixin(TrainerBase):
         sampler = TokenBatchSampler(
             lengths, max_tokens=budgets, max_rows=max_rows, rank=0, world_size=1, shuffle=False
         )
-        return MicrobatchLoader(self, DatasetFeed(self, data, sampler, trains=False))
+        return MicrobatchLoader(
+            self, DatasetFeed(self, data, sampler, _least(budgets), trains=False)
+        )
 
     def _collated_dataset(self, plain: Any, given: Any) -> CollatedDataset:
         """The data set and collator of the trainer's own loader, without unused columns."""
+        if not hasattr(plain, "dataset") or not hasattr(plain, "collate_fn"):
+            raise ValueError(
+                f"The trainer's own loader is a {type(plain).__name__}, which has no data set and "
+                "collator to put under a budget. Return a DataLoader from it."
+            )
         if not hasattr(plain.dataset, "__getitem__") or isinstance(
             plain.dataset, torch.utils.data.IterableDataset
         ):
@@ -161,6 +190,15 @@ class TokenBudgetMixin(TrainerBase):
         # A subclass may have made its loader of other data.
         is_same = isinstance(given, Sized) and len(given) == len(plain.dataset)
         weights = WeightColumns.of(self, given if is_same else plain.dataset)
+        with seeded(0):
+            collated = plain.collate_fn([plain.dataset[0]])
+        if not isinstance(collated, Mapping):
+            raise ValueError(
+                f"The collator gives a {type(collated).__name__}, and not the model's arguments. "
+                "A trainer that generates its own sequences, as GRPOTrainer does, has no lengths "
+                "to plan by. Use it without TokenBudgetMixin. agnoload.balance splits rollouts "
+                "into microbatches."
+            )
         return CollatedDataset(plain.dataset, plain.collate_fn, seed, weights)
 
     def own_predictions(
@@ -179,6 +217,26 @@ class TokenBudgetMixin(TrainerBase):
             by_example(part, each, per_token=False) for each in arrays if torch.is_tensor(each)
         ]
         return list(zip(*columns, strict=True))
+
+
+def _least(budget: PerFeature) -> int:
+    return int(min(budget.values()) if isinstance(budget, Mapping) else budget)
+
+
+def _check_sampler(plain: torch.utils.data.DataLoader[Any]) -> None:
+    """Refuse a sampler that does more than order the examples, since the budget's replaces it."""
+    sampler: object = plain
+    while (inner := getattr(sampler, "batch_sampler", None)) is not None:
+        sampler = inner
+    sampler, known = getattr(sampler, "sampler", sampler), torch.utils.data
+    is_plain = isinstance(
+        sampler, known.RandomSampler | known.SequentialSampler | known.DistributedSampler
+    )
+    if not is_plain and not type(sampler).__module__.startswith("transformers."):
+        raise ValueError(
+            f"The trainer chooses its examples with a {type(sampler).__name__}, which the token "
+            "budget would replace. Leave it out. To weigh sources, pass lengths=agnoload.mix(...)."
+        )
 
 
 def _gather(gather: Callable[[Any], Any], values: torch.Tensor) -> Any:

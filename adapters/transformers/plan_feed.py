@@ -1,25 +1,31 @@
 """What `Trainer` reads: each step of a plan in microbatches, in the plan's epochs."""
 
-import warnings
+import copy
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from agnoload import views
-from agnoload.adapters.model_check.comparisons import Fault
-from agnoload.adapters.model_check.samples import SampleStep
-from agnoload.adapters.reading import has_prepacked_rows
+from agnoload.adapters.model_check.comparisons import Fault, on_first_that_runs
+from agnoload.adapters.model_check.samples import SampleStep, samples_of
+from agnoload.adapters.reading import Facts, Place, has_prepacked_rows
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.extras import needs_extra
+from agnoload.core.fields import IGNORED
 from agnoload.planning.plan import Plan
 
 with needs_extra("transformers"):
     import torch
     import transformers
-    from transformers import DataCollatorWithPadding, default_data_collator
 
+from agnoload.adapters.model_check.torch_runs import seeded
 from agnoload.adapters.torch import loader
+from agnoload.adapters.transformers.collated import DRAWS, OneDraw, are_alike, rows_with_labels
 from agnoload.adapters.transformers.inputs import (
     Causal,
     Collated,
@@ -28,7 +34,6 @@ from agnoload.adapters.transformers.inputs import (
     default_transform,
     is_masked_model,
 )
-from agnoload.adapters.transformers.isolation import isolated_copy
 from agnoload.adapters.transformers.loading import (
     STATE_KEY,
     Feed,
@@ -41,8 +46,19 @@ from agnoload.adapters.transformers.losses import (
     balances_experts,
     has_own_loss,
     inner_model,
+    is_encoder_decoder,
+    is_replaced,
 )
 from agnoload.adapters.transformers.trial import Trial
+
+# To leave these out changes nothing, and an ordinary data set for evaluation may need one.
+_ONLY_PAD = (
+    transformers.default_data_collator,
+    transformers.DefaultDataCollator,
+    transformers.DataCollatorWithPadding,
+    transformers.DataCollatorForSeq2Seq,
+    transformers.DataCollatorForTokenClassification,
+)
 
 
 class PlanFeed(Feed):
@@ -83,25 +99,29 @@ class PlanFeed(Feed):
         is_compiled = trainer.args.torch_compile or trainer.args.device.type == "xla"
         keeps_filler = isinstance(transform, Causal) or (is_compiled and trainer.checks_model)
         is_users = self._transform is not None
+        takes_weights = has_own_loss(trainer) or is_replaced(trainer, "training_step")
         # With either of these, transformers keeps the labels from the model.
         hides_labels = trainer.label_smoother is not None or trainer.compute_loss_func is not None
         shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         self._builder = InputBuilder(
             transform=transform,
-            keeps_filler=keeps_filler and not balances_experts(model),
+            keeps_filler=keeps_filler and not balances_experts(trainer),
             parts=self._parts,
             missing_counts=tuple(batches.schema.missing_counts),
-            applies_weights=not (is_users and has_own_loss(trainer)),
+            applies_weights=not (is_users and takes_weights),
             schema=None if is_users else batches.schema,
             shift=shift if hides_labels or not is_users else None,
         )
         layout = outline.max_segments is None, outline.overlap, has_prepacked_rows(batches)
         return *batches.schema.features, *batches.schema.missing_counts, *layout
 
+    def facts(self) -> Facts:
+        return Place(self.batches, self._start).facts()
+
     def _chosen_transform(self) -> Transform:
         trainer, model = self._trainer, inner_model(self._trainer)
         collator = trainer.data_collator
-        only_pads = collator is default_data_collator or type(collator) is DataCollatorWithPadding
+        only_pads = any(collator is each or type(collator) is each for each in _ONLY_PAD)
         if self._transform is None and is_masked_model(model):
             if not only_pads:
                 return Collated(collator, trainer.args.seed)
@@ -111,14 +131,15 @@ class PlanFeed(Feed):
                     "Pass data_collator=DataCollatorForLanguageModeling(tokenizer)."
                 )
         elif not only_pads:
-            warnings.warn(
-                f"The data_collator, {collator!r:.80}, is not called, since Batches are collated "
-                "already. If it changes tokens or labels, do that in transform=, or keep your data "
-                "set and collator with agnoload.adapters.transformers.TokenBudgetMixin.",
-                stacklevel=1,
+            raise ValueError(
+                f"The data_collator, {collator!r:.80}, would not be called, since Batches are "
+                "collated already. Leave it out. If it changes tokens or labels, do that in "
+                "transform=, or keep your data set and collator with TokenBudgetMixin."
             )
         overlaps = self.batches.plan.outline.overlap > 0
-        return self._transform or default_transform(model, overlaps=overlaps)
+        return self._transform or default_transform(
+            model, overlaps=overlaps, counts_padding=balances_experts(trainer)
+        )
 
     def read(self, trial: Trial) -> Iterator[list[Microbatch | None]]:
         builder, batches = self._builder, self.batches
@@ -149,55 +170,81 @@ class PlanFeed(Feed):
         state.epoch = self._epoch + (done - self._steps.start) / len(self._steps)
         control.should_epoch_stop = done == self._steps.stop
 
-    def examine(self, trial: Trial) -> list[Fault]:
+    def examine(self, trial: Trial) -> Fault | None:
+        samples = samples_of(self.batches, self._start, parts=self._parts)
+        return on_first_that_runs(samples, partial(self._examine, trial))
+
+    def _examine(self, trial: Trial, sample: SampleStep) -> Fault | None:
         """Also finds the cheapest inputs under which the loss is exact."""
-        builder, sample = self._builder, SampleStep(self.batches, self._start)
-        trial.precision.is_random = isinstance(builder.transform, Collated)
-        if self._transform is not None:
-            builder = replace(builder, transform=isolated_copy(self._transform))
-        shifts, is_causal = False, isinstance(builder.transform, Causal)
-        if is_causal:
-            batch = sample.batch([sample.examples[:1]], padded=False)
-            part = trial.microbatch(builder.with_causal(packed_view=_one_a_row).microbatch, batch)
-            sees_future, shifts = _causal_habits(self._trainer, trial, part)
-            if sees_future:
-                finding = (
-                    "Its outputs depend on later tokens, so it would see what it is to predict."
+        trainer, builder, is_split = self._trainer, self._builder, self._all_parts > 1
+        whole = trial.microbatch(builder.microbatch, sample.apart())
+        has_labels = whole.keys() & {"labels", *trainer.label_names}
+        if not (self.trains or has_labels or sample.is_packed):
+            return None  # For a prediction there may be no loss.
+        if balances_experts(trainer) and (fault := _counted_padding(trial, builder, sample)):
+            return fault
+        shifts = False
+        if isinstance(builder.transform, Causal):
+            fault, shifts = _causal_habits(trainer, trial, builder, sample)
+            if fault:
+                return fault
+            builder = builder.with_causal(shifts=shifts)
+        elif self._transform is not None or isinstance(builder.transform, Collated):
+            without_filler = replace(builder, keeps_filler=False)
+            if drawn := self._one_draw(trial, without_filler, sample):
+                trial.kind, trial.inputs = (
+                    trial.find_kind(drawn, Microbatch.changed),
+                    without_filler,
                 )
-                return [Fault("future", finding)]
-        builder = builder.with_causal(shifts=shifts)
-        unpacked = builder.with_causal(packed_view=_one_a_row).microbatch
-        whole = trial.microbatch(unpacked, sample.apart())
-        if not whole.keys() & {"labels", *self._trainer.label_names} and not sample.is_packed:
-            return []  # Without labels, as for a prediction, there may be no loss.
-        kind = trial.find_kind(sample, unpacked)
-        trial.kind = replace(kind, unit="labels") if shifts else kind
-        refusals = []
-        for candidate in _candidates(builder, sample):
-            try:
-                faults = trial.find_faults(sample, candidate.microbatch, unpacked, self._judged)
-            except Exception as error:
-                if not (sample.is_packed and is_causal):
-                    raise
-                faults = [Fault("packing", f"The model fails on packed rows, with {error!r}.")]
-            if not any(fault.is_certain for fault in faults):
-                trial.inputs = candidate
-                return faults
-            refusals.append(faults[-1])
-        return refusals[:1]
+                return trial.find_fault(drawn, Microbatch.changed, is_split=is_split)
+        in_rows = builder.with_causal(packed_view=views.hf_packed).microbatch
+        kind = trial.find_kind(sample, builder.microbatch)
+        trial.kind = replace(kind, unit="labels") if shifts and kind.unit == "next labels" else kind
 
-    def _judged(self, fault: Fault) -> Fault | None:
-        if fault.kind == "split":
-            # The user may want a loss of the whole batch, as with in-batch negatives.
-            is_certain = fault.is_certain and not has_own_loss(self._trainer)
-            return replace(fault, is_certain=is_certain) if self._all_parts > 1 else None
-        is_meant = fault.kind == "random" and isinstance(self._builder.transform, Collated)
-        return None if is_meant else fault
+        def fault_of(candidate: InputBuilder) -> Fault | None:
+            whole = trial.microbatch(candidate.microbatch, sample.apart())
+            sample.joins_rows = len(whole.get("input_ids", ())) == 1
+            is_ours = isinstance(builder.transform, Causal)
+            rows = in_rows if is_ours else None if sample.joins_rows else candidate.microbatch
+            trial.inputs = candidate
+            return trial.find_fault(sample, candidate.microbatch, in_rows=rows, is_split=is_split)
+
+        if not (fault := fault_of(builder)):
+            return None
+        for candidate in _other_inputs(builder, sample):
+            with suppress(Exception):  # It is refused for the first fault, then.
+                if not fault_of(candidate):
+                    return None
+        return fault
+
+    def _one_draw(self, trial: Trial, builder: InputBuilder, sample: SampleStep) -> OneDraw | None:
+        """A sample of what the transform gives, if that changes with the seed or with the step."""
+
+        def draws(batch: Batch) -> list[Microbatch]:
+            parts = [trial.microbatch(builder.microbatch, copy.deepcopy(batch))]
+            for number in range(1, DRAWS):
+                later = {**copy.deepcopy(batch), "step": np.array(batch["step"] + number)}
+                with seeded(number), suppress(LookupError):  # The run may have no such step.
+                    parts += filter(None, [builder.microbatch(later)])
+            return parts
+
+        batches = [sample.apart()]
+        if sample.is_packed:
+            batches += sample.batch([sample.examples[:2]]), sample.full_row()
+        if all(map(are_alike, found := [draws(batch) for batch in batches])):
+            return None
+        apart, *joined = (max(parts, key=rows_with_labels) for parts in found)
+        labelled = rows_with_labels(apart) >= len(apart.get("labels", ()))
+        if sample.is_made_up and not labelled:
+            raise FloatingPointError("A short example has no label.")
+        has_decoder = is_encoder_decoder(inner_model(self._trainer))
+        drawn = OneDraw(apart, joined, is_encoder_decoder=has_decoder)
+        drawn.is_continuous = sample.is_continuous
+        return drawn
 
 
-def _candidates(builder: InputBuilder, sample: SampleStep) -> Iterator[InputBuilder]:
-    """The ways to make the model's inputs, the cheapest first."""
-    yield builder
+def _other_inputs(builder: InputBuilder, sample: SampleStep) -> Iterator[InputBuilder]:
+    """Dearer ways to make the model's inputs, the cheapest first."""
     if builder.keeps_filler:
         yield (builder := replace(builder, keeps_filler=False))
     causal = builder.transform
@@ -205,34 +252,71 @@ def _candidates(builder: InputBuilder, sample: SampleStep) -> Iterator[InputBuil
         yield builder.with_causal(packed_view=views.hf_padding_free)
 
 
-def _one_a_row(batch: Batch) -> dict[str, Any]:
-    """A packed batch whose rows hold one example each, as if it had been planned with `bucket`."""
-    ids = batch["example_ids"].reshape(len(batch["example_ids"]), -1)[:, 0]
-    kept = {key: value for key, value in batch.items() if not key.endswith("_entry_ids")}
-    return views.hf_padded({**kept, "example_ids": ids})
+def _counted_padding(trial: Trial, builder: InputBuilder, sample: SampleStep) -> Fault | None:
+    """The loss that balances experts counts every slot that no `attention_mask` has off."""
+    part = trial.microbatch(builder.microbatch, sample.apart())
+    tokens = sum(entry.slots.stop - entry.slots.start for entry in part.entries if entry.slots)
+    mask = part.get("attention_mask")
+    if "input_ids" not in part or getattr(mask, "ndim", 0) == 2:
+        return None
+    if not 0 < tokens < part["input_ids"].numel():
+        return None
+    trial.ways_out["padding"] = (
+        "Use views.hf_padding_free in the transform, or leave transform out."
+    )
+    return Fault("padding", "The loss that balances its experts would count the padding.")
 
 
 def _causal_habits(
-    trainer: transformers.Trainer, trial: Trial, part: Microbatch
-) -> tuple[bool, bool]:
-    """Whether a model sees later tokens, and whether the labels must be shifted for it."""
-    inputs = trainer._prepare_inputs(dict(part))
-    tokens, labels, outputs = inputs["input_ids"], inputs["labels"], trainer.model_wrapped(**inputs)
-    logits = getattr(outputs, "logits", None)
-    if logits is None or logits.shape[:-1] != labels.shape or outputs.loss is None:
-        return False, False
-    logits, half = logits[0].float(), tokens.shape[1] // 2
+    trainer: transformers.Trainer, trial: Trial, builder: InputBuilder, sample: SampleStep
+) -> tuple[Fault | None, bool]:
+    """Whether a model is no plain causal one, and whether the labels must be shifted for it."""
+    part = trial.microbatch(builder.microbatch, sample.apart([0]))
+    tokens, slots = part["input_ids"], part.entries[0].slots
+    assert slots is not None
+    half, labels = slots.stop // 2, part["labels"][0].to(trainer.args.device)
+
+    def outputs_for(tokens: torch.Tensor) -> Any:
+        seen: list[object] = [None]
+        with trainer.model_wrapped.register_forward_hook(lambda *call: seen.append(call[-1])):
+            trial.value(part.changed({"input_ids": tokens}), int(labels.ne(IGNORED).sum()) or 1)
+        return seen[-1]
+
+    logits = getattr(outputs := outputs_for(tokens), "logits", None)
+    if logits is None or logits.shape[:-1] != tokens.shape:
+        return None, False
     # Any other token that is surely in the vocabulary.
-    changed = torch.cat([tokens[:, :half], (tokens[:, half:] - 1).abs()], dim=1)
-    later = trainer.model_wrapped(**{**inputs, "input_ids": changed}).logits[0].float()
-    effects = (later - logits).abs().nan_to_num(0).amax(dim=1)
-    noise = (0.1 if trial.precision.is_coarse else 1e-4) * effects[half:].max()
+    later = outputs_for(torch.cat([tokens[:, :half], (tokens[:, half:] - 1).abs()], dim=1)).logits
+    logits, noise = logits[0].float(), 0.1 if trial.precision.is_coarse else 1e-4
+    effects = (later[0].float() - logits).abs().nan_to_num(0).amax(dim=1)
+    if half and effects[:half].max() > noise * effects[half:].max():
+        finding = "Its outputs depend on later tokens, so it would see what it is to predict."
+        return Fault("future", finding), False
+    if sample.is_packed and _has_other_positions(trainer, tokens[:1, : slots.stop], 10 * noise):
+        return Fault("packing", "It does not count positions from 0, as packed rows do."), False
+    if (loss := getattr(outputs, "loss", None)) is None:
+        return None, False
     from_same, from_next = (
-        abs(torch.nn.functional.cross_entropy(logits, targets) - outputs.loss)
-        for targets in (labels[0], labels[0].roll(-1))
+        abs(torch.nn.functional.cross_entropy(logits, targets) - loss)
+        for targets in (labels, labels.roll(-1))
     )
-    shifts = from_same <= trial.precision.tolerance * outputs.loss and from_same < from_next
-    return bool(effects[:half].max() > noise), bool(shifts)
+    return None, bool(from_same <= trial.precision.tolerance * loss and from_same < from_next)
+
+
+def _has_other_positions(trainer: transformers.Trainer, tokens: torch.Tensor, noise: float) -> bool:
+    """Whether a model gives other logits with positions from 0 than with those of its own."""
+    if not isinstance(inner_model(trainer), transformers.PreTrainedModel):
+        return False
+    inputs = {"input_ids": tokens.to(trainer.args.device), "use_cache": False}
+    positions = torch.arange(tokens.shape[1], device=trainer.args.device)[None]
+    try:
+        own, given = (
+            trainer.model_wrapped(**inputs, **more).logits.float().nan_to_num(0, 0, 0)
+            for more in ({}, {"position_ids": positions})
+        )
+    except Exception:
+        return False  # A model that needs more than its tokens has no positions of its own.
+    return bool((own - given).std() > min(noise, 0.1) * own.std())
 
 
 def count_epochs(plan: Plan) -> int:

@@ -16,7 +16,7 @@ with needs_extra("transformers"):
     import torch
     import transformers
 
-from agnoload.adapters.transformers.base import TrainerBase, changed
+from agnoload.adapters.transformers.base import TrainerBase
 from agnoload.adapters.transformers.evaluation import (
     check_left_padding,
     generate,
@@ -24,7 +24,7 @@ from agnoload.adapters.transformers.evaluation import (
 )
 from agnoload.adapters.transformers.inputs import Transform
 from agnoload.adapters.transformers.loading import MicrobatchLoader
-from agnoload.adapters.transformers.losses import Microbatch, inner_model
+from agnoload.adapters.transformers.losses import MeanOver, Microbatch, changed, inner_model
 from agnoload.adapters.transformers.plan_feed import PlanFeed, count_epochs
 
 
@@ -37,8 +37,11 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
     Args:
         transform: turns a microbatch of NumPy arrays into the model's arguments, with `labels`.
             By default it is the view for the model: causal, encoder-decoder or classifier.
-        check_model: whether to try the model on a made-up step first, and refuse it if packing,
+        check_model: whether to try the model on a few examples first, and refuse it if packing,
             padding or accumulation would change its loss.
+        mean_over: what the loss is a mean over, which the check then verifies: `"labels"`,
+            `"examples"`, or a function from the model's arguments to their count. By default the
+            check finds it.
     """
 
     train_dataset: Any
@@ -49,11 +52,11 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         *args: Any,
         transform: Transform | None = None,
         check_model: bool = True,
+        mean_over: MeanOver = None,
         **options: Any,
     ) -> None:
-        super().__init__(*args, check_model=check_model, **options)
+        super().__init__(*args, check_model=check_model, mean_over=mean_over, **options)
         self._transform = transform
-        self.loss_is_scaled_for_ga = True  # for a training_step that is copied from transformers
         self._generation: dict[str, Any] | None = None
         self._start_step, self._makes_scheduler = 0, self.lr_scheduler is None
 
@@ -87,40 +90,18 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
 
     def _max_steps(self, batches: Batches, *, is_running: bool) -> int:
         args, epochs = self.args, count_epochs(batches.plan)
-        is_plans = args.num_train_epochs <= 1 or args.num_train_epochs == epochs or is_running
+        # The default is told from a 3 that the user has written by being the very same object.
+        is_unset = args.num_train_epochs is transformers.TrainingArguments.num_train_epochs
+        is_plans = is_unset or is_running or args.num_train_epochs <= 1
+        is_plans |= args.num_train_epochs == epochs
         if args.max_steps > len(batches) or (args.max_steps < 0 and not is_plans):
             raise ValueError(
                 f"max_steps={args.max_steps} with num_train_epochs={args.num_train_epochs} does "
-                f"not fit the plan, which has {len(batches):,} steps in {epochs:,} epoch(s). Pass "
-                "num_train_epochs=1 to run the whole plan, and give the plan num_epochs or "
-                "num_steps."
+                f"not fit the plan, which has {len(batches):,} steps in {epochs:,} epoch(s). Leave "
+                "both out to run the whole plan, and give the plan num_epochs or num_steps."
             )
         whole = math.ceil(min(args.num_train_epochs, 1) * len(batches))
         return int(args.max_steps if args.max_steps >= 0 else whole)
-
-    def compute_loss(
-        self,
-        model: transformers.PreTrainedModel,
-        inputs: Any,
-        return_outputs: bool = False,
-        num_items_in_batch: torch.Tensor | None = None,
-    ) -> Any:
-        """As in `transformers`.
-
-        A `training_step` of your own that passes `num_items_in_batch` gets the loss to call
-        `backward` on, already weighed by the microbatch's share of the step.
-        """
-        weighing, count = self._weighing, num_items_in_batch
-        # A callback may evaluate in the middle of a step.
-        trains = weighing.left and torch.is_grad_enabled()
-        if count is None or not trains or weighing.is_applying:
-            return super().compute_loss(model, inputs, return_outputs, count)
-        loss, outputs = super().compute_loss(
-            model, inputs, True, count if weighing.is_share else None
-        )
-        weighing.applied_by.add("compute_loss")
-        loss = loss * weighing.left[0][0]
-        return (loss, outputs) if return_outputs else loss
 
     def set_batches(self, batches: Batches) -> None:
         """Train on a changed plan from the step that has been reached, as after `plan.remix`.
@@ -133,24 +114,34 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
             state = self.state
             check_same_past(self.train_dataset.plan, batches.plan, state.global_step)
             max_steps = self._max_steps(batches, is_running=state.global_step > 0)
+            if max_steps != state.max_steps:
+                self._stretch_schedule(max_steps)
             self._loader.feed = PlanFeed(self, batches, self._transform, trains=True)
             self._loader.close()
             self._loader.feed.record(state, self.control)
             if max_steps != state.max_steps:
                 state.max_steps = max_steps
                 self.control.should_training_stop = state.global_step >= max_steps
-                self._stretch_schedule(max_steps)
         self.train_dataset = batches
 
     def _stretch_schedule(self, max_steps: int) -> None:
         """Give the learning rate the schedule that a run resumed here would have."""
         old = self.lr_scheduler
-        if not self._makes_scheduler or not isinstance(old, torch.optim.lr_scheduler.LambdaLR):
+        if not self._makes_scheduler:
             warnings.warn(
-                f"The run now has {max_steps:,} steps, but its learning rate keeps its schedule.",
+                f"The run now has {max_steps:,} steps. Its learning rate goes on to follow the "
+                "scheduler that you passed.",
                 stacklevel=3,
             )
             return
+        if self.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy", "constant"):
+            return  # These do not depend on the number of steps.
+        if not isinstance(old, torch.optim.lr_scheduler.LambdaLR):
+            raise ValueError(
+                f"The new plan has {max_steps:,} steps, and a {type(old).__name__} cannot be "
+                "stretched to them. Set max_steps, so that the run keeps its length, or save a "
+                "checkpoint and resume it with the new plan."
+            )
         self.lr_scheduler = None
         old.lr_lambdas = self.create_scheduler(max_steps).lr_lambdas
         self.lr_scheduler = old

@@ -17,8 +17,6 @@ PLANS = {
     "packed": ag.pack(SIZES, max_tokens=128, row_length=32, row_multiple=4),
 }
 
-pytestmark = pytest.mark.filterwarnings("error:The model could not be tried")
-
 
 @pytest.mark.parametrize("name", EXACT.split() + REFUSED_PACKED.split())
 def test_packed_padded_and_accumulated_steps_are_exact_or_refused(name, tmp_path):

@@ -31,8 +31,6 @@ from tests.trainers.tiny import (
 PADDED = ag.bucket(LENGTHS, max_tokens=256, max_shapes=1, row_multiple=8)
 PACKED = ag.pack(LENGTHS, max_tokens=256, row_length=32, row_multiple=8)
 
-pytestmark = pytest.mark.filterwarnings("error:The model could not be tried")
-
 
 def assert_exact(folder, name, batches, losses, *, parts=8, config=None, **options):
     trainer = trainer_of(folder, model_of(name, **config or {}), batches, parts=parts, **options)
@@ -157,7 +155,7 @@ def test_label_smoothing_for_an_encoder_decoder_model(tmp_path, name):
 def test_a_prepared_store_trains_on_its_answers_alone(tmp_path, packs):
     rows = [{"question": "what?"[: 1 + n % 5], "answer": "yes no"[n % 4 :]} for n in range(9)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    corpus = Corpus(str(tmp_path / "rows.jsonl"), prompt="question", answer="answer")
+    corpus = Corpus(str(tmp_path / "rows.jsonl"), prompt="question", answer="answer", separator="")
     store = prepare(corpus, str(tmp_path / "store"), tokenizer="bytes")
 
     def losses(model, example):
@@ -218,6 +216,20 @@ class BareStep(Trainer):
         return loss.detach()
 
 
+class Uncounted(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = self.compute_loss(model, inputs)
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+class Dividing(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = self.compute_loss(model, inputs) / self.args.gradient_accumulation_steps
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
 class TwoPasses(Trainer):
     def training_step(self, model, inputs, num_items_in_batch=None):
         kept = [(each, each.grad) for each in model.parameters()]
@@ -228,10 +240,9 @@ class TwoPasses(Trainer):
         return super().training_step(model, inputs, num_items_in_batch)
 
 
-@pytest.mark.filterwarnings("error:training_step was replaced")
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [(OwnStep, "Bart"), (OwnStep, "Llama"), (BareStep, "Llama"), (TwoPasses, "Bart")],
+    [(OwnStep, "Bart"), (OwnStep, "Llama"), (Uncounted, "Llama"), (TwoPasses, "Bart")],
 )
 def test_a_training_step_of_ones_own(tmp_path, kind, name):
     # One step, some of whose microbatches are filler alone.
@@ -240,43 +251,26 @@ def test_a_training_step_of_ones_own(tmp_path, kind, name):
     assert_exact(tmp_path, f"{name}ForCausalLM", batches, next_token_losses, kind=kind)
 
 
-def test_a_training_step_that_skips_the_weights_is_warned_of(tmp_path):
-    model, batches = model_of("BartForCausalLM"), ag.Batches(SOURCE, PADDED)
-    with pytest.warns(UserWarning, match=r"super\(\).training_step"):
-        output = trainer_of(tmp_path, model, batches, kind=BareStep, parts=2).train()
-    assert output.global_step == len(batches)
+@pytest.mark.parametrize(
+    ("kind", "cause"), [(BareStep, "does not take its loss"), (Dividing, r"scales .* by \[0.5\]")]
+)
+def test_a_training_step_that_would_lose_the_weights_is_refused(tmp_path, kind, cause):
+    model, batches = model_of("LlamaForCausalLM"), ag.Batches(SOURCE, PADDED)
+    with pytest.raises(ValueError, match=rf"{cause}.*super\(\).training_step"):
+        trainer_of(tmp_path, model, batches, kind=kind, parts=2).train()
+    np.testing.assert_array_equal(weights(model), weights(model_of("LlamaForCausalLM")))
+    assert_exact(tmp_path, "LlamaForCausalLM", batches, next_token_losses, kind=kind, parts=1)
 
 
-def test_an_own_loss_that_may_be_meant_to_depend_on_its_batch_is_warned_of(tmp_path):
+def test_a_loss_of_the_whole_batch_is_refused_where_steps_are_split(tmp_path):
     def root(outputs, labels, num_items_in_batch):
         return own_share(outputs, labels, 1).sqrt()
 
-    model, batches = model_of("LlamaForCausalLM"), ag.Batches(SOURCE, PADDED)
-    trainer = trainer_of(tmp_path, model, batches, parts=2, options={"compute_loss_func": root})
-    with pytest.warns(UserWarning, match="depends on how a step is split"):
-        assert trainer.train().global_step == len(batches)
-
-
-def test_trying_the_model_leaves_no_trace_in_a_transform(tmp_path):
-    class Noting:
-        def __init__(self):
-            self.steps, self.random = [], np.random.default_rng(0)
-
-        def __call__(self, batch):
-            self.steps.append((int(batch["step"]), self.random.random()))
-            return views.hf_padded(batch)
-
-    def counting(batch):
-        nonlocal calls
-        calls += 1
-        return views.hf_padded(batch)
-
-    calls, noting, batches = 0, Noting(), ag.Batches(SOURCE, PADDED)
-    for transform in (noting, counting):
-        options = {"transform": transform}
-        trainer_of(tmp_path, model_of("LlamaForCausalLM"), batches, options=options).train()
-    assert calls == len(batches)
-    assert noting.steps == list(enumerate(np.random.default_rng(0).random(len(batches))))
+    model, batches = model_of("LlamaForCausalLM"), ag.Batches(SOURCE, PACKED)
+    options = {"compute_loss_func": root}
+    with pytest.raises(ValueError, match="depends on how a step is split"):
+        trainer_of(tmp_path, model, batches, parts=2, options=options).train()
+    assert trainer_of(tmp_path, model, batches, options=options).train().global_step == len(batches)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
@@ -382,7 +376,7 @@ def test_trying_the_model_leaves_no_trace(tmp_path):
     assert run(True) == run(False)
 
 
-def test_a_masking_collator_is_used_and_any_other_is_warned_of(tmp_path):
+def test_a_masking_collator_is_used_and_any_other_is_refused(tmp_path):
     def masking(examples):
         rows = [torch.tensor(example["input_ids"]) for example in examples]
         tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
@@ -397,7 +391,7 @@ def test_a_masking_collator_is_used_and_any_other_is_warned_of(tmp_path):
     assert set(seen[-1]["input_ids"][seen[-1]["labels"] >= 0].tolist()) == {1}
     with pytest.raises(ValueError, match="nothing to predict"):
         trainer_of(tmp_path, model, batches).train()
-    with pytest.warns(UserWarning, match="is not called.*TokenBudgetMixin"):
+    with pytest.raises(ValueError, match=r"would not be called.*TokenBudgetMixin"):
         trainer_of(tmp_path, model_of("LlamaForCausalLM"), batches, options=options).train()
 
 

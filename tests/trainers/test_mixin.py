@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.functional import logsigmoid
 
 from agnoload.adapters.transformers import TokenBudgetMixin
-from tests.trainers.ranks import VOCABULARY, run_scenarios, weights
+from tests.trainers.ranks import VOCABULARY, error_of, run_scenarios, weights
 from tests.trainers.tiny import (
     PAIRS,
     arguments,
@@ -31,8 +31,6 @@ COUNT, EPOCHS, BUDGET, SAVED, KILLED = 20, 3, 44, 5, 6
 EXAMPLES = [
     {"tokens": [n + 1] + [(n + k) % 20 + 1 for k in range(2 + n * 7 % 9)]} for n in range(COUNT)
 ]
-
-pytestmark = pytest.mark.filterwarnings("error:The model could not be tried")
 
 
 def tokenizer():
@@ -103,6 +101,26 @@ def whole_runs(folder):
     return found
 
 
+def other_data(shift):
+    """The same lengths, with other tokens."""
+    rows = [{"input_ids": [(token + shift) % 20 + 1 for token in e["tokens"]]} for e in EXAMPLES]
+    return datasets.Dataset.from_list(rows)
+
+
+def plain_trainer(folder, data, **options):
+    options["data_collator"] = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    args = arguments(folder, save_strategy="steps", save_steps=2, max_steps=3)
+    model = model_of("LlamaForCausalLM")
+    return under_budget(
+        transformers.Trainer, model=model, args=args, train_dataset=data, **options
+    )[0]
+
+
+def ranks_that_differ(folder):
+    trainer = plain_trainer(folder, other_data(dist.get_rank()))
+    return error_of(trainer.train), trainer.state.global_step
+
+
 class Killing(transformers.TrainerCallback):
     def __init__(self, kills):
         self.kills = kills
@@ -140,13 +158,14 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trl")
     for name in ("first", "second"):
         (folder / name).mkdir()
-    whole = run_scenarios(2, folder / "first", [whole_runs, killed_runs])[whole_runs]
+    first = run_scenarios(2, folder / "first", [whole_runs, ranks_that_differ, killed_runs])
     for name in ("SFT", "DPO"):
         state = json.loads(
             (folder / f"first/{name}/checkpoint-{SAVED}/trainer_state.json").read_text()
         )
         assert state["epoch"] % 1
-    return whole, run_scenarios(2, folder / "second", [resumed_runs])[resumed_runs]
+    resumed = run_scenarios(2, folder / "second", [resumed_runs])[resumed_runs]
+    return first[whole_runs], resumed, first[ranks_that_differ]
 
 
 def examples_by_step(ranks):
@@ -180,9 +199,24 @@ def test_trl_on_two_ranks_sees_every_example_once_and_has_the_exact_loss(runs, n
 
 @pytest.mark.parametrize("name", ["SFT", "DPO"])
 def test_trl_resumes_exactly_after_a_kill(runs, name):
-    for whole, resumed in zip(*runs, strict=True):
+    for whole, resumed in zip(*runs[:2], strict=True):
         assert resumed[name][0] == whole[name][0][SAVED:]
         np.testing.assert_array_equal(resumed[name][1], whole[name][1])
+
+
+def test_ranks_with_other_data_are_refused_before_the_first_update(runs):
+    for error, step in runs[2]:
+        assert "the hash of the data set's 'input_ids' is" in error and step == 0
+
+
+def test_a_resume_on_other_data_is_refused_unless_it_is_accepted(tmp_path):
+    plain_trainer(tmp_path, other_data(0)).train()
+    saved = str(tmp_path / "checkpoint-2")
+    with pytest.raises(ValueError, match=r"other data.*accept_other_data=True"):
+        plain_trainer(tmp_path, other_data(1)).train(saved)
+    assert (
+        plain_trainer(tmp_path, other_data(1), accept_other_data=True).train(saved).global_step == 3
+    )
 
 
 def test_seq2seq_trains_exactly_and_generates_in_order(tmp_path):
@@ -231,6 +265,53 @@ def test_a_random_collator_resumes_exactly(tmp_path):
         resumed = run(str(tmp_path / f"checkpoint-{step}"))
         assert resumed[0] == seen[step:]
         np.testing.assert_array_equal(resumed[1], trained)
+
+
+def test_trainers_that_choose_or_generate_their_own_examples_are_refused(tmp_path):
+    class Weighted(transformers.Trainer):
+        def _get_train_sampler(self, dataset=None):
+            return torch.utils.data.WeightedRandomSampler(range(COUNT), COUNT)
+
+    model, rows = model_of("LlamaForCausalLM"), [{"input_ids": e["tokens"]} for e in EXAMPLES]
+    trainer, _ = under_budget(Weighted, model=model, args=arguments(tmp_path), train_dataset=rows)
+    with pytest.raises(ValueError, match="WeightedRandomSampler, which the token budget"):
+        trainer.train()
+    trainer, _ = under_budget(
+        trl.GRPOTrainer,
+        model=model,
+        args=arguments(tmp_path, trl.GRPOConfig, bf16=False),
+        train_dataset=datasets.Dataset.from_list([{"prompt": "w1 w2"}] * 8),
+        reward_funcs=lambda completions, **_: [0.0] * len(completions),
+    )
+    with pytest.raises(ValueError, match="generates its own sequences"):
+        trainer.train()
+
+
+def test_rows_that_trl_has_packed_are_tried(tmp_path):
+    def train(name):
+        args = arguments(
+            tmp_path, trl.SFTConfig, bf16=False, packing=True, max_length=20, max_steps=1
+        )
+        data = datasets.Dataset.from_list([{"input_ids": each["tokens"]} for each in EXAMPLES])
+        return under_budget(trl.SFTTrainer, model=model_of(name), args=args, train_dataset=data)[
+            0
+        ].train()
+
+    assert train("LlamaForCausalLM").global_step == 1
+    with pytest.raises(ValueError, match="see each other"):
+        train("BloomForCausalLM")
+
+
+def test_trl_adds_the_loss_that_balances_experts_once(tmp_path):
+    data = datasets.Dataset.from_list([{"input_ids": EXAMPLES[1]["tokens"]}] * 8)
+    model, tokens = model_of("MixtralForCausalLM"), torch.tensor([EXAMPLES[1]["tokens"]])
+    outputs = model(tokens, labels=tokens, output_router_logits=True)
+    plain = model(tokens, labels=tokens).loss
+    changes = {"gradient_accumulation_steps": 2, "router_aux_loss_coef": 0.5, "learning_rate": 0}
+    args = arguments(tmp_path, trl.SFTConfig, bf16=False, **changes)
+    trainer, _ = under_budget(trl.SFTTrainer, model=model, args=args, train_dataset=data)
+    expected = (plain + 0.5 * outputs.aux_loss).item()
+    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-4)
 
 
 def test_mistakes_stop_with_the_fix(tmp_path):

@@ -13,8 +13,6 @@ PADDED = ag.bucket(LENGTHS, max_tokens=128, max_shapes=2, row_multiple=4)
 PACKED = ag.pack(LENGTHS, max_tokens=128, row_length=32, row_multiple=4)
 CLASSES = [{**each, "labels": n % 3} for n, each in enumerate(SOURCE)]
 
-pytestmark = pytest.mark.filterwarnings("error:The model could not be tried")
-
 
 def alone(model, tokens):
     return model(input_ids=torch.as_tensor(tokens)[None]).logits[0].detach().numpy()

@@ -131,12 +131,16 @@ def recorded_runs(folder):
 
 
 def with_transform(transform):
-    return lambda **options: Trainer(transform=transform, **options)
+    return lambda **options: Trainer(transform=transform, check_model=False, **options)
 
 
 def mistakes(folder):
     def error(checkpoint=None, **options):
         return error_of(make_trainer(folder, "bucket", **options).train, checkpoint)
+
+    def other(shift, **options):
+        source = [{"tokens": (each["tokens"] + shift) % VOCABULARY} for each in SOURCE]
+        return ag.Batches(source, make_batches().plan, **options)
 
     class Overriding(transformers.Trainer):
         def get_train_dataloader(self):
@@ -149,7 +153,10 @@ def mistakes(folder):
         ("not one for each token", error(batches=classes)),
         ("tokens' lengths alone", error(batches=sequences)),
         ("seed was 0, and is now 1", error(saved, batches=make_batches(seed=1))),
-        ("num_train_epochs=1", error(num_train_epochs=3)),
+        ("accept_other_data=True", error(saved, batches=other(1))),
+        ("no error", error(saved, batches=other(1, accept_other_data=True), max_steps=4)),
+        ("on rank 1", error(batches=other(torch.distributed.get_rank()))),
+        ("Leave both out", error(num_train_epochs=3)),
         ("give the plan num_epochs", error(max_steps=1000)),
         ("Leave it out", error(ignore_data_skip=True)),
         ("Set it to True", error(average_tokens_across_devices=False)),
@@ -160,9 +167,31 @@ def mistakes(folder):
     ]
 
 
+class OwnShare(Trainer):
+    """It leaves out the factor that `transformers` has for the ranks."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs, num_items_in_batch=num_items_in_batch).loss
+
+
+class NeedsTheCount(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs, num_items_in_batch=1).loss / num_items_in_batch
+
+
+def own_shares(folder):
+    trainer = make_trainer(folder, "bucket", trainer=OwnShare)
+    trainer.train()
+    return weights(trainer.model), error_of(
+        make_trainer(folder, "bucket", trainer=NeedsTheCount).train
+    )
+
+
 def sharded_checks(folder):
     def sharded():
-        return fully_shard(make_model("pack"), mesh=init_device_mesh("cpu", (2,)))
+        model = make_model("pack")
+        torch.nn.init.zeros_(model.model.layers[0].self_attn.o_proj.weight)
+        return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
     def loss(model, batch):
         return model(**hf_packed(batch)).loss
@@ -181,7 +210,7 @@ def sharded_checks(folder):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    scenarios = [whole_runs, recorded_runs, mistakes, sharded_checks]
+    scenarios = [whole_runs, recorded_runs, mistakes, own_shares, sharded_checks]
     return run_scenarios(2, tmp_path_factory.mktemp("transformers"), scenarios)
 
 
@@ -199,6 +228,12 @@ def test_accumulated_steps_on_two_ranks_equal_whole_steps_on_one(results, kind):
     for found in results[whole_runs]:
         np.testing.assert_allclose(found[kind][0], weights(model), atol=1e-6)
         assert found[kind][1] == pytest.approx(total.item() / count, rel=1e-5)
+
+
+def test_a_share_of_ones_own_does_not_shrink_with_the_ranks(results):
+    for (trained, error), plain in zip(results[own_shares], results[whole_runs], strict=True):
+        np.testing.assert_allclose(trained, plain["bucket"][0], atol=1e-6)
+        assert "its own mean if num_items_in_batch is None" in error
 
 
 def test_a_sharded_model_is_checked_and_trains_as_before(results):

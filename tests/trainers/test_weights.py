@@ -30,8 +30,6 @@ from tests.trainers.tiny import (
     trainer_of,
 )
 
-pytestmark = pytest.mark.filterwarnings("error:The model could not be tried")
-
 
 def mask_of(n, length):
     """A few examples have no fractions, and the weights of a step add up to less than 1."""
