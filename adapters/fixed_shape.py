@@ -3,6 +3,7 @@
 The trainer's step must be as large as the largest that it will train on. Smaller ones get filler.
 """
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,7 +46,10 @@ def for_training(place: Place, size: StepSize, done: int, total: int, steps_sett
     batches, step = place
     _check_rows(batches, step, step + total - done, size)
     is_steady = step > 0 and len(batches.plan.shapes_from(step - 1)) == 1
-    if is_steady and _most_rows(batches, step - 1) != size.rows:
+    if is_steady and (rows := _most_rows(batches, step - 1)) != size.rows:
+        logging.getLogger(__name__).warning(
+            "From step %d on, the plan has %d rows a step, where it had %d.", step, size.rows, rows
+        )
         batches = _resized(batches, step, size.rows)
     if total - done > (left := len(batches) - step):
         raise ValueError(

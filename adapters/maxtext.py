@@ -8,7 +8,7 @@ MaxText has no plug-in for data, so `main` replaces four of its functions while 
 import argparse
 import functools
 import json
-import sys
+import logging
 from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -196,13 +196,11 @@ class _Feed:
         """MaxText calls this before each evaluation."""
         self._started().set_state(self.batches.state(0))
 
-    def close(self) -> None:
-        if self.loader is not None:
-            self.loader.close()
-
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax. One file holds the state, for any number of processes."""
-        return await self._started().save(directory)
+        steps = self._started()
+        logging.getLogger(__name__).info("The data loader so far: %s", steps.stats())
+        return await steps.save(directory)
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """For Orbax. The state is used once MaxText has said at which step it is."""
@@ -312,4 +310,4 @@ def _padded(arrays: Arrays, rows: int, sharding: NamedSharding) -> Arrays:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -18,6 +18,7 @@ from agnoload.adapters.fixed_shape import (
     num_shards,
     shifted,
 )
+from agnoload.adapters.meter import Meter, Stats
 from agnoload.adapters.reading import Place
 from agnoload.adapters.torch import loader
 from agnoload.batching.batches import Batch, Batches
@@ -88,7 +89,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
                 num_mtp_layers=depth,
             )
             self._collate = TextCollator.Config().build(context=context)
-        self._place = Place(self._batches(), 0)
+        self._place, self._stats = Place(self._batches(), 0), Meter().stats
 
     def _batches(self) -> Batches:
         data, planned = self._config.data, self._config._planned
@@ -138,12 +139,17 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
             transform=split,
             num_workers=self._config.num_workers,
         )
+        self._stats = steps.stats
         for microbatches in steps:
             # torchtitan saves only between steps.
             self._place = Place(batches, self._place.step + 1)
             for arrays in microbatches:
                 _check_documents(int((arrays["positions"] == 0).sum()), self.max_num_documents)
                 yield self._collate([TextSequence(**arrays)])
+
+    def stats(self) -> Stats:
+        """Totals since training began, as the PyTorch loader's `stats` gives them."""
+        return self._stats()
 
     def state_dict(self) -> dict[str, str]:
         """One text, since the checkpointer loads only the keys that a fresh loader's state has."""

@@ -148,6 +148,7 @@ def train(job):
         if hook := job.get("without_hook"):
             delattr(trainer, hook)
         trainer.train()
+        assert trainer.dataloader.stats()["batches"] > 0
 
 
 if __name__ == "__main__":
