@@ -30,6 +30,7 @@ def run(setting):
     row_lengths(drawn(documents, setting.scaled(10**7)))
     many_sources(setting, documents)
     many_changes(setting, documents)
+    a_long_run()
     a_billion(drawn(documents, setting.scaled(10**9)))
 
 
@@ -53,6 +54,17 @@ def row_lengths(lengths):
             f"planned in {planning:.2f} s; rows of 32,768 after 5% in {early:.2f} s, after half in "
             f"{half:.2f} s; a document is found in {cpu(plan.find, 7)[0] * 1e3:.0f} ms",
         )
+
+
+def a_long_run():
+    mixture = ag.mix({f"s{k}": np.full(1000, 5 * 10**8) for k in range(30)})
+    plan = PLANNERS["chunk"](mixture, remainder="drop", num_steps=4 * 10**6)
+    restart = cpu(plan.rebudget, at_step=3 * 10**6, row_length=32_768, restart=True)[0]
+    show(
+        "chunk, 15T tokens in 30 sources",
+        f"progress at step 1,000,000 in {cpu(plan.progress, 10**6)[0] * 1e3:.1f} ms, "
+        f"a restart in {restart * 1e3:.1f} ms",
+    )
 
 
 def many_sources(setting, documents):

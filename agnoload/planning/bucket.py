@@ -151,7 +151,8 @@ def bucket(
     if callable(max_rows):  # A function cannot be compared or saved, but what it allowed can.
         allowed = digest([tables.widths.tolist(), tables.max_rows.tolist()])
         options["max_rows"] = f"function {allowed}"
-    settled = BucketPlanner(features, options, tables.planner.mixture, planner.plain_too_long)
+    mixture, max_passes = tables.planner.mixture, tables.planner.max_passes
+    settled = BucketPlanner(features, options, mixture, planner.plain_too_long, max_passes)
     return Plan(replace(recipe, tables=replace(tables, planner=settled)))
 
 

@@ -25,19 +25,24 @@ from agnoload.planning.tables import Corpus, Tables, check_new_names
 
 @dataclass(frozen=True)
 class Rebudget:
-    """A new budget from `at_step` on. None leaves a value as it was."""
+    """A new budget from `at_step` on. None leaves a value as it was.
+
+    With `restart`, the rows of the new `row_length` begin a new pass.
+    """
 
     at_step: int
     tokens: tuple[int, ...] | None = None
     row_multiple: int | None = None
     row_length: tuple[int, ...] | None = None
+    restart: bool = False
 
     def as_json(self) -> object:
         tokens = self.tokens and list(self.tokens)
         if self.row_length is None:  # This is the form of the first release.
             return [self.at_step, tokens, self.row_multiple]
         values = {"tokens": tokens, "row_multiple": self.row_multiple}
-        return {"at_step": self.at_step, "row_length": list(self.row_length), **values}
+        restart = {"restart": True} if self.restart else {}
+        return {"at_step": self.at_step, "row_length": list(self.row_length), **values, **restart}
 
 
 @dataclass(frozen=True)
@@ -103,7 +108,7 @@ def from_json(entry: Any) -> Change:
     """The change that `as_json` wrote.
 
     >>> from_json([5, [64], None])
-    Rebudget(at_step=5, tokens=(64,), row_multiple=None, row_length=None)
+    Rebudget(at_step=5, tokens=(64,), row_multiple=None, row_length=None, restart=False)
     """
     if not isinstance(entry, Mapping):
         entry = dict(zip(["at_step", "tokens", "row_multiple"], entry, strict=True))
@@ -119,7 +124,8 @@ def from_json(entry: Any) -> Change:
         return None if entry.get(key) is None else tuple(whole_number(key, n) for n in entry[key])
 
     multiple = entry["row_multiple"] and whole_number("row_multiple", entry["row_multiple"])
-    return Rebudget(at_step, numbers("tokens"), multiple, numbers("row_length"))
+    restart = bool(entry.get("restart"))
+    return Rebudget(at_step, numbers("tokens"), multiple, numbers("row_length"), restart)
 
 
 def only_budget(change: Change) -> bool:
@@ -176,6 +182,7 @@ def with_change(changes: Sequence[Change], new: Change) -> tuple[Change, ...]:
     last = earlier[-1] if earlier and earlier[-1].at_step == new.at_step else None
     if isinstance(last, Rebudget) and isinstance(new, Rebudget):
         given = {name: value for name, value in vars(new).items() if value is not None}
+        given["restart"] = (new if new.row_length else last).restart
         new = replace(last, **given)
         earlier.pop()
     elif isinstance(last, Remix) and isinstance(new, Remix) and not last.added:
@@ -249,7 +256,13 @@ def _to_add(tables: Tables, add: Sources) -> Mixture:
     """The sources in an `add=`, checked."""
     if not isinstance(add, Mapping) or not add:
         raise ValueError(f"add={add!r:.60} names no source. Pass {{name: lengths}}.")
-    return mix(add, by=tables.by)
+    added = mix(add, by=tables.by, feature=tables.planner.feature)
+    if added.max_passes:
+        raise ValueError(
+            "A group in add= cannot have max_passes of its own. Pass one number as max_passes to "
+            "the mixture that the run starts with, which then holds for added sources too."
+        )
+    return added
 
 
 def _measure_added(tables: Tables, sources: Mixture) -> tuple[AddedSources, Corpus]:
@@ -278,6 +291,7 @@ def added_again(
         names = change.added.names if isinstance(change, Remix) and change.added else ()
         if names and all(name in given.sources for name in names):
             sources = mix({name: given.sources[name] for name in names}, by=given.by)
+            sources = sources.sharing_out(given.feature)
             added, corpus = _measure_added(tables, sources)
             found[added] = replace(corpus, group_shares=tuple(group_shares[name] for name in names))
     return found

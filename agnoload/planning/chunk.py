@@ -154,3 +154,10 @@ class ChunkPlanner(Planner[Documents]):
     ) -> tuple[RowSupply, Ints]:
         assert isinstance(old, TokenRows)
         return self._rows(data, sources, old.windows.joined, old.windows.seed).after(old, cursors)
+
+    def restart(
+        self, data: Documents, old: RowSupply, sources: Ints, passes: Ints, run: Run
+    ) -> RowSupply:
+        assert isinstance(old, TokenRows)
+        rows = self._rows(data, sources, old.windows.joined, old.windows.seed)
+        return replace(rows, windows=replace(rows.windows, next_pass=passes))

@@ -190,8 +190,7 @@ class PackPlanner(ItemPlanner):
     ) -> tuple[RowSupply, Ints]:
         assert isinstance(old, ItemRows | LeftoverRows)
         limits = self._limits
-        items = limits.apply(data)[0]
-        body, _ = self._pack(items[np.isin(items.source, sources)], data.order, run)
+        body = self._whole_passes(data, sources, run)
         left, order, next_pass = find_leftovers(old, cursors, sources, data, before._limits)
         items = limits.cut(left, self.features)
         head, head_stream, head_rows = None, np.full(len(sources), -1), np.zeros_like(sources)
@@ -203,6 +202,16 @@ class PackPlanner(ItemPlanner):
         rows = LeftoverRows(body, head, head_stream, head_rows, next_pass, passed_over)
         pieces = items.lengths.max(axis=1, initial=0).repeat(items.count)
         return rows, pieces
+
+    def restart(
+        self, data: LengthHistogram, old: RowSupply, sources: Ints, passes: Ints, run: Run
+    ) -> RowSupply:
+        body, zeros = self._whole_passes(data, sources, run), np.zeros_like(sources)
+        return LeftoverRows(body, None, zeros - 1, zeros, passes, zeros[:0])
+
+    def _whole_passes(self, data: LengthHistogram, sources: Ints, run: Run) -> ItemRows:
+        items = self.items(data, run)[0]
+        return self._pack(items[np.isin(items.source, sources)], data.order, run)[0]
 
 
 def _loosen(packing: Packing, extra: int) -> Packing:

@@ -73,10 +73,13 @@ class Blend:
         starts = np.pad(cursors, (0, len(tables.stream_source) - len(cursors)))
         return self._continued(tables, shares, starts, at)
 
-    def recut(self, tables: Tables, at: "ChangePoint") -> tuple["Blend", Place]:
-        """A new row length. The new streams start with what is left of their passes."""
+    def recut(self, tables: Tables, at: "ChangePoint", restart: bool) -> tuple["Blend", Place]:
+        """A new row length. The new streams start with what is left of their passes.
+
+        After a `restart` nothing is, and the new passes supply the rest of the epoch.
+        """
         starts = np.zeros_like(tables.stream_source)
-        if not self.whole_passes:
+        if restart or not self.whole_passes:
             return self._continued(tables, self.shares, starts, at)
         # The epoch must still end with the pass, so its rest is shared out by the rows left.
         next_pass = self._next_pass(at.place)

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from agnoload.core.checks import PerFeature, per_feature, whole_number
+from agnoload.core.checks import PerFeature, flag, per_feature, whole_number
 from agnoload.core.ragged import Ints
 from agnoload.files.locations import Location
 from agnoload.planning import plan_file
@@ -28,6 +28,7 @@ from agnoload.planning.inputs.options import LONGEST_RUN
 from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.ordering.lookahead import Lookahead
 from agnoload.planning.outline import Outline
+from agnoload.planning.progress import Drawn, Progress, by_source, check_passes, drawn_before
 from agnoload.planning.report import Report, make_report
 from agnoload.planning.state import (
     Resumed,
@@ -61,6 +62,8 @@ class Plan(Sequence[Step]):
                 "remainder='drop' leaves no steps: the run does not fill one. "
                 "Pass remainder='pad', run for longer, or make steps smaller."
             )
+        check_passes(self._timeline)
+        self._drawn: Drawn | None = None
 
     def __len__(self) -> int:
         return self._timeline.num_steps
@@ -127,6 +130,20 @@ class Plan(Sequence[Step]):
         """What the run holds, what it leaves out, and how full its steps are. It prints well."""
         return make_report(self._timeline, self.fingerprint)
 
+    def progress(self, step: int) -> dict[str, Progress]:
+        """Each source's `tokens` by feature, `examples` and `passes` in the steps before `step`.
+
+        A data set that is no mixture is called "data". For `chunk` and `fixed` this is arithmetic.
+        Other planners count the rows of the unfinished pass, or those since the last call.
+
+        >>> from agnoload import bucket
+        >>> bucket([4, 4, 3, 3], max_tokens=8, max_shapes=1, shuffle=False).progress(1)
+        {'data': Progress(tokens={'tokens': 8}, examples=2, passes=0.5)}
+        """
+        step = whole_number("step", step, 0, len(self))
+        self._drawn = drawn = drawn_before(self._timeline, step, self._drawn)
+        return by_source(self._timeline, drawn)
+
     def find(
         self, example: int, start: int = 0, stop: int | None = None, *, source: str | None = None
     ) -> list[int]:
@@ -173,6 +190,7 @@ class Plan(Sequence[Step]):
         batch_size: int | None = None,
         row_multiple: int | None = None,
         row_length: PerFeature | None = None,
+        restart: bool = False,
     ) -> "Plan":
         """A plan with the same steps before `at_step`, and a new budget from there on.
 
@@ -180,13 +198,17 @@ class Plan(Sequence[Step]):
         schedule. Budgets that were set earlier for later steps are replaced.
 
         Padded lengths stay, unless `pack` or `chunk` is given a new `row_length`. What each source
-        has left of its pass is then planned again.
+        has left of its pass is then planned again. Late in a pass that is only short pieces. With
+        `restart`, each source begins a new pass instead, so some tokens come again: the report
+        says how many. A run by `num_epochs` keeps its number of tokens.
         """
         name = self._timeline.recipe.tables.planner.budget_name
         budgets = {"max_tokens": max_tokens, "batch_size": batch_size}
         budget = budgets.pop(name)
         if any(value is not None for value in budgets.values()):
             raise ValueError(f"This plan has no {next(iter(budgets))} to change. Pass {name}.")
+        if flag("restart", restart) and row_length is None:
+            raise ValueError("restart=True begins a new pass in new rows. Pass row_length too.")
         if budget is None and row_multiple is None and row_length is None:
             raise ValueError(
                 f"rebudget got nothing to change. Pass {name}, row_multiple or row_length."
@@ -199,7 +221,7 @@ class Plan(Sequence[Step]):
         tokens = None if budget is None else per_feature(name, budget, self.features)
         if row_multiple is not None:
             row_multiple = whole_number("row_multiple", row_multiple)
-        return self._changed(Rebudget(at_step, tokens, row_multiple, widths))
+        return self._changed(Rebudget(at_step, tokens, row_multiple, widths, bool(restart)))
 
     def remix(self, *, at_step: int, weights: Weights, add: Sources | None = None) -> "Plan":
         """A plan with the same steps before `at_step`, and new weights from there on.
@@ -332,6 +354,20 @@ def resumed_data(plan: Plan) -> tuple[str, ...]:
 def with_data(plan: Plan, data: Sequence[str]) -> Plan:
     """The same plan, with other identities in place of those."""
     return plan._with(plan._timeline, plan._resumed._replace(data=tuple(data)))
+
+
+def timeline_of(plan: Plan) -> Timeline:
+    return plan._timeline
+
+
+def with_changes(plan: Plan, changes: Sequence[Change]) -> Plan:
+    """The plan with these changes in place of its own."""
+    return plan._with(plan._timeline.changed(changes, {}), plan._resumed)
+
+
+def with_max_passes(plan: Plan, max_passes: Mapping[str, float]) -> Plan:
+    """The plan under a mixture's caps, for a run that meets them only through its changes."""
+    return Plan(plan._timeline.with_max_passes(max_passes)) if max_passes else plan
 
 
 def check_same_past(old: Plan, new: Plan, step: int) -> None:

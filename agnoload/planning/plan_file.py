@@ -53,7 +53,7 @@ class Record(NamedTuple):
     Attributes:
         kind: the class that is written as this record, or None for one that is only read.
         fields: its fields, separated by spaces. `stored:attribute` is a field whose name in the
-            file differs from that in the code.
+            file differs from that in the code. One that ends with "?" is left out if it is None.
         build: makes the value from its attributes, where calling `kind` does not.
 
     No field of a class is left out of the file:
@@ -70,7 +70,8 @@ class Record(NamedTuple):
     @property
     def attributes(self) -> dict[str, str]:
         """For each field's name in the file, its name in the code."""
-        return {field.split(":")[0]: field.split(":")[-1] for field in self.fields.split()}
+        fields = self.fields.replace("?", "").split()
+        return {field.split(":")[0]: field.split(":")[-1] for field in fields}
 
 
 def _planner(name: str, **fields: Any) -> AnyPlanner:
@@ -156,7 +157,9 @@ RECORDS = {
     # Formats 2 and 3 have these.
     "Start": Record(Recipe, "tables run ordering shares"),
     "Fraction": Record(Fraction, "numerator denominator"),
-    "Planner": Record(Planner, "name features options mixture plain_too_long", _planner),
+    "Planner": Record(
+        Planner, "name features options mixture plain_too_long max_passes?", _planner
+    ),
     "Tables": Record(
         Tables,
         "planner by corpora parts:stream_sets stream_source stream_group widths max_rows pieces",
@@ -217,8 +220,11 @@ class _Encoder:
             return {"same": self._numbers[id(value)]}
         number = self._numbers[id(value)] = len(self._numbers)
         if name is not None:
-            attributes = RECORDS[name].attributes.items()
-            fields = {stored: self._encode(getattr(value, own)) for stored, own in attributes}
+            fields = {
+                stored: self._encode(getattr(value, own))
+                for stored, own in RECORDS[name].attributes.items()
+                if getattr(value, own) is not None or f"{own}?" not in RECORDS[name].fields
+            }
             return {"record": name, "fields": fields, "number": number}
         array = np.ascontiguousarray(value, value.dtype.newbyteorder("<"))
         self.arrays.append(array)

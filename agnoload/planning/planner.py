@@ -99,6 +99,7 @@ class Planner(ABC, Generic[Data]):
         options: the planner's own options as JSON values. They go into the fingerprint.
         mixture: the options of `mix` as JSON values, or None for a plain data set.
         plain_too_long: whether `too_long` was given as one string, and not by feature.
+        max_passes: a mixture's caps, if it has any. They change no step, so no state holds them.
         name: its name in states, saved plans and reports.
         budget_name: the name of the option that holds its budget.
         knows_lengths: False if it plans from a number of examples alone.
@@ -111,6 +112,7 @@ class Planner(ABC, Generic[Data]):
     options: PlannerOptions
     mixture: Mapping[str, Any] | None = None
     plain_too_long: bool = False
+    max_passes: Mapping[str, float] | None = None
 
     name: ClassVar[str]
     budget_name: ClassVar[str] = "max_tokens"
@@ -140,6 +142,16 @@ class Planner(ABC, Generic[Data]):
         """For each feature, what happens to an example that is too long in it."""
         given = self.options.get("too_long", "error")
         return tuple(given[name] if isinstance(given, Mapping) else given for name in self.features)
+
+    @property
+    def feature(self) -> str | None:
+        """The feature whose tokens a mixture shares out, if it names one."""
+        return (self.mixture or {}).get("feature")
+
+    @cached_property
+    def shared(self) -> list[int]:
+        """The places of the features whose tokens a mixture shares out."""
+        return [k for k, name in enumerate(self.features) if self.feature in (name, None)]
 
     @property
     def one_shape(self) -> Shapes:
@@ -206,7 +218,7 @@ class Planner(ABC, Generic[Data]):
         return bool(losses.split)
 
     def with_row_length(self, row_length: tuple[int, ...]) -> Self:
-        """This planner with another row length, if it has one. `recut` must then work too."""
+        """This planner with another row length, if it has one. `recut` and `restart` need it."""
         raise ValueError(
             f"A plan from `{self.name}` has no row_length to change. Plan with `pack` or `chunk`."
         )
@@ -219,6 +231,12 @@ class Planner(ABC, Generic[Data]):
         `before` is the planner that fitted them. The new streams start at the cursor 0 with what
         is left of the current pass. The second result gives the lengths of those pieces.
         """
+        raise NotImplementedError
+
+    def restart(
+        self, data: Data, old: RowSupply, sources: Ints, passes: Ints, run: Run
+    ) -> RowSupply:
+        """As `recut`, but each new stream starts with the whole pass of that number in `passes`."""
         raise NotImplementedError
 
 
@@ -238,7 +256,7 @@ class ItemPlanner(Planner[LengthHistogram]):
         items, losses = self.items(data, run)
         counts, tokens = np.zeros((2, len(data.sizes)), np.int64)
         np.add.at(counts, items.source, items.count)
-        np.add.at(tokens, items.source, items.count * items.lengths.sum(axis=1))
+        np.add.at(tokens, items.source, items.count * items.lengths[:, self.shared].sum(axis=1))
         return Survey(counts.tolist(), tokens.tolist(), losses)
 
 

@@ -1,5 +1,6 @@
 """What a plan holds, for people, and how its figures are worked out."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.core.ragged import Ints, ceil_div
-from agnoload.planning.changes import Change, Remix, Skip
+from agnoload.planning.changes import Change, Rebudget, Remix, Skip
 from agnoload.planning.inputs.items import LengthLosses
 from agnoload.planning.ordering.item_rows import ItemRows
+from agnoload.planning.ordering.leftover_rows import LeftoverRows
 from agnoload.planning.ordering.lookahead import Lookahead
 from agnoload.planning.ordering.row_supply import Counts
 from agnoload.planning.step import Shape, rows_of
@@ -18,6 +20,8 @@ from agnoload.planning.tables import Tables
 from agnoload.planning.timeline import StepRange, Timeline
 
 _MOST_SHOWN = 32
+# What each host holds for a document: its length, and its place among the tokens or in the order.
+_DOCUMENT_BYTES, _MANY_BYTES = {"chunk": 12, "pack": 8}, 10**9
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class SourceReport:
         step_swing: the furthest that its share of one step is from the share asked, in the run's
             first 300 steps.
         hundred_swing: the same for its share of any 100 steps in a row.
+        feature_shares: its share of the run's tokens, by feature.
     """
 
     name: str
@@ -47,6 +52,7 @@ class SourceReport:
     passes: float
     step_swing: float
     hundred_swing: float
+    feature_shares: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,9 @@ class ChangeReport:
         pieces: for a new row length, how many pieces the current passes had left.
         mean_piece: their mean length in tokens.
         longest_piece: the length of the longest.
+        advice: what to do, if those pieces are short for the new rows.
+        repeated: for a restart, about how many tokens had come in the passes that it ends, and
+            come again in the new ones before the run is over.
     """
 
     at_step: int
@@ -66,6 +75,8 @@ class ChangeReport:
     pieces: int | None = None
     mean_piece: float | None = None
     longest_piece: int | None = None
+    advice: str = ""
+    repeated: int | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +121,7 @@ class Report:
         budget_use: slots over the budget, in the fullest feature of a step, on average. It is low
             where the data has fewer full steps than shapes; a lower `max_shapes` then raises it.
         advice: how to raise `budget_use`, if it is low.
+        memory_advice: how to plan without the lengths, if they take gigabytes on each host.
         knows_lengths: False for a plan of examples alone, in which each counts as one token.
     """
 
@@ -138,6 +150,7 @@ class Report:
     tokens_skipped: dict[str, int]
     changes: tuple[ChangeReport, ...]
     advice: str
+    memory_advice: str
     knows_lengths: bool
 
     def __repr__(self) -> str:
@@ -159,6 +172,7 @@ class Report:
             "density": f"{self.density:.2%}",
             "budget use": counted
             and f"{self.budget_use:.1%}" + f"; {self.advice}" * bool(self.advice),
+            "memory": self.memory_advice,
         }
         if packing := self.packing:
             facts["rows"] = (
@@ -185,14 +199,21 @@ class Report:
         return table(["rows", *features, "steps", "density"], rows) + self._more("shapes")
 
     def _source_table(self) -> list[str]:
+        features = list(self.tokens) if self.knows_lengths else []
+        if len(features) == 1 and all(
+            math.isclose(s.share, s.feature_shares[features[0]]) for s in self.sources
+        ):
+            features = []
         rows = [
             [
-                *(s.name, f"{s.asked:.2%}", f"{s.share:.2%}", f"{s.passes:.3g}"),
-                *(f"{s.step_swing:.1%}", f"{s.hundred_swing:.2%}"),
+                *(s.name, f"{s.asked:.2%}", f"{s.share:.2%}"),
+                *(f"{s.feature_shares[name]:.2%}" for name in features),
+                *(f"{s.passes:.3g}", f"{s.step_swing:.1%}", f"{s.hundred_swing:.2%}"),
             ]
             for s in self.sources[:_MOST_SHOWN]
         ]
-        header = ["source", "asked", "share", "passes", "swing in a step", "in 100"]
+        header = ["source", "asked", "share", *(f"of {name}" for name in features)]
+        header += ["passes", "swing in a step", "in 100"]
         return table(header, rows) + self._more("sources") if rows else []
 
     def _change_list(self) -> list[str]:
@@ -205,6 +226,9 @@ class Report:
                     f"{change.mean_piece:,.0f} tokens on average and at most "
                     f"{change.longest_piece:,}"
                 )
+            if change.repeated is not None:
+                lines[-1] += f"; about {change.repeated:,} tokens come again"
+            lines += [f"    {change.advice}"] * bool(change.advice)
         return lines + self._more("changes")
 
     def _more(self, name: str) -> list[str]:
@@ -240,7 +264,8 @@ class _Totals:
         # By source: the amount drawn, the amount asked for, and the passes.
         self.amounts, self.asked, self.passes = np.zeros((3, len(tables.sizes)))
         features = len(tables.planner.features)
-        self.tokens, self.tokens_left_out, self.tokens_skipped = np.zeros((3, features), np.int64)
+        self.tokens_left_out, self.tokens_skipped = np.zeros((2, features), np.int64)
+        self.tokens = np.zeros((len(tables.sizes), features), np.int64)
         self.left_out, self.skipped, self.skipped_steps, self.budget_used = 0, 0, 0, 0.0
         step_ranges = list(timeline.step_ranges())
         for step_range in step_ranges:
@@ -258,7 +283,7 @@ class _Totals:
             self.tokens_skipped += held.tokens.sum(axis=0)
             return
         tables, taken, rows = phase.blend.tables, phase.steps_by_group(first, end), phase.index.rows
-        self.tokens += held.tokens.sum(axis=0)
+        np.add.at(self.tokens, tables.stream_source, held.tokens)
         self.budget_used += float(taken * rows @ (tables.widths / phase.budget.tokens).max(axis=1))
         by_group = tables.by_group(held.tokens.sum(axis=1))
         keys = np.column_stack([tables.widths, rows]).tolist()
@@ -269,7 +294,8 @@ class _Totals:
         passes = np.bincount(tables.stream_source, held.entries, count) / _items(tables)
         amounts: NDArray[np.floating | np.integer] = passes * tables.amounts
         if tables.by == "tokens" and tables.planner.knows_lengths:
-            amounts = np.bincount(tables.stream_source, held.tokens.sum(axis=1), count)
+            shared = held.tokens[:, tables.planner.shared].sum(axis=1)
+            amounts = np.bincount(tables.stream_source, shared, count)
         self.passes[:count] += passes
         self.amounts[:count] += amounts
         self.asked[:count] += np.array(phase.blend.shares, float) * (amounts.sum() or 1)
@@ -330,10 +356,11 @@ def make_report(timeline: Timeline, fingerprint: str) -> Report:
         skipped_steps=totals.skipped_steps,
         skipped=totals.skipped,
         tokens_skipped=named(totals.tokens_skipped.tolist()),
-        tokens=named(totals.tokens.tolist()),
+        tokens=named(totals.tokens.sum(axis=0).tolist()),
         density=tokens.total() / sum(slots.values()),
         budget_use=budget_use,
         advice=advice if is_sparse and "max_shapes" in planner.options else "",
+        memory_advice=_memory_advice(last),
         shapes=tuple(
             ShapeReport(
                 shape={name: (key[-1], width) for name, width in named(key[:-1]).items()},
@@ -346,6 +373,16 @@ def make_report(timeline: Timeline, fingerprint: str) -> Report:
         packing=_packing(first),
         changes=tuple(_change(timeline, *each) for each in enumerate(timeline.changes)),
         knows_lengths=planner.knows_lengths,
+    )
+
+
+def _memory_advice(tables: Tables) -> str:
+    size = sum(tables.sizes) * _DOCUMENT_BYTES.get(tables.planner.name, 0)
+    if size < _MANY_BYTES or len(tables.planner.features) > 1:
+        return ""
+    return (
+        f"a plan by documents takes {size / 1e9:,.1f} GB on each host; chunk on "
+        "open_source(concatenate=True) reads no lengths, and takes next to none"
     )
 
 
@@ -367,7 +404,13 @@ def _sources(timeline: Timeline, totals: _Totals) -> tuple[SourceReport, ...]:
         return ()
     asked, shares = (each / (each.sum() or 1) for each in (totals.asked, totals.amounts))
     columns = np.array([asked, shares, totals.passes, *_swings(timeline, len(names))])
-    return tuple(SourceReport(n, *row) for n, row in zip(names, columns.T.tolist(), strict=True))
+    planner = timeline.recipe.tables.planner
+    features = planner.features if planner.knows_lengths else ()
+    of_tokens = (totals.tokens / totals.tokens.sum(axis=0).clip(1)).tolist()
+    return tuple(
+        SourceReport(name, *row, feature_shares=dict(zip(features, own, strict=False)))  # type: ignore[misc]
+        for name, row, own in zip(names, columns.T.tolist(), of_tokens, strict=True)
+    )
 
 
 def _swings(timeline: Timeline, num_sources: int) -> tuple[Floats, Floats]:
@@ -381,7 +424,7 @@ def _swings(timeline: Timeline, num_sources: int) -> tuple[Floats, Floats]:
             step = timeline.step(number, lookahead)
             amounts = per_item[step.sources]
             if tables.planner.knows_lengths and tables.by == "tokens":
-                amounts = np.sum(list(step.lengths.values()), axis=0)
+                amounts = np.array(list(step.lengths.values()))[tables.planner.shared].sum(axis=0)
             drawn[number] = np.bincount(step.sources, amounts, num_sources)
             asked[number, : len(shares)] = shares * amounts.sum()
     errors = np.cumsum(np.vstack([np.zeros(num_sources), drawn - asked]), axis=0)
@@ -413,8 +456,50 @@ def _change(timeline: Timeline, number: int, change: Change) -> ChangeReport:
     tables = timeline.cache.tables.get(number)
     if tables is None or tables.pieces is None:
         return ChangeReport(change.at_step, what)
+    before = timeline.before_change(number)
+    if change.restart:
+        repeated = _repeated(timeline, change.at_step, tables, *before) if before else 0
+        return ChangeReport(change.at_step, f"{what}, in a new pass", repeated=repeated)
     count, tokens, longest = tables.pieces
-    return ChangeReport(change.at_step, what, count, tokens / max(count, 1), longest)
+    mean, advice = tokens / max(count, 1), ""
+    if count and before and _are_short(mean, longest, tables, before[0]):
+        advice = "These are short for the new rows: restart=True begins a pass of whole documents."
+    return ChangeReport(change.at_step, what, count, mean, longest, advice)
+
+
+def _are_short(mean: float, longest: int, new: Tables, old: Tables) -> bool:
+    """Whether the cuts for shorter rows have left pieces that a new pass would not have."""
+    width = int(new.widths.max())
+    if width <= old.widths.max():
+        return False
+    rows = [each.rows.body for each in new.stream_sets if isinstance(each.rows, LeftoverRows)]
+    if not rows:  # The pieces are runs of tokens, and any that is shorter than a row cuts it.
+        return mean < width
+    lengths = np.concatenate([each.items.lengths.max(axis=1) for each in rows])
+    usual = np.average(lengths, weights=np.concatenate([each.items.count for each in rows]))
+    was_cut = any(corpus.losses.split for corpus in old.corpora)
+    return was_cut and bool(min(mean / usual, longest / lengths.max()) < 0.75)
+
+
+def _repeated(timeline: Timeline, at_step: int, new: Tables, old: Tables, cursors: Ints) -> int:
+    """The tokens that a restart repeats. Shuffled passes are independent, so shares multiply."""
+    restarts = (c.at_step for c in timeline.changes if isinstance(c, Rebudget) and c.restart)
+    stop = min([timeline.num_steps, *(step for step in restarts if step > at_step)])
+    if stop <= at_step:
+        return 0
+    end = timeline.position(stop - 1) + 1
+    phase, count = timeline.phase_at(end - 1), len(cursors)
+    then, now = (
+        old.passes_before(cursors),
+        phase.blend.tables.passes_before(phase.stream_cursors(end)),
+    )
+    had = np.where(then.left > 0, 1 - then.left, 0)
+    comes = ((now.begun - now.left)[:count] - then.begun).clip(0, 1)
+    again = np.minimum(had, comes) if timeline.recipe.run.seed is None else had * comes
+    rows = -(-new.rows_per_pass[0] // new.rows_per_pass[1])
+    tokens = new.count(np.zeros_like(rows), rows).tokens.sum(axis=1)
+    tokens = tokens - rows * new.planner.options.get("overlap", 0) * len(new.planner.features)
+    return round(float(again @ tokens[:count]))
 
 
 def _packing(tables: Tables) -> PackingReport | None:

@@ -20,6 +20,7 @@ from agnoload.planning.ordering.hashing import Purpose, key_for
 from agnoload.planning.ordering.row_supply import (
     Counts,
     Entries,
+    Passed,
     RowSupply,
     merge_entries,
     rows_in_blocks,
@@ -150,7 +151,7 @@ class Tables:
         return np.concatenate([each.rows.rows_per_pass for each in self.stream_sets], axis=1)
 
     def passes(self, shares: Sequence[Fraction]) -> Passes:
-        return passes_for(shares, self.amounts, self.names, self.by)
+        return passes_for(shares, self.amounts, self.names, self.planner.feature or self.by)
 
     def rates(self, passes: Passes) -> Rates:
         """Each stream's rows in an epoch that has these passes over each source."""
@@ -190,6 +191,10 @@ class Tables:
         """What each stream's rows hold, from its cursor in `firsts` up to that in `ends`."""
         counts = [each.rows.count(firsts[own], ends[own]) for each, own in self.each_set()]
         return Counts(*map(np.concatenate, zip(*counts, strict=True)))
+
+    def passes_before(self, cursors: Ints) -> Passed:
+        found = [each.rows.passes_before(cursors[own]) for each, own in self.each_set()]
+        return Passed(*map(np.concatenate, zip(*found, strict=True)))
 
     def count_entries(self, firsts: Ints, ends: Ints) -> int:
         return sum(s.rows.count_entries(firsts[own], ends[own]) for s, own in self.each_set())
@@ -301,6 +306,8 @@ def make_recipe(
     ordering = whole_number("ordering", ordering, most=NEWEST_ORDERING)
     mixture = given if isinstance(given, Mixture) else None
     planner = replace(planner, mixture=mixture.describe() if mixture else None)
+    if mixture and mixture.max_passes:
+        planner = replace(planner, max_passes=mixture.max_passes)
     by: By = mixture.by if mixture else "tokens"
     names, within = (mixture.sources, mixture.shares_within_groups()) if mixture else ((), [1.0])
     corpus = Corpus(tuple(names), data.sizes, data.digest, data, tuple(within))
@@ -378,8 +385,13 @@ def with_streams(tables: Tables, shares: Sequence[Fraction], run: Run) -> Tables
     return tables
 
 
-def with_row_length(tables: Tables, row_length: tuple[int, ...], cursors: Ints, run: Run) -> Tables:
-    """The same streams in rows of another length, each going on from its cursor."""
+def with_row_length(
+    tables: Tables, row_length: tuple[int, ...], cursors: Ints, run: Run, restart: bool
+) -> Tables:
+    """The same streams in rows of another length, each going on from its cursor.
+
+    With `restart`, each goes on from the start of its next pass.
+    """
     planner = tables.planner.with_row_length(row_length)
     new = replace(tables, planner=planner, widths=np.array([row_length]))
     # The budget is checked first, since fitting takes long.
@@ -395,9 +407,13 @@ def with_row_length(tables: Tables, row_length: tuple[int, ...], cursors: Ints, 
                 f"{corpus.names[empty[0]]!r}. Pass a larger row_length."
             )
         old, seeded = stream_set.rows, _seeded(run, number)
-        rows, lengths = planner.recut(
-            corpus.data, old, sources, cursors[own], seeded, tables.planner
-        )
+        if restart:
+            passes = old.passes_before(cursors[own]).begun
+            rows, lengths = planner.restart(corpus.data, old, sources, passes, seeded), sources[:0]
+        else:
+            rows, lengths = planner.recut(
+                corpus.data, old, sources, cursors[own], seeded, tables.planner
+            )
         stream_sets.append(StreamSet(stream_set.corpus, rows))
         pieces.append((len(lengths), int(lengths.sum()), int(lengths.max(initial=0))))
     counts, tokens, longest = zip(*pieces, strict=True)

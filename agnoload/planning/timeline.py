@@ -156,11 +156,28 @@ class Timeline:
         recipe = replace(self.recipe, ordering=ordering)
         return Timeline(recipe, self.changes, Cache(self.cache.corpora.copy(), {}, {}))
 
+    def with_max_passes(self, max_passes: Mapping[str, float]) -> "Timeline":
+        """The same steps, with these caps on passes."""
+        tables = self.recipe.tables
+        tables = replace(tables, planner=replace(tables.planner, max_passes=max_passes))
+        cache = Cache(
+            self.cache.corpora.copy(), self.cache.tables.copy(), self.cache.strides.copy()
+        )
+        return Timeline(replace(self.recipe, tables=tables), self.changes, cache)
+
     def position(self, number: int) -> int:
         return number + self._points[bisect_right(self._points, number, key=_SKIP_STEP) - 1].skipped
 
     def phase_at(self, position: int) -> Phase:
         return self._points[bisect_right(self._points, position, key=_POSITION) - 1].phase
+
+    def before_change(self, number: int) -> tuple[Tables, Ints] | None:
+        """The tables that were in force up to a change's step, and their streams' cursors."""
+        after = next(k for k, point in enumerate(self._points) if point.applied > number)
+        if not after:
+            return None
+        phase = self._points[after - 1].phase
+        return phase.blend.tables, phase.stream_cursors(self._points[after].position)
 
     def step(self, number: int, lookahead: Lookahead) -> Step:
         position = self.position(number)
@@ -283,13 +300,13 @@ class Timeline:
             return blend.remixed(tables, shares, at)
         if not isinstance(change, Rebudget) or change.row_length is None:
             return None
-        if blend.tables.widths.tolist() == [list(change.row_length)]:
+        if blend.tables.widths.tolist() == [list(change.row_length)] and not change.restart:
             return None
         if tables is None:
             cursors = blend.groups.turns.cursors(at.place.cursors)
-            tables = with_row_length(blend.tables, change.row_length, cursors, run)
+            tables = with_row_length(blend.tables, change.row_length, cursors, run, change.restart)
         self.cache.tables[number] = tables
-        return blend.recut(tables, at)
+        return blend.recut(tables, at, change.restart)
 
     def _corpus(self, change: Remix, added: AddedSources) -> Corpus:
         if added not in self.cache.corpora:

@@ -1,7 +1,7 @@
 """Several sources drawn in set proportions."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Context
 from fractions import Fraction
 from itertools import islice
@@ -29,6 +29,9 @@ class Mixture:
         weights: the members' weights, or None if their sizes decide.
         temperature: how far those sizes are evened out.
         by: what the shares are of.
+        feature: the one whose tokens are shared out, or None for the sum of all.
+        max_passes: the most passes over each source of that name, or in the group of that name.
+            The name "" stands for every source, also one that is added later.
     """
 
     sources: Mapping[str, Columns | int]
@@ -36,6 +39,13 @@ class Mixture:
     weights: tuple[Fraction, ...] | None
     temperature: Fraction
     by: By
+    feature: str | None = None
+    max_passes: Mapping[str, float] = field(default_factory=dict)
+
+    def sharing_out(self, feature: str | None) -> Self:
+        """The mixture, and all its groups, with shares of this feature's tokens."""
+        members = {name: m and m.sharing_out(feature) for name, m in self.members.items()}
+        return replace(self, members=members, feature=feature)
 
     def with_features(self, features: Collection[str]) -> Self:
         """The mixture with these features in every source. One that a source lacks is empty.
@@ -66,7 +76,7 @@ class Mixture:
         if self.by == "examples":
             return self.sizes()
         return [
-            sum(int(column.sum(dtype="int64")) for column in source.values())
+            sum(int(c.sum(dtype="int64")) for f, c in source.items() if self.feature in (f, None))
             for source in self.sources.values()
             if not isinstance(source, int)
         ]
@@ -78,7 +88,7 @@ class Mixture:
         total, shares = sum(weights), []
         for (name, inner), weight, part in zip(self.members.items(), weights, parts, strict=True):
             if not any(part) and (weight or not total):
-                raise ValueError(nothing_left(name, self.by))
+                raise ValueError(nothing_left(name, self.feature or self.by))
             within = inner.shares(part) if inner and weight else [Fraction(1)] * len(part)
             shares += [weight / total * share for share in within]
         return shares
@@ -105,6 +115,7 @@ class Mixture:
             "temperature": str(self.temperature),
             "by": self.by,
             **({"groups": groups} if groups else {}),
+            **({"feature": self.feature} if self.feature else {}),
         }
 
 
@@ -145,6 +156,8 @@ def mix(
     weights: Weights | None = None,
     temperature: float | None = None,
     by: By | None = None,
+    feature: str | None = None,
+    max_passes: float | Mapping[str, float] | None = None,
 ) -> Mixture:
     """Mix sources. Pass the result to a planner in place of `lengths` or `num_examples`.
 
@@ -161,6 +174,10 @@ def mix(
             With neither, it is 1, and an epoch holds every example once.
         by: what the shares are of. The default is `"tokens"`, summed over features, or
             `"examples"` where sources are given by size or inner mixtures are by examples.
+        feature: the feature whose tokens are shared out, such as the text beside image patches.
+        max_passes: a plan that goes through a source more often is refused, also after a change.
+            It is one number, or `{source or group: number}` for some. It changes no step, so a
+            run may resume under another.
 
     >>> mix({"web": [5, 9, 7], "books": [40]}, weights={"web": 3, "books": 1}).shares([21, 40])
     [Fraction(3, 4), Fraction(1, 4)]
@@ -192,16 +209,78 @@ def mix(
             f"The sources have different features, and none is in all of them: {features}. "
             "Rename them to match, with open_source(..., features={new: old})."
         )
+    feature = _shared_feature(feature, by, members, features)
     heat = Fraction(1) if temperature is None else _fraction("temperature", temperature)
     if not heat:
         raise ValueError("temperature=0 gives no shares. Pass a positive number, such as 3.3.")
-    return Mixture(
+    mixture = Mixture(
         sources=checked,
         members=members,
         weights=None if weights is None else check_weights(weights, list(members)),
         temperature=heat,
         by=by,
-    ).with_features({name for names in features.values() for name in names})
+        max_passes=_caps(max_passes, members, checked),
+    )
+    every = {name for names in features.values() for name in names}
+    return mixture.sharing_out(feature).with_features(every)
+
+
+def _shared_feature(
+    given: str | None,
+    by: By,
+    members: Mapping[str, Mixture | None],
+    features: Mapping[str, Sequence[str]],
+) -> str | None:
+    """The `feature` that a mixture or one of its groups names. `features` are by source."""
+    named = [given, *(inner.feature for inner in members.values() if inner)]
+    if not (found := [each for each in named if each is not None]):
+        return None
+    feature, *others = found
+    if by != "tokens":
+        raise ValueError(f"feature={feature!r} shares out tokens, but by={by!r}. Leave one out.")
+    one_of("feature", feature, sorted({name for names in features.values() for name in names}))
+    if odd := [other for other in others if other != feature]:
+        raise ValueError(
+            f"A group has shares of feature={odd[0]!r}, but the mixture around it has them of "
+            f"{feature!r}. Pass the same feature= to both."
+        )
+    if lacking := [name for name, own in features.items() if feature not in own]:
+        raise ValueError(
+            f"The source {lacking[0]!r} has no {feature!r} to share out. Pass as feature= one "
+            "that all sources have, or by='examples'."
+        )
+    return feature
+
+
+def _caps(
+    given: float | Mapping[str, float] | None,
+    members: Mapping[str, Mixture | None],
+    sources: Collection[str],
+) -> dict[str, float]:
+    """`max_passes` by name, with those of the groups."""
+    caps = {
+        f"{name}/{within}".removesuffix("/"): cap
+        for name, inner in members.items()
+        for within, cap in (inner.max_passes if inner else {}).items()
+    }
+    if given is None:
+        return caps
+    for name, value in given.items() if isinstance(given, Mapping) else [("", given)]:
+        if not isinstance(name, str) or not any(is_within(each, name) for each in sources):
+            raise ValueError(
+                f"max_passes names the unknown source {name!r}. The sources are {list(sources)}."
+            )
+        if not (cap := float(_fraction("max_passes", value))):
+            raise ValueError(
+                "max_passes=0 allows nothing. To leave a source out, give it weight 0."
+            )
+        caps[name] = min(cap, caps.get(name, cap))
+    return caps
+
+
+def is_within(source: str, name: str) -> bool:
+    """Whether a name is that of this source, of a group that holds it, or "" for all."""
+    return name in ("", source) or source.startswith(f"{name}/")
 
 
 def _flattened(sources: Sources) -> dict[str, Columns | int]:

@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agnoload.core.bins import Bins
-from agnoload.core.ragged import Ints, offsets_of, ranges
+from agnoload.core.ragged import Ints, ceil_div, offsets_of, ranges
 from agnoload.planning.inputs.items import ItemTable
 from agnoload.planning.inputs.measured import ExampleIds
 from agnoload.planning.ordering.hashing import Purpose, keys_for, permute, unpermute
-from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, rows_in_blocks
+from agnoload.planning.ordering.row_supply import Counts, Entries, Passed, RowSupply, rows_in_blocks
 
 
 class _Items(NamedTuple):
@@ -145,6 +145,10 @@ class ItemRows(RowSupply):
 
     def rows_before_pass(self, number: int) -> Ints:
         return number * self.stream_rows
+
+    def passes_before(self, cursors: Ints) -> Passed:
+        size = self.stream_rows
+        return Passed(ceil_div(cursors, size), -cursors % size / size)
 
     def draw(self, streams: Ints, cursors: Ints) -> Entries:
         per_row, kinds, numbers, passes = self._draw_items(streams, cursors)

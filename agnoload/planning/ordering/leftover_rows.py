@@ -12,6 +12,7 @@ from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.ordering.row_supply import (
     Counts,
     Entries,
+    Passed,
     RowSupply,
     merge_entries,
     rows_in_blocks,
@@ -55,6 +56,12 @@ class LeftoverRows(RowSupply):
     def rows_before_pass(self, number: int) -> Ints:
         later = self.body.rows_before_pass(number) - self.body_offset
         return np.where(number < self.next_pass, 0, later)
+
+    def passes_before(self, cursors: Ints) -> Passed:
+        begun, left = self.body.passes_before(cursors + self.body_offset)
+        in_head = cursors < self.head_rows
+        of_head = np.minimum((self.head_rows - cursors) / self.body.stream_rows, 1)
+        return Passed(np.where(in_head, self.next_pass, begun), np.where(in_head, of_head, left))
 
     def draw(self, streams: Ints, cursors: Ints) -> Entries:
         streams, parts = np.broadcast_to(streams, cursors.shape), []

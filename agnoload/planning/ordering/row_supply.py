@@ -105,6 +105,18 @@ class Counts(NamedTuple):
     tokens: Ints
 
 
+class Passed(NamedTuple):
+    """How far each stream has come.
+
+    Attributes:
+        begun: the number of the first pass that none of its rows so far belongs to.
+        left: the share of the pass before that one which is still to come.
+    """
+
+    begun: Ints
+    left: NDArray[np.float64]
+
+
 class RowSupply(ABC):
     """Streams of rows. Arrays named `firsts` and `ends` hold one cursor for each stream."""
 
@@ -140,6 +152,10 @@ class RowSupply(ABC):
     @abstractmethod
     def rows_before_pass(self, number: int) -> Ints:
         """For each stream, how many of its rows hold nothing of this pass or a later one."""
+
+    @abstractmethod
+    def passes_before(self, cursors: Ints) -> Passed:
+        """How far through its passes each stream is at a cursor."""
 
     @abstractmethod
     def telling_examples(self) -> list[int]:

@@ -11,7 +11,7 @@ from agnoload.core.bins import Bins
 from agnoload.core.ragged import Ints, ceil_div, offsets_of, ranges
 from agnoload.planning.inputs.measured import Documents
 from agnoload.planning.ordering.hashing import Purpose, keys_for
-from agnoload.planning.ordering.row_supply import Counts, Entries, RowSupply, rows_in_blocks
+from agnoload.planning.ordering.row_supply import Counts, Entries, Passed, RowSupply, rows_in_blocks
 from agnoload.planning.ordering.windows import Windows
 
 
@@ -181,6 +181,13 @@ class TokenRows(RowSupply):
         rows = (number * windows.period - windows.start(streams)) // windows.stride
         return np.where(number < windows.next_pass, 0, rows)
 
+    def passes_before(self, cursors: Ints) -> Passed:
+        windows, streams = self.windows, np.arange(len(cursors))
+        begun = np.where(cursors > 0, windows.pass_of(streams, cursors - 1) + 1, windows.next_pass)
+        begun = np.maximum(begun, windows.pass_of(streams, cursors))  # A row may hold many passes.
+        (rows, per), left = self.rows_per_pass, windows.first_row(streams, begun) - cursors
+        return Passed(begun, np.minimum(left * per / rows, 1))
+
     def draw(self, streams: Ints, cursors: Ints) -> Entries:
         begins, ends = self.windows.bounds(streams, cursors)
         runs, passes = self._runs(streams, begins, ends)
@@ -220,6 +227,7 @@ class TokenRows(RowSupply):
         start = windows.start(streams)
         in_head = begins < start + windows.head[streams]
         opens = np.where(in_head, begins == start, windows.opens_at(streams, begins))
+        opens |= windows.joined & (begins == start)  # A restart has no head.
         ends = np.where(opens, begins, begins + windows.overlap).repeat(per_row)
         if len(self.run_starts):
             # Where passes are joined, the context of the head's last run can reach past its end.

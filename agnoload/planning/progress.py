@@ -1,0 +1,93 @@
+"""How far a run has come through each source, and whether that is further than is allowed."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agnoload.core.ragged import Ints
+from agnoload.planning.inputs.mixture import is_within
+from agnoload.planning.timeline import Timeline
+
+PLAIN = "data"  # The name of a data set that is no mixture.
+
+
+class Progress(NamedTuple):
+    """What some steps hold of one source.
+
+    Attributes:
+        tokens: by feature, exactly as the steps count them. It is empty for `fixed`.
+        examples: the examples, or pieces of them. For `chunk`, it is an estimate from the mean
+            length of a document.
+        passes: how often that goes through the source.
+    """
+
+    tokens: dict[str, int]
+    examples: int
+    passes: float
+
+
+class Drawn(NamedTuple):
+    """What the steps before `step` hold, by source. `tokens` is [sources, features]."""
+
+    step: int
+    tokens: Ints
+    entries: NDArray[np.float64]
+    passes: NDArray[np.float64]
+
+
+def drawn_before(timeline: Timeline, step: int, known: Drawn | None) -> Drawn:
+    """Only the steps after those that are `known` are counted, since packed rows must be drawn."""
+    if known is None or known.step > step:
+        last = timeline.last_phase.blend.tables
+        tokens = np.zeros((len(last.sizes), len(last.planner.features)), np.int64)
+        known = Drawn(0, tokens, np.zeros(len(tokens)), np.zeros(len(tokens)))
+    tokens, entries, passes = known.tokens.copy(), known.entries.copy(), known.passes.copy()
+    for phase, first, end, number in timeline.step_ranges(known.step, step):
+        if number is not None:
+            tables, (held, _) = phase.blend.tables, phase.count_between(first, end)
+            sources = tables.stream_source
+            np.add.at(tokens, sources, held.tokens)
+            np.add.at(entries, sources, held.entries)
+            np.add.at(passes, sources, held.entries / np.maximum(tables.items, 1)[sources])
+    return Drawn(step, tokens, entries, passes)
+
+
+def by_source(timeline: Timeline, drawn: Drawn) -> dict[str, Progress]:
+    tables = timeline.last_phase.blend.tables
+    features = tables.planner.features if tables.planner.knows_lengths else ()
+    columns = (each.tolist() for each in (drawn.tokens, drawn.entries, drawn.passes))
+    # Rounding hides in how many parts the steps were counted.
+    return {
+        name: Progress(dict(zip(features, tokens, strict=False)), round(round(n, 4)), round(p, 9))
+        for name, tokens, n, p in zip(tables.names or [PLAIN], *columns, strict=True)
+    }
+
+
+def check_passes(timeline: Timeline) -> None:
+    """Refuse a run that goes through a source more often than the mixture's `max_passes`.
+
+    What was skipped counts, as does the rest of a pass that was restarted: to leave those out does
+    not keep the others from coming again.
+    """
+    caps = timeline.recipe.tables.planner.max_passes
+    if not caps or not timeline.num_steps:
+        return
+    end = timeline.position(timeline.num_steps - 1) + 1
+    phase = timeline.phase_at(end - 1)
+    tables = phase.blend.tables
+    begun, left = tables.passes_before(phase.stream_cursors(end))
+    rows, per = tables.rows_per_pass
+    for source in np.unique(tables.stream_source).tolist():
+        name, own = tables.names[source], tables.stream_source == source
+        cap = min((cap for key, cap in caps.items() if is_within(name, key)), default=math.inf)
+        passes = np.average((begun - left)[own], weights=(rows / per)[own])
+        # Shares are met only to the row, and a source's shapes do not end a pass at one step.
+        most, one_row = int(begun[own].max()), 1 / (rows / per)[own].sum()
+        if passes > cap + one_row or most >= cap + 1:
+            raise ValueError(
+                f"The run goes {passes:.4g} times through the source {name!r}, and some of it "
+                f"comes {most:,} times, but max_passes={cap:g}. Lower its weight, shorten the run "
+                "or raise max_passes."
+            )
