@@ -32,6 +32,7 @@ from agnoload.sources.examples import Items, LengthsKey, Transformed
 from agnoload.sources.join import join
 from agnoload.sources.selection import Features, checked_names, keep_masks, select, selected
 from agnoload.sources.separators import checked_ids, with_separators
+from agnoload.sources.slices import Slice, Sliced, SlicedItems, parse_split, sliced
 
 _PATHS = (str, os.PathLike, Location)
 _OR_CONCATENATED = ", and for files that concatenate=True opens"
@@ -72,7 +73,9 @@ def open_source(
         features: The names to keep, or `{new name: old name}`. Nested ones are called "a/b".
         transform: Makes each example, after `features`, into the one to train on: a tokeniser,
             say. It runs at every read, and must give an example the same lengths each time.
-        split: The split of a data set or a folder that has several. TFDS also takes slices.
+        split: The split of a data set or a folder that has several, or a slice of any data in
+            TFDS's notation: "[:99%]", "train[-1000:]" or "[:5%]+[95%:]". Nothing is copied. With
+            `concatenate`, a slice counts tokens.
         cache_dir: Where lengths, indexes and copies of Parquet files are kept. By default
             $AGNOLOAD_CACHE, or else the user's cache folder.
         cache_key: Your name for the transform, and for data that are not files. Lengths that
@@ -119,6 +122,9 @@ def open_source(
         concatenate=concatenate,
         has_transform=transform is not None,
     )
+    data = _paths_among(data) if isinstance(data, Iterator) else data
+    slices = opener.slices(data)
+    opener = replace(opener, split=slices[0].name) if slices else opener
     opened = opener.open(data)
     is_open_already = getattr(opened.items, "is_remote", False) and not opener.access.data_bytes
     if is_open_already and (cache_limit is not None or storage_options is not None):
@@ -133,9 +139,15 @@ def open_source(
                 f"{option}= changes each document, but concatenate=True does not read where they "
                 "lie. Leave one of the two out. For data that hold a separator, pass split_at=."
             )
-    source = with_separators(opener.finish(opened, transform), bos, eos)
-    if len(opened.file_order.names) > 1:
-        source.file_order = opened.file_order
+    order = replace(opened.file_order, counts=None) if slices else opened.file_order
+    if slices:
+        others = {part.name for part in slices} - {opener.split}
+        wholes = {name: replace(opener, split=name).open(data) for name in others}
+        parts = [opener.cut(wholes.get(part.name, opened), transform, part) for part in slices]
+    source = join(parts) if slices else opener.finish(opened, transform)
+    source = with_separators(source, bos, eos)
+    if len(order.names) > 1:
+        source.file_order = order
     return source
 
 
@@ -150,7 +162,8 @@ class Opener(Options):
     def finish(self, opened: Opened, transform: Callable[[Any], Any] | None = None) -> Source:
         """Make a source of open data. Its lengths are cached if there is a safe name for them."""
         items, key = opened.items, None
-        is_chosen = isinstance(items, Source) and not isinstance(items, Records | JsonLines)
+        whole = items.inner if isinstance(items, Sliced) else items
+        is_chosen = isinstance(items, Source) and not isinstance(whole, Records | JsonLines)
         if is_chosen and transform is None:
             return keep_masks(items, self.names)
         if self.cache_key or (opened.fingerprint and transform is None):
@@ -167,6 +180,32 @@ class Opener(Options):
             return source
         is_raw = not is_chosen and not self.names
         return Transformed(source, transform, key, is_raw=is_raw, is_new=is_chosen)
+
+    def cut(self, opened: Opened, transform: Callable[[Any], Any] | None, part: Slice) -> Source:
+        """As `finish`, for a slice. It shares the whole's lengths, unless it is transformed."""
+        if transform is None:
+            key = self.cache_key and digest(self.cache_key, part.name)
+            return sliced(replace(self, cache_key=key).finish(opened), part)
+        items, key = opened.items, self.cache_key and digest(self.cache_key, *part)
+        items = sliced(items, part) if isinstance(items, Source) else SlicedItems(items, part)
+        return replace(self, cache_key=key).finish(replace(opened, items=items), transform)
+
+    def slices(self, data: Any) -> list[Slice]:
+        """The slices that `split` asks for. TFDS cuts its named splits itself."""
+        if not isinstance(self.split, str) or "[" not in self.split:
+            return []
+        name = self.split.partition("[")[0].strip()
+        if name and replace(self, split=name)._is_tfds(data):
+            return []
+        return parse_split(self.split)
+
+    def _is_tfds(self, data: Any) -> bool:
+        if isinstance(data, Mapping):
+            return len(data) > 0 and all(map(self._is_tfds, data.values()))
+        named = list(data[:1]) if isinstance(data, list | tuple) else [data]
+        if named and isinstance(named[0], _PATHS) and self.dtype is None and not self.concatenate:
+            return find_source(named, self.split, "tokens", self.access)[0] is FORMATS["TFDS"].open
+        return _is_a(data, "tensorflow_datasets.core.dataset_builder", "DatasetBuilder")
 
     def open(self, data: Any) -> Opened:
         if isinstance(data, _PATHS):
