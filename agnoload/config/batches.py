@@ -1,10 +1,13 @@
 """`from_config`, and the batches that it gives."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from agnoload.batching.batches import Batches
 from agnoload.config.building import Config, ConfigLike
+from agnoload.config.resuming import Script
+from agnoload.planning.progress import PLAIN
+from agnoload.planning.state import State
 
 
 def from_config(
@@ -25,13 +28,23 @@ def from_config(
         options: arguments of the planner or of `Batches`, such as `row_multiple` or `shard`. They
             replace those in the config.
     """
-    return build(Config.read(config, options, storage_options))
+    return ConfigBatches(Config.read(config, options, storage_options))
 
 
-def build(config: Config) -> Batches:
-    sources = config.open()
-    plan = config.plan({name: config.lengths_of(source) for name, source in sources.items()})
-    with (config.place / "batches").named_in_errors():
-        return Batches(
-            sources if plan.outline.source_names else sources[""], plan, **config.batch_options
-        )
+class ConfigBatches(Batches):
+    """Batches whose states say which changes the config had, so that a resume sees its edits."""
+
+    def __init__(self, config: Config) -> None:
+        sources = config.open()
+        plan = config.plan({name: config.lengths_of(source) for name, source in sources.items()})
+        source = sources if plan.outline.source_names else sources[PLAIN]
+        with (config.place / "batches").named_in_errors():
+            super().__init__(source, plan, **config.batch_options)
+        self._script = Script(config, plan)
+
+    def state(self, step: int) -> State:
+        return self._script.noted(super().state(step))
+
+    def resume(self, state: Mapping[str, Any]) -> tuple[Self, int]:
+        plan, step = self._script.resume(self.plan, state)
+        return self.with_plan(plan), step

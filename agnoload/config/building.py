@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -32,7 +32,8 @@ from agnoload.planning.fixed import fixed
 from agnoload.planning.inputs.lengths import LengthsLike
 from agnoload.planning.inputs.mixture import Mixture, mix
 from agnoload.planning.pack import pack
-from agnoload.planning.plan import Plan
+from agnoload.planning.plan import Plan, with_max_passes
+from agnoload.planning.progress import PLAIN
 from agnoload.ports.t2t import tensor2tensor
 
 ConfigLike = PathLike | Mapping[str, Any]
@@ -52,12 +53,11 @@ _OPENED_AT_ONCE = 16
 
 
 class Opening(NamedTuple):
-    """A call of `open_source`. `written` is the entry as the config has it."""
+    """A call of `open_source`."""
 
     data: Any
     options: Arguments
     place: Place
-    written: object
 
     @property
     def is_remote(self) -> bool:
@@ -81,7 +81,6 @@ class Mixing(NamedTuple):
     members: dict[str, "Opening | Mixing"]
     options: Arguments
     place: Place
-    written: object
 
     def openings(self, prefix: str = "") -> Iterator[tuple[str, Opening]]:
         for name, member in self.members.items():
@@ -117,13 +116,17 @@ class Changing(NamedTuple):
 
 @dataclass(frozen=True)
 class Config:
-    """A config whose keys have been checked. Nothing is opened until it is asked for."""
+    """A config whose keys have been checked. Nothing is opened until it is asked for.
+
+    Attributes:
+        source_options: those of every source that does not have its own.
+    """
 
     data: Opening | Mixing
     planner: partial[Plan]
     changes: Sequence[Changing]
     batch_options: Arguments
-    storage_options: Mapping[str, Any] | None
+    source_options: Arguments
     place: Place
 
     @classmethod
@@ -161,15 +164,15 @@ class Config:
             planner=partial(planner, **arguments(plan, place / "plan", of_plan, "planner")),
             changes=_changes(given.get("changes"), place / "changes"),
             batch_options=arguments(batches, place / "batches", of_batches),
-            storage_options=storage_options,
+            source_options={"storage_options": storage_options} if storage_options else {},
             place=place,
         )
         read.openings()
         return read
 
     def openings(self) -> dict[str, Opening]:
-        """Every source by its full name, added ones too. A plain data set has the name ""."""
-        found = {"": self.data} if isinstance(self.data, Opening) else {}
+        """Every source by its full name, added ones too. A plain data set is called "data"."""
+        found = {PLAIN: self.data} if isinstance(self.data, Opening) else {}
         for mixing in (self.data, *(change.add for change in self.changes)):
             for name, opening in mixing.openings() if isinstance(mixing, Mixing) else ():
                 if name in found:
@@ -190,24 +193,37 @@ class Config:
             finally:
                 pool.shutdown(cancel_futures=True)
 
+    def options_of(self, opening: Opening) -> Arguments:
+        shared = self.source_options.copy()
+        if not opening.is_remote:
+            shared.pop("storage_options", None)
+        return shared | opening.options
+
     def _open(self, opening: Opening) -> Source:
-        shared = {"storage_options": self.storage_options} if opening.is_remote else {}
         with opening.place.named_in_errors():
-            source = open_source(opening.data, **shared | opening.options)
+            source = open_source(opening.data, **self.options_of(opening))
             self.lengths_of(source)
         return source
 
     def lengths_of(self, source: Source) -> LengthsLike | int:
         """What is planned of a source. `fixed` needs lengths only to share out tokens."""
-        by_tokens = isinstance(self.data, Mixing) and self.data.options.get("by") == "tokens"
+        shares = self.data.options if isinstance(self.data, Mixing) else {}
+        by_tokens = shares.get("by") == "tokens" or shares.get("feature")
         return len(source) if self.planner.func is fixed and not by_tokens else source.lengths
 
     def mixed(self, lengths: Lengths) -> LengthsLike | Mixture | int:
-        """The planner's first argument."""
-        return lengths[""] if isinstance(self.data, Opening) else self.data.mixture(lengths, {})
+        """The planner's first argument, without any cap on passes."""
+        return self._capped(lengths)[0]
+
+    def _capped(self, lengths: Lengths) -> tuple[LengthsLike | Mixture | int, Mapping[str, float]]:
+        if isinstance(self.data, Opening):
+            return next(iter(lengths.values())), {}
+        mixture = self.data.mixture(lengths, {})
+        return replace(mixture, max_passes={}), mixture.max_passes
 
     def plan(self, lengths: Lengths) -> Plan:
-        mixed = self.mixed(lengths)
+        """The plan with its changes. Only then are passes capped, since changes may lower them."""
+        mixed, max_passes = self._capped(lengths)
         with (self.place / "plan").named_in_errors():
             plan = self.planner(mixed)
         for name, options, add, place in self.changes:
@@ -215,7 +231,8 @@ class Config:
             added = {"add": add.sources(lengths, shared)} if add else {}
             with place.named_in_errors():
                 plan = getattr(plan, name)(**options, **added)
-        return plan
+        with self.place.named_in_errors():
+            return with_max_passes(plan, max_passes)
 
 
 def planner_parameters(planner: Callable[..., Plan]) -> Parameters:
@@ -230,19 +247,19 @@ def _data(given: Arguments, place: Place) -> Opening | Mixing:
         place.refuse("name the data under `sources`, or one data set under `source`, but not both.")
     if "sources" in given:
         options = arguments(given.get("mix"), place / "mix", parameters_of(mix, "sources"))
-        return _mixing(given["sources"], place / "sources", options, given["sources"])
+        return _mixing(given["sources"], place / "sources", options)
     if given.get("mix"):
         place.refuse("`mix` is for a mixture. Name the data under `sources`, as {name: path}.")
     return _opening(given["source"], place / "source")
 
 
-def _mixing(value: object, place: Place, options: Arguments, written: object) -> Mixing:
+def _mixing(value: object, place: Place, options: Arguments) -> Mixing:
     members: dict[str, Opening | Mixing] = {}
     weights = {}
     for name, entry in section(value, place).items():
         if isinstance(entry, Mapping) and "sources" in entry:
             own = arguments(entry, place / name, parameters_of(mix, "sources"), "sources", "weight")
-            members[name] = _mixing(entry["sources"], place / name / "sources", own, entry)
+            members[name] = _mixing(entry["sources"], place / name / "sources", own)
         else:
             members[name] = _opening(entry, place / name, "weight")
         if isinstance(entry, Mapping) and entry.get("weight") is not None:
@@ -253,7 +270,7 @@ def _mixing(value: object, place: Place, options: Arguments, written: object) ->
         place.refuse("both `weights` and each source's `weight` set the shares. Keep one.")
     if weights and (lacking := [name for name in members if name not in weights]):
         (place / lacking[0]).refuse("weight is missing. Give every source one, or none of them.")
-    return Mixing(members, options | ({"weights": weights} if weights else {}), place, written)
+    return Mixing(members, options | ({"weights": weights} if weights else {}), place)
 
 
 def _opening(value: object, place: Place, *others: str) -> Opening:
@@ -262,7 +279,7 @@ def _opening(value: object, place: Place, *others: str) -> Opening:
     data = [entry[key] for key in ("path", "data") if entry.get(key) is not None]
     if len(data) != 1:
         place.refuse("give one `path`: that of a file or a folder, a glob, a URL, or a list.")
-    return Opening(_plain(data[0]), options, place, value)
+    return Opening(_plain(data[0]), options, place)
 
 
 def _plain(data: Any) -> Any:
@@ -289,7 +306,7 @@ def _changes(value: Any, place: Place) -> list[Changing]:
         ((name, given),) = calls.items()
         at, known = place / number / name, parameters_of(getattr(Plan, name), "self", "add")
         options = arguments(given, at, known, *["add"] * (name == "remix"))
-        add = None if given.get("add") is None else _mixing(given["add"], at / "add", {}, None)
+        add = None if given.get("add") is None else _mixing(given["add"], at / "add", {})
         if add and add.options:
             add.place.refuse("the `weights` of the remix set the shares. Leave out `weight`.")
         if not isinstance(options["at_step"], int):

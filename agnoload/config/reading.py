@@ -57,7 +57,7 @@ class Place:
             raise
 
 
-def read_file(path: Location) -> object:
+def read_file(path: Location, only_json: bool = False) -> object:
     """What a YAML or JSON file holds."""
     with path.open("rb") as file:
         content = file.read(_MAX_BYTES + 1)
@@ -68,7 +68,7 @@ def read_file(path: Location) -> object:
 
     try:
         # JSON is YAML too, but not if it is indented with tabs.
-        with suppress(json.JSONDecodeError):
+        with suppress(*[json.JSONDecodeError] * (not only_json)):
             return json.loads(content, object_pairs_hook=_each_key_once)
         found = yaml.load(content, _loader())
         _check_size(found)
@@ -237,9 +237,7 @@ def _schedule(value: object, place: Place) -> Schedule | None:
             return Schedule.ramp(**given)
     if isinstance(value, Mapping) and {"stages", "unit"} & {*value}:
         given = section(value, place, ["stages", "unit"])
-    elif (
-        isinstance(value, Mapping) and value and all(str(key)[:1].isdigit() for key in value)
-    ) or (isinstance(value, str) and ":" in value):
+    elif _is_stages(value):
         given = {"stages": value}
     else:
         return None
@@ -252,3 +250,9 @@ def _schedule(value: object, place: Place) -> Schedule | None:
             place.refuse(f"two of the thresholds {list(budgets)} are equal. Remove one.")
     with place.named_in_errors():
         return Schedule(stages, **given)
+
+
+def _is_stages(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return len(value) > 0 and all(str(key)[:1].isdigit() for key in value)
+    return isinstance(value, str) and ":" in value
