@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise, product
 from typing import Any
 
@@ -15,8 +16,17 @@ from agnoload.batching.batches import Batches
 from agnoload.batching.masks import Masks
 from agnoload.cli.parser import Add, Parser, add_storage_options, add_tokenizer, in_flags
 from agnoload.cli.plan.flags import add_source_flags
-from agnoload.cli.plan.request import SOURCE_FLAGS, own_options, planner_for, split_name
+from agnoload.cli.plan.request import (
+    SOURCE_FLAGS,
+    config_in,
+    config_of,
+    locate_with,
+    own_options,
+    split_name,
+)
 from agnoload.cli.plan.sections import step_of
+from agnoload.config.batches import ConfigBatches
+from agnoload.config.building import Config
 from agnoload.core.fields import MASKS, is_per_token
 from agnoload.core.ragged import Ints
 from agnoload.core.source import Source, find_leaders, heads, leads, spread
@@ -34,6 +44,7 @@ MAX_TOKENS_SHOWN = 100_000
 PLAN_OPTIONS = ("max_tokens", "row_length", "too_long", "seed")
 DESCRIPTION = "Print tokens as text, with loss tokens, example edges and padding marked."
 EXAMPLES = """examples:
+  agnoload show data.yaml --step 81300
   agnoload show chats --examples 0:5,70
   agnoload show chats --step 0 --max-tokens 4096 --row-length 1024
   agnoload show web=web code=code --step 81300 --plan run.plan
@@ -43,7 +54,12 @@ EXAMPLES = """examples:
 def add_flags(parser: Parser) -> None:
     parser.epilog = EXAMPLES
     add: Add = parser.add_argument
-    add("paths", nargs="+", metavar="[NAME=]STORE", help="any source; several for a mixture's plan")
+    add(
+        "paths",
+        nargs="+",
+        metavar="[NAME=]STORE",
+        help="a config or a source; several for a saved mixture",
+    )
     add_tokenizer(add, required=False)
     numbers = f"numbers and ranges, from 0, such as 0:5,70 (default: 0:{NUM_EXAMPLES})"
     add("--examples", metavar="N,N:N", help=numbers)
@@ -68,6 +84,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _lines(paths: list[str], options: dict[str, Any]) -> Iterator[str]:
+    if config := config_in(paths, options):
+        return _lines_of_config(config, options)
     planning, is_saved = options.keys() & PLAN_OPTIONS, "plan" in options
     is_step = planning or is_saved or "step" in options
     if is_step and options["examples"] is not None:
@@ -95,10 +113,25 @@ def _lines(paths: list[str], options: dict[str, Any]) -> Iterator[str]:
     plan = (
         Plan.load(options["plan"], storage_options=storage)
         if is_saved
-        else planner_for(options)(first.lengths)
+        else config_of(named, options).plan(dict.fromkeys(named, first.lengths))
     )
     batches = Batches((sources if is_named else [first, *others]) if others else first, plan)
     return _rows(first, batches, step_of(plan, options.get("step", 0)).number, marker)
+
+
+def _lines_of_config(config: Config, options: dict[str, Any]) -> Iterator[str]:
+    if options["examples"] is not None or "plan" in options:
+        raise ValueError("A config has its own plan, and no --examples. Choose its rows by --step.")
+    batches, given = ConfigBatches(config), options["tokenizer"]
+    access, stores = Access(storage_options=options.get("storage_options")), []
+    for opening in () if given else config.openings().values():
+        # The config's sources may be slices of stores, or their plain tokens.
+        with suppress(OSError, ValueError):
+            stores += [Store(locate_with(p, config.options_of(opening))) for p in opening.paths]
+    marker = Marker(load_tokeniser(given, access) if given else _remembered([*stores], access))
+    source = batches.source
+    first = next(iter(source.values())) if batches.plan.outline.source_names else source
+    return _rows(first, batches, step_of(batches.plan, options.get("step", 0)).number, marker)
 
 
 def _remembered(sources: list[Source], access: Access) -> Tokeniser:

@@ -7,13 +7,27 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from agnoload import bucket, chunk, pack
 from agnoload.cli.parser import flag
 from agnoload.cli.plan import cost, flags, sections
-from agnoload.cli.plan.request import SOURCE_FLAGS, Options, Request, load, locate_with, planner_for
+from agnoload.cli.plan.request import (
+    SOURCE_FLAGS,
+    Options,
+    Request,
+    config_in,
+    config_of,
+    load,
+    load_config,
+    locate_with,
+    name_paths,
+)
 from agnoload.cli.plan.sections import Section
+from agnoload.config.building import Config
+from agnoload.config.resuming import Script
 from agnoload.core.extras import needs_extra
 from agnoload.files.locations import Location
 from agnoload.planning.plan import Plan
+from agnoload.planning.progress import PLAIN
 from agnoload.planning.state import added_sources
 
 DESCRIPTION = "Plan steps from lengths, and show their shapes, density, balance and cost."
@@ -29,8 +43,9 @@ _MAX_STATE_BYTES = 2**26
 def run(arguments: argparse.Namespace) -> None:
     """Print each section as it is ready, or with --json collect the figures for the end."""
     options, facts = vars(arguments), {}
-    _check(options)
-    for section in _sections(options):
+    if (config := config_in(options["paths"], options)) is None:
+        _check(options)
+    for section in _sections(config, options):
         facts.update(section.facts)
         if section.lines and "json" not in options:
             print(*section.lines, sep="\n", flush=True)
@@ -43,7 +58,9 @@ def _check(options: Options) -> None:
     paths = options["paths"]
     if "load" not in options:
         if not (paths and "max_tokens" in options):
-            raise argparse.ArgumentError(None, "Pass a PATH and --max-tokens, or --load.")
+            raise argparse.ArgumentError(
+                None, "Pass a PATH and --max-tokens, or --load, or a config."
+            )
     elif wrong := options.keys() - _FOR_SAVED - (_FOR_ADDED if paths else set()):
         raise ValueError(
             f"{flag(min(wrong))} does not apply to a saved plan, which has its own options and no "
@@ -54,45 +71,63 @@ def _check(options: Options) -> None:
         raise ValueError("--storage-option is for a URL, but no path is one. Leave it out.")
 
 
-def _sections(options: Options) -> Iterator[Section]:
+def _sections(config: Config | None, options: Options) -> Iterator[Section]:
+    """`config` is the file that was named. Without one, the flags make one, or load a plan."""
     if "plot" in options:
         with needs_extra("plot"):
             from agnoload.cli.plan import plot
         plot.check_path(picture := locate_with(options["plot"], options))
     state = _read_state(locate_with(options["state"], options)) if "state" in options else {}
-    planner = None if "load" in options else planner_for(options)
-    sources, later = load(options["paths"], options), added_sources(state)
+    is_file, later = config is not None, added_sources(state)
+    if config:
+        sources = load_config(config)
+    else:
+        named = name_paths(options["paths"], options)
+        first = {name: path for name, path in named.items() if name not in later}
+        if "load" in options and first:
+            raise ValueError("With --load, pass a path only for a source that --state adds.")
+        if "load" not in options:
+            if not first:
+                raise ValueError(
+                    f"The run added {later} later. Pass the sources it began with too."
+                )
+            config = config_of(first, options, "mixture" in state.get("options", ()))
+        sources = load(named, options)
     if sources:
         print(sections.paths(sources), file=sys.stderr if "json" in options else sys.stdout)
-    first = {name: data.lengths for name, data in sources.items() if name not in later}
-    if planner is None:
-        if first:
-            raise ValueError("With --load, pass a path only for a source that --state adds.")
-        request = None
+    request = None
+    if config is None:
         plan = Plan.load(options["load"], storage_options=options.get("storage_options"))
     else:
-        if not first:
-            raise ValueError(f"The run added {later} later. Pass the sources it began with too.")
-        request = Request(planner, first, options, "mixture" in state.get("options", ()))
-        # These come before planning, which may refuse long examples: they help to choose the limit.
-        yield sections.lengths(request)
-        yield sections.cuts(request)
-        plan = planner(request.lengths)
+        start = sources if is_file else {name: sources[name] for name in first}
+        if config.planner.func in (bucket, pack, chunk):
+            request = Request(config, start)
+            # These come before planning, which may refuse long examples, and help to set the limit.
+            yield sections.lengths(request)
+            yield sections.cuts(request)
+        elif wrong := options.keys() & {"compare", "plot"}:
+            raise ValueError(f"{flag(min(wrong))} is for bucket, pack and chunk. Leave it out.")
+        plan = config.plan({name: d.lengths or len(d.source or ()) for name, d in start.items()})
 
     unchanged = plan
     if state:
         added = [name for name in later if name not in plan.outline.source_names]
-        if missing := [name for name in added if name not in sources]:
+        if config and is_file:
+            plan, step = Script(config, plan).resume(plan, state)
+        elif missing := [name for name in added if name not in sources]:
             raise ValueError(f"The run added {missing}. Pass their data, as {missing[0]}=PATH.")
-        plan, step = plan.resume(state, add={name: sources[name].lengths for name in added})
+        else:
+            plan, step = plan.resume(state, add={name: sources[name].lengths for name in added})
         yield Section(["", f"The state was saved at step {step:,}."], {"state_step": step})
     report = plan.report()
     yield Section(["", repr(report)], asdict(report))
     yield sections.shard_balance(plan, options.get("shards"))
-    names, schemes = list(plan.outline.source_names or sources) or ["data"], []
+    names, schemes = list(plan.outline.source_names or sources) or [PLAIN], []
     if request:
         yield cost.estimate(plan, names, sources, options)
         if "compare" in options or "plot" in options:
+            if config and config.changes:
+                unchanged = request.planner(request.lengths)
             schemes = sections.compare(request, unchanged)
     if "compare" in options:
         yield sections.comparison(schemes, is_changed=plan != unchanged)

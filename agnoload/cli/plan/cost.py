@@ -16,7 +16,7 @@ from agnoload.cli.plan.sections import Section, sample_steps, titled
 from agnoload.core.checks import whole_number
 from agnoload.core.ragged import ceil_div
 from agnoload.core.source import heads, spread
-from agnoload.files.access import DEFAULT_CACHE_LIMIT
+from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.files.remote.copies import BLOCK_BYTES
 from agnoload.formats.finding import Wanted, examine, find
@@ -58,9 +58,11 @@ class _Stored:
                 "lengths. Pass the data themselves, or leave out the flags for cost."
             )
         wanted: Wanted = "flat" if "dtype" in data.options else "tokens"
-        files = [f for p in data.paths for f in find(p, data.options.get("split"), wanted, locate)]
+        split = (data.options.get("split") or "").partition("[")[0].strip() or None
+        paths = [] if source.is_concatenated else data.paths  # Those are plain arrays.
+        files = [file for path in paths for file in find(path, split, wanted, locate)]
         examine(files)
-        formats = {file.content.format for file in files}
+        formats = {file.content.format for file in files} or {"npy"}
         stored = {n: field for n, field in source.fields.items() if field.dtype is not None}
         self.is_apart = formats <= _RECORDS or not formats.isdisjoint(["TFDS", "MDS"])
         self.arrays = len(data.paths if formats <= _RECORDS or "TFDS" in formats else stored)
@@ -105,9 +107,11 @@ def estimate(plan: Plan, names: list[str], sources: dict[str, Data], options: Op
     if not remote and not options.keys() & {"hosts", "step_time", "request_price", "cache_limit"}:
         return Section([], {})
     hosts, step_time = whole_number("hosts", options.get("hosts", 1)), options.get("step_time")
-    limit = options.get("cache_limit", DEFAULT_CACHE_LIMIT)
+    limits = {
+        n: Access(cache_limit=d.options.get("cache_limit")).cache_limit for n, d in sources.items()
+    }
     stored = {name: _Stored(name, data) for name, data in (remote or sources).items()}
-    ranged = {name: each for name, each in stored.items() if each.size > limit}
+    ranged = {name: each for name, each in stored.items() if each.size > limits[name]}
     cached = {name: each.size for name, each in stored.items() if name not in ranged}
 
     # Each figure is a number of requests, and their bytes.

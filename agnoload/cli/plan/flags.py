@@ -15,6 +15,7 @@ EXAMPLES = """N is one number, or one for each feature: inputs=4096,targets=2048
 --dtype, --split-at, --bos and --eos can name sources in the same way: web=2,code=0.
 
 examples:
+  agnoload plan data.yaml --step 81300
   agnoload plan wmt --max-tokens 25000 --row-multiple 8 --compare --plot plan.png
   agnoload plan lengths.npy --max-tokens 65536 --row-length 2048 --too-long split --json
   agnoload plan web='web/*.parquet' books=books.idx --weights 3,1 --max-tokens 65536
@@ -28,9 +29,10 @@ def add_source_flags(add: Add) -> None:
     """The flags of `open_source`, which `agnoload show` has too."""
     ids = partial(_values, kind=int)
     add("--features", type=_names, metavar="A,B", help="the only ones to read, or a .npy's columns")
-    add("--split", help="of a folder or data set")
+    add("--split", help="of a folder or data set; or a slice, such as '[:99%%]'")
     add("--dtype", type=partial(_values, kind=str), help="of flat token files without a header")
     add("--split-at", type=ids, metavar="ID", help="the id that ends a flat file's documents")
+    add("--concatenate", action="store_true", help="read plain runs of tokens, for --chunk")
     add("--bos", type=ids, metavar="ID", help="start every sequence with this id")
     add("--eos", type=ids, metavar="ID", help="end every sequence with this id")
 
@@ -38,7 +40,7 @@ def add_source_flags(add: Add) -> None:
 def add_flags(parser: Parser) -> None:
     parser.epilog = EXAMPLES
     numbers = partial(_values, kind=int)
-    paths = "a source or .npy lengths, on a disk or at a URL; several mix"
+    paths = "a config, a source or .npy lengths, on a disk or at a URL; several sources mix"
     parser.add_argument("paths", nargs="*", metavar="[NAME=]PATH", help=paths)
 
     add = parser.group("data")
@@ -91,6 +93,9 @@ def add_flags(parser: Parser) -> None:
     )
     add("--temperature", type=float, metavar="T", help="shares in proportion to size ** (1 / T)")
     add("--by", choices=["tokens", "examples"], help="what the shares are of (default: tokens)")
+    add("--feature", metavar="NAME", help="the one whose tokens are shared out (default: all)")
+    passes = "refuse to go through a source more often; or by NAME=P"
+    add("--max-passes", type=partial(_values, kind=float), metavar="P", help=passes)
 
     add = parser.group("a run that has begun")
     add("--load", metavar="FILE", help="a saved plan, in place of paths and options")

@@ -1,7 +1,8 @@
-"""From paths and options to sources, their lengths, and the call of a planner.
+"""From a command line to a config, and to its sources with their lengths.
 
 `options` are the flags that were given, under the names of the Python arguments. Each of
-`open_source`, `mix` and the planner gets those that it takes, and checks them itself.
+`open_source`, `mix` and the planner gets those that it takes, and checks them itself. Beyond what a
+config can say, a path may hold only lengths, or examples with a number that gives their length.
 """
 
 import glob
@@ -10,14 +11,18 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property, partial
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnoload import Plan, Schedule, bucket, chunk, mix, open_source, pack
+from agnoload import Plan, bucket, chunk, mix, open_source, pack
 from agnoload.cli.parser import flag, in_flags
+from agnoload.config.building import Config, Mixing, planner_parameters
+from agnoload.config.reading import read_file
 from agnoload.core.checks import PerFeature, per_feature
 from agnoload.core.fields import Field
 from agnoload.core.ragged import Array, Ints
@@ -29,13 +34,26 @@ from agnoload.formats.splits import refuse_split
 from agnoload.formats.table import unreadable
 from agnoload.planning.inputs.lengths import Columns, check_lengths
 from agnoload.planning.inputs.measured import merge_counts
+from agnoload.planning.inputs.mixture import Mixture, columns_by_source
 
 logger = logging.getLogger("agnoload")
 
 Options = Mapping[str, Any]
-Planner = partial[Plan]
+Paths = Mapping[str, str | dict[str, str]]
+"""By source, its path, or the path of each side."""
 
-SOURCE_FLAGS = ("split", "features", "dtype", "split_at", "bos", "eos", "cache_dir", "cache_limit")
+SOURCE_FLAGS = (
+    "split",
+    "features",
+    "dtype",
+    "split_at",
+    "concatenate",
+    "bos",
+    "eos",
+    "cache_dir",
+    "cache_limit",
+)
+_SHARED_FLAGS = ("cache_dir", "cache_limit", "storage_options")  # They apply to a config too.
 
 _SIDES = re.compile(r"inputs?|targets?|src|tgt|trg|source|labels|prompt|answer")
 _PLACES = re.compile(r"(^|[/_])(start|end|offset|span|bbox|box)(s|es)?($|_(idx|index|char|pos))")
@@ -64,18 +82,15 @@ class Data(NamedTuple):
 
 
 class Request:
-    """A call of a planner on the lengths of some sources. With `is_mixture`, even one is mixed."""
+    """The call of a config's planner, on the sources that the run starts with."""
 
-    def __init__(
-        self, planner: Planner, sources: dict[str, Columns], options: Options, is_mixture: bool
-    ) -> None:
-        self.planner, self.sources = planner, sources
-        first, *others = sources.values()
-        shares = taken_by(mix, options)
-        if shares and not (others or is_mixture):
-            raise ValueError(f"{flag(min(shares))} is for a mixture. Pass several sources.")
-        self.lengths = mix(sources, **shares) if others or is_mixture else first
-        self.features = list(first)
+    def __init__(self, config: Config, data: Mapping[str, Data]) -> None:
+        first = dict(config.data.openings()) if isinstance(config.data, Mixing) else data
+        self.planner, self.sources = config.planner, {name: data[name].lengths for name in first}
+        self.lengths: Any = config.mixed(self.sources)
+        if isinstance(self.lengths, Mixture):  # There, a feature that a source lacks is empty.
+            self.sources = dict(zip(first, columns_by_source(self.lengths), strict=True))
+        self.features, options = list(next(iter(self.sources.values()))), self.planner.keywords
         self.limit: PerFeature | None = options.get("row_length", options.get("max_length"))
 
     @cached_property
@@ -97,8 +112,54 @@ def taken_by(function: Callable[..., object], options: Options) -> dict[str, Any
     return {name: value for name, value in options.items() if name in known}
 
 
-def planner_for(options: Options) -> Planner:
-    """The planner that the options select, with its own bound. Those of others are refused."""
+def config_in(paths: Sequence[str], options: Options) -> Config | None:
+    """The config that the paths name, if they do. Flags replace the options of its planner."""
+    files = [path for path in paths if _is_config(path, options)]
+    if not files:
+        return None
+    if len(paths) > 1:
+        raise ValueError(f"{_shown(files[0])} is a config, and names all data. Pass no other path.")
+    config = Config.read(files[0], {}, options.get("storage_options"))
+    own = {
+        name: options[name] for name in planner_parameters(config.planner.func) if name in options
+    }
+    others = {*SOURCE_FLAGS, "pair", "tokens", "length_field", "length_scale", "chunk", "load"}
+    others |= {name for call in (mix, bucket, pack, chunk) for name in taken_by(call, options)}
+    if wrong := options.keys() & others - own.keys() - {*_SHARED_FLAGS}:
+        raise ValueError(
+            f"{flag(min(wrong))} does not go with a config. Flags replace only the options of its "
+            f"planner, {config.planner.func.__name__}. Leave it out, and edit the file."
+        )
+    config = Config.read(files[0], _with_schedule(own, options), options.get("storage_options"))
+    return replace(config, source_options={n: options[n] for n in _SHARED_FLAGS if n in options})
+
+
+def _is_config(path: str, options: Options) -> bool:
+    """A .json file may be data too."""
+    suffix = Path(_shown(path)).suffix.lower()
+    if suffix == ".json":
+        with suppress(OSError, ValueError):
+            found = read_file(locate_with(path, options), only_json=True)
+            sections = (
+                [found.get(key) for key in ("plan", "sources")] if isinstance(found, dict) else []
+            )
+            return any(isinstance(section, dict) for section in sections)
+    return suffix in (".yaml", ".yml")
+
+
+def config_of(paths: Paths, options: Options, is_mixture: bool = False) -> Config:
+    """The config that flags stand for. With `is_mixture`, even one source is mixed."""
+    plan, shares = _plan_section(options), taken_by(mix, options)
+    sources = {name: {"path": path} for name, path in paths.items()}
+    if is_mixture or len(sources) > 1:
+        return Config.read({"sources": sources, "mix": shares, "plan": plan}, {}, name="")
+    if shares:
+        raise ValueError(f"{flag(min(shares))} is for a mixture. Pass several sources.")
+    return Config.read({"source": next(iter(sources.values())), "plan": plan}, {}, name="")
+
+
+def _plan_section(options: Options) -> dict[str, Any]:
+    """The planner that the flags select, with its options. Those of others are refused."""
     if "chunk" in options and "row_length" not in options:
         raise ValueError("--chunk cuts documents into rows of one length. Pass --row-length.")
     planners: tuple[Callable[..., Plan], ...] = (bucket, pack, chunk)
@@ -110,13 +171,19 @@ def planner_for(options: Options) -> Planner:
                 f"{flag(min(wrong))} does not apply to {planner.__name__}. Leave it out. Plans are "
                 "made by bucket, with --row-length by pack, and with --chunk too by chunk."
             )
-    if isinstance(own["max_tokens"], str):
-        own["max_tokens"] = Schedule(own["max_tokens"], unit=options.get("schedule_unit", "steps"))
-    elif "schedule_unit" in options:
-        logger.warning("--schedule-unit has no effect, since --max-tokens is not a schedule.")
     if "seed" in own and not own.get("shuffle", True):
         logger.warning("--seed has no effect with --no-shuffle.")
-    return partial(planner, **own)
+    return {"planner": planner.__name__, **_with_schedule(own, options)}
+
+
+def _with_schedule(own: dict[str, Any], options: Options) -> dict[str, Any]:
+    if isinstance(stages := own.get("max_tokens"), str):
+        return own | {
+            "max_tokens": {"stages": stages, "unit": options.get("schedule_unit", "steps")}
+        }
+    if "schedule_unit" in options:
+        logger.warning("--schedule-unit has no effect, since --max-tokens is not a schedule.")
+    return own
 
 
 # The names of sources
@@ -185,12 +252,34 @@ def locate_with(path: str, options: Options) -> Location:
 # Their lengths
 
 
-def load(paths: Sequence[str], options: Options) -> dict[str, Data]:
-    """The data behind each `[NAME=]PATH`, by name."""
-    named = _paired(paths) if "pair" in options else _by_name(paths)
+def load_config(config: Config) -> dict[str, Data]:
+    """The data of a config, by name. A source has no `lengths` unless the planner needs them."""
+    found, openings = {}, config.openings()
+    for name, source in config.open().items():
+        opening, lengths = openings[name], config.lengths_of(source)
+        options = config.options_of(opening)
+        columns = {} if isinstance(lengths, int) else check_lengths(lengths)
+        unit = "file" if options.get("concatenate") else "example"
+        description = f"{' with '.join(map(_shown, opening.paths))}: {len(source):,} {unit}"
+        description += "s" * (len(source) != 1)
+        description += f", planned by the lengths of {', '.join(columns)}." if columns else "."
+        paths = [locate_with(path, options) for path in opening.paths]
+        found[name] = Data(columns, source, description, paths, options)
+    return found
+
+
+def name_paths(paths: Sequence[str], options: Options) -> Paths:
+    return _paired(paths) if "pair" in options else _by_name(paths)
+
+
+def load(named: Paths, options: Options) -> dict[str, Data]:
+    """The data behind each path, by name."""
+    paths = [
+        p for each in named.values() for p in ([each] if isinstance(each, str) else each.values())
+    ]
     if "length_scale" in options and "length_field" not in options:
         raise ValueError("--length-scale multiplies a field's values. Pass --length-field too.")
-    if "tokens" in options and not any(_is_npy(split_name(text)[1]) for text in paths):
+    if "tokens" in options and not any(map(_is_npy, paths)):
         raise ValueError("--tokens says what a .npy file holds, but no path is one. Leave it out.")
     if "pair" not in options and len(named) > 1 and all(map(_SIDES.fullmatch, named)):
         advice = "If they are the sides of the same examples, pass --pair."
@@ -202,7 +291,9 @@ def _load(path: str | dict[str, str], options: Options) -> Data:
     paths = list(path.values()) if isinstance(path, dict) else [path]
     shown, source = " with ".join(map(_shown, paths)), None
     try:
-        if any(map(_is_npy, paths)) and options.keys().isdisjoint(["tokens", "dtype", "split_at"]):
+        if any(map(_is_npy, paths)) and options.keys().isdisjoint(
+            ["tokens", "dtype", "split_at", "concatenate"]
+        ):
             lengths = _read_lengths(path, options)
             taken = "whose numbers are taken as their lengths. If they are token ids, pass --tokens"
         else:
@@ -216,8 +307,11 @@ def _load(path: str | dict[str, str], options: Options) -> Data:
                 " each example gives its length, pass --length-field FIELD.)"
             )
         raise ValueError(message if shown in message else f"In {shown}: {message}") from None
-    count = len(next(iter(columns.values())))
-    description = f"{shown}: {count:,} example{'s' * (count != 1)}, {taken}."
+    count, unit = (
+        len(next(iter(columns.values()))),
+        "file" if "concatenate" in options else "example",
+    )
+    description = f"{shown}: {count:,} {unit}{'s' * (count != 1)}, {taken}."
     return Data(columns, source, description, [locate_with(p, options) for p in paths], options)
 
 

@@ -269,7 +269,7 @@ def comparison(schemes: list[Scheme], is_changed: bool) -> Section:
             shapes, density = f"{s.shapes:,}{'+' * s.sampled}", f"{'~' * s.sampled}{s.density:.1%}"
             counts = (f"{number:,.0f}" for number in (s.tokens_per_step, s.dropped, s.truncated))
             rows.append([s.name, shapes, f"{s.steps:,}", density, *counts])
-    notes += ["  All are without the changes in the state."] * is_changed
+    notes += ["  All are without the changes in the state or the config."] * is_changed
     header = ["scheme", "shapes", "steps", "density", "tokens a step", "dropped", "cut"]
     lines = titled("compared under the same budget", header, rows) + notes
     return Section(lines, {"compare": [scheme._asdict() for scheme in schemes]})
