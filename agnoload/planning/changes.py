@@ -2,7 +2,6 @@
 
 import base64
 import math
-import warnings
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -152,14 +151,11 @@ def check_not_past(new: Change, changes: Sequence[Change], reached: int) -> None
     only that its run gets as far as its last change.
     """
     if new.at_step < reached:
-        problem = (
+        raise ValueError(
             f"at_step={new.at_step} is in the past: this plan was resumed at step {reached}, and "
             f"the steps before that have been trained on. Pass at_step={reached} or later, or "
             "resume from an earlier state."
         )
-        if not only_budget(new):
-            raise ValueError(problem)
-        warnings.warn(problem, stacklevel=4)
     later = [c for c in changes[_made_by(changes, new.at_step) :] if not only_budget(c)]
     if later and reached < 0:
         raise ValueError(

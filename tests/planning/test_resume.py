@@ -107,9 +107,9 @@ def test_a_state_notices_tables_that_were_fitted_in_another_way(monkeypatch):
     assert refitted.resume({key: state[key] for key in state.keys() - {"tables"}})[1] == 3
 
 
-def test_a_new_budget_before_the_resumed_step_is_warned_of():
+def test_a_new_budget_before_the_resumed_step_is_refused():
     plan = ag.fixed(100, batch_size=8)
-    with pytest.warns(UserWarning, match="resumed at step 6"):
+    with pytest.raises(ValueError, match=r"resumed at step 6.*at_step=6 or later"):
         plan.resume(plan.state(6))[0].rebudget(at_step=2, batch_size=4)
 
 
