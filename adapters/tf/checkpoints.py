@@ -2,7 +2,6 @@
 
 import functools
 import json
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -119,13 +118,8 @@ class Positions:
         end = len(self.batches)
         if self._ordering == 1:
             return tf.data.Dataset.range(step, end)
-        if end > _MOST_STEPS:
-            end = _MOST_STEPS
-            warnings.warn(
-                f"The plan has {len(self.batches):,} steps, but tf.data gives only the first "
-                f"{end:,} of a mixture. Lower num_steps or num_epochs.",
-                stacklevel=5,
-            )
+        end = min(end, _MOST_STEPS)
+        self._check_reach(step, self._ordering)
         first = (self._ordering - 1) * _MOST_STEPS - _STRIDE
         return tf.data.Dataset.range(first - step * _STRIDE, first - end * _STRIDE, -_STRIDE)
 
@@ -145,8 +139,17 @@ class Positions:
                 "without an error only if every plan that it is restored onto has "
                 f"ordering={ordering}."
             )
+        self._check_reach(number, ordering)
         self.reached = min(max(self.reached, number + 1), len(self.batches))
         return self.meter.read(batches, number)
+
+    def _check_reach(self, step: int, ordering: int) -> None:
+        """The last position of a plan that has more steps is an error, and not its end."""
+        if ordering > 1 and step >= _MOST_STEPS - 1 and len(self.batches) > _MOST_STEPS:
+            raise ValueError(
+                f"The plan has {len(self.batches):,} steps, but tf.data gives only the first "
+                f"{_MOST_STEPS - 1:,} of a mixture. Lower num_steps, or use another loader."
+            )
 
 
 def _ordering_and_step(position: int) -> tuple[int, int]:

@@ -104,12 +104,15 @@ def test_a_tf_iterator_keeps_its_place_through_plans_of_both_orderings(start, tm
     assert_same([*given, *steps], OLD[start:])
 
 
-def test_tf_data_warns_of_a_mixture_with_more_steps_than_positions():
+def test_tf_data_does_not_end_early_on_a_mixture_with_more_steps_than_positions():
     plan = ag.fixed(ag.mix({"a": 2, "b": 2}), batch_size=1, num_steps=2**31)
     batches = ag.Batches({"a": [{"x": 1}] * 2, "b": [{"x": 2}] * 2}, plan)
-    with pytest.warns(UserWarning, match="only the first 1,073,741,824"):
-        steps = ag_tf.loader(batches, 2**30 - 2)
-    assert_same(steps, [batches[2**30 - 2], batches[2**30 - 1]])
+    steps = iter(ag_tf.loader(batches, 2**30 - 2))
+    assert_same([next(steps)], [batches[2**30 - 2]])
+    with pytest.raises(tf.errors.OpError, match="only the first 1,073,741,823"):
+        next(steps)
+    with pytest.raises(ValueError, match="only the first 1,073,741,823"):
+        ag_tf.loader(batches, 2**30)
 
 
 def test_grains_workers_keep_to_the_ordering_and_the_changes_of_a_state():
