@@ -71,6 +71,7 @@ class Comparison(NamedTuple):
         first: batches, each with the number of times that it counts.
         second: the same for the other layout. Without any, the first must have the loss 0.
         copies: how many short examples each layout is worth, if both are one batch of one shape.
+        instead: what is compared if the loss does not take these layouts.
     """
 
     kind: Kind
@@ -78,6 +79,7 @@ class Comparison(NamedTuple):
     first: Sequence[tuple[int, Batch]]
     second: Sequence[tuple[int, Batch]]
     copies: int = 1
+    instead: "Comparison | None" = None
 
     @property
     def adds_up(self) -> bool:
@@ -130,6 +132,10 @@ class Sample(Protocol):
 
 
 PADDING = "Padding changes the loss from {:.6g} to {:.6g}."
+OTHER_PADDING = (
+    "The loss takes only padded rows, and depends on the tokens in their padding: it is {:.6g}, "
+    "and {:.6g} with others there."
+)
 FULL_ROW = (
     "A row of full length changes the loss of its examples from {:.6g} to {:.6g}, as if the model "
     "went by their slots in the row, or by its length."
@@ -205,16 +211,16 @@ def find_fault(
 def _compare(
     loss: Loss, comparison: Comparison, sample: Sample, precision: Precision, scale: float
 ) -> Fault | None:
-    kind, finding, first, second, copies = comparison
+    kind, finding, first, second, copies, instead = comparison
     try:
         before = [count * loss(batch) for count, batch in first]
         after = [count * loss(batch) for count, batch in second]
     except Exception as error:
         if kind == "filler":  # It has just run on the same examples without filler.
             return Fault(kind, f"The loss fails on filler rows, with {error!r}.")
-        if kind == "padding":
-            return None  # A model that takes only rows of the run's lengths never sees others.
-        raise
+        if instead is None:
+            raise
+        return _compare(loss, instead, sample, precision, scale)
     one, other = sum(before), sum(after)
     if kind == "split" and sample.needs_losses and not (all(after) and math.isfinite(other)):
         raise FloatingPointError("A short example has no loss.")  # and so would show nothing

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from agnoload.adapters.model_check.comparisons import (
     FULL_ROW,
+    OTHER_PADDING,
     PADDING,
     SWAPPED,
     Comparison,
@@ -268,12 +269,14 @@ class SampleStep(Sample):
         yield Comparison("filler", filler, once([]), [])
         if not self.is_padded:
             return
-        yield Comparison("padding", PADDING, bare(c), once([c]))
+        # A model that takes only the run's shapes never sees an example without its padding.
+        other = [(1, self._with_other_padding(c))]
+        refilled = Comparison("padding", OTHER_PADDING, once([c]), other)
+        yield Comparison("padding", PADDING, bare(c), once([c]), instead=refilled)
         if not self.is_packed:
             for real in self._of_one_step[:1]:  # as much padding as the run's rows have
-                yield Comparison(
-                    "padding", PADDING, bare(real), once([real], widths=self._run_widths)
-                )
+                padded = once([real], widths=self._run_widths)
+                yield Comparison("padding", PADDING, bare(real), padded, instead=refilled)
             return
         packing = (
             "Packing changes the loss of three examples from {:.6g} to {:.6g}, as if the model "
@@ -291,6 +294,15 @@ class SampleStep(Sample):
             alone = [*once([long], widths=self._widest), (count, self.batch([[a]]))]
             joined = once([long, *[a] * count], widths=self._widest)
             yield Comparison("packing", FULL_ROW, alone, joined)
+
+    def _with_other_padding(self, example: Example) -> Batch:
+        """Floats keep their padding, which a model such as Whisper reads by design."""
+        batch = self.batch([[example]])
+        for name, pool in self._values.items():
+            if pool.dtype.kind in "iu":
+                padding = batch[name][:, _length(example, name) :]
+                padding[...] = self._random.choice(pool, padding.shape)
+        return batch
 
     def _room_for(self, *row: Example) -> Widths:
         return {f: max(n, sum(_length(e, f) for e in row)) for f, n in self._widths.items()}

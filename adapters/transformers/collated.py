@@ -3,7 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from agnoload.adapters.model_check.comparisons import PADDING, SWAPPED, Comparison, Sample
+from agnoload.adapters.model_check.comparisons import (
+    OTHER_PADDING,
+    PADDING,
+    SWAPPED,
+    Comparison,
+    Sample,
+)
 from agnoload.core.extras import needs_extra
 from agnoload.core.fields import IGNORED
 
@@ -40,8 +46,8 @@ class OneDraw(Sample):
 
     def comparisons(self) -> Iterator[Comparison]:
         if has_rows(self._apart):
-            padded = [self.apart([number]) for number in range(3)]
-            yield Comparison("padding", PADDING, once(*map(self._bare, padded)), once(*padded))
+            bare = [self._bare(self.apart([number])) for number in range(3)]
+            yield by_padding(self._apart, bare)
         yield from self.by_order_and_split()
         yield from map(by_segment_order, self._joined)
 
@@ -56,6 +62,17 @@ class OneDraw(Sample):
         elif row.width and (slots := row.entries[0].slots):
             part.update(_at_slots(row, torch.arange(row.width)[slots], row.width))
         return part
+
+
+def by_padding(whole: Microbatch, bare: Sequence[Microbatch]) -> Comparison:
+    """The rows of `whole` against the same examples without padding, or else with other padding."""
+    other, mask = whole.changed(), tensors(whole).get("attention_mask")
+    if mask is not None and "input_ids" in whole and mask.shape == whole["input_ids"].shape:
+        tokens = whole["input_ids"]
+        other["input_ids"] = tokens.where(mask > 0, tokens[mask > 0].median())
+    instead = Comparison("padding", OTHER_PADDING, once(whole), once(other))
+    padded = (rows_of(whole, [number]) for number in range(3))
+    return Comparison("padding", PADDING, once(*bare), once(*padded), instead=instead)
 
 
 def by_segment_order(part: Microbatch) -> Comparison:

@@ -12,7 +12,6 @@ import numpy as np
 
 from agnoload.adapters.model_check.comparisons import (
     FULL_ROW,
-    PADDING,
     SWAPPED,
     Comparison,
     Fault,
@@ -37,11 +36,11 @@ from agnoload.adapters.transformers.collated import (
     DRAWS,
     OneDraw,
     are_alike,
+    by_padding,
     by_segment_order,
     has_rows,
     is_joined,
     once,
-    rows_of,
     rows_with_labels,
     tensors,
     with_other_tokens,
@@ -372,10 +371,7 @@ class _CollatedSample(Sample):
 
     def comparisons(self) -> Iterator[Comparison]:
         if has_rows(whole := self.apart()) and not self.is_packed:
-            alone = once(*(self.apart([number]) for number in range(3)))
-            yield Comparison(
-                "padding", PADDING, alone, once(*(rows_of(whole, [n]) for n in range(3)))
-            )
+            yield by_padding(whole, [self.apart([number]) for number in range(3)])
         yield from self.by_order_and_split()
         longest = self._collated([self._longest])
         if self.is_made_up and is_joined(longest) and len(longest["input_ids"]) == 1:

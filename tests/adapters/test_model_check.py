@@ -1,5 +1,7 @@
 """`check_model` passes a sound loss and names each kind of fault, in PyTorch and in JAX."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,13 +99,26 @@ def test_a_module_of_flax_is_checked_too():
         check_model(module, lambda *both: loss(*both), BATCHES)
 
 
-def test_a_random_loss_is_warned_of():
+def test_a_random_loss_is_refused():
     def loss(tables, batch):
         noise = jax.random.uniform(jax.random.key(0), (len(batch["tokens"]), 1))
         return views.next_tokens(batch).loss(tables[0, batch["tokens"], 0] * noise)
 
-    with pytest.warns(UserWarning, match="is random"):
+    with pytest.raises(ValueError, match="is random"):
         check_model(jnp.asarray(TABLES), loss, BATCHES)
+
+
+def test_padding_that_counts_is_found_in_a_model_that_takes_only_one_shape():
+    def loss(model, batch, *, is_masked=True):
+        assert batch["tokens"].shape[1] == 16
+        real = (batch["tokens_segment_ids"] > 0) | (not is_masked)
+        pooled = (model.tables[0][batch["tokens"]] * real[..., None]).sum(1).square().sum(1)
+        return (pooled * (batch["example_ids"] >= 0)).sum() / batch["num_examples"]
+
+    plan = ag.bucket(LENGTHS, max_tokens=64, max_shapes=1, length_multiple=16)
+    assert check_model(Model(), loss, ag.Batches(SOURCE, plan)) is None
+    with pytest.raises(ValueError, match="depends on the tokens in their padding"):
+        check_model(Model(), partial(loss, is_masked=False), ag.Batches(SOURCE, plan))
 
 
 def test_a_check_that_cannot_run_says_so():
