@@ -178,7 +178,14 @@ def _choose_ends(
     causes = {end: causes[end] for end in choices if end in causes and choices[end] is None}
     spellings = {number: token for token, number in tokeniser.added_tokens.items()}
     eos = spellings.get(-1 if ids["eos"] is None else ids["eos"])
-    texts = recipe.first_texts(parts) if causes or eos else []
+    texts = recipe.first_texts(parts) if causes or eos or tokeniser.misread_ends else []
+    spelled = [text for text in texts if tokeniser.misreads(text)]
+    if 2 * len(spelled) > len(texts):
+        raise ValueError(
+            f"Texts such as {spelled[0][:60]!r} start or end with "
+            f"{' or '.join(tokeniser.misread_ends)}, which SentencePiece takes for ordinary "
+            "characters. Remove them and pass --bos or --eos, or use the model's tokenizer.json."
+        )
     # An EOS at the very end of a text is not repeated, but many templates end in a newline.
     has_eos = [text.rstrip().endswith(eos) and text[-1].isspace() for text in texts if eos]
     if has_eos and (any if isinstance(recipe, Answers) else all)(has_eos):

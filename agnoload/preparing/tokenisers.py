@@ -35,6 +35,7 @@ class Tokeniser(ABC):
     Attributes:
         added_tokens: The id of each token that is recognised where a text spells it out.
         adds: Which of "bos" and "eos" the tokeniser would put around a text, if it were let.
+        misread_ends: Its BOS and EOS, if it takes their spellings for ordinary characters.
     """
 
     ADDS = "would itself add"
@@ -44,6 +45,7 @@ class Tokeniser(ABC):
         self.model, self._find = model, find
         self.added_tokens: dict[str, int] = {}
         self.adds: set[str] = set()
+        self.misread_ends: tuple[str, ...] = ()
 
     def __reduce__(self) -> tuple[type["Tokeniser"], tuple[bytes]]:
         return type(self), (self.model,)
@@ -51,6 +53,10 @@ class Tokeniser(ABC):
     @property
     def checksum(self) -> str:
         return hashlib.sha256(self.model).hexdigest()[:32]
+
+    def misreads(self, text: str) -> bool:
+        """Whether a text starts or ends with a BOS or EOS that would stay ordinary characters."""
+        return text.startswith(self.misread_ends) or text.rstrip().endswith(self.misread_ends)
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Ragged:
@@ -355,18 +361,16 @@ class SentencePiece(Tokeniser):
             raise ValueError("it has no vocabulary")
         ends = (self._processor.bos_id(), self._processor.eos_id())
         self.adds = {end for end, number in zip(("bos", "eos"), ends, strict=True) if number >= 0}
-        self._spelled_ends = tuple(self._processor.id_to_piece(n) for n in ends if n >= 0)
+        self.misread_ends = tuple(self._processor.id_to_piece(n) for n in ends if n >= 0)
+        self._has_warned = False
 
     def encode(self, texts: list[str]) -> Ragged:
-        ends = self._spelled_ends
-        if ends and (
-            text := next((t for t in texts if t.startswith(ends) or t.endswith(ends)), "")
-        ):
-            self._spelled_ends = ()
+        if not self._has_warned and (text := next(filter(self.misreads, texts), "")):
+            self._has_warned = True
             log.warning(
                 "Texts such as %r start or end with %s. SentencePiece takes those for ordinary "
                 "characters: remove them, and pass --bos or --eos.",
-                *(text[:60], " or ".join(ends)),
+                *(text[:60], " or ".join(self.misread_ends)),
             )
         return _from_lists(self._processor.encode(texts, num_threads=num_cores()))
 

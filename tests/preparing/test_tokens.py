@@ -270,7 +270,10 @@ def test_a_special_token_that_the_text_has_is_not_added_again(
     assert [decode(example["tokens"].tolist()) for example in store] == expected
 
 
-def test_sentencepiece_warns_of_an_end_that_is_spelled_out(tmp_path, sentencepiece_model, caplog):
-    path = write(tmp_path / "t.txt", "the cat</s>")
+def test_sentencepiece_refuses_ends_that_most_texts_spell(tmp_path, sentencepiece_model, caplog):
+    path = write(tmp_path / "all.txt", "the cat</s>\na cat</s>\na")
+    with pytest.raises(ValueError, match=r"'the cat</s>' start or end with.*tokenizer.json"):
+        prepare(path, tmp_path / "store", tokenizer=sentencepiece_model, bos=False, eos=False)
+    path = write(tmp_path / "t.txt", "the cat</s>\na cat\na")
     prepare(path, tmp_path / "store", tokenizer=sentencepiece_model, eos=True)
     assert "'the cat</s>' start or end with </s>" in caplog.text
