@@ -200,12 +200,14 @@ class Placement:
         return with_totals(batch, totals) if totals else batch
 
     def _map(self, work: Callable[[str, NDArray[Any], _Target], object], batch: Tree) -> Tree:
-        """The batch with `work` applied to each array. A scalar that is left out becomes None."""
+        """The batch with `work` applied to each array. One that is left out becomes None."""
 
         def one(path: jax.tree_util.KeyPath[object], value: ArrayLike) -> object:
             name, local = _name_of(path), np.asarray(value)
             if not (local.ndim or self._scalars):
                 return None
+            if name == "example_starts" and local.itemsize > 4 and not jax.config.jax_enable_x64:
+                return None  # Places in a file of billions of tokens, which no step needs.
             return work(name, local, self._target(name, local))
 
         if not isinstance(batch, Mapping):

@@ -130,7 +130,7 @@ def cu_seqlens(
     Args:
         size: the number of sequences, such as `max_sequences(plan)`. Each row then gives only the
             examples that it has and its padding, and the empty sequences come last. The result
-            of `shift_rows` needs it, and so do rows that another tool packed.
+            of `shift_rows` needs it, and so do concatenated or ready-packed data.
 
     >>> from agnoload import Batches, pack
     >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5, 6]}]
@@ -149,8 +149,9 @@ def cu_seqlens(
     feature = planned(batch, feature)
     if size is None and is_prepacked(batch, feature):
         raise ValueError(
-            f"Another tool has packed {feature!r}, so the plan does not say how many segments a "
-            "row can have. Pass size=, the rows times one more than the most examples in a row."
+            f"The data in {feature!r} are concatenated, or were packed by another tool, so the "
+            "plan does not say how many segments a row can have. Pass size=, the rows times one "
+            "more than the most documents in a row."
         )
     keys = f"{feature}_segment_ids", f"{feature}_positions", "example_ids"
     segments, positions, ids = (sharded_like(batch[key], batch[key], []) for key in keys)
@@ -177,7 +178,7 @@ def cu_seqlens(
 def max_sequences(plan: Plan, shards: int = 1) -> int:
     """The least `size` for `cu_seqlens` that holds every step. It goes through the plan once.
 
-    A plan does not see into rows that another tool packed. `cu_seqlens` refuses too small a size.
+    A plan does not see into concatenated or ready-packed data. `cu_seqlens` refuses a small size.
 
     Args:
         shards: the number of parts that a step's rows are split into: ranks times microbatches.

@@ -123,6 +123,24 @@ def test_a_run_resumes_in_another_framework_and_reads_no_earlier_data(number, ki
     assert read == {index for step in plan[start:] for index in step.indices.tolist()}
 
 
+@over(DEFAULT | PARALLEL)
+def test_a_concatenated_file_of_billions_is_served(loader, tmp_path):
+    tokens = np.random.default_rng(0).integers(1, 6, 400, dtype=np.uint16)
+    with (tmp_path / "big.bin").open("wb") as file:
+        for place in (0, 2**33):
+            file.seek(place)
+            file.write(tokens.tobytes())
+    source = ag.open_source(tmp_path / "big.bin", dtype="uint16", concatenate=True, split_at=2)
+    plan = ag.chunk(source.lengths, max_tokens=64, row_length=16, shuffle=False)
+    batches, start = ag.Batches(source, plan), len(plan) - 5
+    expected = batches[start:]
+    assert expected[0]["example_starts"][0, 0] > 2**32
+    assert expected[0]["tokens_segment_ids"].max() > 1
+    for batch in expected if loader.args[0] == "jax" else ():
+        del batch["example_starts"]  # JAX has no int64 by default.
+    assert_same(loader(batches, start), expected)
+
+
 @pytest.mark.parametrize("kind", CHANGES)
 @pytest.mark.parametrize("framework", ["grain", "torch", "jax"])
 def test_a_running_loader_takes_a_change_and_its_own_state_brings_it_back(framework, kind):

@@ -99,7 +99,9 @@ def test_an_object_with_a_content_encoding_is_asked_for_as_it_is_stored(server, 
     (bucket / "a.jsonl").write_bytes(gzip.compress(b'{"tokens": [1, 2]}\n'))
 
     def transcode(method, key):
-        is_unpacked = key.endswith("a.jsonl") and server.heard[-1][1].get("accept-encoding") != "gzip"
+        is_unpacked = (
+            key.endswith("a.jsonl") and server.heard[-1][1].get("accept-encoding") != "gzip"
+        )
         return UNPACKED if is_unpacked else None
 
     server.fault = transcode
