@@ -14,6 +14,7 @@ SECTIONS = [
     "sources",
     "peers",
     "scale",
+    "start",
     "course",
     "balance",
     "workers",

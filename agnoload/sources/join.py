@@ -152,6 +152,9 @@ class Join(Source):
 
     def _divide(self, ids: Ints, spans: Spans) -> tuple[Ints, list[tuple[Source, Ints, Spans]]]:
         """A read as one for each part, and the place of each example among their results."""
+        if len(ids) == 1:  # As when a host takes a few rows from many sources.
+            number = self.edges.searchsorted(ids.item(), "right") - 1
+            return np.zeros(1, np.int64), [(self._readers[number], ids - self.edges[number], spans)]
         order, local, parts = by_part(self.edges, ids)
         given = {n: (s[0].take(order), s[1].take(order)) for n, s in spans.items() if s is not None}
         reads = []
@@ -169,6 +172,8 @@ class Join(Source):
             return self._readers[0].read(ids, spans)
         places, reads = self._divide(ids, spans)
         found = [part.read(local, own) for part, local, own in reads]
+        if len(ids) == 1 and not self._narrower:
+            return found[0]
         return {
             name: merge([columns[name] for columns in found], places, self.fields[name].dtype)
             for name in spans

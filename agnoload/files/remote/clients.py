@@ -39,6 +39,8 @@ OBSTORE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
 FIRST_SECONDS, OUTAGE_SECONDS = 180.0, 3600.0
 _HUNG_SECONDS = 600  # A library or a provider may have no timeout of its own.
 _UNATTENDED_RETRIES = 2
+# Scanning the environment takes as long as the rest of a read, so a burst of reads scans it once.
+_BURST_SECONDS = 0.05
 
 Request = tuple[Any, ...]
 """A verb, the key of an object within its bucket, and the verb's arguments.
@@ -177,6 +179,7 @@ class Call:
     def finish(self, answer: object) -> None:
         """Take the result of one try, or its `Failure`."""
         if isinstance(answer, Failure):
+            _STATE.get().burst_ends = 0
             has_tries = self.retries < min(_UNATTENDED_RETRIES, self.bucket.retries.max_retries)
             if has_tries and answer.may_pass and not (answer.pause or answer.lacks_credentials):
                 return self._retry(self.bucket.retries.pause(self.retries))
@@ -267,12 +270,18 @@ class _State:
         self.lock = threading.Lock()
         self.given_up: weakref.WeakSet[Call] = weakref.WeakSet()
         self.clients: dict[object, Client] = {}
+        self.variables: dict[str, str] = {}
+        self.burst_ends = 0.0
 
 
-def _variables() -> dict[str, str]:
-    from agnoload.files.remote.fetcher import VARIABLES
+def _variables(verb: str) -> dict[str, str]:
+    state, now = _STATE.get(), time.monotonic()
+    if verb != "get" or now > state.burst_ends:
+        from agnoload.files.remote.fetcher import VARIABLES
 
-    return {name: os.environ[name] for name in os.environ if name.startswith(VARIABLES)}
+        state.variables = {n: os.environ[n] for n in os.environ if n.startswith(VARIABLES)}
+        state.burst_ends = now + _BURST_SECONDS
+    return state.variables
 
 
 def _client(bucket: Bucket, variables: Mapping[str, str]) -> Client:
@@ -316,7 +325,7 @@ class _Fetcher:
 
     def send(self, bucket: Bucket, calls: Sequence[Call], pause: float) -> None:
         try:
-            client = _client(bucket, variables := _variables())
+            client = _client(bucket, variables := _variables(calls[0].request[0]))
             provider = id(client.provider) if client.provider else None
             settings = pickle.dumps((bucket.root, client.options, variables, provider))
         except Exception as error:  # Such as a profile that is not there.
@@ -375,7 +384,7 @@ def _on_a_thread(call: Call, pause: float) -> None:
         if verb == "list_plainly":
             from agnoload.files.remote.listing import list_folder
 
-            answer: object = list_folder(bucket.root, _client(bucket, _variables()), key)
+            answer: object = list_folder(bucket.root, _client(bucket, _variables(verb)), key)
         elif place and bucket.hub and verb not in ("put", "delete"):
             answer = bucket.hub.answer(*place, options, verb, *arguments)
         else:
