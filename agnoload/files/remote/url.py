@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from errno import ENOENT
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
@@ -111,7 +111,11 @@ class Url:
         return f"Url({str(self)!r})"
 
     def __truediv__(self, name: str | PurePosixPath | Path) -> Self:
-        return replace(self, key=f"{self.key}/{name}".strip("/"))
+        return self._at(f"{self.key}/{name}".strip("/"))
+
+    def _at(self, key: str) -> Self:
+        # Opening a corpus makes 300,000 of these, and dataclasses.replace takes twice as long.
+        return type(self)(self.root, key, self.access, self.signed_root, self.variant, self.paths)
 
     @property
     def name(self) -> str:
@@ -127,7 +131,7 @@ class Url:
 
     @property
     def parent(self) -> Self:
-        return replace(self, key=self.key.rpartition("/")[0])
+        return self._at(self.key.rpartition("/")[0])
 
     def with_name(self, name: str) -> Self:
         return self.parent / name
@@ -300,7 +304,7 @@ class Url:
 
     @property
     def _siblings(self) -> dict[str, Status | None] | None:
-        return self.access.listings.get(str(self.parent)) if self.key else None
+        return self.access.listings.get(str(self).rpartition("/")[0]) if self.key else None
 
     @property
     def _listing_lock(self) -> threading.Lock:
