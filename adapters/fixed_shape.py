@@ -1,6 +1,8 @@
 """Fitting a plan to a trainer whose steps all have one shape, as MaxText's and torchtitan's do.
 
-The trainer's step must be as large as the largest that it will train on. Smaller ones get filler.
+The trainer's step must be as large as the largest that it will train on. Smaller ones get filler,
+but only while the plan is on its way to the trainer's size. So a plan that has settled on another
+size shows that the trainer's was changed, and a plain restart never changes the plan.
 """
 
 import logging
@@ -44,7 +46,8 @@ def for_training(place: Place, size: StepSize, done: int, total: int, steps_sett
     A run that is resumed with another batch size gets a `rebudget`, which its later states record.
     """
     batches, step = place
-    _check_rows(batches, step, step + total - done, size)
+    stop = step + total - done
+    _check_rows(batches, step, stop, size)
     is_steady = step > 0 and len(batches.plan.shapes_from(step - 1)) == 1
     if is_steady and (rows := _most_rows(batches, step - 1)) != size.rows:
         logging.getLogger(__name__).warning(
@@ -57,13 +60,17 @@ def for_training(place: Place, size: StepSize, done: int, total: int, steps_sett
             f"trainer would end without a last checkpoint. Set {steps_setting}={done + left}, or "
             "raise the plan's num_steps or num_epochs."
         )
-    if total > done and (rows := _most_rows(batches, step, step + total - done)) != size.rows:
+    if total <= done:
+        return Place.at(batches, step)
+    most, ahead = _most_rows(batches, step, stop), batches.plan.shapes_from(stop - 1)
+    if most > size.rows or size.rows not in map(rows_of, ahead):
+        rows = most if most > size.rows else _most_rows(batches, stop - 1, stop)
         name, budget = _budget(batches, step, size.rows)
         repair = f"add `- rebudget: {{at_step: {step}, {name}: {budget}}}` to the config's changes"
         raise ValueError(
-            f"The plan's steps have up to {rows} rows, but {size.rows_setting} gives {size.rows}. "
+            f"The plan has steps of {rows} rows, but {size.rows_setting} gives {size.rows}. "
             f"Change that, or {repair if step else f'plan with {name}: {budget}'}. If the plan's "
-            f"steps grow later, {steps_setting} can end this run before they do."
+            f"steps change size, {steps_setting} can end this run before they do."
         )
     return Place.at(batches, step)
 

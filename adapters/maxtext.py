@@ -48,14 +48,13 @@ _NO_STATE = "would save checkpoints without the place in the data"
 # For each setting that would lose or misread rows: its only safe value, and the reason.
 _REFUSED = {
     "reuse_example_batch": (0, "would train on one batch again and again"),
-    "enable_rampup_batch_size": (
-        False,
-        "would lose rows at a resume (plans have schedules)",
-    ),
+    "enable_rampup_batch_size": (False, "would lose rows at a resume (plans have schedules)"),
     "num_epoch": (1, "would be ignored (the plan has num_epochs)"),
+    "data_shuffle_seed": (0, "would be ignored (the plan has a seed)"),
+    "enable_data_shuffling": (True, "would be ignored (the plan has shuffle)"),
     "enable_emergency_checkpoint": (False, _NO_STATE),
     "enable_multi_tier_checkpointing": (False, _NO_STATE),
-    "grain_use_elastic_iterator": (False, "needs Grain's own iterator"),
+    "grain_use_elastic_iterator": (False, "needs Grain's own iterator (checkpoints are elastic)"),
     "colocated_python_data_input": (False, "needs Grain's own iterator"),
     "num_data_replicas_per_process": (1, "would give every replica the same rows"),
     "use_multimodal": (False, "needs images, and these batches hold tokens"),

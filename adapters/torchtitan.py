@@ -24,6 +24,8 @@ from agnoload.adapters.torch import loader
 from agnoload.batching.batches import Batch, Batches
 from agnoload.config.batches import from_config
 from agnoload.config.building import ConfigLike
+from agnoload.views.loss import global_count
+from agnoload.views.segments import planned
 
 __all__ = ["TESTED_WITH", "DataLoader"]
 
@@ -54,7 +56,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         """Processes that read ahead."""
         repeat: bool = False
         """torchtitan's validator sets this. It has no effect: the plan says how long it is."""
-        _planned: dict[str, Batches] = field(default_factory=dict, repr=False, compare=False)
+        _plans: dict[str, Batches] = field(default_factory=dict, repr=False, compare=False)
         """The validator builds a loader for each validation. They share the plan through this."""
 
     def __init__(
@@ -92,7 +94,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
         self._place, self._stats = Place(self._batches(), 0), Meter().stats
 
     def _batches(self) -> Batches:
-        data, planned = self._config.data, self._config._planned
+        data, plans = self._config.data, self._config._plans
         if isinstance(self._owner, Trainer):
             return from_config(data)
         with hooks_of("torchtitan", TESTED_WITH):
@@ -100,9 +102,9 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
             limit = owner.config.steps
         setting = "training.num_tokens_per_microbatch_per_dp_rank"
         size = self._size(count, f"{setting} on {self._ranks} ranks")
-        if (key := repr((data, size, limit))) not in planned:
-            planned[key] = for_evaluation(from_config(data), size, limit, "validator.steps")
-        return planned[key]
+        if (key := repr((data, size, limit))) not in plans:
+            plans[key] = for_evaluation(from_config(data), size, limit, "validator.steps")
+        return plans[key]
 
     def _microbatches(self) -> int:
         """How many of them this rank takes for one step."""
@@ -140,12 +142,15 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
             num_workers=self._config.num_workers,
         )
         self._stats = steps.stats
-        for microbatches in steps:
+        for microbatches, has_targets in steps:
             # torchtitan saves only between steps.
             self._place = Place(batches, self._place.step + 1)
             for arrays in microbatches:
                 _check_documents(int((arrays["positions"] == 0).sum()), self.max_num_documents)
-                yield self._collate([TextSequence(**arrays)])
+                microbatch = self._collate([TextSequence(**arrays)])
+                if is_training and not has_targets:  # torchtitan would divide 0 by 0, and stop.
+                    microbatch.loss_token_counts.fill_(1)
+                yield microbatch
 
     def stats(self) -> Stats:
         """Totals since training began, as the PyTorch loader's `stats` gives them."""
@@ -176,8 +181,13 @@ def _owner() -> Any:
     )
 
 
-def _split(batch: Batch, parts: range, length: int, vocab_size: int | None) -> list[Batch]:
-    """The given parts of the rows, each as one sequence without padding. A part may be empty."""
+def _split(
+    batch: Batch, parts: range, length: int, vocab_size: int | None
+) -> tuple[list[Batch], bool]:
+    """The given parts of the rows, each as one sequence, and whether any rank has a target.
+
+    The loader's `microbatches=` needs rows that divide evenly. Here a part may be short or empty.
+    """
     rows = shifted(batch, length, vocab_size)
     arrays = {
         "input_ids": rows["inputs"],
@@ -185,10 +195,11 @@ def _split(batch: Batch, parts: range, length: int, vocab_size: int | None) -> l
         "positions": rows["positions"],
     }
     every = np.array_split(np.arange(len(rows["inputs"])), len(parts) * parts.step)
-    return [
+    sequences = [
         {key: x[own][rows["segment_ids"][own] > 0].astype(np.int64) for key, x in arrays.items()}
         for own in map(every.__getitem__, parts)
     ]
+    return sequences, bool(global_count(batch, planned(batch, None), None, "num_next_tokens"))
 
 
 def _check_documents(count: int, limit: int | None) -> None:

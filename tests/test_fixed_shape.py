@@ -48,6 +48,19 @@ def test_each_stage_of_a_run_is_checked_by_its_own_steps():
         fitted(batches, 0, 11, 4)
 
 
+def test_a_run_may_end_before_a_ramp_does():
+    batches = packed(num_steps=20, max_tokens=ag.Schedule({0: 16, 10: 32}))
+    for step, total in [(0, 5), (3, 5), (5, 20), (10, 20), (15, 20)]:
+        assert fitted(batches, step, total, 4).plan is batches.plan
+
+
+def test_steps_that_shrink_for_good_are_refused_since_a_restart_would_grow_them():
+    batches = packed(num_steps=20, max_tokens=ag.Schedule({0: 32, 10: 16}))
+    with pytest.raises(ValueError, match="steps of 2 rows, but batch gives 4"):
+        fitted(batches, 0, 20, 4)
+    assert fitted(batches, 0, 10, 4).plan is fitted(batches, 10, 20, 2).plan is batches.plan
+
+
 @pytest.mark.parametrize("step", [3, 10])
 def test_the_trainer_does_not_overrule_a_budget_in_the_config(step):
     batches = ag.Batches(SOURCE, packed(num_steps=20).plan.rebudget(at_step=10, max_tokens=64))

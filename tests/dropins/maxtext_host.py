@@ -62,11 +62,11 @@ TINY = {
     "learning_rate": 0.02,
     "learning_rate_schedule_steps": 12,
     "checkpoint_period": 4,
-    "async_checkpointing": False,
 }
 
 
 def train(job):
+    from maxtext.common import checkpointing
     from maxtext.common.data_loader import DataLoader
     from maxtext.common.metric_logger import MetricLogger
     from maxtext.trainers.pre_train import train as trainer
@@ -76,7 +76,8 @@ def train(job):
 
     def watched_iteration(devices, variables, fixed, **options):
         now["step"] = step = variables["step"]
-        if "killed_at" in job:
+        if step == job.get("killed_at"):
+            checkpointing.wait_until_finished(variables["checkpoint_manager"])
             sync_global_devices("logged")
             kill_if_due(job, step)
         metrics = iterate(devices, variables, fixed, **options)

@@ -1,4 +1,4 @@
-"""The jobs that each real trainer runs, in two launches: on two processes, and then on one."""
+"""The jobs that each real trainer runs, in three launches: on two processes, one, and two."""
 
 import json
 import os
@@ -24,6 +24,9 @@ PACKED = {"planner": "pack", "max_tokens": 512, "row_length": 64}
 CONFIGS = {
     "valid": {"source": "data/valid", "plan": PACKED},
     "chat": {"source": "data/chat", "plan": PACKED},
+    # As in a bucket, no process knows the others' masks.
+    "summed": {"source": "data/chat", "plan": PACKED, "batches": {"loss_counts": False}},
+    "prompts": {"source": "data/prompts", "plan": {**PACKED, "shuffle": False}},
     "wrong_ids": {"source": "data/wrong_ids", "plan": {**PACKED, "shuffle": False}},
 }
 
@@ -37,12 +40,14 @@ CONFIGS |= {
     "remixed": changed({"remix": {"at_step": 6, "weights": {"web": 0, "code": 1}}}),
     "edited": changed({"remix": {"at_step": 2, "weights": {"web": 0, "code": 1}}}),
     "remixed_later": changed({"remix": {"at_step": 10, "weights": {"web": 1, "code": 0}}}),
-    "ramp": changed(max_tokens={0: 195, 1000: 520}),
+    "ramp": changed(max_tokens={0: 195, 4: 520}),
 }
 
 
 def examples_of(name):
     rng = np.random.default_rng(list(name.encode()))
+    if name == "prompts":  # Step 1 has no target.
+        return [{"tokens": np.arange(64), "loss_mask": np.full(64, n // 8 != 1)} for n in range(24)]
     lengths = rng.integers(2, 150 if name in ("web", "code") else 60, 61)
     examples = [{"tokens": (rng.integers(128) + np.arange(n)) % 128} for n in lengths]
     for example in examples if name in ("chat", "valid") else ():
@@ -54,10 +59,10 @@ def examples_of(name):
 
 
 def write_inputs(folder):
-    for name in ("web", "code", "chat", "valid", "wrong_ids"):
+    for name in ("web", "code", "chat", "valid", "prompts", "wrong_ids"):
         ag.write_store(folder / "data" / name, examples_of(name))
     for name, config in CONFIGS.items():
-        (folder / f"{name}.yaml").write_text(yaml.safe_dump(config))
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     (folder / "tokeniser").mkdir()
     Tokenizer(models.WordLevel({"a": 0}, "a")).save(str(folder / "tokeniser/tokenizer.json"))
 
@@ -85,7 +90,8 @@ def launch(trainer, folder, jobs, count):
         environment["PYTHONPATH"] += f"{os.pathsep}{installed / 'torchtitan'}"
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    listed, output = folder / f"jobs-{count}.json", folder / f"output-{count}.txt"
+    listed = folder / f"from-{jobs[0]['name']}.json"
+    output = listed.with_suffix(".txt")
     listed.write_text(json.dumps(jobs))
     with output.open("a") as log:
         options = {"cwd": folder, "env": environment, "stdout": log, "stderr": log}
@@ -126,6 +132,7 @@ REFUSED = {
         "length": ({"max_target_length": 32}, "rows of 65 tokens, but max_target_length is 32"),
         "reuse": ({"reuse_example_batch": 1}, "Set reuse_example_batch=0"),
         "epochs": ({"num_epoch": 2}, "Set num_epoch=1"),
+        "seed": ({"data_shuffle_seed": 1}, "the plan has a seed"),
         "rampup": (
             {
                 "enable_rampup_batch_size": True,
@@ -151,7 +158,12 @@ REFUSED = {
 # Settings under which the trainer loads, splits or orders the rows in other ways.
 OTHER_LAYOUTS = {
     "maxtext": {
-        "expanded": {"expansion_factor_real_data": 2},
+        "expanded": {
+            "expansion_factor_real_data": 2,
+            "per_device_batch_size": 1,
+            "gradient_accumulation_steps": 2,
+        },
+        "tensor": {"ici_tensor_parallelism": 2, "ici_fsdp_parallelism": 2},
         "context": {"ici_context_parallelism": 2, "ici_fsdp_parallelism": 2},
     },
     "torchtitan": {
@@ -167,17 +179,20 @@ def run_jobs(trainer, folder):
     first = [
         job("unbroken", eval="valid.yaml"),
         job("chat", "chat.yaml", steps=chat_steps),
+        job("summed", "summed.yaml", steps=chat_steps),
+        job("prompts", "prompts.yaml", steps=3),
         job("ramp", "ramp.yaml", microbatches=2),
         *(job(name, settings=each, steps=3) for name, each in OTHER_LAYOUTS[trainer].items()),
         job("killed", folder="run", killed_at=KILLED_AT),
     ]
     launch(trainer, folder, first, 2)
-    for name in ("remix", "resize"):
+    for name in ("remix", "resize", "grow"):
         shutil.copytree(folder / "run", folder / name)
     hook = "get_first_step" if is_maxtext else "gradient_accumulation_steps"
     cut = {"eval_steps" if is_maxtext else "validator.steps": 1}
     second = [
         job("resumed", folder="run", eval="valid.yaml", microbatches=2),
+        job("before_growing", folder="grow", steps=7),
         job("edited", "edited.yaml", folder="remix"),
         job("remixed", "remixed.yaml", folder="remix"),
         # Half a row for each device of MaxText's, which then loads rows that it does not train on.
@@ -196,5 +211,17 @@ def run_jobs(trainer, folder):
             job("branched", settings=branch, folder="branch"),
             job("new_data", "chat.yaml", branch, folder="stage", steps=7, flags=["--new-data"]),
         ]
+    else:
+        stage = {
+            "checkpointer.initial_load_path": str(folder / "run/checkpoint/step-5"),
+            "checkpointer.initial_load_model_only": False,
+        }
+        anew = stage | {"checkpointer.exclude_from_loading": ["dataloader"]}
+        second += [
+            job("branched", settings=stage, folder="branch"),
+            job("new_data", "chat.yaml", anew, folder="stage", steps=7),
+        ]
     launch(trainer, folder, second, 1)
-    return {each["name"]: Seen(folder, each["name"]) for each in first + second}
+    third = [job("grown", folder="grow")]
+    launch(trainer, folder, third, 2)
+    return {each["name"]: Seen(folder, each["name"]) for each in first + second + third}

@@ -82,6 +82,13 @@ def test_a_killed_run_resumes_on_fewer_processes_with_the_losses_of_an_unbroken_
 
 
 @each_trainer
+def test_it_resumes_on_more_processes_too(seen, trainer):
+    unbroken, grown = seen(trainer)["unbroken"], seen(trainer)["grown"]
+    assert_trained_on(grown, {n: unbroken.documents[n] for n in range(7, 12)})
+    assert grown.loss == pytest.approx({n: unbroken.loss[n] for n in range(7, 12)}, rel=1e-5)
+
+
+@each_trainer
 def test_every_evaluation_has_every_target_once_at_any_batch_size(seen, trainer):
     unbroken, resumed = seen(trainer)["unbroken"], seen(trainer)["resumed"]
     assert set(unbroken.eval_targets) >= {3, 7, 11} and set(resumed.eval_targets) == {7, 11}
@@ -96,6 +103,14 @@ def test_fine_tuning_has_each_example_once_under_its_mask(seen, trainer):
     job = seen(trainer)["chat"]
     assert sorted(each for step in job.documents.values() for each in step) == masked("chat")
     assert_trained_on(job, job.documents)
+    assert_trained_on(seen(trainer)["summed"], job.documents)
+    assert seen(trainer)["summed"].loss == pytest.approx(job.loss, rel=1e-5)
+
+
+@each_trainer
+def test_a_step_without_targets_has_no_loss_and_the_run_goes_on(seen, trainer):
+    job = seen(trainer)["prompts"]
+    assert job.error == "" and job.loss[1] == 0 and job.loss[2] > 0
 
 
 @each_trainer
@@ -122,18 +137,18 @@ def test_it_resumes_after_a_remix_but_not_after_an_edit_of_the_past(seen, traine
 
 @each_trainer
 def test_it_resumes_with_another_batch_size_and_then_again(seen, trainer):
-    batches = ag.from_config("remixed_later.yaml")
-    batches = batches.with_plan(batches.plan.rebudget(at_step=RESUMED_AT, max_tokens=65))
+    config = runs.CONFIGS["remixed_later"]
+    rebudget = {"rebudget": {"at_step": RESUMED_AT, "max_tokens": 65}}
+    batches = ag.from_config(config | {"changes": [rebudget, *config["changes"]]})
     assert_trained_on(seen(trainer)["resized"], planned(batches, range(RESUMED_AT, 7)))
     assert_trained_on(seen(trainer)["resized_again"], planned(batches, range(7, 12)))
 
 
-def test_maxtext_branches_from_a_checkpoint_or_begins_new_data_there(seen):
-    unbroken, branched, new = map(seen("maxtext").get, ("unbroken", "branched", "new_data"))
+@each_trainer
+def test_it_branches_from_a_checkpoint_or_begins_new_data_there(seen, trainer):
+    unbroken, branched, new = map(seen(trainer).get, ("unbroken", "branched", "new_data"))
     assert_trained_on(branched, {n: unbroken.documents[n] for n in range(RESUMED_AT, 12)})
-    first = ag.from_config("chat.yaml")[0]
-    assert new.error == "" and sorted(new.loss) == [5, 6]
-    assert new.targets[5] == first["loss_mask_num_next_tokens"]
+    assert_trained_on(new, {5 + n: seen(trainer)["chat"].documents[n] for n in range(2)})
 
 
 @each_trainer

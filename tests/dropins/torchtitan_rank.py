@@ -94,7 +94,9 @@ def config_of(job):
     config.optim.lr_scheduler.total_steps = 12
     config.checkpointer = None
     if job["folder"]:
-        config.checkpointer = CheckpointManager.Config(interval=5, last_save_model_only=False)
+        config.checkpointer = CheckpointManager.Config(
+            interval=5, last_save_model_only=False, async_mode="async"
+        )
     training, tokens = config.training, job["rows"] * LENGTH
     training.steps, training.num_tokens_per_train_step = job["steps"], tokens
     training.num_tokens_per_microbatch_per_dp_rank = tokens // COUNT // job["microbatches"]
@@ -117,7 +119,8 @@ def train(job):
     prepare, take_step = Decoder.preprocess_inputs, module.Trainer.train_step
 
     def watched_step(self, microbatches):
-        if "killed_at" in job:
+        if self.engine.num_completed_steps == job.get("killed_at"):
+            self.engine.checkpointer.maybe_wait_for_saving()
             dist.barrier()
             kill_if_due(job, self.engine.num_completed_steps)
         take_step(self, microbatches)
@@ -147,6 +150,7 @@ def train(job):
         stack.callback(trainer.close)
         if hook := job.get("without_hook"):
             delattr(trainer, hook)
+            next(iter(trainer.dataloader))  # This version of the trainer would miss it first.
         trainer.train()
         assert trainer.dataloader.stats()["batches"] > 0
 
