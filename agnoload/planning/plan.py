@@ -28,7 +28,14 @@ from agnoload.planning.inputs.options import LONGEST_RUN
 from agnoload.planning.ordering.item_rows import ItemRows
 from agnoload.planning.ordering.lookahead import Lookahead
 from agnoload.planning.outline import Outline
-from agnoload.planning.progress import Drawn, Progress, by_source, check_passes, drawn_before
+from agnoload.planning.progress import (
+    Drawn,
+    Progress,
+    by_source,
+    check_leftovers,
+    check_passes,
+    drawn_before,
+)
 from agnoload.planning.report import Report, make_report
 from agnoload.planning.state import (
     Resumed,
@@ -200,7 +207,8 @@ class Plan(Sequence[Step]):
         Padded lengths stay, unless `pack` or `chunk` is given a new `row_length`. What each source
         has left of its pass is then planned again. Late in a pass that is only short pieces. With
         `restart`, each source begins a new pass instead, so some tokens come again: the report
-        says how many. A run by `num_epochs` keeps its number of tokens.
+        says how many. A run by `num_epochs` keeps its number of tokens. Without it, a change that
+        leaves over 2^24 pieces, and more than the plan has examples, is refused.
         """
         name = self._timeline.recipe.tables.planner.budget_name
         budgets = {"max_tokens": max_tokens, "batch_size": batch_size}
@@ -221,7 +229,10 @@ class Plan(Sequence[Step]):
         tokens = None if budget is None else per_feature(name, budget, self.features)
         if row_multiple is not None:
             row_multiple = whole_number("row_multiple", row_multiple)
-        return self._changed(Rebudget(at_step, tokens, row_multiple, widths, bool(restart)))
+        change = Rebudget(at_step, tokens, row_multiple, widths, bool(restart))
+        if widths and not restart and change not in self._timeline.changes:
+            check_leftovers(self._timeline, at_step, widths)
+        return self._changed(change)
 
     def remix(self, *, at_step: int, weights: Weights, add: Sources | None = None) -> "Plan":
         """A plan with the same steps before `at_step`, and new weights from there on.

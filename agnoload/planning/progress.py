@@ -11,6 +11,7 @@ from agnoload.planning.inputs.mixture import is_within
 from agnoload.planning.timeline import Timeline
 
 PLAIN = "data"  # The name of a data set that is no mixture.
+_MOST_PIECES, _PIECE_BYTES = 2**24, 120
 
 
 class Progress(NamedTuple):
@@ -91,3 +92,22 @@ def check_passes(timeline: Timeline) -> None:
                 f"comes {most:,} times, but max_passes={cap:g}. Lower its weight, shorten the run "
                 "or raise max_passes."
             )
+
+
+def check_leftovers(timeline: Timeline, at_step: int, row_length: tuple[int, ...]) -> None:
+    """Refuse a new row length whose unread pieces would take far more memory than the plan."""
+    if not at_step or timeline.recipe.run.seed is None:
+        return
+    end = timeline.position(at_step - 1) + 1
+    phase = timeline.phase_at(end - 1)
+    tables = phase.blend.tables
+    if tables.widths.tolist() == [list(row_length)]:
+        return
+    left, (rows, per) = tables.passes_before(phase.stream_cursors(end)).left, tables.rows_per_pass
+    pieces = int(rows / per @ (left * (1 - left)))  # An unread row after a read one starts each.
+    if pieces > max(_MOST_PIECES, sum(tables.sizes)):
+        raise ValueError(
+            f"A new row_length at step {at_step:,} would plan the unread rest of the passes again: "
+            f"about {pieces:,} pieces, which take {pieces * _PIECE_BYTES / 1e9:,.0f} GB on each "
+            "host. Pass restart=True, which begins a new pass at no such cost."
+        )

@@ -114,7 +114,8 @@ class Report:
         left_out: examples that `remainder="drop"` leaves out, over all epochs.
         tokens_left_out: by feature, their tokens.
         skipped_steps: the steps whose data `skip` passes over.
-        skipped: the examples and pieces in those steps.
+        skipped: the examples and pieces in those steps. For `chunk`, past 262,144 rows, it is an
+            estimate from those.
         tokens_skipped: by feature, their tokens.
         tokens: by feature, the real tokens of all steps.
         density: real tokens over all slots, filler rows included.
@@ -252,6 +253,7 @@ Floats = NDArray[np.float64]
 
 # The swing of shares is measured by drawing this many steps.
 _SWING_STEPS = 300
+_SKIPPED_ROWS = 2**18
 
 
 class _Totals:
@@ -279,7 +281,11 @@ class _Totals:
         self._leave_out(dropped)
         if number is None:
             self.skipped_steps += end - first
-            self.skipped += phase.entries_between(first, end)
+            # A chunked row must be drawn to count its entries, so the first stand for very many.
+            is_chunked = phase.blend.tables.planner.name == "chunk"
+            counted = ceil_div(_SKIPPED_ROWS, int(phase.index.rows[0])) if is_chunked else end
+            counted = min(counted, end - first)
+            self.skipped += phase.entries_between(first, first + counted) * (end - first) // counted
             self.tokens_skipped += held.tokens.sum(axis=0)
             return
         tables, taken, rows = phase.blend.tables, phase.steps_by_group(first, end), phase.index.rows

@@ -31,7 +31,7 @@ def uses(steps, of_pass=None):
 
 @pytest.mark.parametrize(
     ("planner", "remainder", "shuffle"),
-    product([ag.chunk, ag.pack], ["pad", "drop"], [True, False]),
+    list(product([ag.chunk, ag.pack], ["pad", "drop"], [True, False])),
 )
 def test_a_restart_begins_a_whole_pass_and_counts_what_it_repeats(planner, remainder, shuffle):
     plan = make(planner, remainder=remainder, shuffle=shuffle, num_steps=80)
@@ -65,7 +65,7 @@ def test_the_report_names_restart_where_only_short_pieces_are_left(planner):
     assert abs(len(whole) - len(plan)) <= 2
 
 
-@pytest.mark.parametrize(("planner", "is_mixed"), product([ag.chunk, ag.pack], [False, True]))
+@pytest.mark.parametrize(("planner", "is_mixed"), [*product([ag.chunk, ag.pack], [False, True])])
 def test_states_files_and_later_changes_keep_a_restart(planner, is_mixed, tmp_path):
     first = make(planner, is_mixed, num_steps=200)
     plain = first.rebudget(at_step=10, row_length=64)

@@ -18,6 +18,7 @@ from agnoload.planning.ordering.source_turns import Rates, SourceTurns
 # A *rate* is a stream's rows in one epoch, as a Python int with this many bits of fraction.
 RATE_BITS = 128
 _FRACTION_BITS = 32
+_MOST_EPOCHS_COUNTED = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -361,6 +362,12 @@ class StepIndex:
         uneven = np.flatnonzero((usual % self.rows > 0) | (origin != 0))
         if self.epoch_end != "drop" or not len(uneven):
             return uneven[:0], uneven[:0], uneven[:0]
+        if end_epoch - first_epoch > _MOST_EPOCHS_COUNTED:
+            raise ValueError(
+                f"These steps span {end_epoch - first_epoch:,} epochs, and what remainder='drop' "
+                f"leaves out of each is counted for at most {_MOST_EPOCHS_COUNTED:,}. Run or skip "
+                "fewer steps, or pass remainder='pad'."
+            )
         epochs = np.arange(first_epoch, end_epoch)[:, None]
         ends = (epochs + 1) * usual[uneven]
         begins = np.where(epochs == self.origin.epoch, origin[uneven], ends - usual[uneven])

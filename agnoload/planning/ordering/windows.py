@@ -131,15 +131,19 @@ class Windows:
         passes = self.pass_of(streams, np.array([cursor]))
         first, num_rows, token = self.pass_rows(streams, passes)
         count, taken = int(num_rows[0]), cursor - int(first[0])
-        # Whichever are fewer, the read rows or the unread, are looked up. Both ends count as read.
-        few_read = 2 * taken < count
-        is_unread = np.zeros(count + 2, bool)
-        is_unread[1:-1] = few_read
-        turns = range(taken) if few_read else range(taken, count)
-        for start in turns[:: 1 << 16]:
-            block = np.arange(start, min(start + (1 << 16), turns.stop))
-            is_unread[1 + self.shuffled(streams, passes, block, num_rows)] = not few_read
-        edges = token + np.flatnonzero(is_unread[1:] != is_unread[:-1]) * self.stride
+        edges = np.array([taken, count])
+        if self.seed is not None and 0 < taken < count:
+            # Whichever are fewer, the read rows or the unread, are looked up.
+            few_read = 2 * taken < count
+            rows = np.arange(taken) if few_read else np.arange(taken, count)
+            for block in np.split(rows, range(1 << 16, len(rows), 1 << 16)):
+                block[:] = self.shuffled(streams, passes, block, num_rows)
+            rows.sort()
+            gaps = np.diff(rows) > 1
+            edges = np.column_stack([rows[np.append(True, gaps)], rows[np.append(gaps, True)] + 1])
+            edges = np.concatenate([[0], edges.ravel(), [count]]) if few_read else edges
+        edges = edges.reshape(-1, 2)
+        edges = token + edges[edges[:, 0] < edges[:, 1]].ravel() * self.stride
         ends = np.minimum(edges[1::2] + self.overlap, (passes + 1) * self.period[stream])
         return int(passes[0]), edges[::2], ends
 
