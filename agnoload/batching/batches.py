@@ -123,8 +123,10 @@ class Batches(Sequence[Batch]):
             join=join,
         )
         self.plan, self._builder = plan, Builder(source, _checked_plan(plan), self._options)
+        # Random masks may well be empty, and so may those of rollouts that a trainer has set aside.
+        may_be_empty = augment is not None or plan.outline.planner == "balance"
         for counter in self._builder.counters.values():
-            if counter.masks.loss and augment is None:  # Random masks may well be empty.
+            if counter.masks.loss and not may_be_empty:
                 check_targets(plan, self._builder.reader, counter)
         self._accepts_other_data = flag("accept_other_data", accept_other_data)
         given, names = self._builder.reader.given, plan.outline.source_names

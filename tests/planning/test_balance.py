@@ -210,14 +210,22 @@ def test_every_rank_counts_the_loss_tokens_of_long_rollouts(masks, form):
     before, found = pickle.dumps(source), 0
     plan = ag.balance(lengths, row_length=2048, row_multiple=2)
     for rank in range(2):
-        with pytest.warns(UserWarning, match="1 of 7 examples have no target"):
-            (batch,) = ag.Batches(source, plan, shard=(rank, 2))
+        (batch,) = ag.Batches(source, plan, shard=(rank, 2))
         assert batch["loss_mask_num_tokens"] == total
         assert batch["loss_mask_num_next_tokens"] == total - firsts
         found += batch["loss_mask"].sum()
         for values in batch.values():
             values[...] = 0
     assert found == total and pickle.dumps(source) == before
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kept", [0, 1])
+def test_rollouts_that_are_masked_out_count_for_nothing(kept):
+    source = [{"tokens": np.ones(9, int), "loss_mask": np.full(9, k < kept)} for k in range(4)]
+    (batch,) = ag.Batches(source, ag.balance([9] * 4, row_length=18))
+    assert batch["loss_mask_num_tokens"] == 9 * kept
+    assert ag.views.next_tokens(batch).loss(np.ones(batch["tokens"].shape)) == kept
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1])
