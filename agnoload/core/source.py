@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, SupportsIndex
@@ -74,6 +74,7 @@ class Source(ABC):
 
     cost = Cost.ARRAYS
     file_order = FileOrder()
+    slice_bounds: Callable[..., range] | None = None  # Where `split=` cuts, if not by examples.
     unasked: Collection[str] = ()  # Masks that came along unnamed. An identity leaves them out.
     # Not `cached_property`: in Python 3.11 all instances share its lock, which a fork can inherit.
     _fields: Fields | None = None

@@ -11,6 +11,7 @@ from agnoload.core.ragged import DType
 from agnoload.core.source import FileOrder, Source
 from agnoload.files.locations import Location
 from agnoload.sources.selection import Names
+from agnoload.sources.slices import Bounds
 
 HEAD_BYTES = 4096
 Look = Literal["numbers", "lists", "object", "mask"]
@@ -74,11 +75,13 @@ class Opened:
         fingerprint: If the data are files, gives a name for them as they are now. It reads each,
             so it is only called when lengths are to be cached.
         file_order: The order in which files were joined, which pairing must check.
+        bounds: Says where a slice falls, if that does not simply count the items.
     """
 
     items: Any
     fingerprint: Callable[[], str] | None = None
     file_order: FileOrder = field(default_factory=FileOrder)
+    bounds: Bounds | None = None
 
 
 def order_of(files: Files, parts: Sequence[Source]) -> FileOrder:

@@ -72,6 +72,22 @@ def _legacy_header(head: bytes, size: int) -> _Header:
     return _Header(version, code, count, fits, at + table, at + 2 * table, True, is_fairseq)
 
 
+def _header_of(index: DataFile) -> _Header:
+    head = index.read(0, _HEADER_BYTES).ljust(_HEADER_BYTES, b"\0")
+    header = (_legacy_header if head.startswith(b"TNTIDX") else _usual_header)(head, index.size)
+    if header.version != 1 or header.code not in (*_DTYPES, 6, 7):
+        cause = f"its version {header.version} or its dtype code {header.code} is unknown"
+        raise corrupt_file(index.path, cause)
+    if not header.fits:
+        cause = f"{index.size:,} bytes is not the size for {header.sequences:,} sequences"
+        raise corrupt_file(index.path, cause)
+    return header
+
+
+def count_sequences(index: DataFile) -> int:
+    return _header_of(index).sequences
+
+
 def token_array(index: DataFile) -> FileArray:
     """All ids in the .bin of an index, of which only the header and the last entry are read."""
     tokens = IndexedTokens(index)
@@ -83,10 +99,11 @@ def token_array(index: DataFile) -> FileArray:
     return tokens.tokens
 
 
-def _last_of(table: FileArray) -> int:
+def _entry(table: FileArray, number: int) -> int:
     size = table.dtype.itemsize
-    last = table.file.read(table.offset + (len(table) - 1) * size, size)
-    return int.from_bytes(last, "little", signed=True)
+    return int.from_bytes(
+        table.file.read(table.offset + number * size, size), "little", signed=True
+    )
 
 
 class IndexedTokens(TokenFile):
@@ -100,23 +117,17 @@ class IndexedTokens(TokenFile):
                 f"{index.path} is an index of {path}, which is missing. "
                 "Keep the two files side by side, under one name."
             ) from None
-        head = index.read(0, _HEADER_BYTES).ljust(_HEADER_BYTES, b"\0")
-        header = (_legacy_header if head.startswith(b"TNTIDX") else _usual_header)(head, index.size)
+        header = _header_of(index)
         self._index, self._header, self._is_checked = index, header, False
         self.adds_one = header.adds_one
-        if header.version != 1 or header.code not in (*_DTYPES, 6, 7):
-            cause = f"its version {header.version} or its dtype code {header.code} is unknown"
-            raise corrupt_file(index.path, cause)
-        if not header.fits:
-            cause = f"{index.size:,} bytes is not the size for {header.sequences:,} sequences"
-            raise corrupt_file(index.path, cause)
         shape, narrow = (header.sequences,), np.dtype("<i8" if header.is_legacy else "<i4")
         self._starts = FileArray(index, np.dtype("<i8"), shape, header.starts_at)
         self._sizes = FileArray(index, narrow, shape, header.lengths_at)
         is_wide = header.code in (6, 7) and self._sizes.whole().sum(dtype="i8") * 8 == data.size
         dtype = np.dtype(_DTYPES.get(header.code, "<f8" if is_wide else "<f4"))
         self._unit = 1 if header.is_legacy else dtype.itemsize  # What a token adds to a start.
-        count = _last_of(self._starts) // self._unit + _last_of(self._sizes) if len(self) else 0
+        last = len(self) - 1
+        count = self.start_of(last) + _entry(self._sizes, last) if len(self) else 0
         if data.size != (needed := count * dtype.itemsize):
             cause = "truncated" if data.size < needed else "from another run"
             raise ValueError(
@@ -130,6 +141,10 @@ class IndexedTokens(TokenFile):
 
     def __len__(self) -> int:
         return self._header.sequences
+
+    def start_of(self, sequence: int) -> int:
+        """The token at which a sequence begins. Only its entry is read."""
+        return _entry(self._starts, sequence) // self._unit
 
     def _tables(self) -> tuple[Ints, Array]:
         """Starts and lengths. They are unaligned, so `take` would copy all of one; `[]` doesn't."""

@@ -24,6 +24,7 @@ from agnoload.formats.jsonl.reader import JsonLines
 from agnoload.formats.pairing import check_pairing
 from agnoload.formats.records import tfds
 from agnoload.formats.records.reader import Records, open_records
+from agnoload.formats.slicing import bounds_for
 from agnoload.formats.splits import USUAL, choose_split, refuse_split
 from agnoload.formats.store.reader import Store
 from agnoload.formats.table import FORMATS
@@ -74,8 +75,9 @@ def open_source(
         transform: Makes each example, after `features`, into the one to train on: a tokeniser,
             say. It runs at every read, and must give an example the same lengths each time.
         split: The split of a data set or a folder that has several, or a slice of any data in
-            TFDS's notation: "[:99%]", "train[-1000:]" or "[:5%]+[95%:]". Nothing is copied. With
-            `concatenate`, a slice counts tokens.
+            TFDS's notation: "[:99%]", "train[-1000:]" or "[:5%]+[95%:]". Nothing is copied. It
+            holds the same documents with `concatenate` as without. For that, a percentage of flat
+            token files is of their tokens, up to the next separator.
         cache_dir: Where lengths, indexes and copies of Parquet files are kept. By default
             $AGNOLOAD_CACHE, or else the user's cache folder.
         cache_key: Your name for the transform, and for data that are not files. Lengths that
@@ -148,6 +150,8 @@ def open_source(
     source = with_separators(source, bos, eos)
     if len(order.names) > 1:
         source.file_order = order
+    if opened.bounds and not slices and all(value is None for value in changes.values()):
+        source.slice_bounds = opened.bounds
     return source
 
 
@@ -185,9 +189,10 @@ class Opener(Options):
         """As `finish`, for a slice. It shares the whole's lengths, unless it is transformed."""
         if transform is None:
             key = self.cache_key and digest(self.cache_key, part.name)
-            return sliced(replace(self, cache_key=key).finish(opened), part)
+            return sliced(replace(self, cache_key=key).finish(opened), part, opened.bounds)
         items, key = opened.items, self.cache_key and digest(self.cache_key, *part)
-        items = sliced(items, part) if isinstance(items, Source) else SlicedItems(items, part)
+        is_source = isinstance(items, Source)
+        items = sliced(items, part, opened.bounds) if is_source else SlicedItems(items, part)
         return replace(self, cache_key=key).finish(replace(opened, items=items), transform)
 
     def slices(self, data: Any) -> list[Slice]:
@@ -237,7 +242,7 @@ class Opener(Options):
         if is_tfds and (folder := tfds.folder_behind(data)):
             return tfds.open_tfds(folder, data.split, self.names, self.cache)
         if isinstance(data, Source):
-            return Opened(selected(data, self.names), file_order=data.file_order)
+            return Opened(selected(data, self.names), None, data.file_order, data.slice_bounds)
         if is_list:
             return Opened(join([self._part(n, part) for n, part in enumerate(data)]))
         if _is_a(data, "datasets", "Dataset"):
@@ -270,9 +275,10 @@ class Opener(Options):
             path, content = next(iter(files.items()))
             given = replace(self, split_at=None) if self.concatenate else self
             given._refuse_flat_options(f"{path} is {content.description}")
+        bounds = bounds_for(reader, files, self, self.concatenate)
         if self.concatenate:
-            return open_concatenated(reader, files, self)
-        opened = reader(files, self)
+            return replace(open_concatenated(reader, files, self), bounds=bounds)
+        opened = replace(reader(files, self), bounds=bounds)
         return replace(opened, file_order=replace(opened.file_order, is_as_given=is_as_given))
 
     def _refuse_flat_options(self, what: str) -> None:
@@ -320,6 +326,7 @@ class Opener(Options):
             if known.keys() == sides.keys()
             else None,
             next(iter(sides.values())).file_order,
+            next(iter(sides.values())).bounds if len(sides) == 1 else None,
         )
 
 

@@ -1,7 +1,7 @@
 """Slices of a source in TFDS's notation, such as "train[:99%]". Nothing is copied."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
@@ -23,8 +23,10 @@ class Slice(NamedTuple):
     start: str | None = None
     stop: str | None = None
 
-    def within(self, size: int, unit: str = "examples") -> range:
-        """Percentages are rounded to the nearest example, as TFDS rounds them.
+    def within(
+        self, size: int, unit: str = "examples", at_share: Callable[[Fraction], int] | None = None
+    ) -> range:
+        """Percentages go to the nearest example, as in TFDS, unless `at_share` places them.
 
         >>> Slice(None, "-10%").within(25), Slice(None, None, "90%").within(25)
         (range(22, 25), range(0, 22))
@@ -35,7 +37,8 @@ class Slice(NamedTuple):
                 return None if text is None else int(text.replace("_", ""))
             if abs(share := Fraction(text[:-1]) / 100) > 1:
                 raise ValueError(f"split='{self}' goes past 100%. Write a slice such as '[:99%]'.")
-            return round((share + (share < 0)) * size)
+            share += share < 0
+            return at_share(share) if at_share else round(share * size)
 
         if not (chosen := range(size)[edge(self.start) : edge(self.stop)]):
             raise ValueError(f"split='{self}' holds none of the {size:,} {unit}. Widen the slice.")
@@ -43,6 +46,10 @@ class Slice(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name or ''}[{self.start or ''}:{self.stop or ''}]"
+
+
+Bounds = Callable[[Source, Slice], range]
+"""The examples in a slice of a source, or its tokens if it is concatenated."""
 
 
 def parse_split(split: str) -> list[Slice]:
@@ -63,12 +70,17 @@ def parse_split(split: str) -> list[Slice]:
     return terms
 
 
-def sliced(source: Source, part: Slice) -> Source:
-    """Part of a source. Where its examples are whole files, the slice is of their tokens."""
+def sliced(source: Source, part: Slice, bounds: Bounds | None) -> Source:
+    """Part of a source. Without `bounds`, the slice counts its examples."""
     if source.is_concatenated:
+        if bounds is None:
+            raise ValueError(
+                f"split='{part}' needs to know where documents lie, and this concatenated source "
+                "no longer does. Pass split= in the call that opens its files."
+            )
         edges = offsets_of(next(iter(source.lengths.values())))
-        return SlicedTokens(source, part.within(int(edges[-1]), "tokens"), edges)
-    ids = part.within(len(source))
+        return SlicedTokens(source, bounds(source, part), edges)
+    ids = bounds(source, part) if bounds else part.within(len(source))
     return source if len(ids) == len(source) else Sliced(source, ids)
 
 

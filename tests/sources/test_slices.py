@@ -7,8 +7,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import agnoload as ag
+from tests.sources.writers import write_indexed
 
 EXAMPLES = [{"tokens": [n + 1] * (n % 5 + 1) + [0]} for n in range(200)]
+SIDES = ["after", "before"]
+
+
+def tokens_of(source):
+    return np.concatenate([example["tokens"] for example in source]).tolist()
 
 
 def firsts(source):
@@ -87,20 +93,46 @@ def test_a_slice_that_cannot_be(forms, split, message):
 
 
 @pytest.mark.parametrize(
-    ("split", "start", "stop"),
-    [("[:99%]", 0, 990), ("[99%:]", 990, 1000), ("[10%:300]", 100, 300), ("[250:-50]", 250, 950)],
+    ("kind", "begins"), [("store", False), ("idx", False), ("npy", False), ("npy", True)]
 )
-def test_concatenated_files_are_sliced_by_tokens(tmp_path, split, start, stop):
-    tokens = np.arange(1, 1001, dtype=np.uint16)
-    tokens[9::10] = 0
-    for number, part in enumerate(np.split(tokens, [100, 300])):
-        np.save(tmp_path / f"{number}.npy", part)
-    source = ag.open_source(tmp_path / "*.npy", concatenate=True, split_at=0, split=split)
-    assert np.array_equal(np.concatenate([e["tokens"] for e in source]), tokens[start:stop])
+def test_a_slice_holds_the_same_documents_when_concatenated(tmp_path, kind, begins):
+    # Later documents are longer, so that a share of the tokens is another of the documents.
+    docs = [np.array([*[n + 10] * (1 + n // 5), 1], np.uint16) for n in range(30)]
+    docs = [doc[::-1] for doc in docs] if begins else docs
+    for number, part in enumerate([docs[:9], docs[9:10], docs[10:]]):
+        if kind == "store":
+            ag.write_store(tmp_path / f"{number}", [{"tokens": doc} for doc in part])
+        elif kind == "idx":
+            write_indexed(tmp_path / f"{number}", part)
+        else:
+            np.save(tmp_path / f"{number}.npy", np.concatenate(part))
+    path, at = tmp_path / ("*" if kind == "store" else f"*.{kind}"), {SIDES[begins]: 1}
+    wholes = (
+        ag.open_source(path, concatenate=True, split_at=at),
+        ag.open_source(path, split_at=at if kind == "npy" else None),
+    )
+    for share in np.arange(3, 95, 0.7):
+        train, held = (
+            tokens_of(ag.open_source(whole, split=split))
+            for whole, split in zip(wholes, [f"[:{share:.1f}%]", f"[{share:.1f}%:]"], strict=True)
+        )
+        assert train + held == np.concatenate(docs).tolist()
+        assert kind != "npy" or abs(len(train) - share / 100 * len(train + held)) <= 7
+
+    source = ag.open_source(path, concatenate=True, split_at=at, split="[10%:90%]")
+    wanted = tokens_of(ag.open_source(wholes[1], split="[10%:90%]"))
+    source = pickle.loads(pickle.dumps(source))
     batches = ag.Batches(source, ag.chunk(source.lengths, max_tokens=64, row_length=16))
     seen = np.concatenate([batch["tokens"][batch["tokens_segment_ids"] > 0] for batch in batches])
-    assert np.array_equal(np.sort(seen), np.sort(tokens[start:stop]))
-    assert max(batch["tokens_positions"].max() for batch in batches) <= 9
+    assert sorted(seen) == sorted(wanted)
+    with pytest.raises(ValueError, match="in the call that opens its files"):
+        ag.open_source(source, split="[:50%]")
+    again = pickle.loads(pickle.dumps(wholes[0]))
+    if kind == "npy":
+        with pytest.raises(ValueError, match="Write percentages"):
+            ag.open_source(again, split="[-2:]")
+    else:
+        assert tokens_of(ag.open_source(again, split="[-2:]")) == [*docs[-2], *docs[-1]]
 
 
 @pytest.mark.parametrize("form", ["list", "store", "folder"])
