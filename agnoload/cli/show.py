@@ -4,7 +4,7 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import pairwise, product
 from typing import Any
@@ -31,6 +31,7 @@ from agnoload.core.fields import MASKS, is_per_token
 from agnoload.core.ragged import Ints
 from agnoload.core.source import Source, find_leaders, heads, leads, spread
 from agnoload.files.access import Access
+from agnoload.files.locations import Location
 from agnoload.formats.opening import open_source
 from agnoload.formats.store.reader import Store
 from agnoload.planning.plan import Plan
@@ -41,7 +42,7 @@ GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
 CONTEXT_TOKENS = 8
 # A flat file may be one example of billions of tokens.
 MAX_TOKENS_SHOWN = 100_000
-PLAN_OPTIONS = ("max_tokens", "row_length", "too_long", "seed")
+PLAN_OPTIONS = ("max_tokens", "row_length", "chunk", "overlap", "too_long", "seed")
 DESCRIPTION = "Print tokens as text, with loss tokens, example edges and padding marked."
 EXAMPLES = """examples:
   agnoload show data.yaml --step 81300
@@ -71,6 +72,13 @@ def add_flags(parser: Parser) -> None:
     add("--plan", metavar="FILE", help="a saved plan, for exactly the rows of a run")
     add("--max-tokens", type=int, metavar="N", help="or plan here, with this budget")
     add("--row-length", type=int, metavar="N", help="and pack into rows of this length")
+    add("--chunk", action="store_true", help="or join documents, and cut them into such rows")
+    add(
+        "--overlap",
+        type=int,
+        metavar="N",
+        help="with --chunk, the tokens that the next row repeats",
+    )
     add("--too-long", choices=["error", "drop", "truncate", "split"], help="default: error")
     add("--seed", type=int, metavar="K", help="default: 0")
 
@@ -103,11 +111,7 @@ def _lines(paths: list[str], options: dict[str, Any]) -> Iterator[str]:
     storage = opening["storage_options"] = options.get("storage_options")
     sources = {n: open_source(path, **own_options(opening, n, named)) for n, path in named.items()}
     first, *others = sources.values()
-    given = options["tokenizer"]
-    access = Access(storage_options=storage)
-    marker = Marker(
-        load_tokeniser(given, access) if given else _remembered([first, *others], access)
-    )
+    marker = _marker((locate_with(path, options) for path in named.values()), options)
     if not is_step:
         return _examples(first, _numbers(options["examples"], len(first)), marker)
     plan = (
@@ -122,21 +126,26 @@ def _lines(paths: list[str], options: dict[str, Any]) -> Iterator[str]:
 def _lines_of_config(config: Config, options: dict[str, Any]) -> Iterator[str]:
     if options["examples"] is not None or "plan" in options:
         raise ValueError("A config has its own plan, and no --examples. Choose its rows by --step.")
-    batches, given = ConfigBatches(config), options["tokenizer"]
-    access, stores = Access(storage_options=options.get("storage_options")), []
-    for opening in () if given else config.openings().values():
-        # The config's sources may be slices of stores, or their plain tokens.
-        with suppress(OSError, ValueError):
-            stores += [Store(locate_with(p, config.options_of(opening))) for p in opening.paths]
-    marker = Marker(load_tokeniser(given, access) if given else _remembered([*stores], access))
+    batches, openings = ConfigBatches(config), config.openings().values()
+    paths = (locate_with(path, config.options_of(o)) for o in openings for path in o.paths)
+    marker = _marker(paths, options)
     source = batches.source
     first = next(iter(source.values())) if batches.plan.outline.source_names else source
     return _rows(first, batches, step_of(batches.plan, options.get("step", 0)).number, marker)
 
 
-def _remembered(sources: list[Source], access: Access) -> Tokeniser:
-    """The tokeniser that these stores were prepared with."""
-    names = [one.tokenizer for one in sources if isinstance(one, Store) and one.tokenizer]
+def _marker(paths: Iterable[Location], options: dict[str, Any]) -> "Marker":
+    given, access = options["tokenizer"], Access(storage_options=options.get("storage_options"))
+    return Marker(load_tokeniser(given, access) if given else _remembered(paths, access))
+
+
+def _remembered(paths: Iterable[Location], access: Access) -> Tokeniser:
+    """The tokeniser of the stores among these. A slice of one, or its plain tokens, has none."""
+    stores = []
+    for path in paths:
+        with suppress(OSError, ValueError):
+            stores.append(Store(path))
+    names = [store.tokenizer for store in stores if store.tokenizer]
     if len({name.checksum for name in names}) != 1:
         raise ValueError("These data do not name one tokeniser as theirs. Pass --tokenizer.")
     try:

@@ -1,8 +1,8 @@
 """The calls that a config stands for. The flags of the commands are made into the same calls."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -34,7 +34,11 @@ from agnoload.planning.inputs.mixture import Mixture, mix
 from agnoload.planning.pack import pack
 from agnoload.planning.plan import Plan, with_max_passes
 from agnoload.planning.progress import PLAIN
+from agnoload.planning.report import memory_advice
 from agnoload.ports.t2t import tensor2tensor
+from agnoload.sources.workers import map_files
+
+logger = logging.getLogger("agnoload")
 
 ConfigLike = PathLike | Mapping[str, Any]
 Lengths = Mapping[str, LengthsLike | int]
@@ -49,7 +53,6 @@ _CHANGES = ("remix", "rebudget", "skip")
 _SECTIONS = ("source", "sources", "mix", "plan", "changes", "batches")
 _RUN_LENGTHS = ("num_epochs", "num_steps")
 _RUN_OPTIONS = ("remainder", "shuffle", "seed", "ordering", *_RUN_LENGTHS)
-_OPENED_AT_ONCE = 16
 
 
 class Opening(NamedTuple):
@@ -183,15 +186,11 @@ class Config:
     def open(self) -> dict[str, Source]:
         """The sources, by their full names. Those at URLs are opened side by side."""
         openings = self.openings()
-        with ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:
-            remote = {n: pool.submit(self._open, o) for n, o in openings.items() if o.is_remote}
-            try:
-                return {
-                    name: remote[name].result() if name in remote else self._open(opening)
-                    for name, opening in openings.items()
-                }
-            finally:
-                pool.shutdown(cancel_futures=True)
+        # Local ones come first and in turn, since they may compute lengths on all cores.
+        found = {name: self._open(o) for name, o in openings.items() if not o.is_remote}
+        remote = {name: o for name, o in openings.items() if o.is_remote}
+        found |= zip(remote, map_files(self._open, [*remote.values()], remote=True), strict=True)
+        return {name: found[name] for name in openings}
 
     def options_of(self, opening: Opening) -> Arguments:
         shared = self.source_options.copy()
@@ -202,6 +201,7 @@ class Config:
     def _open(self, opening: Opening) -> Source:
         with opening.place.named_in_errors():
             source = open_source(opening.data, **self.options_of(opening))
+            warn_of_size(self.planner.func.__name__, source, opening.place)
             self.lengths_of(source)
         return source
 
@@ -233,6 +233,12 @@ class Config:
                 plan = getattr(plan, name)(**options, **added)
         with self.place.named_in_errors():
             return with_max_passes(plan, max_passes)
+
+
+def warn_of_size(planner: str, source: Source, where: object) -> None:
+    """The report says this too, but the memory may run out before there is one."""
+    if advice := memory_advice(planner, len(source)):
+        logger.warning("%s: with %s documents, %s.", where, f"{len(source):,}", advice)
 
 
 def planner_parameters(planner: Callable[..., Plan]) -> Parameters:

@@ -366,7 +366,7 @@ def make_report(timeline: Timeline, fingerprint: str) -> Report:
         density=tokens.total() / sum(slots.values()),
         budget_use=budget_use,
         advice=advice if is_sparse and "max_shapes" in planner.options else "",
-        memory_advice=_memory_advice(last),
+        memory_advice=memory_advice(planner.name, sum(last.sizes) * (len(planner.features) == 1)),
         shapes=tuple(
             ShapeReport(
                 shape={name: (key[-1], width) for name, width in named(key[:-1]).items()},
@@ -382,9 +382,9 @@ def make_report(timeline: Timeline, fingerprint: str) -> Report:
     )
 
 
-def _memory_advice(tables: Tables) -> str:
-    size = sum(tables.sizes) * _DOCUMENT_BYTES.get(tables.planner.name, 0)
-    if size < _MANY_BYTES or len(tables.planner.features) > 1:
+def memory_advice(planner: str, documents: int) -> str:
+    """What to do if a plan of so many documents takes gigabytes."""
+    if (size := documents * _DOCUMENT_BYTES.get(planner, 0)) < _MANY_BYTES:
         return ""
     return (
         f"a plan by documents takes {size / 1e9:,.1f} GB on each host; chunk on "

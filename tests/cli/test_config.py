@@ -95,4 +95,25 @@ def test_concatenated_files_by_flags_and_by_config(capsys, folder):
     flags = "--concatenate --split-at 9 --split [:50%] --chunk --max-tokens 64 --row-length 16"
     found = facts(capsys, f"ids.npy {flags} --hosts 2")
     assert found == facts(capsys, "ids.yaml --hosts 2") | {"cost": found["cost"]}
-    assert found["tokens"] == {"tokens": 446}
+    assert found["tokens"] == {"tokens": 450}
+    for line, message in {
+        "ids.yaml --compare": "--compare needs the lengths of documents",
+        "ids.npy " + flags.replace("--chunk", ""): "Plan it with --chunk",
+    }.items():
+        assert main(["plan", *line.split()]) == 1
+        assert message in capsys.readouterr().err
+    shown = []
+    for line in ("ids.yaml", f"ids.npy {flags}"):
+        assert main(["show", *line.split(), "--tokenizer", "bytes", "--step", "1"]) == 0
+        shown.append(capsys.readouterr().out)
+    assert shown[0] == shown[1] and r"\x08\t┃\x01" in shown[0]
+
+
+@pytest.mark.parametrize("line", ["data.yaml", "web --chunk --max-tokens 64 --row-length 16"])
+def test_a_plan_of_gigabytes_names_concatenate(capsys, monkeypatch, line):
+    assert main(["plan", *line.split()]) == 0
+    assert "concatenate" not in "".join(capsys.readouterr())
+    monkeypatch.setattr("agnoload.planning.report._MANY_BYTES", 300)
+    assert main(["plan", *line.split()]) == 0
+    report, warnings = capsys.readouterr()
+    assert "concatenate=True" in report and "with 40 documents" in warnings

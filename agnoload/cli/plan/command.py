@@ -96,14 +96,26 @@ def _sections(config: Config | None, options: Options) -> Iterator[Section]:
     if sources:
         print(sections.paths(sources), file=sys.stderr if "json" in options else sys.stdout)
     request = None
+    # Their lengths are those of files, so nothing is known of documents.
+    of_files = any(data.source and data.source.is_concatenated for data in sources.values())
+    if of_files and (wrong := options.keys() & {"compare", "plot", "shards"}):
+        raise ValueError(
+            f"{flag(min(wrong))} needs the lengths of documents, which a concatenated source does "
+            "not read. Leave one of the two out."
+        )
     if config is None:
         plan = Plan.load(options["load"], storage_options=options.get("storage_options"))
     else:
         start = sources if is_file else {name: sources[name] for name in first}
+        if of_files and config.planner.func is not chunk:
+            raise ValueError(
+                f"A concatenated source has no documents for {config.planner.func.__name__}. Plan "
+                f"it with {'planner: chunk' if is_file else '--chunk and --row-length'}."
+            )
         if config.planner.func in (bucket, pack, chunk):
             request = Request(config, start)
             # These come before planning, which may refuse long examples, and help to set the limit.
-            yield sections.lengths(request)
+            yield sections.lengths(request, of_files)
             yield sections.cuts(request)
         elif wrong := options.keys() & {"compare", "plot"}:
             raise ValueError(f"{flag(min(wrong))} is for bucket, pack and chunk. Leave it out.")
@@ -121,7 +133,8 @@ def _sections(config: Config | None, options: Options) -> Iterator[Section]:
         yield Section(["", f"The state was saved at step {step:,}."], {"state_step": step})
     report = plan.report()
     yield Section(["", repr(report)], asdict(report))
-    yield sections.shard_balance(plan, options.get("shards"))
+    if not of_files:
+        yield sections.shard_balance(plan, options.get("shards"))
     names, schemes = list(plan.outline.source_names or sources) or [PLAIN], []
     if request:
         yield cost.estimate(plan, names, sources, options)

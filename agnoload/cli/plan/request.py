@@ -21,7 +21,7 @@ import numpy as np
 
 from agnoload import Plan, bucket, chunk, mix, open_source, pack
 from agnoload.cli.parser import flag, in_flags
-from agnoload.config.building import Config, Mixing, planner_parameters
+from agnoload.config.building import Config, Mixing, planner_parameters, warn_of_size
 from agnoload.config.reading import read_file
 from agnoload.core.checks import PerFeature, per_feature
 from agnoload.core.fields import Field
@@ -327,6 +327,8 @@ def _open(path: object, options: Options, shown: str) -> tuple[Source, dict[str,
 
     if "features" in options or not numbers:
         source = opened()
+        if "row_length" in options:
+            warn_of_size("chunk" if "chunk" in options else "pack", source, shown)
         lengths = _sequence_lengths(source, shown)
         if "features" not in options:
             _check_choice(source, shown)
