@@ -134,11 +134,6 @@ class Schema:
     missing_counts: tuple[str, ...] = ()
 
     @property
-    def pad_values(self) -> str:
-        """What each feature is padded with, as text by which hosts can compare it."""
-        return ", ".join(f"{name}: {feature.pad}" for name, feature in self.features.items())
-
-    @property
     def per_example_keys(self) -> set[str]:
         """The keys whose arrays have no axis of tokens, so that only their rows can be sharded."""
         values = (name for name, feature in self.features.items() if feature.follows is None)

@@ -103,21 +103,16 @@ class DataFile:
     It is mapped or opened when needed, again after an eviction, and let go with this object.
     A remote file is read from a local copy if its source's data fit, and else by range.
     `is_index` marks lengths, offsets and plans, which `cache_limit` does not keep off the disk.
-    With `checksums`, bytes from the disk are verified when they are first read, and a bad block of
-    a local copy is fetched again. `bytes()` and `array()` leave it to the caller to `verify`.
+    Once a format sets `checksums`, bytes from the disk are verified at their first read, and a bad
+    block of a local copy is fetched again. `bytes()` and `array()` leave the caller to `verify`.
 
     >>> DataFile(__file__).read(4, 8)
     b'DataFile'
     """
 
-    def __init__(
-        self,
-        path: PathLike | Location,
-        *,
-        is_index: bool = False,
-        checksums: Checksums | None = None,
-    ) -> None:
-        self.path, self._is_index, self.checksums = locate(path), is_index, checksums
+    def __init__(self, path: PathLike | Location, *, is_index: bool = False) -> None:
+        self.path, self._is_index = locate(path), is_index
+        self.checksums: Checksums | None = None
         self.original: DataFile | None = None  # The file of which this is a converted copy.
         self._remote: RemoteObject | None = None
         self.version: int | str  # The time of the last change, or a remote object's ETag.

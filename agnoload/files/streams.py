@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, cast
@@ -34,7 +35,9 @@ def unpacked(file: IO[bytes], name: object) -> Iterator[IO[bytes]]:
     content: IO[bytes]
     content = raw = io.BufferedReader(_Explained(file, name))
     if codec := compression_of(raw.peek(10)):
-        content = xopen(cast(IO[bytes], _Gradual(raw)), "rb", threads=0, format=_CODECS[codec][1])
+        # A codec asks for half a megabyte to give one line.
+        gradual = cast(IO[bytes], _Explained(raw, name, _FIRST_BYTES))
+        content = xopen(gradual, "rb", threads=0, format=_CODECS[codec][1])
     with content:
         yield io.BufferedReader(_Explained(content, name), 2**16)
 
@@ -48,34 +51,21 @@ def compression_of(head: bytes) -> str | None:
     return next((name for name, (magic, _) in _CODECS.items() if re.match(magic, head)), None)
 
 
-class _Gradual(io.RawIOBase):
-    """A file whose first reads are short. A codec asks for half a megabyte to give one line."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._done = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._file.read(min(len(buffer), max(self._done // 2, _FIRST_BYTES)))
-        buffer[: len(data)] = data
-        self._done += len(data)
-        return len(data)
-
-
 class _Explained(io.RawIOBase):
-    """A view of a file. Each codec has error classes of its own, and all become one message."""
+    """A view of a file. Each codec has error classes of its own, and all become one message.
 
-    def __init__(self, file: IO[bytes], name: object) -> None:
-        self._file, self._name = file, name
+    A read gives up to `first` bytes, or half as many as have been read if that is more.
+    """
+
+    def __init__(self, file: IO[bytes], name: object, first: int = sys.maxsize) -> None:
+        self._file, self._name, self._first, self._done = file, name, first, 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         try:
-            data = self._file.read(len(buffer))
+            data = self._file.read(min(len(buffer), max(self._done // 2, self._first)))
         except Exception as error:
             if isinstance(error, MemoryError | ValueError) or getattr(error, "errno", None):
                 raise  # The disk or the bucket failed, not the content.
@@ -84,4 +74,5 @@ class _Explained(io.RawIOBase):
                 "Download or copy it again."
             ) from None
         buffer[: len(data)] = data
+        self._done += len(data)
         return len(data)

@@ -10,8 +10,8 @@ from typing import BinaryIO, TypeVar
 from agnoload.files.checksums import SUFFIX, Checksums, sums_of_stream
 from agnoload.files.locations import Location
 from agnoload.files.open_files import DataFile
-from agnoload.files.remote.clients import RemoteError
 from agnoload.files.remote.copies import converted_copy
+from agnoload.files.remote.errors import RemoteError
 from agnoload.files.remote.url import Url
 from agnoload.files.writing import write_atomically
 from agnoload.sources.cache import entry, fingerprint, load_or_write, local_folder

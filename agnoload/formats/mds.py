@@ -72,17 +72,8 @@ _DECODERS: dict[str, Callable[[bytes], object]] = {
     "str_decimal": lambda data: Decimal(data.decode()),
 }
 # The hashes that Mosaic writes, the quickest first.
-_HASHES: tuple[str, ...] = (
-    "xxh3_64",
-    "xxh3_128",
-    "xxh128",
-    "xxh64",
-    "xxh32",
-    "sha1",
-    "sha256",
-    "md5",
-)
-_HASHES += tuple(sorted(n for n in hashlib.algorithms_guaranteed if "shake" not in n))
+_HASHES = ["xxh3_64", "xxh3_128", "xxh128", "xxh64", "xxh32", "sha1", "sha256", "md5"]
+_HASHES += sorted(name for name in hashlib.algorithms_guaranteed if "shake" not in name)
 _ARROW_CODECS = {"br": "brotli", "snappy": "snappy"}
 
 

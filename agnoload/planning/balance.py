@@ -174,7 +174,7 @@ def _assign(examples: _Items, group_of: Ints | None, shards: int) -> tuple[Ints,
         alike = np.full((1, shards), costs.sum() // shards)
         dealt = _deal(groups, [np.argsort(-costs, kind="stable")], alike)
         pool_of, pools = _swap(groups, dealt, alike, effort=4)[group_of], shards
-    bin_of, each = _fill_rows(examples, pool_of, pools, shards // pools)
+    bin_of, each = _fill_rows(examples, pool_of, shards // pools)
     row_of = bin_of if pools > 1 else _share_rows(examples, bin_of, shards, each)
     # Every shard runs its costliest row first, so the rows that run together are alike.
     loads = np.bincount(row_of, examples.costs, shards * each).reshape(shards, each)
@@ -208,7 +208,7 @@ def _share_rows(examples: _Items, bin_of: Ints, shards: int, each: int) -> Ints:
     return swapped if is_better else row_of
 
 
-def _fill_rows(examples: _Items, pool_of: Ints, pools: int, shards: int) -> tuple[Ints, int]:
+def _fill_rows(examples: _Items, pool_of: Ints, shards: int) -> tuple[Ints, int]:
     """Each example's bin, and the rows that a shard needs. A pool has the rows of `shards`."""
     costs, sizes, most_tokens, most_items = examples
     counts = np.bincount(pool_of)

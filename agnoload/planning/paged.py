@@ -49,11 +49,6 @@ class Blocks:
         self._file.check_unchanged()
         return None if self._map is None else self._map[self._start :][: self._verified.size]
 
-    def verify(self, offsets: Ints) -> None:
-        """Check the blocks of the map that hold these bytes."""
-        if not self._verified.is_complete:
-            self._compare(self._verified.unchecked(offsets.ravel() // self.block))
-
     def _compare(self, blocks: Ints | None) -> None:
         if blocks is None or not len(blocks):
             return
@@ -100,7 +95,8 @@ class Blocks:
                 return found
         data = self.mapped()
         assert data is not None
-        self.verify(offsets)
+        if not self._verified.is_complete:
+            self._compare(self._verified.unchecked(offsets // self.block))
         return data.view(dtype).take(offsets // dtype.itemsize)
 
     def _parts(self, blocks: Ints) -> Iterator[tuple[int, bytes]]:

@@ -275,7 +275,7 @@ def test_hosts_can_compare_what_padding_holds():
     def told(pad_value):
         source = [{"tokens": [7, 8], "weights": [0.5, 1.0]}]
         batches = ag.Batches(source, ag.bucket([2], max_tokens=4), pad_value=pad_value)
-        return batches.schema.pad_values
+        return str(batches.facts)
 
     others = [0, 1, {"tokens": 1}, {"weights": 1}, {"weights": np.nan}]
     assert len(set(map(told, others))) == len(others)

@@ -33,6 +33,7 @@ def test_only_a_bucket_that_has_answered_is_waited_for_long(server, documents, m
     server.fault = lambda method, key: 503 if time.monotonic() < ends else None
     server.served.clear()
     assert plain([source[0]]) == plain(documents[:1])
+    assert "Still waiting for s3://corpus/web/tokens." in caplog.text
     assert "(503 Service Unavailable, Planted). It is tried again for up to 60 min" in caplog.text
     assert "s3://corpus answers again" in caplog.text
     while len(server.served) < len(ids) and time.monotonic() < ends + 30:

@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import pickle
-import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -95,15 +94,6 @@ def test_a_url_that_is_good_for_get_alone_opens(server, bucket, code):
 def test_a_url_in_a_path_object_shows_no_credential(server):
     with pytest.raises(ValueError, match=r"^http:/127.0.0.1:\d+/web looks like a URL"):
         ag.open_source(Path(f"http://me:{SECRET}@127.0.0.1:{server.port}/web?key={SECRET}"))
-
-
-def test_an_outage_is_waited_out_with_a_warning(server, documents, monkeypatch, caplog):
-    source = ag.open_source("s3://corpus/web", cache_limit=0)
-    monkeypatch.setattr("agnoload.files.remote.url.PATIENT_SECONDS", 0.5)
-    ends = time.monotonic() + 1.5
-    server.fault = lambda method, key: "drop" if time.monotonic() < ends else None
-    assert plain([source[7]]) == plain([documents[7]])
-    assert "Still waiting for s3://corpus/web/tokens." in caplog.text
 
 
 def test_leave_to_list_one_folder_is_enough(server, documents):

@@ -220,9 +220,7 @@ class Call:
                 return answer
             failure, pause = answer, 0.0
             if failure.code == 429 and retries.retry_timeout is None:
-                allowed = (
-                    OUTAGE_SECONDS  # The server is there, and a quota takes minutes to refill.
-                )
+                allowed = OUTAGE_SECONDS  # The server is there, and a quota refills slowly.
             left = began + allowed - time.monotonic()
             # A host that never had credentials cannot reach a metadata server either.
             may_pass = failure.may_pass and (has_answered or not failure.lacks_credentials)

@@ -32,7 +32,8 @@ from agnoload.files import checksums
 from agnoload.files.access import Access
 from agnoload.files.locks import locked
 from agnoload.files.memory_map import map_file
-from agnoload.files.remote.clients import Background, PerProcess, RemoteError
+from agnoload.files.remote.clients import Background, PerProcess
+from agnoload.files.remote.errors import RemoteError
 from agnoload.files.remote.url import ByteRange, Pending, RemoteObject, Url
 
 logger = logging.getLogger("agnoload")
@@ -78,20 +79,19 @@ class Copy:
         return [partial(self._piece, span, self.fetch([span])) for span in spans]
 
     def _piece(self, span: ByteRange, fills: list[Future[bool]]) -> memoryview:
-        is_there = all(map(Future.result, fills)) and self._is_sound(span)
+        is_there = self._is_sound(span, fills)
         return self.bytes.data[slice(*span)] if is_there else self._remote.read(span)
 
     def holds(self, span: ByteRange) -> bool:
         """Fetch and verify a range of `bytes`. False if the disk fails."""
-        return all(map(Future.result, self.fetch([span]))) and self._is_sound(span)
+        return self._is_sound(span, self.fetch([span]))
 
-    def _is_sound(self, span: ByteRange) -> bool:
-        if not self.has_failed and (pages := self._verified.within(*span)) is not None:
+    def _is_sound(self, span: ByteRange, fills: list[Future[bool]]) -> bool:
+        is_filled = all(map(Future.result, fills)) and not self.has_failed
+        if is_filled and (pages := self._verified.within(*span)) is not None:
             failing = partial(self._verified.failing, self.bytes, self._sums)
-            is_refetched = len(bad := failing(pages)) and self.fetch_again(
-                bad * checksums.BLOCK_BYTES
-            )
-            if is_refetched and len(failing(bad)):
+            bad = failing(pages)
+            if len(bad) and self.fetch_again(bad * checksums.BLOCK_BYTES) and len(failing(bad)):
                 _warn_of_disk(self._folder.parents[1], "it does not keep what is written")
                 self.has_failed = True
         return not self.has_failed

@@ -9,7 +9,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -52,19 +52,17 @@ class Provider:
     def __init__(self, renew: Renew) -> None:
         self._renew, self._lock = renew, threading.Lock()
         self._held: Credential = {}
-        self._failure, self._failed_at = Failure("", ""), -_FAILED_SECONDS
+        self._failure, self._retry_at = Failure("", ""), 0.0
 
     def __call__(self) -> Credential | Failure:
         with self._lock:
-            if time.monotonic() > self._failed_at + _FAILED_SECONDS:
+            if time.monotonic() >= self._retry_at:
                 try:
                     self._held = call_provider(self._renew)
                     return self._until_half_life()
                 except Exception as error:
-                    self._failure, self._failed_at = (
-                        Failure.of(error, CREDENTIALS),
-                        time.monotonic(),
-                    )
+                    self._failure = Failure.of(error, CREDENTIALS)
+                    self._retry_at = time.monotonic() + _FAILED_SECONDS
             expiry = self._held.get("expires_at")
             is_good = isinstance(expiry, datetime) and expiry.timestamp() > time.time()
             return self._until_half_life() if is_good else self._failure
@@ -107,7 +105,7 @@ class Client:
     def _add(self, **defaults: object) -> None:
         self.options |= {k: v for k, v in defaults.items() if v and not self.setting(k)}
 
-    def _through_botocore(self) -> Callable[[], Credential] | None:
+    def _through_botocore(self) -> Renew | None:
         profile = self.options.pop("profile", None)
         is_given = self.setting("access_key_id", variables=not profile)
         is_obstores = any(word in name for name in self.options for word in _OBSTORE_S3_SERVICES)
@@ -145,9 +143,7 @@ class Client:
 
         return renew
 
-    def _through_google_auth(
-        self, renew: Callable[[], Credential] | None
-    ) -> Callable[[], Credential] | None:
+    def _through_google_auth(self, renew: Renew | None) -> Renew | None:
         if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
             self.options = {"base_url": emulator, "skip_signature": True} | self.options
         if self.setting(*_GOOGLE_ACCOUNT) or os.environ.get("SERVICE_ACCOUNT"):

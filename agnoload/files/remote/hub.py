@@ -35,9 +35,8 @@ def split(url: str) -> tuple[Repository, str] | None:
     (Repository(kind='dataset', name='me/web', revision='refs/convert/parquet'), 'en/0.parquet')
     """
     if found := _PATH.fullmatch(url):
-        return Repository(found[1] or "model", found[2], unquote(found[3] or "main")), found[
-            4
-        ] or ""
+        kind, name, revision, path = found.groups("")
+        return Repository(kind or "model", name, unquote(revision or "main")), path
     return None
 
 

@@ -192,7 +192,7 @@ class Url:
             raise errors.MissingError(ENOENT, f"A web server does not list {self}. Name its files.")
         return (self / name for name in list(self._children()))
 
-    def open(self, mode: Literal["rb"], buffering: int = -1) -> BinaryIO:
+    def open(self, mode: Literal["rb"]) -> BinaryIO:
         remote, heads = RemoteObject(self, self.stat()), self.access.heads
         # A file is opened several times over, to tell its format and to sample it.
         head = heads[str(remote)] = heads.pop(str(remote), [b""])
