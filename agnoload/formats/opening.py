@@ -163,7 +163,12 @@ class Opener(Options):
     cache_key: str | None
     concatenate: bool
 
-    def finish(self, opened: Opened, transform: Callable[[Any], Any] | None = None) -> Source:
+    def finish(
+        self,
+        opened: Opened,
+        transform: Callable[[Any], Any] | None = None,
+        part: Sequence[Any] = (),
+    ) -> Source:
         """Make a source of open data. Its lengths are cached if there is a safe name for them."""
         items, key = opened.items, None
         whole = items.inner if isinstance(items, Sliced) else items
@@ -173,7 +178,7 @@ class Opener(Options):
         if self.cache_key or (opened.fingerprint and transform is None):
             files = opened.fingerprint() if opened.fingerprint else None
             users_name = None if files and transform is None else self.cache_key
-            name = digest(files, self.names, users_name, transform is not None)
+            name = digest(files, self.names, users_name, transform is not None, *part)
             key = LengthsKey(self.cache, name)
         if transform is None and isinstance(items, Records):
             items = open_records(items, self.names, key, self.access.cache_limit)
@@ -183,17 +188,19 @@ class Opener(Options):
         if transform is None:
             return source
         is_raw = not is_chosen and not self.names
-        return Transformed(source, transform, key, is_raw=is_raw, is_new=is_chosen)
+        return Transformed(
+            source, transform, key, is_raw=is_raw, is_new=is_chosen, cache_key=self.cache_key
+        )
 
     def cut(self, opened: Opened, transform: Callable[[Any], Any] | None, part: Slice) -> Source:
         """As `finish`, for a slice. It shares the whole's lengths, unless it is transformed."""
         if transform is None:
             key = self.cache_key and digest(self.cache_key, part.name)
             return sliced(replace(self, cache_key=key).finish(opened), part, opened.bounds)
-        items, key = opened.items, self.cache_key and digest(self.cache_key, *part)
+        items = opened.items
         is_source = isinstance(items, Source)
         items = sliced(items, part, opened.bounds) if is_source else SlicedItems(items, part)
-        return replace(self, cache_key=key).finish(replace(opened, items=items), transform)
+        return self.finish(replace(opened, items=items), transform, part)
 
     def slices(self, data: Any) -> list[Slice]:
         """The slices that `split` asks for. TFDS cuts its named splits itself."""

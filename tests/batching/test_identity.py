@@ -69,6 +69,26 @@ def test_other_data_is_refused_by_every_way_of_resuming_unless_it_is_accepted(st
         assert batches(new).resume(later)[1] == 6
 
 
+@pytest.mark.parametrize("options", [{}, {"eos": 2}, {"split": "[:90%]"}])
+def test_a_random_transform_is_known_by_its_cache_key(stores, tmp_path, options):
+    rng = np.random.default_rng(0)
+
+    def noisy(example):
+        return {**example, "tokens": example["tokens"] + rng.integers(1000)}
+
+    old, same, other = (
+        batches(
+            ag.open_source(
+                stores["a"], transform=noisy, cache_key=key, cache_dir=tmp_path, **options
+            )
+        )
+        for key in ("v1", "v1", "v2")
+    )
+    assert same.resume(old.state(5))[1] == 5 and same.facts == old.facts != other.facts
+    with pytest.raises(ValueError, match="a transform with another cache_key"):
+        other.resume(old.state(5))
+
+
 def test_other_masks_are_refused(stores):
     with pytest.raises(ValueError, match="other masks"):
         batches(stores["a"], loss_mask=False).resume(batches(stores["a"]).state(5))
