@@ -201,7 +201,13 @@ class Config:
     def _open(self, opening: Opening) -> Source:
         with opening.place.named_in_errors():
             source = open_source(opening.data, **self.options_of(opening))
-            warn_of_size(self.planner.func.__name__, source, opening.place)
+            planner = self.planner.func.__name__
+            if source.is_concatenated and planner != "chunk":
+                raise ValueError(
+                    f"A concatenated source has no documents for {planner}. Plan it with chunk, or "
+                    "leave concatenate out."
+                )
+            warn_of_size(planner, source, opening.place)
             self.lengths_of(source)
         return source
 

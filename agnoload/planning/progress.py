@@ -20,7 +20,7 @@ class Progress(NamedTuple):
     Attributes:
         tokens: by feature, exactly as the steps count them. It is empty for `fixed`.
         examples: the examples, or pieces of them. For `chunk`, it is an estimate from the mean
-            length of a document.
+            length of a document. Those of a concatenated source are its files.
         passes: how often that goes through the source.
     """
 
@@ -87,10 +87,10 @@ def check_passes(timeline: Timeline) -> None:
         # Shares are met only to the row, and a source's shapes do not end a pass at one step.
         most, one_row = int(begun[own].max()), 1 / (rows / per)[own].sum()
         if passes > cap + one_row or most >= cap + 1:
+            again = f"and some of it comes {most:,} times, " * (most > 1)
             raise ValueError(
-                f"The run goes {passes:.4g} times through the source {name!r}, and some of it "
-                f"comes {most:,} times, but max_passes={cap:g}. Lower its weight, shorten the run "
-                "or raise max_passes."
+                f"The run goes {passes:.4g} times through the source {name!r}, {again}but "
+                f"max_passes={cap:g}. Lower its weight, shorten the run or raise max_passes."
             )
 
 

@@ -8,6 +8,8 @@ from omegaconf import OmegaConf
 
 import agnoload as ag
 from agnoload import ports
+from tests.buckets.conftest import bucket, server  # noqa: F401
+from tests.sources.writers import write_indexed
 
 RUN = """
 sources:
@@ -173,3 +175,22 @@ def test_keys_are_checked_before_anything_is_opened(stores):
         ag.from_config({**PLAIN, "source": "absent", "batches": {"padvalue": 1}})
     with pytest.raises(FileNotFoundError, match="In the config, at source"):
         ag.from_config({**PLAIN, "source": "absent"})
+
+
+def test_sources_in_a_bucket_open_side_by_side_and_are_sliced_there(server, bucket):  # noqa: F811
+    documents = [np.array([*[n + 2] * (n + 1), 1], np.uint16) for n in range(10)]
+    ag.write_store(bucket / "first", [{"tokens": each} for each in documents])
+    write_indexed(bucket / "second", documents)
+
+    def first_waits_for_second(method, key):
+        is_asked = any("second" in target for target, _ in server.heard)
+        return 503 if "first" in key and not is_asked else None
+
+    server.fault = first_waits_for_second
+    options = {"concatenate": True, "split_at": 1, "split": "[:30%]", "cache_limit": 0}
+    sources = {name: {"path": f"s3://corpus/{name}", **options} for name in ("first", "second.idx")}
+    plan = {"planner": "chunk", "max_tokens": 18, "row_length": 9, "shuffle": False}
+    (batch,) = ag.from_config({"sources": sources, "plan": plan})
+    assert batch["tokens"].tolist() == [[2, 1, 3, 3, 1, 4, 4, 4, 1]] * 2
+    with pytest.raises(ValueError, match=r"sources\.first: .* no documents for pack"):
+        ag.from_config({"sources": sources, "plan": plan | {"planner": "pack"}})

@@ -110,7 +110,7 @@ def _sections(config: Config | None, options: Options) -> Iterator[Section]:
         if of_files and config.planner.func is not chunk:
             raise ValueError(
                 f"A concatenated source has no documents for {config.planner.func.__name__}. Plan "
-                f"it with {'planner: chunk' if is_file else '--chunk and --row-length'}."
+                "it with --chunk and --row-length, or leave --concatenate out."
             )
         if config.planner.func in (bucket, pack, chunk):
             request = Request(config, start)
