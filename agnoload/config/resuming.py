@@ -81,7 +81,7 @@ class Script:
         if "mixture" not in before or "mixture" not in now:
             is_remix = False
         elif had == has:
-            units = [each.get("mixture") for each in (before, now)]
+            units = [each["mixture"] for each in (before, now)]
             is_remix = is_same_data and (
                 any(isinstance(each, str) for each in units)
                 or all(units[0].get(key) == units[1].get(key) for key in ("by", "feature"))

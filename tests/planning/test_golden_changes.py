@@ -65,7 +65,10 @@ def golden(name):
 def test_a_stored_state_resumes_onto_the_same_steps(name):
     plan, step = PLANS[name]().resume(golden(name)["state"])
     assert order_of(plan) == golden(name)["order"]
-    assert plan.state(step).items() >= golden(name)["state"].items()
+    # Since format 3 each change is one value, as text if it has keys.
+    state, stored = plan.state(step), golden(name)["state"]
+    changes = [json.loads(each) if isinstance(each, str) else each for each in state["changes"]]
+    assert (state | {"format": stored["format"], "changes": changes}).items() >= stored.items()
 
 
 @pytest.mark.parametrize("planner", ["chunk", "pack"])
