@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from agnoload.adapters.fixed_shape import (
     StepSize,
@@ -21,6 +23,7 @@ from agnoload.adapters.fixed_shape import (
 from agnoload.adapters.meter import Meter, Stats
 from agnoload.adapters.reading import Place
 from agnoload.adapters.torch import loader
+from agnoload.adapters.torch.ranks import Group
 from agnoload.batching.batches import Batch, Batches
 from agnoload.config.batches import from_config
 from agnoload.config.building import ConfigLike
@@ -139,6 +142,7 @@ class DataLoader(BaseDataLoader):  # type: ignore[misc]
             batches.with_shard(shard, shards),
             self._place.step,
             transform=split,
+            group=_peers(),
             num_workers=self._config.num_workers,
         )
         self._stats = steps.stats
@@ -179,6 +183,13 @@ def _owner() -> Any:
         f"This loader must be built by a Trainer or a Validator, as in torchtitan {TESTED_WITH}. "
         "Set it as config.dataloader. For a loop of your own, use agnoload.adapters.torch.loader."
     )
+
+
+def _peers() -> Group:
+    """A group that leaves each rank's shard as it is, and has all ranks compare their plans."""
+    if dist.get_backend() == "fake":  # torchtitan's dry run, whose other ranks do not exist
+        return "self"
+    return DeviceMesh("cpu", [dist.get_rank()], _init_backend=False)
 
 
 def _split(
