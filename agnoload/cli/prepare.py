@@ -2,11 +2,14 @@
 
 import argparse
 import logging
+import re
 import shlex
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
 from agnoload.cli.parser import Add, Parser, add_storage_options, add_tokenizer, chosen, in_flags
+from agnoload.config.reading import Place, converted
 from agnoload.files.access import local_path
 from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
@@ -21,7 +24,10 @@ EXAMPLES = r"""examples:
   agnoload prepare alpaca.json --prompt instruction --prompt input --answer output \
       --separator '\n' -o alpaca --tokenizer tokenizer.json --eos
   agnoload prepare chats.jsonl --chat messages -o chats --tokenizer Qwen/Qwen2.5-0.5B-Instruct
+  agnoload prepare 's3://corpus/web/*.jsonl.gz' -o s3://corpus/web-store --tokenizer gpt2.json \
+      --eos --stop-after 100B --shard $SLURM_ARRAY_TASK_ID/64
 """
+_MOST_SUMMED_UP = 10**7  # The lengths of more examples are not worth fetching for the summary.
 
 
 def add_flags(parser: Parser) -> None:
@@ -66,11 +72,31 @@ def add_flags(parser: Parser) -> None:
     limit = f"refuse a longer line or record (default: {MAX_RECORD_BYTES >> 20} MiB)"
     add("--max-record-bytes", type=int, metavar="N", help=limit)
 
-    add = parser.add_argument_group("Apache Beam").add_argument
+    add = parser.add_argument_group("large jobs").add_argument
+    together = "be process I, from 0, of N that run this command and write one store"
+    add("--shard", type=_shard, metavar="I/N", help=together)
+    sample = "prepare only a seeded sample of files with this many tokens, such as 4M or 1e9"
+    add("--stop-after", type=_count, metavar="TOKENS", help=sample)
+    size = f"text in each shard (default: {SHARD_BYTES >> 20}Mi)"
+    add("--shard-bytes", type=_count, default=SHARD_BYTES, metavar="N", help=size)
     flags = "run on Beam, with options such as --beam='--runner=FlinkRunner --flink_master=...'"
     add("--beam", nargs="?", const="", metavar="OPTIONS", help=flags)
-    size = f"text in each shard (default: {SHARD_BYTES >> 20} MiB)"
-    add("--shard-bytes", type=int, metavar="N", help=size)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text.strip())
+    if not found or int(found[1]) >= int(found[2]):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not I/N with I from 0 to N - 1. Two processes are 0/2 and 1/2."
+        )
+    return int(found[1]), int(found[2])
+
+
+def _count(text: str) -> int:
+    with suppress(ValueError):
+        if type(count := converted(text, {int}, Place())) is int and count > 0:
+            return count
+    raise argparse.ArgumentTypeError(f"{text!r} is no count. Write one like 4096, 1e9, 4M or 4Mi.")
 
 
 def _unescape(text: str) -> str:
@@ -98,16 +124,15 @@ def run(arguments: argparse.Namespace) -> None:
         "bos": arguments.bos if arguments.bos_token is None else arguments.bos_token,
         "eos": arguments.eos if arguments.eos_token is None else arguments.eos_token,
         "overwrite": arguments.overwrite,
+        **chosen(arguments, ["stop_after", "shard_bytes"]),
     }
     if arguments.beam is not None:
         _run_on_beam(corpus, job, arguments)
         # Only Beam's options may hold the credentials for a bucket, so that is not read back.
         is_local = local_path(arguments.output) is not None
         summary = _summary(Store(arguments.output)) if is_local else f"Wrote {arguments.output}"
-    elif arguments.shard_bytes is not None:
-        raise ValueError("--shard-bytes goes with --beam. One machine writes one shard.")
     else:
-        job["storage_options"] = arguments.storage_options
+        job |= chosen(arguments, ["shard", "storage_options"])
         try:
             store = prepare(corpus, arguments.output, progress=not arguments.quiet, **job)
         except KeyboardInterrupt:
@@ -127,24 +152,27 @@ def _run_on_beam(corpus: Corpus, job: dict[str, Any], arguments: argparse.Namesp
         )
     if arguments.storage_options:
         raise ValueError("--storage-option cannot go with --beam. Give Beam's own options to that.")
+    if arguments.shard:
+        raise ValueError("--shard cannot go with --beam, which divides the work itself. Pass one.")
     # Beam logs a worker's traceback as well as raising its error, which is reported in full.
     handler = logging.StreamHandler()
     handler.addFilter(lambda record: not record.exc_info and "Traceback" not in record.getMessage())
     logging.getLogger().addHandler(handler)
     try:
-        size = SHARD_BYTES if arguments.shard_bytes is None else arguments.shard_bytes
         options = shlex.split(arguments.beam)
-        prepare_on_beam(corpus, arguments.output, options=options, shard_bytes=size, **job)
+        prepare_on_beam(corpus, arguments.output, options=options, **job)
     finally:
         logging.getLogger().removeHandler(handler)
 
 
 def _summary(store: Store) -> str:
     lines = [f"Wrote {len(store):,} example{'s' * (len(store) > 1)} to {store.path}"]
-    for name, lengths in store.lengths.items():
-        lines.append(
-            f"  {name}: {int(lengths.sum()):,} tokens, "
-            f"from {lengths.min():,} to {lengths.max():,} an example"
-        )
+    manifest = store.files.manifest
+    for name in manifest.planned:
+        tokens = sum(shard.values[name].shape[0] for shard in manifest.shards)
+        lines.append(f"  {name}: {tokens:,} tokens")
+        if len(store) <= _MOST_SUMMED_UP:
+            lengths = store.lengths[name]
+            lines[-1] += f", from {lengths.min():,} to {lengths.max():,} an example"
     lines += [f"  {name}: aligned with {leader}" for name, leader in store.aligned.items()]
     return "\n".join(lines)

@@ -132,7 +132,7 @@ def _store(path: Location, options: Options) -> Source:
         )
         for shard in manifest.shards
     ]
-    known = manifest.separator if len(manifest.lengths) == 1 else None
+    known = manifest.separator if len(manifest.planned) == 1 else None
     if known and options.split_at is None and not options.runs_across:
         separator = known
     else:

@@ -7,17 +7,18 @@ a store's columns of those: tokens, BOS and EOS, and loss masks.
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from agnoload.core.fields import Separator
 from agnoload.core.ragged import Column, Ragged, offsets_of
 from agnoload.files.access import Access
-from agnoload.files.locations import locate
+from agnoload.files.locations import Location, locate
 from agnoload.formats.store.manifest import TokeniserName
 from agnoload.preparing.chat.recipe import Chats
 from agnoload.preparing.corpus import Corpus, PathLike
@@ -25,6 +26,7 @@ from agnoload.preparing.inputs.files import Part, check_options_apply, find_part
 from agnoload.preparing.recipes import LABEL, Answers, Recipe, choose_recipe
 from agnoload.preparing.texts import Block, MaskedText, spans_of
 from agnoload.preparing.tokenisers import Tokeniser, lasting_name, load_tokeniser
+from agnoload.sources.cache import digest
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,8 @@ WARNINGS = {
 }
 # A change to what a text becomes needs a new number, so that older unfinished work is not used.
 RULES = 3
+# The other options of a `Corpus` are in the recipe, or change no example.
+_READING = ("parallel", "format", "header", "delimiter", "quoting", "encoding", "split")
 _HAS_AT = {"bos": str.startswith, "eos": str.endswith}
 
 
@@ -94,6 +98,28 @@ class Encoder:
             columns[LABEL] = np.array([cast(MaskedText, text).label for text in block[0]])
         return columns
 
+    def count(self, columns: Mapping[str, Column]) -> Counter[str]:
+        """The tokens in these columns, and how often BOS and EOS stand within a sequence."""
+        counts = Counter[str]()
+        for ids in (cast(Ragged, columns[feature]) for feature in self.features):
+            counts["tokens"] += len(ids.values)
+            for end, number in (("bos", self.bos), ("eos", self.eos)):
+                if number is not None:
+                    counts[end] += int(np.count_nonzero(ids.values == number)) - len(ids.lengths)
+        return counts
+
+    def separator(self, counts: Counter[str]) -> Separator | None:
+        """The id that tells a store's examples apart, by the `count` of all of them."""
+        ends = [(end, n) for end, n in (("eos", self.eos), ("bos", self.bos)) if n is not None]
+        exact = [(end, n) for end, n in ends if not counts[end]]
+        # A text that spells out a special token means a new document by it. A chat means a turn.
+        is_plain = not self.has_masks and self.bos != self.eos
+        spelled = [
+            (e, n) for e, n in ends if is_plain and n in self.tokeniser.added_tokens.values()
+        ]
+        found = [Separator(number, end == "bos") for end, number in exact + spelled]
+        return found[0] if found and not self.features[1:] else None
+
     def _with_ends(self, ids: Ragged) -> tuple[Ragged, NDArray[np.bool_]]:
         """Add BOS and EOS. Also returns which sequences got a BOS."""
         gets_bos, gets_eos = (np.full(len(ids.starts), n is not None) for n in (self.bos, self.eos))
@@ -130,6 +156,7 @@ class Job:
         cls,
         corpus: Corpus | PathLike | Sequence[PathLike],
         tokenizer: PathLike,
+        output: Location,
         *,
         bos: bool | str | None,
         eos: bool | str | None,
@@ -138,7 +165,7 @@ class Job:
     ) -> Self:
         """Check and settle a job. `locate_input` is for input files that Beam is to read."""
         corpus = corpus if isinstance(corpus, Corpus) else Corpus(corpus)
-        parts = find_parts(corpus, locate_input or partial(locate, access=access))
+        parts = find_parts(corpus, locate_input or partial(locate, access=access), output)
         check_options_apply(corpus, parts)
         tokeniser = load_tokeniser(tokenizer, access)
         is_chat = corpus.chat is not None
@@ -151,20 +178,17 @@ class Job:
         name = TokeniserName(lasting_name(tokenizer), tokeniser.checksum)
         return cls(parts, recipe, encoder, name)
 
-    @property
-    def size(self) -> int:
-        """The bytes of the input files."""
-        return sum(file.size for part in self.parts for file in part)
-
-    def blocks(self, progress: Callable[[int], object]) -> Iterator[Block]:
-        """All the text in order. `progress` is told how many bytes of the files have been read."""
-        done = 0
-        for part in self.parts:
-            size = sum(file.size for file in part)
-            for block in self.recipe.blocks(part):
-                progress(done + min(sum(file.bytes_read for file in part), size))
-                yield block
-            progress(done := done + size)
+    @cached_property
+    def options(self) -> str:
+        """A digest of all that decides what a file becomes, apart from the file."""
+        corpus, recipe = self.parts[0][0].corpus, self.recipe
+        given = [getattr(corpus, name) for name in _READING]
+        settled: list[object] = [type(recipe).__name__, list(recipe.features.items())]
+        if isinstance(recipe, Answers):
+            settled += [recipe.prompts, recipe.separator, sorted(recipe.ignored), recipe.has_labels]
+        if isinstance(recipe, Chats):
+            settled += [recipe.last_turn, ascii(recipe.finder.template)]
+        return digest(self.encoder.fingerprint(), given, settled)
 
 
 def _choose_ends(

@@ -13,7 +13,12 @@ from typing import Any, ClassVar, Self
 from agnoload.preparing.corpus import Corpus, as_list, name_features
 from agnoload.preparing.inputs.files import Part
 from agnoload.preparing.inputs.keys import WEIGHTS, is_given, number_of, refuse_unread, weight_of
-from agnoload.preparing.inputs.reading import fields_of_plain_text, first_records, read_part
+from agnoload.preparing.inputs.reading import (
+    Unparsed,
+    fields_of_plain_text,
+    first_records,
+    scan_part,
+)
 from agnoload.preparing.inputs.records import IDS, Records, leaves, list_fields
 from agnoload.preparing.inputs.turns import chat_flags, is_conversation, parsed
 from agnoload.preparing.texts import Block, MaskedText
@@ -40,8 +45,8 @@ class Recipe:
     def texts(self, records: Records) -> Block:
         return [records.texts(field) for field in self.fields]
 
-    def blocks(self, part: Part) -> Iterator[Block]:
-        return map(self.texts, read_part(part, self.fields, self.optional_fields))
+    def scan(self, part: Part) -> Iterator[Unparsed]:
+        return scan_part(part, self.fields, self.optional_fields)
 
     def first_texts(self, parts: Sequence[Part]) -> list[str]:
         block = self.texts(first_records(parts, self.fields, *self.optional_fields))

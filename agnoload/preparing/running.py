@@ -1,48 +1,40 @@
-"""Running a job: `prepare` on this machine, with checkpoints, or `prepare_on_beam`."""
+"""Running a job: `prepare` in one process or in many, or `prepare_on_beam`.
+
+Each writes the units that a `Ledger` still wants, and has it publish them.
+"""
 
 import gc
-import hashlib
-import json
 import logging
-import shutil
+import math
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, islice
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from agnoload.core.checks import whole_number
 from agnoload.core.extras import needs_extra
-from agnoload.core.ragged import Column
 from agnoload.files.access import Access
-from agnoload.files.locations import Location, locate
+from agnoload.files.locations import locate
 from agnoload.files.locks import locked
-from agnoload.files.writing import SCRATCH_PREFIX, write_atomically
-from agnoload.formats.store.manifest import VERSION
 from agnoload.formats.store.reader import Store
-from agnoload.formats.store.writer import ShardWriter, check_folder, explain_full_disk, publish
+from agnoload.formats.store.writer import check_folder, explain_full_disk, remove
+from agnoload.preparing.cores import Cores
 from agnoload.preparing.corpus import Corpus, PathLike
-from agnoload.preparing.inputs.reading import nothing_found
-from agnoload.preparing.job import Encoder, Job, check_something_is_trained, count_oddities, warn_of
-from agnoload.preparing.texts import Block, regroup
-from agnoload.sources.cache import digest
-from agnoload.sources.workers import num_cores, progress_bar
+from agnoload.preparing.job import Job
+from agnoload.preparing.ledger import BEATS_A_SECOND, Ledger, Peers
+from agnoload.preparing.units import Output, Unit
+from agnoload.sources.workers import progress_bar
 
 if TYPE_CHECKING:
     from apache_beam.options.pipeline_options import PipelineOptions
+    from tqdm import tqdm
 
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 256 << 20
-WORK_FOLDER = f"{SCRATCH_PREFIX}prepare"
-CHECKPOINT = "checkpoint.json"
-CHECKPOINT_SECONDS = 1.0
-BLOCK_BYTES_PER_CORE = 1 << 18
-# The tokenisers spread a block over all cores themselves. A second block keeps the cores busy
-# while the first one's ids are collected, which needs the GIL.
-THREADS = 2
+LOOK_SECONDS = 0.25  # The least time between two looks at the other processes' notes.
+_TELL_SECONDS = 10  # A longer job tells of a bad record before its end.
 
 
 def prepare(
@@ -52,6 +44,9 @@ def prepare(
     tokenizer: PathLike,
     bos: bool | str | None = None,
     eos: bool | str | None = None,
+    shard: tuple[int, int] | None = None,
+    stop_after: float | None = None,
+    shard_bytes: int = SHARD_BYTES,
     overwrite: bool = False,
     progress: bool = True,
     storage_options: Mapping[str, Any] | None = None,
@@ -59,57 +54,49 @@ def prepare(
     """Tokenise text into a store at `output`, in bounded memory and on all cores.
 
     If it is interrupted, the same call picks up where it stopped. The store appears whole or not
-    at all, and one that was there stays as it is until then.
+    at all, and one that was there stays as it is until then. A bad record is an error once all
+    other files are done.
 
     Args:
         corpus: A `Corpus`, or just its files.
-        output: The folder of the store. Like the files, it may be a URL. The store is then written
-            in the local cache folder, and uploaded.
+        output: The folder of the store. Like the files, it may be a URL, to which each shard is
+            uploaded when it is finished.
         tokenizer: A Hugging Face name, a tokenizer.json, a SentencePiece model, or "bytes".
         bos: True to start each sequence with the tokeniser's BOS token, or the token to use.
         eos: The same for the end. The tokeniser adds no special tokens of its own. If it would,
             or if an answer would have no end token, True or False must be given.
-        overwrite: Whether to replace a store that is already at `output`.
+        shard: `(index, count)`, for one of several processes that all make this call, with the
+            same files and `output` in a bucket or on a shared disk. They divide the files, take
+            over those of one that dies, and each returns the store that one process would write.
+            Once that is finished, the same call only opens it, with any count, 1 included.
+        stop_after: Prepare only a sample of whole files with at least this many tokens: the
+            fewest of a seeded order. Their examples stay in the order given.
+        shard_bytes: About how much text makes a shard. Each file starts a new one, except for
+            small files where there are hundreds.
+        overwrite: Whether to replace a store that is already at `output`. With `shard`, one that
+            this same job has finished is kept.
         progress: Whether to show a progress bar on standard error.
         storage_options: For URLs, as in `open_source`.
     """
+    index, count = _checked_shard(shard)
+    stop_after, shard_bytes = _checked_sizes(stop_after, shard_bytes)
+    # The output is listed again and again, so it does not share what is known of the files.
+    path = locate(output, Access(storage_options=storage_options))
+    if shard is None:
+        check_folder(path, overwrite=overwrite)
     access = Access(storage_options=storage_options)
-    path = locate(output, access)
-    check_folder(path, overwrite=overwrite)
-    job = Job.of(corpus, tokenizer, bos=bos, eos=eos, access=access)
-    if isinstance(path, Path):
-        place, name = path, str(path)
-    else:
-        place = access.cache_folder / f"{WORK_FOLDER}-{digest(str(path))}"
-        name = f"{path} in the cache folder {access.cache_folder}"
-    advice = "and run the same job again: it picks up where it stopped"
-    with (
-        explain_full_disk(name, advice),
-        _work_folder(place, path) as folder,
-        progress_bar("Tokenising", job.size, "B", is_shown=progress) as bar,
-        _collecting_seldom(),
-    ):
-        work = UnfinishedStore(folder, job.encoder)
-        blocks = work.resume(lambda: job.blocks(lambda done: bar.update(done - bar.n)))
-        blocks = regroup(blocks, BLOCK_BYTES_PER_CORE * num_cores())
-        due = time.monotonic() + CHECKPOINT_SECONDS
-        for block, columns in _encoded(job.encoder, blocks):
-            work.writer.append(columns)
-            work.note(block)
-            bar.set_postfix_str(f"{work.writer.num_examples:,} examples", refresh=False)
-            if (began := time.monotonic()) >= due:
-                work.save()
-                # On a slow disk, checkpoints grow rarer rather than take over the run.
-                due = began + CHECKPOINT_SECONDS * max(1, 20 * (time.monotonic() - began))
-        if not work.writer.num_examples:
-            raise nothing_found(job.parts)
-        check_something_is_trained(work.oddities, work.writer.num_examples)
-        if not isinstance(path, Path):
-            work.save()  # An upload that fails must not cost the tokenising.
-        publish(path, work.writer, overwrite=overwrite, tokenizer=job.tokeniser_name)
-        (folder / CHECKPOINT).unlink(missing_ok=True)
-    warn_of(work.oddities)
-    return Store(path)
+    job = Job.of(corpus, tokenizer, path, bos=bos, eos=eos, access=access)
+    ledger = Ledger(job, Output(path, is_shared=count > 1), shard_bytes, stop_after)
+    ledger.is_remembered = shard is not None
+    if shard is None or not _is_finished(ledger, overwrite=overwrite):
+        name = path if isinstance(path, Path) else f"{path} in the cache {access.cache_folder}"
+        with (
+            explain_full_disk(name, "and run the same job again: it picks up where it stopped"),
+            _work_folder(ledger.output),
+            _collecting_seldom(),
+        ):
+            _run(ledger, Peers(ledger, index, count), overwrite=overwrite, progress=progress)
+    return Store(locate(output, Access(storage_options=storage_options)))
 
 
 def prepare_on_beam(
@@ -119,11 +106,12 @@ def prepare_on_beam(
     tokenizer: PathLike,
     bos: bool | str | None = None,
     eos: bool | str | None = None,
+    stop_after: float | None = None,
     overwrite: bool = False,
     options: "PipelineOptions | Sequence[str]" = (),
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Run `prepare` on Beam and wait for it: a sharded store, with the same examples in order.
+    """Run `prepare` on Beam and wait for it: the same store, with the same picking up.
 
     Paths may be of any file system that Beam has, such as gs:// or s3://. The tokeniser is loaded
     here and sent to the workers, which need agnoload and the same extras installed.
@@ -131,33 +119,122 @@ def prepare_on_beam(
     Args:
         options: `PipelineOptions`, or a list of their flags, such as "--runner=DataflowRunner".
             With no runner, the pipeline runs in this process.
-        shard_bytes: About how much text makes one shard. A worker holds that much in memory.
     """
-    if not isinstance(shard_bytes, int) or shard_bytes < 1:
-        raise ValueError(f"shard_bytes is {shard_bytes!r}. Pass a number of bytes, 1 or more.")
+    stop_after, shard_bytes = _checked_sizes(stop_after, shard_bytes)
     if isinstance(options, str):
         raise ValueError(f"options is the string {options!r}. Pass a list with one flag an item.")
     with needs_extra("beam"):
         from agnoload.preparing import beam
 
-    pipeline = beam.empty_pipeline(options)
-    folder = beam.Output(str(beam.locate_on_beam(output)), overwrite)
-    folder.check()
-    job = Job.of(corpus, tokenizer, bos=bos, eos=eos, locate_input=beam.locate_on_beam)
-    beam.run(pipeline, job, folder, shard_bytes)
+    options = beam.checked_options(options)
+    path = beam.locate_on_beam(output)
+    check_folder(path, overwrite=overwrite)
+    job = Job.of(corpus, tokenizer, path, bos=bos, eos=eos, locate_input=beam.locate_on_beam)
+    ledger = Ledger(job, Output(path), shard_bytes, stop_after)
+    with explain_full_disk(path, "and run the pipeline again"), _work_folder(ledger.output):
+        ledger.look()
+        while True:
+            # A pipeline is slow to start, so one that falls just short of `stop_after` is avoided.
+            if any(map(ledger.is_open, ledger.wanted())):
+                units = list(filter(ledger.is_open, ledger.wanted(margin=1.2)))
+                beam.write(units, ledger.writer, options)
+                ledger.look()
+                if any(map(ledger.is_open, units)):
+                    raise OSError(f"Beam's workers see another {path}. Name a folder in a bucket.")
+            else:
+                ledger.raise_errors()
+                if ledger.publish(overwrite=overwrite):
+                    return
 
 
-def _encoded(
-    encoder: Encoder, blocks: Iterable[Block]
-) -> Iterator[tuple[Block, dict[str, Column]]]:
-    """Encode a few blocks at a time, and yield each with its columns, in the order given."""
-    with ThreadPoolExecutor(THREADS, "agnoload-prepare") as pool:
-        started = ((block, pool.submit(encoder, block)) for block in blocks)
-        running = deque(islice(started, THREADS))
-        while running:
-            running.extend(islice(started, 1))
-            block, future = running.popleft()
-            yield block, future.result()
+def _checked_shard(shard: tuple[int, int] | None) -> tuple[int, int]:
+    try:
+        index, count = (0, 1) if shard is None else shard
+    except (TypeError, ValueError):
+        raise ValueError(f"shard={shard!r} should be (index, count), such as (0, 8).") from None
+    count = whole_number("the count of shard", count)
+    return whole_number("the index of shard", index, 0, count - 1), count
+
+
+def _checked_sizes(stop_after: float | None, shard_bytes: int) -> tuple[int | None, int]:
+    if isinstance(stop_after, float) and stop_after.is_integer():  # As in 1e9.
+        stop_after = int(stop_after)
+    tokens = None if stop_after is None else whole_number("stop_after", stop_after)
+    return tokens, whole_number("shard_bytes", shard_bytes)
+
+
+def _is_finished(ledger: Ledger, *, overwrite: bool) -> bool:
+    """Whether the job's store is there. Refuses a folder in which something could be lost."""
+    if ledger.is_finished():
+        return True
+    try:
+        check_folder(ledger.output.path, overwrite=overwrite)
+    except FileExistsError as error:
+        if ledger.is_finished():  # Another process has finished it just now.
+            return True
+        if "holds a store" not in str(error):
+            raise
+        raise FileExistsError(
+            f"{error} It was made from other files, with other options, or without --shard. To "
+            "use it as it is, call open_source."
+        ) from None
+    return False
+
+
+def _run(ledger: Ledger, peers: Peers, *, overwrite: bool, progress: bool) -> None:
+    has_strays = False
+    try:
+        with peers.beating(), closing(Cores(ledger.writer)) as cores:
+            has_strays = _work(ledger, peers, cores, overwrite=overwrite, progress=progress)
+    except (OSError, ValueError):
+        # The process that finishes the store removes the notes, from under the others.
+        if not (has_strays := peers.count > 1 and ledger.is_finished()):
+            raise
+    if has_strays:
+        ledger.tidy()
+
+
+def _work(ledger: Ledger, peers: Peers, cores: Cores, *, overwrite: bool, progress: bool) -> bool:
+    """Go on until the store is finished. True if this process may have left files beside it."""
+    look_at, was_busy = 0.0, False
+    tell_at, told = time.monotonic() + _TELL_SECONDS, set[str]()
+    with progress_bar("Tokenising", 0, "B", is_shown=progress) as bar:
+        while True:
+            if (began := time.monotonic()) >= look_at:
+                notes = ledger.look()
+                if peers.count > 1 and ledger.is_finished():
+                    return was_busy
+                peers.look(notes)
+                was_busy = bool(cores.running)
+                pause = max(LOOK_SECONDS, peers.count / BEATS_A_SECOND)
+                pause = max(pause, 10 * (time.monotonic() - began)) * (4 if was_busy else 1)
+                look_at = began + pause if peers.count > 1 else math.inf
+            wanted = ledger.wanted()
+            left = [(place, unit) for place, unit in enumerate(wanted) if ledger.is_open(unit)]
+            _show(bar, ledger, wanted, cores)
+            if not left:
+                ledger.raise_errors()
+                if peers.index == peers.alive[0]:
+                    cores.stop()  # What is still under way is not needed.
+                    if ledger.publish(overwrite=overwrite):
+                        return False
+                    continue
+            elif began > tell_at and (errors := set(ledger.failed.values()) - told):
+                told |= errors
+                log.warning("%s The other files are prepared first.", min(errors))
+            cores.offer([unit for place, unit in left if peers.owner(place) == peers.index])
+            was_busy |= bool(cores.running)
+            for note in cores.collect(LOOK_SECONDS):
+                ledger.take(note)
+
+
+def _show(bar: "tqdm", ledger: Ledger, wanted: list[Unit], cores: Cores) -> None:
+    bar.total = sum(unit.size for unit in wanted) or None
+    done = sum(unit.size for unit in wanted if not ledger.is_open(unit))
+    done += sum(file.bytes_read for unit in cores.running.values() for file in unit.files)
+    if ledger.done:
+        bar.set_postfix_str(f"{ledger.tokens:,} tokens", refresh=False)
+    bar.update(min(done, bar.total or 0) - bar.n)
 
 
 @contextmanager
@@ -173,87 +250,27 @@ def _collecting_seldom() -> Iterator[None]:
 
 
 @contextmanager
-def _work_folder(place: Path, store: Location) -> Iterator[Path]:
-    """Lock a folder for unfinished work in `place`. Keep it afterwards if it has a checkpoint."""
-    is_new, folder = not place.exists() or place != store, place / WORK_FOLDER
+def _work_folder(output: Output) -> Iterator[None]:
+    """On a disk: make it, keep other jobs out if this one is alone, and leave no empty folder."""
+    if not isinstance(folder := output.work, Path):
+        yield
+        return
+    is_new = not folder.parent.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            stack.enter_context(locked(folder, wait=False))
+            if not output.is_shared:
+                stack.enter_context(locked(folder, wait=False))
         except BlockingIOError:
             raise FileExistsError(
-                f"Another process is preparing {store}. Wait for it, or choose another folder."
+                f"Another process is preparing {output.path}. Wait for it, or choose another "
+                "folder. To share the work, give each process its --shard."
             ) from None
         try:
-            yield folder
+            yield
         finally:
-            if not (folder / CHECKPOINT).exists():
-                shutil.rmtree(folder, ignore_errors=True)
-                if is_new:
-                    with suppress(OSError):
-                        place.rmdir()
-
-
-class UnfinishedStore:
-    """The unfinished store in `folder`, with a hash of its texts and counts of the odd ones.
-
-    A checkpoint knows the text that it covers by its hash, not by file names or dates. So fixing a
-    broken line near the end keeps the work before it, and a change to the finished part is noticed.
-    """
-
-    def __init__(self, folder: Path, encoder: Encoder) -> None:
-        self.folder, self._encoder = folder, encoder
-        self._job = f"{VERSION}:{encoder.fingerprint()}"
-        self._forget()
-
-    def _forget(self) -> None:
-        self.writer = ShardWriter(self.folder, self._encoder.aligned)
-        self.oddities: Counter[str] = Counter()
-        self._hashes = [hashlib.sha256() for _ in self._encoder.features]
-
-    def note(self, block: Block) -> None:
-        """Count and hash texts that are in the store. How they are cut into blocks is no matter."""
-        self.oddities += count_oddities(block)
-        for texts, sha in zip(block, self._hashes, strict=True):
-            if self._encoder.has_masks:
-                texts = [f"{sorted(vars(text).items())}{text}" for text in texts]
-            sha.update(b"\xff".join([*map(str.encode, texts), b""]))  # UTF-8 has no 0xff.
-
-    def _digests(self) -> list[str]:
-        return [sha.hexdigest() for sha in self._hashes]
-
-    def save(self) -> None:
-        state = {"job": self._job, "text": self._digests(), "store": self.writer.checkpoint()}
-        with write_atomically(self.folder / CHECKPOINT) as file:
-            file.write(json.dumps(state).encode())
-
-    def resume(self, read: Callable[[], Iterator[Block]]) -> Iterator[Block]:
-        """Go on from the checkpoint if there is one that fits. Returns the text that is left."""
-        if (self.folder / CHECKPOINT).exists():
-            blocks = read()
-            if (rest := self._restore(blocks)) is not None:
-                log.info("Picking up after example %s.", f"{self.writer.num_examples:,}")
-                return chain([rest], blocks)
-            log.warning("Starting over: the unfinished work is for other text or options.")
-        self._forget()
-        for left in filter(Path.is_file, self.folder.iterdir()):
-            left.unlink()
-        return read()
-
-    def _restore(self, blocks: Iterator[Block]) -> Block | None:
-        """Read past the finished examples. Returns the rest of their last block, if all fits."""
-        try:
-            state = json.loads((self.folder / CHECKPOINT).read_bytes())
-            if state["job"] != self._job:
-                return None
-            self.writer.restore(state["store"])
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            return None
-        left = self.writer.num_examples
-        for block in blocks:
-            self.note([texts[:left] for texts in block])
-            if len(block[0]) >= left:
-                is_same = self._digests() == state.get("text")
-                return [texts[left:] for texts in block] if is_same else None
-            left -= len(block[0])
-        return None
+            if not output.is_shared:
+                remove(list(folder.glob("*.failed")))
+            for empty in (folder, folder.parent)[: 1 + is_new]:
+                with suppress(OSError):
+                    empty.rmdir()

@@ -1,6 +1,6 @@
 """Text on its way from the files to the tokeniser: blocks of it, and which parts carry loss."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Self, cast
 
 Block = list[list[str]]
@@ -40,19 +40,3 @@ def spans_of(text: str) -> tuple[CharRange, ...]:
 def size_of(block: Block) -> int:
     """Roughly the bytes in a block. An empty text counts as one."""
     return sum(sum(map(len, texts)) + len(texts) for texts in block)
-
-
-def regroup(blocks: Iterable[Block], size: int) -> Iterator[Block]:
-    """Join small blocks until they have about `size` bytes, and leave out empty ones."""
-    joined: Block = []
-    held = 0
-    for block in blocks:
-        joined = joined or [[] for _ in block]
-        for texts, more in zip(joined, block, strict=True):
-            texts += more
-        held += size_of(block)
-        if held >= size:
-            yield joined
-            joined, held = [], 0
-    if held:
-        yield joined

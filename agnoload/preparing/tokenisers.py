@@ -142,6 +142,12 @@ class Tokeniser(ABC):
         return number
 
 
+def _threads() -> int:
+    """As many as `tokenizers` takes. A worker process is given only its share of the cores."""
+    given = os.environ.get("RAYON_NUM_THREADS", "")
+    return (given.isdigit() and int(given)) or num_cores()
+
+
 def _from_lists(sequences: Iterable[list[int]]) -> Ragged:
     ids, ends = array("I"), [0]
     for sequence in sequences:
@@ -334,7 +340,7 @@ class JoinedTexts:
         """The ids of each text. None if there is no text, or one holds the mark itself."""
         if not texts:
             return None
-        step = len(texts) // (INPUTS_PER_CORE * num_cores()) + 1
+        step = len(texts) // (INPUTS_PER_CORE * _threads()) + 1
         inputs = [MARK.join([*texts[at : at + step], ""]) for at in range(0, len(texts), step)]
         encodings = self._compiled.encode_batch(inputs, add_special_tokens=False)
         parts = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
@@ -372,7 +378,7 @@ class SentencePiece(Tokeniser):
                 "characters: remove them, and pass --bos or --eos.",
                 *(text[:60], " or ".join(self.misread_ends)),
             )
-        return _from_lists(self._processor.encode(texts, num_threads=num_cores()))
+        return _from_lists(self._processor.encode(texts, num_threads=_threads()))
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._processor.decode(ids))

@@ -74,7 +74,7 @@ def fingerprint(paths: Iterable[Location]) -> str:
     """A name for these files as they are now, which costs two small reads a local file."""
     marks: list[object] = []
     for path in paths:
-        if isinstance(path, Url):
+        if not isinstance(path, Path):
             marks.append((str(path), *path.stat()))
             continue
         status = path.stat()

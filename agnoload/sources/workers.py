@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -133,7 +133,7 @@ def run_jobs(
         while waiting and not error:
             with lock:
                 number = waiting[-1]
-                sent[number] = pool.submit(_run, jobs[number])
+                sent[number] = pool.submit(run_in_worker, jobs[number])
                 waiting.pop()
             error = sent[number].exception()
             advance(0 if error else sizes[number])
@@ -154,7 +154,7 @@ def run_jobs(
             # The first jobs pay for imports and cold caches, so they foretell little.
             if share and wanted and spent > SECONDS_PER_WORKER / 10:
                 share, count = False, min(wanted, num_cores() - 1, MAX_WORKERS, len(waiting))
-                if count and (pool := _pool(count, function, trial, label)):
+                if count and (pool := start_pool(count, function, trial, label)):
                     threads = stack.enter_context(ThreadPoolExecutor(count))
                     stack.callback(pool.shutdown, kill_workers=True)
                     stack.callback(waiting.clear)
@@ -170,10 +170,17 @@ class _BoundedBuffer(bytearray):
         self.extend(memoryview(data).tobytes())
 
 
-def _pool(
-    count: int, function: object, trial: Callable[[], object] | None, label: str
+def start_pool(
+    count: int,
+    function: object,
+    trial: Callable[[], object] | None,
+    label: str,
+    variables: Mapping[str, str] | None = None,
 ) -> "loky.ProcessPoolExecutor | None":
-    """Return a pool of workers that hold `function`, or None if there can be none."""
+    """Return a pool whose workers give `run_in_worker` to `function`, or None if there can be none.
+
+    `variables` are added to their environment.
+    """
     import cloudpickle
     import loky
 
@@ -185,7 +192,10 @@ def _pool(
         return None
     with suppress(OSError, NotImplementedError):  # Some containers have no semaphores.
         return loky.ProcessPoolExecutor(
-            count, initializer=_start, initargs=(bytes(payload), os.getpid()), env=_WORKER_SETTINGS
+            count,
+            initializer=_start,
+            initargs=(bytes(payload), os.getpid()),
+            env={**_WORKER_SETTINGS, **(variables or {})},
         )
     return None
 
@@ -207,5 +217,5 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _run(job: object) -> object:
+def run_in_worker(job: object) -> object:
     return _function(job)

@@ -13,9 +13,10 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from agnoload import open_source
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
+from agnoload.preparing.units import Writer
 from tests.commands import main
 from tests.preparing.texts import PAIRS, command, contents, decoded, write
-from tests.sources.writers import plain, write_tfrecord
+from tests.sources.writers import write_tfrecord
 
 
 @pytest.fixture(autouse=True)
@@ -30,24 +31,46 @@ def test_several_workers_and_retried_bundles_give_the_local_store(
         records = ({"q": f"the cat {part}", "a": f"sat {n} " * (n % 4)} for n in range(count))
         write(tmp_path / f"in/{part}.jsonl", "".join(json.dumps(r) + "\n" for r in records))
     corpus = Corpus(tmp_path / "in", prompt="q", answer="a", separator=" ")
-    job = {"tokenizer": tokenizer_json, "bos": False, "eos": True}
+    job = {"tokenizer": tokenizer_json, "bos": False, "eos": True, "shard_bytes": 400}
     here = prepare(corpus, tmp_path / "here", **job)
-    prepare_on_beam(corpus, tmp_path / "once", shard_bytes=400, **job)
-
-    renamed, rename = [], LocalFileSystem.rename
-    monkeypatch.setattr(
-        LocalFileSystem, "rename", lambda s, a, b: renamed.extend(b) or rename(s, a, b)
-    )
+    written, write_unit = [], Writer.write
+    monkeypatch.setattr(Writer, "write", lambda s, u: written.append(u.key) or write_unit(s, u))
     options = PipelineOptions(flags=[], direct_num_workers=3, direct_runner_bundle_repeat=1)
-    prepare_on_beam(corpus, tmp_path / "store", shard_bytes=400, options=options, **job)
-    assert min(map(renamed.count, renamed)) >= 2
-    assert contents(tmp_path / "store") == contents(tmp_path / "once")
-
-    store = open_source(tmp_path / "store")
+    prepare_on_beam(corpus, tmp_path / "store", options=options, **job)
+    assert min(map(written.count, written)) >= 2
+    assert contents(tmp_path / "store") == contents(here.path)
     assert len(json.loads((tmp_path / "store/manifest.json").read_text())["shards"]) > 12
-    assert plain(store) == plain(here)
-    assert store.lengths["tokens"].tolist() == here.lengths["tokens"].tolist()
-    assert store.aligned == here.aligned
+
+
+def test_a_pipeline_that_died_keeps_its_shards_for_the_next(tmp_path, monkeypatch):
+    files = [write(tmp_path / f"{n}.txt", f"text {n}\n" * (9 - n)) for n in range(6)]
+    written, write_unit = [], Writer.write
+
+    def die_at_the_fourth(writer, unit):
+        written.append(unit.files[0].path)
+        if len(written) == 4:
+            raise RuntimeError("The worker is gone.")
+        write_unit(writer, unit)
+
+    monkeypatch.setattr(Writer, "write", die_at_the_fourth)
+    with pytest.raises(OSError, match=r"no store was published.*worker is gone"):
+        prepare_on_beam(files, tmp_path / "store", tokenizer="bytes")
+    prepare_on_beam(files, tmp_path / "store", tokenizer="bytes")
+    assert len(written) == 7 and not set(written[:3]) & set(written[3:])
+    here = prepare_whole(files, tmp_path / "here", monkeypatch)
+    assert contents(tmp_path / "store") == contents(here.path)
+
+
+def prepare_whole(files, path, monkeypatch, **options):
+    monkeypatch.undo()
+    return prepare(files, path, tokenizer="bytes", **options)
+
+
+def test_a_sample_is_the_one_that_prepare_takes(tmp_path, monkeypatch):
+    files = [write(tmp_path / f"{letter}.txt", f"{letter}\n" * 10) for letter in "abcdefghij"]
+    prepare_on_beam(files, tmp_path / "store", tokenizer="bytes", stop_after=45)
+    here = prepare_whole(files, tmp_path / "here", monkeypatch, stop_after=45)
+    assert len(here) == 50 and contents(tmp_path / "store") == contents(here.path)
 
 
 def test_a_failed_pipeline_keeps_the_old_store_and_the_next_replaces_it(tmp_path):
@@ -63,7 +86,7 @@ def test_a_failed_pipeline_keeps_the_old_store_and_the_next_replaces_it(tmp_path
     assert decoded(open_source(tmp_path / "store")) == [("old",)]
 
     write(sides[1], "c\nd\n")
-    write(tmp_path / "store/.unfinished-1234.part", "from a worker that died")
+    write(tmp_path / "store/.unfinished-prepare/1234.part", "from a worker that died")
     assert main(["prepare", *job, "--overwrite", "--beam=--direct_num_workers=2"]) == 0
     assert decoded(open_source(tmp_path / "store")) == [("a", "c"), ("b", "d")]
     assert len(os.listdir(tmp_path / "store")) == 11
@@ -94,7 +117,8 @@ class Bucket(LocalFileSystem):
         results = []
         for pattern in patterns:
             top = Path(re.match(r"[^[*?]*", here(pattern))[0].rpartition("/")[0])
-            files = [FileMetadata(f"bucket://{p}", 1) for p in top.rglob("*") if p.is_file()]
+            found = {p: p.stat() for p in top.rglob("*") if p.is_file()}
+            files = [FileMetadata(f"bucket://{p}", s.st_size, s.st_mtime) for p, s in found.items()]
             results.append(MatchResult(pattern, list(self.match_files(files, pattern))))
         return results
 
@@ -127,7 +151,7 @@ def test_input_and_output_may_be_on_any_of_beam_s_file_systems(tmp_path):
     corpus = Corpus(f"bucket://{tmp_path}/in", text=["en", "de"])
     prepare_on_beam(corpus, f"bucket://{tmp_path}/store", tokenizer="bytes", overwrite=True)
     assert decoded(open_source(tmp_path / "store")) == PAIRS * 3
-    assert not list((tmp_path / "store").glob("tokens.*"))
+    assert not [*(tmp_path / "store").glob("tokens.*"), *(tmp_path / "store").glob(".*/*")]
 
 
 @pytest.mark.parametrize(
@@ -150,8 +174,8 @@ def test_a_mistyped_pipeline_option_is_refused(tmp_path):
         prepare_on_beam("t.txt", tmp_path / "store", tokenizer="bytes", options=["--runer=Flink"])
 
 
-def test_a_full_temporary_folder_is_named(tmp_path):
+def test_a_full_disk_is_explained(tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (90_000, 90_000))"
     job = [write(tmp_path / "t.txt", "a" * 99_999), "-o", tmp_path / "s", "--tokenizer", "bytes"]
     message = command(*job, "--beam", setup=limit).communicate()[1].splitlines()[-1]
-    assert "no room for a worker's shard in the temporary folder" in message and "TMPDIR" in message
+    assert f"no room to write the store {tmp_path}" in message

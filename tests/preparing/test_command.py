@@ -77,7 +77,7 @@ def test_options_choose_the_features(run, line, first):
         ("t.tsv --chat q", "no chat template"),
         ("t.en --split train", "--split='train' was given, but the file"),
         ("t.en --max-record-bytes 0", "1 or more"),
-        ("t.en --shard-bytes 9", "goes with --beam"),
+        ("t.en --shard 0/2 --beam", "cannot go with --beam"),
         ("t.en --beam t.de", "not a pipeline option"),
         ("t.en -o t.de", "is a file"),
         ("t.en -o t.de/store", "t.de/store/.unfinished-prepare: Not a directory."),
@@ -132,7 +132,7 @@ def test_progress_counts_the_bytes_of_the_files_and_the_examples(run, monkeypatc
     monkeypatch.setattr("agnoload.sources.workers.BAR_DELAY", 0)
     monkeypatch.setattr("agnoload.sources.workers.LOG_PAUSE", 0)
     shown = run("--parallel t.en t.de")[2]
-    assert "100%" in shown and "20.0/20.0" in shown and "2 examples" in shown
+    assert "100%" in shown and "20.0/20.0" in shown and "tokens]" in shown
 
 
 def test_no_parallel_gets_a_warning_where_no_file_is_plain_text(run, tmp_path):

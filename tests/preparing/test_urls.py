@@ -14,13 +14,13 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from agnoload import open_source
 from agnoload.files.locations import locate
 from agnoload.files.remote.url import Url
-from agnoload.preparing import Corpus, prepare, prepare_on_beam, running
+from agnoload.preparing import Corpus, prepare, prepare_on_beam
 from agnoload.preparing.beam import locate_on_beam
 from agnoload.preparing.inputs.files import find_parts
 from tests.buckets.conftest import bucket, moto_port, point_clients_at, server  # noqa: F401
 from tests.commands import main
 from tests.preparing.templates import PLAIN
-from tests.preparing.texts import PAIRS, contents, decoded, write, write_lines
+from tests.preparing.texts import PAIRS, contents, decoded, watch_tokeniser, write, write_lines
 from tests.sources.writers import plain, write_tfrecord
 
 
@@ -72,17 +72,21 @@ def test_a_store_in_a_bucket_has_the_bytes_of_a_local_one(s3, tmp_path, capsys):
     assert len(keys(s3, "out/")) == 7
 
 
-def test_a_failed_upload_leaves_no_store_and_keeps_the_work(s3, tmp_path, monkeypatch):
-    def fail(*arguments, **options):
-        raise OSError("The network is down.")
+def test_a_failed_upload_leaves_no_store_and_keeps_the_shards_before(s3, tmp_path, monkeypatch):
+    def upload(url, *arguments, real=Url.upload, **options):
+        if url.name == "manifest.json":
+            raise OSError("The network is down.")
+        real(url, *arguments, **options)
 
     text = write(tmp_path / "t.txt", "a\nb\n")
     with monkeypatch.context() as patch, pytest.raises(OSError, match="network is down"):
-        patch.setattr(Url, "upload", fail)
+        patch.setattr(Url, "upload", upload)
         prepare(text, "s3://corpus/out", tokenizer="bytes")
-    assert keys(s3) == []
-    monkeypatch.setattr(running.Encoder, "__call__", fail)
+    with pytest.raises(ValueError, match="was interrupted"):
+        open_source("s3://corpus/out")
+    encoded = watch_tokeniser(monkeypatch)
     assert decoded(prepare(text, "s3://corpus/out", tokenizer="bytes")) == [("a",), ("b",)]
+    assert not encoded
 
 
 GLOBS = {

@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from agnoload.preparing import Corpus, prepare
-from agnoload.preparing.tokenisers import load_tokeniser
+from agnoload.preparing.tokenisers import Bytes, load_tokeniser
 
 PAIRS = [
     ('"Hello," she said; twice', "„Hallo“, sagte sie; zweimal"),
@@ -50,6 +50,15 @@ def read(tmp_path, files, **options):
 
 def contents(path):
     return {file.name: file.read_bytes() for file in path.iterdir()}
+
+
+def watch_tokeniser(monkeypatch):
+    """A list that gets each text that this process encodes as bytes."""
+    texts, encode = [], Bytes.encode
+    monkeypatch.setattr(
+        Bytes, "encode", lambda self, more: texts.extend(more) or encode(self, more)
+    )
+    return texts
 
 
 def command(*arguments, setup=""):

@@ -34,7 +34,7 @@ def mixed(count):
 
 
 def write_shards(path, runs, aligned):
-    """A sharded store, from the parts that the Beam pipeline uses."""
+    """A sharded store, from the parts that `prepare` uses."""
     (scratch := path.with_name("scratch")).mkdir()
     path.mkdir()
     shards = []
@@ -314,7 +314,7 @@ def test_what_is_wrong_with_a_store_is_named(tmp_path):
     manifest, (values,) = tmp_path / "manifest.json", tmp_path.glob("*.values.*")
     (offsets,) = tmp_path.glob("*.offsets.*")
     for file, damage, message in [
-        (manifest, lambda b: b.replace(b'"version": 1', b'"version": 2'), "version 2.*Upgrade"),
+        (manifest, lambda b: b.replace(b'"version": 1', b'"version": 3'), "version 3.*Upgrade"),
         (manifest, lambda b: b[:-9], "manifest.json cannot be used"),
         (manifest, lambda b: b.replace(b'"tokens.v', b'"../tokens.v'), "not a store's file"),
         (values, lambda b: b[:-1], f"{values.name} has 131 bytes instead of 132"),

@@ -16,11 +16,11 @@ from agnoload.core.ragged import DType, ceil_div
 from agnoload.files import checksums
 
 FORMAT = "agnoload-store"
-VERSION = 1
+VERSION = 2  # Only a store without files of lengths says 2. Any other says 1.
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
 # Optional keys, which are no part of the identity of a store.
-NOTES = ("roles", "tokenizer", "block_checksums", "separator")
+NOTES = ("roles", "tokenizer", "block_checksums", "separator", "job")
 BLOCK_CHECKSUMS = "crc32/4096"
 HEADER_BYTES = 128
 BLOCK_BYTES = 8 << 20  # How much of a file is held at a time, to write it or to check it.
@@ -122,7 +122,10 @@ class TokeniserName:
 
 @dataclass(frozen=True)
 class Manifest:
-    """Everything a store holds. `lengths` covers all shards, so that it is one memory map."""
+    """Everything a store holds. `lengths` covers all shards, so that it is one memory map.
+
+    A store of very many examples has no `lengths`, and its offsets give them.
+    """
 
     aligned: Mapping[str, str]  # Features that have the lengths of another, and that other.
     lengths: Mapping[str, ArrayFile]  # For each sequence feature that is not aligned.
@@ -132,6 +135,12 @@ class Manifest:
     tokenizer: TokeniserName | None = None
     block_checksums: str = ""  # BLOCK_CHECKSUMS, if every array has its `sums_file`.
     separator: Separator | None = None  # An id that ends, or begins, each example and nothing else.
+    job: str = ""  # A digest of the files and options from which `prepare(shard=)` made it.
+
+    @property
+    def planned(self) -> list[str]:
+        """The sequence features that are not aligned with another."""
+        return [name for name in self.shards[0].offsets if name not in self.aligned]
 
     @property
     def num_examples(self) -> int:
@@ -161,7 +170,8 @@ class Manifest:
         return _checksum({key: value for key, value in asdict(self).items() if key not in NOTES})
 
     def to_bytes(self) -> bytes:
-        head = {"format": FORMAT, "version": VERSION, "num_examples": self.num_examples}
+        version = VERSION if self.planned and not self.lengths else 1
+        head = {"format": FORMAT, "version": version, "num_examples": self.num_examples}
         entry = head | {
             key: value for key, value in asdict(self).items() if value or key not in NOTES
         }
@@ -202,14 +212,18 @@ class Manifest:
             fits = isinstance(pair, list) and list(map(type, pair)) == [int, bool]
             _require(fits, "its separator is not an id and a truth value")
             separator = Separator(*pair)
-        self = cls(aligned, _arrays(entry, "lengths"), shards, roles, made_by, sums, separator)
+        job = str(entry.get("job", "")) if isinstance(entry, dict) else ""
+        lengths = _arrays(entry, "lengths")
+        self = cls(aligned, lengths, shards, roles, made_by, sums, separator, job)
         count = _field(entry, "num_examples", int)
         _require(0 < count == self.num_examples, f"its shards do not hold {count} examples")
+        planned = list(lengths) if _field(entry, "version", int) == 1 else self.planned
+        _require(not lengths or lengths.keys() == set(planned), "lengths are missing")
         for array in self.lengths.values():
             fits = "int" in array.dtype and array.shape == (count,)
             _require(fits, f"{array.file} does not hold {count} lengths")
         for name, leader in self.aligned.items():
-            fits = isinstance(leader, str) and leader in self.lengths and name not in self.lengths
+            fits = isinstance(leader, str) and leader in planned and name not in planned
             _require(fits, f"{name!r} is aligned with a feature that has no lengths")
         arrays = self.arrays
         one_each = len(set(arrays)) == len({array.file for array in arrays})
@@ -217,7 +231,7 @@ class Manifest:
         first = shards[0].values
         for shard in shards:
             _require(shard.values.keys() == first.keys(), "its shards have different features")
-            _require(shard.offsets.keys() == {*self.lengths, *self.aligned}, "offsets are missing")
+            _require(shard.offsets.keys() == {*planned, *self.aligned}, "offsets are missing")
             for name, array in shard.values.items():
                 _require(array.shape[1:] == first[name].shape[1:], f"{array.file} has a bad shape")
             for name, leader in self.aligned.items():

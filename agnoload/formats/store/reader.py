@@ -42,9 +42,8 @@ _NO_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _STRIDE = 32
 
 
-def is_store(path: PathLike | Location) -> bool:
+def is_store(folder: Location) -> bool:
     """Whether this folder is a store, sound or damaged, rather than some other data."""
-    folder = locate(path)
     try:
         with (folder / MANIFEST).open("rb") as file:
             if FORMAT.encode() in file.read(4096):
@@ -86,7 +85,7 @@ class StoreFiles:
         self._sums: dict[str, DataFile] = {}
         version = hashlib.sha256(self._text)
         if isinstance(folder, Url):
-            # Offsets are not fetched: they follow from the lengths.
+            # Offsets are not fetched if they follow from the lengths.
             values = [array for shard in self.manifest.shards for array in shard.values.values()]
             for array in [*self.manifest.lengths.values(), *values]:
                 version.update(str(self.open(array).file.version).encode())
@@ -100,7 +99,7 @@ class StoreFiles:
     def open(self, array: ArrayFile) -> FileArray:
         if (opened := self._opened.get(array.file)) is None:
             self.check_size(array)
-            file = DataFile(self.folder / array.file, is_index=".lengths." in array.file)
+            file = DataFile(self.folder / array.file, is_index=".values." not in array.file)
             header = npy_header(array.numpy_dtype, array.shape)
             # The manifest says all that a header does, so none is worth a request.
             if not self.is_remote and file.read(0, HEADER_BYTES) != header:
@@ -185,6 +184,8 @@ class Store(Join):
 
     def find_lengths(self) -> Lengths:
         files = self.files
+        if not files.manifest.lengths:
+            return super().find_lengths()
         return {name: files.open(array).whole() for name, array in files.manifest.lengths.items()}
 
     def find_identity(self) -> str:
@@ -220,9 +221,12 @@ class _Shard(ArraySource):
         return self._shard.num_examples
 
     def find_lengths(self) -> Lengths:
-        return {name: self._lengths_of(name) for name in self._files.manifest.lengths}
+        return {name: self._lengths_of(name) for name in self._files.manifest.planned}
 
     def _lengths_of(self, name: str) -> Array:
+        if not self._files.manifest.lengths:
+            lengths = np.diff(self._files.open(self._shard.offsets[name]).whole())
+            return lengths.astype(np.int32) if all_below(lengths, 2**31) else lengths
         whole = self._files.open(self._files.manifest.lengths[name]).whole()
         return whole[self._first : self._first + len(self)]
 
@@ -242,7 +246,7 @@ class _Shard(ArraySource):
         values, entry = self._files.open(self._shard.values[name]), self._shard.offsets.get(name)
         if entry is None:
             return values, ids, np.ones_like(ids)
-        if self.cost is Cost.NETWORK:
+        if self.cost is Cost.NETWORK and self._files.manifest.lengths:
             return values, *self._from_lengths(self.fields[name].follows or name, ids)
         starts, ends = self._files.open(entry).pairs(ids)
         lengths = ends - starts

@@ -1,16 +1,17 @@
 """Writing a store: `write_store`, and the steps that `agnoload prepare` shares with it.
 
-The .npy files are written as streams, with checkpoints to go back to. They go into the store's
-folder first, and one rename of the manifest then makes them count.
+The .npy files are written as streams. They go into the store's folder first, and one rename of the
+manifest then makes them count.
 """
 
 import errno
 import hashlib
 import os
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from io import BytesIO
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,7 +25,6 @@ from agnoload.files.access import Access
 from agnoload.files.checksums import SUFFIX, sums_of_stream
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.locks import locked
-from agnoload.files.remote.url import Url
 from agnoload.files.writing import move_into_place, scratch_folder, sync_folder, write_atomically
 from agnoload.formats.store.manifest import (
     BLOCK_BYTES,
@@ -41,8 +41,12 @@ from agnoload.formats.store.manifest import (
     npy_header,
 )
 from agnoload.formats.store.reader import Store, is_store
+from agnoload.sources.workers import map_files
 
 BLOCK_EXAMPLES = 4096
+# One host reads all shards' offsets to make the files of lengths. A larger store goes without.
+MOST_LENGTHS = 2**28
+_SHARDS_AT_ONCE = 32
 
 # int32 comes before uint32 because every framework takes it.
 INTEGER_DTYPES = ("uint8", "int8", "uint16", "int16", "int32", "uint32", "int64", "uint64")
@@ -97,7 +101,15 @@ def write_store(
                 f"There are no examples to write to {folder}. Was the iterator used up before?"
             )
         made_by = source.tokenizer if isinstance(source, Store) else None
-        publish(folder, writer, overwrite=overwrite, roles=roles, tokenizer=made_by)
+        manifest, lengths = make_manifest(
+            [writer.finish()],
+            aligned,
+            scratch,
+            lambda name: writer.files[name].open("rb"),
+            roles,
+            made_by,
+        )
+        publish(folder, manifest, writer.files | lengths, overwrite=overwrite)
     return Store(folder)
 
 
@@ -261,7 +273,7 @@ class ArrayWriter:
 
     def __init__(self, stem: Path, feature: str, role: str, *, narrow: bool = False) -> None:
         self.stem, self.feature, self.role, self.narrow = stem, feature, role, narrow
-        self.state = self._saved = ArrayState()
+        self.state = ArrayState()
 
     def append(self, values: Array) -> None:
         old = self.state
@@ -297,23 +309,7 @@ class ArrayWriter:
             target.write(bytes(HEADER_BYTES))
             for block in read_blocks(source, old.dtype):
                 target.write(_little_endian(block, new.dtype))
-        if not (self._saved.shape[0] and old.dtype == self._saved.dtype):
-            self._path(old).unlink()  # Otherwise the last checkpoint still needs it.
-
-    def checkpoint(self) -> dict[str, Any]:
-        with open(self._path(self.state), "ab") as file:
-            os.fsync(file.fileno())
-        self._saved = self.state
-        return asdict(self.state)
-
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        """Go back to a checkpoint, forgetting what was written after it."""
-        state = replace(ArrayState(**saved), shape=tuple(saved["shape"]))
-        size = ArrayFile("", state.dtype, state.shape).size
-        if self._path(state).stat().st_size < size:
-            raise ValueError(f"{self._path(state)} is shorter than its checkpoint says.")
-        os.truncate(self._path(state), size)
-        self.state = self._saved = state
+        self._path(old).unlink()
 
     def finish(self) -> tuple[ArrayFile, Path]:
         """Complete the file. Returns its entry for the manifest, and where it lies for now.
@@ -380,22 +376,6 @@ class ShardWriter:
                 count = len(column)
         self.num_examples += count
 
-    def checkpoint(self) -> dict[str, Any]:
-        """Make what was appended durable, and return plain data that `restore` takes."""
-        return {
-            "num_examples": self.num_examples,
-            "values": {name: writer.checkpoint() for name, writer in self._values.items()},
-            "offsets": {name: writer.checkpoint() for name, writer in self._offsets.items()},
-        }
-
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        for name, state in saved["values"].items():
-            self._add_feature(name, is_sequence=name in saved["offsets"] or name in self.aligned)
-            self._values[name].restore(state)
-        for name, state in saved["offsets"].items():
-            self._offsets[name].restore(state)
-        self.num_examples = saved["num_examples"]
-
     def finish(self) -> Shard:
         values, offsets = _finish(self._values, self.files), _finish(self._offsets, self.files)
         offsets |= {name: offsets[leader] for name, leader in self.aligned.items()}
@@ -422,15 +402,25 @@ def make_manifest(
 
     It records the role of each mask: that in `roles`, or else the one that its name gives it.
     """
+
+    def opened(array: ArrayFile) -> IO[bytes]:
+        if array.size > BLOCK_BYTES:
+            return open_file(array.file)
+        with open_file(array.file) as file:
+            return BytesIO(file.read())
+
     writers = {}
-    for number, name in enumerate(name for name in shards[0].offsets if name not in aligned):
+    has_lengths = not shards[1:] or sum(shard.num_examples for shard in shards) <= MOST_LENGTHS
+    for number, name in enumerate(n for n in shards[0].offsets if has_lengths and n not in aligned):
         writers[name] = ArrayWriter(folder / str(number), name, "lengths", narrow=True)
-        for shard in shards:
-            last = np.zeros(0, np.int64)
-            with open_file(shard.offsets[name].file) as file:
-                for offsets in read_blocks(file, "int64"):
-                    writers[name].append(np.diff(offsets, prepend=last))
-                    last = offsets[-1:]
+        for at in range(0, len(shards), _SHARDS_AT_ONCE):
+            some = [shard.offsets[name] for shard in shards[at : at + _SHARDS_AT_ONCE]]
+            for file in map_files(opened, some, remote=True):
+                last = np.zeros(0, np.int64)
+                with file:
+                    for offsets in read_blocks(file, "int64"):
+                        writers[name].append(np.diff(offsets, prepend=last))
+                        last = offsets[-1:]
     files: dict[str, Path] = {}
     arrays = {name: shards[0].values[name] for name in shards[0].offsets}
     usual = {n: sequence_field(n, a.numpy_dtype, a.shape[1:]).role for n, a in arrays.items()}
@@ -461,9 +451,8 @@ def check_folder(path: Location, *, overwrite: bool) -> None:
         path.refresh()
     if path.exists() and not path.is_dir():
         raise FileExistsError(f"{path} is a file, and a store is a folder. Choose another path.")
-    # The manifest is looked for last, since another writer may publish one at any moment.
     names = [child.name for child in path.iterdir()] if path.exists() else []
-    check_target(path, names, holds_store=is_store(path), overwrite=overwrite)
+    check_target(path, names, holds_store=MANIFEST in names and is_store(path), overwrite=overwrite)
 
 
 @contextmanager
@@ -480,63 +469,64 @@ def explain_full_disk(path: object, advice: str) -> Iterator[None]:
         ) from error
 
 
+def put_files(path: Location, files: Mapping[str, Path], *, replace: bool = True) -> None:
+    """Move finished files from a scratch folder into the store's, each in one step.
+
+    Without `replace`, a file of the same name stays: it has the same bytes, and may be in use.
+    """
+
+    def put(name: str) -> None:
+        if isinstance(target := path / name, Path):
+            move_into_place(files[name], target, replace=replace)
+        else:
+            with suppress(FileExistsError):
+                target.upload(files[name], replace=replace)
+
+    map_files(put, list(files), remote=not isinstance(path, Path))
+    if isinstance(path, Path):
+        sync_folder(path)
+
+
 def publish(
     path: Location,
-    writer: ShardWriter,
+    manifest: Manifest,
+    files: Mapping[str, Path],
     *,
     overwrite: bool,
-    roles: Mapping[str, Role] | None = None,
-    tokenizer: TokeniserName | None = None,
+    replace: bool = True,
 ) -> None:
-    """Make the writer's shard the store at `path`. Until then, an older store stays whole."""
-    shard = writer.finish()
-    manifest, lengths = make_manifest(
-        [shard],
-        writer.aligned,
-        writer.folder,
-        lambda name: writer.files[name].open("rb"),
-        roles,
-        tokenizer,
-    )
-    files = writer.files | lengths
-    if isinstance(path, Path):
-        _publish_locally(path, files, manifest.to_bytes(), overwrite=overwrite)
-    else:
-        _upload(path, files, manifest.to_bytes(), overwrite=overwrite)
+    """Put in the last `files`, and then the manifest. Until then, an older store stays whole.
 
-
-def _publish_locally(
-    path: Path, files: Mapping[str, Path], manifest: bytes, *, overwrite: bool
-) -> None:
-    with locked(path, wait=True):
+    A bucket has no locks, so of several writers there the one that creates the manifest wins.
+    """
+    text = manifest.to_bytes()
+    with locked(path, wait=True) if isinstance(path, Path) else nullcontext():
         check_folder(path, overwrite=overwrite)
-        for name, file in files.items():
-            move_into_place(file, path / name)
-        sync_folder(path)
-        with write_atomically(path / MANIFEST) as draft:
-            draft.write(manifest)
-        sync_folder(path.parent)
-        _remove_arrays(list(path.iterdir()), keep=files)
+        before: list[Location] = list(path.iterdir())
+        put_files(path, files, replace=replace)
+        if isinstance(path, Path):
+            with write_atomically(path / MANIFEST) as draft:
+                draft.write(text)
+            sync_folder(path.parent)
+        else:
+            try:
+                (path / MANIFEST).upload(text, replace=overwrite)
+            except FileExistsError:
+                path.refresh()
+                if (path / MANIFEST).read_bytes() != text:  # Else a retry met its own first try.
+                    check_target(path, [], holds_store=True, overwrite=False)
+        remove_unused(before, manifest)
 
 
-def _upload(path: Url, files: Mapping[str, Path], manifest: bytes, *, overwrite: bool) -> None:
-    """A bucket has no locks, so of several writers the one that creates the manifest wins."""
-    check_folder(path, overwrite=overwrite)
-    before = list(path.iterdir())
-    for name, file in files.items():
-        (path / name).upload(file)
-    try:
-        (path / MANIFEST).upload(manifest, replace=overwrite)
-    except FileExistsError:
-        path.refresh()
-        if (path / MANIFEST).read_bytes() != manifest:  # Else a retry met its own first try.
-            check_target(path, [], holds_store=True, overwrite=False)
-    _remove_arrays(before, keep=files)
-
-
-def _remove_arrays(found: Iterable[Location], *, keep: Container[str]) -> None:
+def remove_unused(found: Iterable[Location], manifest: Manifest) -> None:
     """Remove the files of an older store, and those that an interrupted writer moved in."""
-    for file in found:
-        if is_store_file(file.name) and file.name not in keep:
-            with suppress(OSError):  # Windows keeps a file that a reader has mapped.
-                file.unlink()
+    used = manifest.files
+    remove([file for file in found if is_store_file(file.name) and file.name not in used])
+
+
+def remove(files: Sequence[Location]) -> None:
+    def unlink(file: Location) -> None:
+        with suppress(OSError):  # Windows keeps a file that a reader has mapped.
+            file.unlink()
+
+    map_files(unlink, files, remote=not all(isinstance(file, Path) for file in files))

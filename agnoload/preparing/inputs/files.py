@@ -16,6 +16,7 @@ from agnoload.files.locations import Location
 from agnoload.files.streams import unpacked
 from agnoload.formats.finding import SCRIPTS, Found, examine, find, refuse_twice
 from agnoload.formats.pairing import check_pairing
+from agnoload.formats.store.manifest import is_store_file
 from agnoload.formats.table import text_format_of
 from agnoload.preparing.corpus import MAX_RECORD_BYTES, Corpus
 
@@ -118,13 +119,21 @@ Part = tuple[InputFile, ...]
 """One file, or one from each side of parallel text."""
 
 
-def find_parts(corpus: Corpus, locate: Callable[[Any], Location]) -> list[Part]:
-    """Find the files. `locate` turns a name into a path on the file system that is to be used."""
+def find_parts(
+    corpus: Corpus, locate: Callable[[Any], Location], output: Location | None = None
+) -> list[Part]:
+    """Find the files. `locate` turns a name into a path on the file system that is to be used.
+
+    The shards of an unfinished `output` are left out, as it may lie among the files.
+    """
     sides = []
     for pattern in corpus.patterns:
         # Beam pickles each part by itself, so none may carry the names of all the others.
         options = corpus if corpus.parallel else replace(corpus, files=pattern)
-        files = [InputFile(each, options) for each in find(pattern, corpus.split, "text", locate)]
+        found = find(pattern, corpus.split, "text", locate)
+        own = {each for each in found if is_store_file(each.path.name)}
+        found = [each for each in found if each not in own or each.path.parent != output] or found
+        files = [InputFile(each, options) for each in found]
         _refuse_notes(files)
         # A URL may hold a password.
         sides.append((str(locate(pattern)) if "://" in pattern else pattern, files))

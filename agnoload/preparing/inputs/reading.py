@@ -2,9 +2,10 @@
 
 import re
 import shutil
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from itertools import chain, islice
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,16 @@ from agnoload.preparing.inputs.turns import is_conversation
 # A number that is not expected to be a line of any file. `_parse_quickly` puts it between lines.
 FENCE = 730_914_682_557_301
 
+Unparsed = Callable[[], Records]
+"""Records that have been read. What is left to do may be done in another process."""
 
-def read_part(
+
+def scan_part(
     part: Part, fields: Sequence[str], optional: Sequence[str] = ()
-) -> Generator[Records, None, None]:
+) -> Generator[Unparsed, None, None]:
     """The records of a part, with `fields` and any `optional` ones. No fields means all of them."""
     file = part[0]
+    some: Iterator[Records | Unparsed]
     if part[1:] or file.format == "text":
         some = _read_plain_text(part, fields)
     elif file.format in ("csv", "tsv"):
@@ -44,15 +49,20 @@ def read_part(
         some = _read_parquet(file, fields, optional)
     else:
         some = _read_examples(file, fields, optional)
-    return (records for records in some if records.numbers)
+    return (partial(_as_is, each) if isinstance(each, Records) else each for each in some)
+
+
+def _as_is(records: Records) -> Records:
+    return records
 
 
 def first_records(parts: Sequence[Part], fields: Sequence[str], *optional: str) -> Records:
     """The first records of a corpus, of which there is at least one."""
     for part in parts:
-        with closing(read_part(part, fields, optional)) as reader:
-            if found := next(reader, None):
-                return found
+        with closing(scan_part(part, fields, optional)) as reader:
+            for parse in reader:
+                if (found := parse()).numbers:
+                    return found
     raise nothing_found(parts)
 
 
@@ -124,22 +134,28 @@ def _refuse_if_not_plain(file: InputFile, lines: list[str]) -> None:
 # JSON
 
 
-def _read_json(file: InputFile, fields: Sequence[str]) -> Iterator[Records]:
+def _read_json(file: InputFile, fields: Sequence[str]) -> Iterator[Records | Unparsed]:
     """Read JSON lines or an array. The content says which, as people mix up the extensions."""
     head = next(read_text(file), "").lstrip()
     one_list = file.format == "jsonl" and re.match(r'\[ *"', head) is not None
     if head.startswith("[") and not parsing.LINES_OF_LISTS.match(head) and not one_list:
         return _numbered(file, parsing.read_array(file, read_text(file)))
+    rest: Iterator[Records | Unparsed]
     if parsing.INDENTED.match(head):
-        some = _numbered(file, parsing.read_values(file, read_text(file)))
+        rest = some = _numbered(file, parsing.read_values(file, read_text(file)))
     else:
-        some = _read_json_lines(file)
+        rest = lines = _scan_json_lines(file)
+        some = (parse() for parse in lines)
     # A file that is one object may hold the records, keyed by id or in a list.
-    first = list(islice((records for records in some if records.numbers), 2))
+    first: list[Records] = []
+    for records in some:
+        first.append(records)
+        if sum(len(each.numbers) for each in first) > 1:
+            break
     values = [value for records in first for value in records.values]
     if len(values) == 1 and (inside := _records_in(values[0], fields)):
         first = [Records(file, "record", range(1, len(inside) + 1), inside)]
-    return chain(first, some)
+    return chain(first, rest)
 
 
 def _numbered(file: InputFile, values: Iterable[tuple[Any, str]]) -> Iterator[Records]:
@@ -161,19 +177,22 @@ def _records_in(whole: Any, fields: Sequence[str]) -> list[Any]:
     return values if values[1:] and are_records else []
 
 
-def _read_json_lines(file: InputFile) -> Iterator[Records]:
+def _scan_json_lines(file: InputFile) -> Iterator[Unparsed]:
     first = 1
     for lines in read_lines(file, allow_cr=True):
-        if len(lines[0]) > file.max_values:  # Only a first line can be longer than one read.
-            parsing.check_values(file, f"line {first}", lines[0], 0)
-        if (values := _parse_quickly(lines)) is not None:
-            yield Records(file, "line", range(first, first + len(lines)), values)
-        else:
-            # Files that were joined with `cat` keep a byte-order mark in the middle.
-            stripped = enumerate((line.lstrip("\ufeff").strip() for line in lines), first)
-            parsed = {number: _parse(file, number, line) for number, line in stripped if line}
-            yield Records(file, "line", list(parsed), list(parsed.values()))
+        yield partial(_parse_lines, file, first, lines)
         first += len(lines)
+
+
+def _parse_lines(file: InputFile, first: int, lines: list[str]) -> Records:
+    if len(lines[0]) > file.max_values:  # Only a first line can be longer than one read.
+        parsing.check_values(file, f"line {first}", lines[0], 0)
+    if (values := _parse_quickly(lines)) is not None:
+        return Records(file, "line", range(first, first + len(lines)), values)
+    # Files that were joined with `cat` keep a byte-order mark in the middle.
+    stripped = enumerate((line.lstrip("\ufeff").strip() for line in lines), first)
+    parsed = {number: _parse(file, number, line) for number, line in stripped if line}
+    return Records(file, "line", list(parsed), list(parsed.values()))
 
 
 def _parse_quickly(lines: list[str]) -> list[Any] | None:

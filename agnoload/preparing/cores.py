@@ -1,0 +1,179 @@
+"""Writing units on all the cores of one host.
+
+Each worker process reads, tokenises and uploads whole units, so nothing passes through this one.
+A unit that is too large a share of the work for that is read here, and its blocks are dealt out.
+A small job is not worth starting processes, and has only the tokeniser's own threads.
+"""
+
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from logging.handlers import QueueHandler
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from agnoload.files.remote.clients import OBSTORE_SCHEMES
+from agnoload.preparing.inputs.reading import Unparsed
+from agnoload.preparing.units import Encoded, Unit, Writer
+from agnoload.sources.workers import num_cores, run_in_worker, start_pool
+
+# A worker takes a second or two to start, so there is one for each so many bytes of files. Text
+# with a loss mask takes far more Python.
+BYTES_PER_WORKER, MASK_COST = 16 << 20, 16
+MAX_WORKERS = 64  # With more cores, each gets several threads for its tokeniser.
+_REMOTE_UNITS = 4  # Without workers, so many are under way, since they wait for the network.
+_STOP_SECONDS = 5
+
+Call = tuple[Any, ...]
+"""The name of one of `Writer`'s methods, and its arguments."""
+
+
+def _in_worker(writer: Writer, call: Call) -> tuple[Any, list[logging.LogRecord]]:
+    """The result, and what was logged on the way."""
+    logged: SimpleQueue[logging.LogRecord] = SimpleQueue()
+    logger = logging.getLogger("agnoload")
+    logger.handlers = [QueueHandler(logged)]
+    logger.setLevel(logging.INFO)
+    result = getattr(writer, call[0])(*call[1:])
+    return result, [logged.get() for _ in range(logged.qsize())]
+
+
+class Cores:
+    """Runs units in the background. Whatever fails in a worker is done again in this process.
+
+    Attributes:
+        running: By their keys, the units that have been started and not yet collected.
+    """
+
+    def __init__(self, writer: Writer) -> None:
+        self.running: dict[str, Unit] = {}
+        self._writer, self._threads = writer, list[threading.Thread]()
+        self._results: SimpleQueue[tuple[Unit, str | BaseException]] = SimpleQueue()
+        self._here = ThreadPoolExecutor(1, "agnoload-prepare")
+        self._pool: Executor | None = None
+        self._stop_pool: Callable[[], object] = lambda: None
+        self._stopped = threading.Event()
+        self._said: set[str] = set()
+        # torchrun starts several processes on a host, which share its cores.
+        self._cores = max(num_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+        self._workers = self._load = 0
+        self._dealt: set[str] = set()
+        path = writer.output.path
+        self._slots = 1 if isinstance(path, Path) else _REMOTE_UNITS
+        # Some of fsspec's file systems live in the memory of one process.
+        self._can_send = isinstance(path, Path) or str(path).partition(":")[0] in OBSTORE_SCHEMES
+
+    def offer(self, units: Sequence[Unit]) -> None:
+        """Start the first of these units, as many as there is room for."""
+        self._load = max(sum(unit.size for unit in units), self._load if self.running else 0)
+        cost = self._load * (MASK_COST if self._writer.encoder.has_masks else 1)
+        count = min(self._cores, MAX_WORKERS, cost // BYTES_PER_WORKER)
+        if count > max(2 * self._workers - 1, 1) and not self.running:
+            self._start_workers(count)
+        waiting = [unit for unit in units if unit.key not in self.running]
+        for unit in waiting[: max((self._workers or self._slots) - len(self.running), 0)]:
+            self.running[unit.key] = unit
+            is_sent = self._pool and self._can_send and unit.size * self._workers < 1.5 * self._load
+            thread = threading.Thread(target=self._write, args=(unit, is_sent), daemon=True)
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            thread.start()
+
+    def collect(self, seconds: float) -> list[str]:
+        """Wait up to so long for a unit to end. Gives the notes of all that have."""
+        notes: list[str] = []
+        with suppress(Empty):
+            while True:
+                unit, result = self._results.get(timeout=0 if notes else seconds)
+                del self.running[unit.key]
+                if isinstance(result, BaseException):
+                    raise result
+                notes.append(result)
+        return notes
+
+    def stop(self) -> None:
+        """Give up the units that are under way. Others may be offered afterwards."""
+        self._stopped.set()
+        self._stop_pool()
+        deadline = time.monotonic() + _STOP_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        self._pool, self._workers, self._results = None, 0, SimpleQueue()
+        self.running, self._stopped = {}, threading.Event()
+
+    def close(self) -> None:
+        self.stop()
+        self._here.shutdown(cancel_futures=True)
+
+    def _start_workers(self, count: int) -> None:
+        self._stop_pool()
+        threads = {"RAYON_NUM_THREADS": str(-(-self._cores // count))}
+        function = partial(_in_worker, self._writer)
+        self._pool = pool = start_pool(count, function, None, "Tokenising", threads)
+        self._workers = count
+        if pool:
+            self._stop_pool = partial(pool.shutdown, kill_workers=True)
+
+    def _write(self, unit: Unit, is_sent: bool) -> None:
+        results, encode = self._results, partial(self._encode, self._stopped)
+        try:
+            note = self._taken(self._send(("write", unit))) if is_sent else None
+            if note is None:
+                self._dealt.add(unit.key)
+                note = self._writer.write(unit, encode)
+            results.put((unit, note))
+        except BaseException as error:
+            results.put((unit, error))
+        self._dealt.discard(unit.key)
+
+    def _send(self, call: Call) -> Future[Any] | None:
+        with suppress(RuntimeError):  # The pool is broken for good once a worker has been killed.
+            return self._pool.submit(run_in_worker, call) if self._pool else None
+        return None
+
+    def _taken(self, sent: Future[Any] | None) -> Any:
+        """A worker's result, or None if there is none."""
+        if sent is None or sent.exception():
+            return None
+        result, logged = sent.result()
+        for record in logged:
+            logger = logging.getLogger(record.name)
+            if record.msg not in self._said and logger.isEnabledFor(record.levelno):
+                self._said.add(record.msg)
+                logger.handle(record)
+        return result
+
+    def _encode(
+        self, stopped: threading.Event, blocks: Iterable[Unparsed], tokenise: bool
+    ) -> Iterator[Encoded]:
+        def start(block: Unparsed) -> Callable[[], Encoded]:
+            if stopped.is_set():
+                raise CancelledError
+            here = partial(self._here.submit, self._writer.encode, block, tokenise)
+            if sent := self._send(("encode", block, tokenise)):
+                return lambda: self._taken(sent) or here().result()
+            return here().result
+
+        ahead: deque[Callable[[], Encoded]] = deque()
+        reader, error = iter(blocks), None
+        while True:
+            try:
+                block = next(reader)
+            except StopIteration:
+                break
+            except ValueError as bad:  # The blocks before it count, and may hold an earlier error.
+                error = bad
+                break
+            ahead.append(start(block))
+            while len(ahead) > 1 + 2 * self._workers // max(len(self._dealt), 1):
+                yield ahead.popleft()()
+        while ahead:
+            yield ahead.popleft()()
+        if error:
+            raise error
