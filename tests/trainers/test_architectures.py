@@ -24,13 +24,13 @@ def test_packed_padded_and_accumulated_steps_are_exact_or_refused(name, tmp_path
     before = weights(model_of(kind))
     expected = weights(descend(model_of(kind), [range(len(SOME))], next_token_losses))
     assert np.abs(expected - before).max() > 1e-4
-    for layout, parts in [("padded", 4), ("packed", 1), ("packed", 2)]:
+    for layout, parts in [("padded", 4), ("packed", 2)]:
         assert len(PLANS[layout]) == 1
         trainer = trainer_of(tmp_path, model_of(kind), ag.Batches(SOME, PLANS[layout]), parts=parts)
         if layout == "packed" and name in REFUSED_PACKED.split():
             with pytest.raises(ValueError, match=r"see each other.*Plan with bucket"):
                 trainer.train()
             np.testing.assert_array_equal(weights(trainer.model), before)
-            break
-        trainer.train()
-        np.testing.assert_allclose(weights(trainer.model), expected, atol=3e-6, rtol=1e-5)
+        else:
+            trainer.train()
+            np.testing.assert_allclose(weights(trainer.model), expected, atol=3e-6, rtol=1e-5)

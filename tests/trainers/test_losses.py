@@ -156,7 +156,7 @@ def test_a_prepared_store_trains_on_its_answers_alone(tmp_path, packs):
     rows = [{"question": "what?"[: 1 + n % 5], "answer": "yes no"[n % 4 :]} for n in range(9)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     corpus = Corpus(str(tmp_path / "rows.jsonl"), prompt="question", answer="answer", separator="")
-    store = prepare(corpus, str(tmp_path / "store"), tokenizer="bytes")
+    store = prepare(corpus, str(tmp_path / "store"), tokenizer="bytes", eos=True)
 
     def losses(model, example):
         tokens, is_answer = example["tokens"].astype(np.int64), example["loss_mask"] == 1

@@ -24,6 +24,7 @@ from tests.trainers.tiny import (
     model_of,
     next_token_losses,
     target_losses,
+    with_lora,
 )
 
 COUNT, EPOCHS, BUDGET, SAVED, KILLED = 20, 3, 44, 5, 6
@@ -285,6 +286,21 @@ def test_trainers_that_choose_or_generate_their_own_examples_are_refused(tmp_pat
     )
     with pytest.raises(ValueError, match="generates its own sequences"):
         trainer.train()
+
+
+def test_trl_trains_lora_exactly(tmp_path):
+    trainer, seen = under_budget(
+        trl.SFTTrainer,
+        model=with_lora(model_of("LlamaForCausalLM")),
+        args=arguments(tmp_path, trl.SFTConfig, gradient_accumulation_steps=2, bf16=False),
+        train_dataset=datasets.Dataset.from_list([{"input_ids": e["tokens"]} for e in EXAMPLES]),
+    )
+    before = weights(trainer.model)
+    trainer.train()
+    steps = [[row[0] - 1 for part in parts for row in part] for parts in seen]
+    expected = descend(with_lora(model_of("LlamaForCausalLM")), steps, next_token_losses, EXAMPLES)
+    assert np.abs(weights(expected) - before).max() > 1e-3
+    np.testing.assert_allclose(weights(trainer.model), weights(expected), atol=3e-6)
 
 
 def test_rows_that_trl_has_packed_are_tried(tmp_path):

@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -16,7 +17,7 @@ from agnoload import views
 from agnoload.adapters.model_check import check_model
 from agnoload.adapters.transformers import Trainer
 from tests.trainers.ranks import LENGTHS, SOURCE, weights
-from tests.trainers.tiny import RATE, descend, model_of, next_token_losses, trainer_of
+from tests.trainers.tiny import RATE, descend, model_of, next_token_losses, trainer_of, with_lora
 
 SOME, SIZES = SOURCE[:11], LENGTHS[:11]
 PADDED = ag.Batches(SOME, ag.bucket(SIZES, max_tokens=192, max_shapes=1, row_multiple=4))
@@ -122,21 +123,18 @@ def test_weights_that_are_zero_or_tiny_hide_no_leak(tmp_path, scale):
     assert_exact(trainer_of(tmp_path, model, PACKED))
 
 
-def test_a_frozen_model_with_an_adapter_that_starts_at_zero(tmp_path):
-    class LowRank(torch.nn.Module):
-        def __init__(self, frozen):
-            super().__init__()
-            self.frozen, self.down = frozen, torch.nn.Linear(16, 2, bias=False)
-            self.up = torch.nn.Parameter(torch.zeros(2, 16))
+def test_lora_trains_exactly_and_hides_no_leak(tmp_path):
+    for batches in (PACKED, PADDED):
+        before = weights(model := with_lora(model_of(LLAMA)))
+        assert_exact(trainer_of(tmp_path, model, batches, parts=2))
+        assert np.abs(weights(model) - before).max() > 1e-3
+    assert_refused(trainer_of(tmp_path, with_lora(model_of(BLOOM)), PACKED), "see each other")
 
-        def forward(self, hidden):
-            return self.frozen(hidden) + self.down(hidden) @ self.up
 
-    model = model_of(LLAMA).requires_grad_(False)
-    attention = model.model.layers[0].self_attn
-    attention.v_proj = LowRank(attention.v_proj)
-    assert_exact(trainer_of(tmp_path, model, PACKED, parts=2))
-    assert attention.v_proj.up.any()
+def test_a_prompt_that_is_learnt_for_each_row_is_not_packed(tmp_path):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(model_of(LLAMA), config)
+    assert_refused(trainer_of(tmp_path, model, PACKED), "Plan with bucket")
 
 
 LONG = ag.Batches(SOURCE, ag.pack(LENGTHS, max_tokens=512, row_length=128))

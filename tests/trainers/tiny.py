@@ -1,6 +1,7 @@
 """Tiny `transformers` models and trainers, and losses worked out with nothing of agnoload."""
 
 import numpy as np
+import peft
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
@@ -35,6 +36,11 @@ def model_of(name, **changes):
     options |= {"decoder_start_token_id": 0} if name.startswith("T5") else {}
     torch.manual_seed(0)
     return kind(kind.config_class(**{**options, **changes}))
+
+
+def with_lora(model):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules="all-linear")
+    return peft.get_peft_model(model, config)
 
 
 def arguments(folder, kind=transformers.TrainingArguments, **changes):
