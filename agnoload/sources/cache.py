@@ -28,7 +28,7 @@ from agnoload.files.access import Access, default_cache_folder
 from agnoload.files.locations import Location, PathLike, locate
 from agnoload.files.locks import locked
 from agnoload.files.open_files import DataFile, checksum_of_ends
-from agnoload.files.remote.clients import RemoteError
+from agnoload.files.remote.errors import RemoteError
 from agnoload.files.remote.url import Url
 from agnoload.files.writing import write_atomically
 

@@ -27,7 +27,6 @@ from agnoload.core.extras import needs_extra
 from agnoload.files.remote import hub
 from agnoload.files.remote.credentials import Client, Options, Provider
 from agnoload.files.remote.errors import CREDENTIALS, Failure
-from agnoload.files.remote.errors import RemoteError as RemoteError
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
