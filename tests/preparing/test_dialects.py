@@ -30,6 +30,7 @@ TOOLS = "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
 AGENT = each_turn(
     "<|turn|>{{ m.role }}\n" + THOUGHT + "{{ '' + m.content }}" + CALLS + "<|end|>\n", TOOLS
 )
+CUTS = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
 ASK, FUNCTION = turns("u:Sky?")[0], CALL["function"]
 AS_TEXT = FUNCTION | {"arguments": json.dumps(FUNCTION["arguments"])}
 
@@ -45,6 +46,7 @@ def text(words, **keys):
 def test_every_dialect_of_an_agent_s_trace_gives_the_same_example(chats, byte_level):
     result = {"role": "tool", "content": "blue"}
     use = {"type": "tool_use", "id": "a", "name": "sky", "input": FUNCTION["arguments"]}
+    twice = AS_TEXT | {"arguments": json.dumps(AS_TEXT["arguments"])}
     steps = [
         [bot(tool_calls=[{"function": AS_TEXT}], reasoning_content="Look."), result],
         [bot(function_call=AS_TEXT, reasoning="Look."), {"role": "function", "content": "blue"}],
@@ -62,9 +64,13 @@ def test_every_dialect_of_an_agent_s_trace_gives_the_same_example(chats, byte_le
             ),
             {"from": "observation", "value": "blue"},
         ],
+        [bot("Look.</think>\n", tool_calls=[twice]), result | {"content": [text("blue", meta={})]}],
+        [bot("<think>Look.</think>", thinking="Look.", tool_calls=[CALL]), result],
+        [{"from": "function_call", "value": f"<think>Look.</think>{json.dumps(FUNCTION)}"}, result],
     ]
     sky = {"name": "sky"}
     tools = [{"tools": [{"function": sky}]}, {"functions": [sky]}, {"tools": json.dumps([sky])}] * 2
+    tools += [{"tools": [sky | {"input_schema": {}}]}] * 2
     records = [
         {"messages": [ASK, *step, bot("Blue.")], **keys}
         for step, keys in zip(steps, tools, strict=False)
@@ -113,14 +119,14 @@ def test_reasoning_is_handed_over_as_the_template_needs_it(chats, byte_level, bo
 
 
 def test_reasoning_that_would_be_lost_is_refused_and_the_advice_works(chats, byte_level):
-    cuts = PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
     thought = {"type": "reasoning", "text": "Look."}
     answers = [bot("A", thinking="Look."), bot("<think>Look.</think>A"), bot([thought, text("A")])]
+    answers.append(bot("Look.</think>A"))
     for answer in answers:
         with pytest.raises(ValueError, match=r"reasoning of turn 2.*--ignore reasoning"):
-            chats([[ASK, answer]], cuts)
-    store = chats([[ASK, answer] for answer in answers], cuts, ignore="reasoning")
-    assert [trained(example, byte_level) for example in store] == [["A<|end|>"]] * 3
+            chats([[ASK, answer]], CUTS)
+    store = chats([[ASK, answer] for answer in answers], CUTS, ignore="reasoning")
+    assert [trained(example, byte_level) for example in store] == [["A<|end|>"]] * 4
     assert trained(chats([[ASK, answers[1]]])[0], byte_level) == ["<think>Look.</think>A<|end|>"]
 
 
@@ -169,8 +175,26 @@ ONLY_WHAT = "call.function.name ~ call.function.arguments.what"
         ([ASK, bot("A", weight=-1)], PLAIN, "cannot be negative"),
         ([ASK, bot("A", weight=float("nan"))], PLAIN, "should be a number"),
         ({"messages": CHAT, "label": "maths"}, PLAIN, "should be a number.*--ignore label"),
+        ([ASK, bot("A<|end|>\n")], PLAIN, r"turn 2 ends in <\|end\|>, and .* adds a second"),
+        ([ASK, bot("<think>So far")], AGENT, "turn 2 .* was cut off"),
+        ([ASK, bot("Use </think> here."), ASK, bot("A")], CUTS, "leaves out the content of turn 2"),
+        ([ASK, bot("Look.", channel="analysis")], AGENT, "'channel' set to 'analysis'"),
+        ([ASK, {"from": "function_call", "value": "sky(1)"}], AGENT, "no JSON object"),
+        ([ASK, bot(tool_calls=[{"name": "a", "kwargs": {"b": 1}}])], AGENT, "under 'arguments'"),
+        ([ASK, bot(tool_calls=[CALL | {"mask": True}])], AGENT, "a tool call .* the key 'mask'"),
+        ([ASK, bot(tool_calls=[{"name": "a", "arguments": '{"b":'}])], AGENT, "JSON of turn 2"),
+        (
+            [ASK, {"role": "tool", "content": [{"type": "image", "source": "AA=="}]}, bot("A")],
+            AGENT,
+            "only text can be tokenised",
+        ),
+        (
+            {"messages": CHAT, "tools": [{"name": "a", "parameters": {"b": {"description": "c"}}}]},
+            AGENT,
+            "leaves out the description .* JSON Schema",
+        ),
     ],
-    ids=range(18),
+    ids=range(28),
 )
 def test_what_would_be_lost_is_refused_with_its_line(chats, record, template, message):
     with pytest.raises(ValueError, match=f"t.jsonl, line 1: .*{message}"):
@@ -316,3 +340,46 @@ def test_a_conversation_with_tools_gets_the_tokeniser_s_template_for_them(tmp_pa
     assert marked(plain, byte_level).startswith("<|turn|>system")
     assert marked(calling, byte_level).startswith("![sky]")
     assert trained(calling, byte_level) == [f"{CALL_TEXT}<|end|>"]
+
+
+def test_results_that_came_out_of_order_follow_their_calls(chats, byte_level):
+    results = [{"role": "tool", "content": name, "tool_call_id": name} for name in "ba"]
+    trace = [ASK, bot(tool_calls=[CALL | {"id": name} for name in "ab"]), *results, bot("A")]
+    assert "tool\na<|end|>\n<|turn|>tool\nb<|end|>" in marked(chats([trace], AGENT)[0], byte_level)
+
+
+def test_each_way_to_give_instructions_and_a_refusal_gives_the_same_example(chats, byte_level):
+    template = each_turn("{% if m.role in ('system', 'user', 'assistant') %}{{ m.role }}:")
+    template = template.replace(":{% endfor", ":{{ m.content }}<|end|>{% endif %}{% endfor")
+    records = [
+        {"messages": [{"role": "developer", "content": "Obey."}, ASK, bot(refusal="No.")]},
+        {"messages": [ASK, bot([{"type": "refusal", "refusal": "No."}])], "system_prompt": "Obey."},
+    ]
+    store = chats(records, template.replace("<|turn|>assistant\n", "assistant:"))
+    expected = "system:Obey.<|end|>user:Sky?<|end|>assistant:«No.<|end|>»"
+    assert [marked(example, byte_level) for example in store] == [expected] * 2
+
+
+def test_turns_in_a_cell_are_told_from_an_answer_that_is_json(chats, byte_level):
+    asked, answer = [{"content": "{a}?", "role": "user"}], '[{"name": "Al", "role": "user"}]'
+    records = [
+        {"prompt": "{a}?", "completion": answer},
+        {"prompt": json.dumps(asked), "completion": json.dumps(bot(answer))},
+        {"prompt": repr(asked), "completion": repr([bot(answer)])},
+        {"prompt": "\n\nHuman: {a}?\n\nAssistant:", "completion": f" {answer}"},
+    ]
+    store = chats(records, prompt="prompt", chat="completion")
+    expected = f"<|turn|>user\n{{a}}?<|end|>\n<|turn|>assistant\n«{answer}<|end|>»\n"
+    assert [marked(example, byte_level) for example in store] == [expected] * 4
+
+
+def test_a_prompt_is_told_by_who_speaks_and_a_late_answer_needs_one_too(chats, byte_level):
+    records = [
+        {"prompt": CHAT[1:4], "completion": CHAT},
+        {"prompt": turns("u:Go", "a:Go"), "completion": turns("u:Go", "a:Stop")},
+    ]
+    store = chats(records, prompt="prompt", chat="completion")
+    assert trained(store[0], byte_level) == ["Blue.<|end|>"]
+    assert marked(store[1], byte_level).count("Go") == 3
+    with pytest.raises(ValueError, match="line 2: it has only the assistant's turns"):
+        chats([CHAT, [bot("A")]])

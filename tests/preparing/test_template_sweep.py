@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 from agnoload.preparing import Corpus, prepare
+from tests.preparing.templates import trained, turns
 from tests.preparing.texts import write, write_lines
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -27,6 +28,7 @@ STOPS = (
     *("<|user|>", "<|observation|>", "<|END_OF_TURN_TOKEN|>", "<|content_model_end_sampling|>"),
     f"<{BAR}end▁of▁sentence{BAR}>",
 )
+REFUSAL = r"line 1: the chat template (leaves out the \w+|fails)"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": about, "parameters": SCHEMA}}
@@ -45,7 +47,7 @@ CASES = {
 
 def record_of(case):
     """The conversation as OpenAI's files hold it."""
-    turns = []
+    messages = []
     for role, word, *why in (turn.split(":") for turn in CASES[case].split()):
         turn, number = {"role": role, "content": word}, f"call0000{word[-1]}"
         if role in ("rain", "wind"):
@@ -54,8 +56,8 @@ def record_of(case):
             turn = {"role": "assistant", "content": None, "tool_calls": [call]}
         elif role == "tool":
             turn["tool_call_id"] = number
-        turns.append(turn | ({"reasoning_content": why[0]} if why else {}))
-    return {"messages": turns, "tools": TOOLS if "rain" in CASES[case] else None}
+        messages.append(turn | ({"reasoning_content": why[0]} if why else {}))
+    return {"messages": messages, "tools": TOOLS if "rain" in CASES[case] else None}
 
 
 def ways_to_write(case, source):
@@ -106,21 +108,21 @@ def check(judge, example, case, name):
     _, messages, options = next(same)
     runs = groupby(zip(example["loss_mask"], tokens, strict=True), lambda pair: pair[0])
     runs = [[token for _, token in run] for _, run in runs]
-    turns = [turn.split(":") for turn in CASES[case].split()]
+    words = [turn.split(":") for turn in CASES[case].split()]
     answers = [n for n, turn in enumerate(messages) if turn["role"] == "assistant"]
-    for index, before, trained in zip(answers, runs[::2], runs[1::2], strict=False):
-        said, own = "".join(trained), [word for word in turns[index][1:] if word in text]
+    for index, before, taught in zip(answers, runs[::2], runs[1::2], strict=False):
+        said, own = "".join(taught), [word for word in words[index][1:] if word in text]
         assert sorted(re.findall(r"[A-Z][a-z]+\d", said)) == sorted(own)
         # GLM stops at the next speaker's token, so nothing ends its last answer.
-        assert trained[-1] in STOPS or (name.startswith("glm") and text.endswith(said))
+        assert taught[-1] in STOPS or (name.startswith("glm") and text.endswith(said))
         assert not re.search("(user|system|tool)[\n:]", said)
         # The turn starts where the generation prompt ends, or where the text parts from that.
         asked = judge.apply_chat_template(
             messages[:index], tokenize=False, add_generation_prompt=True, **options
         )
-        word = turns[index - 1][1]
+        word = words[index - 1][1]
         prompt, header = asked.partition(word)[2], "".join(before).partition(word)[2]
-        assert prompt.startswith(header) and not prompt.startswith(header + trained[0])
+        assert prompt.startswith(header) and not prompt.startswith(header + taught[0])
     assert len(runs) // 2 == len(answers)
 
 
@@ -147,15 +149,49 @@ def test_each_case_is_right_or_beyond_the_template(tmp_path, model, subtests):
         return prepare(corpus, tmp_path / name, tokenizer=model, eos=False, progress=False)
 
     judge, taken = PreTrainedTokenizerFast.from_pretrained(model), {}
+    reasons = Counter()
     for name, source in SOURCES.items():
         with subtests.test(name):
             taken[name] = [c for c in CASES if next(good_renderings(judge, c, source), None)]
             for case in CASES.keys() - taken[name]:
-                with pytest.raises(ValueError, match=r"line 1: the chat template (leaves|fails)"):
+                with pytest.raises(ValueError, match=REFUSAL) as error:
                     run(name, [case])
+                reasons[case, re.search(REFUSAL, str(error.value))[1]] += 1
             for case, example in zip(taken[name], run(name, taken[name]), strict=True):
                 check(judge, example, case, name)
     counts = Counter(case for cases in taken.values() for case in cases)
     print(f"Of {len(SOURCES)} templates, these many take each case: {dict(counts)}")
+    print(f"The rest are refused since the template: {sorted(reasons.items())}")
     assert counts["plain"] == len(SOURCES) > 50
     assert all("agent" in taken[name] for name in ("qwen3", "llama3_1", "gptoss"))
+
+
+def trained_under(name, messages, tmp_path, model, tools=None):
+    path = write_lines(tmp_path / "t.jsonl", [{"messages": messages, "tools": tools}])
+    corpus = Corpus(path, chat="messages", chat_template=FOLDER / f"{name}.jinja")
+    return trained(prepare(corpus, tmp_path / "store", tokenizer=model, eos=False)[0], model)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("deepseekv4_1_flash", f"</think>{STOPS[-1]}"),
+        ("glm5_1", "</think><|user|>"),
+        ("glm4moe", "\n<think></think><|user|>"),
+        ("laguna", "\n</assistant>"),
+    ],
+)
+def test_a_blank_answer_teaches_its_stop(tmp_path, model, name, expected):
+    said = turns(*["u:Go", "a:"] * 4, "u:Go", "a:Done")
+    assert trained_under(name, said, tmp_path, model)[:-1] == [expected] * 4
+
+
+def test_a_template_that_compares_its_turns_takes_many_that_are_equal(tmp_path, model):
+    said = turns(*["u:Go", "a:" + "Yes " * 20] * 50)
+    found = trained_under("mistral_nemo", said, tmp_path, model, TOOLS)
+    assert found == ["Yes " * 20 + "</s>"] * 50
+
+
+def test_a_greeting_is_trained_on_as_any_answer_is(tmp_path, model):
+    found = trained_under("gptoss", turns("a:Hi", "u:Go", "a:Hi", "u:Go"), tmp_path, model)
+    assert found == ["<|channel|>final<|message|>Hi<|end|>"] * 2

@@ -93,9 +93,10 @@ class AnswerFinder:
             ranks.setdefault(trace.marks[number].turn, []).append(rank)
         spans: list[tuple[int, int, float]] = []
         for index, weight in weights.items():
-            own = ranks.get(index, [])
+            self._refuse_second_ending(turns[index], index)
+            own = ranks[index]
             # These are the places of its marks, and of the nearest on either side.
-            around = range(own[0] - 1, own[-1] + 2) if own else range(0)
+            around = range(own[0] - 1, own[-1] + 2)
             near = [trace.places[order[n]] if 0 <= n < len(order) else None for n in around]
             start, stop = self._edges(trace, index, near, is_alone=len(own) + 2 == len(near))
             if spans and start < spans[-1][1]:
@@ -104,21 +105,25 @@ class AnswerFinder:
         spans = [span for span in spans if span[2]]
         return MaskedText.of(trace.text, [span[:2] for span in spans], [span[2] for span in spans])
 
+    def _refuse_second_ending(self, turn: Turn, index: int) -> None:
+        ending = (self.delimiters.ending or "").strip()
+        if self.delimiters.token.fullmatch(ending) and turn.text.rstrip().endswith(ending):
+            raise ValueError(
+                f"turn {index + 1} ends in {ending}, and the chat template adds a second. Remove "
+                "it from the text."
+            )
+
     def _edges(
         self, trace: Trace, index: int, near: list[tuple[int, int] | None], *, is_alone: bool
     ) -> tuple[int, int]:
         """Where a turn starts and stops in the text. No other turn's words may lie within it."""
-        if not near:  # It says nothing.
-            start, stop = self._start(trace, index), self._stop(trace, index)
-            is_right = not trace.pattern.search(trace.marked, start, stop)
-        else:
-            before, first, last, after = near[0], near[1], near[-2], near[-1]
-            assert first and last
-            head = before[1] if before else 0, first[0]
-            tail = last[1], after[0] if after else len(trace.marked)
-            start = self._cut(self._start, trace, index, head)
-            stop = self._cut(self._stop, trace, index, tail)
-            is_right = is_alone and head[0] <= start <= head[1] and tail[0] <= stop <= tail[1]
+        before, first, last, after = near[0], near[1], near[-2], near[-1]
+        assert first and last
+        head = before[1] if before else 0, first[0]
+        tail = last[1], after[0] if after else len(trace.marked)
+        start = self._cut(self._start, trace, index, head)
+        stop = self._cut(self._stop, trace, index, tail)
+        is_right = is_alone and head[0] <= start <= head[1] and tail[0] <= stop <= tail[1]
         begin, end = trace.in_text(start), trace.in_text(stop)
         if not is_right or begin is None or end is None or begin > end:
             raise _not_found(index)
@@ -155,6 +160,8 @@ class AnswerFinder:
             header = _after_last_mark(trace, trace.render(index, stand_in).rpartition(STAND_IN)[0])
             if header[1].rstrip() != rest.rstrip():
                 at, rest = header
+            if delimiters.prompt and delimiters.prompt in rest:
+                rest = "".join(rest.rpartition(delimiters.prompt)[:2])
         count = count_common(rest, trace.marked[at : at + len(rest)])
         if count == len(rest):
             return at + count

@@ -21,6 +21,7 @@ Variables = Mapping[str, Any]
 
 # The usual names of the variable without which some templates write no reasoning.
 THINKING_ON = {"enable_thinking": True, "thinking": True}
+USUAL_ROLES = {"developer": "system", "ipython": "tool"}
 
 
 class Form(NamedTuple):
@@ -33,6 +34,7 @@ class Form(NamedTuple):
     reasoning: Literal["key", "part", "tags"] | None = None
     needs_switch: bool = False  # A conversation with reasoning needs `THINKING_ON`.
     wraps_tools: bool = False  # Each tool is {"type": "function", "function": ...}.
+    usual_roles: bool = False  # A developer's turn is the system's, and ipython's is a tool's.
     results_as_text: bool = False
     arguments_as_text: bool = False
 
@@ -71,6 +73,7 @@ class Form(NamedTuple):
         """This form, and then those that would hand over this conversation in another way."""
         matter = {
             "wraps_tools": any(map(_is_bare, variables.get("tools") or ())),
+            "usual_roles": any(turn.role in USUAL_ROLES for turn in turns),
             "results_as_text": any(turn.result is not None for turn in turns),
             "arguments_as_text": any(turn.calls for turn in turns),
         }
@@ -88,7 +91,8 @@ class Form(NamedTuple):
 
     def message(self, turn: Turn) -> Message:
         content: Any = turn.text
-        message, reasoning = {"role": turn.role, **turn.other}, turn.reasoning
+        role = USUAL_ROLES.get(turn.role, turn.role) if self.usual_roles else turn.role
+        message, reasoning = {"role": role, **turn.other}, turn.reasoning
         if reasoning and self.reasoning == "tags":
             content = f"{START_OF_THOUGHT}\n{reasoning}\n{END_OF_THOUGHT}\n\n{content}"
         elif reasoning and self.reasoning == "part":

@@ -1,6 +1,5 @@
 """The recipe for `--chat`: from a record's fields to its turns, and which of them carry loss."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,10 +10,13 @@ from agnoload.files.locations import locate
 from agnoload.preparing.chat.answers import AnswerFinder
 from agnoload.preparing.chat.conversation import (
     REASONING_KEYS,
+    SPEAKER,
     Reader,
     Turn,
     after_prompt,
     count_shared,
+    holds_turns,
+    results_in_order,
 )
 from agnoload.preparing.chat.forms import as_tool
 from agnoload.preparing.chat.template import MAX_TEMPLATE_BYTES, ChatTemplate
@@ -29,6 +31,7 @@ from agnoload.preparing.texts import Block, MaskedText
 from agnoload.preparing.tokenisers import SentencePiece, Tokeniser
 
 _SWITCHES = {"true": True, "false": False}  # As a table's cell holds them.
+_SYSTEM_KEYS = ("system", "system_prompt", "system_message")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ class Chats(Answers):
 
     optional_fields = (
         *Answers.optional_fields,
-        *("system", "tools", "functions", "documents", "chat_template_kwargs"),
+        *_SYSTEM_KEYS,
+        *("tools", "functions", "documents", "chat_template_kwargs"),
     )
 
     @classmethod
@@ -93,26 +97,35 @@ class Chats(Answers):
         conversations, num_fixed = [], 0
         for field in self.features.values():
             answer = values[field]
-            if prompt and isinstance(answer, str) and not _is_turns(answer):
+            if prompt and isinstance(answer, str) and not holds_turns(answer):
+                if _is_transcript(values[self.prompts[-1]]):
+                    answer = answer.removeprefix(" ")
                 answer = [{"role": "assistant", "content": answer}]
             turns, num_fixed = after_prompt(prompt, reader.turns(answer, field))
             conversations.append(turns)
         if conversations[1:]:  # What a chosen and a rejected conversation share is their prompt.
             num_fixed = max(num_fixed, count_shared(conversations))
         history, system = _earlier_turns(keys.get(HISTORY), reader), []
-        if is_given(said := keys.get("system")):
-            system = reader.turns([{"role": "system", "content": said}], "system")
-            system = [turn for turn in system if turn.text.strip()]
+        for key in _SYSTEM_KEYS:
+            if is_given(said := keys.get(key)):
+                read = reader.turns([{"role": "system", "content": said}], key)
+                system += [turn for turn in read if turn.text.strip() and turn not in system]
         variables, texts = self._variables_of(keys), []
         for turns in conversations:
             has_own = bool(turns) and turns[0].role in ("system", "developer")
-            if has_own and system and system[0].text.strip() not in turns[0].text:
+            if has_own and any(one.text.strip() not in turns[0].text for one in system):
+                key = next(key for key in _SYSTEM_KEYS if is_given(keys.get(key)))
                 raise ValueError(
-                    "'system' is not what the conversation's own system turn says. Remove one, "
-                    "or pass --ignore system to keep the turn."
+                    f"{key!r} is not what the conversation's own system turn says. Remove one, "
+                    f"or pass --ignore {key} to keep the turn."
                 )
             opening = turns[:1] if has_own or not turns else system
-            whole = opening + history + turns[has_own:]
+            whole = results_in_order(opening + history + turns[has_own:])
+            if {turn.role for turn in whole} == {"assistant"}:
+                raise ValueError(
+                    "it has only the assistant's turns. Name what they answer with --prompt, or "
+                    "fix or remove this record."
+                )
             # A history is trained on as other turns are, unless several answers share it.
             end_of_history = len(opening) + len(history)
             start = 0 if conversations[1:] else end_of_history
@@ -133,7 +146,9 @@ class Chats(Answers):
         words = []
         for field in self.prompts:
             value = values[field]
-            if isinstance(value, str) and not _is_turns(value):
+            if _is_transcript(value):
+                turns += reader.turns(value, field)[:-1]
+            elif isinstance(value, str) and not holds_turns(value):
                 if value.strip() and field == "system":
                     turns.append(Turn.saying("system", value))
                 elif value.strip():
@@ -150,8 +165,9 @@ class Chats(Answers):
             if bears_on_training(key) and key not in self.optional_fields and is_given(value)
         }
         variables |= _checked(keys, "chat_template_kwargs", dict)
-        tools = list(map(parsed, _checked(keys, "tools", list)))
-        tools += [as_tool(parsed(function)) for function in _checked(keys, "functions", list)]
+        tools = list(map(_tool, _checked(keys, "tools", list)))
+        functions = (as_tool(parsed(function)) for function in _checked(keys, "functions", list))
+        tools += [function for function in functions if function not in tools]
         documents = list(map(parsed, _checked(keys, "documents", list)))
         return variables | {k: v for k, v in (("tools", tools), ("documents", documents)) if v}
 
@@ -169,9 +185,17 @@ def _earlier_turns(history: Any, reader: Reader) -> list[Turn]:
     return [Turn.saying(*said) for pair in pairs for said in pair]
 
 
-def _is_turns(text: str) -> bool:
-    """Whether a text is a conversation in JSON, as a CSV cell holds one."""
-    return re.match(r'\s*\[\s*\{[^{}]*"(role|from)"\s*:', text) is not None
+def _is_transcript(prompt: Any) -> bool:
+    """Whether this is a transcript of hh-rlhf's up to its last answer, as copies of it have."""
+    is_open = isinstance(prompt, str) and prompt.rstrip().endswith("\n\nAssistant:")
+    return is_open and SPEAKER.match(prompt) is not None
+
+
+def _tool(given: Any) -> Any:
+    """Anthropic's `input_schema` is what templates know as `parameters`."""
+    if not isinstance(tool := parsed(given), dict) or "input_schema" not in tool:
+        return tool
+    return as_tool({"parameters" if key == "input_schema" else key: tool[key] for key in tool})
 
 
 def _checked(keys: dict[str, Any], key: str, kind: type) -> Any:

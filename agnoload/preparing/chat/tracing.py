@@ -9,14 +9,15 @@ import os
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from agnoload.preparing.chat.conversation import END_OF_THOUGHT, Passage, Turn
+from agnoload.preparing.chat.conversation import END_OF_THOUGHT, Passage, Turn, split_thought
 from agnoload.preparing.chat.forms import Form, Variables, as_json
 from agnoload.preparing.chat.template import ChatTemplate, Message
 
@@ -95,7 +96,7 @@ class Trace:
         trained: Sequence[int],
     ) -> "Trace":
         """The conversation in the first variant of a form of which the template loses nothing."""
-        errors = []
+        errors: dict[object, list[ValueError]] = {}
         for variant in form.variants(turns, variables):
             try:
                 trace = cls(template, variant, turns, variables)
@@ -103,8 +104,10 @@ class Trace:
                 trace._check_nothing_is_lost(set(trained))
                 return trace
             except ValueError as error:
-                errors.append(error)
-        raise next((error for error in errors if isinstance(error, LostError)), errors[0])
+                errors.setdefault((variant.wraps_tools, variant.usual_roles), []).append(error)
+        # Tools and roles are not to blame where they are as most templates take them.
+        *_, usual = errors.values()
+        raise next((error for error in usual if isinstance(error, LostError)), usual[0])
 
     def render(self, count: int, *more: Message, **options: Any) -> str:
         """The first `count` turns, with their marks."""
@@ -145,14 +148,28 @@ class Trace:
         return self._around(value, mark) if isinstance(value, str) else value
 
     def _named(self, entry: Any, what: str) -> Any:
-        """A tool with a mark in its name, or a document with one in its text."""
+        """A tool with marks in its name and descriptions, or a document with them in its text."""
         if not isinstance(entry, dict):
             return self._within(entry, Mark(-1, what, is_once=False))
         key = next((key for key in ("function", "text", "name") if key in entry), None)
-        return entry if key is None else entry | {key: self._named(entry[key], what)}
+        entry = entry if key is None else entry | {key: self._named(entry[key], what)}
+        return self._described(entry) if key == "name" and what == "tools" else entry
+
+    def _described(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """A template that knows only JSON Schema passes over parameters given in another way."""
+        tool = deepcopy(tool)
+        parameters = tool.get("parameters")
+        if isinstance(parameters, dict):
+            parameters = parameters.get("properties", parameters)
+        listed = parameters.values() if isinstance(parameters, dict) else parameters
+        for one in [tool, *(listed if isinstance(listed, Iterable) else ())]:
+            if isinstance(one, dict) and isinstance(one.get("description"), str):
+                mark = Mark(-1, "description", is_once=False)
+                one["description"] = self._around(one["description"], mark)
+        return tool
 
     def _marked(self, index: int, turn: Turn) -> Turn:
-        passages = []
+        passages, count = [], len(self.marks)
         for passage in turn.passages:
             first = len(self.marks)
             passages.append(replace(passage, text=self._passage(index, turn, passage)))
@@ -161,6 +178,9 @@ class Trace:
                 outside = passage.text[:start], passage.text[stop:]
                 entry = Weighted(first, len(self.marks) - 1, *outside, passage.weight)
                 self.weighted.setdefault(index, []).append(entry)
+        content = Mark(index, "content")
+        if turn.role == "assistant" and not turn.calls and content not in self.marks[count:]:
+            passages.append(Passage(self._mark(content)))  # A blank answer has its place too.
         calls = tuple(
             replace(
                 call,
@@ -176,19 +196,23 @@ class Trace:
         reasoning, content = Mark(index, "reasoning"), Mark(index, "content")
         if passage.is_reasoning or turn.role != "assistant":
             return self._around(passage.text, reasoning if passage.is_reasoning else content)
-        thought, end, said = passage.text.rpartition(END_OF_THOUGHT)
-        if not PADDING.fullmatch(thought):
-            thought = self._around(thought, reasoning)
-        return thought + end + self._around(said, content)
+        # Templates cut a text at this tag, also where it is only spoken of.
+        first, *rest = passage.text.split(END_OF_THOUGHT)
+        is_thought = split_thought(passage.text)[0] is not None
+        if not (is_thought and PADDING.fullmatch(first)):
+            first = self._around(first, reasoning if is_thought else content)
+        return END_OF_THOUGHT.join([first, *(self._around(one, content) for one in rest)])
 
     def _check_encoding(self) -> None:
         """Refuse JSON that came out as Python prints it, and arguments that are encoded twice."""
         for index, turn in enumerate(self.turns):
             for value in filter(None, [turn.result, *(call.arguments for call in turn.calls)]):
-                if not isinstance(value, dict | list):
-                    continue
                 is_result = value is turn.result
-                if self.form.results_as_text if is_result else self.form.arguments_as_text:
+                if isinstance(value, str):  # Broken JSON must not be encoded again.
+                    is_wrong = value.lstrip().startswith("{") and as_json(value) in self.text
+                elif not isinstance(value, dict | list):
+                    continue
+                elif self.form.results_as_text if is_result else self.form.arguments_as_text:
                     is_wrong = not is_result and as_json(as_json(value)) in self.text
                 else:
                     is_said = any(repr(value) in other.text for other in self.turns)
@@ -197,7 +221,7 @@ class Trace:
                 if is_wrong:
                     raise ValueError(
                         f"the chat template does not write the JSON of turn {index + 1} as JSON. "
-                        "Pass a template that does with --chat-template."
+                        "Fix it if it is broken, or pass a template that does with --chat-template."
                     )
 
     def _check_nothing_is_lost(self, trained: set[int]) -> None:
@@ -211,6 +235,9 @@ class Trace:
             what, way_out = f"the {mark.what}", "or remove this record"
             if is_thought or mark.turn < 0:
                 way_out = f"or train without {what} with --ignore {mark.what}"
+            if mark.what == "description":
+                what = "the description of a tool or of one of its parameters"
+                way_out = "or give the tool's 'parameters' as a JSON Schema with 'properties'"
             if mark.turn >= 0:
                 role = self.turns[mark.turn].role
                 what += f" of turn {mark.turn + 1} ({role})"
@@ -263,8 +290,8 @@ def _core(text: str) -> tuple[int, int]:
 def _alike(pieces: list[str], other: str) -> Iterator[Run]:
     """The runs that a text, given as its pieces between marks, shares with another, in order.
 
-    They differ only where the marks steered the template. Comparing words is slow, so it is kept
-    to what lies between the pieces that each text has once.
+    They differ only where the marks steered the template. The pieces that each text has once
+    are paired first, and then what lies between them is compared.
     """
     one, here, there = "".join(pieces), 0, 0
     if one != other:
@@ -277,18 +304,37 @@ def _alike(pieces: list[str], other: str) -> Iterator[Run]:
     yield from _compared(one[here:], other[there:], here, there)
 
 
-def _compared(one: str, other: str, here: int, there: int) -> list[Run]:
-    """The runs that two texts share, which start at `here` and at `there`."""
-    head = count_common(one, other)
-    if head == len(one) == len(other):
-        return [(here, there, head)]
-    tail = count_common(one[head:][::-1], other[head:][::-1])
-    words = [re.findall(r"\w+|\W", text[head : len(text) - tail]) for text in (one, other)]
-    ats = list(accumulate(map(len, words[0]), initial=here + head))
-    tos = list(accumulate(map(len, words[1]), initial=there + head))
-    blocks = SequenceMatcher(None, words[0], words[1]).get_matching_blocks()
-    within = [(ats[a], tos[b], ats[a + size] - ats[a]) for a, b, size in blocks]
-    return [(here, there, head), *within, (ats[-1], tos[-1], tail)]
+def _compared(one: str, other: str, here: int, there: int) -> Iterator[Run]:
+    """The runs that two texts share, which start at `here` and at `there`.
+
+    It goes from left to right, since the longest run may pair one turn with another that is alike.
+    """
+    while True:
+        size = count_common(one, other)
+        yield here, there, size
+        if size == len(one) == len(other):
+            return
+        one, other, here, there = one[size:], other[size:], here + size, there + size
+        a, b = _next_alike(one, other)
+        words = [re.findall(r"\w+|\W", text) for text in (one[:a], other[:b])]
+        ats = list(accumulate(map(len, words[0]), initial=here))
+        tos = list(accumulate(map(len, words[1]), initial=there))
+        for m, n, count in SequenceMatcher(None, words[0], words[1]).get_matching_blocks():
+            yield ats[m], tos[n], ats[m + count] - ats[m]
+        one, other, here, there = one[a:], other[b:], here + a, there + b
+
+
+def _next_alike(one: str, other: str, size: int = 24, reach: int = 64) -> tuple[int, int]:
+    """The nearest places from which two texts agree for `size` characters, or to their ends."""
+    places = {other[b : b + size]: b for b in range(min(reach, len(other)), -1, -1)}
+    pairs = ((a, places.get(one[a : a + size])) for a in range(min(reach, len(one)) + 1))
+    found = [(a, b) for a, b in pairs if b is not None]
+    if found:
+        return min(found, key=sum)
+    # Mistral writes the tools before each question that equals the last, which marks prevent.
+    if 0 < (b := other.find(one[:size])) <= len(other) - len(one):
+        return 0, b
+    return _next_alike(one, other, size, 4 * reach)
 
 
 def count_common(one: str, other: str) -> int:

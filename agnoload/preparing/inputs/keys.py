@@ -12,7 +12,7 @@ WEIGHTS = ("weight", "loss_weight", "sample_weight", "train", "training", "train
 BEARS_ON_TRAINING = re.compile(
     r"(^|[\W_]|(?<=[a-z])(?=[A-Z]))"
     r"(?i:(weight|train|mask|masked|loss|learn|label|tool|function|reasoning|think|thinking|thought"
-    r"|history|system|refusal)s?)($|[\W_]|(?<=[a-z])(?=[A-Z]))"
+    r"|history|system|refusal|kto)s?)($|[\W_]|(?<=[a-z])(?=[A-Z]))"
 )
 # These only steered the request that the answer came from, or tie a result to its call.
 HARMLESS = ("parallel_tool_calls", "tool_choice", "tool_call_id", "system_fingerprint")
