@@ -26,6 +26,7 @@ from agnoload.preparing.texts import Block, MaskedText
 # LLaMA-Factory's Alpaca format keeps earlier turns in this field, as pairs of texts.
 HISTORY = "history"
 LABEL = "label"
+KTO_TAG = "kto_tag"  # What LLaMA-Factory calls the label.
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Answers(Recipe):
     _: KW_ONLY
     has_labels: bool | None = None  # As the first record decides.
 
-    optional_fields: ClassVar[tuple[str, ...]] = (HISTORY, LABEL, *WEIGHTS)
+    optional_fields: ClassVar[tuple[str, ...]] = (HISTORY, LABEL, KTO_TAG, *WEIGHTS)
 
     @property
     def fields(self) -> list[str]:
@@ -113,7 +114,10 @@ class Answers(Recipe):
 
     def other_keys(self, records: Records) -> list[dict[str, Any]]:
         """What each record holds beside the fields that are named or ignored."""
-        return records.beside(self.fields, self.ignored)
+        found = records.beside(self.fields, self.ignored)
+        return [
+            keys | {LABEL: keys[KTO_TAG]} if is_given(keys.get(KTO_TAG)) else keys for keys in found
+        ]
 
     def _each_record(
         self,

@@ -264,6 +264,8 @@ def test_history_labels_weights_and_unread_keys_are_seen_in_every_format(tmp_pat
         answers([record | {"train_detail": "x"} for record in ALPACA])
     with pytest.raises(ValueError, match=r"(line|row|record) \d: only some records have a 'label'"):
         answers([ALPACA[0], ALPACA[1] | {"label": None}])
+    tagged = answers([record | {"kto_tag": record["label"], "label": None} for record in ALPACA])
+    assert [example["label"] for example in tagged] == [True, False]
     plain = answers(ALPACA, ignore=["history", "label", "weight"])
     assert marked(plain[1], "bytes") == "Sea?\n«Too<eos>»"
     assert list(plain.fields) == ["tokens", "loss_mask"] and plain[0]["loss_mask"].max() == 1
