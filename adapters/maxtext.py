@@ -221,7 +221,8 @@ class _Run:
         self._settings: Settings = None
 
     def create_iterators(self, settings: Settings, mesh: Mesh) -> tuple[_Feed, _Feed | None]:
-        _check_settings(settings, has_eval_data=self._eval_data is not None)
+        with hooks_of("MaxText", TESTED_WITH):
+            _check_settings(settings, has_eval_data=self._eval_data is not None)
         self._settings, loaded = settings, settings.global_batch_size_to_load
         self.training = _Feed(from_config(self._data), settings, mesh, loaded)
         if self._eval_data is None:
@@ -240,7 +241,7 @@ class _Run:
                 raise AttributeError("its loop has not called create_data_iterator")
         place, state = Place(self.training.batches, 0), self.training.restored
         if done and not state and not self._new_data:
-            state = _state_beside(settings.load_full_state_from_path, done)
+            state = _state_beside(settings.load_full_state_path, done)
         setting = "per_device_batch_size times devices times gradient_accumulation_steps"
         size = _size(settings, settings.global_batch_size_to_train_on, setting)
         place = place.resumed(state) if state else place
@@ -254,7 +255,7 @@ def _size(settings: Settings, rows: int, rows_setting: str) -> StepSize:
 
 
 def _state_beside(checkpoint: str, done: int) -> State:
-    """The state in the checkpoint that `load_full_state_from_path` names. MaxText passes it by."""
+    """The state in the checkpoint that `load_full_state_path` names. MaxText passes it by."""
     from etils import epath
 
     file = epath.Path(checkpoint.rstrip("/").removesuffix("/items"), "iter", STATE_FILE)
@@ -270,7 +271,7 @@ def _state_beside(checkpoint: str, done: int) -> State:
 
 def _check_settings(settings: Settings, *, has_eval_data: bool) -> None:
     for name, (safe, reason) in _REFUSED.items():
-        if (value := getattr(settings, name, safe)) != safe:
+        if (value := getattr(settings, name)) != safe:
             raise ValueError(f"{name}={value} {reason}. Set {name}={safe}.")
     loaded, trained = settings.global_batch_size_to_load, settings.global_batch_size_to_train_on
     if 0 < settings.expansion_factor_real_data < 1 or (settings.enable_diloco and loaded > trained):

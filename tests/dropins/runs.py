@@ -185,6 +185,8 @@ def run_jobs(trainer, folder):
         *(job(name, settings=each, steps=3) for name, each in OTHER_LAYOUTS[trainer].items()),
         job("killed", folder="run", killed_at=KILLED_AT),
     ]
+    if not is_maxtext:
+        first.insert(1, job("tensor", settings={"parallelism.tensor_parallel_degree": 2}, steps=3))
     launch(trainer, folder, first, 2)
     for name in ("remix", "resize", "grow"):
         shutil.copytree(folder / "run", folder / name)
@@ -206,7 +208,7 @@ def run_jobs(trainer, folder):
         *(job(name, settings=settings) for name, (settings, _) in REFUSED[trainer].items()),
     ]
     if is_maxtext:
-        branch = {"load_full_state_from_path": str(folder / "run/checkpoints/4/items")}
+        branch = {"load_full_state_path": str(folder / "run/checkpoints/4/items")}
         second += [
             job("branched", settings=branch, folder="branch"),
             job("new_data", "chat.yaml", branch, folder="stage", steps=7, flags=["--new-data"]),

@@ -127,6 +127,12 @@ def test_other_layouts_have_the_same_losses(seen, trainer, name):
     assert job.loss == pytest.approx({n: unbroken.loss[n] for n in range(3)}, rel=1e-5)
 
 
+def test_each_of_torchtitans_tensor_parallel_ranks_gets_the_whole_step(seen):
+    expected = planned(ag.from_config(EXAMPLE), range(3))
+    twice = {step: sorted(2 * documents) for step, documents in expected.items()}
+    assert_trained_on(seen("torchtitan")["tensor"], twice)
+
+
 @each_trainer
 def test_it_resumes_after_a_remix_but_not_after_an_edit_of_the_past(seen, trainer):
     expected = planned(ag.from_config("remixed.yaml"), range(RESUMED_AT, 12))

@@ -146,6 +146,9 @@ def train(job):
         stack.enter_context(patch.object(Decoder, "preprocess_inputs", watched_inputs))
         stack.enter_context(patch.object(MetricsProcessor, "log", log))
         stack.enter_context(patch.object(MetricsProcessor, "log_validation", log_validation))
+        if "parallelism.tensor_parallel_degree" in job["settings"]:
+            # FSDP over one rank, which this PyTorch cannot combine with torchtitan's sharding.
+            stack.enter_context(patch("torchtitan.distributed.fsdp.apply_fsdp_to_decoder"))
         trainer = config_of(job).build()
         stack.callback(trainer.close)
         if hook := job.get("without_hook"):
