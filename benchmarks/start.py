@@ -119,7 +119,22 @@ def milliseconds_a_step(bucket, batches, step):
     return f"{4 * own:.2f} ms of CPU ({4 * both:.2f} with the fetcher)"
 
 
-def start(kind, total, step):
+def batches_of(sources, total, is_in_turn):
+    """A config opens its sources side by side. A loop of calls waits for each."""
+    plan = {"max_tokens": 4096 * ROW, "row_length": ROW, "overlap": 1, "row_multiple": HOSTS}
+    plan |= {"remainder": "drop", "num_steps": total // (4096 * ROW)}
+    weights = {name: number + 1 for number, name in enumerate(sources)}
+    if is_in_turn:
+        opened = {name: ag.open_source(own.pop("path"), **own) for name, own in sources.items()}
+        mixture = ag.mix({name: each.lengths for name, each in opened.items()}, weights=weights)
+        return ag.Batches(opened, ag.chunk(mixture, **plan), shard=(7, HOSTS))
+    sources = {name: own | {"weight": weights[name]} for name, own in sources.items()}
+    return ag.from_config(
+        {"sources": sources, "plan": {"planner": "chunk", **plan}}, shard=(7, HOSTS)
+    )
+
+
+def start(kind, total, step, is_in_turn=False):
     bucket = Bucket(".", __name__)
     path = f"s3://{kind}-{total // (SOURCES * FILES)}/s{{}}" + (
         "" if kind == "store" else f"/*.{kind}"
@@ -128,13 +143,10 @@ def start(kind, total, step):
     with tempfile.TemporaryDirectory() as folder:
         os.environ["AGNOLOAD_CACHE"], began = folder, time.perf_counter()
         sources = {
-            f"s{k}": ag.open_source(path.format(k), concatenate=True, **options)
+            f"s{k}": {"path": path.format(k), "concatenate": True, **options}
             for k in range(SOURCES)
         }
-        mixture = ag.mix({n: s.lengths for n, s in sources.items()}, weights=range(1, SOURCES + 1))
-        run = {"row_multiple": HOSTS, "remainder": "drop", "num_steps": total // (4096 * ROW)}
-        plan = ag.chunk(mixture, max_tokens=4096 * ROW, row_length=ROW, overlap=1, **run)
-        batches = ag.Batches(sources, plan, shard=(7, HOSTS))
+        batches = batches_of(sources, total, is_in_turn)
         batches, step = batches.resume(json.loads(json.dumps(batches.state(step))))
         batches[step]
         seconds = time.perf_counter() - began
@@ -144,7 +156,7 @@ def start(kind, total, step):
         # Nearly every row of these steps is the first from its file, which is then checked.
         first, later = (milliseconds_a_step(bucket, batches, step) for _ in range(2))
     show(
-        f"{total / 1e12:g}T tokens as {kind}, step {step:,}",
+        f"{total / 1e12:g}T tokens as {kind}, step {step:,}{', in turn' * is_in_turn}",
         f"{seconds:.1f} s, {fetched / 1e6:.1f} MB in {requests} requests, {memory / 1e6:.0f} MB of "
         f"memory. A step then takes {later}; while files are new, {first}",
     )
@@ -152,6 +164,7 @@ def start(kind, total, step):
 
 def run(setting):
     cases = [(kind, 15 * 10**12, 800_000) for kind in ("bin", "npy", "store")]
+    cases += [(kind, 15 * 10**12, 800_000, True) for kind in ("bin", "store")]
     for case in [("bin", 15 * 10**12, 0), *cases, ("bin", 150 * 10**12, 8_000_000)]:
         process = multiprocessing.get_context("spawn").Process(target=start, args=case)
         process.start()

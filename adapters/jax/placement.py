@@ -206,7 +206,9 @@ class Placement:
             name, local = _name_of(path), np.asarray(value)
             if not (local.ndim or self._scalars):
                 return None
-            if name == "example_starts" and local.itemsize > 4 and not jax.config.jax_enable_x64:
+            if name == "example_starts" and local.dtype != jax.dtypes.canonicalize_dtype(
+                local.dtype
+            ):
                 return None  # Places in a file of billions of tokens, which no step needs.
             return work(name, local, self._target(name, local))
 

@@ -41,7 +41,7 @@ class Identity(NamedTuple):
     @staticmethod
     def parse(text: str) -> "Identity":
         """From a state. Those of the second release have only `files`."""
-        return Identity(*text.split("/")[: len(Identity._fields)])
+        return Identity(*text.split("/")[: len(Identity())])
 
     def difference(self, other: "Identity") -> str:
         """How two sources are known to differ, or nothing.

@@ -44,7 +44,7 @@ class Separators(NamedTuple):
         ids, begins = np.full(len(edges) - 1, -1, np.int64), np.zeros(len(edges) - 1, bool)
         for number, separator in known.items():
             if separator and separator.id is not None:
-                ids[number], begins[number] = separator
+                ids[number], begins[number] = separator.id, separator.begins
         narrow = ids.astype(np.int32) if ids.max() < 2**31 else ids
         return cls(name, edges, narrow, begins) if ids.max() >= 0 else None
 

@@ -153,7 +153,7 @@ class Join(Source):
     def _divide(self, ids: Ints, spans: Spans) -> tuple[Ints, list[tuple[Source, Ints, Spans]]]:
         """A read as one for each part, and the place of each example among their results."""
         if len(ids) == 1:  # As when a host takes a few rows from many sources.
-            number = self.edges.searchsorted(ids.item(), "right") - 1
+            number = int(self.edges.searchsorted(ids.item(), "right")) - 1
             return np.zeros(1, np.int64), [(self._readers[number], ids - self.edges[number], spans)]
         order, local, parts = by_part(self.edges, ids)
         given = {n: (s[0].take(order), s[1].take(order)) for n, s in spans.items() if s is not None}

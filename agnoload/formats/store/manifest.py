@@ -167,7 +167,7 @@ class Manifest:
     @cached_property
     def identity(self) -> str:
         """A name for the content, since the name of each file holds the hash of its own."""
-        return _checksum({key: value for key, value in asdict(self).items() if key not in NOTES})
+        return _checksum({"aligned": self.aligned, "lengths": self.lengths, "shards": self.shards})
 
     def to_bytes(self) -> bytes:
         version = VERSION if self.planned and not self.lengths else 1
@@ -249,7 +249,7 @@ def damaged(path: object, cause: str) -> ValueError:
 
 
 def _checksum(entry: Mapping[str, object]) -> str:
-    return hashlib.sha256(json.dumps(entry).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(entry, default=vars).encode()).hexdigest()[:32]
 
 
 def _require(holds: bool, problem: str) -> None:
