@@ -9,7 +9,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agnoload.adapters.reading import Place
 from agnoload.batching.batches import Batch, Batches
@@ -117,7 +117,7 @@ def _most_rows(batches: Batches, step: int, stop: int | None = None) -> int:
     return max(map(rows_of, batches.plan.shapes_from(step, stop)))
 
 
-def _budget(batches: Batches, step: int, rows: int) -> tuple[str, int]:
+def _budget(batches: Batches, step: int, rows: int) -> tuple[str, Any]:
     """The option of the planner, and its value, for steps of that many rows."""
     _, length = batches.plan[min(step, len(batches) - 1)].shape[batches.schema.with_segments[0]]
     is_fixed = batches.plan.outline.planner == "fixed"

@@ -26,11 +26,12 @@ from agnoload.adapters.fixed_shape import (
     shifted,
 )
 from agnoload.adapters.jax.loading import STATE_FILE, Loader, loader
-from agnoload.adapters.reading import Place, State, has_prepacked_rows
+from agnoload.adapters.reading import Place, has_prepacked_rows
 from agnoload.batching.batches import Batch, Batches
 from agnoload.config.batches import from_config
 from agnoload.config.building import ConfigLike
 from agnoload.core.extras import needs_extra
+from agnoload.planning.state import State
 
 with needs_extra("jax"):
     import jax
