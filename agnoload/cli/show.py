@@ -140,7 +140,7 @@ def _marker(paths: Iterable[Location], options: dict[str, Any]) -> "Marker":
 
 
 def _remembered(paths: Iterable[Location], access: Access) -> Tokeniser:
-    """The tokeniser of the stores among these. A slice of one, or its plain tokens, has none."""
+    """The tokeniser that the stores among these paths were prepared with."""
     stores = []
     for path in paths:
         with suppress(OSError, ValueError):

@@ -153,9 +153,7 @@ class Config:
         place = Place(name)
         given = section(content, place, _SECTIONS)
         plan, batches = (section(given.get(key), place / key) for key in ("plan", "batches"))
-        if "planner" not in plan:
-            (place / "plan").refuse(f"planner is missing. Add one of {', '.join(PLANNERS)}.")
-        planner = PLANNERS[choose(plan["planner"], PLANNERS, place / "plan", "planner")]
+        planner = planner_in(given, place)
         of_plan, of_batches = planner_parameters(planner), parameters_of(Batches, "source", "plan")
         section(options, Place("the options beside " + name), [*of_plan, *of_batches])
         if any(options.get(key) is not None for key in _RUN_LENGTHS):
@@ -217,11 +215,8 @@ class Config:
         by_tokens = shares.get("by") == "tokens" or shares.get("feature")
         return len(source) if self.planner.func is fixed and not by_tokens else source.lengths
 
-    def mixed(self, lengths: Lengths) -> LengthsLike | Mixture | int:
-        """The planner's first argument, without any cap on passes."""
-        return self._capped(lengths)[0]
-
-    def _capped(self, lengths: Lengths) -> tuple[LengthsLike | Mixture | int, Mapping[str, float]]:
+    def mixed(self, lengths: Lengths) -> tuple[LengthsLike | Mixture | int, Mapping[str, float]]:
+        """The planner's first argument without any cap on passes, and those caps."""
         if isinstance(self.data, Opening):
             return next(iter(lengths.values())), {}
         mixture = self.data.mixture(lengths, {})
@@ -229,7 +224,7 @@ class Config:
 
     def plan(self, lengths: Lengths) -> Plan:
         """The plan with its changes. Only then are passes capped, since changes may lower them."""
-        mixed, max_passes = self._capped(lengths)
+        mixed, max_passes = self.mixed(lengths)
         with (self.place / "plan").named_in_errors():
             plan = self.planner(mixed)
         for name, options, add, place in self.changes:
@@ -245,6 +240,13 @@ def warn_of_size(planner: str, source: Source, where: object) -> None:
     """The report says this too, but the memory may run out before there is one."""
     if advice := memory_advice(planner, len(source)):
         logger.warning("%s: with %s documents, %s.", where, f"{len(source):,}", advice)
+
+
+def planner_in(config: object, place: Place) -> Callable[..., Plan]:
+    plan = section(section(config, place, _SECTIONS).get("plan"), place / "plan")
+    if "planner" not in plan:
+        (place / "plan").refuse(f"planner is missing. Add one of {', '.join(PLANNERS)}.")
+    return PLANNERS[choose(plan["planner"], PLANNERS, place / "plan", "planner")]
 
 
 def planner_parameters(planner: Callable[..., Plan]) -> Parameters:

@@ -17,12 +17,21 @@ from agnoload.planning.changes import (
     Rebudget,
     Remix,
     Skip,
+    added_by,
     describe,
     from_json,
     with_change,
 )
 from agnoload.planning.plan import Plan, timeline_of, with_changes
-from agnoload.planning.state import State, change_entries, digest, identity, notes_of, with_notes
+from agnoload.planning.state import (
+    State,
+    change_entries,
+    digest,
+    identity,
+    notes_of,
+    source_names,
+    with_notes,
+)
 from agnoload.planning.timeline import Timeline
 
 _BUDGETS = ("max_tokens", "batch_size", "row_multiple", "row_length")
@@ -96,7 +105,7 @@ class Script:
         was = [f"{name} was {before[name]}" for name in _BUDGETS if name in edited]
         if "mixture" in edited:
             was.append("it began with other " + ("weights" if had == has else "sources"))
-        known = had | {_short(name) for c in self.changes for name in _added_by(c)}
+        known = had | {_short(name) for c in self.changes for name in added_by(c)}
         entries = _entries(timeline, state["step"], edited, self._lacking(known))
         self._refuse(state["step"], "; ".join(was), entries, has_removed=bool(had - has))
 
@@ -115,7 +124,7 @@ class Script:
                 edited |= {name for name, value in zip(_BUDGETS, values, strict=True) if value}
                 edited |= {"restart"} if change.restart and change not in saved else set()
             edited |= {"mixture"} if isinstance(change, Remix) else set()
-        names = [*self.first_sources, *(name for change in saved for name in _added_by(change))]
+        names = [*self.first_sources, *(name for change in saved for name in added_by(change))]
         entries = list(_entries(timeline, step, edited, self._lacking({*map(_short, names)})))
         skips = (c.steps * (-1 if c in saved else 1) for c in past if isinstance(c, Skip))
         if (steps := sum(skips)) > 0:
@@ -125,7 +134,7 @@ class Script:
         self._refuse(step, what, entries)
 
     def _sources_in(self, state: Mapping[str, Any]) -> set[str]:
-        named = map(_short, _names_in(state["options"].get("mixture")))
+        named = map(_short, source_names(state["options"].get("mixture")))
         return {*named, *str(notes_of(state).get("sources", "")).split()}
 
     def _lacking(self, known: Collection[str]) -> dict[str, object]:
@@ -195,18 +204,6 @@ def _changes_in(state: Mapping[str, Any]) -> list[Change] | None:
             whole_number("step", state["step"], 0)
             return [from_json(entry) for entry in entries]
     return None
-
-
-def _names_in(mixture: object) -> Iterator[str]:
-    """The full names of the sources in a state's mixture, unless that is only a hash."""
-    if isinstance(mixture, Mapping):
-        for name in mixture["sources"]:
-            inner = _names_in(mixture.get("groups", {}).get(name))
-            yield from [f"{name}/{each}" for each in inner] or [name]
-
-
-def _added_by(change: Change) -> Sequence[str]:
-    return change.added.names if isinstance(change, Remix) and change.added else ()
 
 
 def _short(name: str) -> str:

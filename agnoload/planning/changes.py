@@ -127,6 +127,11 @@ def from_json(entry: Any) -> Change:
     return Rebudget(at_step, numbers("tokens"), multiple, numbers("row_length"), restart)
 
 
+def added_by(change: Change) -> Sequence[str]:
+    """The names of the sources that join the run with a change."""
+    return change.added.names if isinstance(change, Remix) and change.added else ()
+
+
 def only_budget(change: Change) -> bool:
     """Whether a change touches the budget and nothing else."""
     return isinstance(change, Rebudget) and change.row_length is None
@@ -284,7 +289,7 @@ def added_again(
     given, found = _to_add(tables, add), {}
     group_shares = dict(zip(given.sources, given.shares_within_groups(), strict=True))
     for change in changes:
-        names = change.added.names if isinstance(change, Remix) and change.added else ()
+        names = added_by(change)
         if names and all(name in given.sources for name in names):
             sources = mix({name: given.sources[name] for name in names}, by=given.by)
             sources = sources.sharing_out(given.feature)

@@ -75,10 +75,7 @@ def check_passes(timeline: Timeline) -> None:
     caps = timeline.recipe.tables.planner.max_passes
     if not caps or not timeline.num_steps:
         return
-    end = timeline.position(timeline.num_steps - 1) + 1
-    phase = timeline.phase_at(end - 1)
-    tables = phase.blend.tables
-    begun, left = tables.passes_before(phase.stream_cursors(end))
+    tables, (begun, left) = timeline.passed_before(timeline.num_steps)
     rows, per = tables.rows_per_pass
     for source in np.unique(tables.stream_source).tolist():
         name, own = tables.names[source], tables.stream_source == source
@@ -98,12 +95,10 @@ def check_leftovers(timeline: Timeline, at_step: int, row_length: tuple[int, ...
     """Refuse a new row length whose unread pieces would take far more memory than the plan."""
     if not at_step or timeline.recipe.run.seed is None:
         return
-    end = timeline.position(at_step - 1) + 1
-    phase = timeline.phase_at(end - 1)
-    tables = phase.blend.tables
+    tables, (_, left) = timeline.passed_before(at_step)
     if tables.widths.tolist() == [list(row_length)]:
         return
-    left, (rows, per) = tables.passes_before(phase.stream_cursors(end)).left, tables.rows_per_pass
+    rows, per = tables.rows_per_pass
     pieces = int(rows / per @ (left * (1 - left)))  # An unread row after a read one starts each.
     if pieces > max(_MOST_PIECES, sum(tables.sizes)):
         raise ValueError(

@@ -493,16 +493,11 @@ def _repeated(timeline: Timeline, at_step: int, new: Tables, old: Tables, cursor
     stop = min([timeline.num_steps, *(step for step in restarts if step > at_step)])
     if stop <= at_step:
         return 0
-    end = timeline.position(stop - 1) + 1
-    phase, count = timeline.phase_at(end - 1), len(cursors)
-    then, now = (
-        old.passes_before(cursors),
-        phase.blend.tables.passes_before(phase.stream_cursors(end)),
-    )
+    then, (_, now), count = old.passes_before(cursors), timeline.passed_before(stop), len(cursors)
     had = np.where(then.left > 0, 1 - then.left, 0)
     comes = ((now.begun - now.left)[:count] - then.begun).clip(0, 1)
     again = np.minimum(had, comes) if timeline.recipe.run.seed is None else had * comes
-    rows = -(-new.rows_per_pass[0] // new.rows_per_pass[1])
+    rows = ceil_div(*new.rows_per_pass)
     tokens = new.count(np.zeros_like(rows), rows).tokens.sum(axis=1)
     tokens = tokens - rows * new.planner.options.get("overlap", 0) * len(new.planner.features)
     return round(float(again @ tokens[:count]))

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from agnoload.core.checks import whole_number
 from agnoload.planning.changes import (
     Change,
-    Remix,
     added_again,
+    added_by,
     after_resume,
     describe,
     from_json,
@@ -182,7 +182,7 @@ def added_sources(state: Mapping[str, Any]) -> list[str]:
 
 def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
     found = []
-    before, now = (_source_order(each["options"].get("mixture")) for each in (saved, own))
+    before, now = (source_names(each["options"].get("mixture")) for each in (saved, own))
     if before != now and sorted(before) == sorted(now):
         return [f"its sources were in the order {before}, and are now in the order {now}"]
     if saved["examples"] != own["examples"]:
@@ -199,15 +199,15 @@ def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
     return found
 
 
-def _source_order(mixture: object) -> list[str]:
-    """The names of a mixture's sources, if a state has them."""
+def source_names(mixture: object) -> list[str]:
+    """The full names of the sources in a state's mixture, unless that is only a hash."""
     if not isinstance(mixture, Mapping):
         return []
     groups = mixture.get("groups", {})
     return [
         f"{name}/{inner}" if inner else name
         for name in mixture["sources"]
-        for inner in _source_order(groups.get(name)) or [""]
+        for inner in source_names(groups.get(name)) or [""]
     ]
 
 
@@ -228,8 +228,8 @@ def resumed(
             "the state, or from Plan.load of a plan that it saved."
         )
     # A source that has yet to join the run may still be replaced.
-    added = (c.added for c in saved if isinstance(c, Remix) and c.at_step < step)
-    count = len(timeline.recipe.tables.sizes) + sum(len(each.names) for each in added if each)
+    added = [name for change in saved if change.at_step < step for name in added_by(change)]
+    count = len(timeline.recipe.tables.sizes) + len(added)
     return timeline, Resumed(step, tuple(notes_of(state).get("data", ())[:count]))
 
 

@@ -20,6 +20,7 @@ from agnoload.planning.changes import AddedSources, Change, Rebudget, Remix, Ski
 from agnoload.planning.inputs.options import Budget, Run
 from agnoload.planning.ordering.hashing import Purpose, key_for
 from agnoload.planning.ordering.lookahead import Lookahead
+from agnoload.planning.ordering.row_supply import Passed
 from agnoload.planning.ordering.step_index import Place, StepIndex
 from agnoload.planning.phase import Blend, ChangePoint, Phase, step_rows
 from agnoload.planning.step import Step
@@ -170,6 +171,12 @@ class Timeline:
 
     def phase_at(self, position: int) -> Phase:
         return self._points[bisect_right(self._points, position, key=_POSITION) - 1].phase
+
+    def passed_before(self, step: int) -> tuple[Tables, Passed]:
+        """The tables of the step before `step`, and how far that takes each of their streams."""
+        end = self.position(step - 1) + 1
+        phase = self.phase_at(end - 1)
+        return phase.blend.tables, phase.blend.tables.passes_before(phase.stream_cursors(end))
 
     def before_change(self, number: int) -> tuple[Tables, Ints] | None:
         """The tables that were in force up to a change's step, and their streams' cursors."""

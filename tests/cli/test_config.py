@@ -51,6 +51,11 @@ def test_flags_and_a_config_give_one_plan(capsys, folder):
     assert "max_passes=1" in capsys.readouterr().err
 
 
+def test_a_flag_may_give_what_the_config_leaves_out(capsys, folder):
+    (folder / "open.yaml").write_text(RUN.replace("max_tokens: 128, ", ""))
+    assert facts(capsys, "open.yaml --max-tokens 128") == facts(capsys, "data.yaml")
+
+
 def test_a_planner_without_flags(capsys, folder):
     (folder / "fixed.yaml").write_text("source: web\nplan: {planner: fixed, batch_size: 8}")
     assert facts(capsys, "fixed.yaml --step 0")["steps"] == 5
@@ -116,4 +121,4 @@ def test_a_plan_of_gigabytes_names_concatenate(capsys, monkeypatch, line):
     monkeypatch.setattr("agnoload.planning.report._MANY_BYTES", 300)
     assert main(["plan", *line.split()]) == 0
     report, warnings = capsys.readouterr()
-    assert "concatenate=True" in report and "with 40 documents" in warnings
+    assert "open_source(concatenate=True)" in report and "with 40 documents" in warnings

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import agnoload as ag
-from agnoload.planning import report
 
 RNG = np.random.default_rng(0)
 SOURCES = {name: RNG.integers(1, 40, size) for name, size in {"a": 300, "b": 60, "c": 90}.items()}
@@ -135,10 +134,3 @@ def test_feature_says_whose_tokens_are_shared_out(planner, tmp_path):
 def test_a_feature_that_cannot_be_shared_out(options, message):
     with pytest.raises(ValueError, match=message):
         ag.mix({"text": TEXT, "pictures": PICTURES}, **options)
-
-
-def test_the_report_names_concatenate_for_a_plan_of_gigabytes(monkeypatch):
-    plans = [PLANNERS[name](SOURCES["a"]) for name in ("chunk", "pack")]
-    assert not any("concatenate" in repr(plan.report()) for plan in plans)
-    monkeypatch.setattr(report, "_MANY_BYTES", 2000)
-    assert all("open_source(concatenate=True)" in repr(plan.report()) for plan in plans)

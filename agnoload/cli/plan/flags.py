@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import get_args
 
-from agnoload.cli.parser import Add, Parser
+from agnoload.cli.parser import Add, Parser, add_storage_options
 from agnoload.cli.plan.cost import DOLLARS_PER_MILLION_REQUESTS
 from agnoload.memory.report import limit_in_bytes
 from agnoload.planning.inputs.items import TooLong
@@ -52,8 +52,7 @@ def add_flags(parser: Parser) -> None:
     scale = "multiply that number, say by frames a second, and round up"
     add("--length-scale", type=partial(_values, kind=float), metavar="N", help=scale)
     add("--cache-dir", metavar="PATH", help="where scans and copies are kept")
-    url = "for a URL's client"
-    add("--storage-option", dest="storage_options", type=_setting, metavar="KEY=VALUE", help=url)
+    add_storage_options(add)
 
     add = parser.group("all plans")
     slots = "padded slots of one global step, or a schedule such as '0:4096 1000:8192'"
@@ -168,10 +167,3 @@ def _positive(text: str) -> float:
     if not 0 < float(text) < float("inf"):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
     return float(text)
-
-
-def _setting(text: str) -> dict[str, str]:
-    key, equals, value = text.partition("=")
-    if not (key and equals):
-        raise argparse.ArgumentTypeError("write it as KEY=VALUE")
-    return {key: value}

@@ -15,14 +15,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from agnoload import Plan, bucket, chunk, mix, open_source, pack
 from agnoload.cli.parser import flag, in_flags
-from agnoload.config.building import Config, Mixing, planner_parameters, warn_of_size
-from agnoload.config.reading import read_file
+from agnoload.config.building import Config, Mixing, planner_in, planner_parameters, warn_of_size
+from agnoload.config.reading import Place, read_file
 from agnoload.core.checks import PerFeature, per_feature
 from agnoload.core.fields import Field
 from agnoload.core.ragged import Array, Ints
@@ -87,7 +87,7 @@ class Request:
     def __init__(self, config: Config, data: Mapping[str, Data]) -> None:
         first = dict(config.data.openings()) if isinstance(config.data, Mixing) else data
         self.planner, self.sources = config.planner, {name: data[name].lengths for name in first}
-        self.lengths: Any = config.mixed(self.sources)
+        self.lengths: Any = config.mixed(self.sources)[0]
         if isinstance(self.lengths, Mixture):  # There, a feature that a source lacks is empty.
             self.sources = dict(zip(first, columns_by_source(self.lengths), strict=True))
         self.features, options = list(next(iter(self.sources.values()))), self.planner.keywords
@@ -119,18 +119,17 @@ def config_in(paths: Sequence[str], options: Options) -> Config | None:
         return None
     if len(paths) > 1:
         raise ValueError(f"{_shown(files[0])} is a config, and names all data. Pass no other path.")
-    config = Config.read(files[0], {}, options.get("storage_options"))
-    own = {
-        name: options[name] for name in planner_parameters(config.planner.func) if name in options
-    }
+    content = read_file(path := locate_with(files[0], options))
+    planner = planner_in(content, Place(str(path)))
+    own = {name: options[name] for name in planner_parameters(planner) if name in options}
     others = {*SOURCE_FLAGS, "pair", "tokens", "length_field", "length_scale", "chunk", "load"}
     others |= {name for call in (mix, bucket, pack, chunk) for name in taken_by(call, options)}
     if wrong := options.keys() & others - own.keys() - {*_SHARED_FLAGS}:
         raise ValueError(
             f"{flag(min(wrong))} does not go with a config. Flags replace only the options of its "
-            f"planner, {config.planner.func.__name__}. Leave it out, and edit the file."
+            f"planner, {planner.__name__}. Leave it out, and edit the file."
         )
-    config = Config.read(files[0], _with_schedule(own, options), options.get("storage_options"))
+    config = Config.read(cast("Options", content), _with_schedule(own, options), name=str(path))
     return replace(config, source_options={n: options[n] for n in _SHARED_FLAGS if n in options})
 
 
@@ -259,13 +258,16 @@ def load_config(config: Config) -> dict[str, Data]:
         opening, lengths = openings[name], config.lengths_of(source)
         options = config.options_of(opening)
         columns = {} if isinstance(lengths, int) else check_lengths(lengths)
-        unit = "file" if options.get("concatenate") else "example"
-        description = f"{' with '.join(map(_shown, opening.paths))}: {len(source):,} {unit}"
-        description += "s" * (len(source) != 1)
-        description += f", planned by the lengths of {', '.join(columns)}." if columns else "."
+        taken = f"planned by the lengths of {', '.join(columns)}" if columns else ""
+        description = _described(opening.paths, len(source), taken, options)
         paths = [locate_with(path, options) for path in opening.paths]
         found[name] = Data(columns, source, description, paths, options)
     return found
+
+
+def _described(paths: Sequence[str], count: int, taken: str, options: Options) -> str:
+    unit = ("file" if options.get("concatenate") else "example") + "s" * (count != 1)
+    return f"{' with '.join(map(_shown, paths))}: {count:,} {unit}{taken and ', '}{taken}."
 
 
 def name_paths(paths: Sequence[str], options: Options) -> Paths:
@@ -307,11 +309,7 @@ def _load(path: str | dict[str, str], options: Options) -> Data:
                 " each example gives its length, pass --length-field FIELD.)"
             )
         raise ValueError(message if shown in message else f"In {shown}: {message}") from None
-    count, unit = (
-        len(next(iter(columns.values()))),
-        "file" if "concatenate" in options else "example",
-    )
-    description = f"{shown}: {count:,} {unit}{'s' * (count != 1)}, {taken}."
+    description = _described(paths, len(next(iter(columns.values()))), taken, options)
     return Data(columns, source, description, [locate_with(p, options) for p in paths], options)
 
 
