@@ -24,6 +24,7 @@ SECTIONS = [
     "bucket_peer",
     "soak",
     "prepare_rate",
+    "prepare_shards",
     "training",
 ]
 

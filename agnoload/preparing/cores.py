@@ -26,7 +26,7 @@ from agnoload.sources.workers import num_cores, run_in_worker, start_pool
 
 # A worker takes a second or two to start, so there is one for each so many bytes of files. Text
 # with a loss mask takes far more Python.
-BYTES_PER_WORKER, MASK_COST = 16 << 20, 16
+BYTES_PER_WORKER, MASK_COST = 64 << 20, 64
 MAX_WORKERS = 64  # With more cores, each gets several threads for its tokeniser.
 _REMOTE_UNITS = 4  # Without workers, so many are under way, since they wait for the network.
 _STOP_SECONDS = 5

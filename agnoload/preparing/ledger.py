@@ -69,7 +69,7 @@ class Ledger:
 
     def __init__(self, job: Job, output: Output, shard_bytes: int, stop_after: int | None) -> None:
         self.job, self.output, self.stop_after = job, output, stop_after
-        self.writer = Writer(job.recipe, job.encoder, output, shard_bytes)
+        self.writer = Writer(job.options, job.recipe, job.encoder, output, shard_bytes)
         self.units = units_of(job, shard_bytes, may_group=stop_after is None)
         self.order = sorted(self.units, key=lambda unit: -unit.size)
         if stop_after is not None:

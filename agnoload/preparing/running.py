@@ -33,7 +33,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 256 << 20
-LOOK_SECONDS = 0.25  # The least time between two looks at the other processes' notes.
+# The time between two looks at the other processes' notes: while idle, and while at work.
+_IDLE_SECONDS, _BUSY_SECONDS = 0.05, 2.0
+_BAR_SECONDS = 0.25
 _TELL_SECONDS = 10  # A longer job tells of a bad record before its end.
 
 
@@ -196,19 +198,20 @@ def _run(ledger: Ledger, peers: Peers, *, overwrite: bool, progress: bool) -> No
 
 def _work(ledger: Ledger, peers: Peers, cores: Cores, *, overwrite: bool, progress: bool) -> bool:
     """Go on until the store is finished. True if this process may have left files beside it."""
-    look_at, was_busy = 0.0, False
+    looked_at, pause, was_busy = -math.inf, 0.0, False
     tell_at, told = time.monotonic() + _TELL_SECONDS, set[str]()
     with progress_bar("Tokenising", 0, "B", is_shown=progress) as bar:
         while True:
-            if (began := time.monotonic()) >= look_at:
+            began = time.monotonic()
+            if began >= looked_at + max(pause, _BUSY_SECONDS if cores.running else 0):
                 notes = ledger.look()
                 if peers.count > 1 and ledger.is_finished():
                     return was_busy
                 peers.look(notes)
                 was_busy = bool(cores.running)
-                pause = max(LOOK_SECONDS, peers.count / BEATS_A_SECOND)
-                pause = max(pause, 10 * (time.monotonic() - began)) * (4 if was_busy else 1)
-                look_at = began + pause if peers.count > 1 else math.inf
+                # Looking takes at most a tenth of the time. A process that is alone need not.
+                pause = max(peers.count / BEATS_A_SECOND, 10 * (time.monotonic() - began))
+                looked_at = began if peers.count > 1 else math.inf
             wanted = ledger.wanted()
             left = [(place, unit) for place, unit in enumerate(wanted) if ledger.is_open(unit)]
             _show(bar, ledger, wanted, cores)
@@ -224,7 +227,7 @@ def _work(ledger: Ledger, peers: Peers, cores: Cores, *, overwrite: bool, progre
                 log.warning("%s The other files are prepared first.", min(errors))
             cores.offer([unit for place, unit in left if peers.owner(place) == peers.index])
             was_busy |= bool(cores.running)
-            for note in cores.collect(LOOK_SECONDS):
+            for note in cores.collect(_BAR_SECONDS if cores.running else _IDLE_SECONDS):
                 ledger.take(note)
 
 

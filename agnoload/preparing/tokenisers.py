@@ -293,6 +293,7 @@ def _explaining_failure() -> Iterator[None]:
 # Its characters all differ, so a match cannot start in the text before it.
 MARK = "\x01\x02\x03"
 INPUTS_PER_CORE = 64  # A few kilobytes each. Longer ones cost more a token.
+LONG_TEXT = 500  # Characters, from which on average joining costs more than it saves.
 PROBES = ("", "A word", "two  words ", " ", "", "\u0301\u00df 12", "\n", " 3.\t", "\u4e2d")
 
 
@@ -311,6 +312,7 @@ class JoinedTexts:
         marked.add_tokens([AddedToken(MARK, normalized=False)])
         self._compiled = marked.compile()
         self._mark: int = self._compiled.token_to_id(MARK)
+        self._dtype = np.min_scalar_type(max(self._compiled.get_vocab().values()))
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self | None:
@@ -340,11 +342,17 @@ class JoinedTexts:
         """The ids of each text. None if there is no text, or one holds the mark itself."""
         if not texts:
             return None
+        some = texts[:: len(texts) // 64 + 1]
+        is_long = sum(map(len, some)) >= LONG_TEXT * len(some)
         step = len(texts) // (INPUTS_PER_CORE * _threads()) + 1
-        inputs = [MARK.join([*texts[at : at + step], ""]) for at in range(0, len(texts), step)]
+        joined = (MARK.join([*texts[at : at + step], ""]) for at in range(0, len(texts), step))
+        inputs = texts if is_long else list(joined)
         encodings = self._compiled.encode_batch(inputs, add_special_tokens=False)
         parts = [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
-        ids = np.concatenate(parts, dtype=np.uint32, casting="unsafe")
+        ids = np.concatenate(parts, dtype=self._dtype, casting="unsafe")
+        if is_long:
+            lengths = np.fromiter(map(len, parts), np.int64, len(parts))
+            return None if self._mark in ids else Ragged(ids, offsets_of(lengths)[:-1], lengths)
         is_mark = ids == self._mark
         ends = np.flatnonzero(is_mark)
         if len(ends) != len(texts):

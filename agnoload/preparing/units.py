@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -175,21 +174,18 @@ class Output:
 class Writer:
     """All that is needed to write any unit of a job. It is sent to workers."""
 
+    options: str  # As `Job.options`.
     recipe: Recipe
     encoder: Encoder
     output: Output
     shard_bytes: int
 
-    @cached_property
-    def _name(self) -> str:
-        return self.encoder.fingerprint()
-
     def encode(self, parse: Unparsed, tokenise: bool) -> Encoded:
-        records, hashed = parse(), xxhash.xxh3_128()
+        records = parse()
         if not records.numbers:
             return Encoded(0, b"", {}, Counter())
-        block = self.recipe.texts(records)
-        for texts in block:
+        block, hashed = self.recipe.texts(records), xxhash.xxh3_128(records.source)
+        for texts in () if records.source else block:
             if self.encoder.has_masks:
                 texts = [f"{sorted(vars(text).items())}{text}" for text in texts]
             hashed.update(b"\xff".join([*map(str.encode, texts), b""]))  # UTF-8 has no 0xff.
@@ -216,7 +212,7 @@ class Writer:
 
     def _write_shards(self, unit: Unit, encode: Encode) -> list[Written]:
         # This note goes by the files' names, so that mending a late line keeps the shards before.
-        note = f"{digest(self._name, [file.path for file in unit.files])}.begun"
+        note = f"{digest(self.options, [file.path for file in unit.files])}.begun"
         shards, rest = self._resume(unit, self.output.noted_shards(note) or [], encode)
         blocks = (block for block in encode(rest, True) if block.size)
         for first in blocks:

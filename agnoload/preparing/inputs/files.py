@@ -4,12 +4,14 @@ import codecs
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import IO, Any
+
+import numpy as np
 
 from agnoload.core.source import FileOrder
 from agnoload.files.locations import Location
@@ -215,64 +217,92 @@ def check_options_apply(corpus: Corpus, parts: list[Part]) -> None:
             )
 
 
-def read_text(file: InputFile) -> Iterator[str]:
-    """Yield the file's text, a piece at a time."""
+def _read_utf8(file: InputFile) -> Iterator[bytes]:
+    """Yield the file's text, a piece at a time. If it is stored as UTF-8, it is not checked."""
     with file.open() as raw, unpacked(raw, file.path) as stream:
         data = stream.read(READ_BYTES)
-        encoding = file.corpus.encoding or json.detect_encoding(data[:4])
+        encoding = codecs.lookup(file.corpus.encoding or json.detect_encoding(data[:4])).name
         is_marked = data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if is_marked and not codecs.lookup(encoding).name.startswith("utf"):
+        if is_marked and not encoding.startswith("utf"):
             raise ValueError(
-                f"{file.path} starts with a byte-order mark, so it is Unicode and not {encoding}. "
-                "Leave out --encoding, and convert any files that need it to UTF-8."
+                f"{file.path} starts with a byte-order mark, so it is Unicode and not "
+                f"{file.corpus.encoding}. Leave out --encoding, and convert any files that need it "
+                "to UTF-8."
             )
-        decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-        try:
-            text = decoder.decode(data)
-            # A codec such as "utf-8" leaves a byte-order mark in.
-            yield text.removeprefix("\ufeff") if file.corpus.encoding else text
-            while data:
-                data, line = stream.read(READ_BYTES), line + text.count("\n")
-                yield (text := decoder.decode(data, final=not data))
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
-            raise file.error(
-                f"line {line}",
-                f"invalid {error.encoding.upper()} (byte 0x{error.object[error.start]:02x}). Fix "
-                "the line, or name the file's true encoding, as in --encoding cp1252.",
-            ) from None
+        pieces: Iterator[bytes] = chain([data], iter(lambda: stream.read(READ_BYTES), b""))
+        if not encoding.startswith("utf-8"):
+            pieces = map(str.encode, _decoded(file, pieces, encoding))
+        yield next(pieces).removeprefix(codecs.BOM_UTF8)
+        yield from pieces
 
 
-def read_lines(file: InputFile, *, allow_cr: bool = False) -> Iterator[list[str]]:
-    """Yield lists of lines, without their line ends. Only LF and CRLF end a line.
+def _decoded(file: InputFile, pieces: Iterable[bytes], encoding: str) -> Iterator[str]:
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    try:
+        for piece in pieces:
+            yield (text := decoder.decode(piece))
+            line += text.count("\n")
+        yield decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        raise _undecodable(file, line, error) from None
+
+
+def _undecodable(file: InputFile, line: int, error: UnicodeDecodeError) -> ValueError:
+    line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+    return file.error(
+        f"line {line}",
+        f"invalid {error.encoding.upper()} (byte 0x{error.object[error.start]:02x}). Fix the line, "
+        "or name the file's true encoding, as in --encoding cp1252.",
+    )
+
+
+def read_text(file: InputFile) -> Iterator[str]:
+    """Yield the file's text, a piece at a time."""
+    return _decoded(file, _read_utf8(file), "utf-8")
+
+
+def read_runs(file: InputFile, *, allow_cr: bool = False) -> Iterator[tuple[int, bytes]]:
+    """Yield runs of whole lines, each with the number of its first. Only LF and CRLF end a line.
 
     With `allow_cr`, a lone CR does too, in a file that has no other line ends.
     """
-    pieces = read_text(file)
-    first = next(pieces, "")
+    pieces = _read_utf8(file)
+    first = next(pieces)
     pieces = chain([first], pieces)
-    if "\n" not in first and (first.count("\r") > 1 or (allow_cr and "\r" in first[:-1])):
+    if b"\n" not in first and (first.count(b"\r") > 1 or (allow_cr and b"\r" in first[:-1])):
         if not allow_cr:
             raise ValueError(
                 f"{file.path} seems to end its lines with CR alone, and only a newline ends a "
                 r"line here. Convert it, for instance with: tr '\r' '\n'"
             )
-        pieces = (piece.replace("\r", "\n") for piece in pieces)
-    count = 0
-    begun, begun_bytes = [""], 0  # A line whose end has not been read yet.
+        pieces = (piece.replace(b"\r", b"\n") for piece in pieces)
+    line, begun = 1, list[bytes]()  # A line whose end has not been read yet.
     for piece in pieces:
-        begun.append(piece)
-        if "\n" in piece:
-            text = "".join(begun)
-            *lines, piece = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
-            if 4 * len(text) > file.max_bytes:  # A character is up to four bytes.
-                for number, line in enumerate(lines, count + 1):
-                    if len(line.encode()) > file.max_bytes:
-                        raise file.too_long(f"line {number}")
-            yield lines
-            count, begun, begun_bytes = count + len(lines), [piece], 0
-        begun_bytes += len(piece.encode())
-        if begun_bytes > file.max_bytes:
-            raise file.too_long(f"line {count + 1}")
-    if begun_bytes:
-        yield ["".join(begun)]
+        if end := piece.rfind(b"\n") + 1:
+            run = b"".join([*begun, memoryview(piece)[:end]])
+            for number, text in enumerate(
+                run.split(b"\n") if len(run) > file.max_bytes else (), line
+            ):
+                if len(text.removesuffix(b"\r")) > file.max_bytes:
+                    raise file.too_long(f"line {number}")
+            yield line, run
+            line, begun = line + int(np.count_nonzero(np.frombuffer(run, np.uint8) == 10)), []
+        begun.append(piece[end:])
+        if sum(map(len, begun)) > file.max_bytes:
+            raise file.too_long(f"line {line}")
+    if any(begun):
+        yield line, b"".join(begun)
+
+
+def lines_of(file: InputFile, first: int, run: bytes) -> list[str]:
+    """The lines of a run, without their line ends."""
+    try:
+        text = run.decode()
+    except UnicodeDecodeError as error:
+        raise _undecodable(file, first, error) from None
+    lines = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
+    return lines if lines[-1] else lines[:-1]
+
+
+def read_lines(file: InputFile, *, allow_cr: bool = False) -> Iterator[list[str]]:
+    return (lines_of(file, *each) for each in read_runs(file, allow_cr=allow_cr))

@@ -5,10 +5,12 @@ import shutil
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
+from io import BytesIO
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from agnoload.core.extras import needs_extra
@@ -20,14 +22,19 @@ from agnoload.formats.json_columns import has_json, tag_json
 from agnoload.formats.jsonl import parsing
 from agnoload.formats.opening import open_source
 from agnoload.formats.records.tf_example import iter_examples
-from agnoload.preparing.inputs.files import READ_BYTES, InputFile, Part, read_lines, read_text
+from agnoload.preparing.inputs.files import (
+    READ_BYTES,
+    InputFile,
+    Part,
+    lines_of,
+    read_lines,
+    read_runs,
+    read_text,
+)
 from agnoload.preparing.inputs.keys import BEARS_ON_TRAINING
 from agnoload.preparing.inputs.records import Records, gathered, list_fields, look_up, nested
 from agnoload.preparing.inputs.tables import read_table
 from agnoload.preparing.inputs.turns import is_conversation
-
-# A number that is not expected to be a line of any file. `_parse_quickly` puts it between lines.
-FENCE = 730_914_682_557_301
 
 Unparsed = Callable[[], Records]
 """Records that have been read. What is left to do may be done in another process."""
@@ -178,34 +185,22 @@ def _records_in(whole: Any, fields: Sequence[str]) -> list[Any]:
 
 
 def _scan_json_lines(file: InputFile) -> Iterator[Unparsed]:
-    first = 1
-    for lines in read_lines(file, allow_cr=True):
-        yield partial(_parse_lines, file, first, lines)
-        first += len(lines)
+    return (partial(_parse_lines, file, *each) for each in read_runs(file, allow_cr=True))
 
 
-def _parse_lines(file: InputFile, first: int, lines: list[str]) -> Records:
-    if len(lines[0]) > file.max_values:  # Only a first line can be longer than one read.
-        parsing.check_values(file, f"line {first}", lines[0], 0)
-    if (values := _parse_quickly(lines)) is not None:
-        return Records(file, "line", range(first, first + len(lines)), values)
+def _parse_lines(file: InputFile, first: int, run: bytes) -> Records:
+    if len(run) > file.max_values:  # Only a first line can be longer than one read.
+        parsing.check_values(file, f"line {first}", lines_of(file, first, run)[0], 0)
+    # msgspec is several times as fast as Python's parser, which is left what is not strict JSON.
+    with suppress(msgspec.MsgspecError, ValueError, RecursionError):
+        values = list(map(msgspec.json.decode, BytesIO(run)))
+        return Records(file, "line", range(first, first + len(values)), values, source=run)
     # Files that were joined with `cat` keep a byte-order mark in the middle.
-    stripped = enumerate((line.lstrip("\ufeff").strip() for line in lines), first)
+    stripped = enumerate(
+        (line.lstrip("\ufeff").strip() for line in lines_of(file, first, run)), first
+    )
     parsed = {number: _parse(file, number, line) for number, line in stripped if line}
     return Records(file, "line", list(parsed), list(parsed.values()))
-
-
-def _parse_quickly(lines: list[str]) -> list[Any] | None:
-    """Parse all the lines in one call, or return None unless each holds exactly one value.
-
-    The lines become one array, with `FENCE` after each. A line that holds half a value, or two
-    values, moves a fence from its place, and that is how it is noticed.
-    """
-    try:
-        items: list[Any] = parsing.DECODER.decode("[" + f",{FENCE},".join(lines) + f",{FENCE}]")
-    except (ValueError, RecursionError):
-        return None
-    return items[::2] if len(items) == 2 * len(lines) == 2 * items[1::2].count(FENCE) else None
 
 
 def _parse(file: InputFile, number: int, line: str) -> Any:

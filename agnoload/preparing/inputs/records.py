@@ -27,6 +27,7 @@ class Records:
         numbers: The number of each record, in that unit.
         values: The records, unless there are `columns`.
         columns: For plain text and tables, which hold only text: the texts of each field.
+        source: The bytes of the `values`, if those are strict JSON, whose texts are all valid.
     """
 
     file: InputFile
@@ -34,6 +35,7 @@ class Records:
     numbers: Sequence[int]
     values: Sequence[Any] = ()
     columns: Mapping[str, list[str]] | None = None
+    source: bytes = b""
 
     def error(self, index: int, problem: str) -> ValueError:
         return self.file.error(f"{self.unit} {self.numbers[index]}", problem)
@@ -78,8 +80,9 @@ class Records:
             return self.columns[field]
         with suppress(KeyError, TypeError, UnicodeError):
             texts = [record[field] for record in self.values]
-            "".join(texts).encode()  # Fails if any of them is not text, and is faster than a loop.
-            if not texts or type(texts[0]) is str:
+            if not self.source:
+                "".join(texts).encode()  # Fails if any is not valid, and is faster than a loop.
+            if set(map(type, texts)) <= {str}:
                 return texts
         values = ("" if value is None and may_be_null else value for value in self.column(field))
         return [self._checked(index, field, value) for index, value in enumerate(values)]
