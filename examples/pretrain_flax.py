@@ -2,10 +2,14 @@
 
     python examples/pretrain_flax.py web=web_text_document.idx maths=maths/ --checkpoints run/
     python examples/pretrain_flax.py web=s3://corpus/web maths=s3://corpus/maths --cache-limit 0
+    python examples/pretrain_flax.py 'web=s3://corpus/web/*.gz' --prepared s3://corpus/stores \\
+        --tokenizer openai-community/gpt2 --stop-after 1e9 --checkpoints run/
 
-Each source is anything that open_source reads, with one feature of token ids. At --anneal-at the
-weights move to --anneal-weights and the learning rate starts to fall. At --lengthen-at the rows
-grow to --long-length. Kill it at any time, and go on from --checkpoints with any --processes.
+Each source is anything that open_source reads, with one feature of token ids. With --tokenizer it
+is text, which the processes first prepare together, once, into a store under --prepared.
+At --anneal-at the weights move to --anneal-weights and the learning rate starts to fall. At
+--lengthen-at the rows grow to --long-length. Kill it at any time, and run it again with any
+--processes: it goes on with the shards that are finished, and from --checkpoints.
 Each line ends with a checksum of the step's tokens, by which two runs can be compared.
 On a cluster, run it on every host with --coordinator, --processes and --process-id.
 """
@@ -26,14 +30,29 @@ import agnoload as ag
 from agnoload import views
 from agnoload.adapters.jax import loader
 from agnoload.adapters.jax.checkpoint import CheckpointRestore, CheckpointSave
+from agnoload.preparing import prepare
+
+
+def open_source(name, path, args):
+    if args.tokenizer is None:
+        return ag.open_source(path, eos=args.eos, cache_limit=args.cache_limit)
+    # Every process makes the same call, and it returns when the whole store is there.
+    prepare(
+        path,
+        store := f"{args.prepared}/{name}",
+        tokenizer=args.tokenizer,
+        bos=False,
+        eos=True,
+        shard=(jax.process_index(), jax.process_count()),
+        stop_after=args.stop_after,
+        progress=jax.process_index() == 0,
+    )
+    return ag.open_source(store, concatenate=True, cache_limit=args.cache_limit)
 
 
 def make_batches(args):
     """The whole run, changes included. Every process builds the same, at every start."""
-    sources = {
-        name: ag.open_source(path, eos=args.eos, cache_limit=args.cache_limit)
-        for name, path in args.sources
-    }
+    sources = {name: open_source(name, path, args) for name, path in args.sources}
     mixture = ag.mix({name: each.lengths for name, each in sources.items()}, weights=args.weights)
 
     def rows_of(length):
@@ -160,7 +179,10 @@ def parse(argv=None):
         return int(text)
 
     add = parser.add_argument
-    add("sources", nargs="+", type=named, metavar="NAME=PATH", help="token ids, or their URL")
+    add("sources", nargs="+", type=named, metavar="NAME=PATH", help="token ids or text, or a URL")
+    add("--tokenizer", help="the sources are text: prepare them with this")
+    add("--prepared", metavar="FOLDER", help="for their stores: a URL, or a shared disk")
+    add("--stop-after", type=float, metavar="TOKENS", help="prepare only a sample of each source")
     add("--eos", type=int, help="an id to add to every document, if the data have none")
     add("--cache-limit", type=int, help="bytes of local disk for each source in a bucket")
     add("--weights", type=numbers, metavar="W,W", help="default: by size")
@@ -182,6 +204,10 @@ def parse(argv=None):
     args = parser.parse_args(argv)
     if len(dict(args.sources)) < len(args.sources):
         parser.error("two sources have the same name")
+    if (args.tokenizer is None) != (args.prepared is None):
+        parser.error("pass --tokenizer and --prepared together")
+    if (args.eos if args.tokenizer else args.stop_after) is not None:
+        parser.error("--stop-after is for text, and --eos for token ids")
     args.anneal_at = args.steps * 6 // 10 if args.anneal_at is None else args.anneal_at
     args.lengthen_at = args.steps * 8 // 10 if args.lengthen_at is None else args.lengthen_at
     args.anneal_weights = args.anneal_weights or [1] * len(args.sources)

@@ -51,11 +51,9 @@ def arguments(tmp_path_factory):
     return [*sources, *OPTIONS, f"--checkpoints={folder / 'saved'}"]
 
 
-@pytest.fixture(scope="module")
-def runs(arguments, tmp_path_factory):
-    """The output of two processes that are killed, and of the one that goes on."""
-    script = tmp_path_factory.mktemp("script") / "halting.py"
-    script.write_text(HALTING)
+def killed_in_training(arguments, folder):
+    """The output of a run that is killed some steps after a checkpoint in the last argument."""
+    (script := folder / "halting.py").write_text(HALTING)
     saved, lines = os.path.join(arguments[-1].partition("=")[2], str(SAVED_AT)), []
     with started(script, *arguments) as process:
         for line in process.stdout:
@@ -68,7 +66,14 @@ def runs(arguments, tmp_path_factory):
             time.sleep(0.1)
         os.killpg(process.pid, signal.SIGKILL)
         assert process.wait() == -signal.SIGKILL
-    return "".join(lines), run("pretrain_flax.py", *arguments, "--processes=1", "--cpu-devices=1")
+    return "".join(lines)
+
+
+@pytest.fixture(scope="module")
+def runs(arguments, tmp_path_factory):
+    """The output of two processes that are killed, and of the one that goes on."""
+    killed = killed_in_training(arguments, tmp_path_factory.mktemp("script"))
+    return killed, run("pretrain_flax.py", *arguments, "--processes=1", "--cpu-devices=1")
 
 
 def test_one_process_goes_on_as_the_two_that_were_killed_would_have(runs):
