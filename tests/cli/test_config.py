@@ -59,6 +59,9 @@ def test_a_flag_may_give_what_the_config_leaves_out(capsys, folder):
 def test_a_planner_without_flags(capsys, folder):
     (folder / "fixed.yaml").write_text("source: web\nplan: {planner: fixed, batch_size: 8}")
     assert facts(capsys, "fixed.yaml --step 0")["steps"] == 5
+    for flag in ("--compare", "--hosts=2"):
+        assert main(["plan", "fixed.yaml", flag]) == 1
+        assert "is for bucket, pack and chunk" in capsys.readouterr().err
 
 
 def test_a_state_shows_whether_an_edited_config_would_resume(capsys, folder):

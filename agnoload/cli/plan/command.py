@@ -117,7 +117,7 @@ def _sections(config: Config | None, options: Options) -> Iterator[Section]:
             # These come before planning, which may refuse long examples, and help to set the limit.
             yield sections.lengths(request, of_files)
             yield sections.cuts(request)
-        elif wrong := options.keys() & {"compare", "plot"}:
+        elif wrong := options.keys() & {"compare", "plot", *cost.FLAGS}:
             raise ValueError(f"{flag(min(wrong))} is for bucket, pack and chunk. Leave it out.")
         plan = config.plan({name: d.lengths or len(d.source or ()) for name, d in start.items()})
 

@@ -28,6 +28,7 @@ from agnoload.planning.step import Step
 DOLLARS_PER_MILLION_REQUESTS = 0.40
 # A new Google bucket serves about this many reads a second, and an S3 prefix 5,500.
 _REQUESTS_PER_SECOND = 5000
+FLAGS = ("hosts", "step_time", "request_price")
 _MOST_STEPS = 200
 _FEW_BYTES = 1024
 _RECORDS = {"TFRecord", "ArrayRecord", "json", "jsonl", "empty"}  # Each is fetched whole.
@@ -104,7 +105,7 @@ def estimate(plan: Plan, names: list[str], sources: dict[str, Data], options: Op
     """
     opened = {name: data for name, data in sources.items() if data.source is not None}
     remote = {n: d for n, d in opened.items() if not all(isinstance(p, Path) for p in d.paths)}
-    if not remote and not options.keys() & {"hosts", "step_time", "request_price", "cache_limit"}:
+    if not remote and not options.keys() & {*FLAGS, "cache_limit"}:
         return Section([], {})
     hosts, step_time = whole_number("hosts", options.get("hosts", 1)), options.get("step_time")
     limits = {
