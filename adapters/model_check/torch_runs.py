@@ -1,5 +1,6 @@
 """Running a PyTorch model for a trial, and leaving no trace of it."""
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -37,7 +38,7 @@ def seeded(seed: int, *, devices: bool = False) -> Iterator[None]:
 
 @contextmanager
 def on_trial(model: torch.nn.Module, precision: Precision) -> Iterator[None]:
-    """Turn off dropout, gradients and compilation, and enlarge weights that are tiny or zero.
+    """Turn off dropout, gradients and compilation, enlarge tiny weights and shrink large logits.
 
     What types the model computes in is noted in `precision`.
     """
@@ -59,12 +60,33 @@ def on_trial(model: torch.nn.Module, precision: Precision) -> Iterator[None]:
             precision.convolves |= isinstance(module, torch.nn.Conv1d | torch.nn.Conv2d)
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_hook(note))
+        for head in [module for module, _ in modes if isinstance(module, torch.nn.Linear)][-1:]:
+            stack.enter_context(head.register_forward_hook(_LessSure()))
         model.eval()
         try:
             yield
         finally:
             for module, mode in modes:
                 module.training = mode
+
+
+class _LessSure:
+    """A hook that scales down the logits of a model that is sure of its answers.
+
+    Its loss would be mostly rounding, and in 16 bits exactly 0. The first call sets the factor.
+    """
+
+    factor: float | None = None
+
+    def __call__(self, module: object, inputs: object, logits: torch.Tensor) -> torch.Tensor:
+        if type(logits) is not torch.Tensor or not logits.numel() or logits.shape[-1] < 2:
+            return logits
+        if self.factor is None:
+            margins = -logits.detach().topk(2).values.float().diff().nan_to_num(0, 0, 0)
+            # Each of a few examples must have a loss. Of many tokens, half are enough.
+            margin = float(margins.max() if logits.ndim == 2 else margins.median())
+            self.factor = 2.0 ** -round(math.log2(margin)) if margin > 4 else 1.0
+        return logits if self.factor == 1 else logits * self.factor
 
 
 def _forget_copies(model: torch.nn.Module) -> None:

@@ -297,8 +297,8 @@ class Plan(Sequence[Step]):
     ) -> "Plan":
         """Map a saved plan into memory. It pickles as its path, and processes share its pages.
 
-        Checksums cover the whole file. So that opening takes no time at any size, those of a plan
-        over 16 MiB are sampled unless `verify` is set.
+        Checksums cover the whole file, and each block is verified when it is first used. With
+        `verify`, all are verified at once.
         """
         return Plan(*plan_file.load(path, verify, storage_options))
 

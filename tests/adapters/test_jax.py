@@ -62,6 +62,11 @@ def test_a_pipeline_that_loses_its_place_is_an_error(sharding, pipeline, message
         list(loader(batches_of("bucket"), 1, sharding=sharding, pipeline=pipeline))
 
 
+def test_threads_that_a_pipeline_would_ignore_are_refused(sharding):
+    with pytest.raises(ValueError, match="num_threads=4 cannot apply"):
+        loader(batches_of("bucket"), sharding=sharding, pipeline=lambda *_: [], num_threads=4)
+
+
 def test_a_failed_loader_does_not_then_look_finished(sharding):
     steps = loader(batches_of("bucket"), sharding=sharding, pipeline=lambda *_: [])
     with pytest.raises(ValueError):

@@ -53,7 +53,7 @@ def error_of(function, *args, **options):
 
 
 def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()]).numpy()
+    return torch.cat([p.detach().float().flatten() for p in model.parameters()]).numpy()
 
 
 class Results:

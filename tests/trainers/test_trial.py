@@ -123,6 +123,24 @@ def test_weights_that_are_zero_or_tiny_hide_no_leak(tmp_path, scale):
     assert_exact(trainer_of(tmp_path, model, PACKED))
 
 
+@pytest.mark.parametrize("task", ["Sequence", "Token"])
+def test_a_model_that_is_sure_of_every_answer_is_tried_all_the_same(tmp_path, task):
+    def make(**options):
+        model = model_of(f"BertFor{task}Classification", initializer_range=0.5).bfloat16()
+        model.classifier.bias.data[1] = 40
+        return trainer_of(tmp_path, model, batches, parts=2, options=options)
+
+    def row_means(outputs, labels, num_items_in_batch):
+        losses = cross_entropy(outputs.logits.flatten(0, -2), labels.flatten(), reduction="none")
+        return losses.sum() / len(labels) ** 2
+
+    labels = [1 if task == "Sequence" else [1] * size for size in SIZES]
+    source = [{**each, "labels": label} for each, label in zip(SOME, labels, strict=True)]
+    batches = ag.Batches(source, PADDED.plan)
+    assert make().train().training_loss == 0
+    assert_refused(make(compute_loss_func=row_means), "how a step is split")
+
+
 def test_lora_trains_exactly_and_hides_no_leak(tmp_path):
     for batches in (PACKED, PADDED):
         before = weights(model := with_lora(model_of(LLAMA)))
