@@ -2,15 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-gpu test-oldest test-trainers benchmark golden
+.PHONY: demo docs test test-gpu test-oldest test-trainers benchmark golden
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_flax.py
 
+docs: $(VENV)/.dev
+	PYTHONPATH=$(CURDIR) $(BIN)/mkdocs build
+
 # The tests start processes of their own, which must find this tree and its commands.
 test: export PYTHONPATH := $(CURDIR)
 test: export PATH := $(abspath $(BIN)):$(PATH)
-test: $(VENV)/.dev $(VENV)/.tokenizers-1
+test: docs $(VENV)/.tokenizers-1
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -1,32 +1,35 @@
-"""Every `python` block of the manual runs. A `py` block needs a cluster or real data."""
+"""The manual's code runs as `manual.py` says. `make docs` checks its links."""
 
+import ast
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-import agnoload
+import agnoload.memory
+import agnoload.ports
+import agnoload.preparing
+from tests import manual
 
 ROOT = Path(__file__).parent.parent
-PAGES = {str(p.relative_to(ROOT)): p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = [str(page.relative_to(ROOT)) for page in sorted(ROOT.glob("docs/**/*.md"))]
 
 
-def code_of(page):
-    return "\n".join(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    )
+def runs(page):
+    return any(block[0] in ("python", "sh") for block in manual.blocks_of(ROOT / page))
 
 
-@pytest.mark.parametrize("name", [name for name, page in PAGES.items() if code_of(page)])
-def test_the_code_on_a_page_runs(name, tmp_path):
-    # With -c there is no main module for spawned workers to run again.
+@pytest.mark.parametrize("page", list(filter(runs, PAGES)))
+def test_the_code_on_a_page_runs(page, tmp_path):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     result = subprocess.run(
-        [sys.executable, "-c", code_of(PAGES[name])],
+        [sys.executable, manual.__file__, ROOT / page],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        env={**os.environ, "PYTHONPATH": str(ROOT), "PATH": path},
         capture_output=True,
         text=True,
         timeout=600,
@@ -34,25 +37,33 @@ def test_the_code_on_a_page_runs(name, tmp_path):
     assert result.returncode == 0, result.stderr[-4000:]
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_links_lead_to_files(name):
-    text = re.sub(r"```.*?```|`[^`\n]*`", "", PAGES[name].read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
-    assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
+def test_other_output_is_noticed():
+    assert manual.is_like("a b\n 2 steps, loss 0.41 end", "...\n2 steps, loss 0.40 ...")
+    assert not manual.is_like("3 steps, loss 0.40", "2 steps, loss 0.40")
+    assert not manual.is_like("2 steps, loss 0.50", "2 steps, loss 0.40")
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_links_lead_to_headings(name):
-    missing = []
-    for target, anchor in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", PAGES[name].read_text()):
-        page = PAGES[name].parent / target if target else PAGES[name]
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        if anchor not in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]:
-            missing.append(f"{target}#{anchor}")
-    assert missing == []
+@pytest.mark.parametrize("page", PAGES)
+def test_code_that_cannot_run_here_is_python(page):
+    for language, _, text in manual.blocks_of(ROOT / page):
+        assert language, f"This block names no language:\n{text}"
+        assert language != "py" or ast.parse(text)
 
 
-def test_the_readme_lists_every_page_and_the_api_page_every_name():
-    readme, api = PAGES["README.md"].read_text(), PAGES["docs/api.md"].read_text()
-    assert [name for name in PAGES if name != "README.md" and f"({name})" not in readme] == []
-    assert [name for name in agnoload.__all__ if f"`{name}" not in api] == []
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES if f"({page})" not in readme] == []
+
+
+def test_the_reference_has_every_public_name():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    found = re.findall(r"^::: (\S+)", text, re.MULTILINE)
+    names = [f"agnoload.{name}" for name in agnoload.__all__ if name != "views"]
+    for module in (agnoload.views, agnoload.ports, agnoload.preparing, agnoload.memory):
+        names += [f"{module.__name__}.{name}" for name in module.__all__]
+    assert sorted(set(names) - set(found)) == []
+
+
+def test_the_pictures_show_the_plans_of_today():
+    for name, draw in runpy.run_path(ROOT / "docs/pictures.py")["PICTURES"].items():
+        assert (ROOT / "docs/pictures" / name).read_text() == draw()
