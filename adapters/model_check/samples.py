@@ -270,8 +270,8 @@ class SampleStep(Sample):
         if not self.is_padded:
             return
         # A model that takes only the run's shapes never sees an example without its padding.
-        other = [(1, self._with_other_padding(c))]
-        refilled = Comparison("padding", OTHER_PADDING, once([c]), other)
+        varied = [(1, self._with_other_padding(c))]
+        refilled = Comparison("padding", OTHER_PADDING, once([c]), varied)
         yield Comparison("padding", PADDING, bare(c), once([c]), instead=refilled)
         if not self.is_packed:
             for real in self._of_one_step[:1]:  # as much padding as the run's rows have
