@@ -147,6 +147,8 @@ def compare(setting, folder, sentences, tokenizer, *, is_long):
     measure("datasets.map on one core", hugging_face, one, 1, against=own)
     if is_long:
         measure("only unpacking the files", unpacking, one, FILES // 4, against=own)
+        # Two cores of a virtual machine may be one real one. This shows the most that they give.
+        measure("the tokeniser in two processes", bare, pair, FILES // 2, against=own)
         measure("prepare in two processes, a core each", prepared, pair, against=alone, count=2)
         measure(f"prepare on {len(cores)} cores", prepared, every, against=alone)
         (folder / "one.jsonl.gz").write_bytes((folder / "in/0.jsonl.gz").read_bytes() * FILES)

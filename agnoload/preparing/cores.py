@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from logging.handlers import QueueHandler
@@ -24,12 +24,18 @@ from agnoload.preparing.inputs.reading import Unparsed
 from agnoload.preparing.units import Encoded, Unit, Writer
 from agnoload.sources.workers import num_cores, run_in_worker, start_pool
 
+log = logging.getLogger(__name__)
+
 # A worker takes a second or two to start, so there is one for each so many bytes of files. Text
 # with a loss mask takes far more Python.
 BYTES_PER_WORKER, MASK_COST = 64 << 20, 64
 MAX_WORKERS = 64  # With more cores, each gets several threads for its tokeniser.
 _REMOTE_UNITS = 4  # Without workers, so many are under way, since they wait for the network.
 _STOP_SECONDS = 5
+_WORKER_LOST = (
+    "A worker process has ended, perhaps for lack of memory, so this one goes on alone, and more "
+    "slowly. To get workers again, stop it and run the same job."
+)
 
 Call = tuple[Any, ...]
 """The name of one of `Writer`'s methods, and its arguments."""
@@ -56,13 +62,16 @@ class Cores:
         self.running: dict[str, Unit] = {}
         self._writer, self._threads = writer, list[threading.Thread]()
         self._results: SimpleQueue[tuple[Unit, str | BaseException]] = SimpleQueue()
-        self._here = ThreadPoolExecutor(1, "agnoload-prepare")
         self._pool: Executor | None = None
         self._stop_pool: Callable[[], object] = lambda: None
         self._stopped = threading.Event()
         self._said: set[str] = set()
         # torchrun starts several processes on a host, which share its cores.
         self._cores = max(num_cores() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+        # The tokenisers spread a block over all cores themselves. A second thread keeps those busy
+        # while the first one needs the GIL. A chat recipe is for one thread only.
+        threads = 1 if writer.encoder.has_masks else min(self._cores, 2)
+        self._here = ThreadPoolExecutor(threads, "agnoload-prepare")
         self._workers = self._load = 0
         self._dealt: set[str] = set()
         path = writer.output.path
@@ -100,11 +109,12 @@ class Cores:
     def stop(self) -> None:
         """Give up the units that are under way. Others may be offered afterwards."""
         self._stopped.set()
+        self._pool = None
         self._stop_pool()
         deadline = time.monotonic() + _STOP_SECONDS
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
-        self._pool, self._workers, self._results = None, 0, SimpleQueue()
+        self._workers, self._results = 0, SimpleQueue()
         self.running, self._stopped = {}, threading.Event()
 
     def close(self) -> None:
@@ -140,6 +150,10 @@ class Cores:
     def _taken(self, sent: Future[Any] | None) -> Any:
         """A worker's result, or None if there is none."""
         if sent is None or sent.exception():
+            is_broken = sent and isinstance(sent.exception(), BrokenExecutor)
+            if is_broken and self._pool and _WORKER_LOST not in self._said:
+                self._said.add(_WORKER_LOST)
+                log.warning(_WORKER_LOST)
             return None
         result, logged = sent.result()
         for record in logged:

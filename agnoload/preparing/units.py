@@ -90,7 +90,7 @@ def _size_and_version(file: InputFile) -> tuple[int, str]:
     paths = [file.found.path]
     if file.found.is_folder:
         try:
-            paths = files_below(file.found.path, lambda _: False)  # type: ignore[type-var]
+            paths = files_below(file.found.path, lambda _: False)
         except (
             OSError
         ):  # A web server lists no folders, so nothing tells that this one is as it was.

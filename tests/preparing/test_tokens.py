@@ -63,7 +63,8 @@ def test_a_text_has_the_same_ids_whatever_stands_beside_it(
     dice, ours = random.Random(0), load_tokeniser(path)
     parts = ["the", "a", "dog", " ", "\n", "é", "</s>", MARK[0], MARK[-1]]
     texts = ["".join(dice.choices(parts, k=dice.randrange(4))) for _ in range(2000)]
-    for some in (texts, [*texts[:300], f"a{MARK}a"], [""], []):
+    long = ["".join(texts), ""]
+    for some in (texts, [*texts[:300], f"a{MARK}a"], long, [*long, f"a{MARK}a"], [""], []):
         expected = [own.encode(text, add_special_tokens=False).ids for text in some]
         found = ours.encode(some)
         assert found.lengths.tolist() == list(map(len, expected))
