@@ -31,52 +31,67 @@ _FEW_STEPS, _SAMPLED_STEPS = 4, 16
 
 
 class Batches(Sequence[Batch]):
-    """One host's rows of every step of a plan, as dicts of NumPy arrays.
+    """One host's rows of every step of a plan, as a sequence of dicts of NumPy arrays.
 
     A planned feature `f` gives `f`, `f_segment_ids` (from 1; 0 is padding) and `f_positions`, each
-    [rows, length], and the global counts `f_num_tokens` and `f_num_next_tokens`. Other sequences
-    are padded with the feature whose lengths they share. Per-example values and `example_ids` (-1
-    for filler) are [rows], or [rows, max_segments] when packed. `step` and the global
-    `num_examples` are scalars. Where documents are split, `example_starts` gives each piece's first
-    token. Nothing is shifted.
+    [rows, length], and the global counts `f_num_tokens` and `f_num_next_tokens`. Nothing is
+    shifted. All that decides a token's weight in the loss is multiplied into `loss_mask`.
 
-    All that decides a token's weight in the loss is multiplied into `loss_mask`, or `f_loss_mask`
-    if several features are planned, which has global counts of its own. Slots that the source's
-    `attention_mask` has off are padding.
+    When it is built, it warns of examples that masks and truncation leave with no target, and
+    refuses data in which none has one. It does not check that under `augment` or `balance`.
+
+    When it is pickled, a plan over 1 MiB goes to one temporary file that all workers map. That
+    pickle is good on the same machine while its process lives. To send batches to other machines,
+    build them from `Plan.load` of a file that all can read.
 
     Args:
-        source: any sequence of dicts of arrays or lists. For a mixture, its sources by name or
-            in order.
+        source: any sequence of dicts of arrays or lists. For a mixture, its sources by name or in
+            order.
         plan: made from the lengths of this source.
         shard: `(index, count)`. Several indices give those shards' rows, joined.
-        features: the features to read. By default, all that are not text. Masks apply even if
-            they are left out.
+        features: the features to read. By default, all but text, which is left out with a warning.
+            Masks apply even if they are left out.
         pad_value: for all features, or by feature. Unless they are named, `labels` are padded with
             -100 and masks with 0.
         dtypes: by feature. By default integer sequences become int32, and all else keeps its type.
-        aligned: `{feature: planned feature}`, or None for a per-example array. By default a few
-            examples are read, once, to tell.
+        aligned: `{feature: planned feature}` for a feature that is always as long as a planned one,
+            or `{feature: None}` for a per-example array. By default, every host finds this out from
+            the same few examples. It is needed if all examples have one length and a per-example
+            vector has that length too.
         loss_mask: features that are loss masks though their names do not say so. They apply along
             with the source's own masks and its `labels` (off where negative). False applies none.
-        loss_counts: a mask's count for each example (see `count_loss_tokens`), or those of several
-            by name. Without them a host counts the others' rows only if their masks lie ready, in
-            a list or in local arrays. Otherwise, or with False, views and loaders sum the counts
-            over hosts.
-        read_ahead: for data larger than memory, ask the disk for a step this many steps early. A
-            remote source is asked early without it.
+        loss_counts: a mask's count for each example, from `count_loss_tokens`, or `{mask: counts}`.
+            An `attention_mask` needs counts of its own. Each host checks the counts of its own
+            rows, and still reads the masks of truncated and split examples. Without counts, a host
+            reads the other hosts' masks if they are in a list or in local arrays. Otherwise, or
+            with False, views and loaders sum the counts over hosts.
+        read_ahead: for data larger than memory, ask the disk for a step this many steps early. It
+            slows cached data down. A remote source is asked early without it.
         extra_keys: any of `"source_ids"` and `"lengths"` (`f_lengths`), which are per-example
             values, and the scalar `"epoch"`.
         augment: `f(example, rng)` gives the example to use, with the lengths that were planned.
-            `rng` depends on the plan's seed and on the example's source, pass and id.
-        exact_lengths: False if planned lengths are only upper bounds, or a list of the features
-            for which they are. Their global counts are summed over hosts.
-        pad_to: `{feature: length}` for sequences that have no budget. A length may be a function
-            of the step's other padded lengths, by feature. Their counts are summed too.
-        lengths_only: the features that get `f_lengths` in place of segment ids and positions.
+            `example` is a copy, with token ids as int32 or wider. `rng` is a NumPy `Generator`,
+            valid during the call, that depends on the plan's seed (0 without a shuffle) and on the
+            example's source name, pass and id. A split or chunked document is augmented whole for
+            each step that has a piece of it. For spawned workers, `f` must be picklable.
+        exact_lengths: False if planned lengths are only upper bounds, or a list of the features for
+            which they are. A longer example is an error. The plan's report counts the bounds, and
+            the batches' global counts are summed over hosts.
+        pad_to: `{feature: length}` for sequences that have no budget; in a packed plan, the length
+            of the whole row. A length may be a function of the step's other padded lengths, by
+            feature. A longer sequence is an error. Their counts are summed over hosts too.
+        lengths_only: the features that get `f_lengths` in place of segment ids and positions, which
+            most views need.
         join: the features, such as inputs and targets, that make up the planned one when they are
-            put end to end. It adds a `loss_mask` that has the last of them on.
+            put end to end, after any `augment` and with no separator. It adds a `loss_mask` that
+            has the last of them on.
         accept_other_data: go on from a state that was saved on other content, transforms,
             separators or masks, and do not compare the hosts' data.
+
+    Attributes:
+        source: as given.
+        plan: as given, or after `resume`, with the state's changes.
+        shard: as given.
 
     >>> from agnoload import bucket
     >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5]}]
@@ -237,7 +252,7 @@ class Batches(Sequence[Batch]):
                 self._ahead.keep(step, most=2 * self._steps_ahead + 1)
 
     def with_shard(self, index: int | Sequence[int], count: int) -> Self:
-        """The same batches for another shard. Nothing is read."""
+        """The same batches for shard `index` of `count`. Nothing is read."""
         other = copy.copy(self)
         other._follow(self.plan, (index, count))
         return other
@@ -327,7 +342,7 @@ class Batches(Sequence[Batch]):
         return map(self.dummy, self.plan.shapes_from(self.check_start(start_step)))
 
     def dummy(self, shape: Shape) -> Batch:
-        """This shard's rows of a made-up step of any global shape, as in `dummies`."""
+        """This shard's rows of a made-up step of any global `{feature: (rows, length)}`."""
         return self._builder.dummy(_checked_shape(self.plan, shape))
 
     def __copy__(self) -> Self:

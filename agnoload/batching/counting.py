@@ -38,9 +38,14 @@ _MOST_STEPS, _SAMPLED_STEPS, _MOST_TOKENS = 4096, 32, 2**26
 def count_loss_tokens(source: Any, loss_mask: str) -> Array:
     """Read a mask once, for `Batches(loss_counts=...)`. Save the result with `np.save`.
 
-    Returns [examples, 2]: the weight of all tokens, and that of the first. As in batches, all masks
-    of the same tokens apply. For an `attention_mask`, it counts the real tokens. For a mixture,
-    pass its sources as a dict or a list, in the order that `mix` was given.
+    Args:
+        source: a source. For a mixture, its sources as a dict or a list, in the order that `mix`
+            was given.
+        loss_mask: the mask's name. As in batches, all masks of the same tokens apply. For an
+            `attention_mask`, it counts the real tokens.
+
+    Returns:
+        An array of [examples, 2], with the weight of all tokens and that of the first.
 
     >>> count_loss_tokens([{"mask": [0, 1, 1]}, {"mask": [1]}], "mask").tolist()
     [[2, 0], [1, 1]]

@@ -15,18 +15,17 @@ def from_config(
 ) -> Batches:
     """The batches that a config describes. Its keys are the arguments of the Python calls.
 
+    Args:
+        config: the path or URL of a YAML or JSON file, or a mapping, such as OmegaConf's. It has
+            `sources` or one `source`, and `mix`, `plan`, `changes` and `batches`.
+        storage_options: for the config's URL, and for sources at URLs that have none of their own.
+        **options: arguments of the planner or of `Batches`, such as `row_multiple` or `shard`. They
+            replace those in the config.
+
     >>> data = [{"tokens": [7, 8, 9]}, {"tokens": [5]}]
     >>> plan = {"planner": "pack", "max_tokens": "1K", "row_length": 4}
     >>> from_config({"source": data, "plan": plan}, shuffle=False)[0]["tokens"].tolist()
     [[7, 8, 9, 5]]
-
-    Args:
-        config: the path or URL of a YAML or JSON file, or a mapping, such as OmegaConf's. It has
-            `sources` (each with a `path`, a `weight` and the options of `open_source`, or a group
-            with `sources` of its own) or one `source`, and `mix`, `plan`, `changes` and `batches`.
-        storage_options: for the config's URL, and for sources at URLs that have none of their own.
-        options: arguments of the planner or of `Batches`, such as `row_multiple` or `shard`. They
-            replace those in the config.
     """
     return ConfigBatches(Config.read(config, options, storage_options))
 

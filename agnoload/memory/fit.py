@@ -21,10 +21,12 @@ class Fit(TypedDict):
     """What `fit_budget` returns. It is the same after a trip through JSON.
 
     Attributes:
+        version: of this layout.
         limit: the bytes that it was fitted to, before headroom.
         max_tokens: by feature, the slots of the largest step that fits.
         max_length: by feature, the longest example that fits.
-        shapes: global shapes that were measured and fit, shortest first.
+        shapes: global shapes that were measured and fit, shortest first. Each has `rows`, `lengths`
+            by feature, and its peak `bytes` on one device.
         probes: how many shapes were measured.
     """
 
@@ -37,7 +39,11 @@ class Fit(TypedDict):
 
 
 def bucket_options(fit: Fit) -> dict[str, Any]:
-    """`max_tokens`, `max_length` and `max_rows`, for `bucket`."""
+    """`max_tokens`, `max_length` and `max_rows`, for `bucket`.
+
+    Args:
+        fit: from any `fit_budget`.
+    """
     shapes = _shapes(fit)
     return {
         "max_tokens": dict(fit["max_tokens"]),
@@ -49,7 +55,9 @@ def bucket_options(fit: Fit) -> dict[str, Any]:
 def pack_options(fit: Fit, *, row_length: PerFeature | None = None) -> dict[str, Any]:
     """`max_tokens`, `row_length` and `max_rows`, for `pack` or `chunk`.
 
-    By default rows are the longest that fit. For `chunk`, `row_length` includes the overlap.
+    Args:
+        fit: from any `fit_budget`.
+        row_length: by default, the longest that fits. For `chunk`, it includes the overlap.
     """
     shapes, lengths = _shapes(fit), dict(fit["max_length"])
     if row_length is not None:

@@ -45,7 +45,13 @@ _ADVICE = "Lower max_tokens or the longest length, or take the budget from fit_b
 
 @dataclass(frozen=True)
 class ShapeMemory:
-    """The bytes on one device at the peak of a step of this global shape, in named parts."""
+    """The memory of one device at the peak of a step.
+
+    Attributes:
+        shape: the step's global `{feature: (rows, length)}`.
+        parts: bytes, by what takes them.
+        bytes: their sum.
+    """
 
     shape: Shape
     parts: dict[str, int]
@@ -57,7 +63,12 @@ class ShapeMemory:
 
 @dataclass(frozen=True, repr=False)
 class MemoryReport:
-    """Every shape's memory, largest shape first. It prints as a table."""
+    """Every shape's memory. It prints as a table.
+
+    Attributes:
+        limit: the bytes that one device has, if that is known.
+        shapes: a `ShapeMemory` for each shape, largest first.
+    """
 
     limit: int | None
     shapes: tuple[ShapeMemory, ...]

@@ -54,8 +54,8 @@ def fit_budget(
         start_length: about the shortest to try, in the longest feature.
         length_step: the ratio of neighbouring lengths. A shape gets the rows of the next length
             up, so a smaller ratio leaves less memory unused and takes more probes.
-        row_multiple: as the planner will have it.
-        length_multiple: as the planner will have it.
+        row_multiple: the value that the planner will be given.
+        length_multiple: the value that the planner will be given.
         max_tokens: the most slots of a step to try, for each feature.
         headroom: the share of the limit to leave free, for fragmentation and prefetched batches.
 

@@ -64,12 +64,18 @@ def balance(
     if its shard has fewer examples than rows. Cost is even over shards, and over the rows that have
     the same place in their shards and so run at the same time.
 
+    The plan has no budget to change, no weights and no steps to skip: call `balance` for each
+    batch.
+
     Args:
         lengths: the tokens of each example, as one array or as `{feature: array}`.
-        row_length: the most tokens in a row, and the width of every row.
+        row_length: the most tokens in a row, and the width of every row. A longer example is an
+            error.
         row_multiple: the number of shards.
-        quadratic_length: an example of n tokens costs n + n * n / `quadratic_length`, or else n.
-        groups: an integer or a string for each example. Those with the same one share a shard.
+        quadratic_length: an example of n tokens costs `n + n * n / quadratic_length`, or else n.
+            For a dense Transformer it is about 6 times the hidden size.
+        groups: an integer or a string for each example. Those with the same one share a shard, so
+            there must be at least as many groups as shards.
         max_segments: the most examples in a row, and the width of per-example arrays. By default
             there is no limit, and the fullest row sets the width.
 

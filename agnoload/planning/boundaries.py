@@ -50,11 +50,27 @@ def bucket_by_sequence_length(
 ) -> Plan:
     """The buckets of `tf.data.Dataset.bucket_by_sequence_length`, as a plan.
 
-    An example's length is that of its longest feature, for `min_length` too. Boundaries are
-    exclusive upper bounds, and every feature is padded to one under its bucket's. The last bucket
-    has no boundary, and is padded to `max_length` or else to the longest example. Batch sizes are
-    of the global step. `truncate_to` cuts some features to a length before all else applies. The
-    other options are those of `bucket`.
+    An example's length is that of its longest feature.
+
+    Args:
+        lengths: `{feature: tokens per example}`, one array (the feature `"tokens"`), or a `mix`.
+        bucket_boundaries: exclusive upper bounds. Every feature is padded to one under its
+            bucket's. The last bucket has none, and is padded to `max_length` or else to the longest
+            example.
+        bucket_batch_sizes: the rows of a global step, for each bucket. `rebudget` can lower them,
+            but not raise them.
+        row_multiple: row counts are multiples of this: devices times microbatches.
+        min_length: shorter examples are dropped, and counted.
+        max_length: the longest example.
+        too_long: what happens to a longer one, as in `bucket`.
+        remainder: `"pad"` completes a bucket's last batch with filler rows, or shares its examples
+            with the one before if it would be mostly filler. `"drop"` leaves it out.
+        shuffle: False turns the shuffle off, and makes the order independent of the seed.
+        seed: selects the order. All hosts pass the same.
+        num_epochs: the length of the run; 1 by default.
+        num_steps: the length of the run instead, through as many epochs as it takes.
+        ordering: as in `bucket`.
+        truncate_to: `{feature: length}`, to cut some features before all else applies.
 
     >>> options = {"bucket_boundaries": [4], "bucket_batch_sizes": [2, 1]}
     >>> bucket_by_sequence_length([1, 3, 4, 6], **options).shapes

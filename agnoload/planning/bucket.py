@@ -80,26 +80,34 @@ def bucket(
 ) -> Plan:
     """Plan one example a row, in a few shapes fitted to the lengths.
 
+    `max_tokens`, `length_multiple`, `min_length` and `max_length` each take one number, or a dict
+    by feature.
+
     Args:
         lengths: `{feature: tokens per example}`, one array (the feature `"tokens"`), or a `mix`.
-        max_tokens: the most padded slots of one global step, for each feature.
+        max_tokens: the most slots of one global step, padding included, for each feature.
         max_shapes: the most shapes, each of which XLA compiles once. None takes as many as pay off,
             which for a mixture is 16: with more, its shares swing further over a hundred steps.
         row_multiple: row counts are multiples of this. Make it devices times microbatches, at the
             largest scale that the run should reach.
-        length_multiple: padded lengths are multiples of this: 8 for tensor cores, 128 for TPUs.
+        length_multiple: padded lengths are rounded up to multiples of this, also past `max_length`:
+            8 for tensor cores, 128 for TPUs.
         max_rows: the most rows of a global step, or a function that gives it for a
             `{feature: padded length}`.
         quadratic_length: for memory that grows with length squared. A row of length n takes
-            n + n * n / quadratic_length from the budget.
+            `n + n * n / quadratic_length` from the budget.
         min_length: examples that are shorter in any feature are dropped, and counted.
-        max_length: by default, the longest of which `row_multiple` rows fit the budget.
-        too_long: what happens to longer examples. `"truncate"` keeps their start,
-            `"truncate_start"` keeps their end, and `"split"` makes full pieces and a remainder.
-            A dict gives this by feature, with `"error"` for those that it leaves out.
+        max_length: the longest example. By default, the longest of which `row_multiple` rows fit
+            the budget.
+        too_long: a longer example is an `"error"`, or else `"drop"` drops it, `"truncate"` keeps
+            its start, `"truncate_start"` keeps its end, and `"split"` makes full pieces and a
+            remainder. A dict gives this by feature, with `"error"` for those that it leaves out; an
+            example that one feature drops is dropped. `"split"` applies to all features or to none,
+            and their lengths must be equal.
         keep_last: a truncated example keeps its final token, usually EOS, as its last.
-        remainder: `"pad"` makes up steps with filler rows. `"drop"` leaves out, in each epoch,
-            the examples that do not fill one.
+        remainder: `"pad"` completes steps with filler rows. `"drop"` leaves out, in each epoch, the
+            examples that do not fill one. In a mixture they join the next epoch, so only the last
+            epoch leaves any out.
         shuffle: with False, each shape takes its examples in data set order, in every epoch.
         seed: selects the order. All hosts pass the same.
         num_epochs: the length of the run; 1 by default.

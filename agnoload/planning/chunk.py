@@ -54,16 +54,27 @@ def chunk(
     """Join each source's documents in stored order, and cut them into full rows.
 
     Every token comes once in a pass. Rows are shuffled over the whole source, and the cuts move
-    between passes. Each part of a document in a row is an entry, with a segment id of its own.
+    between passes. Each part of a document in a row is a segment, with positions from 0. An empty
+    document is counted as too short. In a mixture, a row holds one source.
 
     Args:
+        lengths: `{feature: tokens per document}`, one array (the feature `"tokens"`), or a `mix`.
+        max_tokens: the most slots of one global step, the overlap included. For B rows of T targets
+            with `overlap=1`, pass `B * (T + 1)`.
         row_length: the length of every row.
-        overlap: how many tokens at the end of a row come again at the start of the next. With 1,
-            a row of T + 1 tokens gives T inputs and T targets, and no target is lost at a cut.
+        overlap: how many tokens at the end of a row come again at the start of the next. With 1, a
+            row of T + 1 tokens gives T inputs and T targets, and no target is lost at a cut. With
+            more, as for perplexity with a sliding window, batches have a `loss_mask` that is 0 on
+            the tokens that are only context, so each token is a target once.
+        row_multiple: the number of rows is a multiple of this: devices times microbatches.
+        max_rows: as in `bucket`.
         remainder: with `"pad"`, an epoch's last steps have padding. With `"drop"` no step has any:
             tokens that do not fill a step come in the next epoch, if there is one.
-
-    The other options are those of `bucket`. In a mixture, a row holds one source.
+        shuffle: False turns the shuffle off, and makes the order independent of the seed.
+        seed: selects the order. All hosts pass the same.
+        num_epochs: the length of the run; 1 by default.
+        num_steps: the length of the run instead, through as many epochs as it takes.
+        ordering: as in `bucket`.
 
     >>> step = chunk([5, 2, 1], max_tokens=8, row_length=4, shuffle=False)[0]
     >>> step.indices.tolist(), step.lengths["tokens"].tolist(), step.rows.tolist()

@@ -31,9 +31,21 @@ def fixed(
 ) -> Plan:
     """Plan `batch_size` examples a global step. It needs no lengths, and no memory for examples.
 
-    Steps have the one feature `"examples"`, in which every example has length 1. An epoch's last
-    step is made up with filler rows; where that would be over half of it, the last two steps share
-    what is left. The other options are those of `bucket`.
+    Steps have the one feature `"examples"`, in which every example has length 1. If the source has
+    `lengths`, or is a list, `Batches` pads sequences to the longest in the data set. Otherwise
+    every feature must have one shape, and is stacked.
+
+    Args:
+        num_examples: the size of the data set, or a `mix`.
+        batch_size: the examples of one global step.
+        row_multiple: the number of rows is a multiple of this: devices times microbatches.
+        remainder: `"pad"` completes an epoch's last step with filler rows; where that would be over
+            half of it, the last two steps share what is left. `"drop"` leaves that step out.
+        shuffle: False turns the shuffle off, and makes the order independent of the seed.
+        seed: selects the order. All hosts pass the same.
+        num_epochs: the length of the run; 1 by default.
+        num_steps: the length of the run instead, through as many epochs as it takes.
+        ordering: as in `bucket`.
 
     >>> [step.indices.tolist() for step in fixed(9, batch_size=4, shuffle=False)]
     [[0, 1, 2, 3], [4, 5, 6], [7, 8]]

@@ -68,14 +68,29 @@ def pack(
 ) -> Plan:
     """Plan several examples a row, in one shape, packed over the whole data set.
 
+    An example that fits a row is never cut. A step's rows are ordered so that its shards have about
+    the same attention cost (the sum of squared lengths). In a mixture, a row holds one source.
+
     Args:
-        row_length: the length of every row, for all features or by feature. An example has the
-            same row and segment number in all its features.
+        lengths: `{feature: tokens per example}`, one array (the feature `"tokens"`), or a `mix`.
+        max_tokens: the most slots of one global step, for each feature. It sets the number of rows.
+        row_length: the length of every row, for all features or by feature. An example has the same
+            row and segment number in all its features.
         max_segments: the most examples in a row, and the width of per-example arrays. By default
             there is no limit, and the fullest row sets the width.
-
-    The other options are those of `bucket`, with `row_length` in place of `max_length`. In a
-    mixture, a row holds one source.
+        row_multiple: the number of rows is a multiple of this: devices times microbatches.
+        max_rows: as in `bucket`.
+        too_long: what happens to an example that is longer than a row, as in `bucket`. With
+            `"split"`, each piece is a segment of its own, is shuffled on its own, has positions
+            from 0 and repeats the per-example values. Pieces do not overlap, so nothing predicts
+            the first token of one.
+        keep_last: a truncated example keeps its final token, usually EOS, as its last.
+        remainder: as in `bucket`.
+        shuffle: False turns the shuffle off, and makes the order independent of the seed.
+        seed: selects the order. All hosts pass the same.
+        num_epochs: the length of the run; 1 by default.
+        num_steps: the length of the run instead, through as many epochs as it takes.
+        ordering: as in `bucket`.
 
     >>> step = pack([5, 3, 4, 4], max_tokens=16, row_length=8, shuffle=False)[0]
     >>> step.shape, step.indices.tolist(), step.rows.tolist()

@@ -53,7 +53,14 @@ from agnoload.planning.timeline import Timeline, example_id, find_steps, kept_ex
 
 
 class Plan(Sequence[Step]):
-    """An immutable sequence of steps. Get one from a planner, such as `pack`, or `Plan.load`."""
+    """An immutable sequence of `Step`. Get one from a planner, such as `pack`, or `Plan.load`.
+
+    Plans are equal if their fingerprints and their numbers of steps are.
+
+    `rebudget`, `remix` and `skip` return a changed plan. Make changes in the order of their steps.
+    A resumed plan takes changes from the resumed step on, and refuses an earlier one unless it has
+    that very change already.
+    """
 
     def __init__(
         self,
@@ -95,7 +102,7 @@ class Plan(Sequence[Step]):
 
     @property
     def shapes(self) -> list[Shape]:
-        """Every shape that a step has, and no other, largest first."""
+        """Every `{feature: (rows, length)}` that a step has, and no other, largest first."""
         return self.shapes_from(0)
 
     def shapes_from(self, step: int, stop: int | None = None) -> list[Shape]:
@@ -140,8 +147,9 @@ class Plan(Sequence[Step]):
     def progress(self, step: int) -> dict[str, Progress]:
         """Each source's `tokens` by feature, `examples` and `passes` in the steps before `step`.
 
-        A data set that is no mixture is called "data". For `chunk` and `fixed` this is arithmetic.
-        Other planners count the rows of the unfinished pass, or those since the last call.
+        A data set that is no mixture is called "data". Tokens include any overlap. For `chunk` and
+        `fixed` this is arithmetic. Other planners count the rows of the unfinished pass, or those
+        since the last call.
 
         >>> from agnoload import bucket
         >>> bucket([4, 4, 3, 3], max_tokens=8, max_shapes=1, shuffle=False).progress(1)
@@ -154,9 +162,13 @@ class Plan(Sequence[Step]):
     def find(
         self, example: int, start: int = 0, stop: int | None = None, *, source: str | None = None
     ) -> list[int]:
-        """The numbers of the steps from `start` up to `stop` that hold an example, ascending.
+        """The numbers of the steps that hold an example, ascending. It goes through no steps.
 
-        `example` is its id in the plan, as in `Step.indices`, or else its index within `source`.
+        Args:
+            example: its id in the plan, as in `Step.indices`.
+            start: the first step to look in.
+            stop: the step at which to stop; by default the end.
+            source: the name of a source. `example` is then an index within it.
         """
         example = example_id(self._timeline, example, source)
         start = whole_number("start", start, 0, len(self))
@@ -177,14 +189,19 @@ class Plan(Sequence[Step]):
         return with_notes(state, data=self._resumed.data)
 
     def resume(self, state: Mapping[str, Any], *, add: Sources | None = None) -> tuple["Plan", int]:
-        """This plan with the ordering and the changes in `state`, and the step at which to go on.
+        """This plan with the ordering and changes in `state`, and the step at which to go on.
 
-        Raises ValueError, naming what differs, if the state is of other lengths or options. The
-        plan remembers the data that the state names, and `Batches` refuses any other.
+        The plan remembers the data that the state names, and `Batches` refuses any other. If this
+        plan has changes of its own, those at steps not yet reached replace the state's.
 
         Args:
+            state: from `Batches.state`, `Plan.state` or a loader.
             add: `{name: lengths}` for the sources that the run added, unless this plan has been
                 given them by `remix`. Those that the run has not added yet are not used.
+
+        Raises:
+            ValueError: if the state is of other lengths or options, or lacks a change that this
+                plan has at a past step. The message names what differs.
         """
         timeline, where = resumed(self._timeline, state, add)
         return self._with(timeline, where), where.step
@@ -201,14 +218,24 @@ class Plan(Sequence[Step]):
     ) -> "Plan":
         """A plan with the same steps before `at_step`, and a new budget from there on.
 
-        No example is repeated or missed. A new `max_tokens` (for `fixed`, `batch_size`) ends any
-        schedule. Budgets that were set earlier for later steps are replaced.
+        No example is repeated or missed. Budgets that were set earlier for later steps are
+        replaced.
 
-        Padded lengths stay, unless `pack` or `chunk` is given a new `row_length`. What each source
-        has left of its pass is then planned again. Late in a pass that is only short pieces. With
-        `restart`, each source begins a new pass instead, so some tokens come again: the report
-        says how many. A run by `num_epochs` keeps its number of tokens. Without it, a change that
-        leaves over 2^24 pieces, and more than the plan has examples, is refused.
+        Args:
+            at_step: the first step under the new budget.
+            max_tokens: the new budget, which must hold `row_multiple` of the longest rows. It ends
+                any schedule.
+            batch_size: the same for `fixed`.
+            row_multiple: the new multiple of row counts. By itself it keeps a schedule.
+            row_length: for `pack` and `chunk`; without it, padded lengths stay. What each source
+                has left of its pass is planned again, on every host and at each resume, unless a
+                saved plan has the change. Late in a pass, only short pieces are left. With
+                `too_long="drop"`, examples come once the rows hold them. A `max_rows` function
+                keeps the limit that it gave for the first row length.
+            restart: with `row_length`, each source begins a new pass instead, so some tokens come
+                again: the report says how many. A run by `num_epochs` keeps its number of tokens.
+                It is needed if the change would leave over 2^24 pieces, and more than the plan has
+                examples.
         """
         name = self._timeline.recipe.tables.planner.budget_name
         budgets = {"max_tokens": max_tokens, "batch_size": batch_size}
@@ -240,8 +267,15 @@ class Plan(Sequence[Step]):
         Every source goes on exactly where it was, so nothing comes again before the rest of its
         pass.
 
+        The shapes stay, with three exceptions. A shape gets more rows, once, if its steps hold
+        under half of what its new share could fill. `bucket` fits its shapes again for an added
+        source, within `max_shapes`. And a source that is added, or first gets a weight, can widen
+        the per-example arrays of all steps with that row length.
+
         Args:
-            weights: on any scale, for every source or group of sources. 0 pauses a source.
+            at_step: the first step under the new weights.
+            weights: on any scale, for every source, or for groups, which keep their inner shares. 0
+                pauses a source. They may be JAX or torch scalars.
             add: new sources, as `{name: lengths}`. Their example ids count on after the others.
         """
         at_step = whole_number("at_step", at_step, 0, len(self))
@@ -258,6 +292,11 @@ class Plan(Sequence[Step]):
         """A plan in which step `at_step` holds what `at_step + steps` would have, and so on.
 
         Step numbers have no gap. A run by `num_steps` keeps its length; one by epochs gets shorter.
+        A schedule moves along with the data, while later changes keep their step numbers.
+
+        Args:
+            at_step: the first step whose data are skipped.
+            steps: how many steps of data to skip. Each call skips more.
         """
         at_step = whole_number("at_step", at_step, 0, len(self))
         steps, run = whole_number("steps", steps, most=LONGEST_RUN), self._timeline.recipe.run
@@ -285,7 +324,14 @@ class Plan(Sequence[Step]):
     def save(
         self, path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
     ) -> None:
-        """Write the plan to one file or URL, atomically, for `Plan.load`."""
+        """Write the plan and its changes to one file, atomically, for `Plan.load`.
+
+        The file fixes the length of the run. To extend a run, build and save the plan again.
+
+        Args:
+            path: a path or a URL.
+            storage_options: for a URL, as in `open_source`.
+        """
         plan_file.save(self._timeline, path, storage_options)
 
     @staticmethod
@@ -297,8 +343,10 @@ class Plan(Sequence[Step]):
     ) -> "Plan":
         """Map a saved plan into memory. It pickles as its path, and processes share its pages.
 
-        Checksums cover the whole file, and each block is verified when it is first used. With
-        `verify`, all are verified at once.
+        Args:
+            path: a path or a URL.
+            verify: check all checksums at once. By default, each block is checked at its first use.
+            storage_options: for a URL, as in `open_source`.
         """
         return Plan(*plan_file.load(path, verify, storage_options))
 

@@ -26,6 +26,14 @@ _DOCUMENT_BYTES, _MANY_BYTES = {"chunk": 12, "pack": 8}, 10**9
 
 @dataclass(frozen=True)
 class ShapeReport:
+    """One shape of a plan.
+
+    Attributes:
+        shape: `{feature: (rows, length)}`.
+        steps: how many steps have it.
+        density: real tokens over slots, in those steps.
+    """
+
     shape: Shape
     steps: int
     density: float
@@ -102,15 +110,21 @@ class PackingReport:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Counts down to `tokens_lost` are of the data set, and the rest of the whole run.
+    """What a plan holds. Counts down to `tokens_lost` are of the data set, the rest of the run.
 
     Attributes:
+        planner: the planner's name.
+        fingerprint: the plan's.
         examples: in the data set; the sum of `kept` and `dropped`.
+        kept: the examples that are planned, whole or cut.
         dropped: the sum of `too_short`, `too_long` and `no_weight`.
+        too_short: dropped for being under `min_length`, or empty under `chunk`.
+        too_long: dropped by `too_long="drop"`.
         no_weight: the examples of sources that never have a share.
         truncated: kept, but cut.
         split: kept, in several pieces.
         tokens_lost: by feature, to dropping and cutting.
+        steps: the length of the plan.
         left_out: examples that `remainder="drop"` leaves out, over all epochs.
         tokens_left_out: by feature, their tokens.
         skipped_steps: the steps whose data `skip` passes over.
@@ -121,6 +135,10 @@ class Report:
         density: real tokens over all slots, filler rows included.
         budget_use: slots over the budget, in the fullest feature of a step, on average. It is low
             where the data has fewer full steps than shapes; a lower `max_shapes` then raises it.
+        shapes: a `ShapeReport` for each shape.
+        sources: a `SourceReport` for each source of a mixture.
+        packing: a `PackingReport` for packed rows, or else None.
+        changes: a `ChangeReport` for each change.
         advice: how to raise `budget_use`, if it is low.
         memory_advice: how to plan without the lengths, if they take gigabytes on each host.
         knows_lengths: False for a plan of examples alone, in which each counts as one token.

@@ -28,8 +28,10 @@ def count_tokens(lengths: dict[str, Ints]) -> tuple[dict[str, int], dict[str, in
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """An *entry* is an example, or one piece of a split one. The arrays have one element an entry,
-    in row order. A row without entries is filler.
+    """Which examples make up one step, and where they go.
+
+    An *entry* is an example, or one piece of a split one. The arrays have one element an entry, in
+    row order. A row without entries is filler.
 
     Attributes:
         number: the step's place in the plan.
@@ -45,8 +47,8 @@ class Step:
         num_examples: the entries of the whole global step.
         sources: each entry's source, counted in the order of the mixture. It is 0 without one.
         passes: the pass over its source that each entry comes from, counted from 0.
-        context: how many of each entry's leading tokens are there only as context, since they
-            are targets in another row. It is None unless `chunk` has an `overlap` over 1.
+        context: how many of each entry's leading tokens are there only as context, since they are
+            targets in another row. It is None unless `chunk` has an `overlap` over 1.
     """
 
     number: int

@@ -45,12 +45,22 @@ def _taking_megatron_lm_arguments(init: Callable[..., None]) -> Callable[..., No
 
 
 class MegatronPretrainingSampler:
-    """Yields this rank's part of each global batch, in data set order from `consumed_samples` on.
+    """Yields this rank's part of each global batch, in data set order.
 
-    `consumed_samples` counts the samples of all ranks, and resumes on any number of them.
-    `local_minibatch_size`, which Megatron-LM calls `micro_batch_size`, may be set during a run.
-    Without `drop_last`, the last samples are dealt evenly, and if they are fewer than the ranks,
-    the batch before leaves some of its own for them.
+    Ranks get disjoint parts, none of them empty. `len()` counts batches, not samples.
+
+    Args:
+        total_samples: the size of the data set.
+        consumed_samples: the samples that all ranks have trained on. It resumes on any number of
+            ranks. Count it in the training loop, since a `DataLoader` with workers runs the sampler
+            ahead of the loop.
+        local_minibatch_size: one rank's samples in a batch. It may be passed as Megatron-LM's
+            `micro_batch_size`, and may be set during a run; with workers, that takes effect a few
+            batches late.
+        data_parallel_rank: this rank.
+        data_parallel_size: the number of ranks.
+        drop_last: with False, the last samples are dealt evenly, and if they are fewer than the
+            ranks, the batch before leaves some of its own for them.
 
     >>> list(MegatronPretrainingSampler(9, 0, 2, 1, 2, drop_last=False))
     [[2, 3], [5, 6], [8]]
@@ -141,15 +151,28 @@ class MegatronPretrainingSampler:
 
 
 class MegatronPretrainingRandomSampler(MegatronPretrainingSampler):
-    """The same in a global shuffle, new each epoch. One iteration runs to the end of an epoch, and
-    moves `consumed_samples` on.
+    """The same in a global shuffle that is new in each epoch, and is not Megatron's own order.
 
-    With `drop_last`, samples that do not fill a batch open the next iteration. So none is lost, and
-    `consumed_samples` means the same place at every batch size and number of ranks.
+    One iteration runs to the end of an epoch, and moves `consumed_samples` on. It also takes
+    Megatron-LM's arguments, with `dataset` first and `data_sharding` last. `data_sharding=True` has
+    no effect, and warns.
 
-    With `carry=False`, each epoch leaves out `last_batch_size` samples instead, other ones each
-    time. `consumed_samples` then counts as in apex and Megatron-LM, so a run can switch from them.
-    `epoch` is that of the latest iteration, and is passed to the `set_epoch` of a `dataset`.
+    Args:
+        total_samples: the size of the data set.
+        consumed_samples: the samples that all ranks have trained on.
+        local_minibatch_size: one rank's samples in a batch.
+        data_parallel_rank: this rank.
+        data_parallel_size: the number of ranks.
+        drop_last: give only full batches.
+        seed: selects the order.
+        carry: with `drop_last`, samples that do not fill a batch open the next iteration. So none
+            is lost, and `consumed_samples` means the same place at every batch size. With False,
+            the default when `dataset` is given, each epoch leaves them out and `consumed_samples`
+            counts as in apex and Megatron-LM. It then resumes only at the same global batch size.
+
+    Attributes:
+        epoch: that of the latest iteration. It is passed to the `set_epoch` of a `dataset`.
+        last_batch_size: the samples of an epoch that do not fill a batch.
 
     >>> len(MegatronPretrainingRandomSampler(1000, 3 * 960, 64, 0, 1, carry=False))
     15

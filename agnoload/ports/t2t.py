@@ -101,22 +101,37 @@ def tensor2tensor(
 ) -> Plan:
     """A plan with exactly Tensor2Tensor's boundaries and batch sizes.
 
+    Two hparams are refused. For `prepend_mode`, plan the sum of the lengths and use
+    `Batches(join=["inputs", "targets"])`. `split_targets_chunk_length` needs an example's pieces in
+    consecutive steps, which no plan gives.
+
     Args:
+        lengths: `{feature: tokens per example}`, one array, or a `mix`.
         hparams: a dict or an `HParams` object, of any size. Keywords take precedence over it.
         batch_size: tokens for one device, or with `use_fixed_batch_size`, its examples.
         max_length: the longest example. With 0 it is `batch_size`.
+        min_length: shorter examples are dropped, and counted.
+        min_length_bucket: the first boundary.
+        length_bucket_step: the ratio of neighbouring boundaries.
         shard_multiplier: the devices of all hosts.
+        length_multiplier: a problem's `batch_size_multiplier`.
         too_long: by default, what Tensor2Tensor does. Training drops long examples, `pack_dataset`
             cuts them, and evaluation keeps them, here in further buckets with fewer rows.
-        max_input_seq_length: `inputs` are cut to this before `max_length` applies.
-        max_target_seq_length: the same for `targets`, or for the only feature.
-        split_to_length: every example is split into rows of this length.
-        pack_dataset: several examples a row of `max_length`, planned by `pack`.
+        use_fixed_batch_size: `batch_size` examples on each device, padded to `max_length`, as on
+            Tensor2Tensor's TPU path. It warns if `max_length` is 0.
+        max_input_seq_length: `inputs` are cut to this before `max_length` applies, and the report
+            counts the cuts. 0 and -1 cut nothing.
+        max_target_seq_length: the same for `targets`, or for a lone feature not named `inputs`.
+        split_to_length: every example is split into rows of this length, and its last piece is
+            padded. It takes one planned feature, and neither of the two cuts.
+        pack_dataset: several examples a row of `max_length`, planned by `pack`. A feature with a
+            lower limit of its own gets rows of that length. It takes no `min_length`.
         eval_drop_long_sequences: with `mode="eval"`, drop long examples as training does.
         mode: `"eval"` also turns the shuffle off, unless `shuffle` is given.
         length_multiple: round padded lengths up to multiples of this, 128 for TPUs. Buckets that
-            round to one length merge, and each takes as many rows as `batch_size` holds.
-        options: `remainder`, `shuffle`, `seed`, `ordering`, and `num_epochs` or `num_steps`.
+            round to one length merge, and each takes as many rows as `batch_size` holds. At
+            `max_length` there is one shape.
+        **options: `remainder`, `shuffle`, `seed`, `ordering`, and `num_epochs` or `num_steps`.
 
     >>> hparams = {"batch_size": 32, "max_length": 16, "hidden_size": 512}
     >>> tensor2tensor([3, 5, 12, 40], hparams, length_multiple=8).shapes
@@ -236,6 +251,14 @@ def tensor2tensor_scheme(
     length_multiplier: int = 1,
 ) -> tuple[list[int], list[int]]:
     """The bucket boundaries and batch sizes that Tensor2Tensor derives from these hparams.
+
+    Args:
+        batch_size: tokens for one device.
+        max_length: the longest example. With 0 it is `batch_size`.
+        min_length_bucket: the first boundary.
+        length_bucket_step: the ratio of neighbouring boundaries.
+        shard_multiplier: the devices of all hosts.
+        length_multiplier: a problem's `batch_size_multiplier`.
 
     >>> tensor2tensor_scheme(batch_size=64, max_length=32, length_bucket_step=2)
     ([8, 16], [8, 4, 2])

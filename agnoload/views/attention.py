@@ -34,9 +34,13 @@ def _pairs(queries: Array, keys: Array) -> tuple[Array, Array]:
 
 
 def self_mask(batch: AnyBatch | ShiftedRows, feature: str | None = None) -> Array:
-    """[rows, 1, length, length], True where a query may see a key: within its segment.
+    """A bool mask of [rows, 1, length, length], True where a query and a key share a segment.
 
     Padding sees padding, so that no softmax is over nothing.
+
+    Args:
+        batch: a batch, or the result of `shift_rows`.
+        feature: the sequence, if the batch has several.
     """
     batch = _as_batch(batch)
     feature = planned(batch, feature)
@@ -45,6 +49,10 @@ def self_mask(batch: AnyBatch | ShiftedRows, feature: str | None = None) -> Arra
 
 def causal_mask(batch: AnyBatch | ShiftedRows, feature: str | None = None) -> Array:
     """`self_mask`, without the keys whose position is after the query's.
+
+    Args:
+        batch: a batch, or the result of `shift_rows`.
+        feature: the sequence, if the batch has several.
 
     >>> causal_mask({"tokens_segment_ids": np.array([[1, 1, 2]])})[0, 0].astype(int).tolist()
     [[1, 0, 0], [1, 1, 0], [0, 0, 1]]
@@ -64,6 +72,10 @@ def prefix_mask(batch: AnyBatch, feature: str | None = None) -> Array:
 
     An example's prefix is what comes before its first token that carries a loss.
 
+    Args:
+        batch: a batch with a loss mask.
+        feature: the sequence, if the batch has several.
+
     >>> from agnoload import Batches, bucket
     >>> source = [{"tokens": [7, 8, 9], "mask": [0, 0, 1]}]
     >>> batch = Batches(source, bucket([3], max_tokens=3), loss_mask="mask")[0]
@@ -73,7 +85,7 @@ def prefix_mask(batch: AnyBatch, feature: str | None = None) -> Array:
     feature = planned(batch, feature)
     if not (mask := applied_mask(batch, feature)):
         raise ValueError(
-            f"{feature!r} has no loss mask to tell where each prefix ends. Make the batches with "
+            f"{feature!r} has no loss mask to show where each prefix ends. Make the batches with "
             "join=[inputs, targets], or with loss_mask=."
         )
     causal, on = causal_mask(batch, feature), slot_weights(batch, feature, mask, "num_tokens") > 0
@@ -82,10 +94,16 @@ def prefix_mask(batch: AnyBatch, feature: str | None = None) -> Array:
 
 
 def cross_mask(batch: AnyBatch, *, queries: str, keys: str) -> Array:
-    """[rows, 1, query length, key length], True where both belong to one example or are padding.
+    """A bool mask of [rows, 1, query length, key length], True within an example.
 
-    A query has no key if its example is empty in `keys`, or if it is padding and `keys` has none.
-    Some libraries then attend to the whole row, so zero the result where `mask.any(-1)` is False.
+    Padding sees padding. A query has no key if its example is empty in `keys`, or if it is padding
+    and `keys` has none. JAX then averages over the whole row, so zero the result where
+    `mask.any(-1)` is False. Rows that another tool packed are refused.
+
+    Args:
+        batch: a batch.
+        queries: the feature that attends, such as `"targets"`.
+        keys: the feature that it attends to, such as `"inputs"`.
     """
     query, key = _pairs(*_paired_segments(batch, queries, keys))
     return query == key
@@ -105,9 +123,11 @@ def _paired_segments(batch: AnyBatch, queries: str, keys: str) -> tuple[Array, A
 def splash_segment_ids(
     batch: AnyBatch | ShiftedRows, feature: str | None = None, *, keys: str | None = None
 ) -> Any:
-    """The `SegmentIds(q, kv)` of JAX's splash attention, each [rows, length], for `vmap` over rows.
+    """The `SegmentIds(q, kv)` of splash attention, each [rows, length], for `vmap` over rows.
 
     Args:
+        batch: a batch, or the result of `shift_rows`.
+        feature: the sequence, if the batch has several.
         keys: for cross attention, the feature that `feature` attends to.
     """
     with needs_extra("jax"):
@@ -121,16 +141,22 @@ def splash_segment_ids(
 def cu_seqlens(
     batch: AnyBatch | ShiftedRows, feature: str | None = None, *, size: int | None = None
 ) -> Array:
-    """int32 offsets of the segments in the flattened [rows * length] tokens.
+    """int32 offsets of the segments in the flattened rows, for variable-length kernels.
 
     Each row gives `max_segments` sequences (1 if not packed), some of them empty, and then its
-    padding as one more. So the size depends on the shape alone, every slot is in a sequence, and
-    the offsets of two features pair up for cross attention. No sequence is longer than the row.
+    padding as one more. So the size depends on the shape alone, and every slot is in a sequence.
+    Pass the row length as the kernel's longest sequence.
+
+    The offsets of two features pair up for cross attention, unless padding comes before a token, as
+    after `pad_left`. Each run of slots is then a sequence, and `size` may have to be larger.
 
     Args:
-        size: the number of sequences, such as `max_sequences(plan)`. Each row then gives only the
-            examples that it has and its padding, and the empty sequences come last. The result
-            of `shift_rows` needs it, and so do concatenated or ready-packed data.
+        batch: a batch, or the result of `shift_rows`.
+        feature: the sequence, if the batch has several.
+        size: the number of sequences, such as `max_sequences(plan)`, for a kernel that takes memory
+            even for empty ones. Each row then gives only the examples that it has and its padding,
+            and the empty sequences come last. The result of `shift_rows` needs it, and so do
+            concatenated data and rows that another tool packed.
 
     >>> from agnoload import Batches, pack
     >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5, 6]}]
@@ -178,9 +204,11 @@ def cu_seqlens(
 def max_sequences(plan: Plan, shards: int = 1) -> int:
     """The least `size` for `cu_seqlens` that holds every step. It goes through the plan once.
 
-    A plan does not see into concatenated or ready-packed data. `cu_seqlens` refuses a small size.
+    A plan does not see the segments of concatenated data, or of rows that another tool packed.
+    Choose a `size` for those yourself: `cu_seqlens` refuses one that is too small.
 
     Args:
+        plan: the plan of the batches.
         shards: the number of parts that a step's rows are split into: ranks times microbatches.
 
     >>> from agnoload import pack

@@ -16,11 +16,13 @@ from agnoload.views.segments import AnyBatch, entry_ids, has_places, planned
 def per_token(
     batch: AnyBatch, values: str | Array, feature: str | None = None, *, pad_value: float = 0
 ) -> Array:
-    """[rows, length, ...]: in each slot, the value of the example that the slot belongs to.
+    """Spread a per-example value over each example's slots, as [rows, length, ...].
 
     Args:
+        batch: a batch.
         values: the key of a per-example value, such as `"source_ids"`, or an array whose leading
             axes are those of `example_ids`.
+        feature: the sequence, if the batch has several.
         pad_value: for the slots that are padding.
 
     >>> from agnoload import Batches, pack
@@ -64,7 +66,8 @@ class Piece(NamedTuple):
     Attributes:
         example: its index in the source.
         start: the first token of the example that it covers.
-        values: [tokens, ...] if `per_token`; else the example's one value.
+        values: a NumPy array of [tokens, ...], or the example's one value.
+        per_token: whether `values` has one element for each token.
         place: None unless the plan splits examples. It shows whether the example may go on.
     """
 
@@ -76,10 +79,17 @@ class Piece(NamedTuple):
 
 
 def unpack(batch: AnyBatch, outputs: Array, feature: str | None = None) -> list[Piece]:
-    """Cut outputs of shape [rows, length, ...] into examples, empty ones included, in row order.
+    """Cut outputs into a `Piece` for each example, empty ones included, in row order.
 
-    Tokens come back in the order of their positions, also after `zigzag` or `pad_left`. Outputs
-    may lack the filler rows, or the last slot of rows that overlap, as after `shift_rows`.
+    Tokens come back in the order of their positions, also after `zigzag` or `pad_left`. A row that
+    another tool packed counts as one example.
+
+    Args:
+        batch: the batch that the outputs are for.
+        outputs: [rows, length, ...]. They may lack the filler rows. For rows that overlap they may
+            lack the last slot, as after `shift_rows`; a token that is never an input then has no
+            output.
+        feature: the sequence, if the batch has several.
 
     >>> from agnoload import Batches, pack
     >>> source = [{"tokens": [5, 6]}, {"tokens": [7, 8, 9]}]
@@ -122,7 +132,12 @@ def unpack(batch: AnyBatch, outputs: Array, feature: str | None = None) -> list[
 
 
 def unpack_examples(batch: AnyBatch, outputs: Array) -> list[Piece]:
-    """The same for one output an example: [rows, ...], or [rows, max_segments, ...] if packed."""
+    """`unpack` for one output an example.
+
+    Args:
+        batch: the batch that the outputs are for.
+        outputs: [rows, ...], or [rows, max_segments, ...] if packed.
+    """
     batch = _rows_for(batch, outputs)
     shape = tuple(batch["example_ids"].shape)
     values = _checked(outputs, shape, "each of example_ids")
@@ -135,14 +150,16 @@ def unpack_examples(batch: AnyBatch, outputs: Array) -> list[Piece]:
 def in_dataset_order(
     pieces: Iterable[Piece], examples: int | ArrayLike, *, lengths: ArrayLike | None = None
 ) -> list[NDArray[Any]]:
-    """One output an example, from the pieces of all steps and hosts. Split examples are joined.
-
-    Anything repeated or missing is an error.
+    """One output an example, in the order of the source. Split examples are joined.
 
     Args:
+        pieces: those of all steps and hosts.
         examples: how many the source has or, if the plan drops some, `plan.kept_examples()`.
-        lengths: the tokens to expect of each example of the source. They are needed, and asked
-            for, only if the plan splits examples and one of them ends just where it could be cut.
+        lengths: the tokens to expect of each example of the source. They are needed, and asked for,
+            only if the plan splits examples and one of them ends just where it could be cut.
+
+    Raises:
+        ValueError: if an example or a piece is repeated or missing.
 
     >>> pieces = [Piece(1, 0, np.array([5])), Piece(0, 2, np.array([9])), Piece(0, 0, np.ones(2))]
     >>> [values.tolist() for values in in_dataset_order(pieces, 2)]

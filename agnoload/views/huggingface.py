@@ -39,6 +39,12 @@ def hf_padded(
     It gives `input_ids`, `attention_mask` and `labels` (not shifted; -100 where ignored), and
     `position_ids` if a row starts with padding. `num_items_in_batch` makes the model's loss these
     rows' share of the global mean.
+
+    Args:
+        batch: a batch that is not packed.
+        feature: the sequence, if the batch has several.
+        loss_mask: False ignores the batch's mask. A name checks that the batch has applied that
+            mask.
     """
     feature = planned(batch, feature)
     inputs = _padded_inputs(
@@ -53,6 +59,13 @@ def hf_packed(
     """For a causal language model with eager or SDPA attention, with the rows as they are.
 
     The model finds the edges of examples from `position_ids`, so there is no `attention_mask`.
+    It gives `input_ids`, `position_ids`, `labels`, `num_items_in_batch` and `use_cache=False`.
+
+    Args:
+        batch: a batch.
+        feature: the sequence, if the batch has several.
+        loss_mask: False ignores the batch's mask. A name checks that the batch has applied that
+            mask.
 
     >>> from agnoload import Batches, pack
     >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5, 6]}]
@@ -78,8 +91,16 @@ def hf_padding_free(
 ) -> dict[str, Any]:
     """For a causal language model with flash attention, with all tokens in one row.
 
-    `input_ids`, `labels` and `position_ids` are [1, tokens], so the shape varies by step. Rows
-    that are all filler give one ignored token, so that their rank still runs a backward pass.
+    It gives the keys of `hf_packed` as [1, tokens], so the shape varies by step, and
+    `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`. Under eager or SDPA
+    attention the model would build a [tokens, tokens] mask, which `hf_packed` avoids. Rows that are
+    all filler give one ignored token, so that their rank still runs a backward pass.
+
+    Args:
+        batch: a batch.
+        feature: the sequence, if the batch has several.
+        loss_mask: False ignores the batch's mask. A name checks that the batch has applied that
+            mask.
     """
     feature = planned(batch, feature)
     real = batch[f"{feature}_segment_ids"].reshape(-1) > 0
@@ -118,8 +139,14 @@ def hf_seq2seq(
 ) -> dict[str, Array]:
     """For an encoder-decoder model, such as T5: `input_ids`, `attention_mask` and `labels`.
 
-    The features are found by the names `inputs` and `targets`, or `input_ids` and `labels`. A
-    batch with one sequence gives no `labels`. The model's loss is the mean over these rows' labels.
+    Tokens move to the front of their rows, so `unpack` the outputs with `pad_right(batch)`.
+
+    Args:
+        batch: a batch that is not packed. With only one sequence, it gives no `labels`.
+        inputs: the encoder's feature; by default `inputs` or `input_ids`.
+        targets: the decoder's feature; by default `targets` or `labels`.
+        loss_mask: False ignores the batch's mask. A name checks that the batch has applied that
+            mask.
     """
     inputs = _input_feature(batch, inputs)
     found = _padded_inputs(batch, inputs, "Plan with bucket.")
@@ -154,15 +181,21 @@ def hf_classification(
     loss_mask: LossMask = None,
     pad_token_id: int | None = None,
 ) -> dict[str, Array]:
-    """For classification, regression, tagging and masked language models. Filler rows are left out.
+    """For classification, regression, tagging and masked language models.
 
-    `labels` names a value for each example or for each token, by default `labels` or `label`. The
-    model's loss is the mean over these rows' labels. If all rows are filler, one stays, with -100.
-    Tokens move to the front of their rows, as under `pad_right`.
+    It gives `input_ids`, `attention_mask`, `labels`, and `token_type_ids` if the source has them.
+    Filler rows are left out; if all rows are filler, one stays, with -100. Tokens move to the front
+    of their rows, so `unpack` the outputs with `pad_right(batch)`.
 
-    `pad_token_id` is the model's, and fills the padding. Classifiers such as GPT-2's and Llama's
-    find an example's last token by it. So it is needed where examples are classified, padding is
-    0, and there are no `token_type_ids`, which those models do not take.
+    Args:
+        batch: a batch that is not packed.
+        feature: the sequence, if the batch has several.
+        labels: the key of a value for each example or each token; by default `labels` or `label`.
+        loss_mask: False ignores the batch's mask. A name checks that the batch has applied that
+            mask.
+        pad_token_id: the model's, which fills the padding. Classifiers such as GPT-2's and Llama's
+            find an example's last token by it. So it is needed where examples are classified,
+            padding is 0, and there are no `token_type_ids`, which those models do not take.
     """
     feature, batch = _input_feature(batch, feature), without_filler(batch)
     found = _padded_inputs(batch, feature, "Plan with bucket.")
@@ -202,7 +235,12 @@ def hf_classification(
 
 
 def hf_generation(batch: AnyBatch, feature: str | None = None) -> dict[str, Array]:
-    """For `generate` of a causal language model: `input_ids` and `attention_mask`, padded left."""
+    """For `generate` of a causal model: `input_ids` and `attention_mask`, padded on the left.
+
+    Args:
+        batch: a batch that is not packed.
+        feature: the sequence, if the batch has several.
+    """
     feature = _input_feature(batch, feature)
     _refuse_packed(batch, "Plan with bucket.")
     segments = batch[f"{feature}_segment_ids"]

@@ -36,8 +36,10 @@ def microbatches(batch: AnyBatch, count: int, *, shards: int = 1) -> list[dict[s
     summed first, if it holds a whole step.
 
     Args:
-        shards: for global `jax.Array`s, the number of parts that their rows are sharded into.
-            Every microbatch then takes rows from every part, and no row leaves its device.
+        batch: a batch. Split it first, and apply other views to the parts.
+        count: the number of microbatches. `row_multiple` must be a multiple of `shards * count`.
+        shards: for global `jax.Array`s, the number of parts that their rows are sharded into. Every
+            microbatch then takes rows from every part, and no row leaves its device.
 
     >>> import numpy as np
     >>> batch = {"example_ids": np.arange(8), "num_examples": np.array(8)}
@@ -52,9 +54,15 @@ def microbatches(batch: AnyBatch, count: int, *, shards: int = 1) -> list[dict[s
 
 
 def stack_microbatches(batch: AnyBatch, count: int, *, shards: int = 1) -> dict[str, Array]:
-    """The same microbatches as one dict of [count, rows, ...] arrays, for `lax.scan`.
+    """`microbatches` as one dict of [count, rows, ...] arrays, for `lax.scan`.
 
-    Scalars are repeated to [count], so that every slice is a whole batch.
+    Scalars are repeated to [count], so that every slice is a whole batch. `add_counts` and `t2t`
+    take a stack whole. Apply the other views to one slice of it.
+
+    Args:
+        batch: a batch.
+        count: the number of microbatches.
+        shards: as in `microbatches`.
     """
     batch, stacks = _stack_rows(batch, count, shards)
     return {
@@ -91,10 +99,14 @@ def _stack_rows(batch: AnyBatch, count: int, shards: int) -> tuple[AnyBatch, dic
 
 
 def without_filler(batch: AnyBatch) -> dict[str, Array]:
-    """The batch without the rows that hold no example. Its shape varies, so this is not for `jit`.
+    """The batch without the rows that hold no example.
 
-    It is for models that cannot be told to ignore a row. If all rows are filler, one stays, so
-    that its rank still runs a backward pass: multiply that loss by 0.
+    It is for models that average over rows or tokens by themselves, as in regression, CTC or the
+    auxiliary loss of a mixture of experts. If all rows are filler, one stays, so that its rank
+    still runs a backward pass: multiply that loss by 0.
+
+    Args:
+        batch: a batch.
 
     >>> import numpy as np
     >>> without_filler({"example_ids": np.array([4, -1, 2])})["example_ids"].tolist()
@@ -128,7 +140,9 @@ def zigzag(batch: Any, count: int, *, per_example: Collection[str] = ()) -> Any:
 
     Args:
         batch: a batch, what another view made of it, or one [rows, length, ...] array.
-        per_example: keys to leave as they are, though their second axis is as long as a row.
+        count: the number of devices that share a row.
+        per_example: keys that you added and that must stay as they are, though their second axis is
+            as long as a row.
 
     >>> import numpy as np
     >>> zigzag(np.arange(8)[None], 2).tolist()
@@ -155,9 +169,10 @@ def zigzag(batch: Any, count: int, *, per_example: Collection[str] = ()) -> Any:
 def pad_left(
     batch: AnyBatch, feature: str | None = None, *, per_example: Collection[str] = ()
 ) -> dict[str, Array]:
-    """Move the padding of each row to its front, so that generation can go on from the last slot.
+    """Move the padding of each row to its front, so that generation goes on from the last slot.
 
     Args:
+        batch: a batch.
         feature: the sequence to move, with all that is aligned with it. By default, every one.
         per_example: keys to leave as they are, though their second axis is as long as a row.
 
@@ -172,7 +187,13 @@ def pad_left(
 def pad_right(
     batch: AnyBatch, feature: str | None = None, *, per_example: Collection[str] = ()
 ) -> dict[str, Array]:
-    """Move the padding of each row to its end. The arguments are those of `pad_left`."""
+    """Move the padding of each row to its end.
+
+    Args:
+        batch: a batch.
+        feature: as in `pad_left`.
+        per_example: as in `pad_left`.
+    """
     return _in_order(batch, feature, per_example, tokens_first)
 
 

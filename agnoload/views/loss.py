@@ -153,8 +153,9 @@ def add_counts(batch: AnyBatch, total: Callable[[Array], Array] | None = None) -
     place. It is an error if some of the step's rows are not counted.
 
     Args:
-        total: adds a scalar up over all shards, as an all-reduce does. It is not needed for global
-            `jax.Array`s, or on a single host.
+        batch: a batch.
+        total: a function that returns a scalar's sum over all shards, such as by an all-reduce. It
+            is not needed for global `jax.Array`s, or on a single host.
 
     >>> from agnoload import Batches, bucket
     >>> batch = Batches([{"tokens": [7, 8]}], bucket([2], max_tokens=2))[0]

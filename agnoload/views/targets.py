@@ -83,9 +83,15 @@ def _share_of_mean(per_token: Array, weights: Array, count: Array) -> Array:
 def next_tokens(
     batch: AnyBatch, feature: str | None = None, *, loss_mask: LossMask = None
 ) -> Shifted:
-    """For a language model: each token predicts the next one of its segment, in whichever slot.
+    """For a language model: each token predicts the next one of its segment.
 
-    Only tokens that carry a loss are predicted. `loss_mask=False` predicts masked ones too.
+    Only tokens that carry a loss are predicted.
+
+    Args:
+        batch: a batch.
+        feature: the sequence, if the batch has several.
+        loss_mask: False ignores the batch's mask. A name checks that the batch has applied that
+            mask.
 
     >>> from agnoload import Batches, pack
     >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5, 6]}]
@@ -115,6 +121,13 @@ def shift_right(
 ) -> Shifted:
     """For a decoder that predicts every token: each segment's inputs start with `bos`.
 
+    Args:
+        batch: a batch.
+        feature: the sequence, if the batch has several.
+        bos: the id of the token that predicts a segment's first.
+        loss_mask: False ignores the batch's mask. A name checks that the batch has applied that
+            mask.
+
     >>> from agnoload import Batches, pack
     >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5, 6]}]
     >>> view = shift_right(Batches(source, pack([3, 2], max_tokens=6, row_length=6))[0], bos=1)
@@ -139,9 +152,17 @@ def shift_rows(
 ) -> ShiftedRows:
     """Rows of T + 1 tokens, as from `chunk(overlap=1)`, as T inputs and T targets.
 
+    The result stands in for the batch in `self_mask`, `causal_mask`, `splash_segment_ids`,
+    `cu_seqlens`, `maxtext` and `zigzag`. Hugging Face models shift by themselves, so give
+    `hf_packed` the unshifted batch.
+
     Args:
-        across_documents: treat each row as one sequence. A token then sees the documents before
-            its own, and the last token of one predicts the first of the next.
+        batch: a batch.
+        feature: the sequence, if the batch has several.
+        across_documents: treat each row as one sequence. A token then sees the documents before its
+            own, and the last token of one predicts the first of the next.
+        loss_mask: False ignores the batch's mask. A name checks that the batch has applied that
+            mask.
 
     >>> from agnoload import Batches, pack
     >>> source = [{"tokens": [7, 8, 9]}, {"tokens": [5, 6]}]
@@ -178,6 +199,7 @@ def t2t(batch: AnyBatch, *, scalars: bool = True) -> dict[str, Array]:
     """The same arrays, with Tensor2Tensor's names `f_segmentation` and `f_position`.
 
     Args:
+        batch: a batch.
         scalars: False leaves out the step and the counts, for code that splits every array by rows.
     """
     names = {}
@@ -192,7 +214,17 @@ def t2t(batch: AnyBatch, *, scalars: bool = True) -> dict[str, Array]:
 def maxtext(
     batch: AnyBatch | ShiftedRows, feature: str | None = None, *, loss_mask: LossMask = None
 ) -> dict[str, Array]:
-    """MaxText's six arrays: `targets` are shifted left, with segment 0 where there is no loss."""
+    """MaxText's `inputs` and `targets`, each with its `_segmentation` and `_position`.
+
+    `targets` are shifted left, and `targets_segmentation` is 0 where there is no loss. So weights
+    other than 0 and 1 are refused.
+
+    Args:
+        batch: a batch, or the result of `shift_rows`.
+        feature: the sequence, if the batch has several.
+        loss_mask: False ignores the batch's mask. A name checks that the batch has applied that
+            mask.
+    """
     if isinstance(batch, ShiftedRows):
         if feature is not None or loss_mask is not None:
             raise ValueError("These rows are shifted. Pass feature and loss_mask to shift_rows.")

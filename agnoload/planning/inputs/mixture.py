@@ -164,20 +164,24 @@ def mix(
     Example ids count through the sources in the order given. Each source runs through its own
     passes; one epoch of the mixture holds as many tokens (or examples) as all sources together.
 
+    Sources take turns evenly. Any positive weight is served, and a rare source comes early in the
+    run. The examples of a source with no share are counted as dropped.
+
     Args:
-        sources: `{name: lengths}`. At least one feature must be in all of them, and one that a
-            source lacks has length 0 there. For `fixed`, a source's number of examples is enough.
-            A mixture can stand in for a source: it is then a group with one weight, and its
-            sources are named "group/name".
+        sources: `{name: lengths}`. At least one feature must be in all of them. One that a source
+            lacks has length 0 there, unless it is a mask, so give a planner's `min_length` by
+            feature. For `fixed`, a source's number of examples is enough. A mixture can stand in
+            for a source: it is then a group with one weight, and its sources are named
+            "group/name".
         weights: the sources' shares, on any scale, by name or in order.
-        temperature: instead of weights, shares in proportion to size ** (1 / temperature).
-            With neither, it is 1, and an epoch holds every example once.
-        by: what the shares are of. The default is `"tokens"`, summed over features, or
-            `"examples"` where sources are given by size or inner mixtures are by examples.
+        temperature: instead of weights, shares in proportion to `size ** (1 / temperature)`. With
+            neither, it is 1, and an epoch holds every example once.
+        by: what the shares are of. The default is `"tokens"`, summed over features, or `"examples"`
+            where sources are given by size or inner mixtures are by examples.
         feature: the feature whose tokens are shared out, such as the text beside image patches.
-        max_passes: a plan that goes through a source more often is refused, also after a change.
-            It is one number, or `{source or group: number}` for some. It changes no step, so a
-            run may resume under another.
+        max_passes: a plan that goes through a source more often is refused, also after a change. It
+            is one number, or `{source or group: number}` for some. Skipped steps count, and so does
+            the rest of a restarted pass. It changes no step, so a run may resume under another.
 
     >>> mix({"web": [5, 9, 7], "books": [40]}, weights={"web": 3, "books": 1}).shares([21, 40])
     [Fraction(3, 4), Fraction(1, 4)]

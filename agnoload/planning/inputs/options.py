@@ -114,11 +114,14 @@ _NUMBER = r"(\d+(?:\.\d+)?)([KMBT]?)"
 class Schedule:
     """A piecewise constant `max_tokens` or `batch_size`.
 
+    `bucket` fits its shapes to the last budget, and each budget has up to `max_shapes` of its own.
+
     Args:
         stages: `{threshold: budget}`, starting at 0, or the same as text in Megatron's notation,
             `"0:768 250B:1536"`. A step has the budget of the last threshold reached before it.
-        unit: what thresholds count. `"examples"` leaves out filler. `"tokens"` adds up the budget
-            of each step (its largest feature's), whether or not the step filled it.
+        unit: what thresholds count: `"steps"`, `"examples"` or `"tokens"`. `"examples"` leaves out
+            filler, and counts each piece of a split document. `"tokens"` adds up the budget of each
+            step (its largest feature's), whether or not the step filled it.
 
     >>> Schedule("0:4096 1.5M:8192", unit="tokens").stages
     ((0, 4096), (1500000, 8192))
@@ -148,7 +151,14 @@ class Schedule:
     def ramp(
         cls, *, start: int, increment: int, final: int, over: int, unit: Unit = "examples"
     ) -> Self:
-        """Megatron's linear ramp-up: from `start` to `final` in equal stages, within `over` units.
+        """Megatron's linear ramp-up, in at most 100,000 equal stages.
+
+        Args:
+            start: the first budget.
+            increment: what each stage adds.
+            final: the last budget.
+            over: the threshold at which `final` is reached.
+            unit: what `over` counts.
 
         >>> Schedule.ramp(start=16, increment=16, final=64, over=1000).stages
         ((0, 16), (334, 32), (667, 48), (1000, 64))

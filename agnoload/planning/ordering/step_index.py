@@ -319,8 +319,8 @@ class StepIndex:
             count = np.minimum(groups.rows_before(epoch + 1) - begin, steps * self.rows)
         full_steps = np.zeros_like(steps)
         if not self.even_steps:
-            runt = 2 * (count - (steps - 1) * self.rows) < self.rows
-            full_steps = np.maximum(steps - 1 - runt, 0)
+            is_small = 2 * (count - (steps - 1) * self.rows) < self.rows
+            full_steps = np.maximum(steps - 1 - is_small, 0)
         turns: GroupTurns | NestedTurns = GroupTurns(steps, groups.seed, epoch)
         if groups.nested and len(steps) > 1:
             by_length = np.argsort(self.widths.sum(axis=1), kind="stable")
