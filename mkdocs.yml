@@ -4,6 +4,7 @@ strict: true
 use_directory_urls: false # So that the site opens from a disk too.
 exclude_docs: "*.py"
 hooks: [docs/hooks.py]
+extra_css: [style.css]
 watch: [agnoload, examples, README.md, CHANGELOG.md, CONTRIBUTING.md]
 
 validation:
@@ -23,7 +24,6 @@ theme:
       scheme: slate
 
 markdown_extensions:
-  - pycon
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -39,6 +39,7 @@ plugins:
           options:
             docstring_options: { warn_missing_types: false }
             docstring_section_style: list
+            extensions: [docs/hooks.py]
             filters: ["!^_"]
             heading_level: 3
             members_order: source

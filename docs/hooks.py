@@ -7,6 +7,7 @@ import posixpath
 import re
 from pathlib import Path
 
+import griffe
 from mkdocs.structure.files import File
 
 from agnoload.cli.main import main
@@ -17,6 +18,14 @@ EXAMPLES = [f"examples/{path.name}" for path in (ROOT / "examples").glob("*.*")]
 PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
 PAGES |= {"CONTRIBUTING.md": "contributing.md"} | {name: f"{name}.md" for name in EXAMPLES}
 SOURCES = {page: name for name, page in PAGES.items()}
+
+
+class FenceDoctests(griffe.Extension):
+    """Shows the `>>>` lines of a docstring as code. Markdown would take them for a quotation."""
+
+    def on_instance(self, *, obj, **_):
+        if text := obj.docstring:
+            text.value = re.sub(r"^>>> .*(\n.+)*", r"```pycon\n\g<0>\n```", text.value, flags=re.M)
 
 
 def on_files(files, config):
