@@ -44,25 +44,29 @@ def precompile(
     microbatches: int | None = None,
     scalars: bool = True,
 ) -> "CompiledStep":
-    """Compile `step` for every shape from `start_step` on, largest first. No step is run.
-
-    Raises ValueError at the first shape that needs more than `limit`.
+    """Compile `step` for every shape, largest first, and read XLA's memory analysis. No step runs.
 
     Args:
-        step: from `jax.jit` or `nnx.jit`, without static arguments. A plain function is jitted.
+        step: from `jax.jit` or `nnx.jit`, with or without donation. Bind static arguments with
+            `functools.partial` before `jit`. A plain function is jitted.
         batches: of a training or an evaluation plan.
-        start_step: where a resumed run starts.
-        args: the step's other arguments, placed as in training, or their `ShapeDtypeStruct`s.
+        start_step: where a resumed run starts. Only the shapes from there on are compiled.
+        args: the step's other arguments, placed as in training, or their `ShapeDtypeStruct`s. On a
+            mesh, have the step return them with the same shardings (`out_shardings`).
         batch_argnum: the batch's place among the arguments. By default it is last.
         sharding: the loader's. Without it the step takes the NumPy batches of this shard.
-        transform: what a pipeline does to each NumPy batch, if it changes keys, shapes or types.
+        transform: what a transform or a pipeline does to each NumPy batch, if it changes keys,
+            shapes or types.
         resident: other arrays that stay on the devices, such as the optimiser's state during
             evaluation. They count towards the limit.
-        limit: the memory of one device, as bytes or as text such as "12GiB". By default it is
+        limit: the memory of one device, as bytes or as text such as `"12GiB"`. By default it is
             what the device reports, and a CPU reports none.
         progress: show a bar on stderr, in process 0.
         microbatches: the loader's.
         scalars: the loader's.
+
+    Raises:
+        ValueError: at the first shape that needs more than `limit`.
     """
     placement = _placement(batches, sharding, microbatches, scalars)
     compiler = _Compiler(step, batches, args, batch_argnum, placement, transform, resident)
@@ -88,11 +92,14 @@ def fit_budget(
     scalars: bool = True,
     **options: Any,
 ) -> memory.Fit:
-    """The most rows and the longest example that fit, by XLA's memory analysis. No step is run.
+    """The most rows and the longest example that fit, by XLA's memory analysis. No step runs.
 
-    `batches` are those of a draft plan with any budget. It gives the features, their types, and
-    the defaults of `options`, which are those of `agnoload.memory.fit_budget`. The other arguments
-    are those of `precompile`.
+    Args:
+        step: as for `precompile`, like every argument that is not listed here.
+        batches: those of a draft plan with any budget. It gives the features and their types.
+        **options: those of `agnoload.memory.fit_budget`. By default `row_multiple`,
+            `length_multiple` and `max_length` are the draft's, and `start_length` is its 10th
+            percentile.
     """
     placement = _placement(batches, sharding, microbatches, scalars)
     compiler = _Compiler(step, batches, args, batch_argnum, placement, transform, resident)
@@ -109,10 +116,10 @@ def fit_budget(
 
 
 class CompiledStep:
-    """What `precompile` returns. Call it in place of the step: it can compile nothing more.
+    """What `precompile` returns. Call it in place of the step. It refuses any other shape.
 
     Attributes:
-        report: each shape's memory.
+        report: the arguments, outputs and temporaries of each shape, on one device.
     """
 
     def __init__(

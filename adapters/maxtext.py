@@ -64,7 +64,7 @@ _REFUSED = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """The command. Arguments that it does not know are MaxText's."""
+    """The command. `argv` defaults to the command line, and what it does not know is MaxText's."""
     parser = argparse.ArgumentParser(
         "python -m agnoload.adapters.maxtext",
         description=f"Train with MaxText (tested: {TESTED_WITH}) on the batches of a config.",
@@ -89,13 +89,24 @@ def train(
     eval_data: ConfigLike | None = None,
     new_data: bool = False,
 ) -> None:
-    """Run MaxText's training loop with its command-line `arguments`, on the batches of `data`.
+    """Run MaxText's training loop on the batches of a config.
+
+    With `per_device_batch_size` under 1, or `expansion_factor_real_data` over 1, MaxText trains on
+    only some of the rows that it loads. The planned rows are put there, and filler in the rest.
 
     Args:
         data: what `from_config` takes.
-        eval_data: the same for evaluation. Every evaluation reads all of it.
+        arguments: MaxText's command line.
+        eval_data: a config for evaluation. Every evaluation reads all of it.
         new_data: begin at the plan's first step, though MaxText goes on from the checkpoint of a
             run on other data. This run's own checkpoints are still resumed.
+
+    Raises:
+        ValueError: for settings that do not fit the plan, with the reason. The plan decides epochs,
+            shuffling and ramp-up. Also refused are settings that would lose or repeat rows,
+            emergency and multi-tier checkpoints, Grain's elastic and colocated input, images and
+            audio, `packing=False` on packed rows, and `sft_train_on_completion_only` without a
+            mask.
     """
     run = _Run(data, eval_data, new_data)
     with ExitStack() as patches:

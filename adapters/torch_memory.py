@@ -45,19 +45,26 @@ def check_memory(
     limit: int | str | None = None,
     progress: bool = True,
 ) -> MemoryReport:
-    """Try `step` on a dummy of every shape from `start_step` on, largest first.
+    """Try `step` on a dummy batch of every shape, largest first, and report the peak memory.
 
-    Raises ValueError at the first shape that needs more than `limit`, or runs out of memory.
+    A trial repeats the step until the optimiser has updated, 32 times at most, and then once more,
+    so that the optimiser's state counts. On CUDA the peak is `max_memory_allocated`. On a CPU it is
+    the tensors of `state` plus the peak of PyTorch's allocator. Memory that depends on token
+    values, as in a mixture of experts, can differ from a dummy's.
 
     Args:
         step: a whole step, the optimiser's included, on a dict of tensors on the model's device.
         batches: this rank's shard of a training or an evaluation plan.
-        start_step: where a resumed run starts.
-        state: all that the step changes, such as `[model, optimizer, scheduler, scaler]`. It is
-            put back as it was, with its gradients and the global random generators.
-        limit: the memory of the device, as bytes or as text such as "12GiB". By default it is all
+        start_step: where a resumed run starts. Only the shapes from there on are tried.
+        state: all that the step changes, such as `[model, optimizer, scheduler, scaler]`. The host
+            holds a copy. It is restored even after an error, with its gradients and the global
+            random generators.
+        limit: the memory of the device, as bytes or as text such as `"12GiB"`. By default it is all
             that this process can have of a GPU, and there is none on a CPU.
         progress: show a bar on stderr.
+
+    Raises:
+        ValueError: at the first shape that needs more than `limit`, or runs out of memory.
     """
     with _Trials(step, batches, state) as trials:
         most = trials.device_limit() if limit is None else limit_in_bytes(limit)
@@ -77,9 +84,13 @@ def fit_budget(
 ) -> memory.Fit:
     """The most rows and the longest example that fit, by trial steps.
 
-    `batches` are one rank's shard of a draft plan with any budget. It gives the features, their
-    types, and the defaults of `options`, which are those of `agnoload.memory.fit_budget`. The other
-    arguments are those of `check_memory`.
+    A trial that runs out of memory counts as not fitting. One can exceed the limit several times
+    over, so on a CPU keep the limit well under the machine's memory.
+
+    Args:
+        step: as for `check_memory`, like every argument that is not listed here.
+        batches: one rank's shard of a draft plan with any budget.
+        **options: as for `jax_memory.fit_budget`.
     """
     with (
         _Trials(step, batches, state) as trials,

@@ -47,7 +47,11 @@ class LoaderHandler(ocp.CheckpointHandler):  # type: ignore[misc]
 @ocp.args.register_with_handler(LoaderHandler, for_save=True)
 @dataclasses.dataclass
 class CheckpointSave(ocp.args.CheckpointArgs):  # type: ignore[misc]
-    """Saves the loader's state after the batch that it last gave."""
+    """Saves a loader's state, on the hosts that Orbax's `primary_host` names.
+
+    Args:
+        item: the loader. Its state follows the batch that it last gave.
+    """
 
     item: Loader
 
@@ -58,7 +62,15 @@ class CheckpointSave(ocp.args.CheckpointArgs):  # type: ignore[misc]
 @ocp.args.register_with_handler(LoaderHandler, for_restore=True)
 @dataclasses.dataclass
 class CheckpointRestore(ocp.args.CheckpointArgs):  # type: ignore[misc]
-    """Moves the loader to the saved step. It also reads what `JsonSave(plan.state(step))` wrote."""
+    """Moves a loader to the saved step, and refuses a state of another plan or other data.
+
+    It also reads what `JsonSave(plan.state(step))` wrote.
+
+    Args:
+        item: the loader. Without one, Orbax returns the state, for `resume`. Build the loader from
+            the resumed plan in that way if the run has added a source, or was rebudgeted for a mesh
+            that does not divide the rows of its first steps.
+    """
 
     item: Loader | None = None
 

@@ -58,28 +58,40 @@ def loader(
 ) -> "Loader":
     """An iterator over the steps from `start_step` on, as dicts of global arrays.
 
-    Every process of the mesh must make this call: they compare their plans, data and start steps,
-    and all raise ValueError if any differs. Each then reads only the rows that its devices
-    hold, whatever shard `batches` was built with. Counts that these lack are summed on the
-    devices.
+    Every process of the mesh must make this call. Each reads only the rows that its devices hold,
+    whatever shard `batches` was built with. Global counts that those rows lack are summed on the
+    devices, so every process must take every batch.
+
+    Unless `jax_enable_x64` is set, float64 is rounded to float32, and int64 is narrowed if no value
+    changes and refused otherwise. So a plan of 2^31 examples or more needs that setting, or a
+    transform that drops `example_ids`.
 
     Args:
         batches: the run's batches.
-        start_step: the first step to read. A pass after a finished one starts at 0.
-        sharding: of the [rows, length] arrays. See `Placement` for the others.
-        transform: makes any pytree of this process's NumPy batch, with rows on the first axis. It
-            runs in the threads that read. If counts are summed, it runs after that, in the loop's.
-        pipeline: `pipeline(local_batches, start_step)` gives this process's NumPy batches, one for
-            each step and in order, as dicts or any other pytrees. `agnoload.adapters.grain.loader`
-            is such a function.
-        num_threads: threads that read, if there is no pipeline. More than one pays off for sources
-            that wait on a disk or a network.
+        start_step: the first step to read. Nothing before it is read.
+        sharding: of the `[rows, length]` arrays. See `Placement` for the others.
+        transform: makes any pytree of this process's NumPy batch, with rows on the first axis and
+            scalars that are equal on all hosts. It runs in the threads that read. If counts must be
+            summed, it runs after that, in the loop's thread, which then waits for the devices. With
+            `scalars=False`, nothing is summed for it.
+        pipeline: reads in place of the threads. `pipeline(local_batches, start_step)` gives one
+            pytree for each step, in order, laid out as a transform's result. It is called again
+            after `set_state` and `set_batches`. An early end raises ValueError, and so does a dict
+            whose `step` is out of order. Other pytrees cannot be checked for order.
+        num_threads: threads that read, if there is no pipeline. Raise it for sources that wait on a
+            disk or a network.
         prefetch: how many steps wait on the devices. With 0, each is read when it is asked for.
-        microbatches: stack each step as [microbatches, rows, ...], for `lax.scan`. Scalars are
-            repeated for each microbatch.
-        scalars: with False, `step` and the counts are left out, so that one sharding fits all.
-        pmap_devices: for `pmap`, in place of `sharding`: its devices, usually `jax.devices()`.
-            Every array then has a first axis with one entry for each device of this process.
+        microbatches: stack each step as `[microbatches, rows, ...]`, for `lax.scan`, after any
+            transform or pipeline. Scalars are repeated for each microbatch.
+        scalars: with False, `step` and the counts are left out, so that one sharding fits all
+            arrays. Scalars below the top dict become None.
+        pmap_devices: for `pmap`, in place of `sharding`: its devices on all processes, usually
+            `jax.devices()`. Every array then has a first axis for this process's devices, before
+            any microbatches.
+
+    Raises:
+        ValueError: on all processes, if one has a bad argument, or if they differ in plan, data,
+            masks, padding, features, `start_step`, `microbatches` or `scalars`.
     """
     rows = row_sharding(sharding, pmap_devices)
     with _telling_of_failure(rows):
@@ -104,8 +116,10 @@ def loader(
 class Loader(Iterator[Tree]):
     """What `loader` returns. It keeps no batch that it has given, so a step may donate them.
 
-    `len` counts the steps from where it started, or was restored, to the end of the plan. Once
-    it has given them all, a new loop over it gets every step of the plan.
+    `len` counts the steps from where it started, or was restored, to the end of the plan. Once it
+    has given them all, a new loop over it gets the whole plan. Its threads end when it is
+    exhausted, closed or dropped, and it works in a `with` block. An error in the source is raised
+    at its step, and `set_state(get_state())` tries that step again.
     """
 
     def __init__(
@@ -251,8 +265,8 @@ class Loader(Iterator[Tree]):
                 self._peeked.append(self._read())
             except StopIteration:
                 raise ValueError(
-                    "No step is left, so the pipeline gives no batch whose shardings could be "
-                    "told. Check that next_step is below len(plan) first."
+                    "No step is left, so the pipeline gives no batch to take shardings from. "
+                    "Check that next_step is below len(plan) first."
                 ) from None
         return self._shardings
 
@@ -266,17 +280,17 @@ class Loader(Iterator[Tree]):
         return self._place.state()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Go on from `get_state()` or `plan.state(step)`, with the changes that it records.
+        """Go on from `state`, which `get_state` or `batches.state` gave, with its plan changes.
 
-        Every process must make this call. They compare their states at the next batch, since
-        Orbax may call this from a thread of its own, where they cannot talk to each other.
+        Every process must make this call. They compare their states at the next batch, since Orbax
+        may call this from a thread of its own, where they cannot talk to each other.
         """
         place = self._place.resumed(state)
         self._go_to(place, self._placement_for(place))
         self._first_step, self._restored = place.step, True
 
     def set_batches(self, batches: Batches) -> None:
-        """Go on from `next_step` under a changed plan, whose earlier steps must be the same.
+        """Go on from `next_step` with `batches` of a changed plan, whose past is the same.
 
         What was read ahead is thrown away. Every process must make this call, at the same step.
         """

@@ -42,26 +42,24 @@ class Transferred(NamedTuple):
 
 
 class Placement:
-    """Lays batches out on a mesh. It reads no data.
+    """Lays batches out on a mesh, as the loader does: `placement.put(placement.batches[step])`.
 
     The first entry of the sharding's spec splits rows, and the later ones split the later axes of
-    the sequences that have them. Per-example values are split by rows only; scalars are replicated.
-    Only a batch that lacks global counts takes other processes: those are summed on the devices.
+    the sequences that have them. Per-example values are split by rows only, and scalars are
+    replicated. The arrays get the sharding's `memory_kind`.
 
     Args:
         batches: the run's batches, of any shard.
-        sharding: of the [rows, length] arrays.
-        pmap_devices: in place of `sharding`, the devices of a `pmap`, of all processes. Every array
-            then has a first axis with one entry for each of this process's devices.
-        microbatches: stack each step as [microbatches, rows, ...], for `lax.scan`. Microbatch k is
-            the k-th part of the global rows, on any mesh. Scalars are repeated for each.
-        scalars: with False, arrays without an axis, such as `step` and the counts, are left out.
+        sharding: of the `[rows, length]` arrays.
+        pmap_devices: as for `loader`.
+        microbatches: as for `loader`. Microbatch k is the k-th part of the global rows, on any
+            mesh.
+        scalars: as for `loader`.
 
     Attributes:
         batches: the rows that this process's devices hold, of every step. With `microbatches`,
             those of the first microbatch come first.
         devices: this process's devices in the mesh.
-        facts: the options on which processes must agree.
     """
 
     def __init__(

@@ -23,6 +23,8 @@ class PlanState(tf.train.experimental.PythonState):  # type: ignore[misc]
     """Keeps `plan.state(step)` in a `tf.train.Checkpoint`. A restore onto another plan fails.
 
     Args:
+        plan: the run's plan.
+        step: the step to start from if nothing is restored.
         add: `{name: lengths}` for the sources that the run may have added, as for `plan.resume`.
 
     Attributes:
@@ -46,13 +48,18 @@ class PlanState(tf.train.experimental.PythonState):  # type: ignore[misc]
 
 
 class BatchesState(tf.train.experimental.PythonState):  # type: ignore[misc]
-    """`PlanState` for `batches.state(step)`: a restore onto other data fails too.
+    """Keeps `batches.state(step)` in a `tf.train.Checkpoint`.
 
-    Each of the two restores what the other saved.
+    A restore onto another plan or other data fails. This and `PlanState` each restore what the
+    other saved.
+
+    Args:
+        batches: the run's batches.
+        step: the step to start from if nothing is restored.
 
     Attributes:
         batches: after a restore, the batches with the changes and the ordering that were saved.
-        step: as in `PlanState`.
+        step: the first step not yet trained on. Set it before saving, and read it after a restore.
     """
 
     def __init__(self, batches: Batches, step: int = 0) -> None:

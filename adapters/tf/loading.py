@@ -25,17 +25,29 @@ Tensors = dict[str, tf.Tensor]
 def loader(
     batches: Batches, start_step: int = 0, *, num_threads: int = 1, prefetch: int = 4
 ) -> tf.data.Dataset:
-    """A `tf.data.Dataset` of the steps from `start_step` on.
+    """A `tf.data.Dataset` of the steps from `start_step` on, with `stats()`.
 
-    Its cardinality is exact, a dimension is static where all of the plan's shapes agree,
-    auto-sharding is off, and a checkpoint of its iterator holds a state and no batches.
-    A strategy that would divide it wrongly gets a ValueError: see `distributed_loader`.
+    Its cardinality is exact, auto-sharding is off, and a dimension is static where all of the
+    plan's shapes agree. Python reads the batches in this process, so they cannot go to the tf.data
+    service or to remote workers. An error in the source is raised at its step, as a
+    `tf.errors.OpError`. So is reaching step 2^30 of a mixture.
+
+    A checkpoint of its iterator holds a state and no batches. A restore onto another plan or other
+    data is refused, also if the plan only lacks one of the run's changes. Inside another data set,
+    as under `Dataset.zip`, only the position is saved: keep a `BatchesState` beside it.
+
+    A strategy of several replicas divides it correctly in two cases. One is
+    `experimental_distribute_dataset` on one worker, once a `map` has removed the scalars. The other
+    is `distribute_datasets_from_function` with one replica on each worker, and
+    `shard=(input_pipeline_id, num_input_pipelines)`. Otherwise a ValueError names
+    `distributed_loader`. That check follows the data set through its own methods, but not into
+    another data set or through the arguments of a `tf.function`.
 
     Args:
         batches: this host's batches.
-        start_step: the first step to read. A Python loop after a finished one starts at 0.
-        num_threads: threads that read. More than one pays off for sources that wait on a disk or
-            a network.
+        start_step: the first step to read. Nothing before it is read, unlike with `skip`. A Python
+            loop after a finished one starts at 0.
+        num_threads: threads that read. Raise it for sources that wait on a disk or a network.
         prefetch: how many steps are read early. With 0, each is read when it is asked for.
     """
     passes = Passes(Place.at(batches, start_step))

@@ -29,23 +29,34 @@ from agnoload.adapters.transformers.losses import MeanOver, Microbatch, inner_mo
 
 
 class TokenBudgetMixin(TrainerBase):
-    """Replaces a trainer's batch sizes by a budget of tokens. Name it before the trainer:
+    """Replaces a trainer's batch sizes by a budget of tokens. Name it before the trainer.
 
-        class Budgeted(TokenBudgetMixin, trl.SFTTrainer): ...
+    Each epoch holds every example once, in a new order. Each microbatch is weighted by its labels
+    or examples, whichever the loss is a mean over. The collator's random numbers depend only on the
+    seed, the epoch and the batch, so masking resumes exactly, unless it has a generator of its own.
+    A streamed data set is refused, and so is a trainer that generates its sequences or has its own
+    sampler.
 
-    Each microbatch is weighed by its labels or examples, whichever the loss is a mean over. A
-    column of floats such as `loss_mask` or `loss_weights` gives each label its weight.
+    Evaluation runs under the same budget, raised to its longest example if need be. Where `predict`
+    or `compute_metrics` need outputs whose rows are not examples, as with DPO or `padding_free`,
+    the trainer's own loader and `per_device_eval_batch_size` are used. Generated tokens are padded
+    with the pad token, as by `Seq2SeqTrainer`.
 
     Args:
-        max_tokens: the most slots, padding included, in one microbatch on one rank. For an
-            encoder-decoder model it holds for the inputs and for the labels, or is a dict of both.
-        lengths: of the training examples, or a `mix` of them. By default they are measured.
-        sampler_options: for the training data's `TokenBatchSampler`, such as `max_rows`.
-        check_model: whether to try the loss on three examples first, and refuse it if it depends
-            on what shares a batch.
-        mean_over: what the loss is a mean over, as for `Trainer`.
-        accept_other_data: go on from a checkpoint that was saved on other examples of the same
-            lengths, or under another collator, and do not compare the ranks' data.
+        *args: those of the trainer.
+        max_tokens: the most tokens, padding included, in one microbatch on one rank. DPO's chosen
+            and rejected rows share it. An encoder-decoder model has it for `input_ids` and for
+            `labels`, or takes a dict of both.
+        lengths: of the training examples, or a `mix` of them. By default they come from the columns
+            of a Hugging Face data set, or else from collating each example once.
+        sampler_options: for the training data's `TokenBatchSampler`, such as `max_rows` or
+            `too_long="drop"`. The seed is the training arguments' `data_seed`, or their `seed`.
+        check_model: as for `Trainer`.
+        mean_over: as for `Trainer`.
+        accept_other_data: resume on other examples of the same lengths, or under another collator,
+            and do not compare the ranks' data. Otherwise that is refused, as far as the lengths and
+            a hash of up to 256 examples show it.
+        **options: those of the trainer.
     """
 
     def __init__(
