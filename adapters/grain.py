@@ -233,17 +233,15 @@ class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
         self._stream, self.batches, self._thread = stream, stream.batches, threading.get_ident()
         self._inner = stream.rebuild(stream.batches).__iter__()
         numbers = stream.numbers(stream.batches, own=False)
-        self._start_step, self._given = 0 if numbers is None else numbers.start, 0
+        self._start_step, self._index = 0 if numbers is None else numbers.start, 0
 
     def _move(self, batches: Batches, index: int) -> None:
         """Go on from element `index` of the data set over `batches`. An error changes nothing."""
-        if batches is self.batches:
-            self._inner.set_state({"next_index": index})
-            return
-        inner = self._stream.rebuild(batches).__iter__()
+        inner = self._inner if batches is self.batches else self._stream.rebuild(batches).__iter__()
         inner.set_state({"next_index": index})
-        self._inner.close()
-        self._inner, self.batches = inner, batches
+        if inner is not self._inner:
+            self._inner.close()
+        self._inner, self.batches, self._index = inner, batches, index
 
     @property
     def next_step(self) -> int:
@@ -311,9 +309,9 @@ class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
             # The failed step has left the buffer, so a loop that went on would skip it.
             self._move(self.batches, self._get_next_index())
             raise
-        self._given += 1
+        self._index += 1
         # A loop may count its batches, and ask for no more.
-        if self._given > 1 and self._given == len(self.batches) - self._start_step:
+        if self._index > 1 and self._index == len(self.batches) - self._start_step:
             self._finish()
         self._stream.recipe.meter.gave(asked_at)
         return element

@@ -1,8 +1,8 @@
 """Where a loader's time goes."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import NamedTuple
 
 from agnoload.adapters.reading import read_step
 from agnoload.batching.batches import Batch, Batches
@@ -12,19 +12,9 @@ Stats = dict[str, float]
 """What `stats()` gives: see `Meter`."""
 
 
-class Traffic(NamedTuple):
-    """The bytes that a process has fetched from cloud storage, and its retried requests."""
-
-    bytes_fetched: int = 0
-    retries: int = 0
-
-    @staticmethod
-    def so_far() -> "Traffic":
-        total = TRAFFIC.get()
-        return Traffic(total.bytes_fetched, total.retries)
-
-    def since(self, earlier: "Traffic") -> "Traffic":
-        return Traffic(self.bytes_fetched - earlier.bytes_fetched, self.retries - earlier.retries)
+def traffic() -> Counter[str]:
+    """This process's `bytes_fetched` from cloud storage, and its `retries` of requests."""
+    return Counter(vars(TRAFFIC.get()))
 
 
 @dataclass(eq=False)
@@ -36,16 +26,15 @@ class Meter:
         wait_seconds: how long the loop has waited for them.
         read_seconds: the time to read and transform them, summed over threads and workers.
         transfer_seconds: the time to make the framework's arrays and start their copies.
-        bytes_fetched, retries: those of worker processes. `stats` adds this process's.
+        of_workers: the `traffic` of worker processes. `stats` adds this process's.
     """
 
     batches: int = 0
     wait_seconds: float = 0.0
     read_seconds: float = 0.0
     transfer_seconds: float = 0.0
-    bytes_fetched: int = 0
-    retries: int = 0
-    _before: Traffic = field(default_factory=Traffic.so_far)
+    of_workers: Counter[str] = field(default_factory=Counter)
+    _before: Counter[str] = field(default_factory=traffic)
 
     def gave(self, asked_at: float) -> None:
         """Count a batch that the loop asked for at this `perf_counter`."""
@@ -60,13 +49,13 @@ class Meter:
         return batch
 
     def stats(self) -> Stats:
-        # A copy of a loader in another process finds that process's own counts.
-        fetched, retries = (max(count, 0) for count in Traffic.so_far().since(self._before))
+        # A copy of a loader in another process finds that process's own counts: never below 0.
+        total = (traffic() - self._before) + self.of_workers
         return {
             "batches": self.batches,
             "wait_seconds": self.wait_seconds,
             "read_seconds": self.read_seconds,
             "transfer_seconds": self.transfer_seconds,
-            "bytes_fetched": self.bytes_fetched + fetched,
-            "retries": self.retries + retries,
+            "bytes_fetched": total["bytes_fetched"],
+            "retries": total["retries"],
         }

@@ -4,7 +4,7 @@ from typing import Any
 
 from agnoload.adapters.torch.loading import Loader
 from agnoload.adapters.torch.ranks import Group
-from agnoload.adapters.torch.steps import Form, Transform, loader_of
+from agnoload.adapters.torch.steps import StepFormat, Transform, loader_of
 from agnoload.batching.batches import Batches
 from agnoload.core.extras import needs_extra
 
@@ -29,5 +29,5 @@ def loader(
     **options: Any,
 ) -> StatefulLoader:
     """As `agnoload.adapters.torch.loader`, with `options` for `StatefulDataLoader`."""
-    form = Form(transform, microbatches, packed_context)
+    form = StepFormat(transform, microbatches, packed_context)
     return loader_of(StatefulLoader, batches, start_step, form, group, options)

@@ -1,6 +1,5 @@
 """A data loader for torchtitan's config: `config.dataloader = DataLoader.Config(data=...)`."""
 
-import inspect
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from agnoload.adapters.call_stack import callers
 from agnoload.adapters.fixed_shape import (
     StepSize,
     for_evaluation,
@@ -174,11 +174,9 @@ def _owner() -> Any:
     torchtitan does not tell a loader how many microbatches make a step, nor how many steps it will
     take. Copies of those settings could be out of date, so they are read from the caller.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in callers():
         if isinstance(caller := frame.f_locals.get("self"), Trainer | Validator):
             return caller
-        frame = frame.f_back
     raise ValueError(
         f"This loader must be built by a Trainer or a Validator, as in torchtitan {TESTED_WITH}. "
         "Set it as config.dataloader. For a loop of your own, use agnoload.adapters.torch.loader."

@@ -93,13 +93,12 @@ def _torch_fault(
     import torch
 
     from agnoload.adapters.model_check import torch_runs
-    from agnoload.adapters.torch.steps import Parcel
+    from agnoload.adapters.torch.steps import to_tensors
 
     device = next(model.parameters(), torch.empty(0)).device
 
     def run(batch: Batch) -> Any:
-        tensors = Parcel(batch).open()
-        return loss(model, {key: value.to(device) for key, value in tensors.items()})
+        return loss(model, {key: value.to(device) for key, value in to_tensors(batch).items()})
 
     def value(batch: Batch) -> float:
         return torch_runs.measured(lambda: run(batch), precision)

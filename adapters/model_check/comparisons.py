@@ -87,6 +87,11 @@ class Comparison(NamedTuple):
         return sum(n for n, _ in self.first) != sum(n for n, _ in self.second) > 0
 
 
+def once(*batches: Batch) -> list[tuple[int, Batch]]:
+    """One side of a comparison, in which each batch counts once."""
+    return [(1, batch) for batch in batches]
+
+
 class Sample(Protocol):
     """Three examples to try a loss on.
 
@@ -124,10 +129,10 @@ class Sample(Protocol):
             "The loss depends on how a step is split: it is {:.6g} for three examples together, "
             "and adds up to {:.6g} for one at a time."
         )
-        alone = [(1, self.apart([number])) for number in range(3)]
+        alone = once(*(self.apart([number]) for number in range(3)))
         return [
-            Comparison("neighbours", order, [(1, self.apart())], [(1, self.apart([2, 0, 1]))]),
-            Comparison("split", split, [(1, self.apart())], alone),
+            Comparison("neighbours", order, once(self.apart()), once(self.apart([2, 0, 1]))),
+            Comparison("split", split, once(self.apart()), alone),
         ]
 
 

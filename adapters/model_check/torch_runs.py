@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,11 @@ def seeded(seed: int, *, devices: bool = False) -> Iterator[None]:
             np.random.set_state(states[1])  # noqa: NPY002
 
 
+def seeded_by(*numbers: int) -> AbstractContextManager[None]:
+    """`seeded`, with a seed that depends on all these numbers."""
+    return seeded(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+
+
 @contextmanager
 def on_trial(model: torch.nn.Module, precision: Precision) -> Iterator[None]:
     """Turn off dropout, gradients and compilation, enlarge tiny weights and shrink large logits.
@@ -61,7 +66,7 @@ def on_trial(model: torch.nn.Module, precision: Precision) -> Iterator[None]:
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_hook(note))
         for head in [module for module, _ in modes if isinstance(module, torch.nn.Linear)][-1:]:
-            stack.enter_context(head.register_forward_hook(_LessSure()))
+            stack.enter_context(head.register_forward_hook(_LogitScaler()))
         model.eval()
         try:
             yield
@@ -70,7 +75,7 @@ def on_trial(model: torch.nn.Module, precision: Precision) -> Iterator[None]:
                 module.training = mode
 
 
-class _LessSure:
+class _LogitScaler:
     """A hook that scales down the logits of a model that is sure of its answers.
 
     Its loss would be mostly rounding, and in 16 bits exactly 0. The first call sets the factor.
@@ -107,8 +112,8 @@ def _enlarge_weights(model: torch.nn.Module, undo: ExitStack) -> None:
         values = (weight.to_local() if isinstance(weight, DTensor) else weight).data
         if not values.numel() or values.is_meta or values.element_size() < 2:
             continue
-        size = values.numel()
-        rms = float(torch.linalg.vector_norm(values, dtype=_wide(values))) / size**0.5
+        size, wide = values.numel(), torch.promote_types(values.dtype, torch.float32)
+        rms = float(torch.linalg.vector_norm(values, dtype=wide)) / size**0.5
         zeros = 1 - int(values.count_nonzero()) / size
         factor, noise = enlargement(weight.shape, rms, zeros, *map(float, values.aminmax()))
         if factor != 1:
@@ -119,10 +124,6 @@ def _enlarge_weights(model: torch.nn.Module, undo: ExitStack) -> None:
             generator = torch.Generator().manual_seed(number)
             drawn = torch.randn(values.shape, generator=generator, device="cpu") * noise
             values.add_(drawn.to(values) * is_zero)
-
-
-def _wide(values: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(values.dtype, torch.float32)
 
 
 def measured(loss: Callable[[], Any], precision: Precision) -> float:

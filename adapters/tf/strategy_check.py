@@ -3,12 +3,12 @@
 import functools
 import inspect
 import json
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from agnoload.adapters.call_stack import callers
 from agnoload.adapters.meter import Stats
 from agnoload.adapters.reading import Facts, Verdict
 from agnoload.adapters.tf.passes import Passes
@@ -72,8 +72,7 @@ class _CheckedDataset(tf.data.Dataset):  # type: ignore[misc]
         spec, start = self._steps.element_spec, self._passes.start
         if problem := _problem(spec, start.batches.shard):
             raise ValueError(f"{problem} {_ADVICE}")
-        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        strategy = next((f.f_locals.get("self") for f in frames if f.f_code is _DEALS), None)
+        strategy = next((f.f_locals.get("self") for f in callers() if f.f_code is _DEALS), None)
         if strategy is not None and strategy is not self._compared:
             self._compared = strategy
             compare_workers(start.facts(), strategy)
@@ -157,7 +156,7 @@ def _distributing_caller() -> tf.distribute.Strategy | tf.distribute.InputContex
     That is the strategy if it splits batches, or the worker's context if it deals them out.
     """
     context = None
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+    for frame in callers():
         if frame.f_code is _SPLITS:
             return frame.f_locals.get("self")
         if frame.f_code is _DEALS:

@@ -20,8 +20,8 @@ with needs_extra("torch"):
     from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 Pass = Generator[Any, None, None]
-LONGEST_LOOK = 4
-"""A pass from a loaded state that ends within so many batches was a look, and moves nothing."""
+LONGEST_PEEK = 4
+"""A pass from a loaded state that ends within so many batches was a peek, and moves nothing."""
 
 # The arguments of `DataLoader` that say what is in a batch, and those that say how it is read.
 _DECIDED = {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}

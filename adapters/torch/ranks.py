@@ -144,6 +144,7 @@ class Ranks:
 
     def check_start(self, facts: Facts, shard: Shard) -> None:
         """Raise on every rank unless all have the same `facts` and their shards cover a step."""
+        self.reset()
         (rank, size), group = world(), self._process_group
         members = [rank] if self.group == "self" else list(range(size))
         if group is not None:
@@ -158,8 +159,7 @@ class Ranks:
             else:
                 verdict, self._name = _ask_first_rank(members, (facts, shard))
             verdict.announce()
-        self._checked_world, self._members, self._summing = size, members, None
-        self._place, self._meeting, self._is_ready = None, 0, False
+        self._checked_world, self._members = size, members
 
     @property
     def can_sum(self) -> bool:
@@ -249,9 +249,7 @@ def _check_shard_count(count: int, group: Group) -> None:
 
 def shared_store() -> Any:
     """The store of all ranks."""
-    if public := getattr(dist.group.WORLD, "get_group_store", None):
-        return public()
-    return dist.distributed_c10d._get_default_store()  # older versions of PyTorch have only this
+    return dist.distributed_c10d._get_default_store()  # Older versions have no public way.
 
 
 def _store(name: str) -> Any:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal, NoReturn
 
+from agnoload.adapters.call_stack import callers
 from agnoload.adapters.meter import Meter
 from agnoload.adapters.reading import Facts
-from agnoload.adapters.torch.callers import as_in_checkpoint, callers, calling_loaders
-from agnoload.adapters.torch.loading import LONGEST_LOOK, Loader, Pass, Passes
+from agnoload.adapters.torch.loading import LONGEST_PEEK, Loader, Pass, Passes
+from agnoload.adapters.torch.old_checkpoints import as_in_checkpoint
 from agnoload.adapters.torch.ranks import Group, Ranks, world
 from agnoload.batching.identity import Identities
 from agnoload.core.checks import PerFeature, flag, whole_number
@@ -35,8 +36,8 @@ with needs_extra("torch"):
 # Options of PyTorch's own samplers, and what takes their place.
 _RENAMED = {"batch_size": "max_rows", "drop_last": "remainder='drop'", "num_replicas": "world_size"}
 _FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
-# A loop may take each of its batches as next(iter(loader)), so only a few looks are without effect.
-_MOST_LOOKS = 4
+# A loop may take each of its batches as next(iter(loader)), so only a few peeks are without effect.
+_MOST_PEEKS = 4
 
 
 @dataclass(eq=False)
@@ -149,7 +150,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         self._dataset: object = None
         self._identities: Identities | None = None
         self._saved_data: list[str] | None = None  # None until a state has been loaded
-        self._looks, self._last_taken = 0, 0
+        self._peeks, self._last_taken = 0, 0
         self._go_to(EpochStart.of(RankEpochs(request), 0), "built")
 
     def _go_to(self, start: EpochStart, how: Literal["built", "set", "loaded", "implicit"]) -> None:
@@ -162,7 +163,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         return self._whole.num_steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        loaders = calling_loaders(self)
+        loaders = self._calling_loaders()
         for loader in loaders[:1]:
             self._check_data(loader.dataset)
         # DataLoader makes iterators that it never uses, so only a first batch starts a pass.
@@ -170,25 +171,29 @@ class TokenBatchSampler(Sampler[list[int]]):
             self._after_pass(self._progress)
         if self._ranks.check_is_due:
             self._check_ranks()
-        progress = _Progress.under(loaders, self.remaining)
-        return _Batches(self, progress)
+        return _Batches(self, _Progress.under(loaders, self.remaining))
 
-    def _was_look(self, progress: _Progress) -> bool:
-        most = LONGEST_LOOK if self._how == "loaded" else 1
+    def _calling_loaders(self) -> list[DataLoader[Any]]:
+        """The `DataLoader` that is starting a pass over this sampler, and any that wrap it."""
+        found = (f.f_locals.get("self") for f in callers() if f.f_code.co_name == "__iter__")
+        return [c for c in found if isinstance(c, DataLoader) and c.batch_sampler is self]
+
+    def _was_peek(self, progress: _Progress) -> bool:
+        most = LONGEST_PEEK if self._how == "loaded" else 1
         is_unfinished = progress.taken < progress.size or (progress.size == 1 == progress.asked)
         return is_unfinished and progress.taken <= most
 
     def _after_pass(self, progress: _Progress) -> None:
-        """Go on to the next epoch, unless the loop has only had a look at this one."""
-        if self._was_look(progress) and self._looks < _MOST_LOOKS:
-            self._progress, self._looks = None, self._looks + 1
+        """Go on to the next epoch, unless the loop has only peeked at this one."""
+        if self._was_peek(progress) and self._peeks < _MOST_PEEKS:
+            self._progress, self._peeks = None, self._peeks + 1
             return
         if self._ranks.cannot_meet and progress.taken < progress.size:
             raise ValueError(
                 f"Rank {self.rank} left epoch {self._start.epoch} early. Under MPI or torch_xla, "
                 "it cannot check that all ranks did the same. Call set_epoch before every pass."
             )
-        self._looks, self._last_taken = self._looks * self._was_look(progress), progress.taken
+        self._peeks, self._last_taken = self._peeks * self._was_peek(progress), progress.taken
         self._go_to(EpochStart.of(self._whole, self._start.epoch + 1), "implicit")
 
     def _begin(self, progress: _Progress) -> None:
@@ -248,7 +253,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         if self._saved_data is not None and any(callers(*_FABRIC)):
             return
         progress, taken = self._progress, self._taken(consumed)
-        is_unread = progress is None or self._was_look(progress)
+        is_unread = progress is None or self._was_peek(progress)
         if is_unread and (epoch == start.epoch or (self._how == "loaded" and epoch < start.epoch)):
             self._go_to(start, "loaded" if self._how == "loaded" else "set")
             self._is_past = epoch < start.epoch
@@ -304,7 +309,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         """
         start = EpochStart.resume(self._whole, state)
         self._check_saved(data := notes_of(start.origin).get("data", []))
-        self._saved_data, self._looks = data, 0
+        self._saved_data, self._peeks = data, 0
         self._go_to(start, "loaded")
         self._ranks.reset()
 

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from agnoload.adapters.meter import Meter, Traffic
+from agnoload.adapters.meter import Meter, traffic
 from agnoload.adapters.reading import (
     NON_NUMERIC_KINDS,
     Place,
@@ -18,8 +19,8 @@ from agnoload.adapters.reading import (
     has_prepacked_rows,
     read_step,
 )
-from agnoload.adapters.torch.callers import as_in_checkpoint
-from agnoload.adapters.torch.loading import LONGEST_LOOK, Loader, Pass, Passes
+from agnoload.adapters.torch.loading import LONGEST_PEEK, Loader, Pass, Passes
+from agnoload.adapters.torch.old_checkpoints import as_in_checkpoint
 from agnoload.adapters.torch.ranks import Group, Ranks, accelerate_peers, ranks_are_threads
 from agnoload.batching.batches import Batch, Batches
 from agnoload.core.checks import flag, whole_number
@@ -75,11 +76,11 @@ def loader(
             and `multiprocessing_context`.
     """
     options["num_workers"] = num_workers
-    form = Form(transform, microbatches, packed_context)
+    form = StepFormat(transform, microbatches, packed_context)
     return loader_of(Loader, batches, start_step, form, group, options)
 
 
-class Form(NamedTuple):
+class StepFormat(NamedTuple):
     """The arguments of `loader` that say what the loop gets of a step."""
 
     transform: Transform | None = None
@@ -95,7 +96,7 @@ def loader_of(
     kind: type[AnyLoader],
     batches: Batches,
     start_step: int,
-    form: Form,
+    form: StepFormat,
     group: Group,
     options: Mapping[str, Any],
 ) -> AnyLoader:
@@ -114,7 +115,7 @@ def loader_of(
 
 
 @dataclass
-class Parcel:
+class StepResult:
     """One step on its way from a worker: as NumPy, which crosses several times faster.
 
     `DataLoader` passes an object of a class that it does not know through as it is.
@@ -122,17 +123,12 @@ class Parcel:
 
     contents: Any
     seconds: float = 0.0
-    traffic: Traffic = field(default_factory=Traffic)  # of a worker, since its last parcel
+    traffic: Counter[str] | None = None  # of a worker, since its last result
 
-    def open(self) -> Any:
-        """The contents, with tensors for arrays."""
-        return to_tensors(self.contents)
-
-    def pin_memory(self) -> "Parcel":
+    def pin_memory(self) -> "StepResult":
         """Called by `DataLoader`, in its pinning thread."""
-        return replace(
-            self, contents=tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.open())
-        )
+        pinned = tree_map_only(torch.Tensor, torch.Tensor.pin_memory, to_tensors(self.contents))
+        return replace(self, contents=pinned)
 
 
 def to_tensors(value: Any) -> Any:
@@ -155,26 +151,27 @@ def to_tensors(value: Any) -> Any:
 
 
 @dataclass
-class _Steps(Dataset[Parcel]):
+class _Steps(Dataset[StepResult]):
     """A data set with one item a step: its microbatches, or without a `form`, the plain batch."""
 
     batches: Batches
-    form: Form | None
-    _reported: Traffic = field(default_factory=Traffic, compare=False)
+    form: StepFormat | None
+    _reported: Counter[str] = field(default_factory=Counter, compare=False)
 
     def __len__(self) -> int:
         return len(self.batches)
 
-    def __getitem__(self, number: int) -> Parcel:
+    def __getitem__(self, number: int) -> StepResult:
         began = perf_counter()
         batch, (index, count) = read_step(self.batches, number), self.batches.shard
         if self.batches.schema.missing_counts and np.size(index) == count:
             batch = with_totals(batch, _own_counts(batch, self.batches))
         contents = batch if self.form is None else self.form.items(batch)
-        before = self._reported
+        result = StepResult(contents, perf_counter() - began)
         if get_worker_info() is not None:
-            self._reported = Traffic.so_far()
-        return Parcel(contents, perf_counter() - began, self._reported.since(before))
+            before, self._reported = self._reported, traffic()
+            result.traffic = self._reported - before
+        return result
 
 
 def _own_counts(batch: Batch, batches: Batches) -> dict[str, Any]:
@@ -185,7 +182,7 @@ def _own_counts(batch: Batch, batches: Batches) -> dict[str, Any]:
 class _StepPasses(Passes):
     """A pass starts where the loader was put, until one has been finished. Later ones are whole."""
 
-    def __init__(self, place: Place, form: Form, ranks: Ranks) -> None:
+    def __init__(self, place: Place, form: StepFormat, ranks: Ranks) -> None:
         self._form, self._ranks, self.meter = form, ranks, Meter()
         self._each = form.microbatches or 1
         self._place = self._on_own_shard(place) if ranks_are_threads() else place
@@ -239,9 +236,9 @@ class _StepPasses(Passes):
         self._given = 0
         if not steps:
             self._ranks.end_pass()
-        with closing(self._parcels(loader, steps)) as parcels:
-            for number, parcel in zip(steps, parcels, strict=True):
-                began, items = perf_counter(), [to_tensors(item) for item in parcel.contents]
+        with closing(self._results(loader, steps)) as results:
+            for number, result in zip(steps, results, strict=True):
+                began, items = perf_counter(), [to_tensors(item) for item in result.contents]
                 self.meter.transfer_seconds += perf_counter() - began
                 for count in range(skipped + 1, self._each + 1):
                     done, self._part = divmod(count, self._each)
@@ -280,7 +277,7 @@ class _StepPasses(Passes):
                 stacklevel=2,
             )
 
-    def _parcels(self, loader: Loader, steps: range) -> Pass:
+    def _results(self, loader: Loader, steps: range) -> Pass:
         batches, (index, count), meter = self.batches, self.batches.shard, self.meter
         sums = batches.schema.missing_counts and np.size(index) < count and self._ranks.can_sum
         # The transform may need the counts, and pinning comes last.
@@ -288,21 +285,20 @@ class _StepPasses(Passes):
         pin = loader.pin_memory and not sums
         if loader.num_workers or pin:
             what = {"dataset": dataset, "sampler": steps, "batch_size": None, "pin_memory": pin}
-            parcels = loader.read(len(steps), int(np.ravel(index)[0]), **what)
+            results = loader.read(len(steps), int(np.ravel(index)[0]), **what)
         else:  # A DataLoader would add nothing here but its overhead.
-            parcels = (dataset[number] for number in steps)
-        with closing(parcels):
-            for parcel in parcels:
-                meter.read_seconds += parcel.seconds
-                meter.bytes_fetched += parcel.traffic.bytes_fetched
-                meter.retries += parcel.traffic.retries
+            results = (dataset[number] for number in steps)
+        with closing(results):
+            for result in results:
+                meter.read_seconds += result.seconds
+                meter.of_workers.update(result.traffic)
                 if sums:
-                    batch, began = self._counted(parcel.contents, steps.start), perf_counter()
-                    parcel = Parcel(self._form.items(batch))
+                    batch, began = self._counted(result.contents, steps.start), perf_counter()
+                    result = StepResult(self._form.items(batch))
                     meter.read_seconds += perf_counter() - began
                     if loader.pin_memory and torch.cuda.is_available():
-                        parcel = parcel.pin_memory()
-                yield parcel
+                        result = result.pin_memory()
+                yield result
 
     def _counted(self, batch: Batch, first: int) -> Batch:
         """This rank's batch with the counts of all ranks, which make this call step by step.
@@ -353,7 +349,7 @@ class _StepPasses(Passes):
         # A trainer that was saved at the end of one pass goes on with a whole new one. So does one
         # that ends its epochs early.
         was_at_end = epoch > 0 and self._given is None and self.is_at_end()
-        if was_at_end or (is_new and (self._given or 0) > LONGEST_LOOK):
+        if was_at_end or (is_new and (self._given or 0) > LONGEST_PEEK):
             self._finish()
         if was_at_end:
             self._rewind()

@@ -17,6 +17,7 @@ with needs_extra("transformers"):
 
 from agnoload.adapters.transformers.evaluation import Results
 from agnoload.adapters.transformers.loading import STATE_KEY, MicrobatchLoader, Position, data_shard
+from agnoload.adapters.transformers.loss_weighting import LossWeighting
 from agnoload.adapters.transformers.losses import (
     MeanOver,
     Microbatch,
@@ -27,7 +28,6 @@ from agnoload.adapters.transformers.losses import (
     summed_loss,
 )
 from agnoload.adapters.transformers.trial import Trial
-from agnoload.adapters.transformers.weighing import Weighing
 
 NO_LABELS = "Look for truncation that removes the answers, or a mask or template that marks none."
 _MOST_EMPTY_STEPS = 20
@@ -56,10 +56,10 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
             )
         self.checks_model, self.mean_over = flag("check_model", check_model), mean_over
         self.trials: dict[Hashable, Trial] = {}
-        self._weighing = Weighing(self)
+        self._weighting = LossWeighting(self)
         super().__init__(*args, **options)
         # First, so that all other callbacks see the plan's epoch.
-        self.callback_handler.callbacks[:0] = Position(), self._weighing
+        self.callback_handler.callbacks[:0] = Position(), self._weighting
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **options: Any
@@ -80,7 +80,7 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
             if self._loader is not None:
                 self._loader.close()
             self._loader = self._saved = None
-            self._weighing.end_step()  # A run that failed may have stopped within one.
+            self._weighting.end_step()  # A run that failed may have stopped within one.
 
     def set_initial_training_values(
         self, args: transformers.TrainingArguments, dataloader: Any
@@ -105,7 +105,7 @@ class TrainerBase(_Trainer):  # type: ignore[misc, valid-type]
         kind, shards = self.callback_handler.train_dataloader.kind, data_shard(self)[1]
         (total,) = self._over_shards([sum(map(kind.count, parts))])
         self._note_targets(total)
-        self._weighing.begin_step(parts, kind, total or 1, shards)
+        self._weighting.begin_step(parts, kind, total or 1, shards)
         return [dict(part) for part in parts], torch.tensor(total or 1, device=device)
 
     def _note_targets(self, total: float) -> None:

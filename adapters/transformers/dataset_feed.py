@@ -17,6 +17,7 @@ from agnoload.adapters.model_check.comparisons import (
     Fault,
     Sample,
     on_first_that_runs,
+    once,
     three_unlike,
 )
 from agnoload.adapters.reading import Facts
@@ -30,21 +31,8 @@ with needs_extra("transformers"):
     import transformers
     from torch.utils.data import DataLoader
 
-from agnoload.adapters.model_check.torch_runs import seeded
+from agnoload.adapters.model_check.torch_runs import seeded, seeded_by
 from agnoload.adapters.torch import TokenBatchSampler
-from agnoload.adapters.transformers.collated import (
-    DRAWS,
-    OneDraw,
-    are_alike,
-    by_padding,
-    by_segment_order,
-    has_rows,
-    is_joined,
-    once,
-    rows_with_labels,
-    tensors,
-    with_other_tokens,
-)
 from agnoload.adapters.transformers.loading import (
     STATE_KEY,
     Feed,
@@ -56,10 +44,21 @@ from agnoload.adapters.transformers.losses import (
     Entry,
     Microbatch,
     has_fractions,
-    has_own_loss,
     inner_model,
     is_encoder_decoder,
-    is_replaced,
+    may_apply_weights,
+)
+from agnoload.adapters.transformers.tensor_samples import (
+    DRAWS,
+    DrawnSample,
+    are_alike,
+    by_padding,
+    by_segment_order,
+    has_rows,
+    is_joined,
+    rows_with_labels,
+    tensors,
+    with_other_tokens,
 )
 from agnoload.adapters.transformers.trial import Trial
 
@@ -101,8 +100,8 @@ class WeightColumns:
             if np.asarray(values).dtype.kind == "f" and len(values)
         }
         is_taken = names & inspect.signature(inner_model(trainer).forward).parameters.keys()
-        is_own = has_own_loss(trainer) or is_replaced(trainer, "training_step")
-        return cls(dataset, sorted(names), not (is_taken or is_own)) if names else None
+        is_free = not (is_taken or may_apply_weights(trainer))
+        return cls(dataset, sorted(names), is_free) if names else None
 
     def read(self, ids: Sequence[int], examples: Sequence[Any] | None) -> list[Array]:
         """The product of the masks of each example."""
@@ -157,7 +156,7 @@ class CollatedDataset:
 
     def __getitem__(self, key: tuple[int, Sequence[int]]) -> dict[str, Any]:
         epoch, ids = key
-        with seeded(int(np.random.SeedSequence([self.seed, epoch, ids[0]]).generate_state(1)[0])):
+        with seeded_by(self.seed, epoch, ids[0]):
             read = getattr(self.dataset, "__getitems__", None)
             examples = read(list(ids)) if read else [self.dataset[number] for number in ids]
             if self.weights is None:
@@ -300,7 +299,7 @@ class DatasetFeed(Feed):
 
     def _examine(self, trial: Trial, collated: "_CollatedSample") -> Fault | None:
         trainer = self._trainer
-        sample = collated.one_draw(is_encoder_decoder(inner_model(trainer))) or collated
+        sample = collated.drawn(inner_model(trainer)) or collated
         trial.kind = trial.find_kind(sample, Microbatch.changed)
         is_split = data_shard(trainer)[1] * trainer.args.gradient_accumulation_steps > 1
         # Where an example is not one row, only a split shows what padding does.
@@ -345,7 +344,7 @@ class _CollatedSample(Sample):
     def _collated(self, ids: Sequence[int], draw: int = 0) -> Microbatch:
         return _microbatch(ids, {**self._data[draw, ids], _WEIGHTS: None})
 
-    def one_draw(self, has_decoder: bool) -> OneDraw | None:
+    def drawn(self, model: torch.nn.Module) -> DrawnSample | None:
         """A sample of what the collator gives, if it makes something else each time."""
         draws = [self._collated(self._ids, draw) for draw in range(DRAWS)]
         if are_alike(draws):
@@ -354,9 +353,7 @@ class _CollatedSample(Sample):
         joined = [apart, self._full(0, 1)] if self.is_packed else []
         if len(apart.get("input_ids", ())) > 1:
             joined = [self._collated([self._longest])] if self.is_packed else []
-        drawn = OneDraw(apart, joined, is_encoder_decoder=has_decoder)
-        drawn.is_continuous = self.is_continuous
-        return drawn
+        return DrawnSample(apart, joined, self, model)
 
     def apart(self, numbers: Sequence[int] = range(3)) -> Microbatch:
         return self._collated([self._ids[number] for number in numbers])

@@ -135,9 +135,8 @@ def by_example(part: Microbatch, values: torch.Tensor, *, per_token: bool) -> li
     """Each entry's slots of `values` if it has the shape of the rows, or else its whole row."""
     entries = part.entries
     if per_token and values.ndim > 1 and part.width is not None:
-        sizes = [entry.slots.stop - entry.slots.start for entry in entries if entry.slots]
-        if values.shape[:2] == (1, sum(sizes)):  # all tokens in one row, without padding
-            return list(torch.split(values[0], sizes))
+        if values.shape[:2] == (1, sum(part.lengths)):  # all tokens in one row, without padding
+            return list(torch.split(values[0], part.lengths))
         if values.shape[1] == part.width:
             return [values[entry.row, entry.slots] for entry in entries]
     if len({entry.row for entry in entries if entry.row < len(values)}) < len(entries):

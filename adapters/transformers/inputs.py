@@ -22,8 +22,8 @@ with needs_extra("transformers"):
     from transformers.utils.generic import is_flash_attention_requested
 
 from agnoload.adapters.model_check.samples import starting_their_rows
-from agnoload.adapters.model_check.torch_runs import seeded
-from agnoload.adapters.torch.steps import Parcel
+from agnoload.adapters.model_check.torch_runs import seeded_by
+from agnoload.adapters.torch.steps import to_tensors
 from agnoload.adapters.transformers.losses import Entry, Microbatch, has_fractions, is_causal
 
 Transform = Callable[[Batch], Mapping[str, Any]]
@@ -85,8 +85,7 @@ class Collated:
             {key: rows[row][real].tolist() for key, rows in kept.items() if rows is not None}
             for row, real in enumerate(inputs["attention_mask"] > 0)
         ]
-        place = [self.seed, int(batch["step"]) + 1, int(batch["example_ids"].max()) + 1]
-        with seeded(int(np.random.SeedSequence(place).generate_state(1)[0])):
+        with seeded_by(self.seed, int(batch["step"]) + 1, int(batch["example_ids"].max()) + 1):
             return self.collator(examples)
 
 
@@ -205,7 +204,7 @@ class InputBuilder:
         """For a trial or a stand-in, in which every label has the same weight."""
         if (prepared := self.prepared(batch)) is None:
             return None
-        return self.as_microbatch(Parcel({**prepared, "weights": None}).open())
+        return self.as_microbatch(to_tensors({**prepared, "weights": None}))
 
     def as_microbatch(self, prepared: Mapping[str, Any]) -> Microbatch:
         part = Microbatch(prepared["inputs"])

@@ -73,6 +73,11 @@ class Microbatch(dict[str, Any]):
         return other
 
     @property
+    def lengths(self) -> list[int]:
+        """The number of slots of each entry whose slots are known."""
+        return [entry.slots.stop - entry.slots.start for entry in self.entries if entry.slots]
+
+    @property
     def has_labels(self) -> bool:
         """False if all labels are -100, so that the model's mean would be NaN."""
         return not hasattr(self.get("labels"), "ne") or bool(self["labels"].ne(IGNORED).any())
@@ -212,6 +217,11 @@ def is_replaced(trainer: transformers.Trainer, method: str) -> bool:
 def has_own_loss(trainer: transformers.Trainer) -> bool:
     """Whether a subclass or a function has a say in the loss, and may expect the step's count."""
     return is_replaced(trainer, "compute_loss") or trainer.compute_loss_func is not None
+
+
+def may_apply_weights(trainer: transformers.Trainer) -> bool:
+    """Whether code of the user's sees the model's arguments, and may use loss weights in them."""
+    return has_own_loss(trainer) or is_replaced(trainer, "training_step")
 
 
 def text_config(trainer: transformers.Trainer) -> Any:

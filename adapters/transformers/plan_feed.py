@@ -25,7 +25,6 @@ with needs_extra("transformers"):
 
 from agnoload.adapters.model_check.torch_runs import seeded
 from agnoload.adapters.torch import loader
-from agnoload.adapters.transformers.collated import DRAWS, OneDraw, are_alike, rows_with_labels
 from agnoload.adapters.transformers.inputs import (
     Causal,
     Collated,
@@ -44,10 +43,14 @@ from agnoload.adapters.transformers.loading import (
 from agnoload.adapters.transformers.losses import (
     Microbatch,
     balances_experts,
-    has_own_loss,
     inner_model,
-    is_encoder_decoder,
-    is_replaced,
+    may_apply_weights,
+)
+from agnoload.adapters.transformers.tensor_samples import (
+    DRAWS,
+    DrawnSample,
+    are_alike,
+    rows_with_labels,
 )
 from agnoload.adapters.transformers.trial import Trial
 
@@ -99,7 +102,6 @@ class PlanFeed(Feed):
         is_compiled = trainer.args.torch_compile or trainer.args.device.type == "xla"
         keeps_filler = isinstance(transform, Causal) or (is_compiled and trainer.checks_model)
         is_users = self._transform is not None
-        takes_weights = has_own_loss(trainer) or is_replaced(trainer, "training_step")
         # With either of these, transformers keeps the labels from the model.
         hides_labels = trainer.label_smoother is not None or trainer.compute_loss_func is not None
         shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
@@ -108,7 +110,7 @@ class PlanFeed(Feed):
             keeps_filler=keeps_filler and not balances_experts(trainer),
             parts=self._parts,
             missing_counts=tuple(batches.schema.missing_counts),
-            applies_weights=not (is_users and takes_weights),
+            applies_weights=not (is_users and may_apply_weights(trainer)),
             schema=None if is_users else batches.schema,
             shift=shift if hides_labels or not is_users else None,
         )
@@ -185,17 +187,15 @@ class PlanFeed(Feed):
             return fault
         shifts = False
         if isinstance(builder.transform, Causal):
-            fault, shifts = _causal_habits(trainer, trial, builder, sample)
+            fault, shifts = _examine_causal(trainer, trial, builder, sample)
             if fault:
                 return fault
             builder = builder.with_causal(shifts=shifts)
         elif self._transform is not None or isinstance(builder.transform, Collated):
             without_filler = replace(builder, keeps_filler=False)
-            if drawn := self._one_draw(trial, without_filler, sample):
-                trial.kind, trial.inputs = (
-                    trial.find_kind(drawn, Microbatch.changed),
-                    without_filler,
-                )
+            if drawn := self._drawn(trial, without_filler, sample):
+                trial.kind = trial.find_kind(drawn, Microbatch.changed)
+                trial.inputs = without_filler
                 return trial.find_fault(drawn, Microbatch.changed, is_split=is_split)
         in_rows = builder.with_causal(packed_view=views.hf_packed).microbatch
         kind = trial.find_kind(sample, builder.microbatch)
@@ -217,7 +217,7 @@ class PlanFeed(Feed):
                     return None
         return fault
 
-    def _one_draw(self, trial: Trial, builder: InputBuilder, sample: SampleStep) -> OneDraw | None:
+    def _drawn(self, trial: Trial, builder: InputBuilder, sample: SampleStep) -> DrawnSample | None:
         """A sample of what the transform gives, if that changes with the seed or with the step."""
 
         def draws(batch: Batch) -> list[Microbatch]:
@@ -237,10 +237,7 @@ class PlanFeed(Feed):
         labelled = rows_with_labels(apart) >= len(apart.get("labels", ()))
         if sample.is_made_up and not labelled:
             raise FloatingPointError("A short example has no label.")
-        has_decoder = is_encoder_decoder(inner_model(self._trainer))
-        drawn = OneDraw(apart, joined, is_encoder_decoder=has_decoder)
-        drawn.is_continuous = sample.is_continuous
-        return drawn
+        return DrawnSample(apart, joined, sample, inner_model(self._trainer))
 
 
 def _other_inputs(builder: InputBuilder, sample: SampleStep) -> Iterator[InputBuilder]:
@@ -255,11 +252,10 @@ def _other_inputs(builder: InputBuilder, sample: SampleStep) -> Iterator[InputBu
 def _counted_padding(trial: Trial, builder: InputBuilder, sample: SampleStep) -> Fault | None:
     """The loss that balances experts counts every slot that no `attention_mask` has off."""
     part = trial.microbatch(builder.microbatch, sample.apart())
-    tokens = sum(entry.slots.stop - entry.slots.start for entry in part.entries if entry.slots)
     mask = part.get("attention_mask")
     if "input_ids" not in part or getattr(mask, "ndim", 0) == 2:
         return None
-    if not 0 < tokens < part["input_ids"].numel():
+    if not 0 < sum(part.lengths) < part["input_ids"].numel():
         return None
     trial.ways_out["padding"] = (
         "Use views.hf_padding_free in the transform, or leave transform out."
@@ -267,7 +263,7 @@ def _counted_padding(trial: Trial, builder: InputBuilder, sample: SampleStep) ->
     return Fault("padding", "The loss that balances its experts would count the padding.")
 
 
-def _causal_habits(
+def _examine_causal(
     trainer: transformers.Trainer, trial: Trial, builder: InputBuilder, sample: SampleStep
 ) -> tuple[Fault | None, bool]:
     """Whether a model is no plain causal one, and whether the labels must be shifted for it."""

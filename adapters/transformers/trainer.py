@@ -193,7 +193,7 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
             return super().predict(test_dataset, ignore_keys, metric_key_prefix)
 
     def _generating(self, options: dict[str, Any]) -> AbstractContextManager[None]:
-        self._pads_left = not self.checks_model
+        self._trusts_left_padding = not self.checks_model
         # `evaluate` calls itself for each of several data sets, without the options.
         return changed(self, _generation=self._generation or generation_options(self.args, options))
 
@@ -206,9 +206,9 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         if self._generation is None:
             return None
         model = self.accelerator.unwrap_model(model)
-        if not self._pads_left:
+        if not self._trusts_left_padding:
             check_left_padding(inner_model(self))
-            self._pads_left = True
+            self._trusts_left_padding = True
         with self.accelerator.autocast():
             rows = generate(model, inner_model(self), part, self._generation)
         return [(tokens,) for tokens in rows]

@@ -16,7 +16,6 @@ with needs_extra("transformers"):
     import transformers
 
 from agnoload.adapters.model_check.torch_runs import measured, on_trial, seeded
-from agnoload.adapters.transformers.collated import is_joined
 from agnoload.adapters.transformers.losses import (
     LossKind,
     Microbatch,
@@ -29,6 +28,7 @@ from agnoload.adapters.transformers.losses import (
     summed_loss,
     text_config,
 )
+from agnoload.adapters.transformers.tensor_samples import is_joined
 
 Inputs = Callable[[Any], Microbatch | None]
 """Makes the model's arguments of a sample's batch. It gives None for filler alone."""
@@ -200,9 +200,11 @@ class Trial:
         def share(inputs: Inputs, batch: Any) -> float:
             with seeded(self.precision.seed):
                 part = inputs(batch)
-            if part is not None and is_joined(part):
+            if part is None:
+                return 0
+            if is_joined(part):
                 rows.append(part["input_ids"].shape[1])
-            return 0 if part is None else self._summed(kind, part) / total
+            return summed_loss(self._trainer, kind, part, partial(self.value, part)) / total
 
         fault = find_fault(
             partial(share, inputs),
@@ -227,9 +229,6 @@ class Trial:
             part["output_router_logits"] = False
         loss = partial(compute_loss, trainer, trainer.model_wrapped, part, count)
         return measured(loss, self.precision)
-
-    def _summed(self, kind: LossKind, part: Microbatch) -> float:
-        return summed_loss(self._trainer, kind, part, partial(self.value, part))
 
 
 def _without_balancing(device: torch.device, model: object, inputs: object, outputs: Any) -> None:

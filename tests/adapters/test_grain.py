@@ -1,4 +1,5 @@
 import json
+from itertools import islice
 
 import grain
 import pytest
@@ -32,6 +33,16 @@ def test_an_iterator_goes_on_from_its_state_without_reading_up_to_it():
     second = iter(loader(fresh, 1))
     second.set_state(json.loads(json.dumps(first.get_state())))
     assert_same(second, batches[3:])
+
+
+def test_a_pass_that_was_restored_and_counted_to_its_end_is_followed_by_a_whole_one():
+    batches = batches_of("bucket")
+    first, steps = iter(loader(batches, 1)), loader(batches, 1)
+    next(first)
+    second = iter(steps)
+    second.set_state(first.get_state())
+    assert_same(islice(second, len(batches) - 2), batches[2:])
+    assert_same(steps, list(batches))
 
 
 def test_the_state_of_other_data_or_another_start_is_refused():

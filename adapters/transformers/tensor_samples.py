@@ -9,6 +9,7 @@ from agnoload.adapters.model_check.comparisons import (
     SWAPPED,
     Comparison,
     Sample,
+    once,
 )
 from agnoload.core.extras import needs_extra
 from agnoload.core.fields import IGNORED
@@ -16,26 +17,27 @@ from agnoload.core.fields import IGNORED
 with needs_extra("transformers"):
     import torch
 
-from agnoload.adapters.transformers.losses import Microbatch
+from agnoload.adapters.transformers.losses import Microbatch, is_encoder_decoder
 
 DRAWS = 8
 """How often a transform or collator is called, to see whether it is random."""
 
 
-class OneDraw(Sample):
+class DrawnSample(Sample):
     """What a random transform or collator made once. All layouts are cut from that.
 
     Args:
         apart: three examples, in rows of their own or joined in one row.
         joined: packed rows, one in each microbatch and the shortest first.
-        is_encoder_decoder: whether labels have slots of their own.
+        of: the sample that was drawn from.
+        model: if it is an encoder-decoder, labels have slots of their own.
     """
 
     def __init__(
-        self, apart: Microbatch, joined: Sequence[Microbatch], *, is_encoder_decoder: bool
+        self, apart: Microbatch, joined: Sequence[Microbatch], of: Sample, model: torch.nn.Module
     ) -> None:
         self._apart, self._joined, self.is_packed = apart, joined, bool(joined)
-        self._has_own_labels = is_encoder_decoder
+        self.is_continuous, self._has_own_labels = of.is_continuous, is_encoder_decoder(model)
 
     def apart(self, numbers: Sequence[int] = range(3)) -> Microbatch:
         cut = rows_of if has_rows(self._apart) else _segments_of
@@ -82,11 +84,6 @@ def by_segment_order(part: Microbatch) -> Comparison:
     return Comparison("packing", SWAPPED, one, other)
 
 
-def once(*parts: Microbatch) -> list[tuple[int, Microbatch]]:
-    """One side of a comparison."""
-    return [(1, part) for part in parts]
-
-
 def tensors(inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """Those of a model's arguments that are tensors, but not scalars."""
     return {key: v for key, v in inputs.items() if isinstance(v, torch.Tensor) and v.ndim}
@@ -129,8 +126,7 @@ def with_other_tokens(part: Microbatch, first: int, second: int) -> Microbatch:
 
 def _places(part: Microbatch) -> torch.Tensor:
     """For each slot of the first row, the number of its example from 0, or -1 for padding."""
-    width = part["input_ids"].shape[1]
-    sizes = [entry.slots.stop - entry.slots.start for entry in part.entries if entry.slots]
+    width, sizes = part["input_ids"].shape[1], part.lengths
     if width not in (part.width, sum(sizes)) or len(sizes) == 1:
         return (part["position_ids"][0] == 0).cumsum(0) - 1  # type: ignore[no-any-return]
     places = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))

@@ -1,31 +1,10 @@
-"""What PyTorch tells a loader or a sampler only through the call stack."""
+"""Loading the second release's states from `torch.distributed.checkpoint`."""
 
 import copy
-import inspect
 import re
-import traceback
-from collections.abc import Iterator
-from types import FrameType
-from typing import Any
 
-from agnoload.core.extras import needs_extra
+from agnoload.adapters.call_stack import callers
 from agnoload.planning.state import State, change_entries
-
-with needs_extra("torch"):
-    from torch.utils.data import DataLoader
-
-
-def callers(*modules: str) -> Iterator[FrameType]:
-    """The calls further up the stack into modules whose names start so, the latest first."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_globals.get("__name__", "").startswith(modules):
-            yield frame
-
-
-def calling_loaders(sampler: object) -> list[DataLoader[Any]]:
-    """The `DataLoader` that is starting a pass over a batch sampler, and any that wrap it."""
-    found = (f.f_locals.get("self") for f in callers("") if f.f_code.co_name == "__iter__")
-    return [c for c in found if isinstance(c, DataLoader) and c.batch_sampler is sampler]
 
 
 def as_in_checkpoint(state: State) -> State:

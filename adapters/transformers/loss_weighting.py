@@ -23,7 +23,7 @@ from agnoload.adapters.transformers.losses import (
 )
 
 
-class Weighing(transformers.TrainerCallback):  # type: ignore[misc]
+class LossWeighting(transformers.TrainerCallback):  # type: ignore[misc]
     """For the length of a step, wraps the trainer's `compute_loss` so that it applies the weight.
 
     It follows the loop by callbacks, since a `training_step` may compute a loss twice, and refuses
@@ -40,12 +40,12 @@ class Weighing(transformers.TrainerCallback):  # type: ignore[misc]
         self, parts: Sequence[Microbatch], kind: LossKind, total: float, shards: int
     ) -> None:
         """`total` is the units of the step, on all `shards` together."""
-        self._undo.close()  # A callback may have ended the last step early.
+        self.end_step()  # A callback may have ended the last step early.
         self._left, self._parts, self._kind = deque(parts), len(parts), kind
         self._total, self._shards = total, shards
         self._is_split = shards * self._trainer.args.gradient_accumulation_steps > 1
 
-    def end_step(self, *args: object, **objects: object) -> None:
+    def end_step(self) -> None:
         self._undo.close()
         self._left.clear()
 
@@ -60,8 +60,8 @@ class Weighing(transformers.TrainerCallback):  # type: ignore[misc]
                 "super().get_batch_samples in it."
             )
         # Only code of the user's can lose the weight. DeepSpeed scales gradients in its own way.
-        self._watches = self._is_first_step and self._is_split and not trainer.is_deepspeed_enabled
-        self._watches &= is_replaced(trainer, "training_step")
+        is_users = is_replaced(trainer, "training_step") and not trainer.is_deepspeed_enabled
+        self._checks_scale = is_users and self._is_first_step and self._is_split
         self._was_applied, self._factors = False, []
         loss = partial(self._weighted, trainer.compute_loss)
         self._undo.enter_context(changed(trainer, compute_loss=loss, loss_is_scaled_for_ga=True))
@@ -70,7 +70,7 @@ class Weighing(transformers.TrainerCallback):  # type: ignore[misc]
         part, factors = self._left.popleft(), self._factors
         if (self._is_split or part.weights is not None) and not self._was_applied:
             _refuse_step("does not take its loss from self.compute_loss")
-        if self._watches and not all(math.isclose(f, 1, rel_tol=1e-2) for f in factors or [0]):
+        if self._checks_scale and not all(math.isclose(f, 1, rel_tol=1e-2) for f in factors or [0]):
             _refuse_step(f"scales the loss of self.compute_loss by {factors or 0}")
         self._was_applied, self._factors = False, []
 
@@ -99,10 +99,8 @@ class Weighing(transformers.TrainerCallback):  # type: ignore[misc]
         units, count = kind.count(part), None
         weight = self._shards * (units / self._total if kind.reduction == "mean" else units > 0)
         if kind.reduction == "share":
-            weight, count = (
-                not part.stands_in,
-                torch.tensor(self._total, device=trainer.args.device),
-            )
+            weight = not part.stands_in
+            count = torch.tensor(self._total, device=trainer.args.device)
         with (
             changed(self, _is_applying=True),
             changed(trainer, current_gradient_accumulation_steps=self._parts),
@@ -110,7 +108,7 @@ class Weighing(transformers.TrainerCallback):  # type: ignore[misc]
             result = plain(model, inputs, num_items_in_batch=count, **more)
         loss = result[0] if return_outputs else result
         loss = (loss if weight else loss.nan_to_num(0, 0, 0)) * weight
-        if self._watches and loss.requires_grad:
+        if self._checks_scale and loss.requires_grad:
             loss.register_hook(self._note_factor)
         self._was_applied = True
         return (loss, *result[1:]) if return_outputs else loss
