@@ -515,7 +515,7 @@ def _repeated(timeline: Timeline, at_step: int, new: Tables, old: Tables, cursor
     had = np.where(then.left > 0, 1 - then.left, 0)
     comes = ((now.begun - now.left)[:count] - then.begun).clip(0, 1)
     again = np.minimum(had, comes) if timeline.recipe.run.seed is None else had * comes
-    rows = ceil_div(*new.rows_per_pass)
+    rows: Ints = ceil_div(new.rows_per_pass[0], new.rows_per_pass[1])
     tokens = new.count(np.zeros_like(rows), rows).tokens.sum(axis=1)
     tokens = tokens - rows * new.planner.options.get("overlap", 0) * len(new.planner.features)
     return round(float(again @ tokens[:count]))
