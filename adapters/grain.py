@@ -33,15 +33,22 @@ _IN_PLACE = {"map", "map_with_index", "random_map", "seed", "filter", "to_iter_d
 def loader(
     batches: Batches, start_step: int = 0, *, num_threads: int = 1, prefetch: int = 4
 ) -> grain.IterDataset:
-    """An `IterDataset` of the steps from `start_step` on, with exact `len`.
+    """An `IterDataset` of the steps from `start_step` on, with an exact `len` and `stats()`.
 
-    Its iterators have `set_batches`, and their states bring back the changes made to the plan.
+    Its iterators have Grain's `get_state` and `set_state`. A state brings back the changes made to
+    the plan, and one of another plan, other data or another first step is refused. Under
+    `mp_prefetch` it is tied to the number of workers, and `grain.checkpoint` ties it to the number
+    of hosts. Inside `MapDataset.mix` or `grain.DataLoader` the state is Grain's own and names no
+    data, so save `batches.state(step)` beside it.
+
+    The iterators also have `next_step` and `set_batches`, as the JAX loader does. Behind a `map` or
+    workers, use the JAX loader's, or build the pipeline again from the step reached.
 
     Args:
         batches: this host's batches.
-        start_step: the first step to read. A pass after a finished one starts at 0.
-        num_threads: threads that read. More than one pays off for sources that wait on a disk or
-            a network. For sources that compute in Python, add Grain's `mp_prefetch`.
+        start_step: the first step to read. A loop after a finished one starts at 0.
+        num_threads: threads that read. Raise it for sources that wait on a disk or a network. For
+            sources that compute in Python, add Grain's `mp_prefetch`.
         prefetch: how many steps are read early. With 0, each is read when it is asked for.
     """
     place = Place.at(batches, start_step)
@@ -52,7 +59,13 @@ def loader(
 
 
 def dataset(batches: Batches) -> grain.MapDataset:
-    """A `MapDataset` whose element i is step i. Unlike Grain's own, it does not wrap at the end."""
+    """A `MapDataset` whose element i is step i, with `stats()` and states as for `loader`.
+
+    Unlike Grain's own, it raises IndexError past the end, so `repeat()` fails there.
+
+    Args:
+        batches: this host's batches.
+    """
     require_batches(batches)
     meter = Meter()
 

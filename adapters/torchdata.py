@@ -28,6 +28,10 @@ def loader(
     packed_context: bool = False,
     **options: Any,
 ) -> StatefulLoader:
-    """As `agnoload.adapters.torch.loader`, with `options` for `StatefulDataLoader`."""
+    """A `StatefulDataLoader`, for code that needs torchdata's class.
+
+    Its arguments and its state are those of `agnoload.adapters.torch.loader`, and `options` go to
+    `StatefulDataLoader`.
+    """
     form = StepFormat(transform, microbatches, packed_context)
     return loader_of(StatefulLoader, batches, start_step, form, group, options)

@@ -45,10 +45,11 @@ with hooks_of("torchtitan", TESTED_WITH):
 
 
 class DataLoader(BaseDataLoader):  # type: ignore[misc]
-    """The microbatches of a config, for a `Trainer` or its `Validator`.
+    """The microbatches of a config. torchtitan builds it from a `DataLoader.Config`.
 
-    One step of the plan is one step of the optimiser, however it is split among ranks, pipeline
-    microbatches and gradient accumulation. All ranks have the same state and end together.
+    It needs torchtitan's `Trainer` or `Validator`, so torchft's trainer is refused. One step of the
+    plan is one update, however it is split among ranks, pipeline microbatches and gradient
+    accumulation. All ranks have the same state and end together.
     """
 
     @dataclass(kw_only=True, slots=True)

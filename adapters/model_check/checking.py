@@ -51,20 +51,43 @@ def check_model(
 ) -> None:
     """Try a model on a tiny made-up step, and raise ValueError if training would be wrong.
 
-    It checks that the examples of a packed row do not affect each other, that padding and filler
-    add nothing, and that the losses of a step's parts add up to the loss of the whole. Weights,
-    gradients and random states stay as they are. With a sharded model, call it on every rank.
-    If the loss cannot be computed even on real examples, it raises RuntimeError.
+    It checks that packed examples do not see each other, and that their positions restart and their
+    place in the row does not matter. It also checks that padding and filler add nothing, and that
+    the losses of a step's parts add up to the loss of the whole. A loss that is meant to depend on
+    the batch is refused too, so check it without in-batch negatives, a term that balances experts,
+    or attention across documents.
+
+    The step is made of three real examples, cut short and given other tokens. If the loss fails on
+    those, it gets whole examples, and then batches of the run's shape. The check takes about 30
+    forward passes, five of them on full rows, and one backward pass. JAX compiles about seven
+    programs.
+
+    So that a fault shows in an untrained model, tiny weights are scaled up and zeros replaced by
+    noise. Weights, gradients and random states are restored afterwards. A torch model runs
+    uncompiled, in evaluation mode, and with very large logits scaled down. In JAX, turn dropout off
+    yourself.
+
+    Convolutions over floats, such as audio, reach into the padding. That is only a warning if it
+    changes the loss by under 10%, and a model of one fixed shape, such as Whisper, may read it.
+
+    With a sharded model, call it on every rank. Under DDP, FSDP and DeepSpeed, the gradient of
+    filler is not checked. Under FSDP1 and ZeRO-3, weights are not scaled up.
 
     Args:
-        model: a `torch.nn.Module`, or for JAX any tree of arrays, such as a model's parameters.
+        model: a `torch.nn.Module`, or for JAX any tree of arrays, such as parameters or an NNX
+            module.
         loss: `loss(model, batch)` is the batch's share of the mean loss of its step. The batch
             holds tensors on the model's device or, under `jax.jit`, JAX arrays.
         batches: those of the run. A few examples are read, to learn what values are valid.
-        start_step: the step from which they are read.
+        start_step: the step from which they are read, so that a resume reads no earlier data.
         row_multiple: what the rows of a made-up batch must be a multiple of, to be sharded.
-        tolerance: the relative difference up to which two losses are equal. By default it follows
-            from the types that the model computes in.
+        tolerance: the relative difference up to which two losses are equal. By default it is
+            0.003%, or 3% if any part of the model computes in under 32 bits. That can hide a small
+            fault, so check in 32 bits where you can.
+
+    Raises:
+        ValueError: for a fault, with its fix.
+        RuntimeError: if the loss cannot be computed even on real examples.
     """
     require_batches(batches)
     if not callable(loss):

@@ -68,7 +68,12 @@ class Passes(DistributedSampler[Any], BatchSampler, ABC):
 
 
 class Loader(DataLoader[Any]):
-    """Get one from `loader` or `TokenBatchSampler.loader`.
+    """What `loader` and `TokenBatchSampler.loader` return.
+
+    It has one position, so starting another pass or loading a state makes the running pass raise
+    RuntimeError. For a loop within the loop, build a second loader. It draws nothing from the
+    global random generators, and seeds workers from `torch.initial_seed()` and the shard.
+    Accelerate's `DataLoaderConfiguration` does not apply to it.
 
     Its `batch_size` is the most rows in one of this rank's batches. DeepSpeed needs a number there
     for its logs, but batches vary in size, so never compute a loss from it.
@@ -173,7 +178,7 @@ class Loader(DataLoader[Any]):
                 reading._shutdown_workers()  # type: ignore[attr-defined]
 
     def set_epoch(self, epoch: int) -> None:
-        """For trainers that call it. It selects a sampler's epoch; a plan has its own epochs."""
+        """Select a sampler's `epoch`. A plan has its own epochs, and warns if it would repeat."""
         self.sampler.set_epoch(epoch)
 
     def state_dict(self) -> State:
@@ -188,9 +193,13 @@ class Loader(DataLoader[Any]):
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Start the next pass at `state`, with any number of workers or ranks. `len()` stays that
-        of a whole pass. Raises ValueError, naming what differs, if the state is of another plan
-        or other data.
+        """Start the next pass at `state`, with any number of workers or ranks.
+
+        `len()` stays that of a whole pass. Passes start there until one is finished, or until
+        `set_epoch` starts a new epoch after more than four batches.
+
+        Raises:
+            ValueError: if the state is of another plan or other data. It names what differs.
         """
         self.sampler.load_state_dict(state)
         self._pass_number, self._has_ended = self._pass_number + 1, False
@@ -207,10 +216,10 @@ class Loader(DataLoader[Any]):
         return self.sampler.batches
 
     def set_batches(self, batches: Batches) -> None:
-        """Go on under a changed plan from the step that the loop has reached, in the loop or after.
+        """Go on from the step reached with `batches` of a changed plan, whose past is the same.
 
-        Earlier steps must be the same. Workers start anew, and what they had read ahead is thrown
-        away. Every rank must make this call at the same step, and they then compare their plans.
+        Call it in the loop or after a `break`, on every rank at the same step. The loader keeps its
+        shard. Workers start anew, and what they had read ahead is thrown away.
         """
         self.sampler.set_batches(batches)
         self._has_ended = False

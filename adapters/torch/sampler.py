@@ -93,25 +93,33 @@ class _Progress:
 class TokenBatchSampler(Sampler[list[int]]):
     """A `batch_sampler` whose batches hold examples of like length, under a budget for each rank.
 
-    One pass is one epoch: every example once, in as many batches on every rank, none of them empty.
-    Each pass has a new order, whether or not `set_epoch` is called.
+    One pass over it is one epoch: every example once, in as many batches on every rank, none of
+    them empty. Each pass has a new order, whether or not `set_epoch` is called. A look at one batch
+    is no pass.
 
     Args:
         lengths: tokens per example, `{feature: tokens per example}`, or a `mix`. The ids of a
-            mixture count through its sources, as those of a `ConcatDataset` do.
+            mixture count through its sources, as those of a `ConcatDataset` do. Its epoch is about
+            as large as all its sources together, and each source goes on where the last epoch left
+            it.
         max_tokens: the most examples times longest length in one rank's batch, for each feature.
         max_rows: the most examples in one rank's batch.
         shared_budget: the features share `max_tokens`, for a model that stacks them into one batch,
             as DPO does. It then bounds features times examples times the longest of them all.
-        group: the data-parallel ranks; by default all. See `loader`.
-        rank: with `world_size`, to set the place of this process by hand.
+            Limits on length, a mixture's shares and the report count each example's longest
+            feature.
+        group: the data-parallel ranks, as for `loader`. By default they are all ranks.
+        rank: with `world_size`, sets the place of this process in place of `group`.
+        world_size: the number of data-parallel ranks.
         accept_other_data: as for `Batches`. A state names the data set if that is a source or a
             list, and otherwise only its lengths.
-        options: for `agnoload.bucket`, such as `seed`, `shuffle`, `max_length` and `too_long`.
-            `max_shapes` is None by default.
+        **options: for `agnoload.bucket`, such as `seed`, `shuffle`, `max_length` and `too_long`.
+            `max_shapes` is None by default. With `too_long="truncate"`, your `collate_fn` does the
+            cutting.
 
-    >>> list(TokenBatchSampler([3, 9, 4, 10, 3, 4], max_tokens=20, max_shapes=2, shuffle=False))
-    [[0, 2, 4, 5], [1, 3]]
+    Examples:
+        >>> list(TokenBatchSampler([3, 9, 4, 10, 3, 4], max_tokens=20, max_shapes=2, shuffle=False))
+        [[0, 2, 4, 5], [1, 3]]
     """
 
     def __init__(
@@ -303,9 +311,16 @@ class TokenBatchSampler(Sampler[list[int]]):
         return as_in_checkpoint({**state, "plan": with_notes(state["plan"], data=data)})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Start the next pass at `state`. Raises ValueError if it is of other data or options.
+        """Start the next pass at `state`. Passes of the epochs before it are empty.
 
-        On another number of ranks, the examples that the epoch has left are planned anew.
+        The place survives a look at up to four batches, and `set_epoch` of its own epoch. On
+        another number of ranks, the examples that the epoch has left are planned anew, into
+        `remaining` batches, and leaving that epoch early is refused. Inside torchdata's
+        `StatefulDataLoader`, the number of workers must stay the same.
+
+        Raises:
+            ValueError: if the state is of other data or options, or leaves too few examples to give
+                every rank a batch. With `remainder="drop"`, the latter ends the epoch.
         """
         start = EpochStart.resume(self._whole, state)
         self._check_saved(data := notes_of(start.origin).get("data", []))
@@ -314,8 +329,9 @@ class TokenBatchSampler(Sampler[list[int]]):
         self._ranks.reset()
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
-        """`DataLoader(dataset, batch_sampler=self, **options)`, with two things more: it has
-        `state_dict` and `stats`, and Accelerate and Lightning leave it whole.
+        """Like `DataLoader(dataset, batch_sampler=self, **options)`, but it returns a `Loader`.
+
+        That has `state_dict` and `stats`, and Accelerate and Lightning do not shard it again.
         """
         self._check_data(dataset)
         return Loader.of(dataset, _EpochPasses(self), self._whole.most_rows, options)

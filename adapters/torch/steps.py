@@ -53,26 +53,41 @@ def loader(
     packed_context: bool = False,
     **options: Any,
 ) -> Loader:
-    """A `DataLoader` of the batches from `start_step` on, in order, as dicts of tensors.
+    """A `DataLoader` of the steps from `start_step` on, in order, as dicts of CPU tensors.
 
-    It has `state_dict` and `load_state_dict`, whose state is the plan's. Under `torch.distributed`
-    its first pass checks that all ranks have the same plan, data and start, and shards that cover
-    a step. Global counts that the batches lack are summed over the ranks, by one all-reduce each.
+    Ranks compare their plans, data, masks, padding and places at the first pass (a loop over the
+    loader), and again after `load_state_dict` or `set_batches`. Their shards must cover a step
+    evenly. Other features or dtypes, as in a pipeline's stages, give only a warning. A pass that
+    starts elsewhere than the last one also compares the epoch and the step. A rank that does not
+    come is named after the timeout of `torch.distributed`'s store, or after 30 s if the last pass
+    gave under 64 batches and `set_epoch` was not called.
+
+    Global counts that the batches lack are summed by one all-reduce a step, in a Gloo group of the
+    loader's own. Nothing is summed on XLA devices, or for a shard with `group="self"`: use
+    `views.add_counts` there.
 
     Args:
-        batches: this rank's shard, or with `group`, whole steps.
-        start_step: the first step to read. A pass after a finished one starts at 0.
-        num_workers: processes that read ahead.
-        transform: runs in the workers on each batch of NumPy arrays. The arrays in its result,
-            which may be nested, become tensors. If counts are summed, it runs after that, in the
-            process of the loop.
-        group: the data-parallel ranks, among which whole steps are divided: `"world"`, a process
-            group, a dimension of a `DeviceMesh`, or `"self"` for a rank that reads alone.
+        batches: the run's batches. If they have a shard, they keep it. On several ranks they need
+            either a shard or `group`.
+        start_step: the first step to read. `len()` counts from it. A pass after a finished one
+            starts at 0.
+        num_workers: processes that read ahead, under fork or spawn. They end with the pass, or with
+            the loader if they are persistent.
+        transform: runs in the workers on each batch of NumPy arrays, so under spawn it must pickle.
+            The arrays in its result, which may be nested, become tensors. If counts are summed, it
+            runs after that, in the loop's process. A resume does not restore the workers' random
+            states, so derive random numbers from `step` and `example_ids`.
+        group: the data-parallel ranks, among which steps are divided: `"world"`, a process group,
+            one or more dimensions of a `DeviceMesh`, or `"self"` for a rank that reads alone. All
+            ranks compare, except that a process group compares within itself and `"self"` with
+            none. On XLA devices, the ranks are those that Accelerate or torch_xla reports.
         microbatches: give this rank's rows of each step as so many batches of one shape, one at a
-            time. Each has the step's global counts, and `transform` runs on each.
-        packed_context: allow packed rows under Accelerate's context parallelism, for a model with
-            an attention of its own, or one that is meant to attend across examples.
-        options: for `DataLoader`, such as `pin_memory`, `persistent_workers`, `prefetch_factor`
+            time. Each has the step's global counts, `transform` runs on each, and `len()` counts
+            them. A state from the middle of a step resumes only on as many ranks and microbatches.
+        packed_context: allow packed rows under Accelerate's context parallelism, which drops the
+            attention mask. It is for a model with an attention of its own, or one that is meant to
+            attend across examples.
+        **options: for `DataLoader`, such as `pin_memory`, `persistent_workers`, `prefetch_factor`
             and `multiprocessing_context`.
     """
     options["num_workers"] = num_workers

@@ -29,19 +29,33 @@ from agnoload.adapters.transformers.plan_feed import PlanFeed, count_epochs
 
 
 class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
-    """Takes `Batches` to train on, evaluate and predict, and shards them itself.
+    """A `transformers.Trainer` that takes `Batches` to train on, evaluate and predict.
 
-    `gradient_accumulation_steps` splits each step into microbatches, so it changes memory use and
-    not the result. The plan takes the place of the batch sizes, the sampler and the epochs.
+    One step of the plan is one update, and the trainer shards it. `gradient_accumulation_steps`
+    splits it into microbatches, which changes memory use and not the result. The whole plan runs,
+    unless `max_steps` stops it earlier. The `"epoch"` strategies and callbacks follow the plan's
+    epochs, and its last step ends one. `num_train_epochs`, if set, must be 1 or the plan's.
+
+    Filler rows are removed before a model could count them. For a causal model or under
+    `torch_compile`, they stay if they are harmless, to keep the plan's shapes. Labels are shifted
+    for a causal model that does not shift them, such as `BartForCausalLM`. A `data_collator` that
+    does more than pad, and would not be called, is refused.
 
     Args:
-        transform: turns a microbatch of NumPy arrays into the model's arguments, with `labels`.
-            By default it is the view for the model: causal, encoder-decoder or classifier.
-        check_model: whether to try the model on a few examples first, and refuse it if packing,
-            padding or accumulation would change its loss.
-        mean_over: what the loss is a mean over, which the check then verifies: `"labels"`,
-            `"examples"`, or a function from the model's arguments to their count. By default the
-            check finds it.
+        *args: those of `transformers.Trainer`.
+        transform: turns a microbatch of NumPy arrays into the model's arguments, with labels of
+            -100 for padding. The check calls it many times, so take random numbers from
+            `batch["step"]`. By default, padding is moved to the right and the model's view is
+            applied: `hf_padded`, `hf_packed`, `hf_padding_free` under flash attention, `hf_seq2seq`
+            with `decoder_input_ids`, or `hf_classification`.
+        check_model: make the comparisons of `check_model` before step 0, and raise ValueError if
+            they fail or cannot run. With False, the loss is taken to be a mean over `mean_over`, or
+            else over what is usual for the model.
+        mean_over: what a microbatch's loss is a mean over: `"labels"`, `"examples"`, or a function
+            that counts it in the model's arguments. For class weights, that is
+            `lambda inputs: weights[inputs["labels"]].sum()`. The check verifies it, and by default
+            finds it.
+        **options: those of `transformers.Trainer`.
     """
 
     train_dataset: Any
@@ -104,10 +118,14 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         return int(args.max_steps if args.max_steps >= 0 else whole)
 
     def set_batches(self, batches: Batches) -> None:
-        """Train on a changed plan from the step that has been reached, as after `plan.remix`.
+        """Go on from the step reached with `batches` of a changed plan, as after `plan.remix`.
 
-        Call it on every rank, from a callback's `on_step_end` or `on_evaluate`. Raises ValueError
-        if the new plan differs in steps that have been trained on.
+        Call it on every rank, from a callback's `on_step_end` or `on_evaluate`. The running plan is
+        `trainer.train_dataset.plan`. If the number of steps changes, a learning rate schedule that
+        the trainer made is stretched to it.
+
+        Raises:
+            ValueError: if the new plan differs in steps that have been trained on.
         """
         require_batches(batches)
         if self._loader is not None:
@@ -173,7 +191,7 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
         metric_key_prefix: str = "eval",
         **options: Any,
     ) -> Any:
-        """As in `transformers`. With `options` for `generate`, metrics are of generated tokens."""
+        """The metrics of `eval_dataset`. The arguments are like those of `predict`."""
         with self._generating(options):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
 
@@ -186,8 +204,19 @@ class Trainer(TrainerBase, transformers.Trainer):  # type: ignore[misc]
     ) -> Any:
         """The outputs for every example, in the order of the data set and padded with -100.
 
-        With `options` for `generate`, such as `max_new_tokens`, or with `predict_with_generate`
-        among the training arguments, they are generated tokens.
+        Packed rows are cut up, and the pieces of a split document are joined. Every rank holds all
+        outputs in the end, so keep less than the logits with `preprocess_logits_for_metrics`, which
+        is called for each example. Under `batch_eval_metrics`, `compute_metrics` is called once.
+
+        Args:
+            test_dataset: `Batches`, planned with `bucket` if tokens are to be generated.
+            ignore_keys: outputs of the model to leave out.
+            metric_key_prefix: the start of each metric's name.
+            **options: for `generate`, such as `max_new_tokens`. With any, or with
+                `predict_with_generate` among the training arguments, the outputs are generated
+                tokens. A causal model gives only its new ones. Its prompt ends before the last
+                answer that labels or a mask mark, or else is the whole example. Prompts are padded
+                on the left, and a model whose output that changes is refused.
         """
         with self._generating(options):
             return super().predict(test_dataset, ignore_keys, metric_key_prefix)
