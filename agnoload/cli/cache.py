@@ -41,7 +41,7 @@ class _Item(NamedTuple):
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--cache-dir", metavar="FOLDER", help="by default $AGNOLOAD_CACHE, or the user's cache")
-    clear = "remove all that agnoload put there, but for remote data that a process is reading"
+    clear = "remove all that agnoload put there, except remote data that a process is reading"
     add("--clear", action="store_true", help=clear)
 
 
@@ -79,7 +79,7 @@ def _items(folder: Path) -> Iterator[_Item]:
         match = _ENTRY.fullmatch(path.name)
         if match and not path.is_symlink() and (path.is_file() or match[1] in _KINDS):
             yield _Item(path, _KINDS.get(match[1], match[1]), _bytes_on_disk(path), False)
-    # The scratch folders of writers, which for a store that goes to a bucket hold all of it.
+    # The scratch folders of writers, which for a store that goes to cloud storage hold all of it.
     for path in folder.glob(f"{SCRATCH_PREFIX}*@*"):
         with suppress(FileNotFoundError):  # Its writer may have just finished.
             yield _Item(path, _UNFINISHED, _bytes_on_disk(path), False)

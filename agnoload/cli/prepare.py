@@ -62,7 +62,7 @@ def add_flags(parser: Parser) -> None:
     add("--ignore", action="append", metavar="KEY", help="leave out this key of records and turns")
 
     add = parser.group("reading")
-    add("--format", choices=FORMATS, help="if name and content do not tell")
+    add("--format", choices=FORMATS, help="override the detected format")
     numbered = "a table's columns are the fields 1, 2, ..."
     add("--no-header", dest="header", action="store_false", help=numbered)
     add("--delimiter", type=_unescape, metavar="CHAR", help="what separates a table's columns")

@@ -10,7 +10,7 @@ from agnoload.planning.plan import Plan
 from agnoload.sources.workers import progress
 
 DESCRIPTION = """Check every byte of stores and saved plans, and name each damaged file.
-The status is 0 if all are sound, and else 1."""
+The status is 0 if all are intact, and else 1."""
 
 
 def add_flags(parser: Parser) -> None:
@@ -30,13 +30,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _verify(name: str, options: dict[str, str | bool] | None) -> str:
-    """Say what is at a path, if it is sound. If it is not, the error names all the damage."""
+    """Say what is at a path, if it is intact. If it is not, the error names all the damage."""
     path = locate(name, Access(storage_options=options))
     if not (is_store(path) or path.is_dir()):
         if not path.exists():
             raise ValueError(f"There is no store or saved plan at {path}. Check the path.")
         plan = Plan.load(name, verify=True, storage_options=options)
-        return f"{path}: a sound plan of {len(plan):,} steps."
+        return f"{path}: an intact plan of {len(plan):,} steps."
     check = StoreCheck(path)
     with progress(f"Verifying {path.name}", check.size, "B") as advance:
         problems = list(check.problems(advance))
@@ -44,6 +44,6 @@ def _verify(name: str, options: dict[str, str | bool] | None) -> str:
         counts = f"{len(problems):,} of {check.num_files:,} files"
         advice = f"{path}: damage in {counts}. Copy them again, or write the store again."
         raise ValueError("\n".join([*problems, advice]))
-    sound = f"{path}: a sound store of {check.num_files:,} files and {check.size:,} bytes."
+    intact = f"{path}: an intact store of {check.num_files:,} files and {check.size:,} bytes."
     unchecked = "Its manifest has no checksum, so the names of its features are unchecked."
-    return sound if check.has_checksum else f"{sound}\n{unchecked}"
+    return intact if check.has_checksum else f"{intact}\n{unchecked}"

@@ -1,1 +1,1 @@
-"""Bytes from a disk or a bucket. Nothing here knows of formats or plans."""
+"""Bytes from a disk or cloud storage. Nothing here knows of formats or plans."""

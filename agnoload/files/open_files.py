@@ -1,4 +1,4 @@
-"""`DataFile`, through which every format reads its bytes, from a disk or from a bucket.
+"""`DataFile`, through which every format reads its bytes, from a disk or cloud storage.
 
 Files are opened on demand, a bounded number at a time, so that a source may have any number.
 """

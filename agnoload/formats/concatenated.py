@@ -153,7 +153,7 @@ def _sequence_of(store: Store, names: Names | None) -> str:
     for name in (name for name in chosen if names and not fields[name].follows):
         raise ValueError(
             f"{name!r} is one value for each example of {store.path}, but concatenate=True does "
-            "not read where examples lie. Leave one of the two out."
+            "not locate examples. Leave one of the two out."
         )
     leaders = sorted({leader for name in chosen if (leader := fields[name].follows)})
     if len(leaders) != 1 or not fields[leaders[0]].holds_ids:

@@ -155,7 +155,7 @@ def find_source(
 
 
 def examine(files: Sequence[Found]) -> None:
-    """Read the first bytes of each, many at a time if they are in a bucket."""
+    """Read the first bytes of each, many at a time if they are remote."""
     remote = any(isinstance(each.path, Url) for each in files)
     kinds: dict[tuple[object, ...], list[Found]] = {}
     for each in files if remote and "runs" in files[0].wanted else ():

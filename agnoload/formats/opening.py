@@ -71,31 +71,46 @@ def open_source(
             files. Or a TFDS builder or data source, a Hugging Face `Dataset`, an Arrow table, or
             any sequence of examples. A dict `{feature: data}` pairs data up, and a list of
             sources, `Dataset`s or tables joins them.
-        features: The names to keep, or `{new name: old name}`. Nested ones are called "a/b".
+        features: The names to keep, or `{new name: old name}`. Nested ones are called "a/b", and
+            "a" stands for all that is in it. A feature's masks and labels come along with it.
         transform: Makes each example, after `features`, into the one to train on: a tokeniser,
-            say. It runs at every read, and must give an example the same lengths each time.
+            say. It runs at every read, and must give an example the same lengths each time. It
+            gets integer sequences as int32 or wider. A mask that it does not return still applies,
+            unless it makes a loss mask itself. If it changes the length of tokens that are partly
+            masked, it must return the mask.
         split: The split of a data set or a folder that has several, or a slice of any data in
             TFDS's notation: "[:99%]", "train[-1000:]" or "[:5%]+[95%:]". Nothing is copied. It
             holds the same documents with `concatenate` as without. For that, a percentage of flat
             token files is of their tokens, up to the next separator.
         cache_dir: Where lengths, indexes and copies of Parquet files are kept. By default
-            $AGNOLOAD_CACHE, or else the user's cache folder.
+            $AGNOLOAD_CACHE, or else the user's cache folder. With a URL, hosts share their scans.
         cache_key: Your name for the transform, and for data that are not files. Lengths that
             depend on these are cached only if it is given. Change it whenever they change.
         bos: An id to put before each sequence of token ids as it is read, after `transform`, or
-            `{feature: id}`. Masks and labels that run in step with the ids grow with them.
+            `{feature: id}`, which is needed if other lists of integers stand beside the tokens.
+            Masks and labels grow with the ids, and no new scan is made. It is refused for examples
+            that have the id already, padding or `position_ids`.
         eos: The same, to put after each sequence.
         dtype: The dtype of a flat file of token ids that has no header, such as "uint16".
         split_at: The id after which each document of a flat file ends, or `{"before": id}` if
-            the id begins documents. Without it, each file is one document.
+            the id begins documents. Without it, each file is one document. A document may have
+            up to 2^31 - 1 tokens, unless `concatenate` is set.
         concatenate: For `chunk` on any amount of data: read stores, Megatron files and flat files
-            as plain runs of tokens, in which each file or shard is one example. Batches find the
+            as token streams, in which each file or shard is one example. Batches find the
             documents in each row, by `split_at`, which a store from `prepare` knows by itself. A
             bare id begins documents if the files show that, and `{"after": id}` says that it ends
             them. `split_at=False` lets rows run across documents.
-        cache_limit: The bytes of local disk that data in a bucket may take, 20 GiB by default.
+        cache_limit: The bytes of local disk that remote data may take, 20 GiB by default.
             Larger data are read by exact ranges. It also bounds copies of ArrayRecord files.
-        storage_options: Credentials, endpoints and other settings for a bucket's client.
+        storage_options: Credentials, endpoints and other settings for cloud storage, as obstore
+            takes them, or such a dict for each URL scheme. A `credential_provider` that cannot be
+            pickled, such as a boto3 session, serves only workers on the same machine.
+
+    Raises:
+        FileNotFoundError: If the data are missing.
+        PermissionError: If access is refused, or credentials are missing or have expired.
+        ValueError: If the data are broken or ambiguous, or an option cannot apply to them. A fault
+            within a file may show only when `lengths` or that example is read.
     """
     names = checked_names(features)
     if transform is not None and not callable(transform):
@@ -138,8 +153,8 @@ def open_source(
     for option in (name for name, value in changes.items() if value is not None):
         if isinstance(opened.items, Source) and opened.items.is_concatenated:
             raise ValueError(
-                f"{option}= changes each document, but concatenate=True does not read where they "
-                "lie. Leave one of the two out. For data that hold a separator, pass split_at=."
+                f"{option}= changes each document, but concatenate=True does not locate "
+                "them. Leave one of the two out. For data that hold a separator, pass split_at=."
             )
     order = replace(opened.file_order, counts=None) if slices else opened.file_order
     if slices:

@@ -11,9 +11,9 @@ MAX_RECORD_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Corpus:
-    """Text in files. Only `files` is needed where the rest is plain from them.
+    """Text in files. Only `files` is needed if the rest can be detected.
 
-    Attributes:
+    Args:
         files: A file, a folder, a glob, or a list of them, read in the order given.
         parallel: Whether the entries of `files` are the sides of parallel text, paired line by
             line as the fields "1", "2" and so on. Two plain text files need True or False.
@@ -25,7 +25,7 @@ class Corpus:
             a feature of that name, with a mask called "chosen_loss_mask" and so on. With no
             `prompt`, what they all start with is the prompt.
         separator: Text that is put after each prompt, such as a newline. If it is not given,
-            texts that would run together are refused.
+            texts that would run together are refused. "" joins them all the same.
         chat: A field that holds a conversation, or several, which give features as answers do.
             It is rendered by a chat template, after any `prompt`, and the loss mask covers the
             assistant's turns.
@@ -33,11 +33,12 @@ class Corpus:
         last_turn: Whether the loss mask covers only the assistant's last turn.
         ignore: Keys of records, turns or parts to read as if they were not there. One that may
             bear on training, and that nothing would use, is refused unless it is named here.
-        format: One of `FORMATS`, for files whose name and content do not tell.
+        format: "text", "tsv", "csv", "json", "jsonl", "parquet" or "tfrecord", to override what
+            the name and content show.
         header: Whether a CSV or TSV file starts with its column names. If not, its columns are
             the fields "1", "2" and so on.
-        delimiter: What separates columns, for files that do not tell.
-        quoting: Whether a column may be wrapped in quotes, for files that do not tell.
+        delimiter: What separates columns, if it cannot be detected.
+        quoting: Whether a column may be wrapped in quotes, if that cannot be detected.
         encoding: The encoding of text files, such as "cp1252". By default it is UTF-8, or the
             UTF-16 or UTF-32 that a file's first bytes show.
         split: Which split of a folder or data set. TFDS takes slices too, as in "train[:10%]",

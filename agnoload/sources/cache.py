@@ -38,7 +38,7 @@ Arrays = Mapping[str, NDArray[Any]]
 
 logger = logging.getLogger("agnoload")
 
-# How often a host renews its claim to write an entry in a bucket, and when a claim lapses.
+# How often a host renews its claim to write a remote entry, and when a claim lapses.
 HEARTBEAT_SECONDS = 15.0
 SILENT_SECONDS = 90.0
 _DAMAGED = "The cache entry %s is damaged, so it is being made again."
@@ -56,7 +56,7 @@ def cache_folder(
 
 
 def local_folder(folder: Location) -> Path:
-    """The cache folder itself, or for one in a bucket, the local one that stands in for it."""
+    """The cache folder itself, or for one at a URL, the local one that stands in for it."""
     return folder if isinstance(folder, Path) else folder.access.cache_folder
 
 
@@ -90,7 +90,7 @@ def load_or_write(
 ) -> T:
     """Load an entry, writing it first if it is missing, or damaged so that `load` refuses it.
 
-    `load` gets a local file. Of an entry in a bucket, each host keeps a copy.
+    `load` gets a local file. Of a remote entry, each host keeps a copy.
     """
     if isinstance(path, Url):
         copy = entry(local_folder(path), path.suffix[1:], str(path))
@@ -113,7 +113,7 @@ def load_or_write(
 def _fetch_or_share(
     url: Url, load: Callable[[Path], object], write: Callable[[BinaryIO], None], file: BinaryIO
 ) -> None:
-    """Fill a file with an entry from a bucket. If there is no sound one, write and upload it."""
+    """Fill a file with a remote entry. If there is no intact one, write and upload it."""
     with _turn_among_hosts(url):
         if url.is_file():
             shutil.copyfileobj(url.open("rb"), file, 2**20)

@@ -75,7 +75,7 @@ def sliced(source: Source, part: Slice, bounds: Bounds | None) -> Source:
     if source.is_concatenated:
         if bounds is None:
             raise ValueError(
-                f"split='{part}' needs to know where documents lie, and this concatenated source "
+                f"split='{part}' needs to know where documents start, and this concatenated source "
                 "no longer does. Pass split= in the call that opens its files."
             )
         edges = offsets_of(next(iter(source.lengths.values())))

@@ -1,4 +1,4 @@
-"""What reading a plan's steps from a bucket takes: requests, bytes and money.
+"""What reading a plan's steps from cloud storage takes: requests, bytes and money.
 
 A source that fits in a host's cache is fetched once by each host, in large blocks. Any other is
 read by exact ranges, with one request for each run of neighbouring tokens in each stored feature.
@@ -99,7 +99,7 @@ def _continues(step: Step) -> NDArray[np.bool_]:
 
 
 def estimate(plan: Plan, names: list[str], sources: dict[str, Data], options: Options) -> Section:
-    """The figures for the sources that are in a bucket. `names` are the plan's, in its order.
+    """The figures for the sources that are remote. `names` are the plan's, in its order.
 
     If none is, but a flag for cost was given, they are for all sources, as if they were uploaded.
     """
@@ -144,7 +144,7 @@ def estimate(plan: Plan, names: list[str], sources: dict[str, Data], options: Op
         [_ROWS[key], f"{requests:,.{int(requests < 100)}f}", format_bytes(round(size))]
         for key, (requests, size) in figures.items()
     ]
-    title = f"reading from a bucket, on {hosts:,} host{'s' * (hosts != 1)}"
+    title = f"reading from cloud storage, on {hosts:,} host{'s' * (hosts != 1)}"
     lines = titled(title, ["", "requests", "bytes"], rows)
     ways = {"read by range": list(ranged), "fetched once by each host": list(cached)}
     lines += [f"  {way}: {', '.join(some)}" for way, some in ways.items() if some]
@@ -162,7 +162,7 @@ def _notes(
         return []
     least, is_short = requests / _REQUESTS_PER_SECOND, size / requests < _FEW_BYTES
     notes = [
-        f"A bucket starts at about {_REQUESTS_PER_SECOND:,} requests a second, which allows "
+        f"Cloud storage starts at about {_REQUESTS_PER_SECOND:,} requests a second, which allows "
         f"a step every {least:.3g} s."
     ]
     if least > (seconds or 1) or (is_short and not seconds):

@@ -32,7 +32,7 @@ def add_source_flags(add: Add) -> None:
     add("--split", help="of a folder or data set; or a slice, such as '[:99%%]'")
     add("--dtype", type=partial(_values, kind=str), help="of flat token files without a header")
     add("--split-at", type=ids, metavar="ID", help="the id that ends a flat file's documents")
-    add("--concatenate", action="store_true", help="read plain runs of tokens, for --chunk")
+    add("--concatenate", action="store_true", help="read files as token streams, for --chunk")
     add("--bos", type=ids, metavar="ID", help="start every sequence with this id")
     add("--eos", type=ids, metavar="ID", help="end every sequence with this id")
 
@@ -100,7 +100,7 @@ def add_flags(parser: Parser) -> None:
     add("--load", metavar="FILE", help="a saved plan, in place of paths and options")
     add("--state", metavar="FILE", help="a state as JSON: show the run with its changes")
 
-    add = parser.group("the cost of reading from a bucket")
+    add = parser.group("the cost of reading from cloud storage")
     add("--hosts", type=int, metavar="K", help="default: 1")
     add("--step-time", type=_positive, metavar="SECONDS", help="to give rates a second")
     price = f"of a million requests (default: {DOLLARS_PER_MILLION_REQUESTS:.2f})"

@@ -1,4 +1,4 @@
-"""Requests to a bucket, and their retries.
+"""Requests to cloud storage, and their retries.
 
 obstore makes those to the clouds and the web, in the `fetcher` process. The `hub` module reads the
 Hugging Face Hub, and fsspec makes the rest. None of them retries: `Call` does, for all alike.

@@ -1,4 +1,4 @@
-"""A file or a folder in a bucket, with the members of `pathlib.Path` that formats need."""
+"""A file or a folder at a URL, with the members of `pathlib.Path` that formats need."""
 
 import hashlib
 import io

@@ -1,4 +1,4 @@
-"""An Arrow file in a bucket, too large to keep, read by exact ranges.
+"""An Arrow file in cloud storage, too large to keep, read by exact ranges.
 
 Arrow lays the numbers of a list end to end, so each row of a column is one range of the file.
 To find those ranges, the file is rebuilt in memory with zeros in place of its data: pyarrow needs

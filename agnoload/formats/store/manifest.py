@@ -1,4 +1,4 @@
-"""The store's manifest and .npy headers, as docs/store.md describes them."""
+"""The store's manifest and .npy headers, as docs/reference/stored-formats.md describes them."""
 
 import hashlib
 import json

@@ -319,7 +319,7 @@ class StoreCheck:
                 if not (path := self._folder / array.sums_file).is_file():
                     yield f"{path} is missing."
                 elif path.read_bytes() != sums:
-                    yield f"{path} does not hold the checksums of {name}, which is sound."
+                    yield f"{path} does not hold the checksums of {name}, which is intact."
 
 
 def _problem_of(
