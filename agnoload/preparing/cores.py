@@ -11,18 +11,22 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from logging.handlers import QueueHandler
+from operator import methodcaller
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agnoload.files.remote.clients import OBSTORE_SCHEMES
 from agnoload.preparing.inputs.reading import Unparsed
 from agnoload.preparing.units import Encoded, Unit, Writer
 from agnoload.sources.workers import num_cores, run_in_worker, start_pool
+
+if TYPE_CHECKING:
+    from loky import ProcessPoolExecutor
 
 log = logging.getLogger(__name__)
 
@@ -37,18 +41,14 @@ _WORKER_LOST = (
     "slowly. To get workers again, stop it and run the same job."
 )
 
-Call = tuple[Any, ...]
-"""The name of one of `Writer`'s methods, and its arguments."""
 
-
-def _in_worker(writer: Writer, call: Call) -> tuple[Any, list[logging.LogRecord]]:
+def _in_worker(writer: Writer, call: methodcaller) -> tuple[Any, list[logging.LogRecord]]:
     """The result, and what was logged on the way."""
     logged: SimpleQueue[logging.LogRecord] = SimpleQueue()
     logger = logging.getLogger("agnoload")
     logger.handlers = [QueueHandler(logged)]
     logger.setLevel(logging.INFO)
-    result = getattr(writer, call[0])(*call[1:])
-    return result, [logged.get() for _ in range(logged.qsize())]
+    return call(writer), [logged.get() for _ in range(logged.qsize())]
 
 
 class Cores:
@@ -62,8 +62,7 @@ class Cores:
         self.running: dict[str, Unit] = {}
         self._writer, self._threads = writer, list[threading.Thread]()
         self._results: SimpleQueue[tuple[Unit, str | BaseException]] = SimpleQueue()
-        self._pool: Executor | None = None
-        self._stop_pool: Callable[[], object] = lambda: None
+        self._pool: ProcessPoolExecutor | None = None
         self._stopped = threading.Event()
         self._said: set[str] = set()
         # torchrun starts several processes on a host, which share its cores.
@@ -86,8 +85,9 @@ class Cores:
         count = min(self._cores, MAX_WORKERS, cost // BYTES_PER_WORKER)
         if count > max(2 * self._workers - 1, 1) and not self.running:
             self._start_workers(count)
-        waiting = [unit for unit in units if unit.key not in self.running]
-        for unit in waiting[: max((self._workers or self._slots) - len(self.running), 0)]:
+        for unit in (unit for unit in units if unit.key not in self.running):
+            if len(self.running) >= (self._workers or self._slots):
+                break
             self.running[unit.key] = unit
             is_sent = self._pool and self._can_send and unit.size * self._workers < 1.5 * self._load
             thread = threading.Thread(target=self._write, args=(unit, is_sent), daemon=True)
@@ -109,31 +109,32 @@ class Cores:
     def stop(self) -> None:
         """Give up the units that are under way. Others may be offered afterwards."""
         self._stopped.set()
-        self._pool = None
-        self._stop_pool()
+        self._stop_workers()
         deadline = time.monotonic() + _STOP_SECONDS
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
-        self._workers, self._results = 0, SimpleQueue()
-        self.running, self._stopped = {}, threading.Event()
+        self.running, self._results, self._stopped = {}, SimpleQueue(), threading.Event()
 
     def close(self) -> None:
         self.stop()
         self._here.shutdown(cancel_futures=True)
 
     def _start_workers(self, count: int) -> None:
-        self._stop_pool()
+        self._stop_workers()
         threads = {"RAYON_NUM_THREADS": str(-(-self._cores // count))}
         function = partial(_in_worker, self._writer)
-        self._pool = pool = start_pool(count, function, None, "Tokenising", threads)
+        self._pool = start_pool(count, function, None, "Tokenising", threads)
         self._workers = count
+
+    def _stop_workers(self) -> None:
+        pool, self._pool, self._workers = self._pool, None, 0
         if pool:
-            self._stop_pool = partial(pool.shutdown, kill_workers=True)
+            pool.shutdown(kill_workers=True)
 
     def _write(self, unit: Unit, is_sent: bool) -> None:
         results, encode = self._results, partial(self._encode, self._stopped)
         try:
-            note = self._taken(self._send(("write", unit))) if is_sent else None
+            note = self._taken(self._send("write", unit)) if is_sent else None
             if note is None:
                 self._dealt.add(unit.key)
                 note = self._writer.write(unit, encode)
@@ -142,9 +143,11 @@ class Cores:
             results.put((unit, error))
         self._dealt.discard(unit.key)
 
-    def _send(self, call: Call) -> Future[Any] | None:
+    def _send(self, method: str, *arguments: object) -> Future[Any] | None:
+        """Have a worker call this method of its `Writer`. None if there is no worker."""
+        pool, call = self._pool, methodcaller(method, *arguments)
         with suppress(RuntimeError):  # The pool is broken for good once a worker has been killed.
-            return self._pool.submit(run_in_worker, call) if self._pool else None
+            return pool.submit(run_in_worker, call) if pool else None
         return None
 
     def _taken(self, sent: Future[Any] | None) -> Any:
@@ -170,24 +173,23 @@ class Cores:
             if stopped.is_set():
                 raise CancelledError
             here = partial(self._here.submit, self._writer.encode, block, tokenise)
-            if sent := self._send(("encode", block, tokenise)):
+            if sent := self._send("encode", block, tokenise):
                 return lambda: self._taken(sent) or here().result()
             return here().result
 
         ahead: deque[Callable[[], Encoded]] = deque()
-        reader, error = iter(blocks), None
-        while True:
-            try:
-                block = next(reader)
-            except StopIteration:
-                break
-            except ValueError as bad:  # The blocks before it count, and may hold an earlier error.
-                error = bad
-                break
-            ahead.append(start(block))
+        for wait in _until_error(map(start, blocks)):
+            ahead.append(wait)
             while len(ahead) > 1 + 2 * self._workers // max(len(self._dealt), 1):
                 yield ahead.popleft()()
         while ahead:
             yield ahead.popleft()()
-        if error:
-            raise error
+
+
+def _until_error(waits: Iterator[Callable[[], Encoded]]) -> Iterator[Callable[[], Encoded]]:
+    """An error in reading waits its turn: the blocks before it count, and may hold an earlier."""
+    try:
+        yield from waits
+    except ValueError as error:
+        (failed := Future[Encoded]()).set_exception(error)
+        yield failed.result

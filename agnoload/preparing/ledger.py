@@ -21,7 +21,7 @@ from pathlib import Path
 from agnoload.files.locations import Location
 from agnoload.formats.store.manifest import MANIFEST, Manifest
 from agnoload.formats.store.reader import read_manifest
-from agnoload.formats.store.writer import make_manifest, publish, remove, remove_unused
+from agnoload.formats.store.writer import make_manifest, publish, refresh, remove, remove_unused
 from agnoload.preparing.inputs.reading import nothing_found
 from agnoload.preparing.job import Job, check_something_is_trained, warn_of
 from agnoload.preparing.units import Output, Unit, Writer, drawn, units_of
@@ -37,8 +37,7 @@ BEATS_A_SECOND = 200  # Of all processes together, which is well within what a b
 
 def _listed(*folders: Location) -> list[Location]:
     """What these folders hold now. They are of one store."""
-    if not isinstance(folders[0], Path):
-        folders[0].refresh()
+    refresh(folders[0])
     found: list[Location] = []
     for folder in folders:
         with suppress(FileNotFoundError):
@@ -62,7 +61,6 @@ class Ledger:
     Attributes:
         order: The units as they are to be taken: largest first, or with `stop_after`, as seeded.
         key: A digest of all that decides the store.
-        is_remembered: Whether the manifest keeps that, for processes that come later.
         done: By the key of a unit, the name of its note and its tokens.
         failed: By the key of a unit, the error that it has met in this run.
     """
@@ -76,7 +74,6 @@ class Ledger:
             places = sorted(range(len(self.units)), key=lambda place: drawn(str(place)))
             self.order = [self.units[place] for place in places]
         self.key = digest([unit.key for unit in self.units], stop_after)
-        self.is_remembered = False
         self.done: dict[str, tuple[str, int]] = {}
         self.failed: dict[str, str] = {}
         self._seen: set[str] | None = None
@@ -90,9 +87,7 @@ class Ledger:
 
     def is_finished(self) -> bool:
         """Whether the folder holds this job's store."""
-        path = self.output.path
-        if not isinstance(path, Path):
-            path.refresh()
+        refresh(path := self.output.path)
         with suppress(ValueError, NotADirectoryError):
             if (version := _version_of(path / MANIFEST)) not in (None, self._other_manifest):
                 if Manifest.from_bytes(read_manifest(path), path).job == self.key:
@@ -124,8 +119,7 @@ class Ledger:
             self.done[key] = note, int(rest[0])
         elif self._seen is not None and note not in self._seen:
             self._seen.add(note)
-            if not isinstance(self.output.work, Path):
-                self.output.work.refresh()
+            refresh(self.output.work)
             self.failed[key] = json.loads((self.output.work / note).read_bytes())
 
     def wanted(self, margin: float = 1) -> list[Unit]:
@@ -184,7 +178,7 @@ class Ledger:
                 lambda name: (output.path / name).open("rb"),
                 tokenizer=job.tokeniser_name,
             )
-            key = self.key if self.is_remembered else ""
+            key = self.key if output.keeps_job else ""
             manifest = replace(manifest, separator=job.encoder.separator(counts), job=key)
             publish(
                 output.path, manifest, lengths, overwrite=overwrite, replace=not output.is_shared

@@ -17,7 +17,7 @@ from agnoload.core.extras import needs_extra
 from agnoload.files.access import Access
 from agnoload.files.locations import locate
 from agnoload.files.locks import locked
-from agnoload.formats.store.reader import Store
+from agnoload.formats.store.reader import Store, is_store
 from agnoload.formats.store.writer import check_folder, explain_full_disk, remove
 from agnoload.preparing.cores import Cores
 from agnoload.preparing.corpus import Corpus, PathLike
@@ -88,13 +88,13 @@ def prepare(
         check_folder(path, overwrite=overwrite)
     access = Access(storage_options=storage_options)
     job = Job.of(corpus, tokenizer, path, bos=bos, eos=eos, access=access)
-    ledger = Ledger(job, Output(path, is_shared=count > 1), shard_bytes, stop_after)
-    ledger.is_remembered = shard is not None
+    folder = Output(path, is_shared=count > 1, keeps_job=shard is not None)
+    ledger = Ledger(job, folder, shard_bytes, stop_after)
     if shard is None or not _is_finished(ledger, overwrite=overwrite):
         name = path if isinstance(path, Path) else f"{path} in the cache {access.cache_folder}"
         with (
             explain_full_disk(name, "and run the same job again: it picks up where it stopped"),
-            _work_folder(ledger.output),
+            _work_folder(folder),
             _collecting_seldom(),
         ):
             _run(ledger, Peers(ledger, index, count), overwrite=overwrite, progress=progress)
@@ -174,7 +174,7 @@ def _is_finished(ledger: Ledger, *, overwrite: bool) -> bool:
     except FileExistsError as error:
         if ledger.is_finished():  # Another process has finished it just now.
             return True
-        if "holds a store" not in str(error):
+        if not is_store(ledger.output.path):
             raise
         raise FileExistsError(
             f"{error} It was made from other files, with other options, or without --shard. To "

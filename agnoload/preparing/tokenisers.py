@@ -201,7 +201,7 @@ class HuggingFace(Tokeniser):
     def __init__(self, model: bytes, find: Callable[[str], Location] | None = None) -> None:
         super().__init__(model, find)
         with needs_extra("text"):
-            from tokenizers import Tokenizer
+            import tokenizers
         # Settings left over from training would cut or pad texts, or split them at random. The
         # post-processor would add tokens that nobody asked for, and trim the offsets of others.
         spec = json.loads(model)
@@ -209,9 +209,11 @@ class HuggingFace(Tokeniser):
         spec |= dict.fromkeys(["truncation", "padding", "post_processor"])
         if spec["model"].get("dropout"):
             spec["model"]["dropout"] = None
-        self._loaded = Tokenizer.from_str(json.dumps(spec))
+        self._loaded = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self._joined = None
         if hasattr(self._loaded, "compile"):  # From 1.0.
+            if "RAYON_NUM_THREADS" in os.environ:  # It no longer reads this itself.
+                tokenizers.set_max_threads(_threads())
             self._joined = JoinedTexts.of(self._loaded)
         self._vocabulary = self._joined or self._tokenizer
         names = [token["content"] for token in spec.get("added_tokens", [])]

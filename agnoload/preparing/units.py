@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import xxhash
 
@@ -65,7 +65,8 @@ class Unit:
 def units_of(job: Job, shard_bytes: int, *, may_group: bool) -> list[Unit]:
     """The units in the order of their examples.
 
-    Whether a file ends a unit depends on its own name and size, so editing one moves no other.
+    Whether a file ends a unit depends on its own name and size, so editing one moves no other,
+    unless their unit is a whole shard long.
     """
     units, parts, marks, total = [], [], [], 0
     is_grouped = may_group and len(job.parts) > MANY_FILES
@@ -75,7 +76,8 @@ def units_of(job: Job, shard_bytes: int, *, may_group: bool) -> list[Unit]:
         marks.append(versions)
         total += sum(sizes)
         draw = drawn(part[0].found.path.name) % (shard_bytes // SMALL_SHARE + 1)
-        if not is_grouped or draw <= sum(sizes) or part is job.parts[-1]:
+        # Files that all have one name, each in its own folder, all draw the same.
+        if not is_grouped or draw <= sum(sizes) or total >= shard_bytes or part is job.parts[-1]:
             units.append(Unit(tuple(parts), total, digest(job.options, shard_bytes, marks)))
             parts, marks, total = [], [], 0
     return units
@@ -91,9 +93,7 @@ def _size_and_version(file: InputFile) -> tuple[int, str]:
     if file.found.is_folder:
         try:
             paths = files_below(file.found.path, lambda _: False)
-        except (
-            OSError
-        ):  # A web server lists no folders, so nothing tells that this one is as it was.
+        except OSError:  # A web server lists no folders, so nothing tells that this is as it was.
             return 0, os.urandom(16).hex()
     return sum(path.stat().st_size for path in paths), fingerprint(paths)
 
@@ -118,11 +118,6 @@ class Written(NamedTuple):
     hash: str
     counts: Counter[str]
 
-    @classmethod
-    def parse(cls, entry: Sequence[object]) -> Self:
-        shard, text_hash, counts = entry
-        return cls(Shard.parse(shard), str(text_hash), Counter(counts))  # type: ignore[call-overload]
-
 
 @dataclass(frozen=True)
 class Output:
@@ -130,10 +125,12 @@ class Output:
 
     Attributes:
         is_shared: Whether other processes may be reading the finished store while this one writes.
+        keeps_job: Whether the manifest names the job, for processes that come later.
     """
 
     path: Location
     is_shared: bool = False
+    keeps_job: bool = False
 
     @property
     def work(self) -> Location:
@@ -158,7 +155,8 @@ class Output:
     def noted_shards(self, name: str) -> list[Written] | None:
         """The shards in a note. None if it is missing or damaged, or if one of their files is."""
         with suppress(FileNotFoundError, ValueError, TypeError):
-            shards = list(map(Written.parse, json.loads((self.work / name).read_bytes())))
+            noted = json.loads((self.work / name).read_bytes())
+            shards = [Written(Shard.parse(shard), text, Counter(n)) for shard, text, n in noted]
             arrays = {array for each in shards for array in each.shard.arrays}
             sizes = {a.file: a.size for a in arrays} | {a.sums_file: a.sums_size for a in arrays}
             cut = [
@@ -189,10 +187,8 @@ class Writer:
             if self.encoder.has_masks:
                 texts = [f"{sorted(vars(text).items())}{text}" for text in texts]
             hashed.update(b"\xff".join([*map(str.encode, texts), b""]))  # UTF-8 has no 0xff.
-        if not tokenise:
-            return Encoded(size_of(block), hashed.digest(), {}, Counter())
-        columns = self.encoder(block)
-        counts = count_oddities(block) + self.encoder.count(columns)
+        columns = self.encoder(block) if tokenise else {}
+        counts = count_oddities(block) + self.encoder.count(columns) if tokenise else Counter()
         return Encoded(size_of(block), hashed.digest(), columns, counts)
 
     def write(self, unit: Unit, encode: Encode | None = None) -> str:

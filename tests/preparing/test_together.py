@@ -238,6 +238,23 @@ def test_hundreds_of_small_files_share_shards(tmp_path):
     assert 3 < len(list(store.path.glob("*.values.*"))) < 30
 
 
+def test_small_files_of_one_name_are_still_divided_among_processes(tmp_path, monkeypatch):
+    paths = [write(tmp_path / f"in/{n:03}/part.txt", f"n{n:03}\n") for n in range(300)]
+    units, real = [], Writer.write
+    monkeypatch.setattr(Writer, "write", lambda *given: units.append(given[1]) or real(*given))
+    store = prepare(paths, tmp_path / "store", tokenizer="bytes", shard_bytes=600)
+    assert decoded(store) == [(f"n{n:03}",) for n in range(300)]
+    assert [len(unit.files) for unit in units] == [120, 120, 60]
+
+
+def test_empty_files_that_are_links_to_one_are_one_unit_of_work(server, bucket, tmp_path):  # noqa: F811
+    empty = write(tmp_path / "blob", "")  # As in Hugging Face's cache.
+    write(tmp_path / "in/0.txt", "a\n" * 200_000)
+    for n in range(1, 4):
+        (tmp_path / f"in/{n}.txt").symlink_to(empty)
+    assert len(prepare(tmp_path / "in", "s3://corpus/out", tokenizer="bytes")) == 200_000
+
+
 def test_workers_take_whole_files_and_the_blocks_of_a_large_one(tmp_path, monkeypatch, caplog):
     for n in range(4):
         write(tmp_path / f"in/{n}.csv", "A title\nid,text\n" + f"1,row {n}\n" * 9)

@@ -1,9 +1,12 @@
 """Which tokens a text becomes. These run on `tokenizers` 0.x and 1.0 alike."""
 
 import json
+import os
 import pickle
 import random
 import shutil
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -17,12 +20,25 @@ from tests.preparing.texts import command, marked, write, write_lines
 
 TEXTS = ["the cat sat", "", "a 9"]
 IDS = [[40, 42, 21, 41], [], [3, 38]]
+ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "true"}
 
 
 def tokens(tmp_path, bos=False, eos=False, **options):
     path = write(tmp_path / "t.txt", "\n".join(TEXTS))
     store = prepare(path, tmp_path / "store", overwrite=True, bos=bos, eos=eos, **options)
     return [example["tokens"].tolist() for example in store]
+
+
+def test_a_worker_s_tokeniser_keeps_to_its_share_of_the_cores(tokenizer_json):
+    code = f"""
+import os
+from agnoload.preparing.tokenisers import load_tokeniser
+tokeniser, before = load_tokeniser({str(tokenizer_json)!r}), os.listdir("/proc/self/task")
+tokeniser.encode(["the cat sat " * 300] * 100)
+import tokenizers
+assert len(os.listdir("/proc/self/task")) - len(before) == (tokenizers.__version__ < "1")
+"""
+    subprocess.run([sys.executable, "-c", code], env=os.environ | ONE_THREAD, check=True)
 
 
 def test_a_tokenizer_json_adds_cuts_and_pads_nothing(tmp_path, tokenizer_json):

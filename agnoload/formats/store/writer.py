@@ -429,14 +429,28 @@ def make_manifest(
     return Manifest(dict(aligned), lengths, tuple(shards), masks, tokenizer, BLOCK_CHECKSUMS), files
 
 
-def check_target(path: object, names: list[str], *, holds_store: bool, overwrite: bool) -> None:
-    """Refuse to write into a folder with these entries if that could lose anything."""
-    if holds_store:
+def refresh(path: Location) -> None:
+    """Forget what is known of a folder in a bucket."""
+    if not isinstance(path, Path):
+        path.refresh()
+
+
+def _holds_a_store(path: Location) -> FileExistsError:
+    return FileExistsError(
+        f"{path} already holds a store. Choose another folder, or pass overwrite=True "
+        "(--overwrite on the command line) to replace it."
+    )
+
+
+def check_folder(path: Location, *, overwrite: bool) -> None:
+    """Refuse to write into a folder if that could lose anything."""
+    refresh(path)
+    if path.exists() and not path.is_dir():
+        raise FileExistsError(f"{path} is a file, and a store is a folder. Choose another path.")
+    names = [child.name for child in path.iterdir()] if path.exists() else []
+    if MANIFEST in names and is_store(path):
         if not overwrite:
-            raise FileExistsError(
-                f"{path} already holds a store. Choose another folder, or pass overwrite=True "
-                "(--overwrite on the command line) to replace it."
-            )
+            raise _holds_a_store(path)
         return
     own = (n for n in names if FILE_NAME.match(n) or is_store_file(n))
     if foreign := {n for n in names if not n.startswith((".", "lost+found"))}.difference(own):
@@ -444,15 +458,6 @@ def check_target(path: object, names: list[str], *, holds_store: bool, overwrite
             f"{path} is not a store and holds other files, such as {min(foreign)!r}. "
             "Choose a new or empty folder."
         )
-
-
-def check_folder(path: Location, *, overwrite: bool) -> None:
-    if not isinstance(path, Path):
-        path.refresh()
-    if path.exists() and not path.is_dir():
-        raise FileExistsError(f"{path} is a file, and a store is a folder. Choose another path.")
-    names = [child.name for child in path.iterdir()] if path.exists() else []
-    check_target(path, names, holds_store=MANIFEST in names and is_store(path), overwrite=overwrite)
 
 
 @contextmanager
@@ -514,7 +519,7 @@ def publish(
             except FileExistsError:
                 path.refresh()
                 if (path / MANIFEST).read_bytes() != text:  # Else a retry met its own first try.
-                    check_target(path, [], holds_store=True, overwrite=False)
+                    raise _holds_a_store(path) from None
         remove_unused(before, manifest)
 
 

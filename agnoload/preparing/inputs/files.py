@@ -46,10 +46,6 @@ class InputFile:
     def path(self) -> str:
         return str(self.found.path)
 
-    @property
-    def size(self) -> int:
-        return 0 if self.found.is_folder else int(self.found.path.stat().st_size)
-
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The file as it is stored. What is read from it counts towards `bytes_read`."""
