@@ -259,7 +259,7 @@ class Peers:
             raise FileExistsError(
                 f"Another process is preparing {self._output.path}, from other files or with "
                 "other options. Wait for it, or choose another folder. If it is part of this job, "
-                "give all the same options, and files in a bucket or on a shared disk."
+                "give all the same options, and files in cloud storage or on a shared disk."
             )
         alive = []
         for index in range(self.count):

@@ -68,11 +68,14 @@ def prepare(
         eos: The same for the end. The tokeniser adds no special tokens of its own. If it would,
             or if an answer would have no end token, True or False must be given.
         shard: `(index, count)`, for one of several processes that all make this call, with the
-            same files and `output` in a bucket or on a shared disk. They divide the files, take
-            over those of one that dies, and each returns the store that one process would write.
-            Once that is finished, the same call only opens it, with any count, 1 included.
+            same files and `output` in cloud storage or on a shared disk. They divide the files, and
+            take over those of one that is silent for 20 seconds, or for `count / 20` if that is
+            longer. Each returns the store that one process would write. Once that is finished, the
+            same call only opens it, with any count, 1 included. Processes that `torchrun` starts
+            on one host share its cores.
         stop_after: Prepare only a sample of whole files with at least this many tokens: the
-            fewest of a seeded order. Their examples stay in the order given.
+            fewest of a seeded order. Their examples stay in the order given. A smaller corpus is
+            prepared whole, with a warning.
         shard_bytes: About how much text makes a shard. Each file starts a new one, except for
             small files where there are hundreds.
         overwrite: Whether to replace a store that is already at `output`. With `shard`, one that
@@ -113,12 +116,24 @@ def prepare_on_beam(
     options: "PipelineOptions | Sequence[str]" = (),
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Run `prepare` on Beam and wait for it: the same store, with the same picking up.
+    """Run `prepare` on Beam and wait for it: it writes the same store, and resumes alike.
 
-    Paths may be of any file system that Beam has, such as gs:// or s3://. The tokeniser is loaded
-    here and sent to the workers, which need agnoload and the same extras installed.
+    The tokeniser is loaded here and sent to the workers, which need agnoload and the same extras.
+    One worker reads each file and keeps one shard in `TMPDIR`, so give a large corpus as many
+    files. Warnings about a file's content go to the workers' logs. Bundles may be retried, and a
+    pipeline that fails publishes nothing.
 
     Args:
+        corpus: As in `prepare`. Paths may be of any file system that Beam has: gs:// needs
+            `apache-beam[gcp]`, s3:// `[aws]` and azfs:// `[azure]`, here and on the workers. A
+            remote TFDS folder, tokeniser or chat template needs the `cloud` extra instead.
+        output: The folder of the store, which the workers must be able to reach.
+        tokenizer: As in `prepare`.
+        bos: As in `prepare`.
+        eos: As in `prepare`.
+        stop_after: As in `prepare`. It may run several pipelines in turn.
+        overwrite: As in `prepare`.
+        shard_bytes: As in `prepare`.
         options: `PipelineOptions`, or a list of their flags, such as "--runner=DataflowRunner".
             With no runner, the pipeline runs in this process.
     """
@@ -142,7 +157,7 @@ def prepare_on_beam(
                 beam.write(units, ledger.writer, options)
                 ledger.look()
                 if any(map(ledger.is_open, units)):
-                    raise OSError(f"Beam's workers see another {path}. Name a folder in a bucket.")
+                    raise OSError(f"Beam's workers see another {path}. Give the output as a URL.")
             else:
                 ledger.raise_errors()
                 if ledger.publish(overwrite=overwrite):

@@ -60,20 +60,25 @@ def write_store(
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Store:
-    """Write examples to the folder `path` in bounded memory, and return the opened store.
+    """Write examples to a store in bounded memory, and return the opened store.
 
-    A feature is a sequence of numbers, shape [length, ...], or one number an example. Flat
-    integer sequences are stored in the narrowest dtype that holds them; all else keeps its dtype.
+    The store appears whole or not at all. If writing fails, an old one stays as it was.
 
-    `aligned={"loss_mask": "tokens"}` says that one feature always has the length of another, so
-    that only the other is planned. If `examples` is a source, the store keeps what it knows
-    of that, and its masks stay masks under any name.
+    Args:
+        path: The folder. For a URL, the store is written in the local cache folder and uploaded.
+        examples: Dicts with the same keys. A feature is one number, or a sequence of shape
+            [length, ...], which may be empty. Flat integer sequences are stored in the narrowest
+            dtype that holds them. All else keeps its dtype, or if examples differ, gets one that
+            holds every value exactly. A source's masks and aligned features stay so.
+        aligned: `{"loss_mask": "tokens"}` says that one feature always has the length of another.
+            That is checked, and only the other is in `lengths`.
+        overwrite: Whether to replace a store at `path`. Both need room until the new one is whole.
+        storage_options: For a URL, as in `open_source`.
 
-    The store appears whole or not at all. One that is there already is replaced only with
-    `overwrite=True`, and stays as it is if writing fails.
-
-    `path` may be a URL, for which `storage_options` are as in `open_source`. The store is then
-    written in the local cache folder, and uploaded.
+    Raises:
+        FileExistsError: If `path` holds a store and `overwrite` is False, or holds other files and
+            no store. Only a store's own files are ever deleted.
+        ValueError: If there are no examples, or one has text, other objects or other keys.
     """
     if isinstance(examples, Mapping):
         raise ValueError(
