@@ -64,6 +64,19 @@ def test_the_reference_has_every_public_name():
     assert sorted(set(names) - set(found)) == []
 
 
+def test_the_common_errors_are_quoted_from_the_source():
+    texts = "\n".join(
+        node.value
+        for folder in ("agnoload", "adapters")
+        for path in (ROOT / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    )
+    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/reference/errors.md").read_text(), re.M)
+    parts = [part.strip() for message in quoted for part in message.split("…")]
+    assert parts and [part for part in parts if part not in texts] == []
+
+
 def test_the_pictures_show_the_plans_of_today():
     for name, draw in runpy.run_path(ROOT / "docs/pictures.py")["PICTURES"].items():
         assert (ROOT / "docs/pictures" / name).read_text() == draw()

@@ -75,6 +75,12 @@ def test_it_plans_and_batches_with_no_extra(site):
     assert "density" in python(site, "-m", "agnoload", "plan", "store", "--max-tokens", "6").stdout
 
 
+def test_the_readmes_example_runs_again_and_again(site):
+    for _ in range(2):
+        result = python(site, ROOT / "tests/manual.py", ROOT / "README.md")
+        assert result.returncode == 0, result.stderr
+
+
 def test_the_wheel_the_package_and_the_command_have_one_version(site):
     (wheel,) = metadata.distributions(name="agnoload", path=[str(site)])
     assert wheel.version == ag.__version__
