@@ -8,7 +8,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/train_flax.py
 
 docs: $(VENV)/.dev
-	PYTHONPATH=$(CURDIR) $(BIN)/mkdocs build
+	PYTHONPATH=$(CURDIR) NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 # The tests start processes of their own, which must find this tree and its commands.
 test: export PYTHONPATH := $(CURDIR)

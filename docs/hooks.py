@@ -51,7 +51,7 @@ def on_page_markdown(markdown, page, config, files):
 
 
 def help_of(match):
-    os.environ["COLUMNS"] = "90"
+    os.environ["COLUMNS"] = "100"
     with contextlib.redirect_stdout(io.StringIO()) as text:
         main([match[1], "--help"])
     return f"```text\n{text.getvalue()}```"
