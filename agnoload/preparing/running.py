@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 256 << 20
-# The time between two looks at the other processes' notes: while idle, and while at work.
-_IDLE_SECONDS, _BUSY_SECONDS = 0.05, 2.0
+# The time between two looks at the other processes' notes: while idle, at work, and at most.
+_IDLE_SECONDS, _BUSY_SECONDS, _MOST_PAUSE = 0.05, 2.0, 60.0
 _BAR_SECONDS = 0.25
 _TELL_SECONDS = 10  # A longer job tells of a bad record before its end.
 
@@ -213,7 +213,7 @@ def _run(ledger: Ledger, peers: Peers, *, overwrite: bool, progress: bool) -> No
 
 def _work(ledger: Ledger, peers: Peers, cores: Cores, *, overwrite: bool, progress: bool) -> bool:
     """Go on until the store is finished. True if this process may have left files beside it."""
-    looked_at, pause, was_busy = -math.inf, 0.0, False
+    looked_at, took, pause, was_busy = -math.inf, math.inf, 0.0, False
     tell_at, told = time.monotonic() + _TELL_SECONDS, set[str]()
     with progress_bar("Tokenising", 0, "B", is_shown=progress) as bar:
         while True:
@@ -224,8 +224,10 @@ def _work(ledger: Ledger, peers: Peers, cores: Cores, *, overwrite: bool, progre
                     return was_busy
                 peers.look(notes)
                 was_busy = bool(cores.running)
-                # Looking takes at most a tenth of the time. A process that is alone need not.
-                pause = max(peers.count / BEATS_A_SECOND, 10 * (time.monotonic() - began))
+                # Looking takes about a tenth of the time. A process that is alone need not.
+                # One slow look may be an outage, so the quicker of the last two sets the pause.
+                before, took = took, time.monotonic() - began
+                pause = max(peers.count / BEATS_A_SECOND, min(10 * min(before, took), _MOST_PAUSE))
                 looked_at = began if peers.count > 1 else math.inf
             wanted = ledger.wanted()
             left = [(place, unit) for place, unit in enumerate(wanted) if ledger.is_open(unit)]

@@ -5,13 +5,15 @@ import json
 import logging
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import agnoload as ag
-from agnoload.preparing import Corpus, cores, ledger, prepare
+from agnoload.preparing import Corpus, cores, ledger, prepare, running
 from agnoload.preparing.units import Writer
 from tests.buckets.conftest import bucket, server  # noqa: F401
 from tests.commands import main
@@ -117,6 +119,29 @@ def test_a_dead_process_s_files_are_taken_over(tmp_path, files, written, monkeyp
     assert decoded(store) == EXAMPLES and len(written) == 10
     assert "No word from process 0 of 2" in caplog.text
     assert len(os.listdir(store.path)) == 12 * 4 + 3
+
+
+def test_a_process_looks_again_after_an_outage(tmp_path, files, monkeypatch):
+    """Its first look at the notes takes an hour. The other process then does its share."""
+    delay, turns, look, collect = [0], [], ledger.Ledger.look, cores.Cores.collect
+
+    def slow_look(self):
+        delay[0] = 3600
+        return look(self)
+
+    def wait(self, seconds):
+        if not self.running:
+            turns.append(seconds)
+            assert len(turns) < 400, "It never looked again."
+            if len(turns) == 1:
+                prepare(files, tmp_path / "store", tokenizer="bytes", shard=(0, 1))
+        return collect(self, seconds)
+
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + delay[0])
+    monkeypatch.setattr(running, "time", clock)
+    monkeypatch.setattr(ledger.Ledger, "look", slow_look)
+    monkeypatch.setattr(cores.Cores, "collect", wait)
+    assert decoded(prepare(files, tmp_path / "store", tokenizer="bytes", shard=(1, 2))) == EXAMPLES
 
 
 def test_a_bad_record_is_every_process_s_error_and_costs_only_its_file(tmp_path, files, written):
