@@ -263,6 +263,14 @@ class Batches(Sequence[Batch]):
         other._follow(self._on_own_data(_checked_plan(plan)), self.shard)
         return other
 
+    def locate(self, example_id: SupportsIndex) -> str:
+        """Where the example with this id in `example_ids` is, in whichever source of a mixture.
+
+        For a concatenated source that is its file, in which `example_starts` gives the token.
+        """
+        last = self.plan.num_examples - 1
+        return self._builder.reader.locate(whole_number("example_id", example_id, 0, last))
+
     def state(self, step: int) -> State:
         """A small JSON value from which to resume at `step`, the first one not yet trained on.
 

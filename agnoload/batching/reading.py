@@ -87,6 +87,10 @@ class Reader:
         self.features = find_features(self.source, plan, self.planned, ids, options)
         self.bounded = bounded_features(plan, padded, self.planned, options)
 
+    def locate(self, example: int) -> str:
+        """Where an example of the plan is."""
+        return self.source.locate(example * self._passes)
+
     def _find_concatenated(self, plan: Plan, options: Options) -> tuple[int, Separators | None]:
         found = {
             number: part

@@ -118,6 +118,32 @@ def test_a_mixture_keeps_each_source_apart_through_its_changes(tmp_path):
     assert runs_across
 
 
+def test_a_row_of_a_mixture_is_traced_to_its_file(tmp_path):
+    rng, sources = np.random.default_rng(0), {}
+    for name, count in {"a": 2, "b": 3}.items():
+        for part in range(count):
+            np.save(tmp_path / f"{name}{part}.npy", rng.integers(END, 20, 64, dtype=np.uint16))
+        sources[name] = ag.open_source(f"{tmp_path}/{name}*.npy", concatenate=True, split_at=END)
+    mixture = ag.mix({name: source.lengths for name, source in sources.items()})
+    batches, found = ag.Batches(sources, ag.chunk(mixture, max_tokens=16, row_length=16)), set()
+    for batch in batches:
+        path, start = batches.locate(batch["example_ids"][0, 0]), batch["example_starts"][0, 0]
+        tokens = np.load(path)[start : start + 16]
+        assert tokens.tolist() == batch["tokens"][0, : len(tokens)].tolist()
+        found.add(path)
+    assert len(found) == 5
+    for none in (-1, 5):
+        with pytest.raises(ValueError, match="example_id"):
+            batches.locate(none)
+
+
+def test_an_augmented_example_of_a_mixture_is_traced_to_its_store(tmp_path):
+    stores = {name: ag.write_store(tmp_path / name, [{"tokens": [1, 2]}] * 3) for name in "ab"}
+    plan = ag.bucket(ag.mix({name: each.lengths for name, each in stores.items()}), max_tokens=8)
+    batches = ag.Batches(stores, plan, augment=lambda example, rng: example)
+    assert batches.locate(4) == f"Example 1 of {tmp_path / 'b'}"
+
+
 def test_a_row_is_traced_to_its_place_in_a_file_of_billions(tmp_path):
     path = write_flat(tmp_path / "big.bin", np.hstack(documents()))
     with path.open("r+b") as file:

@@ -100,6 +100,18 @@ def test_a_step_is_listed_by_source(capsys):
     assert "step 250: epoch" in text and f"{start}:{stop} of {whole}" in text
 
 
+def test_a_step_of_concatenated_sources_names_their_files(capsys):
+    for name in ("a0", "a1", "b0", "b1"):
+        np.save(f"{name}.npy", np.arange(32, dtype=np.uint16) % 8)
+    line = "a=a?.npy b=b?.npy --concatenate --split-at 7 --chunk --row-length 16 --max-tokens 128"
+    (listed,) = facts(capsys, f"{line} --step 0")["documents"]
+    for name in "ab":
+        found = {(entry["example"], Path(entry["file"]).name) for entry in listed["sources"][name]}
+        assert found == {(0, f"{name}0.npy"), (1, f"{name}1.npy")}
+    assert main(["plan", *line.split(), "--step", "0"]) == 0
+    assert "b1.npy" in capsys.readouterr().out.partition("b: 64 tokens from 2 files")[2]
+
+
 def test_a_step_of_one_source_or_of_a_fixed_plan_is_listed(capsys):
     (listed,) = facts(capsys, "web.npy --max-tokens 512 --step 0")["documents"]
     step = ag.bucket(LENGTHS["web"], max_tokens=512)[0]

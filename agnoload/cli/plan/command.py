@@ -145,7 +145,7 @@ def _sections(config: Config | None, options: Options) -> Iterator[Section]:
     if "compare" in options:
         yield sections.comparison(schemes, is_changed=plan != unchanged)
     if "step" in options:
-        yield sections.documents(plan, options["step"], names)
+        yield sections.documents(plan, options["step"], names, sources)
     if "plot" in options:
         plot.draw(picture, request, plan, schemes)
 

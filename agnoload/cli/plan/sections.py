@@ -136,9 +136,12 @@ def _row_loads(step: Step) -> NDArray[np.float64]:
     return np.array([np.bincount(step.rows, each, step.num_rows) for each in weights])
 
 
-def documents(plan: Plan, numbers: Sequence[int], names: Sequence[str]) -> Section:
+def documents(
+    plan: Plan, numbers: Sequence[int], names: Sequence[str], data: Mapping[str, Data]
+) -> Section:
     """What these steps hold, by source. `example` counts within a source, and `id` through all."""
     firsts, lines, facts = offsets_of(np.array(plan.outline.source_sizes)), [], []
+    joined = {name: d.source for name, d in data.items() if d.source and d.source.is_concatenated}
     for number in numbers:
         step, sources = step_of(plan, number), {}
         shape = ", ".join(f"{rows:,} x {width:,} {f}" for f, (rows, width) in step.shape.items())
@@ -150,17 +153,20 @@ def documents(plan: Plan, numbers: Sequence[int], names: Sequence[str]) -> Secti
         }
         for source in np.unique(step.sources):
             own, entries, rows = order[step.sources[order] == source], [], []
+            files = joined.get(names[source])
             for k in own:
                 index, spans = int(step.indices[k]), {f: ranges[f][k].tolist() for f in ranges}
                 place = {"example": index - int(firsts[source]), "pass": int(step.passes[k])}
                 place["row"] = int(step.rows[k])
-                entries.append({**place, "id": index, "ranges": spans})
+                file = {"file": files.locate(place["example"])} if files else {}
+                entries.append({**place, "id": index, "ranges": spans, **file})
                 shown = (f"{start}:{stop} of {whole}" for start, stop, whole in spans.values())
-                rows.append([*map(str, place.values()), *shown])
+                rows.append([*map(str, place.values()), *shown, *file.values()])
             tokens = sum(each[own].sum() for each in step.lengths.values())
             count, sources[names[source]] = len(set(step.indices[own])), entries
-            title = f"{names[source]}: {tokens:,} tokens from {count:,} document{'s' * (count > 1)}"
-            lines += titled(title, [*place, *ranges], rows)
+            unit = ("file" if files else "document") + "s" * (count > 1)
+            title = f"{names[source]}: {tokens:,} tokens from {count:,} {unit}"
+            lines += titled(title, [*place, *ranges, *file], rows)
         facts.append({"step": number, "epoch": step.epoch, "shape": step.shape, "sources": sources})
     return Section(lines, {"documents": facts})
 
