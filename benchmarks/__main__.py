@@ -24,7 +24,6 @@ SECTIONS = [
     "bucket_peer",
     "soak",
     "prepare_rate",
-    "prepare_shards",
     "training",
 ]
 
