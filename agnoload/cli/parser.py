@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+from agnoload.core.checks import number_in
 from agnoload.files.remote.errors import without_secrets
 
 Add = Callable[..., object]
@@ -30,6 +31,7 @@ class Parser(argparse.ArgumentParser):
         options.setdefault("formatter_class", argparse.RawDescriptionHelpFormatter)
         options.setdefault("allow_abbrev", False)
         super().__init__(*args, **options)
+        self.register("type", int, whole)
         self.register("action", None, _StoreOnce)
         self.register("action", argparse.BooleanOptionalAction, _SwitchOnce)
         self.seen: dict[argparse.Action, tuple[object, str]] = {}
@@ -46,6 +48,14 @@ class Parser(argparse.ArgumentParser):
         if first != value:
             problem = f"given twice, as {as_written} and as {written}. Give it once."
             raise argparse.ArgumentError(action, problem)
+
+
+def whole(text: str) -> int:
+    """What `type=int` means here: a whole number, written as in a config."""
+    if not isinstance(number := number_in(text), int):
+        advice = "Write one like 4096, 1e9, 4M or 4Mi."
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number. {advice}")
+    return number
 
 
 class _StoreOnce(argparse.Action):

@@ -4,12 +4,11 @@ import argparse
 import logging
 import re
 import shlex
-from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
 from agnoload.cli.parser import Add, Parser, add_storage_options, add_tokenizer, chosen, in_flags
-from agnoload.config.reading import Place, converted
+from agnoload.core.checks import number_in
 from agnoload.files.access import local_path
 from agnoload.formats.store.reader import Store
 from agnoload.preparing import Corpus, prepare, prepare_on_beam
@@ -93,9 +92,8 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def _count(text: str) -> int:
-    with suppress(ValueError):
-        if type(count := converted(text, {int}, Place())) is int and count > 0:
-            return count
+    if isinstance(count := number_in(text), int) and count > 0:
+        return count
     raise argparse.ArgumentTypeError(f"{text!r} is no count. Write one like 4096, 1e9, 4M or 4Mi.")
 
 

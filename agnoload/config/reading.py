@@ -11,19 +11,24 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cache
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from agnoload.core.checks import number_in
 from agnoload.files.locations import Location
 from agnoload.planning.inputs.options import Schedule
 
 Arguments = dict[str, Any]
 
 _MAX_BYTES, _MAX_VALUES = 2**24, 2**20
-_NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?(B|[KMGT]i?B?)?", re.I)
-_POWERS = {"": 0, "K": 1, "M": 2, "B": 3, "G": 3, "T": 4}
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SLIPS = {
+    "\t": "Indent with spaces, and not tabs.",
+    "[\u2018\u2019\u201c\u201d]": "Replace the curly quotes with straight ones.",
+    r"split: *\w*\[": 'Put a slice in quotes, as in "[:99%]".',
+    r"^\s*(//|/\*)": "A comment starts with #.",
+}
+"""What often breaks a line of YAML, and the fix."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +75,19 @@ def read_file(path: Location, only_json: bool = False) -> object:
         # JSON is YAML too, but not if it is indented with tabs.
         with suppress(*[json.JSONDecodeError] * (not only_json)):
             return json.loads(content, object_pairs_hook=_each_key_once)
-        found = yaml.load(content, _loader())
+        text = content.decode(json.detect_encoding(content))
+        # Text from a web page is often indented with no-break spaces.
+        text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
+        found = [each for each in yaml.load_all(text, _loader()) if each is not None]
+        if len(found) > 1:
+            raise ValueError(f"`---` divides it into {len(found)} documents. Keep one")
         _check_size(found)
-        return found
+        return found[0] if found else None
+    except UnicodeDecodeError:
+        place.refuse("it cannot be read as YAML or JSON: it is not UTF-8. Save it as UTF-8.")
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        problem = re.sub(r'\s*in "<byte string>"', "", _without_snippets(error))
-        place.refuse(f"it cannot be read as YAML or JSON: {problem}.")
+        problem = re.sub(r'\s*in "<unicode string>"', "", _without_snippets(error))
+        place.refuse(f"it cannot be read as YAML or JSON: {problem}.{_fix_for(error)}")
 
 
 def _without_snippets(error: Exception) -> str:
@@ -83,6 +95,13 @@ def _without_snippets(error: Exception) -> str:
     if not (mark := getattr(error, "problem_mark", None)):
         return " ".join(str(error).split())
     return f"{getattr(error, 'problem', '')}, in line {mark.line + 1}, column {mark.column + 1}"
+
+
+def _fix_for(error: Exception) -> str:
+    mark = getattr(error, "problem_mark", None)
+    lines = mark.buffer.splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
+    fixes = (fix for line in lines[::-1] for slip, fix in _SLIPS.items() if re.search(slip, line))
+    return f" {next(fixes, '')}".rstrip()
 
 
 def _each_key_once(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
@@ -218,11 +237,8 @@ def converted(value: object, kinds: set[object], place: Place) -> object:
     if bool in kinds and str(value).lower() in _TRUTHS:
         return _TRUTHS[str(value).lower()]
     if kinds & {int, float} and not isinstance(value, bool):
-        if found := _NUMBER.fullmatch(str(value).strip().replace("_", "")):
-            suffix = (found[2] or "").upper()
-            number = Fraction(found[1]) * (1024 if "I" in suffix else 1000) ** _POWERS[suffix[:1]]
-            if abs(number) < 10**300:
-                return int(number) if number.denominator == 1 else float(number)
+        if (number := number_in(str(value))) is not None:
+            return number
         if isinstance(value, str) and str not in kinds:
             place.refuse(f"{value!r} is no number. Write one like 4096, 4_096, 4e6, 4M or 4Mi.")
     return str(value) if str in kinds and type(value) is int and int not in kinds else value

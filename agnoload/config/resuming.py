@@ -102,12 +102,16 @@ class Script:
             can_change -= {*_BUDGETS}
         if edited - can_change or not (is_same_data or is_remix):
             return
+        named = source_names(before.get("mixture"))
+        removed = [name for name in named if _short(name) not in has]
+        if had != has and is_same_data:  # Adding them again would repeat what has been read.
+            self._refuse(state["step"], "its sources had other names", [])
         was = [f"{name} was {before[name]}" for name in _BUDGETS if name in edited]
         if "mixture" in edited:
             was.append("it began with other " + ("weights" if had == has else "sources"))
         known = had | {_short(name) for c in self.changes for name in added_by(c)}
-        entries = _entries(timeline, state["step"], edited, self._lacking(known))
-        self._refuse(state["step"], "; ".join(was), entries, has_removed=bool(had - has))
+        entries = _entries(timeline, state["step"], edited, self._lacking(known), removed)
+        self._refuse(state["step"], "; ".join(was), entries, bool(had - has and not removed))
 
     def _refuse_changes(
         self,
@@ -157,7 +161,11 @@ class Script:
 
 
 def _entries(
-    timeline: Timeline, step: int, edited: Collection[str], lacking: Mapping[str, object]
+    timeline: Timeline,
+    step: int,
+    edited: Collection[str],
+    lacking: Mapping[str, object],
+    removed: Collection[str] = (),
 ) -> Iterator[object]:
     """The changes that bring about, from `step` on, what `timeline` has of the edited options."""
     last = min(step, timeline.num_steps - 1)
@@ -171,6 +179,7 @@ def _entries(
     if "mixture" in edited:
         shares = zip(tables.names, phase.blend.shares, strict=True)
         weights = {name: float(f"{float(share):.6g}") for name, share in shares}
+        weights |= {name: 0 for name in removed if name not in weights}
         add = {name: lacking[name] for name in tables.names if name in lacking}
         yield {"remix": {"at_step": step, "weights": weights, **({"add": add} if add else {})}}
     values = {

@@ -1,7 +1,9 @@
 """Checks of the options that the planners share."""
 
 import operator
+import re
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any, TypeVar
 
 PerFeature = int | Mapping[str, int]
@@ -9,6 +11,23 @@ PerFeature = int | Mapping[str, int]
 
 LARGEST = 2**62
 _Choice = TypeVar("_Choice", bound=str)
+_NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?(B|[KMGT]i?B?)?", re.I)
+_POWERS = {"": 0, "K": 1, "M": 2, "B": 3, "G": 3, "T": 4}
+
+
+def number_in(text: str) -> int | float | None:
+    """The number that a config, a schedule, a slice or a flag spells. It is an int if it is whole.
+
+    >>> [number_in(text) for text in ("4_096", "4e3", "1.5M", "4Ki", "0.5", "many")]
+    [4096, 4000, 1500000, 4096, 0.5, None]
+    """
+    if len(text) > 300 or not (found := _NUMBER.fullmatch(text.strip().replace("_", ""))):
+        return None
+    suffix = (found[2] or "").upper()
+    number = Fraction(found[1]) * (1024 if "I" in suffix else 1000) ** _POWERS[suffix[:1]]
+    if abs(number) >= 10**300:
+        return None
+    return int(number) if number.denominator == 1 else float(number)
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = LARGEST) -> int:

@@ -129,7 +129,9 @@ def find(
         advice = " If it is an example, pass a list of dicts, such as [{'text': ...}]."
         if shown.startswith(("http://", "https://")):
             advice = " A web server lists no folders, so name each file, a store or a TFDS folder."
-        elif wanted == "text":
+        elif "$" in shown:
+            advice = " Variables are not expanded: fill them in first, as OmegaConf does."
+        elif wanted == "text" or ("/" in shown and " " not in shown):
             advice = ""
         raise FileNotFoundError(f"No file or folder matches {shown!r}. Check the path.{advice}")
     refuse_twice(list(found))

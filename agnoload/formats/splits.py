@@ -38,7 +38,10 @@ def choose_split(available: Sequence[str], split: str | None, where: str) -> str
 
 def refuse_split(split: str | None, where: str) -> None:
     if split is not None:
-        raise ValueError(f"split={split!r} was given, but {where} has no splits. Leave it out.")
+        raise ValueError(
+            f"split={split!r} was given, but {where} has no splits. Leave it out, or give only a "
+            "slice, such as '[:99%]'."
+        )
 
 
 def splits_in(name: str) -> frozenset[str]:

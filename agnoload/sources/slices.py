@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from agnoload.core.checks import number_in
 from agnoload.core.ragged import Column, Ints, Ragged, offsets_of
 from agnoload.core.source import Example, Lengths, Source, Span, Spans, Wrapper, sequences
 from agnoload.sources.cache import digest
 
-_EDGE = r"\s*(-?\d[\d_]{0,24}|-?\d{0,3}\.?\d{1,12}%)?\s*"
+_EDGE = r"\s*(-?\d[\w.]{0,24}|-?\d{0,3}\.?\d{1,12}%)?\s*"
 _SLICE = re.compile(rf"([^\[\]]*)\[{_EDGE}:{_EDGE}\]")
 
 
@@ -34,7 +35,7 @@ class Slice(NamedTuple):
 
         def edge(text: str | None) -> int | None:
             if text is None or not text.endswith("%"):
-                return None if text is None else int(text.replace("_", ""))
+                return None if text is None else int(text)
             if abs(share := Fraction(text[:-1]) / 100) > 1:
                 raise ValueError(f"split='{self}' goes past 100%. Write a slice such as '[:99%]'.")
             share += share < 0
@@ -61,13 +62,23 @@ def parse_split(split: str) -> list[Slice]:
     terms = []
     for term in re.split(r"(?<=\])\s*\+\s*", split.strip()):
         found = _SLICE.fullmatch(term)
-        if not found and ("[" in term or not term):
+        edges = [_in_digits(edge) for edge in found.groups()[1:]] if found else []
+        if "" in edges or (not found and ("[" in term or not term)):
             raise ValueError(
                 f"split={split!r} is no slice. Write whole numbers or percentages, as in '[:99%]', "
                 "'train[-1000:]' or '[:5%]+[95%:]'."
             )
-        terms.append(Slice(found[1].strip() or None, found[2], found[3]) if found else Slice(term))
+        terms.append(Slice(found[1].strip() or None, *edges) if found else Slice(term))
     return terms
+
+
+def _in_digits(edge: str | None) -> str | None:
+    """An edge with any count such as 10K written out, or "" if that is no whole number."""
+    if edge is None or edge.endswith("%"):
+        return edge
+    # "[:1.0]" may well be meant as a share.
+    is_count = isinstance(count := number_in(edge), int) and not re.search(r"\.\d*$", edge)
+    return str(count) if is_count else ""
 
 
 def sliced(source: Source, part: Slice, bounds: Bounds | None) -> Source:

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 import agnoload as ag
 from agnoload import ports
+from agnoload.cli.main import main
 from tests.buckets.conftest import bucket, server  # noqa: F401
 from tests.sources.writers import write_indexed
 
@@ -160,6 +161,12 @@ def test_a_mapping_may_hold_functions_and_open_data(stores):
         ("batches:", "loop: &a [*a]\nbatches:", "cannot be read as YAML"),
         ("at_step: 30", "at_step: 50", r"at changes\[0\].skip: at_step=50 is out of range"),
         (RUN, "", "planner is missing"),
+        ("  web: {", "\tweb: {", "in line 3, column 1. Indent with spaces"),
+        ("eos: 0", "split: [:99%]", "Put a slice in quotes"),
+        ("eos: 0", "split: \u201c[:99%]\u201d", "Replace the curly quotes"),
+        ("eos: 0", "split: ':99%'", "give only a slice"),
+        ("eos: 0", "split: '[:1.0]'", "is no slice"),
+        ("batches:", "---\nbatches:", "divides it into 2 documents"),
         (RUN, "- web", "there is a list"),
     ],
 )
@@ -168,6 +175,29 @@ def test_a_mistake_is_named_with_its_place(stores, saved, folder, old, new, mess
     with pytest.raises(ValueError, match=message):
         ag.from_config(saved(RUN.replace(old, new)))
     assert not (folder / "ran").exists()
+
+
+def test_a_file_from_a_web_page_or_an_old_editor(stores, saved, folder):
+    plan = ag.from_config(saved(RUN)).plan
+    path = folder / "pasted.yaml"
+    path.write_text(RUN.replace("  ", "\xa0\xa0") + "---\n", "utf-16")
+    assert ag.from_config(path).plan == plan
+    path.write_text("# Caf\xe9" + RUN, "cp1252")
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        ag.from_config(path)
+    with pytest.raises(FileNotFoundError, match="Variables are not expanded"):
+        ag.from_config({**PLAIN, "source": "${root}/web"})
+
+
+@pytest.mark.parametrize("count", ["1_024", "1.024e3", "1.024K", "1Ki"])
+def test_a_count_is_written_alike_everywhere(stores, count, capsys):
+    plan = ag.from_config(PLAIN, max_tokens=count, num_steps=count).plan
+    assert plan == ag.from_config(PLAIN, max_tokens=1024, num_steps=1024).plan
+    assert ag.Schedule(f"0:{count} {count}:8") == ag.Schedule({0: 1024, 1024: 8})
+    assert len(ag.open_source([{"tokens": [1]}] * 2000, split=f"[-{count}:]")) == 1024
+    main(["plan", "web", "--max-tokens", count, "--num-steps", count, "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert (report["fingerprint"], report["steps"]) == (plan.fingerprint, 1024)
 
 
 def test_keys_are_checked_before_anything_is_opened(stores):

@@ -92,6 +92,12 @@ ADDED = "weights: {web: 0.45, code: 0.05, math: 0.5}, add: {math: {path: math, e
             "web: 1, code: 3",
             ["remix: {@, weights: {web: 0.25, code: 0.75}}"],
         ),
+        (
+            UNCHANGED,
+            "  code: {path: code, weight: 1}\n",
+            "",
+            ["remix: {@, weights: {web: 1, code: 0}}"],
+        ),
         (RUN, "at_step: 10", "at_step: 35", ["remix: {@, weights: {web: 0.9, code: 0.1}}"]),
         (RUN, "at_step: 40", "at_step: 20", ["rebudget: {@, max_tokens: 512}"]),
         (RUN, "at_step: 50", "at_step: 20", ["skip: {@, steps: 1}"]),
@@ -113,7 +119,7 @@ def test_an_edit_to_the_past_is_refused_with_entries_that_work(stores, text, old
     [
         ("num_steps", "seed: 1, num_steps", "In the config: .* seed was 0, and is now 1"),
         ("path: code", "path: math", "it had 180 examples"),
-        ("  code: {path: code, weight: 1}\n", "", "a weight of 0 for each source that you removed"),
+        ("code: {", "python: {", r"its sources had other names. Undo that edit\.$"),
     ],
 )
 def test_other_edits_are_refused(stores, old, new, message):
@@ -134,3 +140,9 @@ def test_max_passes_is_of_the_run_with_its_changes(stores):
 def test_a_damaged_state_is_refused(stores, edit):
     with pytest.raises(ValueError, match=r"damaged|not an integer|format version"):
         built(RUN).resume(saved_at(built(RUN), 30) | edit)
+
+
+def test_a_removed_source_that_the_state_does_not_name_is_left_to_the_user(stores):
+    edited = built(LONG_NAMES.replace("  code: {path: code, weight: 1}\n", ""))
+    with pytest.raises(ValueError, match="a weight of 0 for each source that you removed"):
+        edited.resume(saved_at(built(LONG_NAMES), 30))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import get_args
 
-from agnoload.cli.parser import Add, Parser, add_storage_options
+from agnoload.cli.parser import Add, Parser, add_storage_options, whole
 from agnoload.cli.plan.cost import DOLLARS_PER_MILLION_REQUESTS
 from agnoload.memory.report import limit_in_bytes
 from agnoload.planning.inputs.items import TooLong
@@ -122,11 +122,12 @@ def _values(text: str, kind: Callable[[str], object], is_list: bool = False) -> 
     (8, [3, 1], {'web': 'uint16'})
     """
     names, _, values = zip(*(part.strip().rpartition("=") for part in text.split(",")), strict=True)
-    with suppress(ValueError):
+    read = whole if kind is int else kind
+    with suppress(ValueError, argparse.ArgumentTypeError):
         if len(set(names) - {""}) == len(names):
-            return dict(zip(names, map(kind, values), strict=True))
+            return dict(zip(names, map(read, values), strict=True))
         if not any(names) and (is_list or len(values) == 1):
-            return [*map(kind, values)] if is_list else kind(values[0])
+            return [*map(read, values)] if is_list else read(values[0])
     word = "word" if kind is str else "whole number" if kind is int else "number"
     what = f"a list of {word}s" if is_list else f"one {word}"
     raise argparse.ArgumentTypeError(f"{text!r} is not {what}, nor like a=8,b=4")
@@ -151,9 +152,7 @@ def _names(text: str) -> dict[str, str]:
 
 
 def _count_or_none(text: str) -> int | None:
-    if text.lower() != "none" and not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor 'none'")
-    return int(text) if text.isdecimal() else None
+    return None if text.lower() == "none" else whole(text)
 
 
 def _size(text: str) -> int:

@@ -1,14 +1,12 @@
 """The options that all planners share: the budget, its schedule, and the length of the run."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Literal, Self
 
 import numpy as np
 
-from agnoload.core.checks import PerFeature, flag, one_of, per_feature, whole_number
+from agnoload.core.checks import PerFeature, flag, number_in, one_of, per_feature, whole_number
 from agnoload.core.ragged import Ints, ceil_div
 
 NO_LIMIT = 2**62
@@ -106,8 +104,6 @@ class RowLimit:
 Unit = Literal["steps", "examples", "tokens"]
 
 MAX_STAGES = 100_000
-_SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
-_NUMBER = r"(\d+(?:\.\d+)?)([KMBT]?)"
 
 
 @dataclass(frozen=True, init=False)
@@ -187,16 +183,16 @@ class Schedule:
 def _parse(text: str) -> dict[int, PerFeature]:
     stages: dict[int, PerFeature] = {}
     for stage in text.replace(",", " ").split():
-        match = re.fullmatch(f"{_NUMBER}:{_NUMBER}", stage.upper())
-        numbers = [Fraction(match[k]) * _SUFFIXES[match[k + 1]] for k in (1, 3)] if match else []
-        if not numbers or any(number.denominator != 1 for number in numbers):
+        threshold, _, budget = stage.partition(":")
+        at, size = number_in(threshold), number_in(budget)
+        if not isinstance(at, int) or not isinstance(size, int):
             raise ValueError(
                 f"{stage!r} in the schedule {text!r} is not THRESHOLD:BUDGET in whole numbers. "
                 'Write it like "0:768 250B:1536".'
             )
-        if int(numbers[0]) in stages:
-            raise ValueError(f"{text!r} has the threshold {numbers[0]} twice. Remove one.")
-        stages[int(numbers[0])] = int(numbers[1])
+        if at in stages:
+            raise ValueError(f"{text!r} has the threshold {at} twice. Remove one.")
+        stages[at] = size
     return stages
 
 
