@@ -314,6 +314,11 @@ def _changes(value: Any, place: Place) -> list[Changing]:
         place.refuse("write a list, with a dash before each change: `- skip: {at_step: 9, ...}`.")
     found = []
     for number, entry in enumerate(value or ()):
+        if isinstance(entry, Mapping) and "at_step" in entry:
+            (place / number).refuse(
+                "at_step stands beside the name of a change, or without one. Indent the options "
+                "under the name, or write them in braces: `- skip: {at_step: 9, ...}`."
+            )
         calls = section(entry, place / number, _CHANGES)
         if len(calls) != 1:
             (place / number).refuse(f"write one of {', '.join(_CHANGES)} after each dash.")

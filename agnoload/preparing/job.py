@@ -32,7 +32,10 @@ log = logging.getLogger(__name__)
 
 # What is counted among the texts, and the warning that each count gets.
 WARNINGS = {
-    "blank": "Blank texts are kept as examples, and there are %s. A plan's min_length drops them.",
+    "blank": (
+        "Blank texts are kept as examples, and there are %s. If they are unwanted, remove them "
+        "from the input."
+    ),
     "untrained": (
         "Examples with no answer or assistant turn to train on are kept, with a loss mask of 0 on "
         "their text, and there are %s."

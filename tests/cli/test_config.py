@@ -56,6 +56,20 @@ def test_a_flag_may_give_what_the_config_leaves_out(capsys, folder):
     assert facts(capsys, "open.yaml --max-tokens 128") == facts(capsys, "data.yaml")
 
 
+def test_the_lengths_say_which_sources_they_leave_out(capsys):
+    assert main(["plan", "data.yaml"]) == 0
+    assert "\nlengths, before the run adds math\n" in capsys.readouterr().out
+    assert main(["plan", "web", "code", "--max-tokens", "64"]) == 0
+    assert "\nlengths\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("change", ["skip:\n    at_step: 3\n    steps: 1", "{at_step: 3}"])
+def test_options_outside_their_change_are_explained(capsys, folder, change):
+    (folder / "data.yaml").write_text(f"{RUN}  - {change}")
+    assert main(["plan", "data.yaml"]) == 1
+    assert "Indent the options under the name" in capsys.readouterr().err
+
+
 def test_a_planner_without_flags(capsys, folder):
     (folder / "fixed.yaml").write_text("source: web\nplan: {planner: fixed, batch_size: 8}")
     assert facts(capsys, "fixed.yaml --step 0")["steps"] == 5

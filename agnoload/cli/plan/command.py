@@ -115,7 +115,7 @@ def _sections(config: Config | None, options: Options) -> Iterator[Section]:
         if config.planner.func in (bucket, pack, chunk):
             request = Request(config, start)
             # These come before planning, which may refuse long examples, and help to set the limit.
-            yield sections.lengths(request, of_files)
+            yield sections.lengths(request, of_files, [*sources])
             yield sections.cuts(request)
         elif wrong := options.keys() & {"compare", "plot", *cost.FLAGS}:
             raise ValueError(f"{flag(min(wrong))} is for bucket, pack and chunk. Leave it out.")
@@ -163,5 +163,5 @@ def _read_state(path: Location) -> dict[str, Any]:
         pass
     raise ValueError(
         f"{path} is not the state of a plan, as JSON of at most 64 MiB. Pass the file that "
-        "json.dump(plan.state(step), file) or Orbax's JsonSave wrote, or a trainer_state.json."
+        "json.dump(batches.state(step), file) or Orbax's JsonSave wrote, or a trainer_state.json."
     )

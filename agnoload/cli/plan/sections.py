@@ -52,7 +52,7 @@ def paths(sources: Mapping[str, Data]) -> str:
     return f"A mixture of {len(sources)} sources:" + "".join(lines)
 
 
-def lengths(request: Request, of_files: bool) -> Section:
+def lengths(request: Request, of_files: bool, names: Sequence[str]) -> Section:
     """Each feature's lengths in figures. At least 90% of the examples are no longer than p90."""
     facts, rows = {}, []
     for feature, (values, counts) in request.histograms.items():
@@ -62,7 +62,9 @@ def lengths(request: Request, of_files: bool) -> Section:
         for name, rank in {"min": 1, **ranks, "max": examples}.items():
             row[name] = int(values[counts.cumsum().searchsorted(rank)])
         rows.append([feature, *(f"{round(number, 1):,}" for number in row.values())])
-    title = "lengths" + ", with each concatenated file as one example" * of_files
+    added = ", ".join(name for name in names if name not in request.sources)
+    title = "lengths" + f", before the run adds {added}" * bool(added)
+    title += ", with each concatenated file as one example" * of_files
     return Section(titled(title, ["feature", *row], rows), {"lengths": facts})
 
 
