@@ -84,7 +84,8 @@ class Batches(Sequence[Batch]):
             most views need.
         join: the features, such as inputs and targets, that make up the planned one when they are
             put end to end, after any `augment` and with no separator. It adds a `loss_mask` that
-            has the last of them on.
+            has the last of them on. Other sequences that are as long as the last, such as its
+            advantages, are joined too, with zeros before them.
         accept_other_data: go on from a state that was saved on other content, transforms,
             separators or masks, and do not compare the hosts' data.
 

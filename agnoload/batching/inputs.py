@@ -1,17 +1,18 @@
 """What `Batches` is given, as sources: the parts of a mixture, under `augment` and `join`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from agnoload.core.fields import SEQ_LENGTHS, Field, sequence_field
+from agnoload.core.fields import ALONG, SEQ_LENGTHS, Field, sequence_field
 from agnoload.core.ragged import Column, Ints, Ragged, concatenate, ranges
 from agnoload.core.source import (
     Source,
     Spans,
     Wrapper,
     find_leaders,
+    heads,
     masks_in,
     narrowed,
     sequences,
@@ -185,9 +186,14 @@ def augmented(
 
 
 class EndToEnd(Wrapper):
-    """Some sequences as the one called `name`, with a loss mask that has the last of them on."""
+    """Some sequences as the one called `name`, with a loss mask that has the last of them on.
 
-    def __init__(self, inner: Source, names: Sequence[str], name: str) -> None:
+    `values` have one value for each token of the last, and get zeros for the tokens before it.
+    """
+
+    def __init__(
+        self, inner: Source, names: Sequence[str], name: str, values: Collection[str]
+    ) -> None:
         super().__init__(inner)
         fields = inner.fields
         for missing in (n for n in names if not fields.get(n, Field(None)).follows):
@@ -201,11 +207,13 @@ class EndToEnd(Wrapper):
         self._names, self._name = names, name
         self._masks = find_leaders(inner, own, names)
         self._masks = {mask: of for mask, of in self._masks.items() if of in names}
+        self._values = values
         self._target = "join_loss_mask" if "loss_mask" in fields else "loss_mask"
         dtype = np.result_type(*(np.dtype(fields[n].dtype) for n in names))
         self._fields = {
             **{n: field for n, field in fields.items() if n not in names},
             **{mask: fields[mask]._replace(follows=name) for mask in self._masks},
+            **{n: fields[n]._replace(follows=name, role="other") for n in values},
             name: sequence_field(name, dtype, fields[names[-1]].shape),
             self._target: Field(np.dtype(np.uint8), (), name, "loss_mask"),
         }
@@ -213,7 +221,8 @@ class EndToEnd(Wrapper):
 
     def inner_spans(self, spans: Spans) -> Spans:
         made = (self._name, self._target)
-        kept = {n: None if n in self._masks else span for n, span in spans.items() if n not in made}
+        whole = {*self._masks, *self._values}
+        kept = {n: None if n in whole else span for n, span in spans.items() if n not in made}
         return {**kept, **dict.fromkeys(self._names)}
 
     def read(self, ids: Ints, spans: Spans) -> dict[str, Column]:
@@ -229,7 +238,39 @@ class EndToEnd(Wrapper):
             if name in self._masks:
                 pieces[self._masks[name]] = sequences(found[name])
             columns[name] = narrowed(concatenate(list(pieces.values()), dtype), spans[name])
+        before = sum(parts[name].lengths for name in self._names[:-1]) + np.zeros_like(ids)
+        for name in spans.keys() & {*self._values}:
+            own = sequences(found[name])
+            zeros = np.zeros((before.sum(), *self.fields[name].shape), own.dtype)
+            joined = concatenate([Ragged.end_to_end(zeros, before), own], own.dtype)
+            columns[name] = narrowed(joined, spans[name])
         return columns
+
+
+def values_of(
+    source: Source,
+    leader: str,
+    ids: Ints,
+    aligned: Mapping[str, str | None],
+    left_out: Collection[str],
+    are_rollouts: bool,
+) -> list[str]:
+    """The sequences with a value for each token of `leader`, as its examples `ids` show.
+
+    If those all have one length, a vector may have it by chance. In a batch of rollouts, it is
+    far likelier that all have reached the limit.
+    """
+    fields = source.fields
+    if not fields.get(leader, Field(None)).follows:
+        return []
+    names = [n for n, f in fields.items() if f.follows and f.role not in ALONG]
+    names = [n for n in names if n not in left_out and aligned.get(n, leader) == leader]
+    if not (unknown := [name for name in names if name not in aligned]):
+        return names
+    found = heads(source, ids, [leader, *unknown])
+    lengths = found[leader].whole
+    can_tell = are_rollouts or np.ptp(lengths) > 0
+    return [n for n in names if n in aligned or (can_tell and (found[n].whole == lengths).all())]
 
 
 class WithPositions(Wrapper):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.batching.inputs import EndToEnd, WithPositions, augmented, checked_parts
+from agnoload.batching.inputs import EndToEnd, WithPositions, augmented, checked_parts, values_of
 from agnoload.batching.masks import Separators
 from agnoload.batching.schema import (
     Feature,
@@ -149,7 +149,16 @@ class Reader:
                     f"join makes one sequence, but the plan has {list(plan.features)}. Plan with "
                     f"bucket, pack or chunk, by the sum of the lengths of {list(options.join)}."
                 )
-            return [EndToEnd(p, options.join, plan.features[0]) if len(p) else p for p in parts]
+            (name,), join = plan.features, options.join
+            left_out, are_rollouts = (
+                {name, *join, *options.pad_to},
+                plan.outline.planner == "balance",
+            )
+            told = {n: of if of != name else None for n, of in options.aligned.items()}
+            for number, ids in samples.items():
+                values = values_of(parts[number], join[-1], ids, told, left_out, are_rollouts)
+                parts[number] = EndToEnd(parts[number], join, name, values)
+            return parts
         leader = next((name for name in plan.features if name != SEQ_LENGTHS), "")
         for number in samples if SEQ_LENGTHS not in options.aligned else ():
             fields = parts[number].fields
@@ -164,7 +173,10 @@ class Reader:
 
         def settled(number: int) -> Fields:
             part, ids = parts[number], samples[number]
-            fields = settle_masks(part, padded, ids, options.named_masks, options.aligned)
+            # What follows a part of the join now follows the whole.
+            joined = {*(options.join or ())[-1:]} - {*padded}
+            told = {n: of for n, of in options.aligned.items() if of not in joined}
+            fields = settle_masks(part, padded, ids, options.named_masks, told)
             if not self.outline.knows_lengths:
                 fields = untied(fields, padded, options.aligned)
             check_labels(part, fields, padded, ids, are_used=options.has_loss)

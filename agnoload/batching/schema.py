@@ -32,6 +32,11 @@ from agnoload.planning.plan import Plan
 PadTo = Mapping[str, int | Callable[[dict[str, int]], int]]
 LossCounts = ArrayLike | Mapping[str, ArrayLike] | None
 
+_NAMING = (
+    " One array of lengths plans 'tokens'. Plan another feature by {name: lengths}, or make "
+    "'tokens' from several with Batches(..., join=[...])."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Options:
@@ -269,6 +274,8 @@ def check_held(own: Fields, wanted: Fields, planned: Collection[str], source: st
                 f"The {source} has no feature {name!r}, only {sorted(own)}. Use the same names in "
                 "the plan and in the data: leave it out with features=[...], or rename another "
                 "with open_source(features={new: old})."
+                + _NAMING
+                * (name == "tokens" and name in planned)
             )
         if name in own and field.dtype is None:
             raise ValueError(
@@ -354,6 +361,8 @@ def varying_length(where: str, name: str, length: int, usual: int) -> str:
 def _check_aligned(name: str, leader: str, sizes: Ints, plan: Plan) -> None:
     """Where all examples have one length, a vector may have that length by chance."""
     if np.ptp(sizes) or plan.num_examples == 1 or is_per_token(name) or leader not in plan.features:
+        return
+    if plan.outline.planner == "balance":  # In some batch, all rollouts will reach the limit.
         return
     is_same_either_way = {shape[leader][1] for shape in plan.shapes} == {sizes[0]}
     if usual_role(name) == "other" and (plan.outline.max_segments or not is_same_either_way):

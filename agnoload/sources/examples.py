@@ -110,6 +110,8 @@ def _as_numpy(value: Any) -> Any:
             return value
     elif hasattr(value, "detach"):
         value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # NumPy has no such type, and float32 is exact.
+            value = value.float()
     try:
         array = np.asarray(value)
     except ValueError:  # Rows of unequal length.
@@ -344,7 +346,7 @@ class Items(Examples):
         elif isinstance(items, list | tuple | np.ndarray):
             self.cost = Cost.OBJECTS
         if names and self._size:
-            self._held = fields = super().find_fields()
+            self._held = fields = self.find_fields()
             self.names = resolve(names, fields, self.locate(0))
             self.unasked = masks = masks_beside(self.names, fields)
             self.chosen = read = self.names | masks
@@ -355,6 +357,19 @@ class Items(Examples):
 
     def __len__(self) -> int:
         return self._size
+
+    def find_fields(self) -> Fields:
+        """In a list, a reward or an advantage may be the int 0 in one example and 0.5 in others.
+
+        Among classes and masks, a fraction is more likely a mistake, so they keep their type.
+        """
+        fields = dict(super().find_fields())
+        if type(self._items) in (list, tuple) and self._size and type(self._items[0]) is dict:
+            for name, first in self._items[0].items():
+                is_plain = name in fields and fields[name].role not in ALONG and "label" not in name
+                if is_plain and _may_be_floats(first) and _has_fractions(self._items, name):
+                    fields[name] = fields[name]._replace(dtype=np.dtype(np.float64))
+        return fields
 
     def find_identity(self) -> str | None:
         inner = getattr(self._items, "identity", None)
@@ -411,6 +426,20 @@ class Items(Examples):
                 example = {new: example[old] for new, old in self.chosen.items() if old in example}
             examples.append(example)
         return examples
+
+
+def _may_be_floats(value: object) -> bool:
+    """Whether it is an int of Python's, or a list of such small ones that they are no token ids."""
+    if type(value) is list:
+        return len(value) > 0 and all(type(each) is int and abs(each) < 2 for each in value)
+    return type(value) is int
+
+
+def _has_fractions(items: Iterable[Any], name: str) -> bool:
+    """Whether some example's value, or the last in its list, is a float that no integer holds."""
+    values = (item.get(name) for item in items if type(item) is dict)
+    lasts = (value[-1] if type(value) is list and value else value for value in values)
+    return any(isinstance(last, float | np.floating) and last % 1 > 0 for last in lasts)
 
 
 def _refuse_other_masks(

@@ -275,3 +275,51 @@ def test_either_view_lines_up_with_the_advantages():
             view = ag.views.next_tokens(row)
             rolled += view.loss(np.roll(advantages, -1, 1) * view.targets)
     assert shifted == pytest.approx(wanted) and rolled == pytest.approx(wanted)
+
+
+def by_rollout(data, plan, name, shards=2, **options):
+    pieces = []
+    for rank in range(shards):
+        (batch,) = ag.Batches(data, plan, shard=(rank, shards), **options)
+        pieces += ag.views.unpack(batch, batch[name])
+    return [each.tolist() for each in ag.views.in_dataset_order(pieces, len(data))]
+
+
+@pytest.mark.parametrize("aligned", [{}, {"gains": "response", "top": "response"}])
+@pytest.mark.parametrize("answers", [[0, 5, 2, 7], [4, 4, 4, 4], [3]])
+def test_values_of_the_response_are_joined_with_it(answers, aligned):
+    data = [
+        {
+            "prompt": [9] * (k + 1),
+            "response": [8] * n,
+            "gains": [k + 0.5] * n,
+            "top": np.full((n, 2), k + 1),
+            "scores": np.arange(6.0),
+        }
+        for k, n in enumerate(answers)
+    ]
+    plan = ag.balance([k + 1 + n for k, n in enumerate(answers)], row_length=16, row_multiple=2)
+    options = {"join": ["prompt", "response"], "aligned": aligned}
+    wanted = [[0] * (k + 1) + [k + 0.5] * n for k, n in enumerate(answers)]
+    assert by_rollout(data, plan, "gains", **options) == wanted
+    wanted = [[[0, 0]] * (k + 1) + [[k + 1] * 2] * n for k, n in enumerate(answers)]
+    assert by_rollout(data, plan, "top", **options) == wanted
+    assert ag.Batches(data, plan, **options)[0]["scores"].shape[2:] == (6,)
+
+
+def test_rollouts_of_one_length_with_values_as_trainers_hold_them():
+    import torch
+
+    rewards = [0, 1, 0, 0.25]
+    data = [
+        {"tokens": [5] * 4, "reward": r, "gains": [r] * 4, "old": torch.full([4], r).bfloat16()}
+        for r in rewards
+    ]
+    plan = ag.balance([4] * 4, row_length=8, row_multiple=2)
+    for name in ("gains", "old"):
+        assert by_rollout(data, plan, name) == [[r] * 4 for r in rewards]
+    (batch,) = ag.Batches(data, plan, aligned={"old": None})
+    assert np.array_equal(batch["reward"], np.take(rewards, batch["example_ids"]))
+    assert batch["old"].shape == (2, 2, 4)
+    with pytest.raises(ValueError, match=r"Plan another feature by \{name: lengths\}"):
+        ag.Batches([{"input_ids": [5] * 4}] * 4, plan)
