@@ -277,9 +277,9 @@ class DataFile:
         if size < self.size:
             what = f"was cut from {self.size:,} to {size:,} bytes while it was being read"
         return ValueError(
-            f"{self.path} {what}. Put it back as it was and resume "
-            "the run, or open the source again and plan again. To replace a file that is in use, "
-            "rename a new one over it."
+            f"{self.path} {what}. Put it back as it was, or delete it if it is in agnoload's "
+            "cache, and resume the run. Or open the source again and plan again. To replace a file "
+            "that is in use, rename a new one over it."
         )
 
     @property
