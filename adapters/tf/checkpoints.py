@@ -78,17 +78,23 @@ def _on_host(step: tf.Tensor) -> Any:
 
 
 class IteratorState(tf.train.experimental.PythonState):  # type: ignore[misc]
-    """Saved along with an iterator, so that it is not restored onto another plan or other data."""
+    """Saved along with an iterator, so that it is not restored onto another plan or other data.
 
-    def __init__(self, positions: "Positions") -> None:
-        self._positions, self.is_restored = positions, False
+    Attributes:
+        next_step: the pass's first step, plus the elements that a Python loop has had.
+    """
+
+    def __init__(self, positions: "Positions", next_step: int) -> None:
+        self._positions, self.next_step, self.is_restored = positions, next_step, False
 
     def serialize(self) -> str:
-        return json.dumps(self._positions.batches.state(self._positions.reached))
+        state = self._positions.batches.state(self._positions.reached)
+        return json.dumps({**state, "next_step": self.next_step})
 
     def deserialize(self, string_value: str | bytes) -> None:
-        batches = self._positions.batches
-        saved, step = batches.resume(json.loads(string_value))
+        batches, state = self._positions.batches, json.loads(string_value)
+        next_step = state.pop("next_step", self.next_step)
+        saved, step = batches.resume(state)
         try:
             own = under_ordering(batches, saved.plan.outline.ordering)
             check_same_past(saved.plan, own.plan, step)
@@ -97,7 +103,7 @@ class IteratorState(tf.train.experimental.PythonState):  # type: ignore[misc]
                 f"{error} An iterator cannot bring a change back: keep a BatchesState in the "
                 "checkpoint, and build the loader from that."
             ) from None
-        self._positions.reached, self.is_restored = step, True
+        self._positions.reached, self.next_step, self.is_restored = step, next_step, True
 
 
 class Positions:

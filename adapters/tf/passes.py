@@ -31,18 +31,19 @@ class Passes:
         self.start, self.meter = start, Meter()
         self.positions = Positions(start.batches, self.meter)
 
-    def watched(self, iterator: Any) -> Any:
-        """The same iterator, for a pass that starts now."""
+    def watched(self, iterator: Any, *, is_cut: bool = False) -> Any:
+        """The same iterator, for a pass that starts now, and that may stop early if `is_cut`."""
         self.positions.reached = self.start.step
         _become(iterator, _watched_class)
-        iterator._passes, iterator._left = self, len(self.start.steps_left)
+        iterator._passes, iterator._is_cut = self, is_cut
         return self.named(iterator)
 
     def named(self, iterator: Any) -> Any:
         """The same iterator, whose checkpoints name the plan and the data, if it has any."""
+        iterator._state = IteratorState(self.positions, self.start.step)
         if hasattr(iterator, "_restore_from_tensors"):
             _become(iterator, _named_class)
-            iterator._state, iterator._positions = IteratorState(self.positions), self.positions
+            iterator._positions = self.positions
             iterator._track_trackable(iterator._state, _CHILD)
         return iterator
 
@@ -74,12 +75,17 @@ def _watched_class(base: type) -> type:
             except (StopIteration, tf.errors.OpError) as error:
                 # Under an earlier ordering than the plan's, the positions run past the end.
                 if isinstance(error, StopIteration) or ENDED in error.message:
-                    self._passes.finish()
+                    # That the last step has been read ahead does not make a `take` a whole pass.
+                    if not (self._is_cut and self._given):
+                        self._passes.finish()
                     raise StopIteration from None
                 raise
             if tf.executing_eagerly():
                 self._given += 1
-                if self._given == self._left > 1:  # A loop may count, and ask for no more.
+                self._state.next_step += 1
+                is_look = self._given == 1 and not self._state.is_restored
+                # A loop may count, and ask for no more.
+                if self._state.next_step == len(self._passes.start.batches) and not is_look:
                     self._passes.finish()
                 self._passes.meter.gave(asked_at)
             return element

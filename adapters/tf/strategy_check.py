@@ -47,8 +47,11 @@ def compare_workers(facts: Facts, strategy: tf.distribute.Strategy) -> None:
 class _CheckedDataset(tf.data.Dataset):  # type: ignore[misc]
     """The data set `build(start_step)`, with no operation added. Its methods keep this class."""
 
-    def __init__(self, steps: tf.data.Dataset, build: Build, passes: Passes) -> None:
+    def __init__(
+        self, steps: tf.data.Dataset, build: Build, passes: Passes, *, is_cut: bool = False
+    ) -> None:
         self._built, self._build, self._passes = {passes.start.step: steps}, build, passes
+        self._is_cut = is_cut
         self._compared: tf.distribute.Strategy | None = None
         super().__init__(tf.data.experimental.to_variant(steps))
 
@@ -79,7 +82,7 @@ class _CheckedDataset(tf.data.Dataset):  # type: ignore[misc]
         return spec
 
     def __iter__(self) -> tf.data.Iterator:
-        return self._passes.watched(iter(self._steps))
+        return self._passes.watched(iter(self._steps), is_cut=self._is_cut)
 
     def as_numpy_iterator(self) -> Any:
         return self._passes.named(tf.data.Dataset.as_numpy_iterator(self))
@@ -97,7 +100,10 @@ def _keeping_check(method: Callable[..., Any]) -> Callable[..., Any]:
         if not isinstance(result, tf.data.Dataset):
             return result
         return _CheckedDataset(
-            result, lambda step: method(self._from(step), *args, **options), self._passes
+            result,
+            lambda step: method(self._from(step), *args, **options),
+            self._passes,
+            is_cut=self._is_cut or method.__name__ in ("take", "take_while"),
         )
 
     return checked

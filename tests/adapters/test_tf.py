@@ -1,10 +1,13 @@
+import threading
+from itertools import islice
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import agnoload as ag
 from agnoload.adapters.tf import BatchesState, PlanState, distributed_loader, loader, strategy_check
-from tests.adapters.runs import assert_same, batches_of
+from tests.adapters.runs import assert_same, batches_of, numbered
 from tests.adapters.tf_worker import fit_and_count, for_keras
 
 
@@ -151,3 +154,36 @@ def test_a_cardinality_that_cannot_be_corrected_is_named(monkeypatch):
     monkeypatch.setattr(kind, "cardinality", 2 * len(batches))
     with pytest.raises(ValueError, match="Keras would miscount"):
         distributed_loader(batches, strategy=strategy)
+
+
+def numbers(steps):
+    return [int(batch["step"]) for batch in steps]
+
+
+@pytest.mark.parametrize(("start", "given"), [(3, 2), (3, 6), (0, 1)])
+def test_a_restored_pass_is_finished_at_its_last_step_and_no_sooner(start, given, tmp_path):
+    first = iter(loader(numbered(), start))
+    numbers(islice(first, given))
+    path = tf.train.Checkpoint(steps=first).write(str(tmp_path / "saved"))
+    steps, left = loader(numbered(), 3), list(range(start + given, 10))
+    second = iter(steps)
+    for count, next_pass in {len(left) - 1: 7, len(left): 10}.items():
+        tf.train.Checkpoint(steps=second).read(path).assert_consumed()
+        assert numbers(islice(second, count)) == left[:count]
+        assert len(steps) == next_pass
+    assert numbers(steps) == list(range(10))
+
+
+@pytest.mark.parametrize("start", [7, 9])
+def test_a_look_by_take_finishes_no_pass_though_the_last_step_is_read_ahead(start):
+    def note(example, rng):
+        if example["tokens"][0] in last:
+            was_read.set()
+        return example
+
+    last, was_read = numbered().plan[9].indices, threading.Event()
+    steps = loader(numbered(augment=note), start)
+    was_read.clear()
+    assert numbers(batch for batch in steps.take(1).map(dict) if was_read.wait(60)) == [start]
+    assert numbers(steps.take(100)) == list(range(start, 10))
+    assert len(steps) == (10 if start == 7 else 1)  # One batch alone is a look.
