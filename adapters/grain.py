@@ -35,11 +35,11 @@ def loader(
 ) -> grain.IterDataset:
     """An `IterDataset` of the steps from `start_step` on, with an exact `len` and `stats()`.
 
-    Its iterators have Grain's `get_state` and `set_state`. A state brings back the changes made to
-    the plan, and one of another plan, other data or another first step is refused. Under
-    `mp_prefetch` it is tied to the number of workers, and `grain.checkpoint` ties it to the number
-    of hosts. Inside `MapDataset.mix` or `grain.DataLoader` the state is Grain's own and names no
-    data, so save `batches.state(step)` beside it.
+    Its iterators have Grain's `get_state` and `set_state`. A state brings back the place, whatever
+    `start_step` is, and the changes made to the plan. One of another plan or other data is refused.
+    Under `mp_prefetch` it is tied to the number of workers, and `grain.checkpoint` ties it to the
+    number of hosts. Inside `MapDataset.mix` or `grain.DataLoader` the state is Grain's own and
+    names no data, so save `batches.state(step)` beside it.
 
     The iterators also have `next_step` and `set_batches`, as the JAX loader does. Behind a `map` or
     workers, use the JAX loader's, or build the pipeline again from the step reached.
@@ -217,12 +217,13 @@ class _Loader(_Stream):
     def finish(self) -> None:
         self._is_finished = not self._shares
 
+    def from_step(self, batches: Batches, step: int) -> "_Loader":
+        other = _Loader(Place.at(batches, step), self._options, self.recipe.meter)
+        other._shares = self._shares
+        return other
+
     def _next_pass(self) -> _Stream:
-        if not (self._is_finished and self._start.step):
-            return self
-        whole = _Loader(Place.at(self.batches, 0), self._options, self.recipe.meter)
-        whole._shares = self._shares
-        return whole
+        return self.from_step(self.batches, 0) if self._is_finished and self._start.step else self
 
     def __len__(self) -> int:
         return len(self._next_pass().rebuild(self.batches).parents[0])
@@ -244,17 +245,19 @@ class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
     def __init__(self, stream: _Stream) -> None:
         super().__init__()
         self._stream, self.batches, self._thread = stream, stream.batches, threading.get_ident()
-        self._inner = stream.rebuild(stream.batches).__iter__()
+        self._inner, self._finish_pass = stream.rebuild(stream.batches).__iter__(), stream.finish
         numbers = stream.numbers(stream.batches, own=False)
         self._start_step, self._index = 0 if numbers is None else numbers.start, 0
 
-    def _move(self, batches: Batches, index: int) -> None:
+    def _move(self, batches: Batches, index: int, stream: _Stream | None = None) -> None:
         """Go on from element `index` of the data set over `batches`. An error changes nothing."""
-        inner = self._inner if batches is self.batches else self._stream.rebuild(batches).__iter__()
+        stream = self._stream if stream is None else stream
+        is_same = batches is self.batches and stream is self._stream
+        inner = self._inner if is_same else stream.rebuild(batches).__iter__()
         inner.set_state({"next_index": index})
         if inner is not self._inner:
             self._inner.close()
-        self._inner, self.batches, self._index = inner, batches, index
+        self._stream, self._inner, self.batches, self._index = stream, inner, batches, index
 
     @property
     def next_step(self) -> int:
@@ -281,16 +284,24 @@ class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
             batches = self._batches_of(state)
         except ValueError as error:
             raise ValueError(
-                f"This iterator state does not fit this data set. {error} A state from "
-                "batches.state(step) fits any: start at the step from plan.resume."
+                f"This iterator state does not fit this data set. {error}"
             ) from error
-        self._move(batches, state["next_index"])
+        stream, start = self._stream, state.get("start_step", self._start_step)
+        if isinstance(stream, _Loader) and start != self._start_step:
+            stream = stream.from_step(batches, start)
+        self._move(batches, state["next_index"], stream)
+        self._start_step = start
 
     def _batches_of(self, state: State) -> Batches:
         is_loader = isinstance(self._stream, _Loader)
         start = state.get("start_step", None if is_loader else self._start_step)
-        if start != self._start_step:
-            raise ValueError(f"It has start_step={start}, not {self._start_step}.")
+        if "next_index" not in state or start is None:
+            raise ValueError(
+                "Pass what get_state gave for a data set like this one. For a state from "
+                "batches.state(step), call loader(*batches.resume(state))."
+            )
+        if start != self._start_step and not is_loader:
+            raise ValueError(f"It has start_step={start}, not {self._start_step}. Slice as it did.")
         if "plan" in state:
             return self.batches.resume(json.loads(state["plan"]))[0]
         # Earlier releases saved less, and the first had only ordering 1.
@@ -332,7 +343,7 @@ class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
     def _finish(self) -> None:
         # A prefetcher's thread may get here while the loop has only looked at the first batch.
         if threading.get_ident() == self._thread:
-            self._stream.finish()
+            self._finish_pass()
 
     def start_prefetch(self) -> None:
         self._inner.start_prefetch()

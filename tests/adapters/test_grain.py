@@ -45,11 +45,27 @@ def test_a_pass_that_was_restored_and_counted_to_its_end_is_followed_by_a_whole_
     assert_same(steps, list(batches))
 
 
-def test_the_state_of_other_data_or_another_start_is_refused():
-    state = iter(loader(batches_of("bucket"))).get_state()
-    for other in (loader(batches_of("bucket", reverse=True)), loader(batches_of("bucket"), 2)):
-        with pytest.raises(ValueError, match=r"plan\.resume"):
-            iter(other).set_state(state)
+@pytest.mark.parametrize(("saved", "own"), [(0, 3), (2, 0)])
+def test_a_state_brings_back_its_place_whatever_the_start_step(saved, own):
+    batches = batches_of("bucket")
+    first, steps = iter(loader(batches, saved)), loader(batches, own)
+    next(first)
+    second = iter(steps)
+    second.set_state(first.get_state())
+    assert second.get_state() == first.get_state()
+    assert_same(second, batches[saved + 1 :])
+    assert_same(steps, list(batches))
+
+
+def test_the_state_of_other_data_or_another_data_set_is_refused():
+    batches = batches_of("bucket")
+    state = iter(loader(batches)).get_state()
+    with pytest.raises(ValueError, match="another plan"):
+        iter(loader(batches_of("bucket", reverse=True))).set_state(state)
+    with pytest.raises(ValueError, match="start_step=0, not 2"):
+        iter(dataset(batches)[2:].to_iter_dataset()).set_state(state)
+    with pytest.raises(ValueError, match=r"loader\(\*batches\.resume\(state\)\)"):
+        iter(loader(batches)).set_state(batches.state(2))
 
 
 def test_a_failed_step_is_tried_again_and_never_skipped():
