@@ -213,8 +213,10 @@ class PlanFeed(Feed):
             return None
         for candidate in _other_inputs(builder, sample):
             with suppress(Exception):  # It is refused for the first fault, then.
-                if not fault_of(candidate):
+                if not (other := fault_of(candidate)):
                     return None
+                if fault.kind == "filler":  # Filler can be left out, so that is not the cause.
+                    fault = other
         return fault
 
     def _drawn(self, trial: Trial, builder: InputBuilder, sample: SampleStep) -> DrawnSample | None:

@@ -44,7 +44,10 @@ _WAYS_OUT = {
         "something else, as with class weights, pass mean_over=, a function that counts it."
     ),
     "filler": "Give filler rows the label -100, or train without torch_compile, which keeps them.",
-    "padding": "Give the model an attention_mask, and the label -100 for padding.",
+    "padding": (
+        "Give the model an attention_mask, and the label -100 for padding. A mean of your own must "
+        "not count padding."
+    ),
     "future": "Load it as a decoder (for BERT, is_decoder=True), or pass transform=.",
 }
 _UNCHECKED = (

@@ -90,6 +90,24 @@ def test_a_wrong_declaration_is_refused(tmp_path, kind, declared):
         trainer_of(tmp_path, model_of(LLAMA), PACKED, options={"mean_over": "rows"})
 
 
+@pytest.mark.parametrize(
+    ("batches", "counts_padding", "way_out"),
+    [(PACKED, False, "Plan with bucket"), (PADDED, True, "must not count padding")],
+)
+def test_a_refusal_does_not_blame_filler_that_could_be_left_out(
+    tmp_path, batches, counts_padding, way_out
+):
+    def by_row(outputs, labels, num_items_in_batch):
+        logits, labels = outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:]
+        losses = cross_entropy(logits, labels, reduction="none")
+        counts = labels.shape[1] if counts_padding else (labels >= 0).sum(1).clamp(min=1)
+        return (losses.sum(1) / counts).mean()
+
+    options = {"compute_loss_func": by_row}
+    trainer = trainer_of(tmp_path, model_of(LLAMA), batches, parts=2, options=options)
+    assert_refused(trainer, way_out)
+
+
 def test_class_weights_are_refused_until_their_count_is_declared(tmp_path):
     def weighted(outputs, labels, num_items_in_batch):
         return cross_entropy(outputs.logits, labels, weight=classes)
