@@ -283,9 +283,7 @@ class _Iterator(grain.DatasetIterator):  # type: ignore[misc]
         try:
             batches = self._batches_of(state)
         except ValueError as error:
-            raise ValueError(
-                f"This iterator state does not fit this data set. {error}"
-            ) from error
+            raise ValueError(f"This iterator state does not fit this data set. {error}") from error
         stream, start = self._stream, state.get("start_step", self._start_step)
         if isinstance(stream, _Loader) and start != self._start_step:
             stream = stream.from_step(batches, start)

@@ -120,11 +120,12 @@ class Positions:
 
     Attributes:
         reached: the step after the latest that has been read, which is a few ahead of the loop.
+        is_spent: whether a graph has read a pass that left out the first steps, as the next would.
     """
 
     def __init__(self, batches: Batches, meter: Meter) -> None:
         self.batches, self._ordering = batches, batches.plan.outline.ordering
-        self.meter, self.reached = meter, 0
+        self.meter, self.reached, self.is_spent = meter, 0, False
         self._under_ordering = functools.cache(functools.partial(under_ordering, batches))
 
     def from_step(self, step: int) -> tf.data.Dataset:
@@ -138,6 +139,12 @@ class Positions:
 
     def read(self, position: int) -> Batch:
         ordering, number = _ordering_and_step(position)
+        if self.is_spent:
+            raise ValueError(
+                "A graph has read this loader to its end, and another pass would again leave out "
+                "the steps before start_step. Plan with num_epochs and let Keras's fit make one "
+                "epoch, or build a new loader for this pass."
+            )
         if ordering > self._ordering:
             raise ValueError(
                 f"This iterator was saved under ordering {ordering}, but the plan has ordering "

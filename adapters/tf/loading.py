@@ -112,6 +112,8 @@ def distributed_loader(
 
     def build(step: int) -> tf.distribute.DistributedDataset:
         distributed = strategy.distribute_datasets_from_function(lambda c: for_worker(step, c))
+        if isinstance(distributed, tf.data.Dataset):  # The default strategy leaves it as it is.
+            return distributed
         # TensorFlow counts an element for each replica, and Keras takes that for the number of
         # steps. There is no public way to correct it.
         distributed._cardinality = len(batches) - step

@@ -30,10 +30,16 @@ class Passes:
     def __init__(self, start: Place) -> None:
         self.start, self.meter = start, Meter()
         self.positions = Positions(start.batches, self.meter)
+        self.is_looped = False  # Whether Python has taken an element of the latest pass.
 
     def watched(self, iterator: Any, *, is_cut: bool = False) -> Any:
         """The same iterator, for a pass that starts now, and that may stop early if `is_cut`."""
-        self.positions.reached = self.start.step
+        # Keras reads in a graph, and goes by the first pass's length in every epoch.
+        if not self.is_looped and self.start.step < self.positions.reached == len(
+            self.start.batches
+        ):
+            self.positions.is_spent = self.start.step > 0
+        self.positions.reached, self.is_looped = self.start.step, False
         _become(iterator, _watched_class)
         iterator._passes, iterator._is_cut = self, is_cut
         return self.named(iterator)
@@ -82,6 +88,7 @@ def _watched_class(base: type) -> type:
                 raise
             if tf.executing_eagerly():
                 self._given += 1
+                self._passes.is_looped = True
                 self._state.next_step += 1
                 is_look = self._given == 1 and not self._state.is_restored
                 # A loop may count, and ask for no more.

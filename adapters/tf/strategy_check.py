@@ -91,6 +91,20 @@ class _CheckedDataset(tf.data.Dataset):  # type: ignore[misc]
         """Totals since the loader was built: batches, seconds, bytes and retries."""
         return self._passes.meter.stats()
 
+    def repeat(self, count: Any = None, name: str | None = None) -> tf.data.Dataset:
+        """Passes after the first are whole."""
+
+        def build(step: int) -> tf.data.Dataset:
+            if not step:
+                return self._from(0).repeat(count, name)
+            # A count of -1 or None stands for ever.
+            times = tf.cast(-1 if count is None else count, tf.int64)
+            later = self._from(0).repeat(times - tf.cast(times > 0, tf.int64), name)
+            return self._from(step).repeat(tf.cast(times != 0, tf.int64)).concatenate(later)
+
+        first = build(self._passes.start.step)
+        return _CheckedDataset(first, build, self._passes, is_cut=self._is_cut)
+
 
 def _keeping_check(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
@@ -110,7 +124,7 @@ def _keeping_check(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name, _method in vars(tf.data.Dataset).items():
-    if inspect.isfunction(_method) and not _name.startswith("_") and _name != "as_numpy_iterator":
+    if inspect.isfunction(_method) and _name[0] != "_" and _name not in vars(_CheckedDataset):
         setattr(_CheckedDataset, _name, _keeping_check(_method))
 
 

@@ -116,8 +116,10 @@ def test_a_checkpoint_of_batches_notices_other_data_of_the_same_lengths(tmp_path
 
 
 def test_keras_fits_on_every_example_once():
-    batches = batches_of("schedule")
+    batches, default = batches_of("schedule"), tf.distribute.get_strategy()
     assert fit_and_count(loader(batches).map(for_keras)) == [len(batches), [1] * 60]
+    steps = distributed_loader(batches, strategy=default, transform=for_keras)
+    assert fit_and_count(steps) == [len(batches), [1] * 60]
 
 
 def test_bad_arguments_are_refused():
@@ -187,3 +189,19 @@ def test_a_look_by_take_finishes_no_pass_though_the_last_step_is_read_ahead(star
     assert numbers(batch for batch in steps.take(1).map(dict) if was_read.wait(60)) == [start]
     assert numbers(steps.take(100)) == list(range(start, 10))
     assert len(steps) == (10 if start == 7 else 1)  # One batch alone is a look.
+
+
+@pytest.mark.parametrize(("count", "passes"), [(0, 0), (1, 1), (3, 3), (None, 3), (-1, 3)])
+def test_repeated_passes_after_the_first_are_whole(count, passes):
+    steps = loader(numbered(), 7).map(lambda batch: batch["step"]).repeat(count)
+    expected = (list(range(10)) * passes)[7:]
+    assert [int(step) for step in islice(steps, 23)] == expected
+
+
+def test_a_second_pass_in_a_graph_does_not_leave_out_the_first_steps_again():
+    total = tf.function(lambda iterator: sum(next(iterator)["step"] for _ in range(3)))
+    steps = loader(numbered(), 7)
+    assert total(iter(steps)) == 7 + 8 + 9
+    again = iter(steps)  # Keras makes one after its last epoch too.
+    with pytest.raises(tf.errors.OpError, match="num_epochs"):
+        total(again)
