@@ -199,6 +199,7 @@ class Call:
         future = self._future
         if (is_old := future.done()) and not isinstance(answer := future.result(), Failure):
             return answer
+        is_old &= self.request[0] == "get"  # Nothing else is asked for ahead of its use.
         retries, began, failure = self.bucket.retries, time.monotonic(), None
         allowed = retries.retry_timeout
         if allowed is None:
