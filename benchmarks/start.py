@@ -101,12 +101,8 @@ class MadeUp(Server):
         self.served.append(Served(method, key, begin, end))
         if method == "HEAD":
             return code, extra | {"Content-Length": size}, b""
-        places = np.arange(max(begin - len(head), 0), end - len(head))
-        return (
-            code,
-            extra,
-            head[begin:end] + TOKENS.view(np.uint8).take(places, mode="wrap").tobytes(),
-        )
+        places = np.arange(max(begin - len(head), 0), end - len(head)) % TOKENS.nbytes
+        return code, extra, head[begin:end] + TOKENS.view(np.uint8)[places].tobytes()
 
 
 def milliseconds_a_step(bucket, batches, step):
