@@ -90,7 +90,7 @@ def sums_of_stream(file: IO[bytes], *others: Callable[[bytes], object], read: by
 
 
 class Verified:
-    """Which blocks of one file this process has found sound. A race only checks one twice."""
+    """Which blocks of one file this process has found intact. A race only checks one twice."""
 
     _room = _MOST_REMEMBERED
 

@@ -176,7 +176,7 @@ class DataFile:
             try:
                 self._compare(copy.bytes, blocks)
             except ValueError:
-                if not copy.has_failed:  # Else it could not be mended, and is no longer used.
+                if not copy.has_failed:  # Else it could not be fixed, and is no longer used.
                     raise
         return pending() if copy.has_failed else piece
 

@@ -98,7 +98,7 @@ class Ledger:
     def look(self) -> list[Location]:
         """Take in the notes that are there now, and return them."""
         notes, is_first = _listed(self.output.work), self._seen is None
-        if self._seen is None:  # An error of an earlier run may have been mended since.
+        if self._seen is None:  # An error of an earlier run may have been fixed since.
             self._seen = {note.name for note in notes if note.name.endswith(".failed")}
         self.done.clear()
         for note in notes:

@@ -43,7 +43,7 @@ _STRIDE = 32
 
 
 def is_store(folder: Location) -> bool:
-    """Whether this folder is a store, sound or damaged, rather than some other data."""
+    """Whether this folder is a store, intact or damaged, rather than some other data."""
     try:
         with (folder / MANIFEST).open("rb") as file:
             if FORMAT.encode() in file.read(4096):
